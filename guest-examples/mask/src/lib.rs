@@ -1,0 +1,76 @@
+//! Replaces each value of `columns` by 32 hexadecimal digits of a hash keyed with `key`.
+//! Equal values stay equal, so masked columns still join; NULL stays NULL.
+//!
+//! The hash is SipHash-2-4 with 128 bits of output, over the value's bytes or text. Its key is
+//! the first half of the SHA-256 of `key`.
+
+use millrace_guest::{
+    Any, Batch, Bytes, Column, DataType, Input, Output, Result, Rows, Transform, TransformPlan,
+};
+use serde::Deserialize;
+use sha2::{Digest, Sha256};
+use siphasher::sip128::SipHasher24;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Config {
+    columns: Vec<String>,
+    key: String,
+}
+
+pub struct Mask {
+    hasher: SipHasher24,
+    columns: Vec<(Source, Output<Bytes>)>,
+}
+
+enum Source {
+    Bytes(Input<Bytes>),
+    /// A number or date, which is hashed as text.
+    Other(Input<Any>),
+}
+
+impl Transform for Mask {
+    type Config = Config;
+
+    fn plan(config: Config, plan: &mut TransformPlan) -> Result<Self> {
+        if config.key.is_empty() || config.columns.is_empty() {
+            return Err("neither `key` nor `columns` may be empty".into());
+        }
+        let mut columns = Vec::new();
+        for name in &config.columns {
+            let source = plan
+                .read(name)
+                .map(Source::Bytes)
+                .or_else(|_| plan.read(name).map(Source::Other))?;
+            let masked = Column { data_type: DataType::varchar(32), ..plan.column(name)?.clone() };
+            columns.push((source, plan.write(masked)?));
+        }
+        let key = Sha256::digest(&config.key)[..16].try_into()?;
+        Ok(Mask { hasher: SipHasher24::new_with_key(&key), columns })
+    }
+
+    fn apply(&self, batch: &Batch, rows: &mut Rows) -> Result<()> {
+        for (source, output) in &self.columns {
+            let mut push = |value: Option<&[u8]>| {
+                let digits = value.map(|value| hexadecimal(self.hasher.hash(value).as_bytes()));
+                rows.push(*output, digits.as_ref().map(|digits| digits.as_flattened()));
+            };
+            match *source {
+                Source::Bytes(input) => batch.values(input).for_each(push),
+                Source::Other(input) => {
+                    let texts =
+                        batch.values(input).map(|value| value.map(|value| value.to_string()));
+                    texts.for_each(|text| push(text.as_deref().map(str::as_bytes)));
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+fn hexadecimal(bytes: [u8; 16]) -> [[u8; 2]; 16] {
+    const DIGITS: &[u8; 16] = b"0123456789abcdef";
+    bytes.map(|byte| [DIGITS[usize::from(byte >> 4)], DIGITS[usize::from(byte & 15)]])
+}
+
+millrace_guest::export_transform!(Mask);

@@ -1,0 +1,35 @@
+//! The connectors that this binary has.
+
+use anyhow::Result;
+use millrace_files::ParquetSink;
+use millrace_model::{Options, Sink, Source};
+use millrace_mysql::{MySqlSink, MySqlSource};
+use millrace_plan::Pipeline;
+use millrace_sqlite::SqliteSink;
+
+#[derive(Clone, Copy)]
+enum SinkType {
+    MySql,
+    Sqlite,
+    Parquet,
+}
+
+const SINK_TYPES: [(&str, SinkType); 3] =
+    [("mysql", SinkType::MySql), ("sqlite", SinkType::Sqlite), ("parquet", SinkType::Parquet)];
+
+pub(crate) async fn source(options: &Options) -> Result<Box<dyn Source>> {
+    options.required_choice("type", &[("mysql", ())])?;
+    Ok(Box::new(MySqlSource::connect(options, Pipeline::SOURCE_KEYS).await?))
+}
+
+/// The sink with its name, which is its type unless the file gives one.
+pub(crate) async fn sink(options: &Options) -> Result<(String, Box<dyn Sink>)> {
+    let common = Pipeline::SINK_KEYS;
+    let sink: Box<dyn Sink> = match options.required_choice("type", &SINK_TYPES)? {
+        SinkType::MySql => Box::new(MySqlSink::connect(options, common).await?),
+        SinkType::Sqlite => Box::new(SqliteSink::new(options, common)?),
+        SinkType::Parquet => Box::new(ParquetSink::new(options, common)?),
+    };
+    let kind = options.required("type")?.value.trim().to_lowercase();
+    Ok((options.text("name").map_or(kind, String::from), sink))
+}

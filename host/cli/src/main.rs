@@ -1,0 +1,68 @@
+//! The `millrace` command. The one place that lists connectors, and the only one that prints.
+
+mod commands;
+mod connectors;
+mod errors;
+mod logger;
+mod progress;
+mod report;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// The driver allocates for every row and text cell, which is most of a reader's time with the
+/// system's allocator.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// Copies MySQL tables through WebAssembly transforms and routers into MySQL, SQLite and Parquet.
+#[derive(Parser)]
+#[command(name = "millrace", version, after_help = EXIT_STATUSES)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+    /// Print one JSON document on standard output
+    #[arg(long, global = true)]
+    json: bool,
+    /// The job's own folder [default: .millrace/ beside the pipeline file]
+    #[arg(long, global = true, value_name = "DIR")]
+    state: Option<PathBuf>,
+    /// Also log what components write at the debug level
+    #[arg(long, short, global = true)]
+    verbose: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Check a pipeline and print every target table, without writing anything
+    Plan {
+        /// The pipeline file
+        file: PathBuf,
+    },
+    /// Create the target tables and copy the rows
+    Run {
+        /// The pipeline file
+        file: PathBuf,
+    },
+}
+
+const EXIT_STATUSES: &str =
+    "Exit status: 0 done, 1 failed while running, 2 refused before anything was written.";
+
+fn main() -> ExitCode {
+    let arguments = Arguments::parse();
+    logger::install(arguments.verbose);
+    let mut invocation = commands::Invocation::new(&arguments);
+    let result = tokio::runtime::Runtime::new().map_err(anyhow::Error::from).and_then(|runtime| {
+        let result = runtime.block_on(invocation.execute());
+        // The driver drains a dropped connection's rows in the background, however many are left.
+        runtime.shutdown_background();
+        result
+    });
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => invocation.fail(&error),
+    }
+}

@@ -1,0 +1,146 @@
+//! Which Parquet type stores each column, and the conversion to it.
+
+use std::sync::Arc;
+
+use arrow_array::builder::StringBuilder;
+use arrow_array::cast::AsArray;
+use arrow_array::types::{
+    Date32Type, Int32Type, Int64Type, Time64MicrosecondType, TimestampMicrosecondType,
+};
+use arrow_array::{Array, ArrayRef, ArrowPrimitiveType, PrimitiveArray};
+use arrow_schema::{DataType, Field, SchemaRef, TimeUnit};
+use millrace_model::temporal::{self, DAY, ZERO_TIMESTAMP};
+use millrace_model::{Cells, Column, LogicalType, Schema, Unstorable, Value};
+
+/// DuckDB reads wider decimals as doubles, and Spark not at all, so they are written as text.
+const MAX_DECIMAL_PRECISION: u8 = 38;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Mapping {
+    pub(crate) zero_dates: ZeroDates,
+    pub(crate) times: Times,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum ZeroDates {
+    Error,
+    Null,
+    Text,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Times {
+    OfDay,
+    Micros,
+    Text,
+}
+
+impl Mapping {
+    pub(crate) fn schema(self, schema: &Schema) -> SchemaRef {
+        Arc::new(arrow_schema::Schema::new(
+            schema.columns.iter().map(|column| self.field(column)).collect::<Vec<_>>(),
+        ))
+    }
+
+    /// The files' columns, a line each.
+    pub(crate) fn describe(self, schema: &Schema) -> String {
+        let lines = schema.columns.iter().map(|column| {
+            let field = self.field(column);
+            let data_type = match field.data_type() {
+                DataType::Utf8 => "STRING".into(),
+                DataType::Date32 => "DATE".into(),
+                DataType::Time64(_) => "TIME".into(),
+                DataType::Timestamp(_, None) => "TIMESTAMP".into(),
+                DataType::Timestamp(..) => "TIMESTAMP (UTC)".into(),
+                DataType::Decimal128(precision, scale) => format!("DECIMAL({precision},{scale})"),
+                other => other.to_string().to_uppercase(),
+            };
+            format!(
+                "{} {data_type}{}",
+                field.name(),
+                if field.is_nullable() { "" } else { " NOT NULL" }
+            )
+        });
+        lines.collect::<Vec<_>>().join("\n")
+    }
+
+    fn field(self, column: &Column) -> Field {
+        use LogicalType::*;
+        let is_date = matches!(column.data_type, Date | DateTime { .. } | Timestamp { .. });
+        let data_type = match column.data_type {
+            _ if is_date && self.zero_dates == ZeroDates::Text => DataType::Utf8,
+            Date => DataType::Date32,
+            DateTime { .. } => DataType::Timestamp(TimeUnit::Microsecond, None),
+            Timestamp { .. } => DataType::Timestamp(TimeUnit::Microsecond, Some("UTC".into())),
+            Time { .. } if self.times == Times::OfDay => DataType::Time64(TimeUnit::Microsecond),
+            Time { .. } if self.times == Times::Text => DataType::Utf8,
+            Decimal { precision, .. } if precision > MAX_DECIMAL_PRECISION => DataType::Utf8,
+            ref other => other.arrow(),
+        };
+        Field::new(
+            &column.name,
+            data_type,
+            column.nullable || is_date && self.zero_dates == ZeroDates::Null,
+        )
+    }
+
+    /// Column `index` of a batch as the type `to`. Dates that became NULL are the new NULLs in it.
+    pub(crate) fn convert(
+        self,
+        array: &ArrayRef,
+        from: &LogicalType,
+        to: &DataType,
+        index: usize,
+    ) -> Result<ArrayRef, Unstorable> {
+        let converted: ArrayRef = match (from, to) {
+            _ if array.data_type() == to => return Ok(array.clone()),
+            (_, DataType::Utf8) => return Ok(to_text(array, from)),
+            (LogicalType::Date, _) => {
+                checked::<Int32Type, Date32Type>(array, to, temporal::epoch_days)
+            }
+            (LogicalType::DateTime { .. }, _) => {
+                checked::<Int64Type, TimestampMicrosecondType>(array, to, temporal::epoch_micros)
+            }
+            (LogicalType::Timestamp { .. }, _) => {
+                checked::<Int64Type, TimestampMicrosecondType>(array, to, |t| {
+                    (t != ZERO_TIMESTAMP).then_some(t)
+                })
+            }
+            _ => checked::<Int64Type, Time64MicrosecondType>(array, to, |t| {
+                (0..DAY).contains(&t).then_some(t)
+            }),
+        };
+        let is_time = matches!(from, LogicalType::Time { .. });
+        if converted.null_count() == array.null_count()
+            || !is_time && self.zero_dates == ZeroDates::Null
+        {
+            return Ok(converted);
+        }
+        let row =
+            (0..array.len()).find(|&row| converted.is_null(row) != array.is_null(row)).unwrap_or(0);
+        let help = if is_time {
+            "set `times: text` or `times: micros` on the sink to keep times beyond one day"
+        } else {
+            "set `zero-dates: null` on the sink to write NULL instead, or `zero-dates: text` to write dates as text"
+        };
+        Err(Unstorable::new(index, row, "Parquet cannot store", help))
+    }
+}
+
+/// NULL where `convert` gives nothing.
+fn checked<I: ArrowPrimitiveType, O: ArrowPrimitiveType>(
+    array: &ArrayRef,
+    to: &DataType,
+    convert: impl Fn(I::Native) -> Option<O::Native>,
+) -> ArrayRef {
+    let converted: PrimitiveArray<O> = array.as_primitive::<I>().unary_opt(convert);
+    Arc::new(converted.with_data_type(to.clone()))
+}
+
+fn to_text(array: &ArrayRef, from: &LogicalType) -> ArrayRef {
+    let (cells, mut builder) = (Cells::new(array, from), StringBuilder::new());
+    for value in (0..array.len()).map(|row| cells.get(row)) {
+        builder.append_option((value != Value::Null).then(|| value.to_text()));
+    }
+    Arc::new(builder.finish())
+}

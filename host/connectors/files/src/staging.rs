@@ -1,0 +1,158 @@
+//! Publishes a job's files all or not at all.
+//!
+//! A job writes into a folder of its own below `PATH/.millrace-staging/`, and holds a lock on it.
+//! Writing the manifest there is the commit; the renames that it lists follow. The next job
+//! finishes the renames of a dead job that has a manifest, and removes the files of one that has not.
+
+use std::collections::{BTreeSet, HashSet};
+use std::fs::{self, File, TryLockError};
+use std::io::{self, Write};
+use std::path::{Component, Path, PathBuf};
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use anyhow::{Context, Result, ensure};
+use millrace_model::Diagnostic;
+use serde::{Deserialize, Serialize};
+
+use crate::folders::entries;
+
+const STAGING: &str = ".millrace-staging";
+const MANIFEST: &str = "manifest.json";
+const FORMAT_VERSION: u64 = 1;
+
+#[derive(Serialize, Deserialize)]
+struct Manifest {
+    format_version: u64,
+    renames: Vec<Rename>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Rename {
+    /// Below the job's staging folder.
+    pub(crate) from: String,
+    /// Below the sink's path.
+    pub(crate) to: String,
+}
+
+pub(crate) struct Staging {
+    root: PathBuf,
+    pub(crate) folder: PathBuf,
+    /// Sorts by time, and differs between jobs.
+    pub(crate) run: String,
+    _lock: File,
+}
+
+impl Staging {
+    pub(crate) fn begin(root: &Path) -> Result<Self> {
+        // Jobs start one at a time, so that none sees another's folder before it is locked.
+        let turn = File::open(root)?;
+        turn.lock()?;
+        for folder in entries(&root.join(STAGING))? {
+            recover(root, &folder)?;
+        }
+        let run = format!(
+            "{}-{}",
+            SystemTime::now().duration_since(UNIX_EPOCH)?.as_micros(),
+            std::process::id()
+        );
+        let folder = root.join(STAGING).join(&run);
+        fs::create_dir_all(&folder)?;
+        let lock = File::open(&folder)?;
+        lock.lock()?;
+        Ok(Staging { root: root.into(), folder, run, _lock: lock })
+    }
+
+    /// The files must be on disk already.
+    pub(crate) fn commit(&self, renames: Vec<Rename>) -> Result<()> {
+        let manifest = Manifest { format_version: FORMAT_VERSION, renames };
+        let draft = self.folder.join("manifest.draft");
+        let mut file = File::create(&draft)?;
+        file.write_all(&serde_json::to_vec_pretty(&manifest)?)?;
+        file.sync_all()?;
+        fs::rename(draft, self.folder.join(MANIFEST))?;
+        self.folder.ancestors().take(3).try_for_each(sync)?;
+        publish(&self.root, &self.folder, &manifest)?;
+        self.remove()
+    }
+
+    pub(crate) fn remove(&self) -> Result<()> {
+        let turn = File::open(&self.root)?;
+        turn.lock()?;
+        fs::remove_dir_all(&self.folder)?;
+        // Fails while another job has a folder in it.
+        let _ = fs::remove_dir(self.root.join(STAGING));
+        Ok(())
+    }
+}
+
+/// The folders for which a job has committed files that are not all in place yet.
+pub(crate) fn committed_folders(root: &Path) -> Result<HashSet<String>> {
+    let mut folders = HashSet::new();
+    for staged in
+        entries(&root.join(STAGING)).with_context(|| format!("cannot read {}", root.display()))?
+    {
+        let renames = read_manifest(&staged)?.into_iter().flat_map(|manifest| manifest.renames);
+        folders.extend(renames.filter_map(|rename| Some(rename.to.rsplit_once('/')?.0.to_owned())));
+    }
+    Ok(folders)
+}
+
+fn recover(root: &Path, folder: &Path) -> Result<()> {
+    let lock = File::open(folder)?;
+    match lock.try_lock() {
+        Err(TryLockError::WouldBlock) => return Ok(()),
+        locked => locked?,
+    }
+    if let Some(manifest) = read_manifest(folder)? {
+        log::info!("publishing the files that an interrupted job committed in {}", root.display());
+        publish(root, folder, &manifest)?;
+    }
+    Ok(fs::remove_dir_all(folder)?)
+}
+
+fn read_manifest(folder: &Path) -> Result<Option<Manifest>> {
+    let path = folder.join(MANIFEST);
+    let damaged =
+        || format!("{} is damaged; remove its folder to discard that job's files", path.display());
+    let json: serde_json::Value = match fs::read(&path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+        bytes => serde_json::from_slice(&bytes.with_context(damaged)?).with_context(damaged)?,
+    };
+    if let Some(version) =
+        json["format_version"].as_u64().filter(|version| *version > FORMAT_VERSION)
+    {
+        let message = format!(
+            "{} has format {version}, and this Millrace reads up to {FORMAT_VERSION}",
+            path.display()
+        );
+        return Err(Diagnostic::new(message).help("upgrade Millrace").into());
+    }
+    let manifest: Manifest = serde_json::from_value(json).with_context(damaged)?;
+    let stays_below = |path: &String| {
+        Path::new(path).components().all(|part| matches!(part, Component::Normal(_)))
+    };
+    ensure!(
+        manifest.renames.iter().all(|rename| stays_below(&rename.from) && stays_below(&rename.to)),
+        damaged()
+    );
+    Ok(Some(manifest))
+}
+
+fn publish(root: &Path, folder: &Path, manifest: &Manifest) -> Result<()> {
+    let mut changed = BTreeSet::new();
+    for Rename { from, to } in &manifest.renames {
+        let (from, to) = (folder.join(from), root.join(to));
+        if from.exists() {
+            to.parent().map(fs::create_dir_all).transpose()?;
+            fs::rename(&from, &to).with_context(|| format!("cannot publish {}", to.display()))?;
+        }
+        changed.extend(
+            to.ancestors().skip(1).take(3).filter(|folder| folder.exists()).map(Path::to_owned),
+        );
+    }
+    Ok(changed.iter().try_for_each(|folder| sync(folder))?)
+}
+
+fn sync(folder: &Path) -> io::Result<()> {
+    File::open(folder)?.sync_all()
+}

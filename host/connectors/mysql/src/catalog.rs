@@ -1,0 +1,243 @@
+//! Reads tables' schemas, in a number of queries that does not grow with the tables.
+
+use std::collections::{BTreeSet, HashMap};
+
+use anyhow::Result;
+use millrace_model::{Column, Encoding, Index, IndexKind, IndexPart, LogicalType, Schema, TableId};
+use mysql_async::Conn;
+use mysql_async::prelude::Queryable;
+
+use crate::connect::{Plainly, select};
+use crate::{QUOTE, column_type, literal};
+
+#[derive(Default)]
+pub(crate) struct Described {
+    pub(crate) schema: Schema,
+    pub(crate) is_view: bool,
+    pub(crate) transactional: bool,
+    pub(crate) estimated_rows: u64,
+    /// One for each of the schema's columns.
+    pub(crate) traits: Vec<ColumnTraits>,
+    /// The name and type of each column that the schema lacks because its type is unknown.
+    pub(crate) unsupported: Vec<(String, String)>,
+}
+
+pub(crate) struct ColumnTraits {
+    pub(crate) readable: bool,
+    pub(crate) generated: bool,
+    /// A row can be inserted without it.
+    pub(crate) optional: bool,
+}
+
+type Tables = HashMap<TableId, Described>;
+
+pub(crate) async fn list_tables(conn: &mut Conn) -> Result<Vec<TableId>> {
+    let query = "SELECT TABLE_SCHEMA, TABLE_NAME FROM information_schema.TABLES WHERE TABLE_TYPE = 'BASE TABLE' \
+        AND TABLE_SCHEMA NOT IN ('mysql', 'sys', 'performance_schema', 'information_schema')";
+    let rows: Vec<(String, String)> = select(conn, query).await?;
+    Ok(rows.into_iter().map(|(database, table)| TableId { database, table }).collect())
+}
+
+/// Those of `ids` that exist.
+pub(crate) async fn describe(conn: &mut Conn, ids: &[TableId]) -> Result<Tables> {
+    let databases = literal::strings(ids.iter().map(|id| &id.database).collect::<BTreeSet<_>>());
+    let names = literal::strings(ids.iter().map(|id| &id.table).collect::<BTreeSet<_>>());
+    let filter = format!("WHERE TABLE_SCHEMA IN ({databases}) AND TABLE_NAME IN ({names})");
+    let mut tables = read_tables(conn, &filter).await?;
+    let wanted: BTreeSet<_> = ids.iter().collect();
+    tables.retain(|id, _| wanted.contains(id));
+    read_columns(conn, &filter, &mut tables).await?;
+    read_indexes(conn, &filter, &mut tables).await?;
+    for (id, table) in &mut tables {
+        choose_key(&mut table.schema);
+        for column in &mut table.schema.columns {
+            restore_labels(conn, id, column).await?;
+        }
+    }
+    Ok(tables)
+}
+
+fn encoding(collation: Option<String>) -> Option<Encoding> {
+    // Before 8.0.30, MySQL calls utf8mb3 `utf8`.
+    let collation = collation?.replacen("utf8_", "utf8mb3_", 1);
+    let charset = collation.split('_').next()?.to_owned();
+    let is_word = collation.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+    is_word.then_some(Encoding { charset, collation })
+}
+
+async fn read_tables(conn: &mut Conn, filter: &str) -> Result<Tables> {
+    type Row =
+        (String, String, String, Option<String>, Option<u64>, Option<String>, Option<String>);
+    let query = format!(
+        "SELECT TABLE_SCHEMA, TABLE_NAME, TABLE_TYPE, ENGINE, TABLE_ROWS, TABLE_COLLATION, TABLE_COMMENT \
+         FROM information_schema.TABLES {filter}"
+    );
+    let rows = select::<Row>(conn, &query).await?.into_iter();
+    let tables = rows.map(|(database, table, kind, engine, rows, collation, comment)| {
+        let described = Described {
+            schema: Schema {
+                comment: comment.unwrap_or_default(),
+                encoding: encoding(collation),
+                ..Schema::default()
+            },
+            is_view: kind == "VIEW",
+            transactional: matches!(engine.as_deref(), Some("InnoDB" | "ROCKSDB")),
+            estimated_rows: rows.unwrap_or(0),
+            ..Described::default()
+        };
+        (TableId { database, table }, described)
+    });
+    Ok(tables.collect())
+}
+
+async fn read_columns(conn: &mut Conn, filter: &str, tables: &mut Tables) -> Result<()> {
+    type Row = (
+        String,
+        String,
+        String,
+        String,
+        Option<String>,
+        Option<u32>,
+        bool,
+        bool,
+        String,
+        String,
+        String,
+    );
+    let query = format!(
+        "SELECT TABLE_SCHEMA, TABLE_NAME, COLUMN_NAME, COLUMN_TYPE, COLLATION_NAME, COALESCE(/*!80000 SRS_ID, */ NULL), \
+         IS_NULLABLE = 'YES', COLUMN_DEFAULT IS NOT NULL, EXTRA, PRIVILEGES, COLUMN_COMMENT \
+         FROM information_schema.COLUMNS {filter} ORDER BY ORDINAL_POSITION"
+    );
+    for row in select::<Row>(conn, &query).await? {
+        let (
+            database,
+            table,
+            name,
+            spelling,
+            collation,
+            srid,
+            nullable,
+            has_default,
+            extra,
+            rights,
+            comment,
+        ) = row;
+        let Some(table) = tables.get_mut(&TableId { database, table }) else { continue };
+        let encoding = encoding(collation).filter(|encoding| encoding.charset != "binary");
+        let Some(data_type) = column_type::parse(&spelling, encoding, srid) else {
+            table.unsupported.push((name, spelling));
+            continue;
+        };
+        let generated = extra.contains("VIRTUAL GENERATED") || extra.contains("STORED GENERATED");
+        table.traits.push(ColumnTraits {
+            readable: rights.contains("select"),
+            generated,
+            optional: nullable || has_default || generated || extra.contains("auto_increment"),
+        });
+        let (invisible, declared) =
+            (extra.contains("INVISIBLE"), column_type::declared(&spelling, &data_type));
+        table.schema.columns.push(Column {
+            name,
+            data_type,
+            nullable,
+            comment,
+            invisible,
+            declared,
+        });
+    }
+    Ok(())
+}
+
+async fn read_indexes(conn: &mut Conn, filter: &str, tables: &mut Tables) -> Result<()> {
+    type Row =
+        (String, String, String, bool, String, String, bool, Option<u32>, Option<String>, String);
+    let query = format!(
+        "SELECT TABLE_SCHEMA, TABLE_NAME, INDEX_NAME, NON_UNIQUE, INDEX_TYPE, \
+         COALESCE(COLUMN_NAME /*!80013 , EXPRESSION */), COLUMN_NAME IS NULL, SUB_PART, COLLATION, INDEX_COMMENT \
+         FROM information_schema.STATISTICS {filter} ORDER BY INDEX_NAME, SEQ_IN_INDEX"
+    );
+    for row in select::<Row>(conn, &query).await? {
+        let (database, table, name, non_unique, method, column, expression, prefix, order, comment) =
+            row;
+        let Some(table) = tables.get_mut(&TableId { database, table }) else { continue };
+        let kind = match method.as_str() {
+            "FULLTEXT" => IndexKind::Fulltext,
+            "SPATIAL" => IndexKind::Spatial,
+            _ if name == "PRIMARY" => IndexKind::Primary,
+            _ if non_unique => IndexKind::Plain,
+            _ => IndexKind::Unique,
+        };
+        let part = IndexPart {
+            column: if expression { unescape(&column) } else { column },
+            expression,
+            prefix: prefix.filter(|_| kind != IndexKind::Spatial),
+            descending: order.as_deref() == Some("D"),
+        };
+        match table.schema.indexes.iter_mut().find(|index| index.name == name) {
+            Some(index) => index.parts.push(part),
+            None => table.schema.indexes.push(Index { name, kind, parts: vec![part], comment }),
+        }
+    }
+    Ok(())
+}
+
+/// The dictionary keeps an index's expression escaped as if it stood in a string.
+fn unescape(expression: &str) -> String {
+    let mut escaped = false;
+    let kept = expression.chars().filter(|&character| {
+        escaped = character == '\\' && !escaped;
+        !escaped
+    });
+    kept.collect()
+}
+
+/// Takes the primary key out of the indexes, or else a unique key that has no NULLs.
+fn choose_key(schema: &mut Schema) {
+    let identifies = |index: &Index| {
+        let required =
+            |part: &IndexPart| schema.column(&part.column).is_some_and(|column| !column.nullable);
+        index.kind == IndexKind::Unique && index.parts.iter().all(required)
+    };
+    let primary = schema.indexes.iter().position(|index| index.kind == IndexKind::Primary);
+    let chosen = primary.or_else(|| schema.indexes.iter().position(identifies));
+    schema.key = chosen.map(|position| schema.indexes.remove(position));
+}
+
+/// `information_schema` is in utf8mb3, and shows `?` for an emoji in a label. The true labels come
+/// from a temporary copy of the column. Without the right to make one they stay as shown, and a
+/// sink refuses a row whose label it then lacks.
+async fn restore_labels(conn: &mut Conn, id: &TableId, column: &mut Column) -> Result<()> {
+    let is_set = matches!(column.data_type, LogicalType::Set { .. });
+    let (LogicalType::Enum { members, encoding } | LogicalType::Set { members, encoding }) =
+        &mut column.data_type
+    else {
+        return Ok(());
+    };
+    if encoding.max_char_bytes() < 4 || !members.iter().any(|label| label.contains('?')) {
+        return Ok(());
+    }
+    let copy = QUOTE.table(&TableId::new(&id.database, "_millrace_labels"));
+    let (name, table) = (QUOTE.name(&column.name), QUOTE.table(id));
+    let create =
+        format!("CREATE TEMPORARY TABLE {copy} SELECT {name} AS label FROM {table} LIMIT 0");
+    if conn.query_drop(create).await.is_err() {
+        return Ok(());
+    }
+    let numbers = (0..members.len())
+        .map(|index| format!("({})", if is_set { 1 << index } else { index as u64 + 1 }));
+    conn.query_drop(format!(
+        "INSERT INTO {copy} (label) VALUES {}",
+        numbers.collect::<Vec<_>>().join(",")
+    ))
+    .await
+    .plainly()?;
+    *members = select(
+        conn,
+        &format!(
+            "SELECT CONVERT(label USING utf8mb4) FROM {copy} ORDER BY CAST(label AS UNSIGNED)"
+        ),
+    )
+    .await?;
+    conn.query_drop(format!("DROP TEMPORARY TABLE {copy}")).await.plainly()
+}

@@ -1,0 +1,15 @@
+//! MySQL as a source and as a sink.
+//!
+//! Every session is in UTC and gets each column's own bytes, so no server setting alters a value.
+
+mod catalog;
+mod column_type;
+mod connect;
+mod literal;
+mod sink;
+mod source;
+
+pub use sink::MySqlSink;
+pub use source::MySqlSource;
+
+const QUOTE: millrace_sql::Quote = millrace_sql::Quote('`');

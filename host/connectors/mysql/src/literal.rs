@@ -1,0 +1,65 @@
+//! Values as SQL literals, for sessions in utf8mb4 with backslash escapes on.
+
+use millrace_model::Value;
+
+pub(crate) fn string(text: &str) -> String {
+    let mut out = Vec::new();
+    write_quoted(&mut out, text.as_bytes());
+    String::from_utf8_lossy(&out).into_owned()
+}
+
+/// Quoted strings with commas between them.
+pub(crate) fn strings(texts: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+    texts.into_iter().map(|text| string(text.as_ref())).collect::<Vec<_>>().join(",")
+}
+
+pub(crate) fn hexadecimal(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+pub(crate) fn write_value(out: &mut Vec<u8>, value: Value) {
+    match value {
+        Value::Text(text) => write_quoted(out, text.as_bytes()),
+        Value::Bytes(bytes) => {
+            out.extend_from_slice(b"_binary");
+            write_quoted(out, bytes);
+        }
+        Value::Date(_) | Value::DateTime { .. } | Value::Time { .. } => {
+            out.push(b'\'');
+            value.write_text(out);
+            out.push(b'\'');
+        }
+        Value::Null | Value::Int(_) | Value::UInt(_) | Value::Float(_) | Value::Decimal { .. } => {
+            value.write_text(out)
+        }
+    }
+}
+
+fn write_quoted(out: &mut Vec<u8>, bytes: &[u8]) {
+    out.push(b'\'');
+    write_escaped(out, bytes, |byte| match byte {
+        b'\\' | b'\'' => Some(byte),
+        0 => Some(b'0'),
+        b'\n' => Some(b'n'),
+        b'\r' => Some(b'r'),
+        _ => None,
+    });
+    out.push(b'\'');
+}
+
+/// Appends `bytes`, with a backslash and its letter in place of each byte that has one.
+#[inline]
+pub(crate) fn write_escaped(
+    out: &mut Vec<u8>,
+    mut bytes: &[u8],
+    letter: impl Fn(u8) -> Option<u8>,
+) {
+    while let Some((index, letter)) =
+        bytes.iter().enumerate().find_map(|(i, byte)| Some((i, letter(*byte)?)))
+    {
+        out.extend_from_slice(&bytes[..index]);
+        out.extend_from_slice(&[b'\\', letter]);
+        bytes = &bytes[index + 1..];
+    }
+    out.extend_from_slice(bytes);
+}

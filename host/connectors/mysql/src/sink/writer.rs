@@ -1,0 +1,241 @@
+//! Writes batches, each in a transaction that commits only if the server had no warning.
+//!
+//! Keyless tables share one transaction, which commits with the job: their rows cannot be
+//! written twice, so a job that fails must leave none behind.
+
+use std::sync::Arc;
+
+use anyhow::{Result, anyhow};
+use arrow_array::{ArrayRef, RecordBatch};
+use async_trait::async_trait;
+use bytes::Bytes;
+use futures_util::{StreamExt, stream};
+use millrace_model::{Cells, Load, Unstorable, Writer, Written};
+use mysql_async::prelude::Queryable;
+use mysql_async::{Conn, Error};
+use tokio::sync::Mutex;
+
+use super::rows::Destination;
+use super::{Server, weights};
+use crate::connect::{Endpoint, Plainly, error_code, reason, select};
+
+/// The smallest `max_allowed_packet` in common use is 1 MB.
+const PACKET_BYTES: usize = 512 << 10;
+const DEADLOCK: u16 = 1213;
+const ATTEMPTS: usize = 10;
+
+pub(super) struct Shared {
+    endpoint: Endpoint,
+    server: Server,
+    tables: Vec<Destination>,
+    keyless: Mutex<Option<Conn>>,
+}
+
+pub(super) struct MySqlLoad(pub(super) Arc<Shared>);
+
+struct MySqlWriter {
+    shared: Arc<Shared>,
+    conn: Conn,
+}
+
+enum Failure {
+    Deadlock,
+    Other(anyhow::Error),
+}
+
+impl<E: Into<anyhow::Error>> From<E> for Failure {
+    fn from(error: E) -> Self {
+        Failure::Other(error.into())
+    }
+}
+
+impl Shared {
+    pub(super) fn new(endpoint: Endpoint, server: Server, tables: Vec<Destination>) -> Self {
+        Shared { endpoint, server, tables, keyless: Mutex::new(None) }
+    }
+
+    pub(super) async fn writer(self: &Arc<Self>) -> Result<Box<dyn Writer>> {
+        Ok(Box::new(MySqlWriter { shared: self.clone(), conn: self.connect().await? }))
+    }
+
+    async fn connect(&self) -> Result<Conn> {
+        let mut conn = self.endpoint.connect().await?;
+        // Rows arrive in any order, and replacing one must not cascade. READ COMMITTED takes no gap
+        // locks, but a statement-format binlog forbids it.
+        let session = "SET autocommit = 0, foreign_key_checks = 0, unique_checks = 1, transaction_isolation = \
+            IF(@@binlog_format = 'STATEMENT', 'REPEATABLE-READ', 'READ-COMMITTED')";
+        conn.query_drop(session).await.plainly()?;
+        Ok(conn)
+    }
+
+    async fn write(
+        &self,
+        conn: &mut Conn,
+        to: &Destination,
+        batch: &RecordBatch,
+    ) -> Result<(), Failure> {
+        let cells = Cells::of(batch, &to.table.schema);
+        let load = to.load.as_ref().filter(|_| self.server.local_infile);
+        let (loaded, inserted): (Vec<usize>, Vec<usize>) = (0..batch.num_rows())
+            .partition(|&row| load.is_some() && !to.needs_statement(&cells, row));
+        if let (Some(load), [_, ..]) = (load, &loaded[..]) {
+            let mut file = Vec::new();
+            loaded.iter().try_for_each(|&row| to.write_line(&mut file, &cells, row))?;
+            let (file, size) = (Bytes::from(file), self.packet_bytes());
+            let packets = (0..file.len())
+                .step_by(size)
+                .map(move |start| Ok(file.slice(start..file.len().min(start + size))));
+            conn.set_infile_handler(async move { Ok(stream::iter(packets).boxed()) });
+            execute(conn, load.as_bytes(), to, &loaded).await?;
+        }
+        self.insert(conn, to, &cells, &inserted).await
+    }
+
+    async fn insert(
+        &self,
+        conn: &mut Conn,
+        to: &Destination,
+        cells: &[Cells<'_>],
+        rows: &[usize],
+    ) -> Result<(), Failure> {
+        let (head, tail) = (to.insert.0.as_bytes(), to.insert.1.as_bytes());
+        let (mut statement, mut tuple, mut first) = (Vec::new(), Vec::new(), 0);
+        for (position, &row) in rows.iter().enumerate() {
+            tuple.clear();
+            to.write_tuple(&mut tuple, cells, row)?;
+            if head.len() + tuple.len() + tail.len() + 2 >= self.server.max_packet_bytes {
+                let reason = format!(
+                    "takes {} bytes, more than the target's max_allowed_packet",
+                    tuple.len()
+                );
+                let help = "run `SET GLOBAL max_allowed_packet = 1073741824` on the target".into();
+                return Err(Unstorable { column: None, row, reason, help }.into());
+            }
+            if position > first && statement.len() + tuple.len() + tail.len() > self.packet_bytes()
+            {
+                statement.extend_from_slice(tail);
+                execute(conn, &statement, to, &rows[first..position]).await?;
+                statement.clear();
+                first = position;
+            }
+            statement.extend_from_slice(if position == first { head } else { b"," });
+            statement.extend_from_slice(&tuple);
+        }
+        if !statement.is_empty() {
+            statement.extend_from_slice(tail);
+            execute(conn, &statement, to, &rows[first..]).await?;
+        }
+        Ok(())
+    }
+
+    fn packet_bytes(&self) -> usize {
+        PACKET_BYTES.min(self.server.max_packet_bytes / 2)
+    }
+}
+
+/// Runs a statement that writes `rows` of a batch, and takes a warning for an error.
+async fn execute(
+    conn: &mut Conn,
+    statement: &[u8],
+    to: &Destination,
+    rows: &[usize],
+) -> Result<(), Failure> {
+    let complaint = match conn.query_drop(statement).await {
+        Ok(()) if conn.get_warnings() == 0 => return Ok(()),
+        Ok(()) => {
+            let warnings: Vec<(String, u32, Vec<u8>)> =
+                select(conn, "SHOW WARNINGS LIMIT 1").await?;
+            let describe = |(_, code, text): &(_, _, Vec<u8>)| {
+                format!("{} (MySQL warning {code})", String::from_utf8_lossy(text))
+            };
+            warnings.iter().map(describe).collect()
+        }
+        Err(error) if error_code(&error) == Some(DEADLOCK) => return Err(Failure::Deadlock),
+        Err(error @ Error::Server(_)) => reason(&error),
+        Err(error) => return Err(anyhow!(reason(&error)).into()),
+    };
+    let number = complaint
+        .rsplit_once(" at row ")
+        .and_then(|(_, rest)| rest.split([' ', '.']).next()?.parse::<usize>().ok());
+    let Some(&row) = number.and_then(|number| rows.get(number.checked_sub(1)?)) else {
+        return Err(anyhow!(complaint).into());
+    };
+    let column = to
+        .table
+        .schema
+        .columns
+        .iter()
+        .position(|column| complaint.contains(&format!("column '{}'", column.name)));
+    let help = "alter the target's column to hold it, or change it with a transform".into();
+    Err(Unstorable { column, row, reason: format!("the target refuses: {complaint}"), help }.into())
+}
+
+#[async_trait]
+impl Writer for MySqlWriter {
+    async fn write(&mut self, table: usize, rows: &RecordBatch) -> Result<Written> {
+        let (shared, to) = (&self.shared, &self.shared.tables[table]);
+        if to.table.schema.key.is_none() {
+            let mut keyless = shared.keyless.lock().await;
+            let conn = match &mut *keyless {
+                Some(conn) => conn,
+                none => none.insert(shared.connect().await?),
+            };
+            return match shared.write(conn, to, rows).await {
+                Ok(()) => Ok(Written::default()),
+                Err(Failure::Deadlock) => {
+                    Err(anyhow!("the target rolled the keyless tables back over a deadlock"))
+                }
+                Err(Failure::Other(error)) => Err(error),
+            };
+        }
+        for _ in 0..ATTEMPTS {
+            match shared.write(&mut self.conn, to, rows).await {
+                Ok(()) => {
+                    return self
+                        .conn
+                        .query_drop("COMMIT")
+                        .await
+                        .plainly()
+                        .map(|()| Written::default());
+                }
+                // The server has rolled the batch back.
+                Err(Failure::Deadlock) => {}
+                Err(Failure::Other(error)) => return Err(error),
+            }
+        }
+        Err(anyhow!("the target reported a deadlock {ATTEMPTS} times in a row"))
+    }
+
+    async fn comparable(
+        &mut self,
+        table: usize,
+        part: usize,
+        values: ArrayRef,
+    ) -> Result<ArrayRef> {
+        let schema = &self.shared.tables[table].table.schema;
+        if schema.key_part_folds(part) {
+            weights::weights(&mut self.conn, schema, part, &values).await
+        } else {
+            Ok(values)
+        }
+    }
+
+    async fn finish(self: Box<Self>) -> Result<()> {
+        self.conn.disconnect().await.plainly()
+    }
+}
+
+#[async_trait]
+impl Load for MySqlLoad {
+    async fn commit(self: Box<Self>) -> Result<()> {
+        let Some(mut conn) = self.0.keyless.lock().await.take() else { return Ok(()) };
+        conn.query_drop("COMMIT").await.plainly()?;
+        conn.disconnect().await.plainly()
+    }
+
+    /// Closing a connection rolls it back, even in the middle of a statement.
+    async fn abort(self: Box<Self>) -> Result<()> {
+        self.0.keyless.lock().await.take();
+        Ok(())
+    }
+}

@@ -1,0 +1,217 @@
+//! Builds Arrow arrays from the values of the binary protocol.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use arrow_array::types::*;
+use arrow_array::{
+    ArrayRef, ArrowPrimitiveType, BinaryArray, Float32Array, Float64Array, PrimitiveArray,
+    StringArray,
+};
+use arrow_buffer::{ArrowNativeType, NullBuffer, NullBufferBuilder, OffsetBuffer, i256};
+use arrow_schema::DataType;
+use millrace_model::{Column, LogicalType, decimal_array, parse_decimal, temporal};
+use mysql_async::Value;
+
+use crate::QUOTE;
+
+/// The expressions that select `columns` as [`ColumnBuilder`] takes them.
+pub(super) fn select_list(columns: &[Column]) -> String {
+    let expressions = columns.iter().map(|column| {
+        let name = QUOTE.name(&column.name);
+        let (LogicalType::Enum { members, encoding } | LogicalType::Set { members, encoding }) =
+            &column.data_type
+        else {
+            return name;
+        };
+        let label = if encoding.is_utf8() {
+            name.clone()
+        } else {
+            format!("CONVERT({name} USING utf8mb4)")
+        };
+        // With '' among the members, two values can print alike. The one that cannot be told from
+        // its label is read as a byte that is not UTF-8, which stops the job.
+        let ambiguous = match (members.iter().position(String::is_empty), &column.data_type) {
+            (None, _) => return label,
+            (Some(bit), LogicalType::Set { .. }) => format!("{name} & {}", 1_u64 << bit),
+            (Some(_), _) => format!("{name} + 0 = 0"),
+        };
+        format!("IF({ambiguous}, x'FF', CAST({label} AS BINARY))")
+    });
+    expressions.collect::<Vec<_>>().join(", ")
+}
+
+pub(super) struct ColumnBuilder {
+    arrow: DataType,
+    nulls: NullBufferBuilder,
+    values: Values,
+}
+
+enum Values {
+    /// Every integer and temporal type, narrowed when the batch ends. Unsigned ones keep their bits.
+    Words(Word, Vec<i64>),
+    Float(Vec<f32>),
+    Double(Vec<f64>),
+    Decimal(u8, Vec<i256>),
+    Bytes {
+        offsets: Vec<i32>,
+        bytes: Vec<u8>,
+    },
+}
+
+#[derive(Clone, Copy)]
+enum Word {
+    Integer { low: i64, high: u64 },
+    Bits,
+    Date,
+    DateTime,
+    Timestamp,
+    Time,
+}
+
+/// Text that is not UTF-8, in a column that should be.
+#[derive(Debug)]
+pub(super) struct InvalidText {
+    pub(super) row: usize,
+}
+
+impl std::fmt::Display for InvalidText {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("text that is not UTF-8")
+    }
+}
+
+impl std::error::Error for InvalidText {}
+
+impl ColumnBuilder {
+    pub(super) fn new(data_type: &LogicalType, rows: usize) -> Self {
+        let words = |word| Values::Words(word, Vec::with_capacity(rows));
+        let values = match *data_type {
+            LogicalType::Boolean | LogicalType::Int { .. } | LogicalType::Year => {
+                let (low, high) = data_type.integer_range().unwrap_or((0, u16::MAX.into()));
+                words(Word::Integer { low: low as i64, high: high as u64 })
+            }
+            LogicalType::Bit { .. } => words(Word::Bits),
+            LogicalType::Date => words(Word::Date),
+            LogicalType::DateTime { .. } => words(Word::DateTime),
+            LogicalType::Timestamp { .. } => words(Word::Timestamp),
+            LogicalType::Time { .. } => words(Word::Time),
+            LogicalType::Float => Values::Float(Vec::with_capacity(rows)),
+            LogicalType::Double => Values::Double(Vec::with_capacity(rows)),
+            LogicalType::Decimal { scale, .. } => Values::Decimal(scale, Vec::with_capacity(rows)),
+            _ => {
+                let mut offsets = Vec::with_capacity(rows + 1);
+                offsets.push(0);
+                Values::Bytes { offsets, bytes: Vec::with_capacity(rows * 16) }
+            }
+        };
+        ColumnBuilder { arrow: data_type.arrow(), nulls: NullBufferBuilder::new(rows), values }
+    }
+
+    /// Returns about how many bytes the value takes, or `None` if it is not of the column's type.
+    #[inline]
+    pub(super) fn push(&mut self, value: &Value) -> Option<usize> {
+        self.nulls.append(!matches!(value, Value::NULL));
+        match (&mut self.values, value) {
+            (Values::Bytes { offsets, bytes }, Value::Bytes(value)) => {
+                bytes.extend_from_slice(value);
+                offsets.push(bytes.len().try_into().ok()?);
+                return Some(value.len() + 4);
+            }
+            (Values::Bytes { offsets, bytes }, Value::NULL) => offsets.push(bytes.len() as i32),
+            (Values::Words(word, words), value) => words.push(word.read(value)?),
+            (Values::Float(floats), Value::Float(value)) => floats.push(*value),
+            (Values::Float(floats), Value::NULL) => floats.push(0.0),
+            (Values::Double(doubles), Value::Double(value)) => doubles.push(*value),
+            (Values::Double(doubles), Value::NULL) => doubles.push(0.0),
+            (Values::Decimal(scale, decimals), Value::Bytes(text)) => {
+                decimals.push(parse_decimal(text, *scale)?)
+            }
+            (Values::Decimal(_, decimals), Value::NULL) => decimals.push(i256::ZERO),
+            _ => return None,
+        }
+        Some(8)
+    }
+
+    /// Fails with [`InvalidText`].
+    pub(super) fn finish(mut self) -> Result<ArrayRef, InvalidText> {
+        let nulls = self.nulls.finish();
+        Ok(match self.values {
+            Values::Words(_, words) => match self.arrow {
+                DataType::Int8 => narrow::<Int8Type>(&words, nulls, |word| word as i8),
+                DataType::Int16 => narrow::<Int16Type>(&words, nulls, |word| word as i16),
+                DataType::Int32 => narrow::<Int32Type>(&words, nulls, |word| word as i32),
+                DataType::UInt8 => narrow::<UInt8Type>(&words, nulls, |word| word as u8),
+                DataType::UInt16 => narrow::<UInt16Type>(&words, nulls, |word| word as u16),
+                DataType::UInt32 => narrow::<UInt32Type>(&words, nulls, |word| word as u32),
+                DataType::UInt64 => narrow::<UInt64Type>(&words, nulls, |word| word as u64),
+                _ => Arc::new(PrimitiveArray::<Int64Type>::new(words.into(), nulls)),
+            },
+            Values::Float(floats) => Arc::new(Float32Array::new(floats.into(), nulls)),
+            Values::Double(doubles) => Arc::new(Float64Array::new(doubles.into(), nulls)),
+            Values::Decimal(_, decimals) => decimal_array(decimals, nulls, self.arrow),
+            Values::Bytes { offsets, bytes } => {
+                let binary =
+                    BinaryArray::new(OffsetBuffer::new(offsets.into()), bytes.into(), nulls);
+                if self.arrow == DataType::Binary {
+                    return Ok(Arc::new(binary));
+                }
+                Arc::new(StringArray::try_from_binary(binary.clone()).map_err(|_| {
+                    let invalid =
+                        |bytes: Option<&[u8]>| str::from_utf8(bytes.unwrap_or_default()).is_err();
+                    InvalidText { row: binary.iter().position(invalid).unwrap_or(0) }
+                })?)
+            }
+        })
+    }
+}
+
+impl Word {
+    #[inline]
+    fn read(self, value: &Value) -> Option<i64> {
+        Some(match (self, value) {
+            (_, Value::NULL) => 0,
+            (Word::Integer { low, high }, &Value::Int(value))
+                if value >= low && (value < 0 || value as u64 <= high) =>
+            {
+                value
+            }
+            (Word::Integer { high, .. }, &Value::UInt(value)) if value <= high => value as i64,
+            (Word::Bits, Value::Bytes(bytes)) if bytes.len() <= 8 => {
+                bytes.iter().fold(0, |bits, &byte| bits << 8 | i64::from(byte))
+            }
+            (Word::Date, &Value::Date(year, month, day, 0, 0, 0, 0)) => {
+                temporal::date(year, month, day).into()
+            }
+            (Word::Timestamp, Value::Date(0, 0, 0, 0, 0, 0, 0)) => temporal::ZERO_TIMESTAMP,
+            (
+                Word::DateTime | Word::Timestamp,
+                &Value::Date(year @ ..=9999, month, day, hour, minute, second, micros),
+            ) => {
+                let clock = temporal::clock(hour.into(), minute, second, micros);
+                let datetime = temporal::datetime(temporal::date(year, month, day), clock);
+                if matches!(self, Word::Timestamp) {
+                    temporal::epoch_micros(datetime)?
+                } else {
+                    datetime
+                }
+            }
+            (Word::Time, &Value::Time(negative, days @ ..=35, hours, minutes, seconds, micros)) => {
+                let time = temporal::clock(days * 24 + u32::from(hours), minutes, seconds, micros);
+                if negative { -time } else { time }
+            }
+            _ => return None,
+        })
+    }
+}
+
+fn narrow<T: ArrowPrimitiveType>(
+    words: &[i64],
+    nulls: Option<NullBuffer>,
+    cast: impl Fn(i64) -> T::Native,
+) -> ArrayRef
+where
+    T::Native: ArrowNativeType,
+{
+    Arc::new(PrimitiveArray::<T>::new(words.iter().copied().map(cast).collect(), nulls))
+}

@@ -1,0 +1,148 @@
+//! MySQL as a source.
+
+mod charsets;
+mod chunks;
+mod columns;
+mod moment;
+mod reader;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use async_trait::async_trait;
+use millrace_model::{
+    BatchReader, Charset, Description, Diagnostic, Options, Snapshot, Source, SourceTable, Table,
+    TableId,
+};
+use mysql_async::Conn;
+
+use self::chunks::Chunks;
+use self::reader::ChunkReader;
+use crate::QUOTE;
+use crate::catalog::{self, Described};
+use crate::connect::{self, Endpoint, select};
+
+const CHUNK_ROWS: &str = "scan.incremental.snapshot.chunk.size";
+const LOCK_TIMEOUT: &str = "scan.snapshot.lock-timeout";
+/// Flink CDC's keys that a snapshot has no use for, each with the reason.
+const NOT_NEEDED: [(&str, &str); 2] = [
+    ("server-id", "a snapshot does not read the binlog"),
+    ("server-time-zone", "timestamps are read as instants"),
+];
+
+pub struct MySqlSource {
+    endpoint: Endpoint,
+    conn: Conn,
+    identity: String,
+    chunk_rows: u64,
+    lock_timeout: Duration,
+    notes: Vec<String>,
+}
+
+impl MySqlSource {
+    /// `common` are the keys of `options` that are not the connector's.
+    pub async fn connect(options: &Options, common: &[&str]) -> Result<Self> {
+        options.allow(&[
+            common,
+            connect::KEYS,
+            &[CHUNK_ROWS, LOCK_TIMEOUT],
+            &NOT_NEEDED.map(|(key, _)| key),
+        ])?;
+        let endpoint = Endpoint::new(options)?;
+        let chunk_rows = options.number(CHUNK_ROWS, 1..=u64::from(u32::MAX))?.unwrap_or(100_000);
+        let lock_timeout = options.duration(LOCK_TIMEOUT)?.unwrap_or(Duration::from_secs(5));
+        let given = NOT_NEEDED.iter().filter(|(key, _)| options.get(key).is_some());
+        let notes = given.map(|(key, reason)| format!("`{key}` is not needed: {reason}")).collect();
+        let mut conn = endpoint.connect().await?;
+        let identity = connect::server_identity(&mut conn).await?;
+        Ok(MySqlSource { endpoint, conn, identity, chunk_rows, lock_timeout, notes })
+    }
+
+    async fn read_schemas(&mut self, ids: &[TableId]) -> Result<Vec<Described>> {
+        let context = || format!("cannot read the schemas in {}", self.endpoint);
+        let mut described = catalog::describe(&mut self.conn, ids).await.with_context(context)?;
+        ids.iter()
+            .map(|id| described.remove(id).with_context(|| format!("{id} has just been dropped")))
+            .collect()
+    }
+}
+
+#[async_trait]
+impl Source for MySqlSource {
+    fn server_identity(&self) -> &str {
+        &self.identity
+    }
+
+    async fn list_tables(&mut self) -> Result<Vec<TableId>> {
+        catalog::list_tables(&mut self.conn)
+            .await
+            .with_context(|| format!("cannot list the tables in {}", self.endpoint))
+    }
+
+    async fn describe(&mut self, ids: &[TableId]) -> Result<Description> {
+        let query = "SELECT DISTINCT TABLE_SCHEMA, TABLE_NAME FROM information_schema.COLUMN_PRIVILEGES \
+            WHERE PRIVILEGE_TYPE = 'SELECT' AND REPLACE(GRANTEE, '''', '') = CURRENT_USER()";
+        let by_column: Vec<(String, String)> = select(&mut self.conn, query).await?;
+        let (mut tables, mut warnings) = (Vec::new(), self.notes.clone());
+        for (id, described) in ids.iter().zip(self.read_schemas(ids).await?) {
+            check_readable(id, &described)?;
+            if !described.transactional {
+                warnings.push(format!(
+                    "{id} has no transactions, so it is not read as of the same moment as the rest"
+                ));
+            }
+            if by_column.contains(&(id.database.clone(), id.table.clone())) {
+                warnings.push(format!(
+                    "{id} is granted column by column, and only the granted columns are copied"
+                ));
+            }
+            let table = Table { id: id.clone(), schema: described.schema };
+            tables.push(SourceTable { table, estimated_rows: described.estimated_rows });
+        }
+        Ok(Description { tables, warnings })
+    }
+
+    async fn charset(&mut self, name: &str) -> Result<Charset> {
+        charsets::load(&mut self.conn, name)
+            .await
+            .with_context(|| format!("cannot load the character set {name}"))
+    }
+
+    async fn snapshot(&mut self, tables: &[SourceTable], parallelism: usize) -> Result<Snapshot> {
+        let moment =
+            moment::open(&self.endpoint, &mut self.conn, parallelism, self.lock_timeout).await;
+        let moment =
+            moment.with_context(|| format!("cannot start a snapshot of {}", self.endpoint))?;
+        let ids: Vec<_> = tables.iter().map(|source| source.table.id.clone()).collect();
+        for (planned, now) in tables.iter().zip(self.read_schemas(&ids).await?) {
+            if planned.table.schema != now.schema {
+                let message = format!("{} was altered while the job started", planned.table.id);
+                return Err(Diagnostic::new(message).help("run the job again").into());
+            }
+        }
+        let chunks = Arc::new(Chunks::new(tables, self.chunk_rows));
+        let readers = moment.connections.into_iter();
+        let readers = readers
+            .map(|conn| Box::new(ChunkReader::new(conn, chunks.clone())) as Box<dyn BatchReader>);
+        Ok(Snapshot { readers: readers.collect(), position: moment.position })
+    }
+}
+
+fn check_readable(id: &TableId, table: &Described) -> Result<(), Diagnostic> {
+    if let Some((column, spelling)) = table.unsupported.first() {
+        return Err(Diagnostic::new(format!(
+            "{id}.{column} has the type {spelling:.80}, which Millrace cannot read"
+        ))
+        .help("leave the table out with `tables.exclude`"));
+    }
+    if table.traits.is_empty() || table.traits.iter().any(|column| !column.readable) {
+        return Err(Diagnostic::new(format!("the source's user may not read all of {id}")).help(
+            format!(
+                "run `GRANT SELECT ON {} TO ...`, or leave it out with `tables.exclude`",
+                QUOTE.table(id)
+            ),
+        ));
+    }
+    Ok(())
+}

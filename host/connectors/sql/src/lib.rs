@@ -1,0 +1,82 @@
+//! SQL writing that database connectors share.
+//!
+//! Knows no driver. An identifier reaches a statement only through [`Quote::name`].
+
+use millrace_model::{Diagnostic, Index, Schema, TableId};
+
+/// A dialect's quote character for identifiers.
+#[derive(Clone, Copy)]
+pub struct Quote(pub char);
+
+impl Quote {
+    pub fn name(self, name: &str) -> String {
+        let quote = self.0;
+        format!("{quote}{}{quote}", name.replace(quote, &format!("{quote}{quote}")))
+    }
+
+    pub fn table(self, id: &TableId) -> String {
+        format!("{}.{}", self.name(&id.database), self.name(&id.table))
+    }
+
+    /// Quoted names with commas between them.
+    pub fn list(self, names: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+        names.into_iter().map(|name| self.name(name.as_ref())).collect::<Vec<_>>().join(", ")
+    }
+
+    pub fn columns(self, schema: &Schema) -> String {
+        self.list(schema.columns.iter().map(|column| &column.name))
+    }
+}
+
+/// `table` is quoted already, and each definition is a column or a key.
+pub fn create_table(table: &str, definitions: &[String], options: &str) -> String {
+    format!("CREATE TABLE IF NOT EXISTS {table} (\n  {}\n){options}", definitions.join(",\n  "))
+}
+
+/// Why a table that exists already cannot take the planned rows.
+#[derive(Default)]
+pub struct Differences(Vec<String>);
+
+impl Differences {
+    pub fn add(&mut self, difference: String) {
+        self.0.push(difference);
+    }
+
+    pub fn missing_column(&mut self, name: &str) {
+        self.add(format!("it has no column `{name}`"));
+    }
+
+    pub fn wrong_type(&mut self, name: &str, actual: &str, needed: &str) {
+        self.add(format!("`{name}` is {actual}, but the rows need {needed}"));
+    }
+
+    pub fn not_nullable(&mut self, name: &str) {
+        self.add(format!("`{name}` is NOT NULL, but the rows may have NULL"));
+    }
+
+    pub fn unfilled_column(&mut self, name: &str) {
+        self.add(format!("`{name}` is NOT NULL with no default, and the rows do not have it"));
+    }
+
+    pub fn compare_keys(&mut self, actual: Option<&Index>, needed: Option<&Index>) {
+        if !Index::same_key(actual, needed) {
+            self.add(format!(
+                "it has {}, but the rows have {}",
+                Index::describe(actual),
+                Index::describe(needed)
+            ));
+        }
+    }
+
+    /// `table` says which table, and where.
+    pub fn refuse_if_any(self, table: &str) -> Result<(), Diagnostic> {
+        if self.0.is_empty() {
+            return Ok(());
+        }
+        Err(Diagnostic::new(format!(
+            "{table} exists and cannot hold the rows: {}",
+            self.0.join("; ")
+        ))
+        .help("alter or drop that table, or route the rows to another"))
+    }
+}

@@ -1,0 +1,100 @@
+//! SQLite as a sink. Table `db.t` is `db_t`, and a whole job is one transaction.
+
+mod schema;
+mod writer;
+
+use std::fs;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use async_trait::async_trait;
+use millrace_model::{Catalog, Diagnostic, Load, Options, Placement, Sink, Table, Writer};
+use rusqlite::{Connection, OpenFlags};
+use tokio::task::block_in_place;
+
+use self::schema::Layout;
+
+const QUOTE: millrace_sql::Quote = millrace_sql::Quote('"');
+const BUSY_TIMEOUT: Duration = Duration::from_secs(30);
+
+pub struct SqliteSink {
+    path: PathBuf,
+    layout: Layout,
+}
+
+impl SqliteSink {
+    /// `common` are the keys of `options` that are not the connector's.
+    pub fn new(options: &Options, common: &[&str]) -> Result<Self, Diagnostic> {
+        options.allow(&[common, &["path", "big-unsigned"]])?;
+        let as_text = options.choice("big-unsigned", &[("error", false), ("text", true)])?;
+        // Absolute, so that SQLite takes no name for a URI or for `:memory:`.
+        let path = options.output_path("path")?;
+        Ok(SqliteSink { path, layout: Layout { unsigned_as_text: as_text.unwrap_or(false) } })
+    }
+
+    fn connect(&self, flags: OpenFlags) -> Result<Connection> {
+        let connection =
+            Connection::open_with_flags(&self.path, flags | OpenFlags::SQLITE_OPEN_READ_WRITE)?;
+        connection.busy_timeout(BUSY_TIMEOUT)?;
+        Ok(connection)
+    }
+
+    fn place_all(&self, tables: &[Table]) -> Result<Vec<Placement>> {
+        // Not read-only: after a crash, SQLite must roll its journal back before anything can read.
+        let existing = self.path.exists().then(|| self.connect(OpenFlags::empty())).transpose()?;
+        tables.iter().map(|table| self.layout.place(table, existing.as_ref())).collect()
+    }
+
+    fn create_all(&self, placements: &[Placement]) -> Result<()> {
+        self.path.parent().map(fs::create_dir_all).transpose()?;
+        let mut connection = self.connect(OpenFlags::SQLITE_OPEN_CREATE)?;
+        let transaction = connection.transaction()?;
+        for statement in placements
+            .iter()
+            .filter(|placement| !placement.exists)
+            .flat_map(|placement| &placement.ddl)
+        {
+            transaction.execute(statement, ())?;
+        }
+        Ok(transaction.commit()?)
+    }
+}
+
+#[async_trait]
+impl Catalog for SqliteSink {
+    fn location(&self) -> String {
+        format!("SQLite at {}", self.path.display())
+    }
+
+    async fn place(&mut self, tables: &[Table]) -> Result<Vec<Placement>> {
+        block_in_place(|| self.place_all(tables)).map_err(|error| {
+            match error.downcast::<rusqlite::Error>() {
+                Ok(error) => Diagnostic::new(format!("cannot open {}: {error}", self.location()))
+                    .help("`path` must name a SQLite file, or one that does not exist yet")
+                    .into(),
+                Err(error) => error,
+            }
+        })
+    }
+
+    async fn create(&mut self, placements: &[Placement]) -> Result<()> {
+        block_in_place(|| self.create_all(placements))
+            .with_context(|| format!("cannot create the tables in {}", self.location()))
+    }
+}
+
+#[async_trait]
+impl Sink for SqliteSink {
+    async fn open(
+        &mut self,
+        placements: &[Placement],
+        _: usize,
+    ) -> Result<(Box<dyn Load>, Vec<Box<dyn Writer>>)> {
+        let begun = block_in_place(|| {
+            writer::begin(self.connect(OpenFlags::empty())?, self.layout, placements)
+        });
+        let load = begun.with_context(|| format!("cannot write to {}", self.location()))?;
+        Ok((Box::new(load.clone()), vec![Box::new(load)]))
+    }
+}

@@ -1,0 +1,65 @@
+//! Counters that a running job advances and anyone may read.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use millrace_plan::Plan;
+
+pub struct Progress {
+    flows: Vec<Counter>,
+    /// By sink, then by target.
+    targets: Vec<Vec<Counter>>,
+}
+
+#[derive(Default)]
+struct Counter {
+    rows: AtomicU64,
+    altered_values: AtomicU64,
+}
+
+impl Progress {
+    pub fn new(plan: &Plan) -> Self {
+        let counters = |count: usize| (0..count).map(|_| Counter::default()).collect();
+        let targets = plan.sinks.iter().map(|_| counters(plan.targets.len())).collect();
+        Progress { flows: counters(plan.flows.len()), targets }
+    }
+
+    pub fn rows_read(&self, flow: usize) -> u64 {
+        self.flows[flow].rows.load(Relaxed)
+    }
+
+    /// Values in which `unmapped-text: replace` changed a character, once for each conversion.
+    pub fn replaced_values(&self, flow: usize) -> u64 {
+        self.flows[flow].altered_values.load(Relaxed)
+    }
+
+    pub fn rows_written(&self, sink: usize, target: usize) -> u64 {
+        self.targets[sink][target].rows.load(Relaxed)
+    }
+
+    /// Values that the sink's options let it change.
+    pub fn altered_values(&self, sink: usize, target: usize) -> u64 {
+        self.targets[sink][target].altered_values.load(Relaxed)
+    }
+
+    pub fn total_read(&self) -> u64 {
+        self.flows.iter().map(|counter| counter.rows.load(Relaxed)).sum()
+    }
+
+    pub fn total_written(&self) -> u64 {
+        self.targets.iter().flatten().map(|counter| counter.rows.load(Relaxed)).sum()
+    }
+
+    pub(crate) fn add_read(&self, flow: usize, rows: usize) {
+        self.flows[flow].rows.fetch_add(rows as u64, Relaxed);
+    }
+
+    pub(crate) fn replaced(&self, flow: usize) -> &AtomicU64 {
+        &self.flows[flow].altered_values
+    }
+
+    pub(crate) fn add_written(&self, sink: usize, target: usize, rows: usize, altered_values: u64) {
+        let counter = &self.targets[sink][target];
+        counter.rows.fetch_add(rows as u64, Relaxed);
+        counter.altered_values.fetch_add(altered_values, Relaxed);
+    }
+}

@@ -1,0 +1,130 @@
+//! Converts text between a column's own character set and UTF-8, where a plan needs that.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use anyhow::Result;
+use arrow_array::builder::{BinaryBuilder, StringBuilder};
+use arrow_array::cast::AsArray;
+use arrow_array::{Array, ArrayRef};
+use millrace_model::{Charset, LogicalType, OutputColumn, Schema, Size, Source, Unstorable};
+use millrace_plan::{ColumnSource, Plan, UnmappedText};
+
+pub(crate) struct Text {
+    charsets: HashMap<String, Charset>,
+    unmapped: UnmappedText,
+}
+
+impl Text {
+    pub(crate) async fn load(
+        plan: &Plan,
+        source: &mut dyn Source,
+        unmapped: UnmappedText,
+    ) -> Result<Self> {
+        let mut charsets = HashMap::new();
+        for name in converted_charsets(plan) {
+            charsets.insert(name.to_owned(), source.charset(name).await?);
+        }
+        Ok(Text { charsets, unmapped })
+    }
+
+    /// `array`, which is column `column` of some batch, with its text in UTF-8.
+    pub(crate) fn decode(
+        &self,
+        array: &ArrayRef,
+        data_type: &LogicalType,
+        column: usize,
+        replaced: &AtomicU64,
+    ) -> Result<ArrayRef, Unstorable> {
+        let Some(name) = data_type.raw_charset() else { return Ok(array.clone()) };
+        let (charset, values) = (&self.charsets[name], array.as_binary::<i32>());
+        let mut decoded = StringBuilder::with_capacity(values.len(), values.value_data().len());
+        let mut text = String::new();
+        for (row, value) in values.iter().enumerate() {
+            text.clear();
+            if value.is_some_and(|bytes| !charset.decode(bytes, &mut text)) {
+                if self.unmapped == UnmappedText::Error {
+                    let reason = format!("has bytes that stand for no character in {name}");
+                    let help =
+                        "set `unmapped-text: replace` under `pipeline:` to write U+FFFD for them";
+                    return Err(Unstorable::new(column, row, reason, help));
+                }
+                replaced.fetch_add(1, Ordering::Relaxed);
+            }
+            decoded.append_option(value.map(|_| &text));
+        }
+        Ok(Arc::new(decoded.finish()))
+    }
+
+    /// UTF-8 text in the character set of `data_type`.
+    pub(crate) fn encode(
+        &self,
+        array: ArrayRef,
+        data_type: &LogicalType,
+        column: usize,
+    ) -> Result<ArrayRef, Unstorable> {
+        let (Some(name), LogicalType::Text { size, .. }) = (data_type.raw_charset(), data_type)
+        else {
+            return Ok(array);
+        };
+        let (charset, values) = (&self.charsets[name], array.as_string::<i32>());
+        let mut encoded = BinaryBuilder::with_capacity(values.len(), values.value_data().len());
+        let mut bytes = Vec::new();
+        for (row, value) in values.iter().enumerate() {
+            let refuse = |reason: String| {
+                Unstorable::new(
+                    column,
+                    row,
+                    reason,
+                    "have the component declare the column as utf8mb4 text",
+                )
+            };
+            bytes.clear();
+            charset.encode(value.unwrap_or_default(), &mut bytes).map_err(|character| {
+                refuse(format!("has the character {character:?} that {name} lacks"))
+            })?;
+            if matches!(*size, Size::Large(limit) if bytes.len() > limit as usize) {
+                return Err(refuse(format!("is too long for {data_type} in {name}")));
+            }
+            encoded.append_option(value.map(|_| &bytes));
+        }
+        Ok(Arc::new(encoded.finish()))
+    }
+}
+
+fn converted_charsets(plan: &Plan) -> BTreeSet<&str> {
+    fn read<'a>(schema: &'a Schema, reads: &'a [usize]) -> impl Iterator<Item = &'a LogicalType> {
+        reads.iter().map(|&index| &schema.columns[index].data_type)
+    }
+    let mut types = Vec::new();
+    for flow in &plan.flows {
+        for (index, step) in flow.steps.iter().enumerate() {
+            types.extend(read(flow.input_of(index), &step.plan.reads));
+            types.extend(step.plan.columns.iter().filter_map(|column| match column {
+                OutputColumn::Computed(column) => Some(&column.data_type),
+                OutputColumn::Passed { .. } => None,
+            }));
+        }
+        for route in &flow.routes {
+            types.extend(route.router.iter().flat_map(|router| read(flow.output(), &router.reads)));
+            for (outlet, sink) in
+                route.outlets.iter().flat_map(|o| plan.sinks.iter().map(move |s| (o, s)))
+            {
+                let stored = &sink.placements[outlet.target].table.schema.columns;
+                for (source, stored) in outlet.columns.iter().zip(stored) {
+                    let from = match source {
+                        ColumnSource::Column(index) => {
+                            Some(&flow.output().columns[*index].data_type)
+                        }
+                        ColumnSource::SourceName | ColumnSource::Null => None,
+                    };
+                    if from.and_then(LogicalType::raw_charset) != stored.data_type.raw_charset() {
+                        types.extend(from.into_iter().chain([&stored.data_type]));
+                    }
+                }
+            }
+        }
+    }
+    types.into_iter().filter_map(LogicalType::raw_charset).collect()
+}

@@ -1,0 +1,86 @@
+//! Errors that say what is wrong, where, and how to fix it.
+
+use std::fmt;
+
+/// A place in the pipeline file. Both numbers start at 1.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Location {
+    pub line: usize,
+    pub column: usize,
+}
+
+#[derive(Clone, Debug)]
+pub struct Diagnostic {
+    pub message: String,
+    pub help: Option<String>,
+    pub location: Option<Location>,
+}
+
+impl Diagnostic {
+    pub fn new(message: impl Into<String>) -> Self {
+        Diagnostic { message: message.into(), help: None, location: None }
+    }
+
+    pub fn help(self, help: impl Into<String>) -> Self {
+        Diagnostic { help: Some(help.into()), ..self }
+    }
+
+    pub fn at(self, location: Location) -> Self {
+        Diagnostic { location: Some(location), ..self }
+    }
+}
+
+impl fmt::Display for Diagnostic {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Diagnostic {}
+
+/// A value of a batch that cannot go on exactly. The engine adds its table, value and key.
+#[derive(Debug)]
+pub struct Unstorable {
+    /// `None` when the row as a whole is at fault.
+    pub column: Option<usize>,
+    pub row: usize,
+    /// Completes "db.t.c holds 'x' (id = 1), which ...".
+    pub reason: String,
+    pub help: String,
+}
+
+impl Unstorable {
+    pub fn new(
+        column: usize,
+        row: usize,
+        reason: impl Into<String>,
+        help: impl Into<String>,
+    ) -> Self {
+        Unstorable { column: Some(column), row, reason: reason.into(), help: help.into() }
+    }
+}
+
+impl fmt::Display for Unstorable {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "a value which {}", self.reason)
+    }
+}
+
+impl std::error::Error for Unstorable {}
+
+/// Up to `count` of `candidates`, those most like `word` first.
+pub fn nearest<T: AsRef<str>>(
+    word: &str,
+    candidates: impl IntoIterator<Item = T>,
+    count: usize,
+) -> Vec<T> {
+    let word = word.to_lowercase();
+    let likeness = |candidate: &str| {
+        let candidate = candidate.to_lowercase();
+        strsim::jaro_winkler(&word, &candidate)
+            + strsim::normalized_damerau_levenshtein(&word, &candidate)
+    };
+    let mut scored: Vec<_> = candidates.into_iter().map(|c| (likeness(c.as_ref()), c)).collect();
+    scored.sort_by(|a, b| b.0.total_cmp(&a.0));
+    scored.into_iter().take(count).map(|(_, candidate)| candidate).collect()
+}

@@ -1,0 +1,180 @@
+//! Table names and schemas.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Encoding, LogicalType};
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct TableId {
+    pub database: String,
+    pub table: String,
+}
+
+impl TableId {
+    pub fn new(database: impl Into<String>, table: impl Into<String>) -> Self {
+        TableId { database: database.into(), table: table.into() }
+    }
+}
+
+impl fmt::Display for TableId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}", self.database, self.table)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Table {
+    pub id: TableId,
+    pub schema: Schema,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Schema {
+    pub columns: Vec<Column>,
+    /// What identifies a row: the primary key, or else a unique key without NULLs.
+    pub key: Option<Index>,
+    /// The other indexes.
+    pub indexes: Vec<Index>,
+    pub comment: String,
+    /// The default for new text columns.
+    pub encoding: Option<Encoding>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Column {
+    pub name: String,
+    pub data_type: LogicalType,
+    pub nullable: bool,
+    pub comment: String,
+    /// Left out of `SELECT *`.
+    pub invisible: bool,
+    /// A numeric type as the source spells it, such as `tinyint(1)` or `float(7,3) unsigned`.
+    pub declared: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Index {
+    pub name: String,
+    pub kind: IndexKind,
+    pub parts: Vec<IndexPart>,
+    pub comment: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum IndexKind {
+    Primary,
+    Unique,
+    Plain,
+    Fulltext,
+    Spatial,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct IndexPart {
+    /// A column's name, or the source's SQL when `expression` is set.
+    pub column: String,
+    pub expression: bool,
+    /// How many leading characters or bytes are indexed.
+    pub prefix: Option<u32>,
+    pub descending: bool,
+}
+
+impl Table {
+    /// The table for a sink that has only UTF-8, and compares whole keys byte by byte.
+    pub fn in_unicode(&self) -> Table {
+        let mut table = self.clone();
+        for column in &mut table.schema.columns {
+            if column.data_type.encoding().is_some() {
+                column.data_type = LogicalType::long_text();
+            }
+        }
+        for part in table.schema.key.iter_mut().flat_map(|key| &mut key.parts) {
+            part.prefix = None;
+        }
+        table
+    }
+}
+
+impl Schema {
+    /// Column names compare without case, as in MySQL.
+    pub fn position(&self, name: &str) -> Option<usize> {
+        self.columns.iter().position(|column| column.is_named(name))
+    }
+
+    pub fn column(&self, name: &str) -> Option<&Column> {
+        self.columns.iter().find(|column| column.is_named(name))
+    }
+
+    pub fn key_parts(&self) -> &[IndexPart] {
+        self.key.as_ref().map_or(&[], |key| &key.parts)
+    }
+
+    pub fn key_columns(&self) -> Vec<usize> {
+        self.key_parts().iter().filter_map(|part| self.position(&part.column)).collect()
+    }
+
+    pub fn key_names(&self) -> Vec<String> {
+        self.key_parts().iter().map(|part| part.column.clone()).collect()
+    }
+
+    /// Whether values with different bytes can be the same in part `part` of the key.
+    pub fn key_part_folds(&self, part: usize) -> bool {
+        let part = &self.key_parts()[part];
+        let encoding = self.column(&part.column).and_then(|column| column.data_type.encoding());
+        part.prefix.is_some() || encoding.is_some_and(Encoding::folds)
+    }
+
+    pub fn has_secondary_unique_key(&self) -> bool {
+        self.indexes.iter().any(|index| index.kind == IndexKind::Unique)
+    }
+}
+
+impl Column {
+    pub fn new(name: impl Into<String>, data_type: LogicalType, nullable: bool) -> Self {
+        let (name, comment) = (name.into(), String::new());
+        Column { name, data_type, nullable, comment, invisible: false, declared: None }
+    }
+
+    pub fn is_named(&self, name: &str) -> bool {
+        let lower = |text| str::chars(text).flat_map(char::to_lowercase);
+        lower(&self.name).eq(lower(name))
+    }
+}
+
+impl Index {
+    pub fn primary(parts: Vec<IndexPart>) -> Self {
+        Index { name: "PRIMARY".into(), kind: IndexKind::Primary, parts, comment: String::new() }
+    }
+
+    /// Whether both tell rows apart in the same way: the same parts, in any order.
+    pub fn covers_same(&self, other: &Index) -> bool {
+        let sorted = |index: &Index| {
+            let parts = index.parts.iter().map(|part| (part.column.to_lowercase(), part.prefix));
+            parts.collect::<std::collections::BTreeSet<_>>()
+        };
+        sorted(self) == sorted(other)
+    }
+
+    pub fn same_key(a: Option<&Index>, b: Option<&Index>) -> bool {
+        a.zip(b).map_or(a.is_some() == b.is_some(), |(a, b)| a.covers_same(b))
+    }
+
+    /// A key for a message, as in `key (tenant, id)`.
+    pub fn describe(key: Option<&Index>) -> String {
+        let Some(key) = key else { return "no key".into() };
+        let parts = key.parts.iter().map(|part| match part.prefix {
+            Some(prefix) => format!("{}({prefix})", part.column),
+            None => part.column.clone(),
+        });
+        format!("key ({})", parts.collect::<Vec<_>>().join(", "))
+    }
+}
+
+impl IndexPart {
+    pub fn whole(column: impl Into<String>) -> Self {
+        IndexPart { column: column.into(), ..IndexPart::default() }
+    }
+}

@@ -1,0 +1,221 @@
+//! Merges the tables that feed one target into the widest schema.
+
+use std::collections::HashSet;
+
+use millrace_model::{
+    Column, Diagnostic, Encoding, Index, IndexKind, IndexPart, LogicalType, OutputColumn, Schema,
+    Size, Table, TableId, widest,
+};
+
+use crate::rules::RouteRule;
+use crate::{ColumnSource, Flow, Target};
+
+/// Two names of 64 characters and the dot between them.
+const SOURCE_NAME_LENGTH: u32 = 129;
+
+/// One outlet of one flow.
+pub(crate) struct Feed<'a> {
+    pub(crate) flow: usize,
+    pub(crate) route: usize,
+    pub(crate) outlet: usize,
+    pub(crate) rule: Option<&'a RouteRule>,
+}
+
+struct Shard<'a> {
+    id: &'a TableId,
+    schema: Schema,
+    feed: &'a Feed<'a>,
+}
+
+impl Feed<'_> {
+    fn shard_column(&self) -> Option<&str> {
+        self.rule?.shard_column.as_deref()
+    }
+
+    fn refuse(&self, error: Diagnostic) -> Diagnostic {
+        Diagnostic { location: self.rule.map(|rule| rule.location), ..error }
+    }
+
+    pub(crate) fn columns(&self, flow: &Flow, target: &Schema) -> Vec<ColumnSource> {
+        let source = |column: &Column| match flow.output().position(&column.name) {
+            Some(index) => ColumnSource::Column(index),
+            None if self.shard_column().is_some_and(|name| column.is_named(name)) => {
+                ColumnSource::SourceName
+            }
+            None => ColumnSource::Null,
+        };
+        target.columns.iter().map(source).collect()
+    }
+
+    fn schema(&self, flow: &Flow) -> Result<Schema, Diagnostic> {
+        let mut schema = flow.output().clone();
+        let Some(name) = self.shard_column() else { return Ok(schema) };
+        if schema.position(name).is_some() {
+            let message = format!("{} has a column `{name}` already", flow.source.table.id);
+            return Err(
+                self.refuse(Diagnostic::new(message).help("give `shard-column` another name"))
+            );
+        }
+        let size = Size::Varying(SOURCE_NAME_LENGTH);
+        schema.columns.push(Column::new(
+            name,
+            LogicalType::Text { size, encoding: Encoding::utf8() },
+            false,
+        ));
+        if let Some(key) = &mut schema.key {
+            key.parts.insert(0, IndexPart::whole(name));
+        }
+        Ok(schema)
+    }
+}
+
+pub(crate) fn merge(
+    id: TableId,
+    feeds: &[Feed],
+    flows: &[Flow],
+    warnings: &mut Vec<String>,
+) -> Result<Target, Diagnostic> {
+    let shards = feeds.iter().map(|feed| {
+        let flow = &flows[feed.flow];
+        Ok(Shard { id: &flow.source.table.id, schema: feed.schema(flow)?, feed })
+    });
+    let shards = shards.collect::<Result<Vec<_>, Diagnostic>>()?;
+    check_each_feeds_once(&id, &shards)?;
+    check_same_keys(&id, &shards)?;
+
+    let mut schema = Schema { columns: merge_columns(&id, &shards)?, ..shards[0].schema.clone() };
+    let flow = &flows[feeds[0].flow];
+    if shards.len() > 1 {
+        schema.indexes = merge_indexes(&shards, &schema);
+    }
+    for index in flow.source.table.schema.indexes.iter().filter(|i| i.kind == IndexKind::Unique) {
+        if !schema.indexes.iter().any(|kept| kept.name == index.name && kept.kind == index.kind) {
+            warnings.push(format!(
+                "{id} does not keep the unique key `{}`, since its rows are merged or transformed",
+                index.name
+            ));
+        }
+    }
+
+    let names: HashSet<_> = shards.iter().map(|shard| shard.id.to_string()).collect();
+    let kept_apart =
+        names.len() == shards.len() && feeds.iter().all(|feed| feed.shard_column().is_some());
+    let distinct =
+        (shards.len() == 1 || kept_apart) && feeds.iter().all(|f| keeps_key(&flows[f.flow]));
+    Ok(Target {
+        keys_may_collide: schema.key.is_some() && !distinct,
+        sources: shards.iter().map(|shard| shard.id.clone()).collect(),
+        table: Table { id, schema },
+    })
+}
+
+/// Whether the source's key reaches the output's key untouched, once for each row.
+fn keeps_key(flow: &Flow) -> bool {
+    flow.one_to_one()
+        && flow.steps.iter().enumerate().all(|(index, step)| {
+            let old_key = flow.input_of(index).key_columns();
+            let in_new_key = |old: &usize| {
+                let mut key = step.plan.key.iter().map(|&column| &step.plan.columns[column]);
+                key.any(
+                    |column| matches!(column, OutputColumn::Passed { input, .. } if input == old),
+                )
+            };
+            !old_key.is_empty() && old_key.iter().all(in_new_key)
+        })
+}
+
+fn check_each_feeds_once(target: &TableId, shards: &[Shard]) -> Result<(), Diagnostic> {
+    let Some([shard, again]) = shards.array_windows().find(|[a, b]| a.id == b.id) else {
+        return Ok(());
+    };
+    let line = shard.feed.rule.map_or(0, |rule| rule.location.line);
+    let message =
+        format!("this route and the one on line {line} both send {} to {target}", shard.id);
+    Err(again
+        .feed
+        .refuse(Diagnostic::new(message).help("narrow one pattern, or rows would arrive twice")))
+}
+
+fn check_same_keys(target: &TableId, shards: &[Shard]) -> Result<(), Diagnostic> {
+    let first = &shards[0];
+    let differs =
+        |shard: &&Shard| !Index::same_key(first.schema.key.as_ref(), shard.schema.key.as_ref());
+    let Some(other) = shards.iter().find(differs) else { return Ok(()) };
+    let describe =
+        |shard: &Shard| format!("{} has {}", shard.id, Index::describe(shard.schema.key.as_ref()));
+    let message =
+        format!("cannot merge into {target}: {}, but {}", describe(first), describe(other));
+    let help = "route them to separate tables, or give them the same key with a transform";
+    Err(other.feed.refuse(Diagnostic::new(message).help(help)))
+}
+
+fn merge_columns(target: &TableId, shards: &[Shard]) -> Result<Vec<Column>, Diagnostic> {
+    let mut merged: Vec<Column> = Vec::new();
+    let mut seen = HashSet::new();
+    for column in shards.iter().flat_map(|shard| &shard.schema.columns) {
+        if !seen.insert(column.name.to_lowercase()) {
+            continue;
+        }
+        let (owners, versions): (Vec<&Shard>, Vec<&Column>) = shards
+            .iter()
+            .filter_map(|shard| Some((shard, shard.schema.column(&column.name)?)))
+            .unzip();
+        let types: Vec<_> = versions.iter().map(|version| &version.data_type).collect();
+        let data_type =
+            widest(&types).ok_or_else(|| no_common_type(target, &column.name, &owners, &types))?;
+        let spelled_alike = versions.iter().all(|version| version.declared == column.declared);
+        merged.push(Column {
+            name: column.name.clone(),
+            nullable: versions.len() < shards.len()
+                || versions.iter().any(|version| version.nullable),
+            comment: versions
+                .iter()
+                .map(|v| &v.comment)
+                .find(|c| !c.is_empty())
+                .cloned()
+                .unwrap_or_default(),
+            invisible: versions.iter().all(|version| version.invisible),
+            declared: column.declared.clone().filter(|_| spelled_alike),
+            data_type,
+        });
+    }
+    Ok(merged)
+}
+
+fn no_common_type(
+    target: &TableId,
+    column: &str,
+    owners: &[&Shard],
+    types: &[&LogicalType],
+) -> Diagnostic {
+    let firsts = (0..types.len()).filter(|&index| !types[..index].contains(&types[index]));
+    let listed: Vec<_> =
+        firsts.map(|index| format!("{} in {}", types[index], owners[index].id)).collect();
+    let message = format!(
+        "cannot merge into {target}: no type holds every value of `{column}` exactly, which is {}",
+        listed.join(" and ")
+    );
+    let help = "convert the column with a transform, or route these tables to separate targets";
+    owners[owners.len() - 1].feed.refuse(Diagnostic::new(message).help(help))
+}
+
+/// Every shard's indexes, once each and none unique: shards may well share values.
+fn merge_indexes(shards: &[Shard], merged: &Schema) -> Vec<Index> {
+    let mut indexes: Vec<Index> = Vec::new();
+    for index in shards.iter().flat_map(|shard| &shard.schema.indexes) {
+        let kind = if index.kind == IndexKind::Unique { IndexKind::Plain } else { index.kind };
+        let usable = index.parts.iter().all(|part| {
+            merged
+                .column(&part.column)
+                .is_some_and(|column| kind != IndexKind::Spatial || !column.nullable)
+        });
+        if usable && !indexes.iter().any(|known| known.kind == kind && known.covers_same(index)) {
+            let taken =
+                |name: &String| indexes.iter().any(|known| known.name.eq_ignore_ascii_case(name));
+            let numbered = (2..).map(|number| format!("{:.58}_{number}", index.name));
+            let name = [index.name.clone()].into_iter().chain(numbered).find(|name| !taken(name));
+            indexes.push(Index { name: name.unwrap_or_default(), kind, ..index.clone() });
+        }
+    }
+    indexes
+}

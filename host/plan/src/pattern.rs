@@ -1,0 +1,112 @@
+//! Flink CDC's table patterns: `,` separates patterns, `.` separates names, `\.` is any
+//! character, and the rest is a regular expression that matches a whole name in any case.
+
+use millrace_model::{Diagnostic, Location, TableId, nearest};
+use regex::{Regex, RegexBuilder};
+
+const MAX_COMPILED_BYTES: usize = 4 << 20;
+
+#[derive(Default)]
+pub(crate) struct Patterns(Vec<Pattern>);
+
+pub(crate) struct Pattern {
+    pub(crate) text: String,
+    pub(crate) location: Location,
+    database: Regex,
+    table: Regex,
+}
+
+impl Patterns {
+    pub(crate) fn add(&mut self, list: &str, location: Location) -> Result<(), Diagnostic> {
+        let before = self.0.len();
+        for text in split(list, ',').into_iter().filter(|text| !text.is_empty()) {
+            self.0.push(Pattern::new(text, location).map_err(|error| error.at(location))?);
+        }
+        if self.0.len() == before {
+            return Err(Diagnostic::new("no table pattern is given")
+                .help(r"write `database.table`, or `database.\.*` for every table")
+                .at(location));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn matches(&self, table: &TableId) -> bool {
+        self.0.iter().any(|pattern| pattern.matches(table))
+    }
+
+    pub(crate) fn first_unmatched(&self, tables: &[TableId]) -> Option<&Pattern> {
+        self.0.iter().find(|pattern| !tables.iter().any(|table| pattern.matches(table)))
+    }
+
+    /// Fails unless every pattern matches one of `tables`, which `among` describes.
+    pub(crate) fn require_matches(
+        &self,
+        tables: &[TableId],
+        among: &str,
+    ) -> Result<(), Diagnostic> {
+        let Some(pattern) = self.first_unmatched(tables) else { return Ok(()) };
+        let help = match nearest(&pattern.text, tables.iter().map(TableId::to_string), 5) {
+            names if names.is_empty() => "this user sees no tables at all; check its grants".into(),
+            names => format!("the nearest tables are {}", names.join(", ")),
+        };
+        Err(Diagnostic::new(format!("the pattern `{}` matches no table {among}", pattern.text))
+            .help(help)
+            .at(pattern.location))
+    }
+}
+
+impl Pattern {
+    fn new(text: &str, location: Location) -> Result<Self, Diagnostic> {
+        let refuse = |problem: &str| {
+            Diagnostic::new(format!("the pattern `{text}` {problem}")).help(
+                r"`.` separates database and table and `\.` is any character, as in `shop.order\.*`",
+            )
+        };
+        let names = split(text, '.');
+        let [database, table] = names[..] else {
+            return Err(refuse("must have the form `database.table`"));
+        };
+        let compile = |name: &str| {
+            if name.is_empty() {
+                return Err(refuse("has an empty name"));
+            }
+            let expression = name.replace(r"\.", ".").replace(r"\,", ",");
+            let build = |expression: &str| {
+                let mut builder = RegexBuilder::new(expression);
+                builder.case_insensitive(true).dot_matches_new_line(true);
+                builder.size_limit(MAX_COMPILED_BYTES).build()
+            };
+            // Alone first, so that a stray `)` cannot pair with the group around it.
+            build(&expression).and_then(|_| build(&format!("^(?:{expression})$"))).map_err(
+                |error| {
+                    let error = error.to_string();
+                    let reason =
+                        error.lines().last().unwrap_or_default().trim_start_matches("error: ");
+                    refuse(&format!("is not a regular expression ({reason})"))
+                },
+            )
+        };
+        Ok(Pattern {
+            text: text.into(),
+            location,
+            database: compile(database)?,
+            table: compile(table)?,
+        })
+    }
+
+    fn matches(&self, id: &TableId) -> bool {
+        self.database.is_match(&id.database) && self.table.is_match(&id.table)
+    }
+}
+
+/// Splits at each `separator` that is neither escaped nor inside a repetition such as `{1,3}`.
+fn split(text: &str, separator: char) -> Vec<&str> {
+    let (mut escaped, mut in_braces) = (false, false);
+    let parts = text.split(|character| {
+        let splits = character == separator && !escaped && !in_braces;
+        in_braces = character != '}' && (in_braces || (character == '{' && !escaped));
+        escaped = character == '\\' && !escaped;
+        splits
+    });
+    parts.map(str::trim).collect()
+}

@@ -1,0 +1,149 @@
+//! The `transform` and `route` rules of a pipeline file.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use millrace_model::{Diagnostic, Location, Setting, TableId};
+use serde_json::Value;
+
+use crate::Limits;
+use crate::pattern::Patterns;
+use crate::section::{Section, to_json};
+
+type Result<T> = std::result::Result<T, Diagnostic>;
+
+const COMPONENT_KEYS: [&str; 3] = ["component", "config", "limits"];
+const DEFAULT_LIMITS: Limits =
+    Limits { memory_bytes: 256 << 20, call_time: Duration::from_secs(10) };
+
+/// A component as a rule names it.
+pub struct ComponentRule {
+    pub name: String,
+    pub path: PathBuf,
+    /// With `${ENV}` unexpanded.
+    pub config: Value,
+    pub limits: Limits,
+    pub location: Location,
+}
+
+pub(crate) struct TransformRule {
+    pub(crate) tables: Patterns,
+    /// Indices into the pipeline's components.
+    pub(crate) steps: Vec<usize>,
+    pub(crate) location: Location,
+}
+
+pub(crate) struct RouteRule {
+    pub(crate) tables: Patterns,
+    pub(crate) destination: Destination,
+    pub(crate) shard_column: Option<String>,
+    pub(crate) location: Location,
+}
+
+pub(crate) enum Destination {
+    /// `symbol`, wherever it stands in `table`, is the source table's name.
+    Named {
+        table: TableId,
+        symbol: Option<String>,
+    },
+    Router(usize),
+}
+
+impl TransformRule {
+    pub(crate) fn read(mut rule: Section, components: &mut Vec<ComponentRule>) -> Result<Self> {
+        rule.allow(&[&["source-table", "description", "steps"][..], &COMPONENT_KEYS].concat())?;
+        let tables =
+            rule.take_patterns("source-table")?.ok_or_else(|| rule.missing("source-table"))?;
+        let location = rule.location;
+        let listed = Section::list("a step", rule.take("steps"), rule.base)?;
+        let steps = if listed.is_empty() {
+            vec![read_component(rule, components)?]
+        } else {
+            if let Some(node) = COMPONENT_KEYS.iter().find_map(|key| rule.take(key)) {
+                return Err(Diagnostic::new(
+                    "a rule with `steps` names its components in the steps",
+                )
+                .help("move this into one of the steps")
+                .at(node.location));
+            }
+            let steps = listed.into_iter().map(|step| {
+                step.allow(&[&["description"][..], &COMPONENT_KEYS].concat())?;
+                read_component(step, components)
+            });
+            steps.collect::<Result<_>>()?
+        };
+        Ok(TransformRule { tables, steps, location })
+    }
+}
+
+impl RouteRule {
+    pub(crate) fn read(mut rule: Section, components: &mut Vec<ComponentRule>) -> Result<Self> {
+        const NAMING_KEYS: [&str; 2] = ["sink-table", "replace-symbol"];
+        let common = ["source-table", "description", "shard-column"];
+        rule.allow(&[&common[..], &NAMING_KEYS, &COMPONENT_KEYS].concat())?;
+        let tables =
+            rule.take_patterns("source-table")?.ok_or_else(|| rule.missing("source-table"))?;
+        let location = rule.location;
+        let shard_column = rule.take_text("shard-column")?.map(|setting| setting.value);
+
+        let has_router = rule.raw("component").is_some();
+        let others: &[&str] = if has_router { &NAMING_KEYS } else { &COMPONENT_KEYS };
+        if let Some(node) = others.iter().find_map(|key| rule.take(key)) {
+            return Err(Diagnostic::new("a route has either a `sink-table` or a `component`")
+                .help("remove the keys of the one that you do not want")
+                .at(node.location));
+        }
+        let destination = if has_router {
+            Destination::Router(read_component(rule, components)?)
+        } else {
+            let table = rule.take_text("sink-table")?.ok_or_else(|| rule.missing("sink-table"))?;
+            read_named(&table, rule.take_text("replace-symbol")?)?
+        };
+        Ok(RouteRule { tables, destination, shard_column, location })
+    }
+}
+
+fn read_named(name: &Setting, symbol: Option<Setting>) -> Result<Destination> {
+    let [database, table] = name.value.split('.').map(str::trim).collect::<Vec<_>>()[..] else {
+        return Err(name.invalid("of the form `database.table`"));
+    };
+    if database.is_empty() || table.is_empty() {
+        return Err(name.invalid("of the form `database.table`"));
+    }
+    if name.value.split('$').skip(1).any(|rest| rest.starts_with(|c: char| c.is_ascii_digit())) {
+        return Err(Diagnostic::new("this version of Millrace cannot fill in capture groups")
+            .help("use `replace-symbol` for the source table's name")
+            .at(name.location));
+    }
+    match &symbol {
+        Some(symbol) if !name.value.contains(&symbol.value) => {
+            Err(symbol.invalid("text that stands in `sink-table`"))
+        }
+        None if name.value.contains("<>") => Err(Diagnostic::new("`<>` stands for nothing here")
+            .help("add `replace-symbol: <>` to put the source table's name there")
+            .at(name.location)),
+        _ => Ok(Destination::Named {
+            table: TableId::new(database, table),
+            symbol: symbol.map(|symbol| symbol.value),
+        }),
+    }
+}
+
+fn read_component(mut rule: Section, components: &mut Vec<ComponentRule>) -> Result<usize> {
+    let name = rule.raw("component").unwrap_or_default().to_owned();
+    let path = rule.take_text("component")?.ok_or_else(|| rule.missing("component"))?;
+    let config = match rule.take("config") {
+        Some(node) if !node.is_null() => to_json(&node)?,
+        _ => Value::Object(Default::default()),
+    };
+    let mut limits = DEFAULT_LIMITS;
+    if let Some(node) = rule.take("limits") {
+        let options = Section::new("`limits`", node, rule.base)?.into_options()?;
+        options.allow(&[&["memory", "timeout"]])?;
+        limits.memory_bytes = options.bytes("memory")?.unwrap_or(limits.memory_bytes);
+        limits.call_time = options.duration("timeout")?.unwrap_or(limits.call_time);
+    }
+    let (location, path) = (path.location, rule.base.join(path.value));
+    components.push(ComponentRule { name, path, config, limits, location });
+    Ok(components.len() - 1)
+}

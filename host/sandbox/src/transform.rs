@@ -1,0 +1,180 @@
+//! Calls components of the `transform` world.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use arrow_array::{ArrayRef, UInt32Array};
+use millrace_model::{Column, Diagnostic, OutputColumn, Schema, TableId, TransformPlan};
+use wasmtime::component::ResourceAny;
+
+use crate::bindings::{self, transformer};
+use crate::instance::{Instance, State};
+use crate::schema::{check_name, column_from_guest, indices, schema_to_guest, table_to_guest};
+use crate::{Component, Rejection, Settings, arrays};
+
+/// A transform component with one rule's settings.
+pub struct Transform {
+    component: Component,
+    exports: bindings::TransformPre<State>,
+    settings: Arc<Settings>,
+}
+
+/// An instance that transforms one table.
+pub struct TableTransform {
+    instance: Instance,
+    exports: bindings::Transform,
+    resource: ResourceAny,
+    computed: Vec<Column>,
+    one_to_one: bool,
+}
+
+pub struct Transformed {
+    /// The computed columns, in the plan's order.
+    pub columns: Vec<ArrayRef>,
+    /// The input row of each output row; `None` when that is the same row.
+    pub parents: Option<UInt32Array>,
+}
+
+impl Transform {
+    pub fn new(component: &Component, settings: Arc<Settings>) -> Result<Self, Diagnostic> {
+        let exports = bindings::TransformPre::new(component.linked.clone()).map_err(|error| {
+            Diagnostic::new(format!("{} is not a transform: {error:#}", settings.name))
+                .help("a router belongs under `route:`; a transform exports the `transform` world")
+        })?;
+        Ok(Transform { component: component.clone(), exports, settings })
+    }
+
+    pub fn plan(&self, table: &TableId, input: &Schema) -> Result<TransformPlan, Diagnostic> {
+        let (mut instance, exports) = self.instantiate(table)?;
+        let plan = instance.try_call(|store| {
+            let (table, input) = (table_to_guest(table), schema_to_guest(input));
+            exports.millrace_guest_transformer().call_plan(
+                store,
+                &self.settings.config_json,
+                &table,
+                &input,
+            )
+        })?;
+        check_plan(plan, input).map_err(|problem| instance.malformed(problem))
+    }
+
+    pub fn open(
+        &self,
+        table: &TableId,
+        input: &Schema,
+        plan: &TransformPlan,
+    ) -> Result<TableTransform, Diagnostic> {
+        let (mut instance, exports) = self.instantiate(table)?;
+        let resource = instance.try_call(|store| {
+            let (table, input) = (table_to_guest(table), schema_to_guest(input));
+            let resource = exports.millrace_guest_transformer().table_transform();
+            resource.call_open(store, &self.settings.config_json, &table, &input)
+        })?;
+        let computed = plan.columns.iter().filter_map(|column| match column {
+            OutputColumn::Computed(column) => Some(column.clone()),
+            OutputColumn::Passed { .. } => None,
+        });
+        Ok(TableTransform {
+            instance,
+            exports,
+            resource,
+            computed: computed.collect(),
+            one_to_one: plan.one_to_one,
+        })
+    }
+
+    fn instantiate(&self, table: &TableId) -> Result<(Instance, bindings::Transform), Diagnostic> {
+        let mut instance = Instance::new(&self.component, &self.settings, table);
+        let exports = instance.call(|store| self.exports.instantiate(store))?;
+        Ok((instance, exports))
+    }
+}
+
+impl TableTransform {
+    /// `columns` are those that the plan reads. The inner error is the first rejected row.
+    pub fn apply(
+        &mut self,
+        columns: &[ArrayRef],
+        rows: usize,
+    ) -> Result<Result<Transformed, Rejection>, Diagnostic> {
+        let batch = arrays::batch_to_guest(columns, rows);
+        let resource = self.exports.millrace_guest_transformer().table_transform();
+        let output =
+            self.instance.try_call(|store| resource.call_apply(store, self.resource, &batch))?;
+        if let Some(rejection) = self.instance.rejection(&output.rejected, rows)? {
+            return Ok(Err(rejection));
+        }
+        self.check_output(output, rows).map(Ok).map_err(|problem| self.instance.malformed(problem))
+    }
+
+    fn check_output(
+        &self,
+        output: transformer::Output,
+        input_rows: usize,
+    ) -> Result<Transformed, String> {
+        let rows = match (&output.parents, self.one_to_one) {
+            (None, true) => input_rows,
+            (Some(_), true) => {
+                return Err("it gives parent rows, but its plan is one to one".into());
+            }
+            (None, false) => {
+                return Err("it gives no parent rows, but its plan is not one to one".into());
+            }
+            (Some(parents), false) => {
+                if let Some(stray) = parents.iter().find(|&&row| row as usize >= input_rows) {
+                    return Err(format!("it names row {stray} of {input_rows} as a parent"));
+                }
+                if !parents.is_sorted() {
+                    return Err("its parent rows are out of order".into());
+                }
+                parents.len()
+            }
+        };
+        if output.columns.len() != self.computed.len() {
+            let (actual, planned) = (output.columns.len(), self.computed.len());
+            return Err(format!("it gives {actual} columns, but its plan computes {planned}"));
+        }
+        let columns = output.columns.into_iter().zip(&self.computed);
+        let columns = columns.map(|(array, column)| arrays::from_guest(array, column, rows));
+        Ok(Transformed {
+            columns: columns.collect::<Result<_, _>>()?,
+            parents: output.parents.map(Into::into),
+        })
+    }
+}
+
+fn check_plan(plan: transformer::TransformPlan, input: &Schema) -> Result<TransformPlan, String> {
+    let reads = indices("`reads`", &plan.reads, input.columns.len())?;
+    let key = indices("the key", &plan.key, plan.columns.len())?;
+    if plan.columns.is_empty() {
+        return Err("its output has no columns".into());
+    }
+    let mut names = HashSet::new();
+    let columns = plan.columns.into_iter().enumerate().map(|(position, column)| {
+        let (name, nullable, column) = match column {
+            transformer::OutputColumn::Passed(transformer::Passed { input: index, name }) => {
+                let index = indices("its output", &[index], input.columns.len())?[0];
+                (
+                    name.clone(),
+                    input.columns[index].nullable,
+                    OutputColumn::Passed { input: index, name },
+                )
+            }
+            transformer::OutputColumn::Computed(column) => (
+                column.name.clone(),
+                column.nullable,
+                OutputColumn::Computed(column_from_guest(column)?),
+            ),
+        };
+        check_name("a column", &name)?;
+        if !names.insert(name.to_lowercase()) {
+            return Err(format!("its output has two columns named `{name}`"));
+        }
+        if nullable && key.contains(&position) {
+            return Err(format!("its key has the nullable column `{name}`"));
+        }
+        Ok(column)
+    });
+    let columns = columns.collect::<Result<_, String>>()?;
+    Ok(TransformPlan { reads, columns, key, one_to_one: plan.one_to_one })
+}

@@ -1,0 +1,69 @@
+# Run these through ./dev, which provides the tools.
+
+set shell := ["bash", "-euo", "pipefail", "-c"]
+set positional-arguments
+
+examples := "passthrough mask explode_json route_by_column"
+test_guests := "faulty_transform faulty_router"
+python := ".tools/python/bin"
+
+# Source and target differ in time zone and character set, and have defaults that could alter values.
+test_servers := "SOURCE,--default-time-zone=+08:00,--character-set-server=latin1,--sql-mode=PAD_CHAR_TO_FULL_LENGTH" + \
+    " TARGET,--default-time-zone=-05:00,--character-set-server=gbk,--local-infile=ON,--sql-mode=NO_BACKSLASH_ESCAPES" + \
+    " MYSQL80@8.0,--default-time-zone=+03:00 MYSQL9@9,--local-infile=ON"
+
+[private]
+default:
+    @just --list --unsorted
+
+# Copy a sample shop through components into SQLite and Parquet, and show the result
+demo: debug-build (guests "debug" examples) (python-packages "tests")
+    @scripts/with-mysql SOURCE -- examples/demo/run
+
+# Lint, then run every test against real servers; arguments go to `cargo test`
+test *arguments: lint (check arguments)
+
+# The tests without the lints
+check *arguments: debug-build (guests "debug" examples + " " + test_guests) (python-packages "tests")
+    scripts/with-mysql {{ test_servers }} -- cargo test --workspace --locked {{ arguments }}
+
+# Leave target/release/millrace and target/guests/NAME.wasm
+build: && (guests "release" examples)
+    cargo build --workspace --locked --release
+
+# Compare speed and memory with other tools: `bench snapshot`
+bench name *arguments: build (python-packages "bench")
+    scripts/with-mysql SOURCE,--innodb-buffer-pool-size=2G,--skip-log-bin \
+        TARGET,--innodb-buffer-pool-size=2G,--skip-log-bin,--local-infile=ON -- \
+        {{ python }}/python bench/{{ name }}.py {{ arguments }}
+
+lint: (python-packages "tests")
+    cargo fmt --all --check
+    cargo clippy --workspace --all-targets --locked -- -D warnings
+    {{ python }}/ruff check .
+    {{ python }}/ruff format --check .
+    {{ python }}/mypy
+
+format: (python-packages "tests")
+    cargo fmt --all
+    {{ python }}/ruff format .
+
+# Always the whole workspace: a part of it would get other features, and build everything again.
+[private]
+debug-build:
+    cargo build --workspace --locked
+
+[private]
+guests profile names:
+    #!/usr/bin/env bash
+    set -euo pipefail
+    cargo build --locked --profile guest --target wasm32-unknown-unknown $(printf -- '-p %s ' {{ names }})
+    mkdir -p target/guests
+    for name in {{ names }}; do
+        target/{{ profile }}/millrace-componentize "target/wasm32-unknown-unknown/guest/$name.wasm" "target/guests/$name.wasm"
+    done
+
+[private]
+python-packages folder:
+    @test -x {{ python }}/python || python3 -m venv .tools/python
+    @{{ python }}/python -m pip install --quiet --disable-pip-version-check -r {{ folder }}/requirements.txt
