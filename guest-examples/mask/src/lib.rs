@@ -9,7 +9,7 @@ use millrace_guest::{
 };
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
-use siphasher::sip128::SipHasher24;
+use siphasher::sip128::{Hash128, SipHasher24};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -52,7 +52,7 @@ impl Transform for Mask {
     fn apply(&self, batch: &Batch, rows: &mut Rows) -> Result<()> {
         for (source, output) in &self.columns {
             let mut push = |value: Option<&[u8]>| {
-                let digits = value.map(|value| hexadecimal(self.hasher.hash(value).as_bytes()));
+                let digits = value.map(|value| hexadecimal(self.hasher.hash(value)));
                 rows.push(*output, digits.as_ref().map(|digits| digits.as_flattened()));
             };
             match *source {
@@ -68,9 +68,19 @@ impl Transform for Mask {
     }
 }
 
-fn hexadecimal(bytes: [u8; 16]) -> [[u8; 2]; 16] {
-    const DIGITS: &[u8; 16] = b"0123456789abcdef";
-    bytes.map(|byte| [DIGITS[usize::from(byte >> 4)], DIGITS[usize::from(byte & 15)]])
+/// Eight digits at a time, each in one byte of a word.
+#[inline]
+fn hexadecimal(hash: Hash128) -> [[u8; 8]; 4] {
+    const ONES: u64 = 0x0101_0101_0101_0101;
+    let digits = |bytes: u32| {
+        let spread = (u64::from(bytes) | u64::from(bytes) << 16) & 0x0000_FFFF_0000_FFFF;
+        let spread = (spread | spread << 8) & 0x00FF_00FF_00FF_00FF;
+        let nibbles = (spread >> 4 | spread << 8) & (15 * ONES);
+        let letters = (nibbles + 6 * ONES) >> 4 & ONES;
+        (nibbles + u64::from(b'0') * ONES + u64::from(b'a' - b'9' - 1) * letters).to_le_bytes()
+    };
+    let Hash128 { h1, h2 } = hash;
+    [digits(h1 as u32), digits((h1 >> 32) as u32), digits(h2 as u32), digits((h2 >> 32) as u32)]
 }
 
 millrace_guest::export_transform!(Mask);

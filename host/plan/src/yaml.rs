@@ -226,7 +226,7 @@ fn syntax_error(text: &str, error: &ScanError) -> Diagnostic {
     } else if line.contains("${") && line.contains(['[', ',']) | (line.matches('{').count() > 1) {
         "inside `{ }` or `[ ]`, put quotes around a value with `${NAME}`"
     } else {
-        "check the indentation and quotes here and on the line before"
+        "check the indentation, the quotes and the space after each colon, here and a line above"
     };
     Diagnostic::new(format!("the file is not valid YAML: {}", error.info())).help(help).at(location)
 }

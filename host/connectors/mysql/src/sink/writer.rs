@@ -148,7 +148,7 @@ async fn execute(
             let describe = |(_, code, text): &(_, _, Vec<u8>)| {
                 format!("{} (MySQL warning {code})", String::from_utf8_lossy(text))
             };
-            warnings.iter().map(describe).collect()
+            warnings.first().map_or("the server gave a warning".into(), describe)
         }
         Err(error) if error_code(&error) == Some(DEADLOCK) => return Err(Failure::Deadlock),
         Err(error @ Error::Server(_)) => reason(&error),

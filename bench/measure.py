@@ -1,0 +1,100 @@
+"""Runs a command and measures it, together with the MySQL servers that it keeps busy."""
+
+import os
+import statistics
+import subprocess
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import astuple, dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Server:
+    """A server that scripts/with-mysql has started."""
+
+    name: str
+
+    @property
+    def port(self) -> str:
+        return os.environ[f"{self.name}_PORT"]
+
+    def sql(self, script: str) -> str:
+        client = ["mysql", "--no-defaults", "-h127.0.0.1", f"-P{self.port}", "-uroot", "-NB"]
+        client.append("--default-character-set=utf8mb4")
+        return subprocess.check_output(client, input=script, text=True).strip()
+
+    def cpu_seconds(self) -> float:
+        fields = Path(f"/proc/{os.environ[f'{self.name}_PID']}/stat").read_text().split()
+        return (int(fields[13]) + int(fields[14])) / os.sysconf("SC_CLK_TCK")
+
+
+SOURCE = Server("SOURCE")
+TARGET = Server("TARGET")
+
+
+@dataclass(frozen=True)
+class Figures:
+    wall_seconds: float
+    cpu_seconds: float
+    source_cpu_seconds: float
+    target_cpu_seconds: float
+    peak_megabytes: float
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    commands: Sequence[Sequence[str]]
+    # Neither is timed.
+    prepare: Callable[[], object]
+    check: Callable[[], object]
+
+
+def measure(contender: Contender, report: Path) -> Figures:
+    contender.prepare()
+    source, target, started = SOURCE.cpu_seconds(), TARGET.cpu_seconds(), time.monotonic()
+    cpu_seconds = peak_kilobytes = 0.0
+    for command in contender.commands:
+        # A child's own peak would include this process's, from before it was replaced.
+        timed = ["time", "--format=%U %S %M", f"--output={report}", *command]
+        result = subprocess.run(timed, capture_output=True, text=True)
+        if result.returncode != 0:
+            raise SystemExit(f"{contender.name} failed:\n{result.stderr}")
+        user, system, kilobytes = map(float, report.read_text().split())
+        cpu_seconds += user + system
+        peak_kilobytes = max(peak_kilobytes, kilobytes)
+    wall_seconds = time.monotonic() - started
+    source, target = SOURCE.cpu_seconds() - source, TARGET.cpu_seconds() - target
+    contender.check()
+    return Figures(wall_seconds, cpu_seconds, source, target, peak_kilobytes / 1024)
+
+
+def alternate(contenders: Sequence[Contender], runs: int, folder: Path) -> dict[str, Figures]:
+    """Each contender's medians over `runs` turns."""
+    results: dict[str, list[Figures]] = {contender.name: [] for contender in contenders}
+    for _ in range(runs):
+        for contender in contenders:
+            figures = measure(contender, folder / "time.txt")
+            print(f"{contender.name}: {figures.wall_seconds:.2f} s", flush=True)
+            results[contender.name].append(figures)
+    return {
+        name: Figures(*map(statistics.median, zip(*map(astuple, all_runs), strict=True)))
+        for name, all_runs in results.items()
+    }
+
+
+def print_figures(results: dict[str, Figures]) -> None:
+    print("\n| Work | Wall s | Own CPU s | Source CPU s | Target CPU s | Peak MB |")
+    print("|---|---|---|---|---|---|")
+    for name, figures in results.items():
+        *seconds, megabytes = astuple(figures)
+        print(f"| {name} | {' | '.join(f'{s:.2f}' for s in seconds)} | {megabytes:.0f} |")
+
+
+def judge(targets: Sequence[tuple[str, str, bool]]) -> None:
+    """Prints each target with its result, and exits with 1 if one is missed."""
+    print("\n| Target | Result | |\n|---|---|---|")
+    for target, result, met in targets:
+        print(f"| {target} | {result} | {'met' if met else 'MISSED'} |")
+    raise SystemExit(0 if all(met for *_, met in targets) else 1)

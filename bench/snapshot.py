@@ -1,0 +1,148 @@
+"""Times snapshots of orders.sql beside other tools. Run it with `./dev bench snapshot`."""
+
+import argparse
+import json
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import duckdb
+import duckdb_extensions
+from measure import SOURCE, TARGET, Contender, Server, alternate, judge, print_figures
+
+ROWS = 2_000_000
+MASK = str(Path("target/guests/mask.wasm").resolve())
+SUMS = "COUNT(*), SUM(id), SUM(amount), COUNT(note)"
+
+
+def connection(server: Server) -> dict[str, object]:
+    # The peers do not encrypt either.
+    keys = {"type": "mysql", "hostname": "127.0.0.1", "username": "root", "ssl-mode": "disabled"}
+    return {**keys, "port": server.port}
+
+
+def millrace(file: Path, sink: dict[str, object], masked: bool = False) -> list[list[str]]:
+    config = {"columns": ["email", "phone"], "key": "bench"}
+    mask = {"source-table": "bench.orders", "component": MASK, "config": config}
+    pipeline = {
+        "source": {**connection(SOURCE), "tables": "bench.orders", "scan.startup.mode": "snapshot"},
+        "transform": [mask] if masked else [],
+        "sink": sink,
+        "pipeline": {"parallelism": 2},
+    }
+    file.write_text(json.dumps(pipeline))
+    return [["target/release/millrace", "run", str(file)]]
+
+
+def require_equal(actual: str, expected: str) -> None:
+    if actual != expected:
+        raise SystemExit(f"the copy differs from the source: {actual} for {expected}")
+
+
+def parquet_contenders(folder: Path) -> list[Contender]:
+    lake = folder / "lake"
+    expected = SOURCE.sql(f"SELECT {SUMS} FROM bench.orders")
+
+    def prepare() -> None:
+        shutil.rmtree(lake, ignore_errors=True)
+        lake.mkdir()
+
+    def check() -> None:
+        sums = SUMS.replace("SUM(amount)", "SUM(amount::DECIMAL(12, 2))")
+        sums = sums.replace("SUM(id)", "SUM(id::HUGEINT)")
+        [row] = duckdb.sql(f"SELECT {sums} FROM '{lake}/**/*.parquet'").fetchall()
+        require_equal("\t".join(map(str, row)), expected)
+
+    def peer(name: str) -> list[list[str]]:
+        return [[sys.executable, "bench/peers.py", name, SOURCE.port, f"{lake}/peer.parquet"]]
+
+    sink: dict[str, object] = {"type": "parquet", "path": str(lake)}
+    commands = {
+        "Parquet: Millrace": millrace(folder / "plain.yaml", sink),
+        "Parquet: Millrace with mask": millrace(folder / "masked.yaml", sink, masked=True),
+        "Parquet: connectorx + pyarrow": peer("connectorx"),
+        "Parquet: DuckDB": peer("duckdb"),
+    }
+    return [Contender(name, command, prepare, check) for name, command in commands.items()]
+
+
+def mysql_contenders(folder: Path) -> list[Contender]:
+    dump = folder / "dump"
+    checksum = "CHECKSUM TABLE bench.orders"
+    expected = SOURCE.sql(checksum)
+
+    def prepare() -> None:
+        shutil.rmtree(dump, ignore_errors=True)
+        TARGET.sql("DROP DATABASE IF EXISTS bench")
+
+    def check() -> None:
+        require_equal(TARGET.sql(checksum), expected)
+
+    def tool(name: str, server: Server, *options: str) -> list[str]:
+        return [name, "-h", "127.0.0.1", "-P", server.port, "-u", "root", "-t", "2", *options]
+
+    peer = [
+        tool("mydumper", SOURCE, "-B", "bench", "-r", "250000", "-o", str(dump)),
+        tool("myloader", TARGET, "-d", str(dump)),
+    ]
+    ours = millrace(folder / "mysql.yaml", connection(TARGET))
+    return [
+        Contender("MySQL: Millrace", ours, prepare, check),
+        Contender("MySQL: mydumper + myloader", peer, prepare, check),
+    ]
+
+
+def run(folder: Path, runs: int) -> None:
+    duckdb_extensions.import_extension("mysql_scanner")
+    print("Loading bench/orders.sql", flush=True)
+    SOURCE.sql("CREATE DATABASE bench; USE bench;\n" + Path("bench/orders.sql").read_text())
+    small = alternate(parquet_contenders(folder), runs, folder)
+    small |= alternate(mysql_contenders(folder), runs, folder)
+    calls = json.loads(subprocess.check_output(["target/release/millrace-bench-calls", MASK]))
+    sandboxed, native = (statistics.median(calls[key]) for key in ("sandboxed_ns", "native_ns"))
+
+    print("Growing the table to 20M rows", flush=True)
+    others = "customer_id, status, quantity, amount, weight, email, phone, city, note"
+    for copy in range(1, 10):
+        SOURCE.sql(
+            f"INSERT INTO bench.orders SELECT id + {copy * ROWS}, {others}, created_at, updated_at "
+            f"FROM bench.orders WHERE id <= {ROWS}"
+        )
+    large = alternate([*parquet_contenders(folder)[:2], mysql_contenders(folder)[0]], 1, folder)
+
+    print_figures(small | {f"{name}, 20M rows": figures for name, figures in large.items()})
+    print(f"\nmask: {sandboxed:.0f} ns a row in the sandbox, {native:.0f} ns natively;", end=" ")
+    print(f"{calls['compile_ms']:.0f} ms to compile, {calls['cached_ms']:.1f} ms from the cache")
+
+    def speedup(ours: str, peers: Sequence[str]) -> float:
+        return min(small[peer].wall_seconds for peer in peers) / small[ours].wall_seconds
+
+    parquet = speedup("Parquet: Millrace", ["Parquet: connectorx + pyarrow", "Parquet: DuckDB"])
+    mysql = speedup("MySQL: Millrace", ["MySQL: mydumper + myloader"])
+    masking = speedup("Parquet: Millrace", ["Parquet: Millrace with mask"]) - 1
+    call = sandboxed / native
+    peaks = [max(results[name].peak_megabytes for name in large) for results in (small, large)]
+    judge(
+        [
+            ("To Parquet: 1.5x the faster peer", f"{parquet:.2f}x", parquet >= 1.5),
+            ("To MySQL: 1.5x mydumper + myloader", f"{mysql:.2f}x", mysql >= 1.5),
+            ("A call of mask: within 1.5x of native", f"{call:.2f}x", call <= 1.5),
+            ("A Parquet job with mask: within 15%", f"{masking:+.0%}", masking <= 0.15),
+            ("Memory at 2M rows: under 256 MB", f"{peaks[0]:.0f} MB", peaks[0] < 256),
+            ("Memory at 20M rows: under 256 MB", f"{peaks[1]:.0f} MB", peaks[1] < 256),
+        ]
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, default=5)
+    arguments = parser.parse_args()
+    if missing := [tool for tool in ("mydumper", "myloader", "time") if not shutil.which(tool)]:
+        raise SystemExit(f"missing: {' '.join(missing)} (Debian has `mydumper` and `time`)")
+    with tempfile.TemporaryDirectory() as scratch:
+        run(Path(scratch), arguments.runs)

@@ -1,0 +1,101 @@
+//! Each file in `tests/cases`, run whole and then copied into every kind of sink.
+
+use std::fs;
+
+use crate::harness::*;
+
+/// Runs each case in a new database on `server`, and gives that database's name.
+fn load_cases(server: Server, prefix: &str) -> impl Iterator<Item = String> {
+    files_in(&repository().join("tests/cases")).into_iter().map(move |path| {
+        let database =
+            format!("{prefix}_{}", path.file_stem().unwrap().to_str().unwrap().replace('-', "_"));
+        let text = fs::read_to_string(&path).unwrap();
+        let (snapshot, changes) = text.split_once("-- @changes").unwrap();
+        server.create(&database, snapshot);
+        server.sql(&format!("USE {database};{changes}"));
+        database
+    })
+}
+
+fn in_small_chunks(source: Server, database: &str, sink: &str, rest: &str) -> Job {
+    let source = format!("{}, scan.incremental.snapshot.chunk.size: 999", source.keys());
+    Job::between(&source, &format!(r"{database}.\.*"), sink, rest)
+}
+
+fn copy_cases(source: Server, target: Server, prefix: &str) {
+    for database in load_cases(source, prefix) {
+        target.drop(&database);
+        let job = in_small_chunks(source, &database, &target.keys(), "");
+        job.run().succeeds();
+        target.assert_equals(source, &database);
+        // A second run changes nothing; with a keyless table it is refused.
+        let keyless = database.contains("keyless") || database.contains("every_type");
+        job.run().ends_with(if keyless { 2 } else { 0 }, &[]);
+        target.assert_equals(source, &database);
+    }
+}
+
+#[test]
+fn by_bulk_load() {
+    copy_cases(SOURCE, TARGET, "load");
+}
+
+#[test]
+fn by_statements_from_9_to_8_0() {
+    copy_cases(MYSQL9, MYSQL80, "down");
+}
+
+#[test]
+fn from_8_0_to_9() {
+    copy_cases(MYSQL80, MYSQL9, "up");
+}
+
+#[test]
+fn through_a_guest_that_rewrites_every_column() {
+    for database in load_cases(SOURCE, "guest") {
+        let rule = format!(
+            r"transform: [{{ source-table: '\.*.\.*', component: {} }}]",
+            guest("passthrough")
+        );
+        let job = in_small_chunks(
+            SOURCE,
+            &database,
+            "type: sqlite, path: out.db, big-unsigned: text",
+            &rule,
+        );
+        job.run().succeeds();
+        job.assert_output_equals("sqlite", SOURCE, &database);
+    }
+}
+
+#[test]
+fn into_parquet() {
+    for database in load_cases(SOURCE, "lake") {
+        let job = in_small_chunks(SOURCE, &database, "type: parquet, path: lake", "");
+        if ["dates_and_times", "every_type", "keys_and_names"]
+            .iter()
+            .any(|case| database.contains(case))
+        {
+            job.run().fails(&["which Parquet cannot store"]);
+            job.edit("path: lake", "path: lake, zero-dates: text, times: text");
+        }
+        job.run().succeeds();
+        job.assert_output_equals("parquet", SOURCE, &database);
+    }
+}
+
+#[test]
+fn vectors_of_mysql_9() {
+    MYSQL9.create("vectors", "CREATE TABLE t (id INT PRIMARY KEY, v VECTOR(3)); INSERT INTO t VALUES (1, TO_VECTOR('[1.5, -2, 0.1]')), (2, NULL)");
+    MYSQL9.drop("vectors_copy");
+    let route = "route: [{ source-table: vectors.t, sink-table: vectors_copy.t }]";
+    Job::between(&MYSQL9.keys(), "vectors.t", &MYSQL9.keys(), route).run().succeeds();
+    assert_eq!(MYSQL9.columns("vectors_copy.t"), "id int, v vector(3) NULL");
+    assert_eq!(
+        MYSQL9.sql("SELECT HEX(v) FROM vectors_copy.t"),
+        MYSQL9.sql("SELECT HEX(v) FROM vectors.t")
+    );
+    Job::between(&MYSQL9.keys(), "vectors.t", &TARGET.keys(), "")
+        .run()
+        .is_refused(&["no type VECTOR(3)"]);
+}

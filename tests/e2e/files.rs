@@ -1,0 +1,119 @@
+//! The Parquet sink.
+
+use std::fs;
+use std::process::Command;
+
+use crate::harness::*;
+
+const PARQUET: &str = "type: parquet, path: lake";
+
+#[test]
+fn a_value_that_parquet_cannot_hold_names_the_option_that_maps_it() {
+    SOURCE.create(
+        "zero",
+        "CREATE TABLE t (id INT PRIMARY KEY, d DATE NOT NULL, ts TIMESTAMP NULL, t TIME);
+         INSERT INTO t VALUES (1, '2024-02-29', '2025-01-01 12:00:00', '01:02:03'), (4812, '0000-00-00', 0, '-25:00:00')",
+    );
+    let job = Job::new("zero.t", PARQUET, "");
+    job.run().fails(&[
+        "error: zero.t.d holds '0000-00-00' (id = 4812), which Parquet cannot store",
+        "`zero-dates: null`",
+    ]);
+    assert!(job.path("lake/zero/t").is_dir() && files_in(&job.path("lake")).is_empty());
+    job.edit("lake", "lake, zero-dates: null");
+    job.run().fails(&["zero.t.t holds '-25:00:00' (id = 4812)", "`times: micros`"]);
+    job.edit("lake", "lake, times: micros");
+    assert_eq!(job.run().succeeds().json()["tables"][0]["altered_values"], 2);
+    let rows = "1\t2024-02-29\t2025-01-01 12:00:00\t3723000000\n4812\tNULL\tNULL\t-90000000000";
+    assert_eq!(job.duckdb("FROM 'zero/t/*.parquet' ORDER BY id"), rows);
+}
+
+#[test]
+fn files_are_compressed_rolled_by_size_and_added_beside_old_ones() {
+    let table = "CREATE TABLE t (id INT PRIMARY KEY, v CHAR(64), at TIME(3));";
+    SOURCE.create(
+        "rolled",
+        &format!("{table} {}", fill("t", 100_000, "i, SHA2(i, 256), SEC_TO_TIME(i / 8)")),
+    );
+    for (setting, codec) in
+        [("", "SNAPPY"), (", compression: zstd", "ZSTD"), (", compression: none", "UNCOMPRESSED")]
+    {
+        let job =
+            Job::new("rolled.t", &format!("{PARQUET}, file-size: 1MB{setting}"), "pipeline: {}");
+        job.run().succeeds();
+        let sizes: Vec<_> =
+            files_in(&job.path("lake")).iter().map(|file| file.metadata().unwrap().len()).collect();
+        assert!(sizes.len() >= 3 && sizes.iter().all(|size| *size < 2 << 20), "{sizes:?}");
+        assert_eq!(
+            job.duckdb("SELECT DISTINCT compression FROM parquet_metadata('rolled/t/*')"),
+            codec
+        );
+        if setting.is_empty() {
+            job.assert_output_equals("parquet", SOURCE, "rolled");
+            job.run().ends_with(0, &["has files already"]);
+            assert_eq!(job.duckdb("SELECT COUNT(*) FROM 'rolled/t/*.parquet'"), "200000");
+        }
+    }
+}
+
+#[test]
+fn a_stopped_or_killed_job_publishes_nothing_and_the_next_cleans_up() {
+    SOURCE.create("stopped", &format!("CREATE TABLE log (n INT); CREATE TABLE t (id INT PRIMARY KEY); {} INSERT INTO t VALUES (1); ANALYZE TABLE log", fill("log", 50_000, "i")));
+    let rule = format!(
+        "transform: [{{ source-table: stopped.t, component: {}, config: spins, limits: {{ timeout: 1h }} }}]",
+        guest("faulty_transform")
+    );
+    let job = Job::new(r"stopped.\.*", PARQUET, &rule);
+    let is_staged = |file: &std::path::PathBuf| file.extension().unwrap() == "staged";
+    for signal in ["-INT", "-TERM", "-KILL"] {
+        let child = job.start(&["run"]);
+        wait_until("a file is staged", || !files_in(&job.path("lake")).is_empty());
+        assert!(
+            Command::new("kill")
+                .args([signal, &child.id().to_string()])
+                .status()
+                .unwrap()
+                .success()
+        );
+        let outcome = Outcome::from(child);
+        let left = files_in(&job.path("lake"));
+        if signal == "-KILL" {
+            assert!(!left.is_empty() && left.iter().all(is_staged));
+        } else {
+            outcome.fails(&["error: interrupted"]);
+            assert!(left.is_empty());
+        }
+    }
+    job.edit(&rule, "");
+    job.run().succeeds();
+    assert!(!files_in(&job.path("lake")).iter().any(is_staged));
+    job.assert_output_equals("parquet", SOURCE, "stopped");
+    job.run().is_refused(&["stopped.log has no key and has rows already"]);
+}
+
+#[test]
+fn the_renames_of_a_committed_manifest_are_finished() {
+    SOURCE.create("recover", "CREATE TABLE t (id INT PRIMARY KEY); INSERT INTO t VALUES (1)");
+    let job = Job::new("recover.t", PARQUET, "");
+    let staging = job.path("lake/.millrace-staging/1-1");
+    fs::create_dir_all(&staging).unwrap();
+    fs::write(staging.join("1.staged"), "rows").unwrap();
+    let manifest = |version: u32, to: &str| {
+        let renames = format!(
+            r#"[{{"from": "0.staged", "to": "old/t/done.parquet"}}, {{"from": "1.staged", "to": "{to}"}}]"#
+        );
+        fs::write(
+            staging.join("manifest.json"),
+            format!(r#"{{"format_version": {version}, "renames": {renames}}}"#),
+        )
+        .unwrap();
+    };
+    manifest(2, "old/t/left.parquet");
+    job.run().is_refused(&["has format 2", "upgrade"]);
+    manifest(1, "../left.parquet");
+    job.run().is_refused(&["damaged"]);
+    manifest(1, "old/t/left.parquet");
+    job.run().succeeds();
+    assert_eq!(fs::read_to_string(job.path("lake/old/t/left.parquet")).unwrap(), "rows");
+    assert!(!staging.exists());
+}

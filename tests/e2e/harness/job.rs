@@ -1,0 +1,156 @@
+//! A pipeline file in a folder of its own, and what the binary makes of it.
+
+use std::path::PathBuf;
+use std::process::{Child, Command, Output, Stdio};
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+use super::{SOURCE, Server, repository};
+
+pub struct Job {
+    folder: TempDir,
+    variables: Vec<(String, String)>,
+}
+
+pub struct Outcome {
+    pub status: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Job {
+    pub fn from_file(text: impl AsRef<[u8]>) -> Self {
+        let job = Job { folder: tempfile::tempdir().unwrap(), variables: Vec::new() };
+        std::fs::write(job.path("job.yaml"), text).unwrap();
+        job
+    }
+
+    /// `source` and `sink` are keys in flow style; `rest` is more lines of the file.
+    pub fn between(source: &str, tables: &str, sink: &str, rest: &str) -> Self {
+        let pipeline = if rest.contains("pipeline:") { "" } else { "pipeline: { parallelism: 3 }" };
+        Job::from_file(format!(
+            "source: {{ {source}, tables: '{tables}', scan.startup.mode: snapshot }}\nsink: {{ {sink} }}\n{rest}\n{pipeline}\n"
+        ))
+    }
+
+    pub fn new(tables: &str, sink: &str, rest: &str) -> Self {
+        Job::between(&SOURCE.keys(), tables, sink, rest)
+    }
+
+    pub fn with_variable(mut self, name: &str, value: &str) -> Self {
+        self.variables.push((name.into(), value.into()));
+        self
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    /// Replaces text in the pipeline file.
+    pub fn edit(&self, from: &str, to: &str) {
+        let text = std::fs::read_to_string(self.path("job.yaml")).unwrap();
+        assert!(text.contains(from), "the file has no {from}");
+        std::fs::write(self.path("job.yaml"), text.replace(from, to)).unwrap();
+    }
+
+    pub fn start(&self, arguments: &[&str]) -> Child {
+        Command::new(repository().join("target/debug/millrace"))
+            .args(arguments)
+            .arg("job.yaml")
+            .current_dir(self.folder.path())
+            .env("MILLRACE_CACHE_DIR", repository().join("target/component-cache"))
+            .envs(self.variables.clone())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap()
+    }
+
+    pub fn command(&self, arguments: &[&str]) -> Outcome {
+        self.start(arguments).into()
+    }
+
+    pub fn plan(&self) -> Outcome {
+        self.command(&["plan"])
+    }
+
+    pub fn run(&self) -> Outcome {
+        self.command(&["run", "--json"])
+    }
+
+    /// Asks DuckDB about the files below `lake`.
+    #[track_caller]
+    pub fn duckdb(&self, sql: &str) -> String {
+        self.read("query", "parquet", &[sql])
+    }
+
+    /// Asks SQLite about `out.db`.
+    #[track_caller]
+    pub fn sqlite(&self, sql: &str) -> String {
+        self.read("query", "sqlite", &[sql])
+    }
+
+    /// `kind` is `parquet` or `sqlite`.
+    #[track_caller]
+    pub fn assert_output_equals(&self, kind: &str, source: Server, database: &str) {
+        self.read("compare", kind, &[&source.port(), database]);
+    }
+
+    #[track_caller]
+    fn read(&self, verb: &str, kind: &str, arguments: &[&str]) -> String {
+        let output = Command::new(repository().join(".tools/python/bin/python"))
+            .arg(repository().join("tests/readers.py"))
+            .args([verb, kind])
+            .arg(self.path(if kind == "sqlite" { "out.db" } else { "lake" }))
+            .args(arguments)
+            .output()
+            .unwrap();
+        assert!(
+            output.status.success(),
+            "{kind} {arguments:?}: {}",
+            String::from_utf8_lossy(&output.stderr)
+        );
+        String::from_utf8(output.stdout).unwrap().trim_end().into()
+    }
+}
+
+impl From<Child> for Outcome {
+    fn from(child: Child) -> Self {
+        let Output { status, stdout, stderr } = child.wait_with_output().unwrap();
+        let text = |bytes| String::from_utf8(bytes).unwrap();
+        Outcome { status: status.code(), stdout: text(stdout), stderr: text(stderr) }
+    }
+}
+
+impl Outcome {
+    #[track_caller]
+    pub fn succeeds(self) -> Self {
+        self.ends_with(0, &[])
+    }
+
+    /// Failed while running, saying each of `words`.
+    #[track_caller]
+    pub fn fails(self, words: &[&str]) -> Self {
+        self.ends_with(1, words)
+    }
+
+    /// Was refused before writing, saying each of `words`.
+    #[track_caller]
+    pub fn is_refused(self, words: &[&str]) -> Self {
+        self.ends_with(2, words)
+    }
+
+    #[track_caller]
+    pub fn ends_with(self, status: i32, words: &[&str]) -> Self {
+        assert_eq!(self.status, Some(status), "expected {words:?}\n{}", self.stderr);
+        for word in words {
+            assert!(self.stderr.contains(word), "expected {word:?} in\n{}", self.stderr);
+        }
+        self
+    }
+
+    pub fn json(&self) -> Value {
+        serde_json::from_str(&self.stdout).unwrap()
+    }
+}

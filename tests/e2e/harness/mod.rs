@@ -1,0 +1,43 @@
+mod job;
+mod server;
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+pub use job::{Job, Outcome};
+pub use server::{MYSQL9, MYSQL80, SOURCE, Server, TARGET};
+
+pub fn repository() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
+}
+
+pub fn guest(name: &str) -> String {
+    repository().join(format!("target/guests/{name}.wasm")).display().to_string()
+}
+
+/// Every file below `folder`, in order.
+pub fn files_in(folder: &Path) -> Vec<PathBuf> {
+    let entries =
+        std::fs::read_dir(folder).into_iter().flatten().map(|entry| entry.unwrap().path());
+    let mut files: Vec<_> =
+        entries.flat_map(|path| if path.is_dir() { files_in(&path) } else { vec![path] }).collect();
+    files.sort();
+    files
+}
+
+#[track_caller]
+pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
+    let started = Instant::now();
+    while !condition() {
+        assert!(started.elapsed() < Duration::from_secs(120), "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(30));
+    }
+}
+
+/// A statement that fills a table with one row for each `i` from 1 to `count`.
+pub fn fill(table: &str, count: usize, values: &str) -> String {
+    format!(
+        "SET cte_max_recursion_depth = {count}; INSERT INTO {table} \
+         WITH RECURSIVE s(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM s WHERE i < {count}) SELECT {values} FROM s;"
+    )
+}

@@ -1,0 +1,153 @@
+//! The MySQL servers, reached through the `mysql` client so that no expectation comes from our code.
+
+use std::io::Write;
+use std::process::{Child, Command, Stdio};
+
+#[derive(Clone, Copy)]
+pub struct Server(&'static str);
+
+pub const SOURCE: Server = Server("SOURCE");
+/// Allows LOAD DATA LOCAL.
+pub const TARGET: Server = Server("TARGET");
+/// Does not allow LOAD DATA LOCAL.
+pub const MYSQL80: Server = Server("MYSQL80");
+pub const MYSQL9: Server = Server("MYSQL9");
+
+impl Server {
+    pub fn variable(self, suffix: &str) -> String {
+        let name = format!("{}_{suffix}", self.0);
+        std::env::var(&name)
+            .unwrap_or_else(|_| panic!("{name} is not set; run the tests with ./dev test"))
+    }
+
+    pub fn port(self) -> String {
+        self.variable("PORT")
+    }
+
+    /// Its keys for a pipeline file, in flow style.
+    pub fn keys(self) -> String {
+        self.keys_for("root")
+    }
+
+    pub fn keys_for(self, user: &str) -> String {
+        format!("type: mysql, hostname: 127.0.0.1, port: {}, username: {user}", self.port())
+    }
+
+    /// A client that has been given `sql`, and stays connected until its input is closed.
+    pub fn session(self, sql: &str) -> Child {
+        let mut client = Command::new("mysql")
+            .args([
+                "--no-defaults",
+                "-h127.0.0.1",
+                "-uroot",
+                "-NBn",
+                "--comments",
+                "--default-character-set=utf8mb4",
+            ])
+            .args([
+                "--max-allowed-packet=1G",
+                "--init-command=SET sql_mode = 'STRICT_ALL_TABLES', time_zone = '+00:00'",
+            ])
+            .arg(format!("-P{}", self.port()))
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
+        writeln!(client.stdin.as_mut().unwrap(), "{sql}").unwrap();
+        client
+    }
+
+    /// Rows on lines, columns separated by tabs.
+    #[track_caller]
+    pub fn sql(self, sql: &str) -> String {
+        let output = self.session(sql).wait_with_output().unwrap();
+        assert!(
+            output.status.success(),
+            "{}\nin {sql:.2000}",
+            String::from_utf8_lossy(&output.stderr)
+        );
+        String::from_utf8_lossy(&output.stdout).trim_end_matches('\n').into()
+    }
+
+    /// Makes `database` anew, and runs `sql` in it.
+    #[track_caller]
+    pub fn create(self, database: &str, sql: &str) {
+        self.sql(&format!("DROP DATABASE IF EXISTS {database}; CREATE DATABASE {database} CHARSET utf8mb4; USE {database};\n{sql}"));
+    }
+
+    pub fn drop(self, database: &str) {
+        self.sql(&format!("DROP DATABASE IF EXISTS {database}"));
+    }
+
+    pub fn has_database(self, database: &str) -> bool {
+        !self
+            .sql(&format!(
+                "SELECT 1 FROM information_schema.SCHEMATA WHERE SCHEMA_NAME = '{database}'"
+            ))
+            .is_empty()
+    }
+
+    /// Makes a user without a password.
+    pub fn user(self, name: &str, grants: &[&str]) {
+        let grants: String =
+            grants.iter().map(|grant| format!("GRANT {grant} TO {name};")).collect();
+        self.sql(&format!("DROP USER IF EXISTS {name}; CREATE USER {name}; {grants}"));
+    }
+
+    /// A table's columns as `name type [NULL]`, separated by commas.
+    pub fn columns(self, table: &str) -> String {
+        self.sql(&format!(
+            "SELECT GROUP_CONCAT(CONCAT_WS(' ', COLUMN_NAME, COLUMN_TYPE, IF(IS_NULLABLE = 'YES', 'NULL', NULL)) \
+             ORDER BY ORDINAL_POSITION SEPARATOR ', ') FROM information_schema.COLUMNS \
+             WHERE CONCAT(TABLE_SCHEMA, '.', TABLE_NAME) = '{table}'"
+        ))
+    }
+
+    /// The base tables' columns, keys, comments and rows, as sorted lines.
+    pub fn contents(self, database: &str) -> Vec<String> {
+        let joined = format!(
+            "JOIN information_schema.TABLES USING (TABLE_SCHEMA, TABLE_NAME) \
+             WHERE TABLE_SCHEMA = '{database}' AND TABLE_TYPE = 'BASE TABLE'"
+        );
+        let schema = self.sql(&format!(
+            "SELECT TABLE_NAME, TABLE_COLLATION, TABLE_COMMENT, ORDINAL_POSITION, COLUMN_NAME, COLUMN_TYPE, IS_NULLABLE, \
+             COLLATION_NAME, SRS_ID, COLUMN_COMMENT, EXTRA LIKE '%INVISIBLE%' FROM information_schema.COLUMNS {joined}; \
+             SELECT TABLE_NAME, INDEX_NAME, SEQ_IN_INDEX, COLUMN_NAME, NON_UNIQUE, SUB_PART, COLLATION, INDEX_TYPE, \
+             INDEX_COMMENT, EXPRESSION FROM information_schema.STATISTICS {joined}"
+        ));
+        let selects = self.sql(&format!(
+            "SET group_concat_max_len = 1000000; \
+             SELECT CONCAT('SELECT ', QUOTE(TABLE_NAME), ', ', GROUP_CONCAT(REPLACE('IF(LENGTH(#) > 200, SHA2(#, 256), HEX(#))', '#', \
+             CONCAT('CAST(', IF(DATA_TYPE = 'float', '0e0 + ', ''), '`', REPLACE(COLUMN_NAME, '`', '``'), '` AS BINARY)')) \
+             ORDER BY ORDINAL_POSITION), ' FROM `{database}`.`', REPLACE(TABLE_NAME, '`', '``'), '`;') \
+             FROM information_schema.COLUMNS {joined} GROUP BY TABLE_NAME"
+        ));
+        let mut lines: Vec<String> =
+            schema.lines().chain(self.sql(&selects).lines()).map(String::from).collect();
+        lines.sort();
+        lines
+    }
+
+    #[track_caller]
+    pub fn assert_equals(self, source: Server, database: &str) {
+        let (expected, actual) = (source.contents(database), self.contents(database));
+        assert!(!expected.is_empty(), "{database} has no tables");
+        let only_in = |these: &[String], those: &[String]| -> Vec<String> {
+            these
+                .iter()
+                .filter(|line| those.binary_search(line).is_err())
+                .take(3)
+                .cloned()
+                .collect()
+        };
+        assert!(
+            expected == actual,
+            "{database}: {} lines for {}; the target lacks {:#?} and has {:#?}",
+            actual.len(),
+            expected.len(),
+            only_in(&expected, &actual),
+            only_in(&actual, &expected)
+        );
+    }
+}
