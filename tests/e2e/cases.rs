@@ -97,5 +97,5 @@ fn vectors_of_mysql_9() {
     );
     Job::between(&MYSQL9.keys(), "vectors.t", &TARGET.keys(), "")
         .run()
-        .is_refused(&["no type VECTOR(3)"]);
+        .refuses(&["no type VECTOR(3)"]);
 }

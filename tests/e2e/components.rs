@@ -37,9 +37,9 @@ fn mask_is_a_keyed_hash_that_keeps_nulls_and_joins() {
         assert!(!(output.stdout + &output.stderr).contains("hunter2"));
     }
     job.edit("EMAIL", "emial");
-    job.run().is_refused(&["failed on masked.t: there is no column `emial`", "job.yaml:3:"]);
+    job.run().refuses(&["failed on masked.t: there is no column `emial`", "job.yaml:3:"]);
     job.edit("[emial, other, phone]", "'${MASK_KEY}'");
-    job.run().is_refused(&["invalid type: string \"${MASK_KEY}\""]);
+    job.run().refuses(&["invalid type: string \"${MASK_KEY}\""]);
 }
 
 #[test]
@@ -167,11 +167,11 @@ fn a_faulty_component_fails_the_job_and_writes_nothing() {
 }
 
 #[test]
-fn a_file_that_is_not_the_right_component_is_refused() {
+fn a_file_that_is_not_the_right_component_refuses() {
     SOURCE.create("wrong", "CREATE TABLE t (id INT PRIMARY KEY)");
     let job =
         Job::new("wrong.t", SQLITE, "transform: [{ source-table: wrong.t, component: c.wasm }]");
-    job.run().is_refused(&["cannot read the component c.wasm"]);
+    job.run().refuses(&["cannot read the component c.wasm"]);
     let router = fs::read(guest("route_by_column")).unwrap();
     for (bytes, words) in [
         (&b"fn main() {}"[..], "not a WebAssembly file"),
@@ -180,7 +180,7 @@ fn a_file_that_is_not_the_right_component_is_refused() {
         (&router, "is not a transform"),
     ] {
         fs::write(job.path("c.wasm"), bytes).unwrap();
-        job.run().is_refused(&[words]);
+        job.run().refuses(&[words]);
     }
 }
 

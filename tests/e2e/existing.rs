@@ -11,7 +11,7 @@ fn an_existing_table_is_written_by_name_and_keeps_its_own_rows_and_columns() {
 }
 
 #[test]
-fn an_existing_table_that_would_alter_rows_is_refused() {
+fn an_existing_table_that_would_alter_rows_refuses() {
     SOURCE.create(
         "narrow",
         "CREATE TABLE t (id INT PRIMARY KEY, at DATETIME(3), d DOUBLE, v VARCHAR(5))",
@@ -32,11 +32,11 @@ fn an_existing_table_that_would_alter_rows_is_refused() {
         (" PRIMARY KEY", "", "it has no key, but the rows have key (id)"),
     ] {
         TARGET.create("narrow", &format!("CREATE TABLE t ({})", fitting.replace(from, to)));
-        Job::new("narrow.t", &TARGET.keys(), "").run().is_refused(&[words]);
+        Job::new("narrow.t", &TARGET.keys(), "").run().refuses(&[words]);
     }
     let job = Job::new("narrow.t", "type: sqlite, path: out.db", "");
     job.sqlite("CREATE TABLE narrow_t (id INTEGER PRIMARY KEY, at TEXT, d REAL, v NUMERIC)");
-    job.run().is_refused(&["`v` is NUMERIC, but the rows need TEXT"]);
+    job.run().refuses(&["`v` is NUMERIC, but the rows need TEXT"]);
 }
 
 #[test]
@@ -77,39 +77,39 @@ fn a_failed_job_has_created_every_table_and_leaves_no_keyless_rows() {
 
     SOURCE.sql("DELETE FROM partial.t");
     job.run().succeeds();
-    job.run().is_refused(&["partial.log has no key and has rows already"]);
+    job.run().refuses(&["partial.log has no key and has rows already"]);
     assert_eq!(TARGET.sql("SELECT COUNT(*) FROM partial.log"), "200000");
 }
 
 #[test]
-fn a_target_that_is_a_source_or_that_may_not_be_written_is_refused() {
+fn a_target_that_is_a_source_or_that_may_not_be_written_refuses() {
     SOURCE.create("selfsame", "CREATE TABLE t (id INT PRIMARY KEY); INSERT INTO t VALUES (1)");
     let by_another_name = SOURCE.keys().replace("127.0.0.1", "localhost");
-    Job::new("selfsame.t", &by_another_name, "").run().is_refused(&["both a source and a target"]);
+    Job::new("selfsame.t", &by_another_name, "").run().refuses(&["both a source and a target"]);
 
     TARGET.drop("selfsame");
     for grant in ["SELECT, INSERT, DELETE ON selfsame.*", "SELECT, CREATE ON selfsame.*"] {
         TARGET.user("loader", &[grant]);
         Job::new("selfsame.t", &TARGET.keys_for("loader"), "")
             .run()
-            .is_refused(&["command denied", "GRANT CREATE"]);
+            .refuses(&["command denied", "GRANT CREATE"]);
     }
     TARGET.user("loader", &["CREATE, SELECT, INSERT, UPDATE, DELETE ON selfsame.*"]);
     Job::new("selfsame.t", &TARGET.keys_for("loader"), "").run().succeeds();
 }
 
 #[test]
-fn a_table_that_mysql_cannot_create_is_refused_in_the_plan() {
+fn a_table_that_mysql_cannot_create_refuses_in_the_plan() {
     SOURCE.create("toowide", "CREATE TABLE a (id INT PRIMARY KEY, x VARCHAR(10000)); CREATE TABLE b (id INT PRIMARY KEY, y VARCHAR(10000))");
     let route = |name: &str| {
         format!(r"route: [{{ source-table: 'toowide.\.*', sink-table: toowide.{name} }}]")
     };
     Job::new(r"toowide.\.*", &TARGET.keys(), &route("c"))
         .run()
-        .is_refused(&["cannot create toowide.c", "65535"]);
+        .refuses(&["cannot create toowide.c", "65535"]);
     Job::new("toowide.a", &TARGET.keys(), &route(&"c".repeat(65)))
         .run()
-        .is_refused(&["at most 64 characters"]);
+        .refuses(&["at most 64 characters"]);
 }
 
 #[test]
@@ -130,8 +130,8 @@ fn sqlite_upserts_and_refuses_what_it_cannot_hold() {
     SOURCE.create("lite_a", "CREATE TABLE B (id INT PRIMARY KEY)");
     Job::new("lite.a_b, lite_a.B", "type: sqlite, path: out.db", "")
         .run()
-        .is_refused(&["lite.a_b and lite_a.B would both be"]);
-    Job::new("lite.a_b", "type: sqlite, path: job.yaml", "").run().is_refused(&["not a database"]);
+        .refuses(&["lite.a_b and lite_a.B would both be"]);
+    Job::new("lite.a_b", "type: sqlite, path: job.yaml", "").run().refuses(&["not a database"]);
 }
 
 #[test]

@@ -88,7 +88,7 @@ fn a_stopped_or_killed_job_publishes_nothing_and_the_next_cleans_up() {
     job.run().succeeds();
     assert!(!files_in(&job.path("lake")).iter().any(is_staged));
     job.assert_output_equals("parquet", SOURCE, "stopped");
-    job.run().is_refused(&["stopped.log has no key and has rows already"]);
+    job.run().refuses(&["stopped.log has no key and has rows already"]);
 }
 
 #[test]
@@ -109,9 +109,9 @@ fn the_renames_of_a_committed_manifest_are_finished() {
         .unwrap();
     };
     manifest(2, "old/t/left.parquet");
-    job.run().is_refused(&["has format 2", "upgrade"]);
+    job.run().refuses(&["has format 2", "upgrade"]);
     manifest(1, "../left.parquet");
-    job.run().is_refused(&["damaged"]);
+    job.run().refuses(&["damaged"]);
     manifest(1, "old/t/left.parquet");
     job.run().succeeds();
     assert_eq!(fs::read_to_string(job.path("lake/old/t/left.parquet")).unwrap(), "rows");

@@ -138,12 +138,12 @@ fn shards_without_a_common_type_or_key_are_refused_by_name() {
         SOURCE.create("apart", &format!("CREATE TABLE a (id INT PRIMARY KEY, v {a}); CREATE TABLE b (id INT PRIMARY KEY, v {b})"));
         merge("apart", &TARGET.keys(), "")
             .run()
-            .is_refused(&["`v`", &format!("{a} in apart.a and {b} in apart.b")]);
+            .refuses(&["`v`", &format!("{a} in apart.a and {b} in apart.b")]);
     }
     SOURCE.create("apart", "CREATE TABLE a (id INT PRIMARY KEY, v INT); CREATE TABLE b (id INT, v INT, PRIMARY KEY (id, v))");
     merge("apart", &TARGET.keys(), "")
         .run()
-        .is_refused(&["apart.a has key (id), but apart.b has key (id, v)"]);
+        .refuses(&["apart.a has key (id), but apart.b has key (id, v)"]);
     assert!(!TARGET.has_database("apart"));
 }
 
@@ -190,7 +190,7 @@ fn a_key_from_two_shards_stops_the_job_until_shard_column_is_set() {
     }
     merge("collide", &TARGET.keys(), ", shard-column: V")
         .run()
-        .is_refused(&["has a column `V` already"]);
+        .refuses(&["has a column `V` already"]);
 }
 
 #[test]

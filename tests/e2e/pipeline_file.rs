@@ -122,7 +122,7 @@ fn a_mistake_is_shown_at_its_line_and_without_secrets() {
         let job = Job::from_file(CLEAN);
         job.edit(from, &to);
         std::fs::copy(guest("mask"), job.path("mask.wasm")).unwrap();
-        let outcome = job.run().is_refused(&[]);
+        let outcome = job.run().refuses(&[]);
         assert!(
             outcome.json()["error"]["line"].is_u64() && !job.path("out.db").exists(),
             "{}",

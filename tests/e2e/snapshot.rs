@@ -95,7 +95,8 @@ fn a_lock_that_is_not_free_times_out_and_one_connection_reads() {
 #[test]
 fn chunks_have_even_row_counts_and_use_the_key() {
     let tables = [
-        ("skewed", "k BIGINT PRIMARY KEY", "IF(i < 4000, i, i * 1000000000000)"),
+        ("dense", "k INT PRIMARY KEY", "i"),
+        ("skewed", "k BIGINT PRIMARY KEY", "IF(i < 1500, i, i * 1000000000000)"),
         ("composite", "a INT, k INT, PRIMARY KEY (a, k)", "i > 4400, i"),
         ("descending", "a INT, k INT, PRIMARY KEY (a, k DESC)", "i > 4400, i"),
         (
@@ -118,7 +119,7 @@ fn chunks_have_even_row_counts_and_use_the_key() {
         format!("{}, scan.incremental.snapshot.chunk.size: 1000", SOURCE.keys_for("chunker"));
     let outcome = Job::between(&source, r"chunked.\.*", "type: sqlite, path: out.db", "").run();
     SOURCE.sql("SET GLOBAL slow_query_log = OFF, long_query_time = DEFAULT");
-    assert_eq!(outcome.succeeds().json()["rows_read"], 22_500);
+    assert_eq!(outcome.succeeds().json()["rows_read"], 27_000);
     for (name, ..) in tables {
         let chunks = SOURCE.sql(&format!(
             "SELECT GROUP_CONCAT(rows_sent ORDER BY rows_sent), MAX(rows_examined) FROM mysql.slow_log \
@@ -159,6 +160,6 @@ fn missing_rights_and_tables_without_transactions_are_reported() {
     let job = |tables| {
         Job::between(&SOURCE.keys_for("inserter"), tables, "type: sqlite, path: out.db", "")
     };
-    job("rights.t").plan().is_refused(&["may not read all of rights.t", "GRANT SELECT"]);
+    job("rights.t").plan().refuses(&["may not read all of rights.t", "GRANT SELECT"]);
     job("rights.old").plan().ends_with(0, &["rights.old has no transactions"]);
 }

@@ -135,9 +135,9 @@ impl Outcome {
         self.ends_with(1, words)
     }
 
-    /// Was refused before writing, saying each of `words`.
+    /// Refused the job before writing, saying each of `words`.
     #[track_caller]
-    pub fn is_refused(self, words: &[&str]) -> Self {
+    pub fn refuses(self, words: &[&str]) -> Self {
         self.ends_with(2, words)
     }
 

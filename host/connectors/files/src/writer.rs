@@ -1,6 +1,6 @@
 //! Writes batches into staged Parquet files, in bounded memory however many tables there are.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::fs::{File, OpenOptions};
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -11,12 +11,11 @@ use anyhow::Result;
 use arrow_array::{Array, RecordBatch};
 use arrow_schema::SchemaRef;
 use async_trait::async_trait;
-use millrace_model::{Cells, Load, Placement, Schema, Value, Writer, Written, record_batch};
+use millrace_model::{Load, Placement, Schema, Writer, Written, record_batch};
 use parquet::arrow::ArrowWriter;
 use parquet::basic::Compression;
 use parquet::file::metadata::KeyValue;
 use parquet::file::properties::WriterProperties;
-use parquet::schema::types::ColumnPath;
 use tokio::task::block_in_place;
 
 use crate::columns::Mapping;
@@ -25,6 +24,9 @@ use crate::staging::{Rename, Staging};
 
 /// What one writer's unfinished row groups may take together.
 const BUFFER_BYTES: usize = 16 << 20;
+/// A column with more distinct values than fit here is written plainly. Filling a larger
+/// dictionary for each row group costs more time than compressing.
+const DICTIONARY_BYTES: usize = 64 << 10;
 const FORMAT_VERSION: &str = "1";
 
 #[derive(Clone, Copy)]
@@ -105,28 +107,22 @@ impl Output {
         (Box::new(ParquetLoad(self)), writers)
     }
 
-    /// `sample` is the file's first rows.
-    fn start_file(&self, table: &Destination, sample: Option<&RecordBatch>) -> Result<OpenFile> {
+    fn start_file(&self, table: &Destination) -> Result<OpenFile> {
         // Not named *.parquet yet, so that a reader's `**/*.parquet` does not find it.
         let from = format!("{}.staged", self.started.fetch_add(1, Ordering::Relaxed));
         let number = table.files.fetch_add(1, Ordering::Relaxed);
         let to = format!("{}/part-{}-{number:05}.{EXTENSION}", table.folder, self.staging.run);
         let path = self.staging.folder.join(&from);
         File::create_new(&path)?;
-        let version = KeyValue::new("millrace.format_version".into(), FORMAT_VERSION.to_owned());
-        let mut properties = WriterProperties::builder()
+        let properties = WriterProperties::builder()
             .set_compression(self.format.compression)
-            .set_key_value_metadata(Some(vec![version]));
-        let samples = sample.into_iter().flat_map(|rows| {
-            Cells::of(rows, &table.schema).into_iter().map(|cells| (cells, rows.num_rows()))
-        });
-        for (column, (cells, rows)) in table.schema.columns.iter().zip(samples) {
-            let path = ColumnPath::new(vec![column.name.clone()]);
-            properties =
-                properties.set_column_dictionary_enabled(path, !is_mostly_distinct(&cells, rows));
-        }
-        let writer =
-            ArrowWriter::try_new(Appender(path), table.arrow.clone(), Some(properties.build()))?;
+            .set_dictionary_page_size_limit(DICTIONARY_BYTES)
+            .set_key_value_metadata(Some(vec![KeyValue::new(
+                "millrace.format_version".into(),
+                FORMAT_VERSION.to_owned(),
+            )]))
+            .build();
+        let writer = ArrowWriter::try_new(Appender(path), table.arrow.clone(), Some(properties))?;
         Ok(OpenFile { writer, rename: Rename { from, to }, buffered_bytes: 0 })
     }
 
@@ -136,16 +132,6 @@ impl Output {
         self.finished.lock().unwrap_or_else(PoisonError::into_inner).push(file.rename);
         Ok(())
     }
-}
-
-/// Whether a dictionary would only cost time: filling one takes longer than compressing.
-fn is_mostly_distinct(cells: &Cells, rows: usize) -> bool {
-    const SAMPLE_ROWS: usize = 2048;
-    let values =
-        (0..rows.min(SAMPLE_ROWS)).map(|row| cells.get(row)).filter(|value| *value != Value::Null);
-    let values: Vec<_> = values.map(Value::to_text).collect();
-    values.len() >= SAMPLE_ROWS / 8
-        && values.iter().collect::<HashSet<_>>().len() * 10 > values.len() * 9
 }
 
 impl ParquetWriter {
@@ -164,10 +150,8 @@ impl ParquetWriter {
             written.altered_values += (converted.null_count() - array.null_count()) as u64;
             columns.push(converted);
         }
-        let mut file = self
-            .files
-            .remove(&index)
-            .map_or_else(|| self.output.start_file(table, Some(rows)), Ok)?;
+        let mut file =
+            self.files.remove(&index).map_or_else(|| self.output.start_file(table), Ok)?;
         self.buffered_bytes -= file.buffered_bytes;
         file.writer.write(&record_batch(&table.arrow, columns, rows.num_rows())?)?;
         if (file.writer.bytes_written() + file.writer.in_progress_size()) as u64
@@ -212,7 +196,7 @@ impl Load for ParquetLoad {
             for table in
                 output.tables.iter().filter(|table| table.files.load(Ordering::Relaxed) == 0)
             {
-                output.finish_file(output.start_file(table, None)?)?;
+                output.finish_file(output.start_file(table)?)?;
             }
             output.staging.commit(std::mem::take(
                 &mut output.finished.lock().unwrap_or_else(PoisonError::into_inner),

@@ -13,6 +13,10 @@ use super::columns::{ColumnBuilder, select_list};
 use crate::connect::Plainly;
 use crate::{QUOTE, literal};
 
+/// Skipping rows costs the server a seventh of what sending them does. Where a chunk of integer
+/// keys had no gap, this many more are counted off; none can then have too many rows.
+const DENSE_CHUNKS: u32 = 8;
+
 pub(super) struct Chunks {
     pub(super) tables: Vec<Table>,
     rows: u64,
@@ -25,6 +29,8 @@ struct Cursor {
     tables: Vec<usize>,
     /// The key, as literals, at which the last chunk of the current table ended.
     after: Option<Vec<String>>,
+    /// How many more boundaries may be counted off, because the keys have no gaps around here.
+    dense_chunks: u32,
 }
 
 pub(super) struct Chunk {
@@ -37,7 +43,11 @@ impl Chunks {
         let mut order: Vec<_> = (0..sources.len()).rev().collect();
         order.sort_by_key(|&index| sources[index].estimated_rows);
         let tables = sources.iter().map(|source| source.table.clone()).collect();
-        Chunks { tables, rows, cursor: Mutex::new(Cursor { tables: order, after: None }) }
+        Chunks {
+            tables,
+            rows,
+            cursor: Mutex::new(Cursor { tables: order, after: None, dense_chunks: 0 }),
+        }
     }
 
     pub(super) async fn next(&self, conn: &mut Conn) -> Result<Option<Chunk>> {
@@ -45,9 +55,18 @@ impl Chunks {
         let Some(&index) = cursor.tables.last() else { return Ok(None) };
         let table = &self.tables[index];
         let key = RangeKey::of(table);
-        let lower = cursor.after.take().map(|bound| key.compare(&bound, Side::After));
-        let end = key.boundary(conn, lower.as_deref(), self.rows).await;
-        cursor.after = end.with_context(|| format!("cannot read {}", table.id))?;
+        let start = cursor.after.take();
+        let lower = start.as_ref().map(|bound| key.compare(bound, Side::After));
+        let counted = key.advance(start.as_deref(), self.rows);
+        if cursor.dense_chunks > 0 && counted.is_some() {
+            cursor.dense_chunks -= 1;
+            cursor.after = counted;
+        } else {
+            let end = key.boundary(conn, lower.as_deref(), self.rows).await;
+            cursor.after = end.with_context(|| format!("cannot read {}", table.id))?;
+            let dense = counted.is_some() && counted == cursor.after;
+            cursor.dense_chunks = if dense { DENSE_CHUNKS } else { 0 };
+        }
         let upper = cursor.after.as_ref().map(|bound| key.compare(bound, Side::Through));
         if upper.is_none() {
             cursor.tables.pop();
@@ -118,6 +137,18 @@ impl<'a> RangeKey<'a> {
         format!("({})", terms.collect::<Vec<_>>().join(" OR "))
     }
 
+    /// The key `rows` after `bound`, if the key is one ascending integer.
+    fn advance(&self, bound: Option<&[String]>, rows: u64) -> Option<Vec<String>> {
+        let ([(part, column)], [bound], 1) =
+            (&self.parts[..], bound?, self.table.schema.key_parts().len())
+        else {
+            return None;
+        };
+        let (_, highest) = column.data_type.integer_range().filter(|_| !part.descending)?;
+        let key = bound.parse::<i128>().ok()? + i128::from(rows);
+        (key <= highest).then(|| vec![key.to_string()])
+    }
+
     /// The key of the `rows`th row that meets `lower`, if there are that many.
     async fn boundary(
         &self,
@@ -158,7 +189,7 @@ fn key_literal(column: &Column, value: mysql_async::Value) -> Result<String> {
     {
         return Ok(format!("_{} x'{}'", encoding.charset, literal::hexadecimal(bytes)));
     }
-    let mut builder = ColumnBuilder::new(&column.data_type, 1);
+    let mut builder = ColumnBuilder::new(&column.data_type, 1, 0);
     builder
         .push(&value)
         .with_context(|| format!("`{}` has a value of another type", column.name))?;

@@ -84,7 +84,8 @@ impl std::fmt::Display for InvalidText {
 impl std::error::Error for InvalidText {}
 
 impl ColumnBuilder {
-    pub(super) fn new(data_type: &LogicalType, rows: usize) -> Self {
+    /// Has room for `rows` values, and for `bytes` if they are text or binary.
+    pub(super) fn new(data_type: &LogicalType, rows: usize, bytes: usize) -> Self {
         let words = |word| Values::Words(word, Vec::with_capacity(rows));
         let values = match *data_type {
             LogicalType::Boolean | LogicalType::Int { .. } | LogicalType::Year => {
@@ -102,7 +103,7 @@ impl ColumnBuilder {
             _ => {
                 let mut offsets = Vec::with_capacity(rows + 1);
                 offsets.push(0);
-                Values::Bytes { offsets, bytes: Vec::with_capacity(rows * 16) }
+                Values::Bytes { offsets, bytes: Vec::with_capacity(bytes) }
             }
         };
         ColumnBuilder { arrow: data_type.arrow(), nulls: NullBufferBuilder::new(rows), values }
@@ -131,6 +132,10 @@ impl ColumnBuilder {
             _ => return None,
         }
         Some(8)
+    }
+
+    pub(super) fn value_bytes(&self) -> usize {
+        if let Values::Bytes { bytes, .. } = &self.values { bytes.len() } else { 0 }
     }
 
     /// Fails with [`InvalidText`].

@@ -24,13 +24,13 @@ pub(super) struct ChunkReader {
     chunks: Arc<Chunks>,
     /// The table and statement whose rows are still arriving.
     current: Option<(usize, Statement)>,
-    /// How many rows the next batch will likely have.
-    expected_rows: usize,
+    /// The rows, and each column's bytes, of the last full batch. The next will be much the same.
+    expected: (usize, Vec<usize>),
 }
 
 impl ChunkReader {
     pub(super) fn new(conn: Conn, chunks: Arc<Chunks>) -> Self {
-        ChunkReader { conn, chunks, current: None, expected_rows: 0 }
+        ChunkReader { conn, chunks, current: None, expected: Default::default() }
     }
 
     async fn start(&mut self, query: String) -> mysql_async::Result<Statement> {
@@ -47,8 +47,13 @@ impl ChunkReader {
         statement: Statement,
     ) -> Result<RecordBatch> {
         let columns = &table.schema.columns;
-        let mut builders: Vec<_> =
-            columns.iter().map(|c| ColumnBuilder::new(&c.data_type, self.expected_rows)).collect();
+        let sizes =
+            self.expected.1.iter().map(|bytes| bytes + bytes / 8).chain(std::iter::repeat(0));
+        let builders = columns
+            .iter()
+            .zip(sizes)
+            .map(|(column, bytes)| ColumnBuilder::new(&column.data_type, self.expected.0, bytes));
+        let mut builders: Vec<_> = builders.collect();
         let (mut rows, mut bytes) = (0, 0);
         let mut result = QueryResult::<BinaryProtocol>::new(&mut self.conn);
         loop {
@@ -70,10 +75,11 @@ impl ChunkReader {
             rows += 1;
             if rows == BATCH_ROWS || bytes >= BATCH_BYTES {
                 self.current = Some((index, statement));
+                self.expected =
+                    (rows, builders.iter().map(|b| b.value_bytes().min(BATCH_BYTES)).collect());
                 break;
             }
         }
-        self.expected_rows = rows;
         finish(table, builders, rows)
     }
 }
