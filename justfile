@@ -10,7 +10,8 @@ python := ".tools/python/bin"
 # Source and target differ in time zone and character set, and have defaults that could alter values.
 test_servers := "SOURCE,--default-time-zone=+08:00,--character-set-server=latin1,--sql-mode=PAD_CHAR_TO_FULL_LENGTH" + \
     " TARGET,--default-time-zone=-05:00,--character-set-server=gbk,--local-infile=ON,--sql-mode=NO_BACKSLASH_ESCAPES" + \
-    " MYSQL80@8.0,--default-time-zone=+03:00 MYSQL9@9,--local-infile=ON"
+    " MYSQL80@8.0,--default-time-zone=+03:00 MYSQL9@9,--local-infile=ON" + \
+    " PRIMARY,--performance-schema=OFF REPLICA,--performance-schema=OFF,--server-id=2"
 
 [private]
 default:
@@ -36,6 +37,14 @@ bench name *arguments: build (python-packages "bench")
     scripts/with-mysql SOURCE,--innodb-buffer-pool-size=2G,--skip-log-bin \
         TARGET,--innodb-buffer-pool-size=2G,--skip-log-bin,--local-infile=ON -- \
         {{ python }}/python bench/{{ name }}.py {{ arguments }}
+
+# Kill jobs 200 times under a live writer, for each sink; fails on a differing row
+soak:
+    SOAK_KILLS=200 just check survives_kills
+
+# Feed the binlog decoders random bytes, with overflow checks on
+fuzz rounds="20000000":
+    FUZZ_ROUNDS={{ rounds }} cargo test --workspace --locked --lib fuzz
 
 lint: (python-packages "tests")
     cargo fmt --all --check

@@ -35,6 +35,66 @@ fn copy_cases(source: Server, target: Server, prefix: &str) {
     }
 }
 
+/// Copies each case's first half, then takes its second half from the binlog, and replays that.
+fn follow_cases(
+    source: Server,
+    sink: &str,
+    prefix: &str,
+    parallelism: usize,
+    check: impl Fn(&Job, &str),
+) {
+    for path in files_in(&repository().join("tests/cases")) {
+        let database =
+            format!("{prefix}_{}", path.file_stem().unwrap().to_str().unwrap().replace('-', "_"));
+        let text = fs::read_to_string(&path).unwrap();
+        let (snapshot, changes) = text.split_once("-- @changes").unwrap();
+        source.create(&database, snapshot);
+        let pipeline = format!(
+            "pipeline: {{ parallelism: {parallelism}, execution.runtime-mode: BATCH, restart-attempts: 0 }}"
+        );
+        let job = Job::following(&source.keys(), &format!(r"{database}.\.*"), sink, &pipeline);
+        let from = job.run().end();
+        source.sql(&format!("USE {database};{changes}"));
+        if database.contains("ddl") {
+            let stopped = job.run();
+            assert!(
+                stopped.status != Some(0) && stopped.stderr.contains("--restart"),
+                "{}",
+                stopped.stderr
+            );
+            continue;
+        }
+        let to = job.run().end();
+        check(&job, &database);
+        job.run_with(&["--from", &from, "--to", &to]).succeeds();
+        check(&job, &database);
+    }
+}
+
+#[test]
+fn through_the_binlog_by_bulk_load() {
+    let prefix = format!("log{}", std::process::id());
+    follow_cases(SOURCE, &TARGET.keys(), &prefix, 4, |_, database| {
+        TARGET.assert_equals(SOURCE, database)
+    });
+}
+
+#[test]
+fn through_the_binlog_from_9_by_statements() {
+    let prefix = format!("log9{}", std::process::id());
+    follow_cases(MYSQL9, &MYSQL80.keys(), &prefix, 1, |_, database| {
+        MYSQL80.assert_equals(MYSQL9, database)
+    });
+}
+
+#[test]
+fn through_the_binlog_from_8_0_into_sqlite() {
+    let sink = "type: sqlite, path: out.db, big-unsigned: text";
+    follow_cases(MYSQL80, sink, "log80", 2, |job, database| {
+        job.assert_output_equals("sqlite", MYSQL80, database)
+    });
+}
+
 #[test]
 fn by_bulk_load() {
     copy_cases(SOURCE, TARGET, "load");

@@ -6,10 +6,6 @@ use crate::harness::*;
 
 const SQLITE: &str = "type: sqlite, path: out.db";
 
-fn rule(section: &str, table: &str, component: &str, settings: &str) -> String {
-    format!("{section}: [{{ source-table: {table}, component: {}, {settings} }}]", guest(component))
-}
-
 #[test]
 fn mask_is_a_keyed_hash_that_keeps_nulls_and_joins() {
     SOURCE.create(

@@ -1,7 +1,6 @@
 //! The Parquet sink.
 
 use std::fs;
-use std::process::Command;
 
 use crate::harness::*;
 
@@ -68,13 +67,7 @@ fn a_stopped_or_killed_job_publishes_nothing_and_the_next_cleans_up() {
     for signal in ["-INT", "-TERM", "-KILL"] {
         let child = job.start(&["run"]);
         wait_until("a file is staged", || !files_in(&job.path("lake")).is_empty());
-        assert!(
-            Command::new("kill")
-                .args([signal, &child.id().to_string()])
-                .status()
-                .unwrap()
-                .success()
-        );
+        crate::harness::signal(child.id(), signal);
         let outcome = Outcome::from(child);
         let left = files_in(&job.path("lake"));
         if signal == "-KILL" {

@@ -103,7 +103,7 @@ fn a_mistake_is_shown_at_its_line_and_without_secrets() {
         ("type: sqlite", "type: “sqlite”".into()),
         ("path: out.db", "path: s3://bucket/out.db".into()),
         ("path: out.db", "path: out.db\n  save-mode: drop-schema".into()),
-        ("  scan.startup.mode: snapshot\n", String::new()),
+        ("mode: snapshot", "mode: timestamp".into()),
         ("typed.peo\\.*", "typed.peple".into()),
         ("typed.peo\\.*", "typed.*".into()),
         ("typed.peo\\.*", "people".into()),

@@ -1,15 +1,16 @@
-//! `plan` and `run`.
+//! `plan`, `run` and `status`.
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use std::{env, fs};
 
+use crate::status::StatusReport;
 use anyhow::Result;
-use millrace_engine::{Interrupted, Job, Progress};
+use millrace_engine::{Interrupted, Job, Outcome, Progress, Request, Stage};
 use millrace_model::Diagnostic;
-use millrace_plan::Pipeline;
+use millrace_plan::{Pipeline, Plan, Startup};
 use millrace_sandbox::Sandbox;
 use tokio_util::sync::CancellationToken;
 
@@ -30,7 +31,8 @@ pub(crate) struct Invocation<'a> {
 
 impl<'a> Invocation<'a> {
     pub(crate) fn new(arguments: &'a Arguments) -> Self {
-        let (Command::Plan { file } | Command::Run { file }) = &arguments.command;
+        let (Command::Plan { file } | Command::Run { file, .. } | Command::Status { file }) =
+            &arguments.command;
         Invocation { arguments, file, text: String::new(), has_written: false }
     }
 
@@ -45,23 +47,118 @@ impl<'a> Invocation<'a> {
         self.text = millrace_plan::decode_file(&bytes)?;
         let base = self.file.parent().unwrap_or(Path::new(""));
         let pipeline = Pipeline::parse(&self.text, base)?;
-        let job = stop.run_until_cancelled(plan(&pipeline)).await.ok_or(Interrupted)??;
-        let plan = job.planned().clone();
-        plan.warnings.iter().for_each(|warning| log::warn!("{warning}"));
-        if let Command::Plan { .. } = self.arguments.command {
-            return report::print(&PlanReport::new(&pipeline, &plan), self.arguments.json);
+        let json = self.arguments.json;
+        let request = match &self.arguments.command {
+            Command::Run { from, to, force, restart, .. } => {
+                Request { from: from.clone(), to: to.clone(), force: *force, restart: *restart }
+            }
+            _ => Request::default(),
+        };
+        if pipeline.startup == Startup::Snapshot && (request.from.is_some() || request.to.is_some())
+        {
+            let error = Diagnostic::new(
+                "a `snapshot` job does not read the binlog, so it takes no `--from` or `--to`",
+            );
+            return Err(error.help("set `scan.startup.mode: initial`").into());
         }
+        let mut job = self.plan(&pipeline, &request, &stop).await?;
+        match self.arguments.command {
+            Command::Status { .. } => {
+                let status = job
+                    .status()
+                    .await?
+                    .ok_or_else(|| Diagnostic::new("a `snapshot` job keeps no progress"))?;
+                report::print(&StatusReport::new(job.planned(), &status), json)
+            }
+            Command::Plan { .. } => {
+                job.planned().warnings.iter().for_each(|warning| log::warn!("{warning}"));
+                report::print(&PlanReport::new(&pipeline, job.planned()), json)
+            }
+            Command::Run { .. } => {
+                job.planned().warnings.iter().for_each(|warning| log::warn!("{warning}"));
+                let folder = self.arguments.state.clone().unwrap_or_else(|| base.join(".millrace"));
+                let (plan, counters, outcome) =
+                    self.run(job, &pipeline, request, &folder, &stop).await?;
+                report::print(
+                    &RunReport::new(&pipeline, &plan, &counters, outcome, started.elapsed()),
+                    json,
+                )
+            }
+        }
+    }
 
-        self.has_written = true;
-        let state = self.arguments.state.clone().unwrap_or_else(|| base.join(".millrace"));
-        let counters = Arc::new(Progress::new(&plan));
-        let outcome =
-            progress::show_during(&plan, &counters, job.run(&state, counters.clone(), &stop))
-                .await?;
-        report::print(
-            &RunReport::new(&pipeline, &plan, &counters, outcome, started.elapsed()),
-            self.arguments.json,
-        )
+    async fn plan(
+        &self,
+        pipeline: &Pipeline,
+        request: &Request,
+        stop: &CancellationToken,
+    ) -> Result<Job> {
+        let name = pipeline
+            .name
+            .clone()
+            .unwrap_or_else(|| self.file.file_stem().unwrap_or_default().to_string_lossy().into());
+        let planning = async {
+            let source = connectors::source(&pipeline.source).await?;
+            let mut sinks = Vec::new();
+            for options in &pipeline.sinks {
+                sinks.push(connectors::sink(options).await?);
+            }
+            Job::plan(pipeline, &name, request, source, sinks, Sandbox::new(cache_folder())?).await
+        };
+        stop.run_until_cancelled(planning).await.ok_or(Interrupted)?
+    }
+
+    /// After a fault that may pass, a job that reads the log starts again whole, from what its
+    /// sink has committed.
+    async fn run(
+        &mut self,
+        job: Job,
+        pipeline: &Pipeline,
+        mut request: Request,
+        folder: &Path,
+        stop: &CancellationToken,
+    ) -> Result<(Plan, Arc<Progress>, Outcome)> {
+        let (mut planned, mut failures) = (Ok(job), 0);
+        loop {
+            let error: anyhow::Error = match planned {
+                Err(error) => error,
+                Ok(job) => {
+                    let plan = job.planned().clone();
+                    let counters = Arc::new(Progress::new(&plan));
+                    let result = progress::show_during(
+                        &plan,
+                        &counters,
+                        job.run(folder, counters.clone(), stop),
+                    )
+                    .await;
+                    self.has_written |= counters.stage() >= Stage::Claimed;
+                    if counters.stage() >= Stage::Begun {
+                        (request.from, request.restart) = (None, false);
+                    }
+                    if counters.stage() == Stage::Committed {
+                        failures = 0;
+                    }
+                    match result {
+                        Ok(outcome) => return Ok((plan, counters, outcome)),
+                        Err(error) => error,
+                    }
+                }
+            };
+            // Whatever has been diagnosed will not mend itself, unless it says so.
+            let may_pass = !error.is::<Interrupted>()
+                && error.downcast_ref::<Diagnostic>().is_none_or(|known| known.transient);
+            if !may_pass
+                || pipeline.startup == Startup::Snapshot
+                || failures >= pipeline.restart_attempts
+            {
+                return Err(error);
+            }
+            let pause = Duration::from_millis(500 << failures.min(6));
+            log::warn!("{error:#}; starting again in {pause:?}");
+            failures += 1;
+            stop.run_until_cancelled(tokio::time::sleep(pause)).await.ok_or(Interrupted)?;
+            planned = self.plan(pipeline, &request, stop).await;
+        }
     }
 
     pub(crate) fn fail(&self, error: &anyhow::Error) -> ExitCode {
@@ -69,16 +166,6 @@ impl<'a> Invocation<'a> {
         Failure::new(error, self.file, &self.text, status).print(self.arguments.json);
         status.into()
     }
-}
-
-async fn plan(pipeline: &Pipeline) -> Result<Job> {
-    pipeline.require_snapshot_mode()?;
-    let source = connectors::source(&pipeline.source).await?;
-    let mut sinks = Vec::new();
-    for options in &pipeline.sinks {
-        sinks.push(connectors::sink(options).await?);
-    }
-    Job::plan(pipeline, source, sinks, Sandbox::new(cache_folder())?).await
 }
 
 /// Not the job's folder: that may come with somebody else's pipeline, and this holds machine code.

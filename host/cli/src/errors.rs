@@ -26,9 +26,7 @@ impl Failure {
     pub(crate) fn new(error: &anyhow::Error, file: &Path, text: &str, exit_status: u8) -> Self {
         let diagnostic = error.downcast_ref::<Diagnostic>();
         let location = diagnostic.and_then(|diagnostic| diagnostic.location);
-        let resume = error
-            .is::<Interrupted>()
-            .then(|| "nothing is lost: run the job again to copy everything".into());
+        let resume = error.is::<Interrupted>().then(|| "nothing is lost: run the job again".into());
         // Wrappers often repeat their cause's words.
         let mut causes: Vec<String> = error.chain().map(ToString::to_string).collect();
         causes.dedup_by(|cause, wrapper| wrapper.contains(cause.as_str()));

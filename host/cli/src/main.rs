@@ -6,18 +6,20 @@ mod errors;
 mod logger;
 mod progress;
 mod report;
+mod status;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
+use millrace_model::Place;
 
 /// The driver allocates for every row and text cell, which is most of a reader's time with the
 /// system's allocator.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-/// Copies MySQL tables through WebAssembly transforms and routers into MySQL, SQLite and Parquet.
+/// Copies MySQL tables and their binlog through WebAssembly transforms and routers into MySQL, SQLite and Parquet.
 #[derive(Parser)]
 #[command(name = "millrace", version, after_help = EXIT_STATUSES)]
 struct Arguments {
@@ -41,8 +43,25 @@ enum Command {
         /// The pipeline file
         file: PathBuf,
     },
-    /// Create the target tables and copy the rows
+    /// Create the target tables, copy the rows and apply the binlog
     Run {
+        /// The pipeline file
+        file: PathBuf,
+        /// Read the binlog from here: binlog.000003:157, a GTID set or an RFC 3339 time
+        #[arg(long, value_name = "POS")]
+        from: Option<Place>,
+        /// End here, between two transactions
+        #[arg(long, value_name = "POS")]
+        to: Option<Place>,
+        /// Allow a --from that leaves a gap, or a --to before the committed position
+        #[arg(long)]
+        force: bool,
+        /// Forget the job's progress, and start as on the first run
+        #[arg(long)]
+        restart: bool,
+    },
+    /// Print each table's position and lag
+    Status {
         /// The pipeline file
         file: PathBuf,
     },

@@ -44,7 +44,12 @@ struct Total<'a> {
 impl Total<'_> {
     /// The source's estimate, unless more rows than that have been read.
     fn expected(self, flow: usize) -> u64 {
-        self.plan.flows[flow].source.estimated_rows.max(self.progress.rows_read(flow))
+        let estimate = if self.progress.position().is_some() {
+            0
+        } else {
+            self.plan.flows[flow].source.estimated_rows
+        };
+        estimate.max(self.progress.rows_read(flow))
     }
 
     fn all_expected(self) -> u64 {
@@ -65,16 +70,20 @@ impl Total<'_> {
 }
 
 async fn write_lines<T>(total: Total<'_>) -> T {
-    log::info!(
-        "copying {} tables, about {} rows",
-        total.plan.flows.len(),
-        HumanCount(total.all_expected())
-    );
+    log::info!("started; source tables: {}", total.plan.flows.len());
+    let mut logged = None;
     loop {
         tokio::time::sleep(LOG_INTERVAL).await;
         let (read, expected) =
             (HumanCount(total.progress.total_read()), HumanCount(total.all_expected()));
-        log::info!("read {read} of about {expected} rows, {}", total.pace());
+        match total.progress.position() {
+            Some(position)
+                if logged.replace(position.to_string()) == Some(position.to_string()) => {}
+            Some(position) => {
+                log::info!("read {read} rows and changes, committed up to {position}")
+            }
+            None => log::info!("read {read} of about {expected} rows, {}", total.pace()),
+        }
     }
 }
 
@@ -106,7 +115,12 @@ async fn draw_bars<T>(total: Total<'_>) -> T {
         }
         overall.set_length(total.all_expected());
         overall.set_position(total.progress.total_read());
-        overall.set_message(total.pace());
+        overall.set_message(
+            total
+                .progress
+                .position()
+                .map_or_else(|| total.pace(), |position| format!("committed up to {position}")),
+        );
         tokio::time::sleep(REDRAW).await;
     }
 }

@@ -68,15 +68,13 @@ fn source_names(target: &Target) -> Vec<String> {
 
 impl<'a> PlanReport<'a> {
     pub(crate) fn new(pipeline: &'a Pipeline, plan: &'a Plan) -> Self {
-        let sources = plan.flows.iter().map(|flow| {
-            let routers =
-                flow.routes.iter().filter_map(|route| Some(route.router.as_ref()?.component));
-            let used = flow.steps.iter().map(|step| step.component).chain(routers);
-            PlannedSource {
-                table: flow.source.table.id.to_string(),
-                estimated_rows: flow.source.estimated_rows,
-                components: used.map(|index| plan.components[index].name.as_str()).collect(),
-            }
+        let sources = plan.flows.iter().map(|flow| PlannedSource {
+            table: flow.source.table.id.to_string(),
+            estimated_rows: flow.source.estimated_rows,
+            components: flow
+                .components()
+                .map(|index| plan.components[index].name.as_str())
+                .collect(),
         });
         let tables = plan.sinks.iter().flat_map(|sink| {
             plan.targets.iter().zip(&sink.placements).map(|(target, placement)| {
@@ -203,8 +201,8 @@ impl<'a> RunReport<'a> {
             name: pipeline.name.as_deref(),
             rows_read: progress.total_read(),
             rows_written: progress.total_written(),
-            start_position: outcome.position.clone(),
-            end_position: outcome.position,
+            start_position: outcome.start.map(|position| position.to_string()),
+            end_position: outcome.end.map(|position| position.to_string()),
             seconds: time.as_secs_f64(),
             sources: sources.collect(),
             tables: tables.collect(),

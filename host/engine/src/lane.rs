@@ -5,18 +5,22 @@ use std::sync::Arc;
 use anyhow::Result;
 use arrow_array::{ArrayRef, RecordBatch};
 use arrow_schema::SchemaRef;
+use millrace_model::record_batch;
 use millrace_model::{
     Batch, Cells, Diagnostic, Schema, TableId, Unstorable, arrow_schema, describe_key,
 };
 use millrace_plan::{Flow, Plan};
-use millrace_sandbox::Rejection;
+use millrace_sandbox::{Rejection, Sandbox};
 use tokio::sync::mpsc::{Receiver, Sender};
 
 use crate::Progress;
+use crate::change_log;
 use crate::components::Components;
+use crate::copy::Label;
 use crate::partition::Partitioner;
 use crate::route::{Routes, shape};
 use crate::text::Text;
+use crate::throttle::Throttle;
 use crate::transform::Transforms;
 use crate::write::Delivery;
 
@@ -25,6 +29,10 @@ pub(crate) struct Shared {
     pub(crate) plan: Plan,
     pub(crate) components: Components,
     pub(crate) text: Text,
+    pub(crate) sandbox: Sandbox,
+    pub(crate) throttle: Throttle,
+    /// The job writes a change log.
+    pub(crate) appends_changes: bool,
     pub(crate) progress: Arc<Progress>,
     /// By sink, then by target.
     pub(crate) stored: Vec<Vec<Stored>>,
@@ -129,6 +137,7 @@ pub(crate) fn run(
     shared: &Shared,
     mut batches: Receiver<Batch>,
     queues: &[Vec<Sender<Delivery>>],
+    label: &Label,
 ) -> Result<()> {
     // Readers go table by table, so only one table's guests are alive at a time.
     let mut open: Option<(usize, Transforms, Routes)> = None;
@@ -139,11 +148,15 @@ pub(crate) fn run(
             None => open.insert((table, Transforms::open(context)?, Routes::open(context)?)),
         };
         shared.progress.add_read(table, rows.num_rows());
-        let rows = transforms.apply(context, rows)?;
+        let rows = transforms.apply(context, rows, |_| Ok(()))?;
         for (outlet, rows) in routes.split(context, &rows)? {
             for (sink, writers) in queues.iter().enumerate() {
-                let rows = shape(context, outlet, sink, &rows)?;
-                let partitioner = &shared.stored[sink][outlet.target].partitioner;
+                let Stored { arrow, partitioner, .. } = &shared.stored[sink][outlet.target];
+                let mut columns = shape(context, outlet, sink, &rows)?;
+                if let Some((position, sequence)) = label {
+                    columns.extend(change_log::of_snapshot(position, *sequence, rows.num_rows()));
+                }
+                let rows = record_batch(arrow, columns, rows.num_rows())?;
                 for (writer, rows) in partitioner.split(&rows, outlet.target, writers.len())? {
                     let delivery = Delivery { flow: table, target: outlet.target, rows };
                     if writers[writer].blocking_send(delivery).is_err() {

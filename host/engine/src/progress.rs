@@ -2,12 +2,29 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use std::sync::{Mutex, PoisonError};
+
+use millrace_model::Position;
 use millrace_plan::Plan;
 
 pub struct Progress {
     flows: Vec<Counter>,
     /// By sink, then by target.
     targets: Vec<Vec<Counter>>,
+    stage: Mutex<Stage>,
+    position: Mutex<Option<Position>>,
+}
+
+/// How far a run has come, which decides what a failure means.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Stage {
+    #[default]
+    Planned,
+    /// It is its sinks' writer.
+    Claimed,
+    /// The sink has the request's starting point.
+    Begun,
+    Committed,
 }
 
 #[derive(Default)]
@@ -20,7 +37,29 @@ impl Progress {
     pub fn new(plan: &Plan) -> Self {
         let counters = |count: usize| (0..count).map(|_| Counter::default()).collect();
         let targets = plan.sinks.iter().map(|_| counters(plan.targets.len())).collect();
-        Progress { flows: counters(plan.flows.len()), targets }
+        Progress {
+            flows: counters(plan.flows.len()),
+            targets,
+            stage: Mutex::default(),
+            position: Mutex::default(),
+        }
+    }
+
+    pub fn stage(&self) -> Stage {
+        *self.stage.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The committed position, once the job reads the log.
+    pub fn position(&self) -> Option<Position> {
+        self.position.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    pub(crate) fn reach(&self, stage: Stage) {
+        *self.stage.lock().unwrap_or_else(PoisonError::into_inner) = stage;
+    }
+
+    pub(crate) fn note_position(&self, position: &Position) {
+        *self.position.lock().unwrap_or_else(PoisonError::into_inner) = Some(position.clone());
     }
 
     pub fn rows_read(&self, flow: usize) -> u64 {

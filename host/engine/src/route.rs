@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use arrow_array::{ArrayRef, RecordBatch, StringArray, new_null_array};
-use millrace_model::{Column, record_batch};
+use millrace_model::Column;
 use millrace_plan::{ColumnSource, Outlet};
 use millrace_sandbox::TableRouter;
 
@@ -61,7 +61,7 @@ pub(crate) fn shape(
     outlet: &Outlet,
     sink: usize,
     rows: &RecordBatch,
-) -> Result<RecordBatch> {
+) -> Result<Vec<ArrayRef>> {
     let (shared, schema, count) = (context.shared, context.flow().output(), rows.num_rows());
     let column = |(source, stored): (&ColumnSource, &Column)| -> Result<ArrayRef> {
         let to = &stored.data_type;
@@ -83,6 +83,5 @@ pub(crate) fn shape(
         }
     };
     let stored = &shared.plan.sinks[sink].placements[outlet.target].table.schema;
-    let columns = outlet.columns.iter().zip(&stored.columns).map(column).collect::<Result<_>>()?;
-    record_batch(&shared.stored[sink][outlet.target].arrow, columns, count)
+    outlet.columns.iter().zip(&stored.columns).map(column).collect()
 }

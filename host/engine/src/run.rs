@@ -1,26 +1,23 @@
-//! Starts a job's tasks, and commits if all of them succeed.
+//! Runs a planned job.
 
 use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
-use millrace_model::{BatchReader, Load, Writer};
-use tokio::sync::mpsc;
-use tokio::task::JoinSet;
+use anyhow::{Context, Result, ensure};
+use millrace_model::{Copied, Load, Position, Sink, Source};
 use tokio_util::sync::CancellationToken;
 
-use crate::lane::{self, Shared, Stored};
-use crate::write::WriterTask;
+use crate::Stage;
+use crate::copy::Copier;
+use crate::follow::Follower;
+use crate::lane::{Shared, Stored};
 use crate::{Job, Progress};
 
-/// Batches that wait for a lane, and for a writer. Full queues are what slows the source.
-const LANE_QUEUE: usize = 1;
-const WRITER_QUEUE: usize = 6;
-
 pub struct Outcome {
-    /// The snapshot's place in the source's log, if known.
-    pub position: Option<String>,
+    /// Both are a snapshot job's place in the log, which may be unknown.
+    pub start: Option<Position>,
+    pub end: Option<Position>,
 }
 
 /// The job was told to stop.
@@ -36,89 +33,109 @@ impl fmt::Display for Interrupted {
 impl std::error::Error for Interrupted {}
 
 impl Job {
-    /// Creates every target, then copies the rows. `state` is the job's own folder, which is
-    /// made only if it is needed. Once the commit has begun, `stop` is too late.
+    /// Creates every target, then moves the rows. `folder` is the job's own, and is made only if
+    /// it is needed. `stop` interrupts a snapshot, and ends the reading of the log with a commit.
     pub async fn run(
         self,
-        state: &Path,
+        folder: &Path,
         progress: Arc<Progress>,
         stop: &CancellationToken,
     ) -> Result<Outcome> {
-        let Job { plan, parallelism, mut source, mut sinks, mut sandbox, components, text } = self;
+        let Job {
+            plan,
+            parallelism,
+            commit_interval,
+            throttle,
+            course,
+            mut source,
+            mut sinks,
+            mut sandbox,
+            components,
+            text,
+        } = self;
         sandbox.save_cache();
-        let shared =
-            Arc::new(Shared { stored: Stored::for_plan(&plan), plan, components, text, progress });
-        let plan = &shared.plan;
-
-        let (mut loads, mut tasks) = (Vec::new(), JoinSet::new());
-        let copy = async {
-            let mut writers = Vec::new();
-            for (sink, planned) in sinks.iter_mut().zip(&plan.sinks) {
-                sink.create(&planned.placements).await?;
-                let (load, opened) = sink.open(&planned.placements, parallelism).await?;
-                loads.push((load, planned.location.as_str()));
-                writers.push(opened);
-            }
-            let tables: Vec<_> = plan.flows.iter().map(|flow| flow.source.clone()).collect();
-            let snapshot = source.snapshot(&tables, parallelism).await?;
-            spawn(&mut tasks, &shared, snapshot.readers, writers, state);
-            while let Some(task) = tasks.join_next().await {
-                task??;
-            }
-            Ok(Outcome { position: snapshot.position })
-        };
-        let copied =
-            stop.run_until_cancelled(copy).await.unwrap_or_else(|| Err(Interrupted.into()));
-        sandbox.interrupt();
-        tasks.shutdown().await;
-        settle(loads, copied).await
-    }
-}
-
-fn spawn(
-    tasks: &mut JoinSet<Result<()>>,
-    shared: &Arc<Shared>,
-    readers: Vec<Box<dyn BatchReader>>,
-    writers: Vec<Vec<Box<dyn Writer>>>,
-    state: &Path,
-) {
-    let mut queues = vec![Vec::new(); writers.len()];
-    for (sink, writers) in writers.into_iter().enumerate() {
-        let count = writers.len();
-        for writer in writers {
-            let (sender, queue) = mpsc::channel(WRITER_QUEUE);
-            let (task, shared) = (WriterTask::new(sink, writer, count, state), shared.clone());
-            tasks.spawn(async move { task.run(&shared, queue).await });
-            queues[sink].push(sender);
-        }
-    }
-    for mut reader in readers {
-        let (sender, batches) = mpsc::channel(LANE_QUEUE);
-        tasks.spawn(async move {
-            while let Some(batch) = reader.next().await? {
-                if sender.send(batch).await.is_err() {
-                    break;
-                }
-            }
-            Ok(())
+        let (stored, appends_changes) =
+            (Stored::for_plan(&plan), course.as_ref().is_some_and(|course| course.appends));
+        let shared = Arc::new(Shared {
+            stored,
+            appends_changes,
+            throttle,
+            sandbox,
+            plan,
+            components,
+            text,
+            progress,
         });
-        let (shared, queues) = (shared.clone(), queues.clone());
-        tasks.spawn_blocking(move || lane::run(&shared, batches, &queues));
+        let copier = Copier { shared: &shared, parallelism, folder, stop };
+
+        let mut loads = Vec::new();
+        let result = async {
+            for (sink, planned) in sinks.iter_mut().zip(&shared.plan.sinks) {
+                loads.push(
+                    sink.open(
+                        &planned.placements,
+                        course.as_ref().map(|course| course.job.as_str()),
+                    )
+                    .await?,
+                );
+            }
+            shared.progress.reach(Stage::Claimed);
+            let Some(mut course) = course else {
+                return snapshot(&copier, source.as_mut(), &mut sinks, &mut loads).await;
+            };
+            ensure!(
+                sinks[0].progress(&course.job).await? == course.stored,
+                "another run has just moved the job on"
+            );
+            // First, since a table's progress is void from the moment that its target is made anew.
+            loads[0].commit(&course.state.all_entries()?).await?;
+            shared.progress.reach(Stage::Begun);
+            sinks[0].create(&shared.plan.sinks[0].placements).await?;
+            let mut follower = Follower {
+                copier,
+                course,
+                source: source.as_mut(),
+                load: &mut loads[0],
+                commit_interval,
+            };
+            if follower.course.needs_snapshot() {
+                follower.snapshot().await?;
+            }
+            let (start, end) = follower.follow().await?;
+            Ok(Outcome { start: Some(start), end: Some(end) })
+        };
+        let result = result.await;
+        for (load, sink) in loads.into_iter().zip(&shared.plan.sinks) {
+            if let Err(error) = load.close().await {
+                log::warn!("cannot clean up in {}: {error:#}", sink.location);
+            }
+        }
+        result
     }
 }
 
-/// Commits each load for as long as all is well, and aborts the rest.
-async fn settle(loads: Vec<(Box<dyn Load>, &str)>, mut result: Result<Outcome>) -> Result<Outcome> {
-    for (load, location) in loads {
-        if result.is_ok() {
-            result = load
-                .commit()
-                .await
-                .with_context(|| format!("cannot commit to {location}"))
-                .and(result);
-        } else if let Err(error) = load.abort().await {
-            log::warn!("cannot clean up in {location}: {error:#}");
+async fn snapshot(
+    copier: &Copier<'_>,
+    source: &mut dyn Source,
+    sinks: &mut [Box<dyn Sink>],
+    loads: &mut [Box<dyn Load>],
+) -> Result<Outcome> {
+    let plan = &copier.shared.plan;
+    let begin = async {
+        for (sink, planned) in sinks.iter_mut().zip(&plan.sinks) {
+            sink.create(&planned.placements).await?;
         }
+        let tables: Vec<_> = plan.flows.iter().map(|flow| flow.source.clone()).collect();
+        source
+            .snapshot(&tables, &vec![Copied::Nothing; tables.len()], copier.parallelism, false)
+            .await
+    };
+    let mut snapshot = copier.stop.run_until_cancelled(begin).await.ok_or(Interrupted)??;
+    copier.copy(&mut snapshot.readers, loads, None).await?;
+    for (load, sink) in loads.iter_mut().zip(&plan.sinks) {
+        load.commit(&Default::default())
+            .await
+            .with_context(|| format!("cannot commit to {}", sink.location))?;
     }
-    result
+    Ok(Outcome { start: snapshot.position.clone(), end: snapshot.position })
 }

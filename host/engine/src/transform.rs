@@ -1,7 +1,7 @@
 //! Passes a batch through its table's transforms.
 
 use anyhow::Result;
-use arrow_array::{ArrayRef, RecordBatch};
+use arrow_array::{ArrayRef, RecordBatch, UInt32Array};
 use arrow_schema::SchemaRef;
 use arrow_select::take::take;
 use millrace_model::{Diagnostic, OutputColumn, arrow_schema, describe_key, record_batch};
@@ -25,10 +25,12 @@ impl Transforms {
         steps.collect::<Result<_>>().map(Transforms)
     }
 
+    /// `remap` is told each output row's input row, by every step that is not one to one.
     pub(crate) fn apply(
         &mut self,
         context: FlowContext,
         mut rows: RecordBatch,
+        mut remap: impl FnMut(&UInt32Array) -> Result<()>,
     ) -> Result<RecordBatch> {
         let flow = context.flow();
         for (index, (step, (guest, arrow))) in flow.steps.iter().zip(&mut self.0).enumerate() {
@@ -38,6 +40,7 @@ impl Transforms {
                 .apply(&read.collect::<Result<Vec<_>, _>>()?, rows.num_rows())?
                 .map_err(|rejection| context.rejected(step.component, rejection, input, &rows))?;
 
+            parents.iter().try_for_each(&mut remap)?;
             let mut computed = columns.into_iter();
             let mut output: Vec<ArrayRef> = Vec::new();
             for column in &step.plan.columns {

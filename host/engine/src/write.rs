@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use arrow_array::RecordBatch;
-use millrace_model::{Cells, Diagnostic, Unstorable, Writer, describe_key};
+use millrace_model::{Cells, Diagnostic, Unstorable, Writer, describe_key, write_key};
 use millrace_plan::Plan;
 use tokio::sync::mpsc::Receiver;
 use tokio::task::block_in_place;
@@ -50,17 +50,9 @@ impl WriterTask {
             if shared.stored[self.sink][target].check_keys {
                 self.check_keys(&shared.plan, &delivery).await?;
             }
-            let sink = &shared.plan.sinks[self.sink];
-            let table = &sink.placements[target].table;
-            let written = self.writer.write(target, rows).await.map_err(|error| match error
-                .downcast::<Unstorable>(
-            ) {
-                Ok(value) => {
-                    FlowContext { shared, index: flow }.explain(value, &table.schema, rows).into()
-                }
-                Err(error) => {
-                    error.context(format!("cannot write {} to {}", table.id, sink.location))
-                }
+            let written = self.writer.write(target, rows).await;
+            let written = written.map_err(|error| {
+                write_failure(shared, (self.sink, target), rows, error, |_| flow)
             })?;
             shared.progress.add_written(self.sink, target, rows.num_rows(), written.altered_values);
         }
@@ -70,7 +62,7 @@ impl WriterTask {
             return Err(explain(collision, &shared.plan).into());
         }
         let location = &shared.plan.sinks[self.sink].location;
-        self.writer.finish().await.with_context(|| format!("cannot finish writing to {location}"))
+        self.writer.flush().await.with_context(|| format!("cannot finish writing to {location}"))
     }
 
     async fn check_keys(&mut self, plan: &Plan, delivery: &Delivery) -> Result<()> {
@@ -85,12 +77,7 @@ impl WriterTask {
             parts.iter().map(|(values, data_type)| Cells::new(values, data_type)).collect();
         let mut key = Vec::new();
         for row in 0..rows.num_rows() {
-            key.clear();
-            for part in &parts {
-                part.get(row).write_text(&mut key);
-                // Where each part ends keeps ('ab', 'c') apart from ('a', 'bc').
-                key.extend((key.len() as u32).to_le_bytes());
-            }
+            write_key(&mut key, &parts, row);
             let collision =
                 self.seen.insert(target, flow, &key, || describe_key(schema, rows, row));
             if let Some(collision) = collision.with_context(|| self.scratch_error.clone())? {
@@ -98,6 +85,24 @@ impl WriterTask {
             }
         }
         Ok(())
+    }
+}
+
+/// A writer's error about `rows`, with the table and, for one value, its source and key.
+pub(crate) fn write_failure(
+    shared: &Shared,
+    (sink, target): (usize, usize),
+    rows: &RecordBatch,
+    error: anyhow::Error,
+    flow_of: impl Fn(usize) -> usize,
+) -> anyhow::Error {
+    let sink = &shared.plan.sinks[sink];
+    let table = &sink.placements[target].table;
+    match error.downcast::<Unstorable>() {
+        Ok(value) => FlowContext { shared, index: flow_of(value.row) }
+            .explain(value, &table.schema, rows)
+            .into(),
+        Err(error) => error.context(format!("cannot write {} to {}", table.id, sink.location)),
     }
 }
 

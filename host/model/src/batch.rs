@@ -6,7 +6,7 @@ use anyhow::Result;
 use arrow_array::{ArrayRef, RecordBatch, RecordBatchOptions};
 use arrow_schema::{Field, SchemaRef};
 
-use crate::Schema;
+use crate::{Position, Schema};
 
 /// Rows of one source table.
 #[derive(Debug)]
@@ -14,6 +14,35 @@ pub struct Batch {
     /// The table's index among those that the source was asked for.
     pub table: usize,
     pub rows: RecordBatch,
+}
+
+/// What one row image of the log means. An update is two images, one after the other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Operation {
+    Insert,
+    Delete,
+    UpdateBefore,
+    UpdateAfter,
+}
+
+impl Operation {
+    /// Whether the table has this row afterwards, rather than before.
+    pub fn adds(self) -> bool {
+        matches!(self, Operation::Insert | Operation::UpdateAfter)
+    }
+}
+
+/// A stretch of the log.
+#[derive(Debug, Default)]
+pub struct Changes {
+    /// Row images by table, each with its index into `log`.
+    pub batches: Vec<(Batch, Vec<u32>)>,
+    /// Every image's operation in log order, with its index into `transactions`.
+    pub log: Vec<(Operation, u32)>,
+    /// Where each transaction starts, as file and offset.
+    pub transactions: Vec<String>,
+    /// `None` if the stretch ends inside a transaction.
+    pub end: Option<Position>,
 }
 
 /// Every field is nullable here; [`Schema`] is what says where NULL may stand.

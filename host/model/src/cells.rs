@@ -220,6 +220,17 @@ impl fmt::Display for Value<'_> {
     }
 }
 
+/// Sets `key` to bytes that are equal exactly when the row's values in `parts` are.
+pub fn write_key(key: &mut Vec<u8>, parts: &[Cells], row: usize) {
+    key.clear();
+    for value in parts.iter().map(|part| part.get(row)) {
+        value.write_text(key);
+        // Where each part ends keeps ('ab', 'c') apart from ('a', 'bc'), and NULL from 'NULL'.
+        let end = if value == Value::Null { u32::MAX } else { key.len() as u32 };
+        key.extend(end.to_le_bytes());
+    }
+}
+
 /// Names a row by its key, as in `tenant = 1, id = 4812`.
 pub fn describe_key(schema: &Schema, rows: &RecordBatch, row: usize) -> String {
     let parts = schema.key_columns().into_iter().map(|index| {

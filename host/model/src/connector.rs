@@ -1,11 +1,15 @@
 //! What the engine asks of a source and of a sink.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Instant;
+
 use anyhow::Result;
 use arrow_array::{ArrayRef, RecordBatch};
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
-use crate::{Batch, Charset, Table, TableId};
+use crate::{Batch, Changes, Charset, Place, Position, Table, TableId};
 
 #[async_trait]
 pub trait Source: Send {
@@ -20,9 +24,65 @@ pub trait Source: Send {
 
     async fn charset(&mut self, name: &str) -> Result<Charset>;
 
-    /// Opens up to `parallelism` readers that between them give each row of `tables` once,
-    /// all as of one moment. Fails if a schema is no longer the one given.
-    async fn snapshot(&mut self, tables: &[SourceTable], parallelism: usize) -> Result<Snapshot>;
+    /// Opens up to `parallelism` readers that between them give once each row of `tables` that is
+    /// not `copied` yet. Fails if a schema is no longer the one given. The rows are as of one
+    /// moment, unless the log follows (`then_log`) and will even them out.
+    async fn snapshot(
+        &mut self,
+        tables: &[SourceTable],
+        copied: &[Copied],
+        parallelism: usize,
+        then_log: bool,
+    ) -> Result<Snapshot>;
+
+    /// Fails, saying how to mend it, unless the log has every change of `tables`. Gives warnings.
+    async fn check_log(&mut self, tables: &[TableId]) -> Result<Vec<String>>;
+
+    async fn locate(&mut self, place: &Place) -> Result<Position>;
+
+    /// A stored position as this server has it. Fails if its log cannot go on from there.
+    async fn resume(&mut self, position: &Position) -> Result<Position>;
+
+    /// Quicker than locating [`Place::Latest`], but good only as a place to stop at.
+    async fn log_end(&mut self) -> Result<Position>;
+
+    /// How much log follows `position`, if that is in this server's files.
+    async fn bytes_after(&mut self, position: &Position) -> Result<Option<u64>>;
+
+    /// Reads the log from `start`, up to `end` if there is one. Each table's changes before its
+    /// own position are left out.
+    async fn changes(
+        &mut self,
+        tables: Vec<(Table, Position)>,
+        start: Position,
+        end: Option<Position>,
+    ) -> Result<Box<dyn ChangeReader>>;
+}
+
+/// How much of a table a snapshot has read.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Copied {
+    Nothing,
+    /// Up to a key, in the source's own notation.
+    Through(Vec<String>),
+    All,
+}
+
+#[async_trait]
+pub trait ChangeReader: Send {
+    /// The next stretch, which may be empty; an idle log gives one about every second.
+    async fn next(&mut self) -> Result<Option<Changes>>;
+}
+
+/// Lets a snapshot's readers pause between chunks, so that progress can be committed.
+#[async_trait]
+pub trait Cursor: Send + Sync {
+    /// From `deadline` on, each reader ends at the end of its chunk. A later call lets it go on.
+    async fn pause_at(&self, deadline: Instant);
+
+    /// For each table. Holds once every reader has ended.
+    async fn copied(&self) -> Vec<Copied>;
 }
 
 pub struct Description {
@@ -38,8 +98,11 @@ pub struct SourceTable {
 
 pub struct Snapshot {
     pub readers: Vec<Box<dyn BatchReader>>,
-    /// The moment's place in the source's log, where that can be known exactly.
-    pub position: Option<String>,
+    pub cursor: Arc<dyn Cursor>,
+    /// A place in the log before which every change is in the rows. Known if the log follows.
+    pub position: Option<Position>,
+    /// No change after `position` is in the rows either.
+    pub exact: bool,
 }
 
 #[async_trait]
@@ -74,8 +137,8 @@ pub struct Placement {
     /// Statements that create the table, or for files the layout.
     pub ddl: Vec<String>,
     pub exists: bool,
-    /// The table has no key and has rows already, so loading it would repeat them.
-    pub keyless_with_rows: bool,
+    /// It has rows. Known only where loading would repeat them: in files, and without a key.
+    pub has_rows: bool,
     /// Rows must not be spread over writers.
     pub single_writer: bool,
     pub warnings: Vec<String>,
@@ -84,37 +147,60 @@ pub struct Placement {
 impl Placement {
     /// A table that does not exist yet.
     pub fn new(table: Table, name: String, ddl: Vec<String>) -> Self {
-        let (exists, keyless_with_rows, single_writer, warnings) = Default::default();
-        Placement { table, name, ddl, exists, keyless_with_rows, single_writer, warnings }
+        let (exists, has_rows, single_writer, warnings) = Default::default();
+        Placement { table, name, ddl, exists, has_rows, single_writer, warnings }
     }
 }
 
+/// A job's progress, as texts by name. The sink stores them and does not read them.
+pub type Entries = BTreeMap<String, String>;
+
 #[async_trait]
 pub trait Sink: Catalog {
-    /// Starts loading tables that [`Catalog::create`] has made. Writers name a table by its index
-    /// in `placements`. Returns between one and `parallelism` writers.
-    async fn open(
-        &mut self,
-        placements: &[Placement],
-        parallelism: usize,
-    ) -> Result<(Box<dyn Load>, Vec<Box<dyn Writer>>)>;
+    /// Whether changes are appended as a log, rather than applied to tables.
+    fn appends_changes(&self) -> bool {
+        false
+    }
+
+    /// What `job` has committed. Writes nothing.
+    async fn progress(&mut self, job: &str) -> Result<Entries>;
+
+    /// Starts writing. Writers name a table by its index in `placements`, and may write once
+    /// [`Catalog::create`] has made it. With a `job`, this becomes its only writer: it fails while
+    /// another is alive, and one that was taken for dead can commit nothing afterwards.
+    async fn open(&mut self, placements: &[Placement], job: Option<&str>) -> Result<Box<dyn Load>>;
 }
 
 /// One job's writing to one sink.
 #[async_trait]
 pub trait Load: Send {
-    /// Makes everything durable and visible. Called once every writer has finished.
-    async fn commit(self: Box<Self>) -> Result<()>;
+    /// Between one and `parallelism` writers for a snapshot. What they write to tables with a key
+    /// may become visible before the commit.
+    async fn writers(&mut self, parallelism: usize) -> Result<Vec<Box<dyn Writer>>>;
 
-    /// Takes back what can be taken back. What stays is harmless to write again.
-    async fn abort(self: Box<Self>) -> Result<()>;
+    /// A writer whose work becomes visible with the next commit, or never.
+    async fn atomic_writer(&mut self) -> Result<Box<dyn Writer>>;
+
+    /// Makes all that flushed writers wrote durable together with `progress`, whose entries replace
+    /// those of the same names. Writing may go on afterwards.
+    async fn commit(&mut self, progress: &Entries) -> Result<()>;
+
+    /// Takes back what can be taken back since the last commit. What stays is harmless to write again.
+    async fn close(self: Box<Self>) -> Result<()>;
 }
 
 #[async_trait]
 pub trait Writer: Send {
     /// Upserts rows by key, or appends them where there is none. A value that cannot be stored
-    /// exactly is an [`crate::Unstorable`] error. A cancelled call must be followed by an abort.
+    /// exactly is an [`crate::Unstorable`] error. A cancelled call must be followed by closing.
     async fn write(&mut self, table: usize, rows: &RecordBatch) -> Result<Written>;
+
+    /// Deletes the rows with these rows' keys; without a key, one equal row for each.
+    /// Returns how many there were.
+    async fn delete(&mut self, table: usize, rows: &RecordBatch) -> Result<u64>;
+
+    /// Whether the table has any of these rows' keys.
+    async fn has_any(&mut self, table: usize, rows: &RecordBatch) -> Result<bool>;
 
     /// For part `part` of a table's key, values whose bytes are equal exactly when the sink takes
     /// the originals for equal. Matters where it has collations or key prefixes.
@@ -128,7 +214,9 @@ pub trait Writer: Send {
     }
 
     /// Hands over whatever is still buffered.
-    async fn finish(self: Box<Self>) -> Result<()>;
+    async fn flush(&mut self) -> Result<()> {
+        Ok(())
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default)]

@@ -14,15 +14,27 @@ pub struct Diagnostic {
     pub message: String,
     pub help: Option<String>,
     pub location: Option<Location>,
+    /// Trying again may help.
+    pub transient: bool,
 }
 
 impl Diagnostic {
     pub fn new(message: impl Into<String>) -> Self {
-        Diagnostic { message: message.into(), help: None, location: None }
+        Diagnostic { message: message.into(), help: None, location: None, transient: false }
     }
 
     pub fn help(self, help: impl Into<String>) -> Self {
         Diagnostic { help: Some(help.into()), ..self }
+    }
+
+    /// Another process has claimed the job in its sink.
+    pub fn already_running(job: &str) -> Self {
+        Diagnostic::new(format!("the job `{job}` is running already"))
+            .help("wait for that run, or stop it; a different job needs another `pipeline.name`")
+    }
+
+    pub fn transient(self) -> Self {
+        Diagnostic { transient: true, ..self }
     }
 
     pub fn at(self, location: Location) -> Self {

@@ -11,6 +11,7 @@ mod pipeline;
 mod plan;
 mod rules;
 mod section;
+mod startup;
 mod yaml;
 
 pub use derive::{Guests, derive, select_tables};
@@ -19,4 +20,5 @@ pub use pipeline::{Pipeline, UnmappedText};
 pub use plan::{
     ColumnSource, ComponentUse, Flow, Limits, Outlet, Plan, Route, Router, SinkPlan, Step, Target,
 };
+pub use startup::Startup;
 pub use yaml::decode_file;

@@ -1,18 +1,29 @@
 //! The pipeline file, checked as far as it can be without a connector.
 
 use std::path::Path;
+use std::time::Duration;
 
 use millrace_model::{Diagnostic, Options};
 
 use crate::pattern::Patterns;
 use crate::rules::{ComponentRule, RouteRule, TransformRule};
 use crate::section::Section;
+use crate::startup::{self, Startup};
 use crate::yaml;
 
 pub struct Pipeline {
     pub name: Option<String>,
     pub parallelism: usize,
     pub unmapped_text: UnmappedText,
+    pub startup: Startup,
+    /// A job that reads the log ends once it has caught up.
+    pub bounded: bool,
+    /// Source rows a second.
+    pub rate_limit: Option<u64>,
+    /// How long a job may go between commits, if not as long as suits its sink.
+    pub commit_interval: Option<Duration>,
+    /// How often in a row a job that reads the log starts again after a fault.
+    pub restart_attempts: u32,
     /// The source's settings; its connector must allow [`Pipeline::SOURCE_KEYS`] too.
     pub source: Options,
     /// Each sink's settings; its connector must allow [`Pipeline::SINK_KEYS`] too.
@@ -32,8 +43,18 @@ pub enum UnmappedText {
 }
 
 impl Pipeline {
-    pub const SOURCE_KEYS: &[&str] =
-        &["type", "name", "tables", "tables.exclude", "scan.startup.mode"];
+    pub const SOURCE_KEYS: &[&str] = &[
+        "type",
+        "name",
+        "tables",
+        "tables.exclude",
+        "scan.startup.mode",
+        startup::FILE,
+        startup::OFFSET,
+        startup::GTIDS,
+        startup::TIME,
+        "scan.rate-limit",
+    ];
     pub const SINK_KEYS: &[&str] = &["type", "name", "save-mode"];
 
     /// `base` is the folder that the file's paths are relative to.
@@ -70,14 +91,32 @@ impl Pipeline {
             Some(node) => Section::new("`pipeline`", node, base)?.into_options()?,
             None => Options::new("`pipeline`", file.location, base.into(), Vec::new()),
         };
-        job.allow(&[&["name", "parallelism", "execution.runtime-mode", "unmapped-text"]])?;
-        // A snapshot runs the same way in both modes.
-        job.choice("execution.runtime-mode", &[("BATCH", ()), ("STREAMING", ())])?;
+        job.allow(&[&[
+            "name",
+            "parallelism",
+            "execution.runtime-mode",
+            "unmapped-text",
+            "commit-interval",
+            "restart-attempts",
+        ]])?;
+        let bounded =
+            job.choice("execution.runtime-mode", &[("BATCH", true), ("STREAMING", false)])?;
+        let startup = Startup::read(&source)?;
+        if let (Some(second), false) = (sinks.get(1), startup == Startup::Snapshot) {
+            return Err(Diagnostic::new("a job that reads the binlog has one sink")
+                .help("give each sink a pipeline file of its own, or set `scan.startup.mode: snapshot`")
+                .at(second.location()));
+        }
         let unmapped = [("error", UnmappedText::Error), ("replace", UnmappedText::Replace)];
         Ok(Pipeline {
             name: job.text("name").map(String::from),
             parallelism: job.number("parallelism", 1..=256)?.unwrap_or(1),
             unmapped_text: job.choice("unmapped-text", &unmapped)?.unwrap_or(UnmappedText::Error),
+            startup,
+            bounded: bounded.unwrap_or(false),
+            rate_limit: source.number("scan.rate-limit", 1..=u64::from(u32::MAX))?,
+            commit_interval: job.duration("commit-interval")?,
+            restart_attempts: job.number("restart-attempts", 0..=u32::MAX)?.unwrap_or(10),
             source,
             sinks,
             components,
@@ -86,18 +125,5 @@ impl Pipeline {
             transforms,
             routes,
         })
-    }
-
-    /// Refuses a job that would read the log.
-    pub fn require_snapshot_mode(&self) -> Result<(), Diagnostic> {
-        let mode = self.source.get("scan.startup.mode");
-        if mode.is_some_and(|mode| mode.value.trim().eq_ignore_ascii_case("snapshot")) {
-            return Ok(());
-        }
-        Err(Diagnostic::new(
-            "this version of Millrace copies snapshots and does not read the binlog",
-        )
-        .help("set `scan.startup.mode: snapshot` on the source")
-        .at(mode.map_or(self.source.location(), |mode| mode.location)))
     }
 }

@@ -107,6 +107,17 @@ impl Flow {
         self.input_of(self.steps.len())
     }
 
+    /// Indices into [`Plan::targets`].
+    pub fn targets(&self) -> impl Iterator<Item = usize> {
+        self.routes.iter().flat_map(|route| &route.outlets).map(|outlet| outlet.target)
+    }
+
+    /// Indices into [`Plan::components`]: its transforms, then its routers.
+    pub fn components(&self) -> impl Iterator<Item = usize> {
+        let routers = self.routes.iter().filter_map(|route| Some(route.router.as_ref()?.component));
+        self.steps.iter().map(|step| step.component).chain(routers)
+    }
+
     pub(crate) fn one_to_one(&self) -> bool {
         self.steps.iter().all(|step| step.plan.one_to_one)
     }

@@ -38,6 +38,24 @@ impl Job {
         Job::between(&SOURCE.keys(), tables, sink, rest)
     }
 
+    /// A job that reads the binlog, in batch mode unless `rest` has a `pipeline:`. It is named
+    /// after its folder, so that tests do not share progress.
+    pub fn following(source: &str, tables: &str, sink: &str, rest: &str) -> Self {
+        let pipeline = if rest.contains("pipeline: {") {
+            ""
+        } else {
+            "pipeline: { parallelism: 4, execution.runtime-mode: BATCH }"
+        };
+        let job = Job::between(source, tables, sink, &format!("{rest}\n{pipeline}"));
+        job.edit("mode: snapshot", "mode: initial");
+        job.edit("pipeline: {", &format!("pipeline: {{ name: {},", job.name()));
+        job
+    }
+
+    pub fn name(&self) -> String {
+        self.folder.path().file_name().unwrap().to_str().unwrap().replace('.', "")
+    }
+
     pub fn with_variable(mut self, name: &str, value: &str) -> Self {
         self.variables.push((name.into(), value.into()));
         self
@@ -77,6 +95,10 @@ impl Job {
 
     pub fn run(&self) -> Outcome {
         self.command(&["run", "--json"])
+    }
+
+    pub fn run_with(&self, arguments: &[&str]) -> Outcome {
+        self.command(&[&["run", "--json"], arguments].concat())
     }
 
     /// Asks DuckDB about the files below `lake`.
@@ -148,6 +170,11 @@ impl Outcome {
             assert!(self.stderr.contains(word), "expected {word:?} in\n{}", self.stderr);
         }
         self
+    }
+
+    #[track_caller]
+    pub fn end(self) -> String {
+        self.succeeds().json()["end_position"].as_str().unwrap().into()
     }
 
     pub fn json(&self) -> Value {

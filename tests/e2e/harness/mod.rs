@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 pub use job::{Job, Outcome};
-pub use server::{MYSQL9, MYSQL80, SOURCE, Server, TARGET};
+pub use server::{MYSQL9, MYSQL80, PRIMARY, REPLICA, SOURCE, Server, TARGET};
 
 pub fn repository() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
@@ -23,6 +23,21 @@ pub fn files_in(folder: &Path) -> Vec<PathBuf> {
         entries.flat_map(|path| if path.is_dir() { files_in(&path) } else { vec![path] }).collect();
     files.sort();
     files
+}
+
+pub fn signal(process: u32, name: &str) {
+    assert!(
+        std::process::Command::new("kill")
+            .args([name, &process.to_string()])
+            .status()
+            .unwrap()
+            .success()
+    );
+}
+
+/// A rule for one table, with `settings` in flow style.
+pub fn rule(section: &str, table: &str, component: &str, settings: &str) -> String {
+    format!("{section}: [{{ source-table: {table}, component: {}, {settings} }}]", guest(component))
 }
 
 #[track_caller]

@@ -22,7 +22,7 @@ pub(crate) fn folder(id: &TableId) -> Result<String, Diagnostic> {
 }
 
 /// Percent-encodes what would leave the folder, hide it, or read as a Hive partition.
-fn escape(name: &str) -> String {
+pub(crate) fn escape(name: &str) -> String {
     let escaped = name.char_indices().map(|(index, character)| match character {
         '/' | '\\' | '%' | '=' | ':' | '\0'..='\x1F' | '\x7F' => {
             format!("%{:02X}", u32::from(character))

@@ -1,24 +1,26 @@
 //! Files as a sink. Table `db.t` is the folder `PATH/db/t/`, and a job's files appear there only
-//! once it has succeeded.
+//! when it commits.
 
 mod columns;
 mod folders;
+mod progress;
 mod staging;
 mod writer;
 
+use std::collections::HashSet;
 use std::fs;
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use async_trait::async_trait;
-use millrace_model::{Catalog, Diagnostic, Load, Options, Placement, Sink, Table, Writer};
+use millrace_model::{Catalog, Diagnostic, Entries, Load, Options, Placement, Sink, Table};
 use parquet::basic::Compression;
 use tokio::task::block_in_place;
 
 use self::columns::{Mapping, Times, ZeroDates};
+use self::progress::Claim;
 use self::staging::Staging;
-use self::writer::{Format, Output};
+use self::writer::{Format, ParquetLoad};
 
 pub struct ParquetSink {
     root: PathBuf,
@@ -62,7 +64,9 @@ impl Catalog for ParquetSink {
     }
 
     async fn place(&mut self, tables: &[Table]) -> Result<Vec<Placement>> {
-        let unpublished = staging::committed_folders(&self.root)?;
+        let unpublished = staging::unpublished(&self.root)?;
+        let unpublished: HashSet<_> =
+            unpublished.keys().filter_map(|to| Some(to.rsplit_once('/')?.0.to_owned())).collect();
         let place = |table: &Table| {
             let name = folders::folder(&table.id)?;
             let (folder, table) = (self.root.join(&name), table.in_unicode());
@@ -72,16 +76,8 @@ impl Catalog for ParquetSink {
                     .with_context(|| format!("cannot read {}", folder.display()))?;
             let mut placement = Placement::new(table, name, vec![layout]);
             placement.exists = folder.is_dir();
-            if has_files && placement.table.schema.key.is_none() {
-                placement.keyless_with_rows =
-                    unpublished.contains(&placement.name) || folders::has_rows(&folder)?;
-            } else if has_files {
-                let warning = format!(
-                    "{} has files already; the new ones go beside them, and readers see both",
-                    folder.display()
-                );
-                placement.warnings.push(warning);
-            }
+            placement.has_rows =
+                has_files && (unpublished.contains(&placement.name) || folders::has_rows(&folder)?);
             Ok(placement)
         };
         block_in_place(|| tables.iter().map(place).collect())
@@ -100,13 +96,20 @@ impl Catalog for ParquetSink {
 
 #[async_trait]
 impl Sink for ParquetSink {
-    async fn open(
-        &mut self,
-        placements: &[Placement],
-        parallelism: usize,
-    ) -> Result<(Box<dyn Load>, Vec<Box<dyn Writer>>)> {
-        let staging = block_in_place(|| Staging::begin(&self.root))
-            .with_context(|| format!("cannot write to {}", self.location()))?;
-        Ok(Arc::new(Output::new(staging, self.format, placements)).open(parallelism))
+    fn appends_changes(&self) -> bool {
+        true
+    }
+
+    async fn progress(&mut self, job: &str) -> Result<Entries> {
+        block_in_place(|| progress::read(&self.root, job))
+    }
+
+    async fn open(&mut self, placements: &[Placement], job: Option<&str>) -> Result<Box<dyn Load>> {
+        let opened = block_in_place(|| -> Result<_> {
+            fs::create_dir_all(&self.root)?;
+            let claim = job.map(|job| Claim::take(&self.root, job)).transpose()?;
+            Ok(ParquetLoad::new(Staging::begin(&self.root)?, self.format, placements, claim))
+        });
+        Ok(Box::new(opened.with_context(|| format!("cannot write to {}", self.location()))?))
     }
 }

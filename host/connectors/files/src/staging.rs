@@ -4,7 +4,7 @@
 //! Writing the manifest there is the commit; the renames that it lists follow. The next job
 //! finishes the renames of a dead job that has a manifest, and removes the files of one that has not.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashMap};
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::path::{Component, Path, PathBuf};
@@ -35,7 +35,7 @@ pub(crate) struct Rename {
 }
 
 pub(crate) struct Staging {
-    root: PathBuf,
+    pub(crate) root: PathBuf,
     pub(crate) folder: PathBuf,
     /// Sorts by time, and differs between jobs.
     pub(crate) run: String,
@@ -72,10 +72,14 @@ impl Staging {
         fs::rename(draft, self.folder.join(MANIFEST))?;
         self.folder.ancestors().take(3).try_for_each(sync)?;
         publish(&self.root, &self.folder, &manifest)?;
-        self.remove()
+        Ok(fs::remove_file(self.folder.join(MANIFEST))?)
     }
 
+    /// Keeps the files of a commit whose renames failed, for the next job to publish.
     pub(crate) fn remove(&self) -> Result<()> {
+        if self.folder.join(MANIFEST).exists() {
+            return Ok(());
+        }
         let turn = File::open(&self.root)?;
         turn.lock()?;
         fs::remove_dir_all(&self.folder)?;
@@ -85,16 +89,20 @@ impl Staging {
     }
 }
 
-/// The folders for which a job has committed files that are not all in place yet.
-pub(crate) fn committed_folders(root: &Path) -> Result<HashSet<String>> {
-    let mut folders = HashSet::new();
+/// Files that are committed and not in place yet: where each is, by where it belongs.
+pub(crate) fn unpublished(root: &Path) -> Result<HashMap<String, PathBuf>> {
+    let mut files = HashMap::new();
     for staged in
         entries(&root.join(STAGING)).with_context(|| format!("cannot read {}", root.display()))?
     {
         let renames = read_manifest(&staged)?.into_iter().flat_map(|manifest| manifest.renames);
-        folders.extend(renames.filter_map(|rename| Some(rename.to.rsplit_once('/')?.0.to_owned())));
+        files.extend(
+            renames
+                .map(|rename| (rename.to, staged.join(rename.from)))
+                .filter(|(_, from)| from.exists()),
+        );
     }
-    Ok(folders)
+    Ok(files)
 }
 
 fn recover(root: &Path, folder: &Path) -> Result<()> {

@@ -7,11 +7,11 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use arrow_array::{Array, RecordBatch};
 use arrow_schema::SchemaRef;
 use async_trait::async_trait;
-use millrace_model::{Load, Placement, Schema, Writer, Written, record_batch};
+use millrace_model::{Entries, Load, Placement, Schema, Writer, Written, record_batch};
 use parquet::arrow::ArrowWriter;
 use parquet::basic::Compression;
 use parquet::file::metadata::KeyValue;
@@ -19,7 +19,8 @@ use parquet::file::properties::WriterProperties;
 use tokio::task::block_in_place;
 
 use crate::columns::Mapping;
-use crate::folders::EXTENSION;
+use crate::folders::{EXTENSION, has_data_files};
+use crate::progress::Claim;
 use crate::staging::{Rename, Staging};
 
 /// What one writer's unfinished row groups may take together.
@@ -37,7 +38,7 @@ pub(crate) struct Format {
 }
 
 /// One job's files.
-pub(crate) struct Output {
+struct Output {
     staging: Staging,
     format: Format,
     tables: Vec<Destination>,
@@ -78,35 +79,39 @@ impl Write for Appender {
     }
 }
 
-impl Output {
-    pub(crate) fn new(staging: Staging, format: Format, placements: &[Placement]) -> Self {
+impl ParquetLoad {
+    pub(crate) fn new(
+        staging: Staging,
+        format: Format,
+        placements: &[Placement],
+        claim: Option<Claim>,
+    ) -> Self {
         let tables = placements.iter().map(|placement| Destination {
             folder: placement.name.clone(),
             schema: placement.table.schema.clone(),
             arrow: format.mapping.schema(&placement.table.schema),
             files: AtomicUsize::new(0),
         });
-        Output {
+        let output = Output {
             staging,
             format,
             tables: tables.collect(),
             started: AtomicUsize::new(0),
             finished: Mutex::default(),
-        }
-    }
-
-    pub(crate) fn open(self: Arc<Self>, writers: usize) -> (Box<dyn Load>, Vec<Box<dyn Writer>>) {
-        let writer = |_| {
-            Box::new(ParquetWriter {
-                output: self.clone(),
-                files: HashMap::new(),
-                buffered_bytes: 0,
-            }) as _
         };
-        let writers = (0..writers).map(writer).collect();
-        (Box::new(ParquetLoad(self)), writers)
+        ParquetLoad { output: Arc::new(output), claim }
     }
 
+    fn writer(&self) -> Box<dyn Writer> {
+        Box::new(ParquetWriter {
+            output: self.output.clone(),
+            files: HashMap::new(),
+            buffered_bytes: 0,
+        })
+    }
+}
+
+impl Output {
     fn start_file(&self, table: &Destination) -> Result<OpenFile> {
         // Not named *.parquet yet, so that a reader's `**/*.parquet` does not find it.
         let from = format!("{}.staged", self.started.fetch_add(1, Ordering::Relaxed));
@@ -179,32 +184,60 @@ impl Writer for ParquetWriter {
         block_in_place(|| self.append(table, rows))
     }
 
-    async fn finish(self: Box<Self>) -> Result<()> {
-        let ParquetWriter { output, files, .. } = *self;
-        block_in_place(|| files.into_values().try_for_each(|file| output.finish_file(file)))
+    async fn delete(&mut self, _: usize, _: &RecordBatch) -> Result<u64> {
+        bail!("files are only appended to")
+    }
+
+    async fn has_any(&mut self, _: usize, _: &RecordBatch) -> Result<bool> {
+        bail!("files are only appended to")
+    }
+
+    async fn flush(&mut self) -> Result<()> {
+        self.buffered_bytes = 0;
+        block_in_place(|| {
+            self.files.drain().try_for_each(|(_, file)| self.output.finish_file(file))
+        })
     }
 }
 
-struct ParquetLoad(Arc<Output>);
+pub(crate) struct ParquetLoad {
+    output: Arc<Output>,
+    claim: Option<Claim>,
+}
 
 #[async_trait]
 impl Load for ParquetLoad {
-    async fn commit(self: Box<Self>) -> Result<()> {
-        let output = &self.0;
+    async fn writers(&mut self, parallelism: usize) -> Result<Vec<Box<dyn Writer>>> {
+        Ok((0..parallelism).map(|_| self.writer()).collect())
+    }
+
+    async fn atomic_writer(&mut self) -> Result<Box<dyn Writer>> {
+        Ok(self.writer())
+    }
+
+    async fn commit(&mut self, progress: &Entries) -> Result<()> {
+        let (output, staging) = (&self.output, &self.output.staging);
         block_in_place(|| {
             // An empty table gets a file too, which gives readers its columns.
             for table in
                 output.tables.iter().filter(|table| table.files.load(Ordering::Relaxed) == 0)
             {
-                output.finish_file(output.start_file(table)?)?;
+                let folder = staging.root.join(&table.folder);
+                if folder.is_dir() && !has_data_files(&folder)? {
+                    output.finish_file(output.start_file(table)?)?;
+                }
             }
-            output.staging.commit(std::mem::take(
-                &mut output.finished.lock().unwrap_or_else(PoisonError::into_inner),
-            ))
+            let mut renames = std::mem::take(
+                &mut *output.finished.lock().unwrap_or_else(PoisonError::into_inner),
+            );
+            renames.extend(
+                self.claim.as_ref().map(|claim| claim.stage(staging, progress)).transpose()?,
+            );
+            staging.commit(renames)
         })
     }
 
-    async fn abort(self: Box<Self>) -> Result<()> {
-        block_in_place(|| self.0.staging.remove())
+    async fn close(self: Box<Self>) -> Result<()> {
+        block_in_place(|| self.output.staging.remove())
     }
 }

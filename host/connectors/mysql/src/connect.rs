@@ -101,6 +101,7 @@ impl Endpoint {
         Err(Diagnostic::new(format!("cannot connect to {self}: {reason}"))
             .help(help)
             .at(self.location)
+            .transient()
             .into())
     }
 }

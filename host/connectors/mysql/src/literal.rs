@@ -1,6 +1,6 @@
 //! Values as SQL literals, for sessions in utf8mb4 with backslash escapes on.
 
-use millrace_model::Value;
+use millrace_model::{LogicalType, Value};
 
 pub(crate) fn string(text: &str) -> String {
     let mut out = Vec::new();
@@ -14,7 +14,8 @@ pub(crate) fn strings(texts: impl IntoIterator<Item = impl AsRef<str>>) -> Strin
 }
 
 pub(crate) fn hexadecimal(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+    let digit = |nibble: u8| char::from(b"0123456789abcdef"[usize::from(nibble)]);
+    bytes.iter().flat_map(|byte| [digit(byte >> 4), digit(byte & 15)]).collect()
 }
 
 pub(crate) fn write_value(out: &mut Vec<u8>, value: Value) {
@@ -32,6 +33,16 @@ pub(crate) fn write_value(out: &mut Vec<u8>, value: Value) {
         Value::Null | Value::Int(_) | Value::UInt(_) | Value::Float(_) | Value::Decimal { .. } => {
             value.write_text(out)
         }
+    }
+}
+
+/// A literal that compares with a column of `data_type` under that column's collation.
+pub(crate) fn write_comparable(out: &mut Vec<u8>, value: Value, data_type: &LogicalType) {
+    match (value, data_type.raw_charset()) {
+        (Value::Bytes(bytes), Some(charset)) => {
+            out.extend(format!("_{charset} x'{}'", hexadecimal(bytes)).bytes())
+        }
+        _ => write_value(out, value),
     }
 }
 

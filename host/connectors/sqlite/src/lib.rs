@@ -1,5 +1,7 @@
-//! SQLite as a sink. Table `db.t` is `db_t`, and a whole job is one transaction.
+//! SQLite as a sink. Table `db.t` is `db_t`, and all that a job writes between two commits is one
+//! transaction.
 
+mod progress;
 mod schema;
 mod writer;
 
@@ -9,10 +11,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use async_trait::async_trait;
-use millrace_model::{Catalog, Diagnostic, Load, Options, Placement, Sink, Table, Writer};
+use millrace_model::{Catalog, Diagnostic, Entries, Load, Options, Placement, Sink, Table};
 use rusqlite::{Connection, OpenFlags};
 use tokio::task::block_in_place;
 
+use self::progress::Claim;
 use self::schema::Layout;
 
 const QUOTE: millrace_sql::Quote = millrace_sql::Quote('"');
@@ -47,8 +50,7 @@ impl SqliteSink {
     }
 
     fn create_all(&self, placements: &[Placement]) -> Result<()> {
-        self.path.parent().map(fs::create_dir_all).transpose()?;
-        let mut connection = self.connect(OpenFlags::SQLITE_OPEN_CREATE)?;
+        let mut connection = self.connect(OpenFlags::empty())?;
         let transaction = connection.transaction()?;
         for statement in placements
             .iter()
@@ -86,15 +88,24 @@ impl Catalog for SqliteSink {
 
 #[async_trait]
 impl Sink for SqliteSink {
-    async fn open(
-        &mut self,
-        placements: &[Placement],
-        _: usize,
-    ) -> Result<(Box<dyn Load>, Vec<Box<dyn Writer>>)> {
-        let begun = block_in_place(|| {
-            writer::begin(self.connect(OpenFlags::empty())?, self.layout, placements)
+    async fn progress(&mut self, job: &str) -> Result<Entries> {
+        if !self.path.exists() {
+            return Ok(Entries::new());
+        }
+        block_in_place(|| progress::read(&self.connect(OpenFlags::empty())?, job))
+    }
+
+    async fn open(&mut self, placements: &[Placement], job: Option<&str>) -> Result<Box<dyn Load>> {
+        let opened = block_in_place(|| {
+            self.path.parent().map(fs::create_dir_all).transpose()?;
+            let claim = job.map(|job| Claim::take(&self.path, job)).transpose()?;
+            writer::open(
+                self.connect(OpenFlags::SQLITE_OPEN_CREATE)?,
+                self.layout,
+                placements,
+                claim,
+            )
         });
-        let load = begun.with_context(|| format!("cannot write to {}", self.location()))?;
-        Ok((Box::new(load.clone()), vec![Box::new(load)]))
+        Ok(Box::new(opened.with_context(|| format!("cannot write to {}", self.location()))?))
     }
 }

@@ -99,7 +99,7 @@ impl Layout {
             placement.exists = self.check_existing(&placement.table, &name, database)?;
             if placement.exists && placement.table.schema.key.is_none() {
                 let any_row = format!("SELECT EXISTS (SELECT 1 FROM {})", QUOTE.name(&name));
-                placement.keyless_with_rows = database.query_row(&any_row, (), |row| row.get(0))?;
+                placement.has_rows = database.query_row(&any_row, (), |row| row.get(0))?;
             }
         }
         Ok(placement)

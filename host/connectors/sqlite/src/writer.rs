@@ -1,16 +1,17 @@
-//! Upserts rows in the job's one transaction.
+//! Upserts and deletes rows.
 
 use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::Result;
 use arrow_array::RecordBatch;
 use async_trait::async_trait;
-use millrace_model::{Cells, Load, Placement, Table, Unstorable, Value, Writer, Written};
-use rusqlite::Connection;
+use millrace_model::{Cells, Entries, Load, Placement, Table, Unstorable, Value, Writer, Written};
 use rusqlite::types::ValueRef;
+use rusqlite::{Connection, Statement};
 use tokio::task::block_in_place;
 
 use crate::QUOTE;
+use crate::progress::Claim;
 use crate::schema::{Layout, Storage, table_name};
 
 /// Both the load and its only writer.
@@ -20,23 +21,60 @@ pub(crate) struct Transaction(Arc<Shared>);
 struct Shared {
     connection: Mutex<Connection>,
     layout: Layout,
-    /// Each with its upsert.
-    tables: Vec<(Table, String)>,
+    tables: Vec<Destination>,
+    claim: Option<Claim>,
 }
 
-pub(crate) fn begin(
+struct Destination {
+    table: Table,
+    upsert: String,
+    /// The columns that find a row: its key, or all.
+    identity: Vec<usize>,
+    delete: String,
+    exists: String,
+}
+
+pub(crate) fn open(
     connection: Connection,
     layout: Layout,
     placements: &[Placement],
+    claim: Option<Claim>,
 ) -> Result<Transaction> {
     // A cache of 32 MB. Rows arrive in any order, so foreign keys cannot be checked.
-    connection
-        .execute_batch("PRAGMA cache_size = -32768; PRAGMA foreign_keys = OFF; BEGIN IMMEDIATE")?;
-    let tables = placements
-        .iter()
-        .map(|placement| (placement.table.clone(), upsert(&placement.table)))
-        .collect();
-    Ok(Transaction(Arc::new(Shared { connection: Mutex::new(connection), layout, tables })))
+    connection.execute_batch("PRAGMA cache_size = -32768; PRAGMA foreign_keys = OFF")?;
+    if claim.is_some() {
+        // A job that commits again and again must not lock its readers out.
+        connection.pragma_update(None, "journal_mode", "WAL")?;
+    }
+    let tables = placements.iter().map(|Placement { table, .. }| {
+        let (name, columns) = (QUOTE.name(&table_name(&table.id)), &table.schema.columns);
+        let keyed = table.schema.key.is_some();
+        let identity =
+            if keyed { table.schema.key_columns() } else { (0..columns.len()).collect() };
+        let conditions: Vec<_> = identity
+            .iter()
+            .map(|&index| format!("{} IS ?", QUOTE.name(&columns[index].name)))
+            .collect();
+        let found = format!("FROM {name} WHERE {}", conditions.join(" AND "));
+        let delete = if keyed {
+            format!("DELETE {found}")
+        } else {
+            format!("DELETE FROM {name} WHERE _rowid_ = (SELECT _rowid_ {found})")
+        };
+        Destination {
+            table: table.clone(),
+            upsert: upsert(table),
+            identity,
+            delete,
+            exists: format!("SELECT 1 {found}"),
+        }
+    });
+    Ok(Transaction(Arc::new(Shared {
+        connection: Mutex::new(connection),
+        layout,
+        tables: tables.collect(),
+        claim,
+    })))
 }
 
 fn upsert(table: &Table) -> String {
@@ -61,28 +99,42 @@ fn upsert(table: &Table) -> String {
 
 impl Transaction {
     fn with_connection<T>(&self, work: impl FnOnce(&Connection) -> Result<T>) -> Result<T> {
-        block_in_place(|| work(&self.0.connection.lock().unwrap_or_else(PoisonError::into_inner)))
+        block_in_place(|| {
+            let connection = self.0.connection.lock().unwrap_or_else(PoisonError::into_inner);
+            if connection.is_autocommit() {
+                connection.execute_batch("BEGIN IMMEDIATE")?;
+            }
+            work(&connection)
+        })
     }
-}
 
-#[async_trait]
-impl Writer for Transaction {
-    async fn write(&mut self, table: usize, rows: &RecordBatch) -> Result<Written> {
-        let (Table { schema, .. }, upsert) = &self.0.tables[table];
-        let storage: Vec<_> =
-            schema.columns.iter().map(|column| self.0.layout.storage(&column.data_type)).collect();
+    /// Runs `sql` for each row with its `columns` as parameters, and adds up what `run` returns.
+    fn for_each_row(
+        &self,
+        (sql, columns): (&str, &[usize]),
+        table: &Table,
+        rows: &RecordBatch,
+        run: fn(&mut Statement) -> rusqlite::Result<usize>,
+    ) -> Result<u64> {
+        let storage: Vec<_> = table
+            .schema
+            .columns
+            .iter()
+            .map(|column| self.0.layout.storage(&column.data_type))
+            .collect();
         self.with_connection(|connection| {
-            let (mut statement, mut text) = (connection.prepare_cached(upsert)?, Vec::new());
-            let columns = Cells::of(rows, schema);
+            let (mut statement, mut text, mut total) =
+                (connection.prepare_cached(sql)?, Vec::new(), 0);
+            let cells = Cells::of(rows, &table.schema);
             for row in 0..rows.num_rows() {
-                for (column, cells) in columns.iter().enumerate() {
-                    let value =
-                        convert(cells.get(row), storage[column], &mut text).map_err(|help| {
+                for (parameter, &column) in columns.iter().enumerate() {
+                    let value = convert(cells[column].get(row), storage[column], &mut text)
+                        .map_err(|help| {
                             Unstorable::new(column, row, "SQLite cannot store", help)
                         })?;
-                    statement.raw_bind_parameter(column + 1, value)?;
+                    statement.raw_bind_parameter(parameter + 1, value)?;
                 }
-                statement.raw_execute().map_err(|error| match error.sqlite_error_code() {
+                total += run(&mut statement).map_err(|error| match error.sqlite_error_code() {
                     Some(
                         rusqlite::ErrorCode::ConstraintViolation | rusqlite::ErrorCode::TooBig,
                     ) => {
@@ -98,14 +150,34 @@ impl Writer for Transaction {
                         .into()
                     }
                     _ => anyhow::anyhow!("{error}"),
-                })?;
+                })? as u64;
             }
-            Ok(Written::default())
+            Ok(total)
+        })
+    }
+}
+
+#[async_trait]
+impl Writer for Transaction {
+    async fn write(&mut self, table: usize, rows: &RecordBatch) -> Result<Written> {
+        let (to, all) = (&self.0.tables[table], Vec::from_iter(0..rows.num_columns()));
+        self.for_each_row((&to.upsert, &all), &to.table, rows, |statement| {
+            statement.raw_execute()
+        })?;
+        Ok(Written::default())
+    }
+
+    async fn delete(&mut self, table: usize, rows: &RecordBatch) -> Result<u64> {
+        let to = &self.0.tables[table];
+        self.for_each_row((&to.delete, &to.identity), &to.table, rows, |statement| {
+            statement.raw_execute()
         })
     }
 
-    async fn finish(self: Box<Self>) -> Result<()> {
-        Ok(())
+    async fn has_any(&mut self, table: usize, rows: &RecordBatch) -> Result<bool> {
+        let to = &self.0.tables[table];
+        let finds = |statement: &mut Statement| Ok(statement.raw_query().next()?.is_some().into());
+        Ok(self.for_each_row((&to.exists, &to.identity), &to.table, rows, finds)? > 0)
     }
 }
 
@@ -136,18 +208,23 @@ fn convert<'a>(
 
 #[async_trait]
 impl Load for Transaction {
-    async fn commit(self: Box<Self>) -> Result<()> {
-        self.with_connection(|connection| Ok(connection.execute_batch("COMMIT")?))
+    async fn writers(&mut self, _: usize) -> Result<Vec<Box<dyn Writer>>> {
+        Ok(vec![self.atomic_writer().await?])
     }
 
-    async fn abort(self: Box<Self>) -> Result<()> {
-        // Some errors, such as a full disk, have rolled back already.
+    async fn atomic_writer(&mut self) -> Result<Box<dyn Writer>> {
+        Ok(Box::new(self.clone()))
+    }
+
+    async fn commit(&mut self, progress: &Entries) -> Result<()> {
         self.with_connection(|connection| {
-            if connection.is_autocommit() {
-                Ok(())
-            } else {
-                Ok(connection.execute_batch("ROLLBACK")?)
-            }
+            self.0.claim.iter().try_for_each(|claim| claim.write(connection, progress))?;
+            Ok(connection.execute_batch("COMMIT")?)
         })
+    }
+
+    /// Closing the connection rolls back.
+    async fn close(self: Box<Self>) -> Result<()> {
+        Ok(())
     }
 }

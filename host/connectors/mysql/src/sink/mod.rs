@@ -4,21 +4,24 @@ mod ddl;
 mod existing;
 mod json;
 mod limits;
+mod progress;
 mod rows;
 mod weights;
 mod writer;
 
 use std::collections::{HashMap, HashSet};
-use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use async_trait::async_trait;
-use millrace_model::{Catalog, Diagnostic, Load, Options, Placement, Sink, Table, TableId, Writer};
+use millrace_model::{
+    Catalog, Diagnostic, Entries, Load, Options, Placement, Sink, Table, TableId,
+};
 use mysql_async::Conn;
 use mysql_async::prelude::Queryable;
 
+use self::progress::Claim;
 use self::rows::Destination;
-use self::writer::{MySqlLoad, Shared};
+use self::writer::MySqlLoad;
 use crate::connect::{self, Endpoint, Plainly, is_denied, reason, select, select_one};
 use crate::{QUOTE, catalog};
 
@@ -29,6 +32,7 @@ pub struct MySqlSink {
     server: Server,
     /// Existing tables with columns of their own, which a write must leave alone.
     wider: HashSet<TableId>,
+    progress: TableId,
 }
 
 /// What the target server can do.
@@ -45,7 +49,11 @@ struct Server {
 impl MySqlSink {
     /// `common` are the keys of `options` that are not the connector's.
     pub async fn connect(options: &Options, common: &[&str]) -> Result<Self> {
-        options.allow(&[common, connect::KEYS])?;
+        options.allow(&[common, connect::KEYS, &["progress-database"]])?;
+        let progress = TableId::new(
+            options.text("progress-database").unwrap_or("_millrace"),
+            "_millrace_progress",
+        );
         let endpoint = Endpoint::new(options)?;
         let mut conn = endpoint.connect().await?;
         let settings = "SELECT @@local_infile, @@max_allowed_packet, @@lower_case_table_names <> 0, @@super_read_only";
@@ -71,7 +79,7 @@ impl MySqlSink {
                 .collect(),
         };
         let identity = connect::server_identity(&mut conn).await?;
-        Ok(MySqlSink { endpoint, conn, identity, server, wider: HashSet::new() })
+        Ok(MySqlSink { endpoint, conn, identity, server, wider: HashSet::new(), progress })
     }
 
     fn stored_id(&self, id: &TableId) -> TableId {
@@ -144,7 +152,7 @@ impl Catalog for MySqlSink {
                     format!("CREATE DATABASE IF NOT EXISTS {}", QUOTE.name(&id.database)),
                 );
             }
-            let mut keyless_with_rows = false;
+            let mut has_rows = false;
             match existing {
                 None => limits::check(&table, &self.server)?,
                 Some(existing) => {
@@ -155,7 +163,7 @@ impl Catalog for MySqlSink {
                     }
                     if table.schema.key.is_none() {
                         let any_row = format!("SELECT EXISTS (SELECT 1 FROM {})", QUOTE.table(id));
-                        keyless_with_rows = select_one(&mut self.conn, &any_row).await?;
+                        has_rows = select_one(&mut self.conn, &any_row).await?;
                     }
                 }
             }
@@ -167,7 +175,7 @@ impl Catalog for MySqlSink {
                 name,
                 ddl,
                 exists,
-                keyless_with_rows,
+                has_rows,
                 single_writer,
                 warnings,
             });
@@ -198,20 +206,36 @@ impl Catalog for MySqlSink {
 
 #[async_trait]
 impl Sink for MySqlSink {
-    async fn open(
-        &mut self,
-        placements: &[Placement],
-        parallelism: usize,
-    ) -> Result<(Box<dyn Load>, Vec<Box<dyn Writer>>)> {
+    async fn progress(&mut self, job: &str) -> Result<Entries> {
+        let table = self.progress.clone();
+        if let Some(denial) = self.denial(&table, false).await? {
+            let grant = format!(
+                "GRANT CREATE, SELECT, INSERT, UPDATE, DELETE ON {}.* TO ...",
+                QUOTE.name(&table.database)
+            );
+            return Err(Diagnostic::new(format!(
+                "cannot keep the job's progress in {}: {denial}",
+                self.endpoint
+            ))
+            .help(format!("run `{grant}` there, or name another `progress-database` on the sink"))
+            .into());
+        }
+        progress::read(&mut self.conn, &table, job).await
+    }
+
+    async fn open(&mut self, placements: &[Placement], job: Option<&str>) -> Result<Box<dyn Load>> {
+        let claim = match job {
+            Some(job) => Some(Claim::take(&mut self.conn, &self.progress, job).await?),
+            None => None,
+        };
         let tables = placements
             .iter()
             .map(|p| Destination::new(p.table.clone(), self.wider.contains(&p.table.id)));
-        let shared =
-            Arc::new(Shared::new(self.endpoint.clone(), self.server.clone(), tables.collect()));
-        let mut writers = Vec::new();
-        for _ in 0..parallelism {
-            writers.push(shared.writer().await?);
-        }
-        Ok((Box::new(MySqlLoad(shared)), writers))
+        Ok(Box::new(MySqlLoad::new(
+            self.endpoint.clone(),
+            self.server.clone(),
+            tables.collect(),
+            claim,
+        )))
     }
 }

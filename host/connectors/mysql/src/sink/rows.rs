@@ -1,9 +1,13 @@
 //! Rows as the text of LOAD DATA and of multi-row statements.
 
+use arrow_array::RecordBatch;
 use millrace_model::{Cells, Column, LogicalType, Table, Unstorable, Value};
 
 use super::json;
 use crate::{QUOTE, literal};
+
+/// Far more would exceed the range optimizer's memory, and the server would scan the table.
+const KEYS_IN_A_STATEMENT: usize = 1000;
 
 /// A target table with the statements that fill it.
 pub(super) struct Destination {
@@ -121,6 +125,43 @@ impl Destination {
         Ok(())
     }
 
+    /// Statements that start with `verb` and between them find these rows: by key, or without a
+    /// key one row for each that is equal byte for byte.
+    pub(super) fn matching(&self, verb: &str, rows: &RecordBatch) -> Vec<Vec<u8>> {
+        let schema = &self.table.schema;
+        let (cells, key) = (Cells::of(rows, schema), schema.key_columns());
+        let head = format!("{verb} FROM {} WHERE ", QUOTE.table(&self.table.id));
+        let all: Vec<usize> = (0..rows.num_rows()).collect();
+        let statement = |chunk: &[usize]| {
+            let mut sql = head.clone().into_bytes();
+            if key.is_empty() {
+                for (column, cells) in schema.columns.iter().zip(&cells) {
+                    write_sameness(&mut sql, column, cells, chunk[0]);
+                    sql.extend(b" AND ");
+                }
+                sql.extend(b"TRUE LIMIT 1");
+                return sql;
+            }
+            sql.extend(format!("({}) IN (", QUOTE.list(schema.key_names())).bytes());
+            for (position, &row) in chunk.iter().enumerate() {
+                sql.extend(if position == 0 { "(" } else { ",(" }.bytes());
+                for &column in &key {
+                    literal::write_comparable(
+                        &mut sql,
+                        cells[column].get(row),
+                        &schema.columns[column].data_type,
+                    );
+                    sql.push(b',');
+                }
+                sql.pop();
+                sql.push(b')');
+            }
+            sql.push(b')');
+            sql
+        };
+        all.chunks(if key.is_empty() { 1 } else { KEYS_IN_A_STATEMENT }).map(statement).collect()
+    }
+
     pub(super) fn write_tuple(
         &self,
         out: &mut Vec<u8>,
@@ -137,6 +178,25 @@ impl Destination {
         out.push(b')');
         Ok(())
     }
+}
+
+/// A condition that a column holds just this row's value, whatever its collation takes for equal.
+fn write_sameness(sql: &mut Vec<u8>, column: &Column, cells: &Cells, row: usize) {
+    let (name, value) = (QUOTE.name(&column.name), cells.get(row));
+    let (before, after) = match value {
+        Value::Text(_) if column.data_type == LogicalType::Json => {
+            (format!("CAST({name} AS BINARY) = CAST(CAST("), " AS JSON) AS BINARY)")
+        }
+        Value::Text(_) => (format!("CAST(CONVERT({name} USING utf8mb4) AS BINARY) = "), ""),
+        Value::Bytes(_) => (format!("CAST({name} AS BINARY) = "), ""),
+        _ => (format!("{name} <=> "), ""),
+    };
+    sql.extend(before.bytes());
+    match exact_json(column, cells, row) {
+        Some(expression) => sql.extend(expression.bytes()),
+        None => literal::write_value(sql, value),
+    }
+    sql.extend(after.bytes());
 }
 
 fn exact_json(column: &Column, cells: &Cells, row: usize) -> Option<String> {

@@ -1,7 +1,7 @@
-//! Writes batches, each in a transaction that commits only if the server had no warning.
+//! Writes batches, in transactions that commit only if the server had no warning.
 //!
-//! Keyless tables share one transaction, which commits with the job: their rows cannot be
-//! written twice, so a job that fails must leave none behind.
+//! A snapshot's writers commit batch by batch. One more transaction commits with the job's
+//! progress. It takes the log's changes, and a snapshot's keyless rows, which cannot be written twice.
 
 use std::sync::Arc;
 
@@ -10,11 +10,12 @@ use arrow_array::{ArrayRef, RecordBatch};
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
-use millrace_model::{Cells, Load, Unstorable, Writer, Written};
+use millrace_model::{Cells, Entries, Load, Unstorable, Writer, Written};
 use mysql_async::prelude::Queryable;
 use mysql_async::{Conn, Error};
-use tokio::sync::Mutex;
+use tokio::sync::{MappedMutexGuard, Mutex, MutexGuard};
 
+use super::progress::Claim;
 use super::rows::Destination;
 use super::{Server, weights};
 use crate::connect::{Endpoint, Plainly, error_code, reason, select};
@@ -24,18 +25,21 @@ const PACKET_BYTES: usize = 512 << 10;
 const DEADLOCK: u16 = 1213;
 const ATTEMPTS: usize = 10;
 
-pub(super) struct Shared {
+struct Shared {
     endpoint: Endpoint,
     server: Server,
     tables: Vec<Destination>,
-    keyless: Mutex<Option<Conn>>,
+    claim: Option<Claim>,
+    /// The transaction that commits with the job.
+    atomic: Mutex<Option<Conn>>,
 }
 
-pub(super) struct MySqlLoad(pub(super) Arc<Shared>);
+pub(super) struct MySqlLoad(Arc<Shared>);
 
 struct MySqlWriter {
     shared: Arc<Shared>,
-    conn: Conn,
+    /// `None` for the atomic writer.
+    conn: Option<Conn>,
 }
 
 enum Failure {
@@ -49,13 +53,32 @@ impl<E: Into<anyhow::Error>> From<E> for Failure {
     }
 }
 
+impl MySqlLoad {
+    pub(super) fn new(
+        endpoint: Endpoint,
+        server: Server,
+        tables: Vec<Destination>,
+        claim: Option<Claim>,
+    ) -> Self {
+        MySqlLoad(Arc::new(Shared { endpoint, server, tables, claim, atomic: Mutex::new(None) }))
+    }
+}
+
 impl Shared {
-    pub(super) fn new(endpoint: Endpoint, server: Server, tables: Vec<Destination>) -> Self {
-        Shared { endpoint, server, tables, keyless: Mutex::new(None) }
+    async fn atomic(&self) -> Result<MappedMutexGuard<'_, Conn>> {
+        let mut slot = self.atomic.lock().await;
+        let conn = match slot.take() {
+            Some(conn) => conn,
+            None => self.connect().await?,
+        };
+        Ok(MutexGuard::map(slot, |slot| slot.insert(conn)))
     }
 
-    pub(super) async fn writer(self: &Arc<Self>) -> Result<Box<dyn Writer>> {
-        Ok(Box::new(MySqlWriter { shared: self.clone(), conn: self.connect().await? }))
+    async fn commit(&self, conn: &mut Conn, progress: &Entries) -> Result<()> {
+        if let Some(claim) = &self.claim {
+            claim.write(conn, progress).await?;
+        }
+        conn.query_drop("COMMIT").await.plainly()
     }
 
     async fn connect(&self) -> Result<Conn> {
@@ -174,29 +197,17 @@ async fn execute(
 impl Writer for MySqlWriter {
     async fn write(&mut self, table: usize, rows: &RecordBatch) -> Result<Written> {
         let (shared, to) = (&self.shared, &self.shared.tables[table]);
-        if to.table.schema.key.is_none() {
-            let mut keyless = shared.keyless.lock().await;
-            let conn = match &mut *keyless {
-                Some(conn) => conn,
-                none => none.insert(shared.connect().await?),
-            };
-            return match shared.write(conn, to, rows).await {
+        let Some(conn) = self.conn.as_mut().filter(|_| to.table.schema.key.is_some()) else {
+            return match shared.write(&mut *shared.atomic().await?, to, rows).await {
                 Ok(()) => Ok(Written::default()),
-                Err(Failure::Deadlock) => {
-                    Err(anyhow!("the target rolled the keyless tables back over a deadlock"))
-                }
+                Err(Failure::Deadlock) => Err(anyhow!("the target rolled back over a deadlock")),
                 Err(Failure::Other(error)) => Err(error),
             };
-        }
+        };
         for _ in 0..ATTEMPTS {
-            match shared.write(&mut self.conn, to, rows).await {
+            match shared.write(conn, to, rows).await {
                 Ok(()) => {
-                    return self
-                        .conn
-                        .query_drop("COMMIT")
-                        .await
-                        .plainly()
-                        .map(|()| Written::default());
+                    return shared.commit(conn, &Entries::new()).await.map(|()| Written::default());
                 }
                 // The server has rolled the batch back.
                 Err(Failure::Deadlock) => {}
@@ -206,6 +217,25 @@ impl Writer for MySqlWriter {
         Err(anyhow!("the target reported a deadlock {ATTEMPTS} times in a row"))
     }
 
+    async fn delete(&mut self, table: usize, rows: &RecordBatch) -> Result<u64> {
+        let (mut conn, mut deleted) = (self.shared.atomic().await?, 0);
+        for statement in self.shared.tables[table].matching("DELETE", rows) {
+            conn.query_drop(statement).await.plainly()?;
+            deleted += conn.affected_rows();
+        }
+        Ok(deleted)
+    }
+
+    async fn has_any(&mut self, table: usize, rows: &RecordBatch) -> Result<bool> {
+        let mut conn = self.shared.atomic().await?;
+        for query in self.shared.tables[table].matching("SELECT 1", rows) {
+            if conn.query_first::<mysql_async::Row, _>(query).await.plainly()?.is_some() {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
     async fn comparable(
         &mut self,
         table: usize,
@@ -213,29 +243,40 @@ impl Writer for MySqlWriter {
         values: ArrayRef,
     ) -> Result<ArrayRef> {
         let schema = &self.shared.tables[table].table.schema;
-        if schema.key_part_folds(part) {
-            weights::weights(&mut self.conn, schema, part, &values).await
-        } else {
-            Ok(values)
+        match &mut self.conn {
+            _ if !schema.key_part_folds(part) => Ok(values),
+            Some(conn) => weights::weights(conn, schema, part, &values).await,
+            None => {
+                weights::weights(&mut *self.shared.atomic().await?, schema, part, &values).await
+            }
         }
-    }
-
-    async fn finish(self: Box<Self>) -> Result<()> {
-        self.conn.disconnect().await.plainly()
     }
 }
 
 #[async_trait]
 impl Load for MySqlLoad {
-    async fn commit(self: Box<Self>) -> Result<()> {
-        let Some(mut conn) = self.0.keyless.lock().await.take() else { return Ok(()) };
-        conn.query_drop("COMMIT").await.plainly()?;
-        conn.disconnect().await.plainly()
+    async fn writers(&mut self, parallelism: usize) -> Result<Vec<Box<dyn Writer>>> {
+        let mut writers = Vec::<Box<dyn Writer>>::new();
+        for _ in 0..parallelism {
+            writers.push(Box::new(MySqlWriter {
+                shared: self.0.clone(),
+                conn: Some(self.0.connect().await?),
+            }));
+        }
+        Ok(writers)
+    }
+
+    async fn atomic_writer(&mut self) -> Result<Box<dyn Writer>> {
+        Ok(Box::new(MySqlWriter { shared: self.0.clone(), conn: None }))
+    }
+
+    async fn commit(&mut self, progress: &Entries) -> Result<()> {
+        self.0.commit(&mut *self.0.atomic().await?, progress).await
     }
 
     /// Closing a connection rolls it back, even in the middle of a statement.
-    async fn abort(self: Box<Self>) -> Result<()> {
-        self.0.keyless.lock().await.take();
+    async fn close(self: Box<Self>) -> Result<()> {
+        self.0.atomic.lock().await.take();
         Ok(())
     }
 }

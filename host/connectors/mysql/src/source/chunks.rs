@@ -3,8 +3,13 @@
 //! The server finds each boundary by skipping rows along the key, so skew, collations and
 //! composite keys need no arithmetic here, and the pages are in its cache when the range is read.
 
-use anyhow::{Context, Result};
-use millrace_model::{Cells, Column, IndexPart, LogicalType, SourceTable, Table, Value};
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use async_trait::async_trait;
+use millrace_model::{
+    Cells, Column, Copied, Cursor, Diagnostic, IndexPart, LogicalType, SourceTable, Table, Value,
+};
 use mysql_async::prelude::Queryable;
 use mysql_async::{Conn, Row};
 use tokio::sync::Mutex;
@@ -20,17 +25,18 @@ const DENSE_CHUNKS: u32 = 8;
 pub(super) struct Chunks {
     pub(super) tables: Vec<Table>,
     rows: u64,
-    cursor: Mutex<Cursor>,
+    state: Mutex<State>,
 }
 
-struct Cursor {
+struct State {
     /// The tables that are left, the largest last. It goes first, so that a big table that cannot
     /// be cut does not run alone at the end.
-    tables: Vec<usize>,
-    /// The key, as literals, at which the last chunk of the current table ended.
-    after: Option<Vec<String>>,
+    left: Vec<usize>,
+    /// For each table, where its last chunk ended; keys are literals.
+    copied: Vec<Copied>,
     /// How many more boundaries may be counted off, because the keys have no gaps around here.
     dense_chunks: u32,
+    pause: Option<Instant>,
 }
 
 pub(super) struct Chunk {
@@ -39,38 +45,68 @@ pub(super) struct Chunk {
 }
 
 impl Chunks {
-    pub(super) fn new(sources: &[SourceTable], rows: u64) -> Self {
-        let mut order: Vec<_> = (0..sources.len()).rev().collect();
-        order.sort_by_key(|&index| sources[index].estimated_rows);
+    pub(super) fn new(sources: &[SourceTable], copied: &[Copied], rows: u64) -> Result<Self> {
+        // Stored keys go into queries, and whoever can write to the sink could have changed them.
+        let is_literal = |key: &String| {
+            let body = key
+                .split_once(" x'")
+                .map_or(key.as_str(), |(_, digits)| digits)
+                .trim_start_matches('x');
+            key.len() < 8192
+                && !key.contains("--")
+                && body
+                    .trim_matches('\'')
+                    .chars()
+                    .all(|c| c.is_ascii_hexdigit() || " .:-".contains(c))
+                && key[..key.len() - body.len()]
+                    .chars()
+                    .all(|c| c.is_ascii_alphanumeric() || "_ '".contains(c))
+        };
+        let valid = copied
+            .iter()
+            .all(|copied| !matches!(copied, Copied::Through(key) if !key.iter().all(is_literal)));
+        ensure!(
+            valid,
+            Diagnostic::new("the job's stored progress is damaged").help("run with `--restart`")
+        );
+        let mut left: Vec<_> =
+            (0..sources.len()).rev().filter(|&index| copied[index] != Copied::All).collect();
+        left.sort_by_key(|&index| sources[index].estimated_rows);
         let tables = sources.iter().map(|source| source.table.clone()).collect();
-        Chunks {
+        Ok(Chunks {
             tables,
             rows,
-            cursor: Mutex::new(Cursor { tables: order, after: None, dense_chunks: 0 }),
-        }
+            state: Mutex::new(State { left, copied: copied.into(), dense_chunks: 0, pause: None }),
+        })
     }
 
     pub(super) async fn next(&self, conn: &mut Conn) -> Result<Option<Chunk>> {
-        let mut cursor = self.cursor.lock().await;
-        let Some(&index) = cursor.tables.last() else { return Ok(None) };
+        let mut state = self.state.lock().await;
+        let paused = state.pause.is_some_and(|deadline| Instant::now() >= deadline);
+        let Some(&index) = state.left.last().filter(|_| !paused) else { return Ok(None) };
         let table = &self.tables[index];
         let key = RangeKey::of(table);
-        let start = cursor.after.take();
-        let lower = start.as_ref().map(|bound| key.compare(bound, Side::After));
-        let counted = key.advance(start.as_deref(), self.rows);
-        if cursor.dense_chunks > 0 && counted.is_some() {
-            cursor.dense_chunks -= 1;
-            cursor.after = counted;
+        let start = if let Copied::Through(key) = &state.copied[index] {
+            Some(key.as_slice())
+        } else {
+            None
+        };
+        let lower = start.map(|bound| key.compare(bound, Side::After));
+        let counted = key.advance(start, self.rows);
+        let end = if state.dense_chunks > 0 && counted.is_some() {
+            state.dense_chunks -= 1;
+            counted
         } else {
             let end = key.boundary(conn, lower.as_deref(), self.rows).await;
-            cursor.after = end.with_context(|| format!("cannot read {}", table.id))?;
-            let dense = counted.is_some() && counted == cursor.after;
-            cursor.dense_chunks = if dense { DENSE_CHUNKS } else { 0 };
+            let end = end.with_context(|| format!("cannot read {}", table.id))?;
+            state.dense_chunks = if counted.is_some() && counted == end { DENSE_CHUNKS } else { 0 };
+            end
+        };
+        let upper = end.as_ref().map(|bound| key.compare(bound, Side::Through));
+        if end.is_none() {
+            state.left.pop();
         }
-        let upper = cursor.after.as_ref().map(|bound| key.compare(bound, Side::Through));
-        if upper.is_none() {
-            cursor.tables.pop();
-        }
+        state.copied[index] = end.map_or(Copied::All, Copied::Through);
         let conditions: Vec<_> = lower.into_iter().chain(upper).collect();
         let query = format!(
             "SELECT {} FROM {}",
@@ -78,6 +114,17 @@ impl Chunks {
             key.range(&conditions)
         );
         Ok(Some(Chunk { table: index, query }))
+    }
+}
+
+#[async_trait]
+impl Cursor for Chunks {
+    async fn pause_at(&self, deadline: Instant) {
+        self.state.lock().await.pause = Some(deadline);
+    }
+
+    async fn copied(&self) -> Vec<Copied> {
+        self.state.lock().await.copied.clone()
     }
 }
 

@@ -1,4 +1,4 @@
-//! Builds Arrow arrays from the values of the binary protocol.
+//! Builds Arrow arrays from the values of the binary protocol, or of the log.
 
 use std::sync::Arc;
 
@@ -8,15 +8,19 @@ use arrow_array::{
     ArrayRef, ArrowPrimitiveType, BinaryArray, Float32Array, Float64Array, PrimitiveArray,
     StringArray,
 };
+use arrow_array::{RecordBatch, new_null_array};
 use arrow_buffer::{ArrowNativeType, NullBuffer, NullBufferBuilder, OffsetBuffer, i256};
 use arrow_schema::DataType;
-use millrace_model::{Column, LogicalType, decimal_array, parse_decimal, temporal};
+use millrace_model::{
+    Column, Diagnostic, LogicalType, Table, arrow_schema, decimal_array, describe_key,
+    parse_decimal, record_batch, temporal,
+};
 use mysql_async::Value;
 
 use crate::QUOTE;
 
 /// The expressions that select `columns` as [`ColumnBuilder`] takes them.
-pub(super) fn select_list(columns: &[Column]) -> String {
+pub(crate) fn select_list(columns: &[Column]) -> String {
     let expressions = columns.iter().map(|column| {
         let name = QUOTE.name(&column.name);
         let (LogicalType::Enum { members, encoding } | LogicalType::Set { members, encoding }) =
@@ -41,7 +45,7 @@ pub(super) fn select_list(columns: &[Column]) -> String {
     expressions.collect::<Vec<_>>().join(", ")
 }
 
-pub(super) struct ColumnBuilder {
+pub(crate) struct ColumnBuilder {
     arrow: DataType,
     nulls: NullBufferBuilder,
     values: Values,
@@ -71,8 +75,8 @@ enum Word {
 
 /// Text that is not UTF-8, in a column that should be.
 #[derive(Debug)]
-pub(super) struct InvalidText {
-    pub(super) row: usize,
+pub(crate) struct InvalidText {
+    pub(crate) row: usize,
 }
 
 impl std::fmt::Display for InvalidText {
@@ -85,7 +89,7 @@ impl std::error::Error for InvalidText {}
 
 impl ColumnBuilder {
     /// Has room for `rows` values, and for `bytes` if they are text or binary.
-    pub(super) fn new(data_type: &LogicalType, rows: usize, bytes: usize) -> Self {
+    pub(crate) fn new(data_type: &LogicalType, rows: usize, bytes: usize) -> Self {
         let words = |word| Values::Words(word, Vec::with_capacity(rows));
         let values = match *data_type {
             LogicalType::Boolean | LogicalType::Int { .. } | LogicalType::Year => {
@@ -111,14 +115,12 @@ impl ColumnBuilder {
 
     /// Returns about how many bytes the value takes, or `None` if it is not of the column's type.
     #[inline]
-    pub(super) fn push(&mut self, value: &Value) -> Option<usize> {
+    pub(crate) fn push(&mut self, value: &Value) -> Option<usize> {
+        if let (Values::Bytes { .. }, Value::Bytes(value)) = (&self.values, value) {
+            return self.push_bytes(value).map(|()| value.len() + 4);
+        }
         self.nulls.append(!matches!(value, Value::NULL));
         match (&mut self.values, value) {
-            (Values::Bytes { offsets, bytes }, Value::Bytes(value)) => {
-                bytes.extend_from_slice(value);
-                offsets.push(bytes.len().try_into().ok()?);
-                return Some(value.len() + 4);
-            }
             (Values::Bytes { offsets, bytes }, Value::NULL) => offsets.push(bytes.len() as i32),
             (Values::Words(word, words), value) => words.push(word.read(value)?),
             (Values::Float(floats), Value::Float(value)) => floats.push(*value),
@@ -134,12 +136,37 @@ impl ColumnBuilder {
         Some(8)
     }
 
-    pub(super) fn value_bytes(&self) -> usize {
+    /// This and the next two take a value that is decoded already.
+    #[inline]
+    pub(crate) fn push_word(&mut self, word: i64) -> Option<()> {
+        let Values::Words(_, words) = &mut self.values else { return None };
+        words.push(word);
+        self.nulls.append_non_null();
+        Some(())
+    }
+
+    pub(crate) fn push_decimal(&mut self, unscaled: i256) -> Option<()> {
+        let Values::Decimal(_, decimals) = &mut self.values else { return None };
+        decimals.push(unscaled);
+        self.nulls.append_non_null();
+        Some(())
+    }
+
+    #[inline]
+    pub(crate) fn push_bytes(&mut self, value: &[u8]) -> Option<()> {
+        let Values::Bytes { offsets, bytes } = &mut self.values else { return None };
+        bytes.extend_from_slice(value);
+        offsets.push(bytes.len().try_into().ok()?);
+        self.nulls.append_non_null();
+        Some(())
+    }
+
+    pub(crate) fn value_bytes(&self) -> usize {
         if let Values::Bytes { bytes, .. } = &self.values { bytes.len() } else { 0 }
     }
 
     /// Fails with [`InvalidText`].
-    pub(super) fn finish(mut self) -> Result<ArrayRef, InvalidText> {
+    pub(crate) fn finish(mut self) -> Result<ArrayRef, InvalidText> {
         let nulls = self.nulls.finish();
         Ok(match self.values {
             Values::Words(_, words) => match self.arrow {
@@ -219,4 +246,31 @@ where
     T::Native: ArrowNativeType,
 {
     Arc::new(PrimitiveArray::<T>::new(words.iter().copied().map(cast).collect(), nulls))
+}
+
+/// Fails, naming the row, on text that is not UTF-8.
+pub(crate) fn finish_batch(
+    table: &Table,
+    builders: Vec<ColumnBuilder>,
+    rows: usize,
+) -> Result<RecordBatch> {
+    let mut invalid = None;
+    let arrays =
+        builders.into_iter().zip(&table.schema.columns).map(|(builder, column)| -> ArrayRef {
+            builder.finish().unwrap_or_else(|InvalidText { row }| {
+                invalid = Some((column, row));
+                new_null_array(&column.data_type.arrow(), rows)
+            })
+        });
+    let batch = record_batch(&arrow_schema(&table.schema), arrays.collect(), rows)?;
+    let Some((column, row)) = invalid else { return Ok(batch) };
+    let problem = match column.data_type {
+        LogicalType::Enum { .. } | LogicalType::Set { .. } => {
+            "a value that its label does not tell from another"
+        }
+        _ => "bytes that are not UTF-8",
+    };
+    let key = describe_key(&table.schema, &batch, row);
+    let message = format!("{}.{} holds {problem} ({key})", table.id, column.name);
+    Err(Diagnostic::new(message).help("mend that value in the source").into())
 }

@@ -2,7 +2,7 @@
 
 mod charsets;
 mod chunks;
-mod columns;
+pub(crate) mod columns;
 mod moment;
 mod reader;
 
@@ -12,27 +12,25 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use async_trait::async_trait;
 use millrace_model::{
-    BatchReader, Charset, Description, Diagnostic, Options, Snapshot, Source, SourceTable, Table,
-    TableId,
+    BatchReader, ChangeReader, Charset, Copied, Description, Diagnostic, Options, Place, Position,
+    Snapshot, Source, SourceTable, Table, TableId,
 };
 use mysql_async::Conn;
 
 use self::chunks::Chunks;
 use self::reader::ChunkReader;
 use crate::QUOTE;
+use crate::binlog::{checks, reader::Reader, stream::Log};
 use crate::catalog::{self, Described};
 use crate::connect::{self, Endpoint, select};
 
 const CHUNK_ROWS: &str = "scan.incremental.snapshot.chunk.size";
 const LOCK_TIMEOUT: &str = "scan.snapshot.lock-timeout";
-/// Flink CDC's keys that a snapshot has no use for, each with the reason.
-const NOT_NEEDED: [(&str, &str); 2] = [
-    ("server-id", "a snapshot does not read the binlog"),
-    ("server-time-zone", "timestamps are read as instants"),
-];
+const CASCADES: &str = "foreign-key-cascades";
 
 pub struct MySqlSource {
-    endpoint: Endpoint,
+    log: Log,
+    accept_cascades: bool,
     conn: Conn,
     identity: String,
     chunk_rows: u64,
@@ -46,21 +44,44 @@ impl MySqlSource {
         options.allow(&[
             common,
             connect::KEYS,
-            &[CHUNK_ROWS, LOCK_TIMEOUT],
-            &NOT_NEEDED.map(|(key, _)| key),
+            &[CHUNK_ROWS, LOCK_TIMEOUT, CASCADES, "server-id", "server-time-zone"],
         ])?;
         let endpoint = Endpoint::new(options)?;
         let chunk_rows = options.number(CHUNK_ROWS, 1..=u64::from(u32::MAX))?.unwrap_or(100_000);
         let lock_timeout = options.duration(LOCK_TIMEOUT)?.unwrap_or(Duration::from_secs(5));
-        let given = NOT_NEEDED.iter().filter(|(key, _)| options.get(key).is_some());
-        let notes = given.map(|(key, reason)| format!("`{key}` is not needed: {reason}")).collect();
+        let notes = options
+            .get("server-time-zone")
+            .map(|_| "`server-time-zone` is not needed: timestamps are read as instants".into());
+        let accept_cascades =
+            options.choice(CASCADES, &[("error", false), ("ignore", true)])?.unwrap_or(false);
+        // Flink CDC takes a range, for its many readers.
+        let server_id = options.parse(
+            "server-id",
+            "a number from 1 to 4294967295, or a range of them",
+            |text| {
+                let (first, last) = text.split_once('-').unwrap_or((text, text));
+                first
+                    .parse()
+                    .ok()
+                    .filter(|first| last.parse().is_ok_and(|last| (1..=last).contains(first)))
+            },
+        )?;
         let mut conn = endpoint.connect().await?;
         let identity = connect::server_identity(&mut conn).await?;
-        Ok(MySqlSource { endpoint, conn, identity, chunk_rows, lock_timeout, notes })
+        let log = Log::new(endpoint, &mut conn, server_id).await?;
+        Ok(MySqlSource {
+            log,
+            accept_cascades,
+            conn,
+            identity,
+            chunk_rows,
+            lock_timeout,
+            notes: notes.into_iter().collect(),
+        })
     }
 
     async fn read_schemas(&mut self, ids: &[TableId]) -> Result<Vec<Described>> {
-        let context = || format!("cannot read the schemas in {}", self.endpoint);
+        let context = || format!("cannot read the schemas in {}", self.log.endpoint);
         let mut described = catalog::describe(&mut self.conn, ids).await.with_context(context)?;
         ids.iter()
             .map(|id| described.remove(id).with_context(|| format!("{id} has just been dropped")))
@@ -77,7 +98,7 @@ impl Source for MySqlSource {
     async fn list_tables(&mut self) -> Result<Vec<TableId>> {
         catalog::list_tables(&mut self.conn)
             .await
-            .with_context(|| format!("cannot list the tables in {}", self.endpoint))
+            .with_context(|| format!("cannot list the tables in {}", self.log.endpoint))
     }
 
     async fn describe(&mut self, ids: &[TableId]) -> Result<Description> {
@@ -109,11 +130,46 @@ impl Source for MySqlSource {
             .with_context(|| format!("cannot load the character set {name}"))
     }
 
-    async fn snapshot(&mut self, tables: &[SourceTable], parallelism: usize) -> Result<Snapshot> {
+    async fn check_log(&mut self, tables: &[TableId]) -> Result<Vec<String>> {
+        checks::check(&self.log, &mut self.conn, tables, self.accept_cascades).await
+    }
+
+    async fn locate(&mut self, place: &Place) -> Result<Position> {
+        self.log.locate(&mut self.conn, place).await
+    }
+
+    async fn resume(&mut self, position: &Position) -> Result<Position> {
+        self.log.resume(&mut self.conn, position).await
+    }
+
+    async fn log_end(&mut self) -> Result<Position> {
+        self.log.end(&mut self.conn).await
+    }
+
+    async fn bytes_after(&mut self, position: &Position) -> Result<Option<u64>> {
+        self.log.bytes_after(&mut self.conn, position).await
+    }
+
+    async fn changes(
+        &mut self,
+        tables: Vec<(Table, Position)>,
+        start: Position,
+        end: Option<Position>,
+    ) -> Result<Box<dyn ChangeReader>> {
+        Ok(Box::new(Reader::open(self.log.clone(), tables, start, end).await?))
+    }
+
+    async fn snapshot(
+        &mut self,
+        tables: &[SourceTable],
+        copied: &[Copied],
+        parallelism: usize,
+        then_log: bool,
+    ) -> Result<Snapshot> {
         let moment =
-            moment::open(&self.endpoint, &mut self.conn, parallelism, self.lock_timeout).await;
+            moment::open(&self.log, &mut self.conn, parallelism, self.lock_timeout, then_log).await;
         let moment =
-            moment.with_context(|| format!("cannot start a snapshot of {}", self.endpoint))?;
+            moment.with_context(|| format!("cannot start a snapshot of {}", self.log.endpoint))?;
         let ids: Vec<_> = tables.iter().map(|source| source.table.id.clone()).collect();
         for (planned, now) in tables.iter().zip(self.read_schemas(&ids).await?) {
             if planned.table.schema != now.schema {
@@ -121,11 +177,16 @@ impl Source for MySqlSource {
                 return Err(Diagnostic::new(message).help("run the job again").into());
             }
         }
-        let chunks = Arc::new(Chunks::new(tables, self.chunk_rows));
+        let chunks = Arc::new(Chunks::new(tables, copied, self.chunk_rows)?);
         let readers = moment.connections.into_iter();
         let readers = readers
             .map(|conn| Box::new(ChunkReader::new(conn, chunks.clone())) as Box<dyn BatchReader>);
-        Ok(Snapshot { readers: readers.collect(), position: moment.position })
+        Ok(Snapshot {
+            readers: readers.collect(),
+            cursor: chunks,
+            position: moment.position,
+            exact: moment.exact,
+        })
     }
 }
 

@@ -8,41 +8,57 @@ use std::time::Duration;
 
 use anyhow::Result;
 use futures_util::future::try_join_all;
+use millrace_model::{Diagnostic, Place, Position};
+use mysql_async::Conn;
 use mysql_async::prelude::Queryable;
-use mysql_async::{Conn, Row};
 
-use crate::connect::{Endpoint, Plainly, error_code, is_denied, reason, select_one};
+use crate::binlog::stream::Log;
+use crate::connect::{Plainly, error_code, is_denied, reason, select_one};
 
 const LOCK_WAIT_TIMEOUT: u16 = 1205;
 
 pub(super) struct Moment {
     pub(super) connections: Vec<Conn>,
-    pub(super) position: Option<String>,
+    pub(super) position: Option<Position>,
+    pub(super) exact: bool,
 }
 
-/// Falls back on one connection, which needs no lock, when `control` cannot get it.
+/// When `control` cannot get the lock, one connection reads, which needs none. If the log follows,
+/// all of them read all the same, and the position is one from before they began.
 pub(super) async fn open(
-    endpoint: &Endpoint,
+    log: &Log,
     control: &mut Conn,
     wanted: usize,
     timeout: Duration,
+    then_log: bool,
 ) -> Result<Moment> {
-    let mut connections = try_join_all((0..wanted).map(|_| endpoint.connect())).await?;
-    if let Err(why) = lock(control, timeout).await? {
-        if wanted > 1 {
-            log::warn!("reading over one connection instead of {wanted}, because {why}");
-        }
+    let mut connections = try_join_all((0..wanted).map(|_| log.endpoint.connect())).await?;
+    let Err(why) = lock(control, timeout).await? else {
+        let begun = try_join_all(connections.iter_mut().map(begin)).await;
+        let position = log.end(control).await;
+        control.query_drop("UNLOCK TABLES").await.plainly()?;
+        begun?;
+        let position = if then_log { Some(position?) } else { position.ok() };
+        return Ok(Moment { connections, position, exact: true });
+    };
+    let mut position = None;
+    if then_log {
+        // The log's end may be ahead of what a snapshot sees; the executed GTIDs never are.
+        let Some(gtids) = log.end(control).await?.gtids else {
+            let message = format!(
+                "without GTIDs only the lock gives a snapshot its place in the binlog, but {why}"
+            );
+            return Err(Diagnostic::new(message).help("mend that, or turn `gtid_mode` on").into());
+        };
+        position = Some(log.locate(control, &Place::Gtids(gtids)).await?);
+    } else if wanted > 1 {
+        log::warn!("reading over one connection instead of {wanted}, because {why}");
         for spare in connections.split_off(1) {
             spare.disconnect().await.plainly()?;
         }
-        begin(&mut connections[0]).await?;
-        return Ok(Moment { connections, position: None });
     }
-    let begun = try_join_all(connections.iter_mut().map(begin)).await;
-    let position = log_position(control).await;
-    control.query_drop("UNLOCK TABLES").await.plainly()?;
-    begun?;
-    Ok(Moment { connections, position })
+    try_join_all(connections.iter_mut().map(begin)).await?;
+    Ok(Moment { connections, position, exact: false })
 }
 
 async fn begin(conn: &mut Conn) -> Result<()> {
@@ -76,18 +92,4 @@ async fn lock(control: &mut Conn, timeout: Duration) -> Result<Result<(), String
             format!("the lock that lines them up failed: {}", reason(&error))
         }
     }))
-}
-
-/// `None` without a binlog, or without the REPLICATION CLIENT right.
-async fn log_position(control: &mut Conn) -> Option<String> {
-    let renamed = ((8, 2, 0)..(10, 0, 0)).contains(&control.server_version());
-    let status: Row = control
-        .query_first(if renamed { "SHOW BINARY LOG STATUS" } else { "SHOW MASTER STATUS" })
-        .await
-        .ok()??;
-    Some(format!(
-        "{}:{}",
-        status.get_opt::<String, _>(0)?.ok()?,
-        status.get_opt::<u64, _>(1)?.ok()?
-    ))
 }

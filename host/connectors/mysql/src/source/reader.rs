@@ -3,16 +3,14 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
-use arrow_array::{ArrayRef, RecordBatch, new_null_array};
+use arrow_array::RecordBatch;
 use async_trait::async_trait;
-use millrace_model::{
-    Batch, BatchReader, Diagnostic, LogicalType, Table, arrow_schema, describe_key, record_batch,
-};
+use millrace_model::{Batch, BatchReader, Table};
 use mysql_async::prelude::Queryable;
 use mysql_async::{BinaryProtocol, Conn, QueryResult, Statement};
 
 use super::chunks::Chunks;
-use super::columns::{ColumnBuilder, InvalidText};
+use super::columns::{ColumnBuilder, finish_batch};
 use crate::connect::Plainly;
 
 const BATCH_ROWS: usize = 8192;
@@ -80,7 +78,7 @@ impl ChunkReader {
                 break;
             }
         }
-        finish(table, builders, rows)
+        finish_batch(table, builders, rows)
     }
 }
 
@@ -112,26 +110,4 @@ impl BatchReader for ChunkReader {
             }
         }
     }
-}
-
-fn finish(table: &Table, builders: Vec<ColumnBuilder>, rows: usize) -> Result<RecordBatch> {
-    let mut invalid = None;
-    let arrays =
-        builders.into_iter().zip(&table.schema.columns).map(|(builder, column)| -> ArrayRef {
-            builder.finish().unwrap_or_else(|InvalidText { row }| {
-                invalid = Some((column, row));
-                new_null_array(&column.data_type.arrow(), rows)
-            })
-        });
-    let batch = record_batch(&arrow_schema(&table.schema), arrays.collect(), rows)?;
-    let Some((column, row)) = invalid else { return Ok(batch) };
-    let problem = match column.data_type {
-        LogicalType::Enum { .. } | LogicalType::Set { .. } => {
-            "a value that its label does not tell from another"
-        }
-        _ => "bytes that are not UTF-8",
-    };
-    let key = describe_key(&table.schema, &batch, row);
-    let message = format!("{}.{} holds {problem} ({key})", table.id, column.name);
-    Err(Diagnostic::new(message).help("mend that value in the source").into())
 }

@@ -1,0 +1,85 @@
+//! Whether the source's log has every change, and whether the user may read it.
+
+use std::collections::HashSet;
+
+use anyhow::Result;
+use millrace_model::{Diagnostic, TableId};
+use mysql_async::Conn;
+
+use super::stream::Log;
+use crate::connect::{select, select_one};
+
+const DAY_SECONDS: u64 = 86_400;
+
+/// Gives warnings.
+pub(crate) async fn check(
+    log: &Log,
+    conn: &mut Conn,
+    tables: &[TableId],
+    accept_cascades: bool,
+) -> Result<Vec<String>> {
+    let query = "SELECT @@log_bin, @@global.binlog_format, @@global.binlog_row_image, @@binlog_expire_logs_seconds, CURRENT_USER()";
+    let (enabled, format, image, retention, user): (bool, String, String, u64, String) =
+        select_one(conn, query).await?;
+    let set = if conn.server_version().0 >= 10 { "SET GLOBAL" } else { "SET PERSIST" };
+    let refuse = |message: String, help: String| Err(Diagnostic::new(message).help(help).into());
+    if !enabled {
+        return refuse(
+            "the source has no binlog".into(),
+            "start it with `--log-bin`, or set `scan.startup.mode: snapshot`".into(),
+        );
+    }
+    for (name, actual, needed) in
+        [("binlog_format", format, "ROW"), ("binlog_row_image", image, "FULL")]
+    {
+        if actual != needed {
+            let help =
+                format!("run `{set} {name} = '{needed}'`, and have the applications connect again");
+            return refuse(format!("the source's {name} is {actual}, not {needed}"), help);
+        }
+    }
+    let probe = async { log.open(log.end(conn).await?, None).await?.next().await };
+    if let Err(error) = probe.await {
+        if !error.to_string().contains("denied") {
+            return Err(error);
+        }
+        let (name, host) = user.rsplit_once('@').unwrap_or((&user, "%"));
+        let help = format!(
+            "run `GRANT REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO '{name}'@'{host}'`"
+        );
+        return refuse(format!("the source's user may not read the binlog: {error}"), help);
+    }
+
+    let mut warnings = Vec::new();
+    if (1..DAY_SECONDS).contains(&retention) {
+        warnings.push(format!(
+            "the source keeps its binlog for {retention} s, and a job that pauses longer must start over; \
+             `{set} binlog_expire_logs_seconds = 604800` keeps it for a week"
+        ));
+    }
+    if let Some((table, key)) = first_cascade(conn, tables).await? {
+        let message =
+            format!("the foreign key `{key}` changes rows of {table} without logging them");
+        if !accept_cascades {
+            let help = "make it RESTRICT, upgrade to MySQL 9.6, or accept the drift with `foreign-key-cascades: ignore` on the source";
+            return refuse(message, help.into());
+        }
+        warnings.push(message);
+    }
+    Ok(warnings)
+}
+
+async fn first_cascade(conn: &mut Conn, tables: &[TableId]) -> Result<Option<(TableId, String)>> {
+    if ((9, 6, 0)..(10, 0, 0)).contains(&conn.server_version())
+        && !select_one::<bool>(conn, "SELECT @@innodb_native_foreign_keys").await?
+    {
+        return Ok(None);
+    }
+    let query = "SELECT CONSTRAINT_SCHEMA, TABLE_NAME, CONSTRAINT_NAME FROM information_schema.REFERENTIAL_CONSTRAINTS \
+        WHERE UPDATE_RULE IN ('CASCADE', 'SET NULL') OR DELETE_RULE IN ('CASCADE', 'SET NULL') ORDER BY 1, 2, 3";
+    let selected: HashSet<_> = tables.iter().collect();
+    let keys = select::<(String, String, String)>(conn, query).await?.into_iter();
+    Ok(keys
+        .map(|(database, table, key)| (TableId { database, table }, key))
+        .find(|(table, _)| selected.contains(table)))
+}

@@ -1,0 +1,229 @@
+//! Finds places in the log, by reading it from the start of a file.
+
+use anyhow::{Context, Result};
+use millrace_model::{Diagnostic, GtidSet, Place, Position};
+use mysql_async::binlog::events::Event;
+use mysql_async::prelude::Queryable;
+use mysql_async::{Conn, Row};
+
+use super::statement::Statement;
+use super::stream::{Item, Log};
+use crate::connect::{Plainly, select_one};
+
+const START_OVER: &str = "empty the targets and run with `--restart`";
+
+impl Log {
+    pub(crate) async fn new(
+        endpoint: crate::connect::Endpoint,
+        conn: &mut Conn,
+        server_id: Option<u32>,
+    ) -> Result<Log> {
+        let query = "SELECT CONCAT_WS('', /*!80000 @@server_uuid, */ /*M! @@server_id, */ ''), FALSE /*!80000 OR @@gtid_mode = 'ON' */";
+        let (server, has_gtids) = select_one(conn, query).await?;
+        Ok(Log { endpoint, server, has_gtids, server_id })
+    }
+
+    /// The end of the log. Its GTIDs may lag its offset by the transactions that are committing,
+    /// unless commits are held off.
+    pub(crate) async fn end(&self, conn: &mut Conn) -> Result<Position> {
+        let renamed = ((8, 2, 0)..(10, 0, 0)).contains(&conn.server_version());
+        let status: Option<Row> = conn
+            .query_first(if renamed { "SHOW BINARY LOG STATUS" } else { "SHOW MASTER STATUS" })
+            .await
+            .plainly()?;
+        let position = status.and_then(|status| {
+            let text = |index: usize| status.get_opt::<String, _>(index)?.ok();
+            let gtids = if self.has_gtids { Some(text(4)?.parse().ok()?) } else { None };
+            Some(Position { offset: text(1)?.parse().ok()?, gtids, ..self.start_of(&text(0)?) })
+        });
+        position.context("the source has no binlog")
+    }
+
+    /// Each file's name and size, the oldest first.
+    pub(super) async fn files(&self, conn: &mut Conn) -> Result<Vec<(String, u64)>> {
+        let rows: Vec<Row> = conn.query("SHOW BINARY LOGS").await.plainly()?;
+        let files = rows.iter().map(|row| Some((row.get_opt(0)?.ok()?, row.get_opt(1)?.ok()?)));
+        files.collect::<Option<_>>().context("the source lists its binlogs in an unknown way")
+    }
+
+    pub(crate) async fn bytes_after(
+        &self,
+        conn: &mut Conn,
+        position: &Position,
+    ) -> Result<Option<u64>> {
+        let files = self.files(conn).await?;
+        let index = files
+            .iter()
+            .position(|(name, _)| *name == position.file && position.server == self.server);
+        let bytes = index.map(|index| files[index..].iter().map(|(_, size)| size).sum::<u64>());
+        Ok(bytes.map(|bytes| bytes.saturating_sub(position.offset)))
+    }
+
+    pub(crate) async fn resume(&self, conn: &mut Conn, position: &Position) -> Result<Position> {
+        let end = self.end(conn).await?;
+        let known = |gtids: &&GtidSet| {
+            **gtids != GtidSet::default()
+                && end.gtids.as_ref().is_some_and(|own| own.includes(gtids))
+        };
+        if position.server != self.server {
+            return match position.gtids.as_ref().filter(known) {
+                Some(gtids) => self.locate(conn, &Place::Gtids(gtids.clone())).await,
+                None => Err(Diagnostic::new("the job's progress is from another source server, whose transactions this one lacks")
+                    .help(format!("point the job at that server or at a replica that has caught up; or {START_OVER}"))
+                    .into()),
+            };
+        }
+        if !end.includes(position) {
+            let message = format!(
+                "the job has read up to {position}, but the source's binlog ends at {end}: it has been reset"
+            );
+            return Err(Diagnostic::new(message).help(START_OVER).into());
+        }
+        if self.files(conn).await?.iter().any(|(name, _)| *name == position.file) {
+            return Ok(Position {
+                gtids: position.gtids.clone().filter(|_| self.has_gtids),
+                ..position.clone()
+            });
+        }
+        // The purged part may have held no transaction that the job lacks.
+        match position.gtids.as_ref().filter(known) {
+            Some(gtids) => self.locate(conn, &Place::Gtids(gtids.clone())).await,
+            None => Err(purged(&position.to_string()).into()),
+        }
+    }
+
+    pub(crate) async fn locate(&self, conn: &mut Conn, place: &Place) -> Result<Position> {
+        let now: i64 =
+            select_one(conn, "SELECT CAST(UNIX_TIMESTAMP(NOW(6)) * 1000000 AS SIGNED)").await?;
+        let (end, files) = (self.end(conn).await?, self.files(conn).await?);
+        let refuse = |message: String| {
+            Err(Diagnostic::new(message).help(format!("the binlog ends at {end}")).into())
+        };
+        let candidates: Vec<&String> = match place {
+            Place::Latest if !self.has_gtids => return Ok(end),
+            Place::Latest => vec![&end.file],
+            Place::Earliest => files.first().map(|(name, _)| name).into_iter().collect(),
+            Place::Offset { file, offset } => match files.iter().find(|(name, _)| name == file) {
+                Some((name, size)) if offset <= size => vec![name],
+                None if end.includes(&self.start_of(file)) => return Err(purged(file).into()),
+                _ => return refuse(format!("the binlog has no position {file}:{offset}")),
+            },
+            Place::Gtids(set) if !end.gtids.as_ref().is_some_and(|own| own.includes(set)) => {
+                return refuse("the source has not run every transaction of that GTID set, or has `gtid_mode` off".into());
+            }
+            Place::Time(time) if *time > now => {
+                return refuse("that time is still to come on the source's clock".into());
+            }
+            Place::Gtids(_) | Place::Time(_) => files.iter().rev().map(|(name, _)| name).collect(),
+        };
+        for (index, file) in candidates.iter().enumerate() {
+            if let Some(position) =
+                self.scan(file, place, &end, index + 1 == candidates.len()).await?
+            {
+                return Ok(position);
+            }
+        }
+        Err(purged("that position").into())
+    }
+
+    /// `None` if the place is before `file`.
+    async fn scan(
+        &self,
+        file: &str,
+        place: &Place,
+        end: &Position,
+        is_oldest: bool,
+    ) -> Result<Option<Position>> {
+        let mut stream = self.open(self.start_of(file), None).await?;
+        loop {
+            let is_end = stream.position.includes(end);
+            let start = if is_end { None } else { Some(stream.next().await?) };
+            let (position, is_first) = (&stream.position, stream.position.time.is_none());
+            let (gtid, time) = match start {
+                Some(Item::Start { gtid, time, .. }) => (gtid, time),
+                // Past the first transaction, the position has the file's earlier GTIDs too.
+                Some(_)
+                    if !is_first
+                        && !stream.in_transaction()
+                        && matches!(place, Place::Offset { .. }) =>
+                {
+                    (None, 0)
+                }
+                Some(_) => continue,
+                None => (None, i64::MAX),
+            };
+            // Here `position` is just before a transaction, or at the end.
+            match place {
+                Place::Latest if !is_end => {}
+                Place::Latest | Place::Earliest => return Ok(Some(position.clone())),
+                Place::Offset { file, offset } => {
+                    let wanted = Position { offset: *offset, ..self.start_of(file) };
+                    // Between transactions lie only file headers, so the next boundary is the same place.
+                    if position.includes(&wanted) {
+                        if stream.last_transaction.contains(&(file.clone(), *offset)) {
+                            return Err(Diagnostic::new(format!(
+                                "{wanted} is inside a transaction"
+                            ))
+                            .help(format!("the next boundary is {position}"))
+                            .into());
+                        }
+                        return Ok(Some(position.clone()));
+                    }
+                }
+                Place::Gtids(set) => {
+                    if is_first
+                        && !position.gtids.as_ref().is_some_and(|before| set.includes(before))
+                    {
+                        return Ok(None);
+                    }
+                    if is_end
+                        || gtid
+                            .is_some_and(|(origin, number)| !set.contains(&origin, number, number))
+                    {
+                        let mut position = position.clone();
+                        position.gtids.iter_mut().for_each(|gtids| gtids.extend(set));
+                        return Ok(Some(position));
+                    }
+                }
+                Place::Time(wanted) if time >= *wanted => {
+                    // Nothing came before a server's first file, or between a file's start and its first transaction.
+                    let complete = !is_first
+                        || is_oldest && (file.ends_with(".000001") || stream.file_time < *wanted);
+                    return Ok(complete.then(|| position.clone()));
+                }
+                Place::Time(_) => {}
+            }
+        }
+    }
+
+    /// The events of the XA transaction `xid` that was last prepared before `commit`.
+    pub(super) async fn find_prepared(&self, xid: &str, commit: &Position) -> Result<Vec<Event>> {
+        let mut conn = self.endpoint.connect().await?;
+        let mut files = self.files(&mut conn).await?;
+        files.retain(|(name, _)| commit.includes(&self.start_of(name)));
+        for (file, _) in files.iter().rev() {
+            let mut stream = self.open(self.start_of(file), None).await?;
+            let (mut held, mut found) = (super::reader::Held::default(), None);
+            while stream.position.file == *file && !stream.position.includes(commit) {
+                match stream.next().await? {
+                    Item::Start { is_xa, .. } => held = super::reader::Held::new(is_xa),
+                    Item::TableMap(event) | Item::Rows(event) => drop(held.keep(event)),
+                    Item::Statement(Statement::XaEnd(own), _) if own == xid => {
+                        found = Some(held.release())
+                    }
+                    Item::Statement(statement, _) => held.follow(&statement),
+                    _ => {}
+                }
+            }
+            if let Some(events) = found {
+                return Ok(events);
+            }
+        }
+        Err(purged(&format!("the first half of the XA transaction {xid}")).into())
+    }
+}
+
+fn purged(what: &str) -> Diagnostic {
+    Diagnostic::new(format!("{what} has been purged from the source's binlog"))
+        .help(format!("{START_OVER}; raise `binlog_expire_logs_seconds` so that it does not recur"))
+}

@@ -1,0 +1,311 @@
+//! Events from the server, with their checksums verified and their positions tracked.
+
+use std::hash::BuildHasher;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use futures_util::StreamExt;
+use millrace_model::temporal::SECOND;
+use millrace_model::{Diagnostic, GtidSet, Position};
+use mysql_async::binlog::BinlogChecksumAlg;
+use mysql_async::binlog::events::{Event, EventData};
+use mysql_async::prelude::Queryable;
+use mysql_async::{BinlogStream, BinlogStreamRequest};
+
+use super::bytes::Bytes;
+use super::statement::{self, Statement};
+use crate::connect::{Endpoint, Plainly, error_code, reason, select};
+use crate::literal;
+
+/// The server sends a heartbeat every second, so this much silence is a dead connection.
+const SILENCE: Duration = Duration::from_secs(30);
+const LOG_READ_ERROR: u16 = 1236;
+pub(crate) const FIRST_OFFSET: u64 = 4;
+
+/// How to reach one server's log.
+#[derive(Clone)]
+pub(crate) struct Log {
+    pub(crate) endpoint: Endpoint,
+    pub(crate) server: String,
+    pub(crate) has_gtids: bool,
+    pub(crate) server_id: Option<u32>,
+}
+
+pub(super) enum Item {
+    /// Opens a transaction.
+    Start {
+        gtid: Option<(String, u64)>,
+        time: i64,
+        is_xa: bool,
+    },
+    Statement(Statement, String),
+    TableMap(Event),
+    Rows(Event),
+    Commit,
+    /// Ends the first half of an XA transaction.
+    XaPrepare {
+        one_phase: bool,
+    },
+    /// A heartbeat, or something that carries no data.
+    Nothing,
+}
+
+pub(super) struct Stream {
+    events: BinlogStream,
+    /// The last boundary between transactions.
+    pub(super) position: Position,
+    /// The file and offsets strictly inside the last transaction that has ended.
+    pub(super) last_transaction: std::ops::Range<(String, u64)>,
+    /// When the current file was begun.
+    pub(super) file_time: i64,
+    /// Where the last event ended.
+    offset: u64,
+    /// The open transaction's GTID and time.
+    open: Option<(Option<(String, u64)>, i64)>,
+    /// The transaction is more than one statement.
+    has_begun: bool,
+    /// The driver is giving out the events of a compressed transaction.
+    in_payload: bool,
+    has_format: bool,
+}
+
+impl Log {
+    pub(super) fn start_of(&self, file: &str) -> Position {
+        let gtids = self.has_gtids.then(GtidSet::default);
+        Position {
+            server: self.server.clone(),
+            file: file.into(),
+            offset: FIRST_OFFSET,
+            gtids,
+            time: None,
+        }
+    }
+
+    /// `server_id` is that of the job's one lasting stream. The server ends a stream when another
+    /// with its id starts, so every other stream picks a free one.
+    pub(super) async fn open(&self, position: Position, server_id: Option<u32>) -> Result<Stream> {
+        let mut conn = self.endpoint.connect().await?;
+        let session = "SET @master_heartbeat_period = 1000000000, @source_heartbeat_period = 1000000000, @mariadb_slave_capability = 4";
+        conn.query_drop(session).await.plainly()?;
+        let mut taken: Vec<u32> = select(&mut conn, "SELECT @@server_id").await?;
+        let replicas = if ((8, 0, 22)..(10, 0, 0)).contains(&conn.server_version()) {
+            "SHOW REPLICAS"
+        } else {
+            "SHOW SLAVE HOSTS"
+        };
+        let replicas: Vec<mysql_async::Row> = conn.query(replicas).await.unwrap_or_default();
+        taken.extend(replicas.iter().filter_map(|row| row.get_opt::<u32, _>(0)?.ok()));
+        let mut random =
+            (0_u32..).map(|n| std::hash::RandomState::new().hash_one(n) as u32 | 1 << 31);
+        let server_id =
+            server_id.or_else(|| random.find(|id| !taken.contains(id))).unwrap_or(u32::MAX);
+
+        // The request has 32 bits for an offset, so a larger one is reached by reading up to it.
+        let offset = if position.offset > u32::MAX.into() { FIRST_OFFSET } else { position.offset };
+        let request = BinlogStreamRequest::new(server_id)
+            .with_filename(position.file.as_bytes())
+            .with_pos(offset);
+        let events = conn.get_binlog_stream(request).await.plainly()?;
+        let start = Position { offset, ..position.clone() };
+        let mut stream = Stream {
+            events,
+            position: start,
+            last_transaction: Default::default(),
+            file_time: 0,
+            offset,
+            open: None,
+            has_begun: false,
+            in_payload: false,
+            has_format: false,
+        };
+        while !stream.position.includes(&position) {
+            stream.next().await?;
+        }
+        Ok(stream)
+    }
+}
+
+impl Stream {
+    pub(super) fn in_transaction(&self) -> bool {
+        self.open.is_some()
+    }
+
+    /// Safe to cancel.
+    pub(super) async fn next(&mut self) -> Result<Item> {
+        let event = match tokio::time::timeout(SILENCE, self.events.next()).await {
+            Ok(Some(Ok(event))) => event,
+            Ok(Some(Err(error))) if error_code(&error) == Some(LOG_READ_ERROR) => {
+                return Err(Diagnostic::new(format!(
+                    "cannot read the binlog after {}: {}",
+                    self.position,
+                    reason(&error)
+                ))
+                .help("if that part has been purged, empty the targets and run with `--restart`")
+                .into());
+            }
+            Ok(Some(Err(error))) => bail!("the binlog stream broke: {}", reason(&error)),
+            Ok(None) => bail!("the source ended the binlog stream"),
+            Err(_) => bail!("the source has sent nothing for {SILENCE:?}"),
+        };
+        self.read(event).with_context(|| format!("cannot read the binlog after {}", self.position))
+    }
+
+    fn read(&mut self, event: Event) -> Result<Item> {
+        let (header, malformed) = (event.header(), || anyhow!("an event is malformed"));
+        let (kind, data) = (header.event_type_raw(), event.data());
+        let is_heartbeat = matches!(kind, 27 | 41);
+        if self.in_payload && (is_heartbeat || matches!(kind, 4 | 33 | 34 | 42)) {
+            // The driver gives no events, and no error, for a payload that does not decompress.
+            bail!("a compressed transaction is damaged");
+        }
+        if !self.in_payload && !is_heartbeat {
+            let sum = event.checksum().filter(|_| kind != 15).map(u32::from_le_bytes);
+            if sum.is_some_and(|sum| {
+                sum != event.calc_checksum(BinlogChecksumAlg::BINLOG_CHECKSUM_ALG_CRC32)
+            }) {
+                bail!("an event's checksum is wrong");
+            }
+            if header.log_pos() != 0 {
+                // The header has only the low 32 bits.
+                self.offset += u64::from(header.log_pos().wrapping_sub(self.offset as u32));
+            }
+        }
+        let seconds = i64::from(header.timestamp()) * SECOND;
+        let item = match kind {
+            33 | 34 | 42 => {
+                let Ok(Some(
+                    EventData::GtidEvent(start)
+                    | EventData::AnonymousGtidEvent(mysql_async::binlog::events::AnonymousGtidEvent(
+                        start,
+                    )),
+                )) = event.read_data()
+                else {
+                    return Err(malformed());
+                };
+                let gtid = (kind != 34)
+                    .then(|| (origin(start.sid(), start.tag().map(|tag| &**tag)), start.gno()));
+                let time = Some(start.immediate_commit_timestamp() as i64).filter(|time| *time > 0);
+                self.start(gtid, time.unwrap_or(seconds), false, false)?
+            }
+            // MariaDB's GTID also stands for BEGIN or XA START, unless one statement follows.
+            162 => {
+                let flags = data.get(12).ok_or_else(malformed)?;
+                self.start(None, seconds, flags & 1 == 0, flags & 64 != 0)?
+            }
+            2 | 18 => {
+                let (statement, text) = if kind == 2 {
+                    statement::parse(data)
+                } else {
+                    statement::parse_with(data, 13)
+                }
+                .ok_or_else(malformed)?;
+                self.has_begun |= matches!(statement, Statement::Begin | Statement::XaStart)
+                    || text.ends_with("START TRANSACTION");
+                if !self.has_begun || matches!(statement, Statement::Commit | Statement::Rollback) {
+                    self.end();
+                }
+                Item::Statement(statement, text)
+            }
+            16 | 38 => {
+                self.end();
+                if kind == 16 {
+                    Item::Commit
+                } else {
+                    Item::XaPrepare { one_phase: data.first() == Some(&1) }
+                }
+            }
+            19 => Item::TableMap(event),
+            _ if super::rows::operations(kind).is_some() => Item::Rows(event),
+            _ => self.housekeep(&event).map(|()| Item::Nothing)?,
+        };
+        if !self.in_transaction() {
+            self.position.offset = self.offset;
+        }
+        Ok(item)
+    }
+
+    /// Events that carry no rows.
+    fn housekeep(&mut self, event: &Event) -> Result<()> {
+        const IGNORABLE: u16 = 0x80;
+        match event.header().event_type_raw() {
+            15 => {
+                (self.has_format, self.file_time) =
+                    (true, i64::from(event.header().timestamp()) * SECOND)
+            }
+            // The first rotation only repeats the request.
+            4 if self.has_format => {
+                let mut bytes = Bytes(event.data());
+                self.offset = bytes.little(8).context("a rotation is malformed")?;
+                self.position.file = String::from_utf8_lossy(bytes.0).into_owned();
+            }
+            35 => {
+                if let (Some(gtids), Some(EventData::PreviousGtidsEvent(previous))) =
+                    (&mut self.position.gtids, event.read_data()?)
+                {
+                    for sid in previous.sids() {
+                        let origin = origin(sid.uuid(), sid.tag().map(|tag| &**tag));
+                        sid.intervals().iter().for_each(|range| {
+                            gtids.add(&origin, range.start(), range.end().saturating_sub(1))
+                        });
+                    }
+                }
+            }
+            40 => self.in_payload = true,
+            // Stop, context for statements, heartbeats, row annotations, and cluster bookkeeping.
+            3 | 4 | 5 | 9 | 11 | 13 | 14 | 17 | 27 | 28 | 29 | 36 | 37 | 41 | 160 | 161 | 163
+            | 164 => {}
+            _ if event.header().flags_raw() & IGNORABLE != 0 => {}
+            kind => {
+                let (problem, help) = match kind {
+                    26 => (
+                        "the source has recorded an incident: changes are missing",
+                        "empty the targets and run with `--restart`",
+                    ),
+                    165..=171 => (
+                        "an event is compressed",
+                        "run `SET GLOBAL log_bin_compress = OFF`, then run with `--restart`",
+                    ),
+                    _ => ("an event is of an unknown type, and may carry data", "upgrade Millrace"),
+                };
+                return Err(Diagnostic::new(format!("{problem} (event type {kind})"))
+                    .help(help)
+                    .into());
+            }
+        }
+        Ok(())
+    }
+
+    fn start(
+        &mut self,
+        gtid: Option<(String, u64)>,
+        time: i64,
+        has_begun: bool,
+        is_xa: bool,
+    ) -> Result<Item> {
+        if self.open.replace((gtid.clone(), time)).is_some() {
+            bail!("a transaction has no end");
+        }
+        self.has_begun = has_begun;
+        Ok(Item::Start { gtid, time, is_xa })
+    }
+
+    fn end(&mut self) {
+        (self.has_begun, self.in_payload) = (false, false);
+        let Some((gtid, time)) = self.open.take() else { return };
+        self.position.time = Some(time);
+        let file = &self.position.file;
+        self.last_transaction =
+            (file.clone(), self.position.offset + 1)..(file.clone(), self.offset);
+        if let (Some(gtids), Some((origin, number))) = (&mut self.position.gtids, gtid) {
+            gtids.add(&origin, number, number);
+        }
+    }
+}
+
+/// A GTID's `uuid` or `uuid:tag`.
+fn origin(uuid: [u8; 16], tag: Option<&str>) -> String {
+    let mut origin = literal::hexadecimal(&uuid);
+    [20, 16, 12, 8].into_iter().for_each(|index| origin.insert(index, '-'));
+    origin.extend(tag.into_iter().flat_map(|tag| [":", tag]));
+    origin
+}

@@ -1,0 +1,150 @@
+//! Table-map events: which table the next rows belong to, and how each column is stored.
+
+use millrace_model::{LogicalType, Schema, Size, TableId};
+
+use super::bytes::Bytes;
+
+/// How a column's values lie in a row image.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Stored {
+    Integer {
+        bytes: usize,
+    },
+    Float,
+    Double,
+    Decimal {
+        precision: u8,
+        scale: u8,
+    },
+    Bit {
+        bytes: usize,
+    },
+    Year,
+    Date,
+    DateTime {
+        precision: u8,
+    },
+    Timestamp {
+        precision: u8,
+    },
+    Time {
+        precision: u8,
+    },
+    Enum {
+        bytes: usize,
+    },
+    Set {
+        bytes: usize,
+    },
+    /// Text, blobs, geometry and vectors, after a length of this many bytes.
+    Prefixed {
+        width: usize,
+    },
+    Json {
+        width: usize,
+    },
+}
+
+/// The table's number in the log and its name, and the rest of the event.
+pub(super) fn head(event: &[u8]) -> Option<(u64, TableId, Bytes<'_>)> {
+    let mut bytes = Bytes(event);
+    let number = bytes.little(6)?;
+    bytes.take(2)?;
+    let mut name = || {
+        let name = String::from_utf8_lossy(bytes.prefixed(1)?).into_owned();
+        bytes.byte().map(|_| name)
+    };
+    Some((number, TableId { database: name()?, table: name()? }, bytes))
+}
+
+/// `None` also for a type that is unknown, or from before MySQL 5.6.
+pub(super) fn columns(mut bytes: Bytes) -> Option<Vec<Stored>> {
+    let types = bytes.packed_prefixed()?;
+    let mut metadata = Bytes(bytes.packed_prefixed()?);
+    types.iter().map(|&code| stored(code, &mut metadata)).collect()
+}
+
+fn stored(code: u8, metadata: &mut Bytes) -> Option<Stored> {
+    use Stored::*;
+    let mut up_to = |most: u8| metadata.byte().filter(|byte| *byte <= most);
+    let length_width = |longest: u64| if longest > 255 { 2 } else { 1 };
+    Some(match code {
+        1 => Integer { bytes: 1 },
+        2 => Integer { bytes: 2 },
+        9 => Integer { bytes: 3 },
+        3 => Integer { bytes: 4 },
+        8 => Integer { bytes: 8 },
+        4 => up_to(4).map(|_| Float)?,
+        5 => up_to(8).map(|_| Double)?,
+        10 => Date,
+        13 => Year,
+        15 => Prefixed { width: length_width(metadata.little(2)?) },
+        16 => Bit { bytes: usize::from(up_to(7)? > 0) + usize::from(up_to(8)?) },
+        17 => Timestamp { precision: up_to(6)? },
+        18 => DateTime { precision: up_to(6)? },
+        19 => Time { precision: up_to(6)? },
+        // The hidden column of a multi-valued index: its element's type, then that type's metadata.
+        20 => {
+            let length = match metadata.byte()? {
+                15 => 3,
+                246 => 2,
+                17..=19 => 1,
+                _ => 0,
+            };
+            metadata.take(length).map(|_| Prefixed { width: 4 })?
+        }
+        242 | 252 | 255 => Prefixed { width: up_to(4)?.into() },
+        245 => Json { width: up_to(4)?.into() },
+        246 => {
+            let precision = up_to(65)?;
+            Decimal { precision, scale: up_to(precision)? }
+        }
+        254 => match (metadata.byte()?, metadata.byte()?) {
+            (247, bytes @ ..=2) => Enum { bytes: bytes.into() },
+            (248, bytes @ ..=8) => Set { bytes: bytes.into() },
+            // A CHAR of over 255 bytes keeps the top bits of its length, inverted, in its type.
+            (real_type, _) => Prefixed { width: if real_type & 0x30 == 0x30 { 1 } else { 2 } },
+        },
+        _ => return None,
+    })
+}
+
+/// Whether rows that are stored so can be read as `schema`. Each expression in an index is a
+/// hidden column at the end.
+pub(super) fn matches(stored: &[Stored], schema: &Schema) -> bool {
+    let hidden =
+        schema.indexes.iter().flat_map(|index| &index.parts).filter(|part| part.expression).count();
+    let agrees =
+        |(stored, column): (&Stored, &millrace_model::Column)| match (*stored, &column.data_type) {
+            (Stored::Integer { bytes }, LogicalType::Int { bits, .. }) => {
+                bytes * 8 == usize::from(*bits)
+            }
+            (Stored::Bit { bytes }, LogicalType::Bit { width }) => {
+                bytes == usize::from(width.div_ceil(8))
+            }
+            (Stored::Decimal { precision, scale }, own) => {
+                *own == LogicalType::Decimal { precision, scale }
+            }
+            (Stored::DateTime { precision }, own) => *own == LogicalType::DateTime { precision },
+            (Stored::Timestamp { precision }, own) => *own == LogicalType::Timestamp { precision },
+            (Stored::Time { precision }, own) => *own == LogicalType::Time { precision },
+            (
+                Stored::Prefixed { width },
+                LogicalType::Text { size, .. } | LogicalType::Binary { size },
+            ) => width <= 2 || matches!(size, Size::Large(_)),
+            (
+                Stored::Prefixed { .. },
+                LogicalType::Geometry { .. } | LogicalType::Vector { .. },
+            )
+            | (Stored::Float, LogicalType::Float)
+            | (Stored::Double, LogicalType::Double)
+            | (Stored::Year, LogicalType::Year)
+            | (Stored::Date, LogicalType::Date)
+            | (Stored::Enum { .. }, LogicalType::Enum { .. })
+            | (Stored::Set { .. }, LogicalType::Set { .. })
+            | (Stored::Json { .. }, LogicalType::Json) => true,
+            _ => false,
+        };
+    (schema.columns.len()..=schema.columns.len() + hidden).contains(&stored.len())
+        && stored.iter().zip(&schema.columns).all(agrees)
+}

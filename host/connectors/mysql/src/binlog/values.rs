@@ -1,0 +1,168 @@
+//! Decodes one stored value into its column's builder.
+
+use arrow_buffer::i256;
+use millrace_model::temporal::{self, SECOND, ZERO_TIMESTAMP};
+use millrace_model::{LogicalType, Size};
+
+use super::bytes::Bytes;
+use super::json::Json;
+use super::table_map::Stored;
+use crate::source::columns::ColumnBuilder;
+
+/// The bytes of a group of up to nine decimal digits.
+const GROUP_BYTES: [usize; 10] = [0, 1, 1, 2, 2, 3, 3, 4, 4, 4];
+
+/// Takes one value's bytes, without any length before them.
+#[inline]
+pub(super) fn take<'a>(bytes: &mut Bytes<'a>, stored: Stored) -> Option<&'a [u8]> {
+    let fraction = |precision: u8| usize::from(precision.div_ceil(2));
+    let length = match stored {
+        Stored::Prefixed { width } | Stored::Json { width } => return bytes.prefixed(width),
+        Stored::Integer { bytes }
+        | Stored::Bit { bytes }
+        | Stored::Enum { bytes }
+        | Stored::Set { bytes } => bytes,
+        Stored::Year => 1,
+        Stored::Date => 3,
+        Stored::Float => 4,
+        Stored::Double => 8,
+        Stored::Time { precision } => 3 + fraction(precision),
+        Stored::Timestamp { precision } => 4 + fraction(precision),
+        Stored::DateTime { precision } => 5 + fraction(precision),
+        Stored::Decimal { precision, scale } => {
+            digit_groups(precision, scale).map(|digits| GROUP_BYTES[digits]).sum()
+        }
+    };
+    bytes.take(length)
+}
+
+/// `value` is what [`take`] gave. `None` if it is no value of the type.
+#[inline]
+pub(super) fn push(
+    builder: &mut ColumnBuilder,
+    value: &[u8],
+    stored: Stored,
+    data_type: &LogicalType,
+) -> Option<()> {
+    let mut bytes = Bytes(value);
+    let mut little = || bytes.little(value.len());
+    match (stored, data_type) {
+        (Stored::Prefixed { .. }, LogicalType::Binary { size: Size::Fixed(length) }) => {
+            // The log drops the zeros that pad a BINARY.
+            let mut padded = value.to_vec();
+            padded.resize(value.len().max(*length as usize), 0);
+            builder.push_bytes(&padded)
+        }
+        (Stored::Prefixed { .. }, _) => builder.push_bytes(value),
+        (Stored::Integer { .. }, LogicalType::Int { signed: true, .. }) => {
+            let unused = 64 - 8 * value.len();
+            builder.push_word((little()? as i64) << unused >> unused)
+        }
+        (Stored::Integer { .. }, _) => builder.push_word(little()? as i64),
+        (Stored::Float, _) => builder.push(&f32::from_bits(little()? as u32).into()).map(drop),
+        (Stored::Double, _) => builder.push(&f64::from_bits(little()?).into()).map(drop),
+        (Stored::Year, _) => {
+            builder.push_word(little().map(|year| if year == 0 { 0 } else { year as i64 + 1900 })?)
+        }
+        (Stored::Date, _) => {
+            let packed = little()?;
+            builder.push_word(date(packed >> 9, packed >> 5 & 15, packed & 31)?.into())
+        }
+        (Stored::Enum { .. }, LogicalType::Enum { members, .. }) => {
+            match little()?.checked_sub(1) {
+                Some(index) => builder.push_bytes(members.get(index as usize)?.as_bytes()),
+                None => builder.push_bytes(if members.iter().any(String::is_empty) {
+                    AMBIGUOUS
+                } else {
+                    b""
+                }),
+            }
+        }
+        (Stored::Set { .. }, LogicalType::Set { members, .. }) => {
+            let bits =
+                little().filter(|bits| bits.checked_shr(members.len() as u32).unwrap_or(0) == 0)?;
+            let labels: Vec<&str> = members
+                .iter()
+                .zip(0..64)
+                .filter(|(_, bit)| bits >> bit & 1 == 1)
+                .map(|(label, _)| &**label)
+                .collect();
+            if labels.contains(&"") {
+                builder.push_bytes(AMBIGUOUS)
+            } else {
+                builder.push_bytes(labels.join(",").as_bytes())
+            }
+        }
+        (Stored::Enum { .. } | Stored::Set { .. }, _) => None,
+        (Stored::Bit { .. }, _) => builder.push_word(bytes.big(value.len())? as i64),
+        (Stored::Decimal { precision, scale }, _) => {
+            builder.push_decimal(decimal(value, precision, scale)?)
+        }
+        (Stored::Json { .. }, _) => builder.push_bytes(Json::parse(value)?.to_string().as_bytes()),
+        (Stored::Timestamp { .. }, _) => {
+            let micros = bytes.big(4)? as i64 * SECOND + fraction(bytes)?;
+            builder.push_word(if micros == 0 { ZERO_TIMESTAMP } else { micros })
+        }
+        (Stored::DateTime { .. }, _) => {
+            let whole = bytes.big(5)?.checked_sub(1 << 39)?;
+            builder.push_word(datetime(whole, fraction(bytes)?)?)
+        }
+        (Stored::Time { .. }, _) => {
+            // Clock and fraction together are one number, offset so that it sorts as unsigned.
+            let signed = bytes.big(value.len())? as i64 - (1 << (8 * value.len() - 1));
+            let magnitude = signed.unsigned_abs().to_be_bytes();
+            let mut magnitude = Bytes(&magnitude[8 - value.len()..]);
+            builder.push_word(signed.signum() * time(magnitude.big(3)?, fraction(magnitude)?)?)
+        }
+    }
+}
+
+/// Stands for a label that two values share. It is not UTF-8, which stops the job, as in a snapshot.
+const AMBIGUOUS: &[u8] = &[0xFF];
+
+/// Microseconds, from up to three bytes of two digits each.
+fn fraction(mut bytes: Bytes) -> Option<i64> {
+    let length = bytes.0.len();
+    Some(bytes.big(length)? as i64 * [0, 10_000, 100, 1].get(length)?)
+        .filter(|micros| *micros < SECOND)
+}
+
+fn date(year: u64, month: u64, day: u64) -> Option<i32> {
+    (year <= 9999 && month <= 12).then(|| temporal::date(year as u16, month as u8, day as u8))
+}
+
+/// From hours, minutes and seconds in 10, 6 and 6 bits.
+pub(super) fn time(clock: u64, micros: i64) -> Option<i64> {
+    let (hours, minutes, seconds) = (clock >> 12, (clock >> 6 & 63) as u8, (clock & 63) as u8);
+    (hours <= 838 && minutes < 60 && seconds < 60 && micros < SECOND)
+        .then(|| temporal::clock(hours as u32, minutes, seconds, 0) + micros)
+}
+
+/// From year * 13 + month, day and clock in 17, 5 and 17 bits.
+pub(super) fn datetime(whole: u64, micros: i64) -> Option<i64> {
+    let months = whole >> 22;
+    let clock = time(whole & 0x1_FFFF, micros).filter(|clock| *clock < temporal::DAY)?;
+    Some(temporal::datetime(date(months / 13, months % 13, whole >> 17 & 31)?, clock))
+}
+
+/// How many digits each stored group has: nines, with the remainders at both ends.
+fn digit_groups(precision: u8, scale: u8) -> impl Iterator<Item = usize> {
+    let (whole, scale) = (usize::from(precision.saturating_sub(scale)), usize::from(scale));
+    let nines = std::iter::repeat_n(9, whole / 9 + scale / 9);
+    [whole % 9].into_iter().chain(nines).chain([scale % 9]).filter(|digits| *digits > 0)
+}
+
+/// The unscaled value. The first bit is set for a positive number; a negative one is inverted.
+pub(super) fn decimal(value: &[u8], precision: u8, scale: u8) -> Option<i256> {
+    let negative = value.first()? & 0x80 == 0;
+    let (mut bytes, mut unscaled) = (Bytes(value), i256::ZERO);
+    for (index, digits) in digit_groups(precision, scale).enumerate() {
+        let bits = 8 * GROUP_BYTES[digits];
+        let sign = if index == 0 { 1 << (bits - 1) } else { 0 };
+        let group = bytes.big(bits / 8)? ^ sign ^ if negative { (1 << bits) - 1 } else { 0 };
+        let base = 10_i64.pow(digits as u32);
+        let group = Some(group as i64).filter(|group| *group < base)?;
+        unscaled = unscaled.wrapping_mul(base.into()).wrapping_add(group.into());
+    }
+    Some(if negative { unscaled.wrapping_neg() } else { unscaled })
+}

@@ -1,0 +1,52 @@
+//! The columns that turn a table into a log of its changes, for sinks that only append.
+
+use std::iter::repeat_n;
+use std::sync::Arc;
+
+use arrow_array::{ArrayRef, Int64Array, StringArray};
+use millrace_model::{Changes, Column, Diagnostic, LogicalType, Operation, Table};
+
+const NAMES: [&str; 3] = ["_op", "_position", "_sequence"];
+
+pub(crate) fn add_columns(table: &mut Table) -> Result<(), Diagnostic> {
+    let types = [
+        LogicalType::long_text(),
+        LogicalType::long_text(),
+        LogicalType::Int { bits: 64, signed: true },
+    ];
+    for (name, data_type) in NAMES.into_iter().zip(types) {
+        if table.schema.position(name).is_some() {
+            let message = format!(
+                "{} has a column `{name}`, which its change log needs for itself",
+                table.id
+            );
+            return Err(Diagnostic::new(message).help("rename it with a transform"));
+        }
+        table.schema.columns.push(Column::new(name, data_type, false));
+    }
+    Ok(())
+}
+
+pub(crate) fn of_snapshot(position: &str, sequence: u64, rows: usize) -> [ArrayRef; 3] {
+    let text = |text| Arc::new(StringArray::from_iter_values(repeat_n(text, rows)));
+    [text("snapshot"), text(position), Arc::new(Int64Array::from_value(sequence as i64, rows))]
+}
+
+/// `images` are indices into the log of `changes`, whose first comes after `sequence`.
+pub(crate) fn of_changes(changes: &Changes, images: &[u32], sequence: u64) -> [ArrayRef; 3] {
+    let entries = images.iter().map(|&image| changes.log[image as usize]);
+    let operations = entries.clone().map(|(operation, _)| match operation {
+        Operation::Insert => "insert",
+        Operation::Delete => "delete",
+        Operation::UpdateBefore => "update_before",
+        Operation::UpdateAfter => "update_after",
+    });
+    let positions = entries.map(|(_, transaction)| &changes.transactions[transaction as usize]);
+    [
+        Arc::new(StringArray::from_iter_values(operations)),
+        Arc::new(StringArray::from_iter_values(positions)),
+        Arc::new(Int64Array::from_iter_values(
+            images.iter().map(|&image| (sequence + 1 + u64::from(image)) as i64),
+        )),
+    ]
+}

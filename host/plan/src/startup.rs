@@ -1,0 +1,63 @@
+//! Where a job without progress starts: `scan.startup.*`.
+
+use millrace_model::{Diagnostic, Options, Place};
+
+pub(crate) const FILE: &str = "scan.startup.specific-offset.file";
+pub(crate) const OFFSET: &str = "scan.startup.specific-offset.pos";
+pub(crate) const GTIDS: &str = "scan.startup.specific-offset.gtid-set";
+pub(crate) const TIME: &str = "scan.startup.timestamp-millis";
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Startup {
+    /// Copies the tables, and reads no log.
+    Snapshot,
+    /// Copies the tables, then reads the log.
+    Initial,
+    /// Reads the log only.
+    At(Place),
+}
+
+impl Startup {
+    pub(crate) fn read(source: &Options) -> Result<Self, Diagnostic> {
+        let modes = [
+            "initial",
+            "snapshot",
+            "earliest-offset",
+            "latest-offset",
+            "specific-offset",
+            "timestamp",
+        ];
+        let mode = source
+            .choice("scan.startup.mode", &modes.map(|mode| (mode, mode)))?
+            .unwrap_or("initial");
+        for (key, needs) in
+            [(FILE, modes[4]), (OFFSET, modes[4]), (GTIDS, modes[4]), (TIME, modes[5])]
+        {
+            if let Some(idle) = source.get(key).filter(|_| mode != needs) {
+                return Err(Diagnostic::new(format!("`{key}` has no effect in the mode `{mode}`"))
+                    .help(format!("set `scan.startup.mode: {needs}`"))
+                    .at(idle.key_location));
+            }
+        }
+        let number = |key, most| {
+            source.required(key).and_then(|_| Ok(source.number(key, 0..=most)?.unwrap_or(0)))
+        };
+        Ok(match mode {
+            "initial" => Startup::Initial,
+            "snapshot" => Startup::Snapshot,
+            "earliest-offset" => Startup::At(Place::Earliest),
+            "latest-offset" => Startup::At(Place::Latest),
+            "timestamp" => Startup::At(Place::Time(number(TIME, u64::MAX >> 11)? as i64 * 1000)),
+            // As in Flink CDC, a GTID set wins over a file and offset.
+            _ => {
+                Startup::At(match source.parse(GTIDS, "a GTID set", |text| text.parse().ok())? {
+                    Some(set) => Place::Gtids(set),
+                    None => Place::Offset {
+                        file: source.required(FILE)?.value.clone(),
+                        offset: number(OFFSET, u64::MAX)?,
+                    },
+                })
+            }
+        })
+    }
+}
