@@ -8,10 +8,15 @@ test_guests := "faulty_transform faulty_router"
 python := ".tools/python/bin"
 
 # Source and target differ in time zone and character set, and have defaults that could alter values.
-test_servers := "SOURCE,--default-time-zone=+08:00,--character-set-server=latin1,--sql-mode=PAD_CHAR_TO_FULL_LENGTH" + \
+# Small binlogs rotate often.
+test_servers := "SOURCE,--max-binlog-size=1M,--default-time-zone=+08:00,--character-set-server=latin1,--sql-mode=PAD_CHAR_TO_FULL_LENGTH" + \
     " TARGET,--default-time-zone=-05:00,--character-set-server=gbk,--local-infile=ON,--sql-mode=NO_BACKSLASH_ESCAPES" + \
-    " MYSQL80@8.0,--default-time-zone=+03:00 MYSQL9@9,--local-infile=ON" + \
+    " MYSQL80@8.0,--max-binlog-size=1M,--default-time-zone=+03:00 MYSQL9@9,--max-binlog-size=1M,--local-infile=ON" + \
     " PRIMARY,--performance-schema=OFF REPLICA,--performance-schema=OFF,--server-id=2"
+
+pool := "--innodb-buffer-pool-size=2G"
+snapshot_servers := "SOURCE," + pool + ",--skip-log-bin TARGET," + pool + ",--skip-log-bin,--local-infile=ON"
+binlog_servers := "SOURCE," + pool + " TARGET," + pool + ",--local-infile=ON,--server-id=2"
 
 [private]
 default:
@@ -32,11 +37,14 @@ check *arguments: debug-build (guests "debug" examples + " " + test_guests) (pyt
 build: && (guests "release" examples)
     cargo build --workspace --locked --release
 
-# Compare speed and memory with other tools: `bench snapshot`
+# Compare speed and memory with other tools: `bench snapshot` or `bench binlog`
 bench name *arguments: build (python-packages "bench")
-    scripts/with-mysql SOURCE,--innodb-buffer-pool-size=2G,--skip-log-bin \
-        TARGET,--innodb-buffer-pool-size=2G,--skip-log-bin,--local-infile=ON -- \
+    scripts/with-mysql {{ if name == "binlog" { binlog_servers } else { snapshot_servers } }} -- \
         {{ python }}/python bench/{{ name }}.py {{ arguments }}
+
+# Follow MariaDB's binlog; needs mariadbd
+mariadb: debug-build (python-packages "tests")
+    scripts/with-mysql MARIADB@mariadb -- cargo test --workspace --locked --test e2e mariadb -- --ignored
 
 # Kill jobs 200 times under a live writer, for each sink; fails on a differing row
 soak:

@@ -51,6 +51,17 @@ class Contender:
     check: Callable[[], object]
 
 
+def connection(server: Server) -> dict[str, object]:
+    # The peers do not encrypt either.
+    keys = {"type": "mysql", "hostname": "127.0.0.1", "username": "root", "ssl-mode": "disabled"}
+    return {**keys, "port": server.port}
+
+
+def require_equal(actual: str, expected: str) -> None:
+    if actual != expected:
+        raise SystemExit(f"the copy differs from the source: {actual} for {expected}")
+
+
 def measure(contender: Contender, report: Path) -> Figures:
     contender.prepare()
     source, target, started = SOURCE.cpu_seconds(), TARGET.cpu_seconds(), time.monotonic()

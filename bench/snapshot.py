@@ -12,17 +12,21 @@ from pathlib import Path
 
 import duckdb
 import duckdb_extensions
-from measure import SOURCE, TARGET, Contender, Server, alternate, judge, print_figures
+from measure import (
+    SOURCE,
+    TARGET,
+    Contender,
+    Server,
+    alternate,
+    connection,
+    judge,
+    print_figures,
+    require_equal,
+)
 
 ROWS = 2_000_000
 MASK = str(Path("target/guests/mask.wasm").resolve())
 SUMS = "COUNT(*), SUM(id), SUM(amount), COUNT(note)"
-
-
-def connection(server: Server) -> dict[str, object]:
-    # The peers do not encrypt either.
-    keys = {"type": "mysql", "hostname": "127.0.0.1", "username": "root", "ssl-mode": "disabled"}
-    return {**keys, "port": server.port}
 
 
 def millrace(file: Path, sink: dict[str, object], masked: bool = False) -> list[list[str]]:
@@ -36,11 +40,6 @@ def millrace(file: Path, sink: dict[str, object], masked: bool = False) -> list[
     }
     file.write_text(json.dumps(pipeline))
     return [["target/release/millrace", "run", str(file)]]
-
-
-def require_equal(actual: str, expected: str) -> None:
-    if actual != expected:
-        raise SystemExit(f"the copy differs from the source: {actual} for {expected}")
 
 
 def parquet_contenders(folder: Path) -> list[Contender]:

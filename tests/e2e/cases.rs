@@ -58,7 +58,7 @@ fn follow_cases(
         if database.contains("ddl") {
             let stopped = job.run();
             assert!(
-                stopped.status != Some(0) && stopped.stderr.contains("--restart"),
+                stopped.status != Some(0) && stopped.stderr.contains("drop"),
                 "{}",
                 stopped.stderr
             );
@@ -93,6 +93,46 @@ fn through_the_binlog_from_8_0_into_sqlite() {
     follow_cases(MYSQL80, sink, "log80", 2, |job, database| {
         job.assert_output_equals("sqlite", MYSQL80, database)
     });
+}
+
+#[test]
+#[ignore = "needs MariaDB: run it with ./dev mariadb"]
+fn through_the_binlog_from_mariadb() {
+    let portable = ["01", "02", "03", "04", "06", "07", "11", "12", "13"];
+    for path in files_in(&repository().join("tests/cases")) {
+        let number = &path.file_name().unwrap().to_str().unwrap()[..2];
+        let (text, database) = (fs::read_to_string(&path).unwrap(), format!("case{number}"));
+        let Some((snapshot, changes)) =
+            text.split_once("-- @changes").filter(|_| portable.contains(&number))
+        else {
+            continue;
+        };
+        MARIADB.create(&database, snapshot);
+        let job = Job::following(
+            &MARIADB.keys(),
+            &format!(r"{database}.\.*"),
+            "type: sqlite, path: out.db, big-unsigned: text",
+            "",
+        );
+        job.run().succeeds();
+        MARIADB.sql(&format!("USE {database}; FLUSH BINARY LOGS; {changes}"));
+        job.run().succeeds();
+        job.assert_output_equals("sqlite", MARIADB, &database);
+    }
+    MARIADB.create("xa", "CREATE TABLE t (id INT PRIMARY KEY)");
+    let job = Job::following(&MARIADB.keys(), "xa.t", "type: sqlite, path: out.db", "");
+    let prepare = |id: u32| {
+        MARIADB.sql(&format!(
+            "XA START 'x{id}'; INSERT INTO xa.t VALUES ({id}); XA END 'x{id}'; XA PREPARE 'x{id}';"
+        ))
+    };
+    prepare(1);
+    job.run().succeeds();
+    prepare(2);
+    prepare(3);
+    MARIADB.sql("XA COMMIT 'x1'; XA ROLLBACK 'x2'; XA COMMIT 'x3'");
+    job.run().succeeds();
+    assert_eq!(job.sqlite("SELECT id FROM xa_t"), "1\n3");
 }
 
 #[test]

@@ -68,9 +68,13 @@ impl Course {
         } else {
             None
         };
+        let mut from = None;
         if let Some(place) = request.from.as_ref().or(first) {
-            let from = locate(source, place).await?;
-            course.begin_at(plan, from, request.force)?;
+            course.begin_at(
+                plan,
+                from.insert(locate(source, place).await?).clone(),
+                request.force,
+            )?;
         }
         course.check_snapshots(plan)?;
         if let Some(place) = &request.to {
@@ -82,11 +86,9 @@ impl Course {
                 .into());
             }
             let to = locate(source, place).await?;
-            if let Some(start) =
-                course.start().filter(|start| !reaches(&to, start) && request.from.is_some())
-            {
+            if let Some(from) = from.filter(|from| !reaches(&to, from)) {
                 return Err(
-                    Diagnostic::new(format!("`--to` is {to}, before `--from` at {start}")).into()
+                    Diagnostic::new(format!("`--to` is {to}, before the start at {from}")).into()
                 );
             }
             if let Some(committed) =

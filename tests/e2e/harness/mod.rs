@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 pub use job::{Job, Outcome};
-pub use server::{MYSQL9, MYSQL80, PRIMARY, REPLICA, SOURCE, Server, TARGET};
+pub use server::{MARIADB, MYSQL9, MYSQL80, PRIMARY, REPLICA, SOURCE, Server, TARGET};
 
 pub fn repository() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()

@@ -12,6 +12,7 @@ pub const TARGET: Server = Server("TARGET");
 /// Does not allow LOAD DATA LOCAL.
 pub const MYSQL80: Server = Server("MYSQL80");
 pub const MYSQL9: Server = Server("MYSQL9");
+pub const MARIADB: Server = Server("MARIADB");
 /// For the one test that fails over, purges, and changes global settings.
 pub const PRIMARY: Server = Server("PRIMARY");
 pub const REPLICA: Server = Server("REPLICA");

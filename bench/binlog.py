@@ -1,0 +1,185 @@
+"""Times the backlog of changes.sql beside other tools. Run it with `./dev bench binlog`."""
+
+import bisect
+import json
+import shutil
+import subprocess
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import duckdb
+import pymysql
+from measure import (
+    SOURCE,
+    TARGET,
+    Contender,
+    Figures,
+    connection,
+    judge,
+    measure,
+    print_figures,
+    require_equal,
+)
+
+CHANGES = 1_000_000
+STREAM_SECONDS = 15
+
+
+def job(
+    folder: Path, name: str, table: str, sink: dict[str, object], mode: str = "BATCH"
+) -> list[str]:
+    """The command for a job. Into MySQL, it writes the database `copy`."""
+    pipeline = {
+        "source": {**connection(SOURCE), "tables": f"bench.{table}"},
+        "route": [{"source-table": f"bench.{table}", "sink-table": f"copy.{table}"}],
+        "sink": sink,
+        "pipeline": {"parallelism": 2, "execution.runtime-mode": mode},
+    }
+    (folder / f"{name}.yaml").write_text(json.dumps(pipeline))
+    return ["target/release/millrace", "run", str(folder / f"{name}.yaml")]
+
+
+def debezium(folder: Path, count: int) -> list[str]:
+    classpath = folder / "classpath"
+    if not classpath.exists():
+        maven = ["mvn", "-qB", "-f", "bench/debezium/pom.xml", "dependency:build-classpath"]
+        subprocess.run([*maven, f"-Dmdep.outputFile={classpath}"], check=True)
+    program = ["bench/debezium/Discard.java", SOURCE.port, str(folder), str(count)]
+    return ["java", "-XX:+UseParallelGC", "-cp", classpath.read_text(), *program]
+
+
+def prepare_replica() -> None:
+    """Gives the target a `bench.orders` that is level with the source, to replicate into."""
+    executed = SOURCE.sql("SELECT @@gtid_executed")
+    TARGET.sql(
+        "SET sql_log_bin = 0; CREATE DATABASE bench; CREATE TABLE bench.orders LIKE copy.orders; "
+        f"INSERT INTO bench.orders TABLE copy.orders; SET GLOBAL gtid_purged = '+{executed}'; "
+        "SET GLOBAL replica_parallel_workers = 4; CHANGE REPLICATION SOURCE TO "
+        f"SOURCE_HOST = '127.0.0.1', SOURCE_PORT = {SOURCE.port}, SOURCE_USER = 'root', "
+        "SOURCE_AUTO_POSITION = 1, GET_SOURCE_PUBLIC_KEY = 1"
+    )
+
+
+def replicate() -> list[str]:
+    executed = SOURCE.sql("SELECT @@gtid_executed")
+    script = f"START REPLICA; DO WAIT_FOR_EXECUTED_GTID_SET('{executed}', 900); STOP REPLICA"
+    return ["mysql", "--no-defaults", "-h127.0.0.1", f"-P{TARGET.port}", "-uroot", "-e", script]
+
+
+def equals_source(source: str, target: str) -> Callable[[], None]:
+    return lambda: require_equal(
+        TARGET.sql(f"CHECKSUM TABLE {target}").split()[1],
+        SOURCE.sql(f"CHECKSUM TABLE {source}").split()[1],
+    )
+
+
+def streaming_p99_ms(folder: Path) -> float:
+    """Commits ten rows every 5 ms, and polls the target for each commit."""
+    SOURCE.sql("CREATE TABLE bench.live (id INT PRIMARY KEY, note VARCHAR(60))")
+    subprocess.run(job(folder, "live", "live", connection(TARGET)), check=True, capture_output=True)
+    command = job(folder, "live", "live", connection(TARGET), "STREAMING")
+    stream = subprocess.Popen(command, stdout=subprocess.DEVNULL)
+    source, target = (
+        pymysql.connect(
+            host="127.0.0.1", port=int(server.port), user="root", autocommit=True
+        ).cursor()
+        for server in (SOURCE, TARGET)
+    )
+    commits: list[float] = []
+    sightings: list[tuple[int, float]] = []
+    count = STREAM_SECONDS * 200
+
+    def write() -> None:
+        started = time.monotonic()
+        for number in range(count):
+            time.sleep(max(0, started + number / 200 - time.monotonic()))
+            rows = ", ".join(f"({number * 10 + row}, 'leave at the door')" for row in range(10))
+            source.execute(f"INSERT INTO bench.live VALUES {rows}")
+            commits.append(time.monotonic())
+
+    time.sleep(2)
+    writer = threading.Thread(target=write)
+    writer.start()
+    deadline, seen = time.monotonic() + 4 * STREAM_SECONDS, -1
+    while seen < count - 1 and time.monotonic() < deadline:
+        target.execute("SELECT COALESCE(MAX(id) DIV 10, -1) FROM copy.live")
+        [seen] = target.fetchone()
+        sightings.append((seen, time.monotonic()))
+        time.sleep(0.002)
+    writer.join()
+    stream.terminate()
+    stream.wait()
+    equals_source("bench.live", "copy.live")()
+    delays = [sightings[bisect.bisect(sightings, (n, 0.0))][1] - at for n, at in enumerate(commits)]
+    return sorted(delays)[len(delays) * 99 // 100] * 1000
+
+
+def run(folder: Path) -> None:
+    results: dict[str, Figures] = {}
+
+    def time_once(name: str, command: list[str], check: Callable[[], object]) -> Figures:
+        results[name] = measure(
+            Contender(name, [command], lambda: None, check), folder / "time.txt"
+        )
+        print(f"{name}: {results[name].wall_seconds:.2f} s", flush=True)
+        return results[name]
+
+    def check_log() -> None:
+        files = f"'{folder}/lake/copy/orders/*.parquet'"
+        images = f"FROM {files} WHERE _op NOT IN ('snapshot', 'update_before')"
+        require_equal(str(duckdb.sql(f"SELECT COUNT(*) {images}").fetchall()[0][0]), str(CHANGES))
+
+    print("Loading bench/orders.sql, and bringing every contender level with it", flush=True)
+    SOURCE.sql("CREATE DATABASE bench; USE bench;\n" + Path("bench/orders.sql").read_text())
+    to_parquet = job(folder, "lake", "orders", {"type": "parquet", "path": "lake"})
+    to_mysql = job(folder, "mysql", "orders", connection(TARGET))
+    for command in (debezium(folder, 0), to_parquet, to_mysql):
+        subprocess.run(command, check=True, capture_output=True)
+    prepare_replica()
+    SOURCE.sql("USE bench;\n" + Path("bench/changes.sql").read_text())
+
+    lake = time_once("Parquet: Millrace", to_parquet, check_log)
+    time_once("Discarded: Debezium, whole process", debezium(folder, CHANGES), lambda: None)
+    warm = float((folder / "seconds").read_text()) / 0.9
+    ours = time_once("MySQL: Millrace", to_mysql, equals_source("bench.orders", "copy.orders"))
+    native = time_once("MySQL: replica", replicate(), equals_source("bench.orders", "bench.orders"))
+    p99 = streaming_p99_ms(folder)
+
+    SOURCE.sql(
+        "CREATE TABLE bench.big (id INT PRIMARY KEY, email VARCHAR(80), amount DECIMAL(12, 2))"
+    )
+    to_big = job(folder, "big", "big", connection(TARGET))
+    subprocess.run(to_big, check=True, capture_output=True)
+    SOURCE.sql(
+        "INSERT INTO bench.big SELECT n * 10000000 + id, email, amount "
+        "FROM (VALUES ROW(0), ROW(1), ROW(2)) copies(n) STRAIGHT_JOIN bench.orders LIMIT 5000000"
+    )
+    big = time_once(
+        "MySQL: Millrace, 5M rows at once", to_big, equals_source("bench.big", "copy.big")
+    )
+
+    print_figures(results)
+    print(f"\nDebezium, warmed up: {warm:.1f} s for {CHANGES:,} changes")
+    parquet, mysql = warm / lake.wall_seconds, native.wall_seconds / ours.wall_seconds
+    judge(
+        [
+            ("To Parquet: 10x Debezium", f"{parquet:.1f}x", parquet >= 10),
+            ("To MySQL: 2x a native replica", f"{mysql:.1f}x", mysql >= 2),
+            ("Streaming: p99 under 200 ms", f"{p99:.0f} ms", p99 < 200),
+            (
+                "5M rows at once: under 512 MB",
+                f"{big.peak_megabytes:.0f} MB",
+                big.peak_megabytes < 512,
+            ),
+        ]
+    )
+
+
+if __name__ == "__main__":
+    if missing := [tool for tool in ("java", "mvn", "time") if not shutil.which(tool)]:
+        raise SystemExit(f"missing: {' '.join(missing)}")
+    with tempfile.TemporaryDirectory() as scratch:
+        run(Path(scratch))
