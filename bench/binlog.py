@@ -45,7 +45,7 @@ def job(
 def debezium(folder: Path, count: int) -> list[str]:
     classpath = folder / "classpath"
     if not classpath.exists():
-        maven = ["mvn", "-qB", "-f", "bench/debezium/pom.xml", "dependency:build-classpath"]
+        maven = ["mvn", "-q", "-B", "-f", "bench/debezium/pom.xml", "dependency:build-classpath"]
         subprocess.run([*maven, f"-Dmdep.outputFile={classpath}"], check=True)
     program = ["bench/debezium/Discard.java", SOURCE.port, str(folder), str(count)]
     return ["java", "-XX:+UseParallelGC", "-cp", classpath.read_text(), *program]

@@ -35,7 +35,7 @@ def query(kind: str, path: str, sql: str) -> list[tuple[object, ...]]:
 def mysql(port: str, sql: str) -> list[list[str]]:
     client = ["mysql", "--no-defaults", "-h127.0.0.1", f"-P{port}", "-uroot", "-NB"]
     options = ["--default-character-set=utf8mb4", "--max-allowed-packet=1G"]
-    session = "SET time_zone = '+00:00', sql_mode = '';"
+    session = "SET NAMES utf8mb4, time_zone = '+00:00', sql_mode = '';"
     output = subprocess.check_output([*client, *options, "-e", session + sql], text=True)
     return [line.split("\t") for line in output.splitlines()]
 

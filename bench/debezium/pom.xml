@@ -7,12 +7,12 @@
     <dependency>
       <groupId>io.debezium</groupId>
       <artifactId>debezium-embedded</artifactId>
-      <version>3.6.3.Final</version>
+      <version>3.6.1.Final</version>
     </dependency>
     <dependency>
       <groupId>io.debezium</groupId>
       <artifactId>debezium-connector-mysql</artifactId>
-      <version>3.6.3.Final</version>
+      <version>3.6.1.Final</version>
     </dependency>
   </dependencies>
 </project>

@@ -5,7 +5,6 @@ INSERT INTO t VALUES (1, JSON_OBJECT('a', JSON_ARRAY(1, 2, 3), 'b c', JSON_OBJEC
 CREATE TABLE keyless_twins (v VARCHAR(5), f FLOAT, doc JSON, l VARCHAR(3) CHARSET latin1, e ENUM('a', 'b'), g POINT, b BIT(3));
 INSERT INTO keyless_twins VALUES ('a', 0.1, '[1.5]', 'é', 'b', POINT(1, 2), 5), ('A', 0.1, '[1.5]', 'é', 'b', POINT(1, 2), 5),
   ('A', 0.1, '[1.5]', 'é', 'b', POINT(1, 2), 5), ('A', 0.1, '[1.5]', 'E', 'b', POINT(1, 2), 5), (NULL, NULL, NULL, NULL, NULL, NULL, NULL);
-CREATE TABLE plain (id INT PRIMARY KEY) ENGINE=MyISAM;
 -- @changes
 INSERT INTO t SELECT id + 10, doc, other FROM t;
 SET binlog_row_value_options = 'PARTIAL_JSON';
@@ -15,7 +14,6 @@ BEGIN;
 INSERT INTO t (id) VALUES (20);
 SAVEPOINT `first one`;
 INSERT INTO t (id) VALUES (21);
-INSERT INTO plain VALUES (1);
 ROLLBACK TO `first one`;
 INSERT INTO t (id) VALUES (22);
 COMMIT;

@@ -132,7 +132,13 @@ fn through_the_binlog_from_mariadb() {
     prepare(3);
     MARIADB.sql("XA COMMIT 'x1'; XA ROLLBACK 'x2'; XA COMMIT 'x3'");
     job.run().succeeds();
-    assert_eq!(job.sqlite("SELECT id FROM xa_t"), "1\n3");
+    // With a table that has no transactions, rows that were rolled back stay in the log.
+    MARIADB.sql(
+        "USE xa; CREATE TABLE plain (id INT) ENGINE=MyISAM; BEGIN; INSERT INTO t VALUES (4); SAVEPOINT s; \
+         INSERT INTO t VALUES (5); INSERT INTO plain VALUES (1); ROLLBACK TO s; INSERT INTO t VALUES (6); COMMIT",
+    );
+    job.run().succeeds();
+    assert_eq!(job.sqlite("SELECT id FROM xa_t"), "1\n3\n4\n6");
 }
 
 #[test]

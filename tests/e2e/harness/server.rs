@@ -50,7 +50,7 @@ impl Server {
             ])
             .args([
                 "--max-allowed-packet=1G",
-                "--init-command=SET sql_mode = 'STRICT_ALL_TABLES', time_zone = '+00:00'",
+                "--init-command=SET NAMES utf8mb4, sql_mode = 'STRICT_ALL_TABLES', time_zone = '+00:00'",
             ])
             .arg(format!("-P{}", self.port()))
             .stdin(Stdio::piped())

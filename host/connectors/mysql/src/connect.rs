@@ -30,7 +30,7 @@ const SESSION: &str = "SET NAMES utf8mb4, character_set_results = NULL, time_zon
     sql_mode = 'STRICT_ALL_TABLES,ALLOW_INVALID_DATES,NO_AUTO_VALUE_ON_ZERO,NO_ENGINE_SUBSTITUTION', \
     sql_select_limit = 18446744073709551615, sql_big_selects = 1, sql_auto_is_null = 0, \
     sql_safe_updates = 0, sql_notes = 1, lc_messages = 'en_US', autocommit = 1, \
-    completion_type = 'NO_CHAIN', net_write_timeout = 86400, wait_timeout = 604800 \
+    completion_type = 'NO_CHAIN', net_write_timeout = 86400, wait_timeout = 31536000 \
     /*!80000 , max_execution_time = 0, explicit_defaults_for_timestamp = 1 */ \
     /*M! , max_statement_time = 0 */";
 

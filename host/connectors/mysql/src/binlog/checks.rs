@@ -50,7 +50,33 @@ pub(crate) async fn check(
         return refuse(format!("the source's user may not read the binlog: {error}"), help);
     }
 
+    let status = super::locate::status(conn).await?;
+    let [taken, ignored] = [2, 3].map(|index| {
+        status.as_ref().and_then(|row| row.get_opt::<String, _>(index)?.ok()).unwrap_or_default()
+    });
+    let lists = |list: &str, id: &TableId| list.split(',').any(|database| database == id.database);
+    if let Some(id) = tables
+        .iter()
+        .find(|id| if taken.is_empty() { lists(&ignored, id) } else { !lists(&taken, id) })
+    {
+        let help = "start it without `--binlog-do-db` and `--binlog-ignore-db`".into();
+        return refuse(
+            format!("the source leaves the database {} out of its binlog", id.database),
+            help,
+        );
+    }
+
     let mut warnings = Vec::new();
+    let relays: Vec<(String, String)> = select(
+        conn,
+        "SHOW VARIABLES WHERE Variable_name IN ('log_replica_updates', 'log_slave_updates')",
+    )
+    .await?;
+    if let Some((name, _)) = relays.iter().find(|(_, value)| value == "OFF") {
+        warnings.push(format!(
+            "the source has `{name}` off: if it is a replica, its binlog lacks what it replicates"
+        ));
+    }
     if (1..DAY_SECONDS).contains(&retention) {
         warnings.push(format!(
             "the source keeps its binlog for {retention} s, and a job that pauses longer must start over; \

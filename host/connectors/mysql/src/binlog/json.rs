@@ -7,6 +7,7 @@ use millrace_model::{Value, temporal};
 
 use super::bytes::Bytes;
 use super::values;
+use crate::json_double;
 
 /// The server allows 100.
 const MAX_DEPTH: usize = 128;
@@ -52,7 +53,7 @@ impl Json {
             8 => bytes.little(4)?.to_string(),
             9 => (bytes.little(8)? as i64).to_string(),
             10 => bytes.little(8)?.to_string(),
-            11 => double(f64::from_bits(bytes.little(8)?))?,
+            11 => json_double::print(f64::from_bits(bytes.little(8)?))?,
             12 => quoted(str::from_utf8(&counted(&mut bytes)?).ok()?),
             15 => opaque(bytes.byte()?, &counted(&mut bytes)?)?,
             _ => return None,
@@ -182,18 +183,6 @@ fn variable<'a>(bytes: &mut Bytes<'a>) -> Option<&'a [u8]> {
         }
     }
     None
-}
-
-fn double(value: f64) -> Option<String> {
-    let scientific = format!("{value:e}");
-    let (digits, exponent) = scientific.split_once('e')?;
-    let (digits, exponent) =
-        (digits.bytes().filter(u8::is_ascii_digit).count() as i32, exponent.parse::<i32>().ok()?);
-    Some(match exponent >= -15 && (exponent < 15 || digits > exponent + 1) {
-        true if value.fract() == 0.0 => format!("{value}.0"),
-        true => value.to_string(),
-        false => scientific,
-    })
 }
 
 /// A value of a SQL type, which `code` names.

@@ -26,11 +26,7 @@ impl Log {
     /// The end of the log. Its GTIDs may lag its offset by the transactions that are committing,
     /// unless commits are held off.
     pub(crate) async fn end(&self, conn: &mut Conn) -> Result<Position> {
-        let renamed = ((8, 2, 0)..(10, 0, 0)).contains(&conn.server_version());
-        let status: Option<Row> = conn
-            .query_first(if renamed { "SHOW BINARY LOG STATUS" } else { "SHOW MASTER STATUS" })
-            .await
-            .plainly()?;
+        let status = status(conn).await?;
         let position = status.and_then(|status| {
             let text = |index: usize| status.get_opt::<String, _>(index)?.ok();
             let gtids = if self.has_gtids { Some(text(4)?.parse().ok()?) } else { None };
@@ -221,6 +217,14 @@ impl Log {
         }
         Err(purged(&format!("the first half of the XA transaction {xid}")).into())
     }
+}
+
+/// The log's file and offset, the databases that it takes and leaves out, and the executed GTIDs.
+pub(super) async fn status(conn: &mut Conn) -> Result<Option<Row>> {
+    let renamed = ((8, 2, 0)..(10, 0, 0)).contains(&conn.server_version());
+    conn.query_first(if renamed { "SHOW BINARY LOG STATUS" } else { "SHOW MASTER STATUS" })
+        .await
+        .plainly()
 }
 
 fn purged(what: &str) -> Diagnostic {

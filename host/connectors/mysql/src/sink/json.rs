@@ -4,7 +4,7 @@
 //! `1.10`, a DECIMAL in the source, would become `1.1`, and a 17-digit double may change its last
 //! digit. Such numbers are put in place afterwards, as SQL literals.
 
-use crate::literal;
+use crate::{json_double, literal};
 
 /// Up to here, the parser's fast path is exact.
 const SAFE_DIGITS: usize = 15;
@@ -71,11 +71,7 @@ fn exact_number(text: &str) -> Option<String> {
     let (digits, exponent) =
         text.split_once(['e', 'E']).map_or((text, None), |(digits, e)| (digits, Some(e)));
     let (whole, fraction) = digits.trim_start_matches('-').split_once('.').unwrap_or((digits, ""));
-    // A double prints in its shortest form, and with an exponent outside this range.
-    let prints_as_double = (double == 0.0
-        || (1e-15..1e15).contains(&double.abs())
-        || !fraction.is_empty() && fraction != "0" && double.abs() >= 1e15)
-        && text == if double.fract() == 0.0 { format!("{double}.0") } else { double.to_string() };
+    let prints_as_double = json_double::print(double).is_some_and(|printed| printed == text);
     if exponent.is_none()
         && !prints_as_double
         && whole.len() + fraction.len() <= 65 + usize::from(whole.starts_with('-'))
