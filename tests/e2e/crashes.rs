@@ -59,6 +59,7 @@ fn transaction(random: &mut SmallRng) -> String {
 /// `read` gives a target's columns as lines.
 fn survive_kills(database: &str, sink: &str, seed: u64, read: impl Fn(&Job, &str, &str) -> String) {
     let kills = std::env::var("SOAK_KILLS").map_or(10, |kills| kills.parse().unwrap());
+    let crashes_servers = std::env::var_os("SOAK_CRASH_SERVERS").is_some();
     SOURCE.create(database, &format!("{TABLES} {}", fill("plain", 20_000, "i, i, 0")));
     TARGET.drop(database);
     let posts = format!("{database}.posts");
@@ -82,10 +83,12 @@ fn survive_kills(database: &str, sink: &str, seed: u64, read: impl Fn(&Job, &str
             let mut random = SmallRng::seed_from_u64(!seed);
             // Bounded, in case the test fails.
             for _ in (0..kills * 60).take_while(|_| !done.load(Ordering::Relaxed)) {
-                SOURCE.sql(&format!(
-                    "USE {database}; {}",
-                    (0..15).map(|_| transaction(&mut random)).collect::<String>()
-                ));
+                let transactions: String = (0..15).map(|_| transaction(&mut random)).collect();
+                let client = SOURCE
+                    .session(&format!("USE {database}; {transactions}"))
+                    .wait_with_output()
+                    .unwrap();
+                assert!(client.status.success() || crashes_servers, "{client:?}");
             }
         });
         let mut earlier: Option<String> = None;
@@ -94,6 +97,14 @@ fn survive_kills(database: &str, sink: &str, seed: u64, read: impl Fn(&Job, &str
             let from = earlier.iter().flat_map(|from| ["--from", from]).filter(|_| kill % 3 == 0);
             let mut child = job.start(&["run"].into_iter().chain(from).collect::<Vec<_>>());
             std::thread::sleep(Duration::from_millis(random.random_range(50..900)));
+            if crashes_servers && kill % 25 == 12 {
+                wait_until("the job has connected", || {
+                    SOURCE.sql("SHOW PROCESSLIST").contains("Binlog Dump")
+                });
+                std::thread::sleep(Duration::from_secs(1));
+                if kill % 2 == 0 { SOURCE } else { TARGET }.crash();
+                std::thread::sleep(Duration::from_secs(2));
+            }
             child.kill().unwrap();
             let outcome = Outcome::from(child);
             assert!(

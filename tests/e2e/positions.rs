@@ -30,7 +30,7 @@ fn consecutive_ranges_neither_overlap_nor_leave_a_gap() {
             mark
         })
         .collect();
-    for form in 0..3 {
+    for form in [0, 1, 2] {
         let job = Job::following(&SOURCE.keys(), "ranges.t", SQLITE, "");
         let range = |from: usize, to: usize, more: &[&str]| {
             job.run_with(
@@ -179,7 +179,7 @@ fn the_plan_checks_rights_cascades_and_the_server() {
 }
 
 #[test]
-fn a_job_fails_over_to_a_replica_and_stops_at_a_purged_position() {
+fn a_job_fails_over_to_a_replica_and_stops_at_a_purged_or_damaged_log() {
     PRIMARY.create("failover", &format!("{TABLE} INSERT INTO t VALUES (1, 0)"));
     let job = Job::following(&PRIMARY.keys(), "failover.t", SQLITE, "");
     job.run().succeeds();
@@ -200,6 +200,18 @@ fn a_job_fails_over_to_a_replica_and_stops_at_a_purged_position() {
     assert_eq!(ids(&job, "failover"), "1 2 3 4");
     REPLICA.sql(&format!("INSERT INTO failover.t VALUES (5, 0); {purge}"));
     job.run().refuses(&["has been purged", "--restart"]);
+
+    let job = Job::following(&PRIMARY.keys(), "failover.t", SQLITE, "");
+    job.edit("BATCH", "BATCH, restart-attempts: 0");
+    job.run().succeeds();
+    PRIMARY.sql("INSERT INTO failover.t VALUES (6, 0x41424344); FLUSH BINARY LOGS");
+    let file = PRIMARY.variable("DATA") + "/binlog.000001";
+    let mut log = std::fs::read(&file).unwrap();
+    let value = log.windows(4).rposition(|bytes| bytes == b"DCBA").unwrap();
+    log[value] ^= 1;
+    std::fs::write(file, log).unwrap();
+    job.run().fails(&["checksum is wrong"]);
+    assert_eq!(ids(&job, "failover"), "1 2");
 
     for (setting, words) in [
         ("binlog_format = MIXED", "binlog_format = 'ROW'"),

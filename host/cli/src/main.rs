@@ -14,8 +14,7 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 use millrace_model::Place;
 
-/// The driver allocates for every row and text cell, which is most of a reader's time with the
-/// system's allocator.
+/// The driver allocates for every row and text cell, so small allocations must be cheap.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 

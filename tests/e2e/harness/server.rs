@@ -58,7 +58,8 @@ impl Server {
             .stderr(Stdio::piped())
             .spawn()
             .unwrap();
-        writeln!(client.stdin.as_mut().unwrap(), "{sql}").unwrap();
+        // A client that has failed says so through its exit status.
+        let _ = writeln!(client.stdin.as_mut().unwrap(), "{sql}");
         client
     }
 
@@ -90,6 +91,29 @@ impl Server {
                 "SELECT 1 FROM information_schema.SCHEMATA WHERE SCHEMA_NAME = '{database}'"
             ))
             .is_empty()
+    }
+
+    /// Kills the server, starts it again with the same options, and waits for it.
+    #[expect(clippy::zombie_processes, reason = "scripts/with-mysql ends it")]
+    pub fn crash(self) {
+        let process = std::fs::read_to_string(self.variable("DATA") + ".pid").unwrap();
+        let read = || {
+            std::fs::read_to_string(format!("/proc/{}/cmdline", process.trim())).unwrap_or_default()
+        };
+        let command = read();
+        super::signal(process.trim().parse().unwrap(), "-KILL");
+        super::wait_until("the server is gone", || read().is_empty());
+        std::thread::sleep(std::time::Duration::from_secs(1));
+        // A zombie would pass for a server that still has the socket.
+        let _ = std::fs::remove_file(self.variable("DATA") + ".sock.lock");
+        let mut words = command.split_terminator('\0');
+        Command::new(words.next().unwrap())
+            .args(words)
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .spawn()
+            .unwrap();
+        super::wait_until("the server is back", || self.session("DO 1;").wait().unwrap().success());
     }
 
     /// Makes a user without a password.
