@@ -47,7 +47,11 @@ impl Job {
             "pipeline: { parallelism: 4, execution.runtime-mode: BATCH }"
         };
         let job = Job::between(source, tables, sink, &format!("{rest}\n{pipeline}"));
-        job.edit("mode: snapshot", "mode: initial");
+        // Another test may hold the shared server up for a while.
+        job.edit(
+            "scan.startup.mode: snapshot",
+            "scan.snapshot.lock-timeout: 2min, scan.startup.mode: initial",
+        );
         job.edit("pipeline: {", &format!("pipeline: {{ name: {},", job.name()));
         job
     }

@@ -162,7 +162,8 @@ fn advice(error: &Error) -> &'static str {
             "lower `parallelism`, or allow more connections"
         }
         Error::Server(error) if error.code == 1193 => "Millrace needs MySQL 8.0 or later",
-        Error::Server(_) => {
+        // For an unknown user, the server asks for any of its plugins.
+        Error::Server(_) | Error::Driver(DriverError::UnknownAuthPlugin { .. }) => {
             "check `username` and `password`, and that this user may connect from here"
         }
         Error::Driver(DriverError::NoClientSslFlagFromServer) => {
