@@ -41,12 +41,7 @@ impl Course {
         source: &mut dyn Source,
         appends: bool,
     ) -> Result<Course> {
-        let state = match State::read(&stored) {
-            Err(error) if request.restart && !error.message.contains("has format") => {
-                State::default()
-            }
-            state => state?,
-        };
+        let state = if request.restart { State::salvage(&stored) } else { State::read(&stored) }?;
         let names = plan.flows.iter().map(|flow| entry_name(plan, flow)).collect();
         let bounded = pipeline.bounded || request.to.is_some();
         let mut course =
@@ -133,10 +128,7 @@ impl Course {
 
     /// Whether applying one of the flow's changes twice would show.
     pub(crate) fn is_once_only(&self, plan: &Plan, flow: usize) -> bool {
-        self.appends
-            || plan.flows[flow]
-                .targets()
-                .any(|target| plan.targets[target].table.schema.key.is_none())
+        self.appends || plan.has_keyless_target(flow)
     }
 
     fn match_flows(&mut self, plan: &Plan, restart: bool) -> Result<(), Diagnostic> {

@@ -42,9 +42,7 @@ impl Follower<'_> {
 
         let pending = || (0..tables.len()).filter(|&flow| copied[flow] != Copied::All);
         let targets = |flow: usize| shared.plan.flows[flow].targets();
-        let is_keyless = |flow: &usize| {
-            targets(*flow).any(|target| shared.plan.targets[target].table.schema.key.is_none())
-        };
+        let is_keyless = |flow: &usize| shared.plan.has_keyless_target(*flow);
         if let Some(flow) = pending().find(is_keyless).filter(|_| !snapshot.exact) {
             let message = format!(
                 "{} has no key, so its copy needs an exact place in the binlog, which only the lock gives",

@@ -44,6 +44,12 @@ pub(crate) struct FlowEntry {
 }
 
 impl State {
+    /// Whatever can be read of `entries`, for a job that starts over. A newer format is still refused.
+    pub(crate) fn salvage(entries: &Entries) -> Result<State, Diagnostic> {
+        check_format(entries)?;
+        Ok(State::read(entries).unwrap_or_default())
+    }
+
     /// Gives each flow its own position, so that the job's can start anew.
     pub(crate) fn read(entries: &Entries) -> Result<State, Diagnostic> {
         let damaged = |error| {
@@ -51,17 +57,9 @@ impl State {
                 .help("run with `--restart`")
         };
         let Some(job) = entries.get(JOB) else { return Ok(State::default()) };
-        let job: serde_json::Value = serde_json::from_str(job).map_err(damaged)?;
-        if let Some(version) =
-            job["format_version"].as_u64().filter(|version| *version > FORMAT_VERSION)
-        {
-            let message = format!(
-                "the job's progress has format {version}, and this Millrace reads up to {FORMAT_VERSION}"
-            );
-            return Err(Diagnostic::new(message).help("upgrade Millrace"));
-        }
+        check_format(entries)?;
         let mut state =
-            State { job: serde_json::from_value(job).map_err(damaged)?, flows: BTreeMap::new() };
+            State { job: serde_json::from_str(job).map_err(damaged)?, flows: BTreeMap::new() };
         let reached = state.job.position.take();
         for (name, entry) in entries.iter().filter(|(name, _)| *name != JOB) {
             let mut flow: FlowEntry = serde_json::from_str(entry).map_err(damaged)?;
@@ -84,6 +82,17 @@ impl State {
             entries.insert(name.clone(), serde_json::to_string(flow)?);
         }
         Ok(entries)
+    }
+}
+
+fn check_format(entries: &Entries) -> Result<(), Diagnostic> {
+    let job = entries.get(JOB).and_then(|job| serde_json::from_str::<serde_json::Value>(job).ok());
+    match job.and_then(|job| job["format_version"].as_u64()) {
+        Some(version) if version > FORMAT_VERSION => Err(Diagnostic::new(format!(
+            "the job's progress has format {version}, and this Millrace reads up to {FORMAT_VERSION}"
+        ))
+        .help("upgrade Millrace")),
+        _ => Ok(()),
     }
 }
 

@@ -96,6 +96,13 @@ pub struct SinkPlan {
     pub placements: Vec<Placement>,
 }
 
+impl Plan {
+    /// `flow` is an index into [`Plan::flows`].
+    pub fn has_keyless_target(&self, flow: usize) -> bool {
+        self.flows[flow].targets().any(|target| self.targets[target].table.schema.key.is_none())
+    }
+}
+
 impl Flow {
     /// The schema that step `index` gets.
     pub fn input_of(&self, index: usize) -> &Schema {
