@@ -29,7 +29,7 @@ fn copy_cases(source: Server, target: Server, prefix: &str) {
         job.run().succeeds();
         target.assert_equals(source, &database);
         // A second run changes nothing; with a keyless table it is refused.
-        let keyless = database.contains("keyless") || database.contains("every_type");
+        let keyless = ["keyless", "every_type"].iter().any(|case| database.contains(case));
         job.run().ends_with(if keyless { 2 } else { 0 }, &[]);
         target.assert_equals(source, &database);
     }
@@ -50,20 +50,11 @@ fn follow_cases(
         let (snapshot, changes) = text.split_once("-- @changes").unwrap();
         source.create(&database, snapshot);
         let pipeline = format!(
-            "pipeline: {{ parallelism: {parallelism}, execution.runtime-mode: BATCH, restart-attempts: 0 }}"
+            "pipeline: {{ parallelism: {parallelism}, execution.runtime-mode: BATCH, restart-attempts: 0, schema.change.behavior: evolve }}"
         );
         let job = Job::following(&source.keys(), &format!(r"{database}.\.*"), sink, &pipeline);
         let from = job.run().end();
         source.sql(&format!("USE {database};{changes}"));
-        if database.contains("ddl") {
-            let stopped = job.run();
-            assert!(
-                stopped.status != Some(0) && stopped.stderr.contains("drop"),
-                "{}",
-                stopped.stderr
-            );
-            continue;
-        }
         let to = job.run().end();
         check(&job, &database);
         job.run_with(&["--from", &from, "--to", &to]).succeeds();
@@ -77,6 +68,26 @@ fn through_the_binlog_by_bulk_load() {
     follow_cases(SOURCE, &TARGET.keys(), &prefix, 4, |_, database| {
         TARGET.assert_equals(SOURCE, database)
     });
+}
+
+#[test]
+fn through_the_binlog_while_streaming() {
+    for path in files_in(&repository().join("tests/cases")) {
+        let database = format!("stream_{}", &path.file_name().unwrap().to_str().unwrap()[..2]);
+        let text = fs::read_to_string(&path).unwrap();
+        let (snapshot, changes) = text.split_once("-- @changes").unwrap();
+        SOURCE.create(&database, snapshot);
+        TARGET.drop(&database);
+        let pipeline = "pipeline: { parallelism: 2, schema.change.behavior: evolve }";
+        let job =
+            Job::following(&SOURCE.keys(), &format!(r"{database}.\.*"), &TARGET.keys(), pipeline);
+        let mut stream = job.stream();
+        stream.wait_until_equal(TARGET, SOURCE, &database);
+        SOURCE.sql(&format!("USE {database};{changes}"));
+        stream.wait_until_equal(TARGET, SOURCE, &database);
+        stream.stop().succeeds();
+        TARGET.assert_equals(SOURCE, &database);
+    }
 }
 
 #[test]
@@ -98,7 +109,7 @@ fn through_the_binlog_from_8_0_into_sqlite() {
 #[test]
 #[ignore = "needs MariaDB: run it with ./dev mariadb"]
 fn through_the_binlog_from_mariadb() {
-    let portable = ["01", "02", "03", "04", "06", "07", "11", "12", "13"];
+    let portable = ["01", "02", "03", "04", "06", "07", "11", "12", "13", "15", "16", "17", "24"];
     for path in files_in(&repository().join("tests/cases")) {
         let number = &path.file_name().unwrap().to_str().unwrap()[..2];
         let (text, database) = (fs::read_to_string(&path).unwrap(), format!("case{number}"));
@@ -112,7 +123,7 @@ fn through_the_binlog_from_mariadb() {
             &MARIADB.keys(),
             &format!(r"{database}.\.*"),
             "type: sqlite, path: out.db, big-unsigned: text",
-            "",
+            "pipeline: { parallelism: 4, execution.runtime-mode: BATCH, schema.change.behavior: evolve }",
         );
         job.run().succeeds();
         MARIADB.sql(&format!("USE {database}; FLUSH BINARY LOGS; {changes}"));

@@ -13,6 +13,8 @@ const TABLES: &str = "
     CREATE TABLE plain (id INT PRIMARY KEY, seat INT UNIQUE, v INT);
     CREATE TABLE words (k VARCHAR(9) PRIMARY KEY, v INT);
     CREATE TABLE bag (v INT);
+    CREATE TABLE shifty (id INT PRIMARY KEY, v INT, a INT, b VARCHAR(9));
+    CREATE TABLE side (id INT PRIMARY KEY, v INT);
     CREATE TABLE posts (id INT PRIMARY KEY, region CHAR(2), tags JSON);";
 
 /// Each target with its columns, and the query that gives its rows from the source.
@@ -35,7 +37,7 @@ fn transaction(random: &mut SmallRng) -> String {
     let statements = (0..random.random_range(1..6)).map(|_| {
         let [a, b, c] = [(); 3].map(|()| random.random_range(0..40));
         let (id, word) = (a * 500 + 1, format!("{}{}", ["e", "E", "é"][b % 3], a % 9));
-        match random.random_range(0..11) {
+        match random.random_range(0..14) {
             0 => format!("REPLACE INTO plain VALUES ({id}, -{b}, {c});"),
             1 => format!("UPDATE IGNORE plain SET id = {} WHERE id = {id};", b * 500 + 1),
             2 => format!("UPDATE plain SET seat = NULL WHERE seat = -{b}; UPDATE plain SET seat = -{b} WHERE id = {id};"),
@@ -46,6 +48,7 @@ fn transaction(random: &mut SmallRng) -> String {
             7 => format!("UPDATE bag SET v = {} WHERE v = {} LIMIT 1; DELETE FROM bag WHERE v = {} LIMIT 2;", a % 5, b % 5, c % 5),
             8 => format!("REPLACE INTO posts VALUES ({a}, '{}', '{:?}');", ["eu", "us"][b % 2], &[a, b, c][..c % 4]),
             9 => format!("UPDATE posts SET region = IF(region = 'eu', 'us', 'eu'), tags = JSON_REMOVE(tags, '$[0]') WHERE id % 7 = {};", a % 7),
+            10..13 => format!("REPLACE INTO shifty (id, v) VALUES ({a}, {b}); DELETE FROM shifty WHERE id = {c} + 20; REPLACE INTO side VALUES ({b}, {c});"),
             _ => format!("UPDATE IGNORE posts SET id = {b}, tags = JSON_ARRAY_APPEND(tags, '$', {c}) WHERE id = {a};"),
         }
     });
@@ -54,6 +57,30 @@ fn transaction(random: &mut SmallRng) -> String {
         statements.collect::<String>(),
         if random.random_ratio(1, 10) { "ROLLBACK" } else { "COMMIT" }
     )
+}
+
+/// Any of these may fail, as when its column is missing.
+fn schema_change(random: &mut SmallRng) -> String {
+    let [x, y] = [(); 2].map(|()| ["a", "b", "c", "d"][random.random_range(0..4)]);
+    let kind = ["INT", "BIGINT", "VARCHAR(30)", "DECIMAL(12,2)"][random.random_range(0..4)];
+    match random.random_range(0..16) {
+        0..3 => format!("ALTER TABLE shifty ADD {x} {kind} NOT NULL DEFAULT 4 AFTER id"),
+        3 => format!("ALTER TABLE shifty ADD {x} INT AS (id * 3) STORED, ADD INDEX ({x})"),
+        4..6 => format!("ALTER TABLE shifty DROP {x}"),
+        6 => format!("ALTER TABLE shifty DROP {x}, ADD {x} {kind} DEFAULT 9 FIRST"),
+        7 => format!("ALTER TABLE shifty MODIFY {x} {kind}"),
+        8 => format!("ALTER TABLE shifty RENAME COLUMN {x} TO {y}"),
+        9 => format!("ALTER TABLE shifty RENAME COLUMN {x} TO {y}, RENAME COLUMN {y} TO {x}"),
+        10 => "TRUNCATE side".into(),
+        11 => "RENAME TABLE side TO aside; INSERT IGNORE INTO aside VALUES (99, 0); RENAME TABLE aside TO side".into(),
+        12 => "DROP TABLE IF EXISTS extra; CREATE TABLE extra AS SELECT * FROM side".into(),
+        13 => format!("ALTER TABLE {} ADD {x} INT DEFAULT 1 INVISIBLE", ["bag", "posts", "words"][random.random_range(0..3)]),
+        14 => format!("ALTER TABLE {} DROP {x}", ["bag", "posts", "words"][random.random_range(0..3)]),
+        _ => "DROP TABLE IF EXISTS _shifty_gho, _shifty_del; CREATE TABLE _shifty_gho LIKE shifty; \
+              INSERT INTO _shifty_gho (id, v) SELECT id, v FROM shifty WHERE id % 9 > 0; RENAME TABLE shifty TO _shifty_del, _shifty_gho TO shifty; \
+              DROP TABLE _shifty_del"
+            .into(),
+    }
 }
 
 /// `read` gives a target's columns as lines.
@@ -69,7 +96,7 @@ fn survive_kills(database: &str, sink: &str, seed: u64, read: impl Fn(&Job, &str
     let rules = [
         rule("transform", &posts, "explode_json", "config: { column: tags }"),
         rule("route", &posts, "route_by_column", &router),
-        "pipeline: { parallelism: '${LANES}', execution.runtime-mode: '${MODE}', commit-interval: 50ms }".into(),
+        "pipeline: { parallelism: '${LANES}', execution.runtime-mode: '${MODE}', commit-interval: 50ms, schema.change.behavior: evolve }".into(),
     ];
     let mut job =
         Job::following(&SOURCE.keys(), &format!(r"{database}.\.*"), sink, &rules.join("\n"));
@@ -89,6 +116,14 @@ fn survive_kills(database: &str, sink: &str, seed: u64, read: impl Fn(&Job, &str
                     .wait_with_output()
                     .unwrap();
                 assert!(client.status.success() || crashes_servers, "{client:?}");
+                if random.random_ratio(1, 4) {
+                    let _ =
+                        SOURCE.try_sql(&format!("USE {database}; {}", schema_change(&mut random)));
+                }
+                // A crash may have cut a rename short.
+                if crashes_servers {
+                    let _ = SOURCE.try_sql(&format!("USE {database}; RENAME TABLE aside TO side"));
+                }
             }
         });
         let mut earlier: Option<String> = None;
@@ -122,9 +157,20 @@ fn survive_kills(database: &str, sink: &str, seed: u64, read: impl Fn(&Job, &str
     });
     let job = with(job, "BATCH", 3);
     job.run().succeeds();
-    for (table, columns, query) in expectations() {
+    let names = format!(
+        "SELECT GROUP_CONCAT(COLUMN_NAME) FROM information_schema.COLUMNS WHERE TABLE_SCHEMA = '{database}' AND TABLE_NAME = 'shifty'"
+    );
+    let shifty = SOURCE.sql(&names);
+    SOURCE.sql(&format!("INSERT IGNORE INTO {database}.side VALUES (100, 0)"));
+    job.run().succeeds();
+    let changing = [
+        ("shifty", &*shifty, format!("SELECT {shifty} FROM shifty")),
+        ("side", "id, v", "TABLE side".into()),
+    ];
+    for (table, columns, query) in expectations().into_iter().chain(changing) {
         let sorted = |text: String| {
-            let mut lines: Vec<_> = text.lines().map(String::from).collect();
+            // Read together, files of different times give a number the most places that it has had.
+            let mut lines: Vec<_> = text.lines().map(|line| line.replace(".00", "")).collect();
             lines.sort();
             lines
         };
@@ -150,15 +196,29 @@ fn sqlite_survives_kills() {
     });
 }
 
-/// Counting each row's additions against its removals also finds a change that is logged twice.
+/// Counting a row's additions against its removals also finds a change that is logged twice. The
+/// table whose rows are copied over their old versions is read by key instead.
 #[test]
 fn parquet_survives_kills() {
     survive_kills("killed_lake", "type: parquet, path: lake", 3, |job, table, columns| {
-        let net = "SUM(IF(_op IN ('delete', 'update_before'), -1, 1))::INT";
-        let counted = format!(
-            "SELECT {columns}, {net} AS n FROM 'killed_lake/{table}/*.parquet' GROUP BY ALL"
+        let log = format!(
+            "WITH log AS (FROM read_parquet('killed_lake/{table}/*.parquet', union_by_name = true)), \
+             live AS (FROM log WHERE _sequence > (SELECT coalesce(max(_sequence), -1) FROM log WHERE _op = 'truncate'))"
         );
-        job.duckdb(&format!("SELECT {columns} FROM ({counted}), range(abs(n))"))
+        let removes = "_op IN ('delete', 'update_before')";
+        job.duckdb(&match table {
+            "plain" | "bag" => format!(
+                "{log} SELECT {columns} FROM (SELECT {columns}, SUM(IF({removes}, -1, 1))::INT AS n FROM live GROUP BY ALL), range(abs(n))"
+            ),
+            _ => {
+                let key = match table {
+                    "words" => "k",
+                    "eu" | "rest" => "id, tags_index",
+                    _ => "id",
+                };
+                format!("{log} SELECT {columns} FROM live QUALIFY row_number() OVER (PARTITION BY {key} ORDER BY _sequence DESC) = 1 AND NOT {removes}")
+            }
+        })
     });
 }
 

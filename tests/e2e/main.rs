@@ -5,6 +5,8 @@ mod changes;
 mod charsets;
 mod components;
 mod crashes;
+mod evolution;
+mod evolving_shards;
 mod existing;
 mod files;
 mod harness;

@@ -120,8 +120,6 @@ fn a_new_table_is_copied_while_the_others_go_on() {
     job.assert_output_equals("sqlite", SOURCE, "grows");
 
     SOURCE.sql("ALTER TABLE grows.u ADD PRIMARY KEY (id); DELETE FROM grows.u WHERE id = 7");
-    job.run().refuses(&["exists and cannot hold the rows"]);
-    job.sqlite("DROP TABLE grows_u");
     job.run().succeeds();
     job.assert_output_equals("sqlite", SOURCE, "grows");
 }
@@ -131,9 +129,11 @@ fn a_write_that_the_log_does_not_hold_in_full_stops_the_job() {
     for (statements, words) in [
         ("SET binlog_format = STATEMENT; UPDATE other, t SET t.v = 1", "logged as a statement"),
         ("SET binlog_row_image = MINIMAL; UPDATE t SET v = 2", "without all its columns"),
-        ("/* c */ TRUNCATE `t`", "unlogged.t was altered"),
-        ("ALTER TABLE t ADD x INT; ALTER TABLE t DROP x", "unlogged.t was altered"),
-        ("RENAME TABLE t TO u, other TO t", "unlogged.t was altered"),
+        (
+            "SET sql_log_bin = 0; ALTER TABLE t MODIFY v INT UNSIGNED; SET sql_log_bin = 1; UPDATE t SET v = 4e9",
+            "other columns than the job has tracked",
+        ),
+        ("ALTER TABLE t ADD e ENUM(x'61')", "cannot read the statement"),
     ] {
         SOURCE.create("unlogged", &format!("{TABLE} INSERT INTO t VALUES (1, 0); CREATE TABLE other LIKE t; INSERT INTO other VALUES (5, 5)"));
         let job = Job::following(&SOURCE.keys(), "unlogged.t", SQLITE, "");
@@ -141,9 +141,11 @@ fn a_write_that_the_log_does_not_hold_in_full_stops_the_job() {
         SOURCE.sql("USE unlogged; SET binlog_format = STATEMENT; UPDATE other SET v = LENGTH('t'); ALTER TABLE other COMMENT 't'; CREATE VIEW w AS SELECT * FROM t");
         job.run().succeeds();
         SOURCE.sql(&format!("USE unlogged; {statements}"));
-        job.run().fails(&[words, "--restart"]);
-        job.sqlite("DROP TABLE unlogged_t");
-        job.run_with(&["--restart"]).succeeds();
+        job.run().fails(&[words, "--resnapshot unlogged.t"]);
+        job.run_with(&["--resnapshot", "unloged.t"])
+            .refuses(&["the nearest tables are unlogged.t"]);
+        job.run_with(&["--resnapshot", "unlogged.t"]).succeeds();
+        assert_eq!(job.sqlite("SELECT * FROM unlogged_t"), SOURCE.sql("TABLE unlogged.t"));
     }
 }
 

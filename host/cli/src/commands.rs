@@ -8,9 +8,9 @@ use std::{env, fs};
 
 use crate::status::StatusReport;
 use anyhow::Result;
-use millrace_engine::{Interrupted, Job, Outcome, Progress, Request, Stage};
+use millrace_engine::{Connections, Interrupted, Job, Outcome, Progress, Request, Stage};
 use millrace_model::Diagnostic;
-use millrace_plan::{Pipeline, Plan, Startup};
+use millrace_plan::{Pipeline, Startup};
 use millrace_sandbox::Sandbox;
 use tokio_util::sync::CancellationToken;
 
@@ -27,13 +27,20 @@ pub(crate) struct Invocation<'a> {
     /// The pipeline file's text, once it is read.
     text: String,
     has_written: bool,
+    progress: Arc<Progress>,
 }
 
 impl<'a> Invocation<'a> {
     pub(crate) fn new(arguments: &'a Arguments) -> Self {
         let (Command::Plan { file } | Command::Run { file, .. } | Command::Status { file }) =
             &arguments.command;
-        Invocation { arguments, file, text: String::new(), has_written: false }
+        Invocation {
+            arguments,
+            file,
+            text: String::new(),
+            has_written: false,
+            progress: Arc::default(),
+        }
     }
 
     pub(crate) async fn execute(&mut self) -> Result<()> {
@@ -46,18 +53,23 @@ impl<'a> Invocation<'a> {
         })?;
         self.text = millrace_plan::decode_file(&bytes)?;
         let base = self.file.parent().unwrap_or(Path::new(""));
-        let pipeline = Pipeline::parse(&self.text, base)?;
+        let pipeline = Arc::new(Pipeline::parse(&self.text, base)?);
         let json = self.arguments.json;
         let request = match &self.arguments.command {
-            Command::Run { from, to, force, restart, .. } => {
-                Request { from: from.clone(), to: to.clone(), force: *force, restart: *restart }
-            }
+            Command::Run { from, to, force, restart, resnapshot, .. } => Request {
+                from: from.clone(),
+                to: to.clone(),
+                force: *force,
+                restart: *restart,
+                resnapshot: resnapshot.clone(),
+            },
             _ => Request::default(),
         };
-        if pipeline.startup == Startup::Snapshot && (request.from.is_some() || request.to.is_some())
+        if pipeline.startup == Startup::Snapshot
+            && (request.from.is_some() || request.to.is_some() || !request.resnapshot.is_empty())
         {
             let error = Diagnostic::new(
-                "a `snapshot` job does not read the binlog, so it takes no `--from` or `--to`",
+                "a `snapshot` job does not read the binlog, so it takes no `--from`, `--to` or `--resnapshot`",
             );
             return Err(error.help("set `scan.startup.mode: initial`").into());
         }
@@ -68,19 +80,16 @@ impl<'a> Invocation<'a> {
                     .status()
                     .await?
                     .ok_or_else(|| Diagnostic::new("a `snapshot` job keeps no progress"))?;
-                report::print(&StatusReport::new(job.planned(), &status), json)
+                report::print(&StatusReport::new(&status), json)
             }
             Command::Plan { .. } => {
-                job.planned().warnings.iter().for_each(|warning| log::warn!("{warning}"));
-                report::print(&PlanReport::new(&pipeline, job.planned()), json)
+                report::print(&PlanReport::new(&pipeline, &job.planned()), json)
             }
             Command::Run { .. } => {
-                job.planned().warnings.iter().for_each(|warning| log::warn!("{warning}"));
                 let folder = self.arguments.state.clone().unwrap_or_else(|| base.join(".millrace"));
-                let (plan, counters, outcome) =
-                    self.run(job, &pipeline, request, &folder, &stop).await?;
+                let outcome = self.run(job, &pipeline, request, &folder, &stop).await?;
                 report::print(
-                    &RunReport::new(&pipeline, &plan, &counters, outcome, started.elapsed()),
+                    &RunReport::new(&pipeline, &self.progress, outcome, started.elapsed()),
                     json,
                 )
             }
@@ -89,7 +98,7 @@ impl<'a> Invocation<'a> {
 
     async fn plan(
         &self,
-        pipeline: &Pipeline,
+        pipeline: &Arc<Pipeline>,
         request: &Request,
         stop: &CancellationToken,
     ) -> Result<Job> {
@@ -100,10 +109,11 @@ impl<'a> Invocation<'a> {
         let planning = async {
             let source = connectors::source(&pipeline.source).await?;
             let mut sinks = Vec::new();
-            for options in &pipeline.sinks {
-                sinks.push(connectors::sink(options).await?);
+            for sink in &pipeline.sinks {
+                sinks.push(connectors::sink(&sink.options).await?);
             }
-            Job::plan(pipeline, &name, request, source, sinks, Sandbox::new(cache_folder())?).await
+            let connections = Connections { source, sinks, sandbox: Sandbox::new(cache_folder())? };
+            Job::plan(pipeline.clone(), &name, request, connections, self.progress.clone()).await
         };
         stop.run_until_cancelled(planning).await.ok_or(Interrupted)?
     }
@@ -113,33 +123,30 @@ impl<'a> Invocation<'a> {
     async fn run(
         &mut self,
         job: Job,
-        pipeline: &Pipeline,
+        pipeline: &Arc<Pipeline>,
         mut request: Request,
         folder: &Path,
         stop: &CancellationToken,
-    ) -> Result<(Plan, Arc<Progress>, Outcome)> {
+    ) -> Result<Outcome> {
         let (mut planned, mut failures) = (Ok(job), 0);
         loop {
             let error: anyhow::Error = match planned {
                 Err(error) => error,
                 Ok(job) => {
-                    let plan = job.planned().clone();
-                    let counters = Arc::new(Progress::new(&plan));
-                    let result = progress::show_during(
-                        &plan,
-                        &counters,
-                        job.run(folder, counters.clone(), stop),
-                    )
-                    .await;
+                    let (estimates, counters) =
+                        (progress::estimates(&job.planned()), &self.progress);
+                    let result =
+                        progress::show_during(&estimates, counters, job.run(folder, stop)).await;
                     self.has_written |= counters.stage() >= Stage::Claimed;
                     if counters.stage() >= Stage::Begun {
                         (request.from, request.restart) = (None, false);
+                        request.resnapshot.clear();
                     }
                     if counters.stage() == Stage::Committed {
                         failures = 0;
                     }
                     match result {
-                        Ok(outcome) => return Ok((plan, counters, outcome)),
+                        Ok(outcome) => return Ok(outcome),
                         Err(error) => error,
                     }
                 }

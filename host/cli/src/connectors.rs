@@ -22,14 +22,11 @@ pub(crate) async fn source(options: &Options) -> Result<Box<dyn Source>> {
     Ok(Box::new(MySqlSource::connect(options, Pipeline::SOURCE_KEYS).await?))
 }
 
-/// The sink with its name, which is its type unless the file gives one.
-pub(crate) async fn sink(options: &Options) -> Result<(String, Box<dyn Sink>)> {
+pub(crate) async fn sink(options: &Options) -> Result<Box<dyn Sink>> {
     let common = Pipeline::SINK_KEYS;
-    let sink: Box<dyn Sink> = match options.required_choice("type", &SINK_TYPES)? {
+    Ok(match options.required_choice("type", &SINK_TYPES)? {
         SinkType::MySql => Box::new(MySqlSink::connect(options, common).await?),
         SinkType::Sqlite => Box::new(SqliteSink::new(options, common)?),
         SinkType::Parquet => Box::new(ParquetSink::new(options, common)?),
-    };
-    let kind = options.required("type")?.value.trim().to_lowercase();
-    Ok((options.text("name").map_or(kind, String::from), sink))
+    })
 }

@@ -58,6 +58,9 @@ enum Command {
         /// Forget the job's progress, and start as on the first run
         #[arg(long)]
         restart: bool,
+        /// Remove this source table's rows from its targets, and copy it again as it is now
+        #[arg(long, value_name = "DB.TABLE")]
+        resnapshot: Vec<String>,
     },
     /// Print each table's position and lag
     Status {

@@ -5,7 +5,8 @@ use std::io::IsTerminal;
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanCount, HumanDuration, ProgressBar, ProgressStyle};
-use millrace_engine::Progress;
+use millrace_engine::{Count, Progress};
+use millrace_model::TableId;
 use millrace_plan::Plan;
 
 use crate::logger::{BARS, printable};
@@ -16,12 +17,20 @@ const MOST_TABLE_BARS: usize = 6;
 /// A table's bar goes once it has not moved for this long.
 const IDLE: Duration = Duration::from_secs(2);
 
+/// How many rows the source expects in each table.
+type Estimates = HashMap<TableId, u64>;
+
+pub(crate) fn estimates(plan: &Plan) -> Estimates {
+    let flows = plan.sinks.iter().flat_map(|sink| &sink.flows);
+    flows.map(|flow| (flow.id().clone(), flow.source.estimated_rows)).collect()
+}
+
 pub(crate) async fn show_during<T>(
-    plan: &Plan,
+    estimates: &Estimates,
     progress: &Progress,
     job: impl Future<Output = T>,
 ) -> T {
-    let total = Total { plan, progress, started: Instant::now() };
+    let total = Total { estimates, progress, started: Instant::now() };
     let shown = async {
         if std::io::stderr().is_terminal() && !BARS.is_hidden() {
             draw_bars(total).await
@@ -36,28 +45,29 @@ pub(crate) async fn show_during<T>(
 
 #[derive(Clone, Copy)]
 struct Total<'a> {
-    plan: &'a Plan,
+    estimates: &'a Estimates,
     progress: &'a Progress,
     started: Instant,
 }
 
 impl Total<'_> {
     /// The source's estimate, unless more rows than that have been read.
-    fn expected(self, flow: usize) -> u64 {
-        let estimate = if self.progress.position().is_some() {
-            0
-        } else {
-            self.plan.flows[flow].source.estimated_rows
-        };
-        estimate.max(self.progress.rows_read(flow))
+    fn expected(self, read: &Count) -> u64 {
+        let estimate =
+            self.estimates.get(&read.table).filter(|_| self.progress.position().is_none());
+        read.rows.max(estimate.copied().unwrap_or(0))
     }
 
     fn all_expected(self) -> u64 {
-        (0..self.plan.flows.len()).map(|flow| self.expected(flow)).sum()
+        self.progress.read().iter().map(|read| self.expected(read)).sum()
+    }
+
+    fn all_read(self) -> u64 {
+        self.progress.read().iter().map(|read| read.rows).sum()
     }
 
     fn pace(self) -> String {
-        let read = self.progress.total_read();
+        let read = self.all_read();
         let rate = read as f64 / self.started.elapsed().as_secs_f64();
         let left =
             Duration::try_from_secs_f64(self.all_expected().saturating_sub(read) as f64 / rate);
@@ -70,12 +80,11 @@ impl Total<'_> {
 }
 
 async fn write_lines<T>(total: Total<'_>) -> T {
-    log::info!("started; source tables: {}", total.plan.flows.len());
+    log::info!("started; source tables: {}", total.estimates.len());
     let mut logged = None;
     loop {
         tokio::time::sleep(LOG_INTERVAL).await;
-        let (read, expected) =
-            (HumanCount(total.progress.total_read()), HumanCount(total.all_expected()));
+        let (read, expected) = (HumanCount(total.all_read()), HumanCount(total.all_expected()));
         match total.progress.position() {
             Some(position)
                 if logged.replace(position.to_string()) == Some(position.to_string()) => {}
@@ -96,25 +105,23 @@ async fn draw_bars<T>(total: Total<'_>) -> T {
         ProgressBar::no_length().with_style(style).with_prefix(printable(name))
     };
     let overall = BARS.add(bar("all tables"));
-    let mut bars: HashMap<usize, (ProgressBar, Instant)> = HashMap::new();
-    let mut before = vec![0; total.plan.flows.len()];
+    let mut bars: HashMap<TableId, (ProgressBar, Instant)> = HashMap::new();
+    let mut before = HashMap::new();
     loop {
         bars.retain(|_, (_, moved)| moved.elapsed() < IDLE);
-        for (flow, before) in before.iter_mut().enumerate() {
-            let read = total.progress.rows_read(flow);
-            if std::mem::replace(before, read) != read
-                && (bars.contains_key(&flow) || bars.len() < MOST_TABLE_BARS)
+        for read in total.progress.read() {
+            if before.insert(read.table.clone(), read.rows).unwrap_or(0) != read.rows
+                && (bars.contains_key(&read.table) || bars.len() < MOST_TABLE_BARS)
             {
-                let name = total.plan.flows[flow].source.table.id.to_string();
-                let (bar, moved) =
-                    bars.entry(flow).or_insert_with(|| (BARS.add(bar(&name)), Instant::now()));
-                bar.set_length(total.expected(flow));
-                bar.set_position(read);
+                let new = || (BARS.add(bar(&read.table.to_string())), Instant::now());
+                let (bar, moved) = bars.entry(read.table.clone()).or_insert_with(new);
+                bar.set_length(total.expected(&read));
+                bar.set_position(read.rows);
                 *moved = Instant::now();
             }
         }
         overall.set_length(total.all_expected());
-        overall.set_position(total.progress.total_read());
+        overall.set_position(total.all_read());
         overall.set_message(
             total
                 .progress

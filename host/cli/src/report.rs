@@ -1,5 +1,6 @@
 //! What `plan` and `run` print on standard output, as text or as JSON.
 
+use std::collections::BTreeMap;
 use std::fmt::{self, Display};
 use std::io::{ErrorKind, Write};
 use std::time::Duration;
@@ -7,7 +8,8 @@ use std::time::Duration;
 use anyhow::Result;
 use indicatif::HumanCount;
 use millrace_engine::{Outcome, Progress};
-use millrace_plan::{Pipeline, Plan, Target};
+use millrace_model::TableId;
+use millrace_plan::{Pipeline, Plan, PlannedTarget};
 use serde::Serialize;
 
 use crate::logger::printable;
@@ -35,6 +37,8 @@ struct PlannedSource<'a> {
     table: String,
     estimated_rows: u64,
     components: Vec<&'a str>,
+    #[serde(skip)]
+    by_sink: BTreeMap<usize, Vec<&'a str>>,
 }
 
 #[derive(Serialize)]
@@ -47,6 +51,10 @@ struct PlannedTable<'a> {
     key: Vec<String>,
     exists: bool,
     ddl: &'a [String],
+    /// What a run does to the table that is there, before it writes.
+    preparations: &'a [String],
+    #[serde(skip)]
+    sink_index: usize,
 }
 
 #[derive(Serialize)]
@@ -62,22 +70,36 @@ struct PlannedComponent<'a> {
     sha256: &'a str,
 }
 
-fn source_names(target: &Target) -> Vec<String> {
-    target.sources.iter().map(ToString::to_string).collect()
+fn names(tables: &[TableId]) -> Vec<String> {
+    tables.iter().map(ToString::to_string).collect()
 }
 
 impl<'a> PlanReport<'a> {
     pub(crate) fn new(pipeline: &'a Pipeline, plan: &'a Plan) -> Self {
-        let sources = plan.flows.iter().map(|flow| PlannedSource {
-            table: flow.source.table.id.to_string(),
-            estimated_rows: flow.source.estimated_rows,
-            components: flow
-                .components()
-                .map(|index| plan.components[index].name.as_str())
-                .collect(),
-        });
-        let tables = plan.sinks.iter().flat_map(|sink| {
-            plan.targets.iter().zip(&sink.placements).map(|(target, placement)| {
+        let mut sources = BTreeMap::new();
+        for (sink, flow) in plan
+            .sinks
+            .iter()
+            .enumerate()
+            .flat_map(|(index, sink)| sink.flows.iter().map(move |flow| (index, flow)))
+        {
+            let (table, estimated_rows) = (flow.id().to_string(), flow.source.estimated_rows);
+            let new = PlannedSource {
+                table,
+                estimated_rows,
+                components: Vec::new(),
+                by_sink: BTreeMap::new(),
+            };
+            let source = sources.entry(flow.id()).or_insert(new);
+            let used: Vec<_> =
+                flow.components().map(|index| plan.components[index].name.as_str()).collect();
+            source.components.extend(
+                used.iter().filter(|name| !source.components.contains(name)).collect::<Vec<_>>(),
+            );
+            source.by_sink.insert(sink, used);
+        }
+        let tables = plan.sinks.iter().enumerate().flat_map(|(sink_index, sink)| {
+            sink.targets.iter().map(move |PlannedTarget { target, placement, preparations }| {
                 let columns = target.table.schema.columns.iter().map(|column| PlannedColumn {
                     name: &column.name,
                     r#type: column.data_type.to_string(),
@@ -87,11 +109,13 @@ impl<'a> PlanReport<'a> {
                     table: target.table.id.to_string(),
                     sink: &sink.name,
                     location: &sink.location,
-                    sources: source_names(target),
+                    sources: names(&target.sources),
                     columns: columns.collect(),
                     key: target.table.schema.key_names(),
                     exists: placement.exists,
                     ddl: &placement.ddl,
+                    preparations,
+                    sink_index,
                 }
             })
         });
@@ -101,7 +125,7 @@ impl<'a> PlanReport<'a> {
             .map(|used| PlannedComponent { name: &used.name, sha256: &used.sha256 });
         PlanReport {
             name: pipeline.name.as_deref(),
-            sources: sources.collect(),
+            sources: sources.into_values().collect(),
             tables: tables.collect(),
             components: components.collect(),
             warnings: &plan.warnings,
@@ -114,13 +138,18 @@ impl Display for PlanReport<'_> {
         let sources: std::collections::HashMap<_, _> =
             self.sources.iter().map(|source| (&source.table, source)).collect();
         for table in &self.tables {
-            let state =
-                if table.exists { "exists, and is written into" } else { "will be created" };
+            let state = match (table.preparations, table.exists) {
+                ([], true) => "exists, and is written into".into(),
+                ([], false) => "will be created".into(),
+                (steps, _) => format!("a run first {}", printable(&steps.join(", then "))),
+            };
             writeln!(f, "{} in {} ({state})", printable(&table.table), table.location)?;
             for source in table.sources.iter().filter_map(|name| sources.get(name)) {
                 let through = source
-                    .components
-                    .iter()
+                    .by_sink
+                    .get(&table.sink_index)
+                    .into_iter()
+                    .flatten()
                     .map(|name| format!(", through {name}"))
                     .collect::<String>();
                 writeln!(
@@ -138,10 +167,12 @@ impl Display for PlanReport<'_> {
             writeln!(f)?;
         }
         let (sources, targets) = (self.sources.len(), self.tables.len());
-        writeln!(
-            f,
-            "Source tables: {sources}. Target tables: {targets}. A run drops and empties nothing."
-        )
+        let effect = match self.tables.iter().filter(|table| !table.preparations.is_empty()).count()
+        {
+            0 => "A run drops and empties nothing.".into(),
+            count => format!("Tables that a run changes before it writes: {count}."),
+        };
+        writeln!(f, "Source tables: {sources}. Target tables: {targets}. {effect}")
     }
 }
 
@@ -156,7 +187,7 @@ pub(crate) struct RunReport<'a> {
     sources: Vec<CopiedSource>,
     /// One for each target in each sink.
     tables: Vec<CopiedTable<'a>>,
-    warnings: &'a [String],
+    warnings: Vec<String>,
 }
 
 #[derive(Serialize)]
@@ -178,35 +209,33 @@ struct CopiedTable<'a> {
 impl<'a> RunReport<'a> {
     pub(crate) fn new(
         pipeline: &'a Pipeline,
-        plan: &'a Plan,
         progress: &Progress,
         outcome: Outcome,
         time: Duration,
     ) -> Self {
-        let sources = plan.flows.iter().enumerate().map(|(index, flow)| CopiedSource {
-            table: flow.source.table.id.to_string(),
-            rows_read: progress.rows_read(index),
-            altered_values: progress.replaced_values(index),
+        let sources = progress.read().into_iter().map(|read| CopiedSource {
+            table: read.table.to_string(),
+            rows_read: read.rows,
+            altered_values: read.altered_values,
         });
-        let tables = plan.sinks.iter().enumerate().flat_map(|(sink, planned)| {
-            plan.targets.iter().enumerate().map(move |(index, target)| CopiedTable {
-                table: target.table.id.to_string(),
-                sink: &planned.name,
-                sources: source_names(target),
-                rows_written: progress.rows_written(sink, index),
-                altered_values: progress.altered_values(sink, index),
-            })
+        let tables = progress.written().into_iter().map(|(sink, written, sources)| CopiedTable {
+            table: written.table.to_string(),
+            sink: &pipeline.sinks[sink].name,
+            sources: names(&sources),
+            rows_written: written.rows,
+            altered_values: written.altered_values,
         });
+        let (sources, tables): (Vec<_>, Vec<_>) = (sources.collect(), tables.collect());
         RunReport {
             name: pipeline.name.as_deref(),
-            rows_read: progress.total_read(),
-            rows_written: progress.total_written(),
+            rows_read: sources.iter().map(|source| source.rows_read).sum(),
+            rows_written: tables.iter().map(|table| table.rows_written).sum(),
             start_position: outcome.start.map(|position| position.to_string()),
             end_position: outcome.end.map(|position| position.to_string()),
             seconds: time.as_secs_f64(),
-            sources: sources.collect(),
-            tables: tables.collect(),
-            warnings: &plan.warnings,
+            sources,
+            tables,
+            warnings: progress.warnings(),
         }
     }
 }

@@ -6,7 +6,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use indicatif::HumanBytes;
 use millrace_engine::Status;
 use millrace_model::Copied;
-use millrace_plan::Plan;
+
 use serde::Serialize;
 
 use crate::logger::printable;
@@ -23,6 +23,7 @@ pub(crate) struct StatusReport {
 #[derive(Serialize)]
 struct TableStatus {
     table: String,
+    sink: String,
     phase: &'static str,
     position: Option<String>,
     lag_bytes: Option<u64>,
@@ -31,15 +32,16 @@ struct TableStatus {
 }
 
 impl StatusReport {
-    pub(crate) fn new(plan: &Plan, status: &Status) -> Self {
+    pub(crate) fn new(status: &Status) -> Self {
         let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
-        let tables = plan.flows.iter().zip(&status.tables).map(|(flow, table)| {
+        let tables = status.tables.iter().map(|table| {
             let age = table
                 .position
                 .as_ref()
                 .and_then(|position| Some(now.saturating_sub(position.time? as u64 / 1_000_000)));
             TableStatus {
-                table: flow.source.table.id.to_string(),
+                table: table.table.to_string(),
+                sink: table.sink.clone(),
                 phase: match (&table.position, &table.copied) {
                     (None, _) => "new",
                     (_, Copied::All) => "binlog",
@@ -64,7 +66,13 @@ impl StatusReport {
 impl Display for StatusReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let width = self.tables.iter().map(|table| table.table.chars().count()).fold(5, usize::max);
-        writeln!(f, "{:width$}  {:8}  {:26}  lag", "table", "phase", "position")?;
+        let sink_width =
+            self.tables.iter().map(|table| table.sink.chars().count()).fold(4, usize::max);
+        writeln!(
+            f,
+            "{:width$}  {:sink_width$}  {:8}  {:26}  lag",
+            "table", "sink", "phase", "position"
+        )?;
         for table in &self.tables {
             let bytes = table.lag_bytes.map(|bytes| HumanBytes(bytes).to_string());
             let lag: Vec<_> = bytes
@@ -74,8 +82,9 @@ impl Display for StatusReport {
             let position = table.position.as_deref().unwrap_or("-");
             writeln!(
                 f,
-                "{:width$}  {:8}  {position:26}  {}",
+                "{:width$}  {:sink_width$}  {:8}  {position:26}  {}",
                 printable(&table.table),
+                table.sink,
                 table.phase,
                 lag.join(", ")
             )?;

@@ -1,4 +1,4 @@
-//! Takes a stretch of the log through the flows and into the sink.
+//! Takes a stretch of the log through the flows and into one sink.
 //!
 //! A row's image before a change goes through the same transforms and routers as any row, and
 //! removes whatever it gives. The image after adds whatever it gives. That alone makes an update
@@ -9,145 +9,144 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use anyhow::Result;
-use arrow_array::cast::AsArray;
-use arrow_array::types::UInt32Type;
-use arrow_array::{ArrayRef, RecordBatch, UInt32Array};
+use arrow_array::{RecordBatch, UInt32Array};
 use arrow_select::concat::concat_batches;
-use arrow_select::take::{take, take_record_batch};
-use millrace_model::{
-    Batch, Cells, Changes, Diagnostic, Operation, Writer, describe_key, record_batch,
-};
+use arrow_select::take::take_record_batch;
+use millrace_model::{Cells, Changes, Diagnostic, TableId, Writer, describe_key, record_batch};
 use tokio::task::block_in_place;
 
-use crate::lane::{FlowContext, Shared};
-use crate::route::{Routes, shape};
-use crate::transform::Transforms;
-use crate::write::write_failure;
+use crate::channel::{Channel, Routed, unnamed};
+use crate::state::State;
+use crate::wiring::{Shared, Stored, Wiring};
+use crate::write::{comparable_key, key_cells, write, write_failure};
 use crate::{change_log, fold};
 
 /// Each open flow holds guest instances.
 const MOST_OPEN_FLOWS: usize = 64;
 
-pub(crate) struct Applier<'a> {
-    shared: &'a Shared,
+pub(crate) struct Applier {
+    shared: Arc<Shared>,
     pub(crate) writer: Box<dyn Writer>,
-    open: HashMap<usize, (Transforms, Routes)>,
+    pub(crate) open: HashMap<TableId, Channel>,
 }
 
-/// One target's rows, each with its index in the log and its flow.
-#[derive(Default)]
-struct Gathered {
+/// A stretch, as one sink sees it.
+pub(crate) struct Stretch<'a> {
+    pub(crate) changes: &'a Changes,
+    /// The sink's tables, each with its row images and their indices in the log.
+    pub(crate) batches: Vec<(&'a TableId, &'a RecordBatch, &'a [u32])>,
+    pub(crate) wiring: &'a Wiring,
+    pub(crate) state: &'a State,
+    pub(crate) appends: bool,
+    /// The targets may have later changes already.
+    pub(crate) replays: bool,
+}
+
+/// One target's rows, each with its index in the log and its source.
+struct Gathered<'a> {
+    stored: Arc<Stored>,
     batches: Vec<RecordBatch>,
-    origins: Vec<(u32, usize)>,
+    origins: Vec<(u32, &'a TableId)>,
 }
 
-impl<'a> Applier<'a> {
-    pub(crate) fn new(shared: &'a Shared, writer: Box<dyn Writer>) -> Self {
+impl Applier {
+    pub(crate) fn new(shared: Arc<Shared>, writer: Box<dyn Writer>) -> Self {
         Applier { shared, writer, open: HashMap::new() }
     }
 
-    /// `sequence` numbers the images of a change log. With `replays`, the targets may have later
-    /// changes already.
-    pub(crate) async fn apply(
-        &mut self,
-        changes: &Changes,
-        sequence: u64,
-        replays: bool,
-    ) -> Result<()> {
-        for (target, Gathered { batches, origins }) in block_in_place(|| self.gather(changes))? {
+    pub(crate) async fn apply(&mut self, stretch: &Stretch<'_>) -> Result<()> {
+        for Gathered { stored, batches, origins } in
+            block_in_place(|| self.gather(stretch))?.into_values()
+        {
             let rows = concat_batches(batches[0].schema_ref(), &batches)?;
             // Shards' changes interleave, and a key may pass from one to another.
             let mut order: Vec<u32> = (0..origins.len() as u32).collect();
             order.sort_by_key(|&row| origins[row as usize].0);
-            if self.shared.appends_changes {
+            if stretch.appends {
                 let images: Vec<_> = order.iter().map(|&row| origins[row as usize].0).collect();
                 let mut columns = pick(&rows, &order)?.columns().to_vec();
-                columns.extend(change_log::of_changes(changes, &images, sequence));
-                let rows =
-                    record_batch(&self.shared.stored[0][target].arrow, columns, order.len())?;
-                self.write(target, &rows, |row| origins[order[row] as usize].1).await?;
+                columns.extend(change_log::of_changes(
+                    stretch.changes,
+                    &images,
+                    stretch.state.job.sequence,
+                ));
+                let rows = record_batch(&stored.arrow, columns, order.len())?;
+                write(self.writer.as_mut(), &stored, &rows, |row| origins[order[row] as usize].1)
+                    .await?;
                 continue;
             }
-            let adds = |row: u32| changes.log[origins[row as usize].0 as usize].0.adds();
+            let adds = |row: u32| stretch.changes.log[origins[row as usize].0 as usize].0.adds();
             let order: Vec<_> = order.into_iter().map(|row| (row, adds(row))).collect();
-            self.apply_net(target, &rows, &order, |row| origins[row as usize].1, replays).await?;
+            self.apply_net(stretch, &stored, &rows, &order, |row| origins[row as usize].1).await?;
         }
         Ok(())
     }
 
-    fn gather(&mut self, changes: &Changes) -> Result<BTreeMap<usize, Gathered>> {
-        let mut targets = BTreeMap::<usize, Gathered>::new();
-        for (Batch { table, rows }, images) in &changes.batches {
-            let context = FlowContext { shared: self.shared, index: *table };
-            let changed = images
-                .iter()
-                .filter(|&&image| changes.log[image as usize].0 != Operation::UpdateBefore);
-            self.shared.progress.add_read(*table, changed.count());
-            if self.open.len() >= MOST_OPEN_FLOWS && !self.open.contains_key(table) {
+    fn gather<'a>(&mut self, stretch: &Stretch<'a>) -> Result<BTreeMap<TableId, Gathered<'a>>> {
+        let mut targets = BTreeMap::new();
+        for &(source, rows, images) in &stretch.batches {
+            if self.open.len() >= MOST_OPEN_FLOWS && !self.open.contains_key(source) {
                 self.open.clear();
             }
-            let (transforms, routes) = match self.open.entry(*table) {
+            let channel = match self.open.entry(source.clone()) {
                 Entry::Occupied(open) => open.into_mut(),
                 Entry::Vacant(closed) => {
-                    closed.insert((Transforms::open(context)?, Routes::open(context)?))
+                    closed.insert(Channel::open(&self.shared, stretch.wiring, source)?)
                 }
             };
-            let mut images: ArrayRef = Arc::new(UInt32Array::from(images.clone()));
-            let rows = transforms.apply(context, rows.clone(), |parents| {
-                images = take(&images, parents, None)?;
-                Ok(())
-            })?;
-            // As one more column, each row's place in the log follows it through the routes.
-            let columns =
-                rows.columns().iter().cloned().chain([images]).map(|array| ("", array, true));
-            for (outlet, rows) in
-                routes.split(context, &RecordBatch::try_from_iter_with_nullable(columns)?)?
-            {
-                let gathered = targets.entry(outlet.target).or_default();
-                let images = rows.column(rows.num_columns() - 1).as_primitive::<UInt32Type>();
-                gathered.origins.extend(images.values().iter().map(|&image| (image, *table)));
-                let columns =
-                    shape(context, outlet, 0, &rows)?.into_iter().map(|array| ("", array, true));
-                gathered.batches.push(RecordBatch::try_from_iter_with_nullable(columns)?);
+            for Routed { stored, columns, parents } in channel.pass(rows)? {
+                // Rows without a key cannot be written twice, and the copy that is due will bring these.
+                if stored.is_keyless() && !stretch.state.is_complete(source) {
+                    continue;
+                }
+                let new =
+                    Gathered { stored: stored.clone(), batches: Vec::new(), origins: Vec::new() };
+                let gathered = targets.entry(stored.id().clone()).or_insert(new);
+                gathered
+                    .origins
+                    .extend(parents.values().iter().map(|&row| (images[row as usize], source)));
+                gathered.batches.push(unnamed(columns)?);
             }
         }
         Ok(targets)
     }
 
-    async fn apply_net(
+    async fn apply_net<'a>(
         &mut self,
-        target: usize,
+        stretch: &Stretch<'_>,
+        stored: &Stored,
         rows: &RecordBatch,
         order: &[(u32, bool)],
-        flow_of: impl Fn(u32) -> usize,
-        replays: bool,
+        source_of: impl Fn(u32) -> &'a TableId,
     ) -> Result<()> {
-        let shared = self.shared;
-        let table = &shared.plan.sinks[0].placements[target].table;
-        let (schema, checks) = (&table.schema, shared.stored[0][target].check_keys && !replays);
-        let mut key = Vec::new();
-        for (part, column) in schema.key_columns().into_iter().enumerate() {
-            let values = rows.column(column).clone();
-            let values =
-                if checks { self.writer.comparable(target, part, values).await? } else { values };
-            key.push((values, &schema.columns[column].data_type));
-        }
-        let key: Vec<_> =
-            key.iter().map(|(values, data_type)| Cells::new(values, data_type)).collect();
-        let net = if key.is_empty() {
-            fold::by_row(&Cells::of(rows, schema), order)
-        } else {
-            fold::by_key(&key, order)
+        let (schema, state, writer) = (stored.schema(), stretch.state, self.writer.as_mut());
+        let checks = stored.check_keys
+            && !stretch.replays
+            && stored.target.sources.iter().all(|id| state.is_complete(id));
+        let key = match checks {
+            true => comparable_key(writer, stored, rows).await?,
+            false => {
+                schema.key_columns().into_iter().map(|column| rows.column(column).clone()).collect()
+            }
+        };
+        let mut net = match stored.is_keyless() {
+            true => fold::by_row(&Cells::of(rows, schema), order),
+            false => fold::by_key(&key_cells(stored, &key), order),
         };
 
+        // A source may use the keys of its own rows again, which the target has kept.
+        let leftovers = state.targets.get(stored.id()).map(|entry| &entry.leftovers);
+        net.fresh
+            .retain(|&row| checks && !leftovers.is_some_and(|own| own.contains(source_of(row))));
         if checks
-            && let Some(row) = net.repeated.or(self.first_present(target, rows, &net.fresh).await?)
+            && let Some(row) =
+                net.repeated.or(first_present(writer, stored, rows, &net.fresh).await?)
         {
-            let source = &shared.plan.flows[flow_of(row)].source.table.id;
+            let key = describe_key(schema, rows, row as usize);
             let message = format!(
-                "{source} gives {} a key that another row has ({})",
-                table.id,
-                describe_key(schema, rows, row as usize)
+                "{} gives {} a key that another row has ({key})",
+                source_of(row),
+                stored.id()
             );
             return Err(Diagnostic::new(message)
                 .help("add `shard-column: shard` to the route, and drop the target table")
@@ -155,60 +154,51 @@ impl<'a> Applier<'a> {
         }
         if !net.deletes.is_empty() {
             let doomed = pick(rows, &net.deletes)?;
-            let failure = |error| {
-                write_failure(shared, (0, target), &doomed, error, |row| flow_of(net.deletes[row]))
-            };
-            let deleted = self.writer.delete(target, &doomed).await.map_err(failure)?;
-            if key.is_empty() && deleted != net.deletes.len() as u64 {
+            let failure =
+                |error| write_failure(stored, &doomed, error, |row| source_of(net.deletes[row]));
+            let deleted = writer.delete(&stored.placement, &doomed).await.map_err(failure)?;
+            if stored.is_keyless() && deleted != net.deletes.len() as u64 {
                 let message = format!(
                     "{} has no key, and lacks a row that the source has changed or deleted",
-                    table.id
+                    stored.id()
                 );
                 return Err(Diagnostic::new(message)
-                    .help("drop that table to have it copied again")
+                    .help(Diagnostic::resnapshot(source_of(net.deletes[0])))
                     .into());
             }
-            shared.progress.add_written(0, target, net.deletes.len(), 0);
+            stored.written.add(net.deletes.len(), 0);
         }
         if !net.writes.is_empty() {
-            self.write(target, &pick(rows, &net.writes)?, |row| flow_of(net.writes[row])).await?;
+            write(writer, stored, &pick(rows, &net.writes)?, |row| source_of(net.writes[row]))
+                .await?;
         }
-        Ok(())
-    }
-
-    /// One of `candidates` whose key the target has.
-    async fn first_present(
-        &mut self,
-        target: usize,
-        rows: &RecordBatch,
-        mut candidates: &[u32],
-    ) -> Result<Option<u32>> {
-        if candidates.is_empty() || !self.writer.has_any(target, &pick(rows, candidates)?).await? {
-            return Ok(None);
-        }
-        while candidates.len() > 1 {
-            let (front, back) = candidates.split_at(candidates.len() / 2);
-            candidates =
-                if self.writer.has_any(target, &pick(rows, front)?).await? { front } else { back };
-        }
-        Ok(Some(candidates[0]))
-    }
-
-    async fn write(
-        &mut self,
-        target: usize,
-        rows: &RecordBatch,
-        flow_of: impl Fn(usize) -> usize,
-    ) -> Result<()> {
-        let written = self.writer.write(target, rows).await;
-        let written = written
-            .map_err(|error| write_failure(self.shared, (0, target), rows, error, flow_of))?;
-        self.shared.progress.add_written(0, target, rows.num_rows(), written.altered_values);
         Ok(())
     }
 }
 
-fn pick(rows: &RecordBatch, indices: &[u32]) -> Result<RecordBatch> {
+/// One of `candidates` whose key the target has.
+async fn first_present(
+    writer: &mut dyn Writer,
+    stored: &Stored,
+    rows: &RecordBatch,
+    mut candidates: &[u32],
+) -> Result<Option<u32>> {
+    if candidates.is_empty() || !writer.has_any(&stored.placement, &pick(rows, candidates)?).await?
+    {
+        return Ok(None);
+    }
+    while candidates.len() > 1 {
+        let (front, back) = candidates.split_at(candidates.len() / 2);
+        candidates = if writer.has_any(&stored.placement, &pick(rows, front)?).await? {
+            front
+        } else {
+            back
+        };
+    }
+    Ok(Some(candidates[0]))
+}
+
+pub(crate) fn pick(rows: &RecordBatch, indices: &[u32]) -> Result<RecordBatch> {
     if indices.iter().copied().eq(0..rows.num_rows() as u32) {
         return Ok(rows.clone());
     }

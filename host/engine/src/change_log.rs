@@ -3,8 +3,13 @@
 use std::iter::repeat_n;
 use std::sync::Arc;
 
-use arrow_array::{ArrayRef, Int64Array, StringArray};
-use millrace_model::{Changes, Column, Diagnostic, LogicalType, Operation, Table};
+use anyhow::Result;
+use arrow_array::{ArrayRef, Int64Array, RecordBatch, StringArray, new_null_array};
+use millrace_model::{
+    Changes, Column, Diagnostic, LogicalType, Operation, Shard, Table, record_batch,
+};
+
+use crate::wiring::Stored;
 
 const NAMES: [&str; 3] = ["_op", "_position", "_sequence"];
 
@@ -14,6 +19,8 @@ pub(crate) fn add_columns(table: &mut Table) -> Result<(), Diagnostic> {
         LogicalType::long_text(),
         LogicalType::Int { bits: 64, signed: true },
     ];
+    // A `truncate` row has no values.
+    table.schema.columns.iter_mut().for_each(|column| column.nullable = true);
     for (name, data_type) in NAMES.into_iter().zip(types) {
         if table.schema.position(name).is_some() {
             let message = format!(
@@ -27,9 +34,26 @@ pub(crate) fn add_columns(table: &mut Table) -> Result<(), Diagnostic> {
     Ok(())
 }
 
-pub(crate) fn of_snapshot(position: &str, sequence: u64, rows: usize) -> [ArrayRef; 3] {
+pub(crate) fn label(operation: &str, position: &str, sequence: u64, rows: usize) -> [ArrayRef; 3] {
     let text = |text| Arc::new(StringArray::from_iter_values(repeat_n(text, rows)));
-    [text("snapshot"), text(position), Arc::new(Int64Array::from_value(sequence as i64, rows))]
+    [text(operation), text(position), Arc::new(Int64Array::from_value(sequence as i64, rows))]
+}
+
+/// The row that voids all before it, or all of one shard.
+pub(crate) fn truncation(
+    stored: &Stored,
+    shard: Option<&Shard>,
+    position: &str,
+    sequence: u64,
+) -> Result<RecordBatch> {
+    let columns = &stored.schema().columns;
+    let values = columns[..columns.len() - NAMES.len()].iter().map(|column| -> ArrayRef {
+        match shard.filter(|shard| column.is_named(&shard.column)) {
+            Some(shard) => Arc::new(StringArray::from(vec![shard.source.as_str()])),
+            None => new_null_array(&column.data_type.arrow(), 1),
+        }
+    });
+    record_batch(&stored.arrow, values.chain(label("truncate", position, sequence, 1)).collect(), 1)
 }
 
 /// `images` are indices into the log of `changes`, whose first comes after `sequence`.

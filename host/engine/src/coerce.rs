@@ -1,19 +1,62 @@
-//! Converts a column to a wider type, as the plan has chosen it.
+//! Converts a column to the type of its target.
 
 use std::sync::Arc;
 
-use anyhow::{Result, bail};
 use arrow_array::types::*;
 use arrow_array::{Array, ArrayRef, PrimitiveArray};
 use arrow_buffer::i256;
 use arrow_schema::DataType;
-use millrace_model::{Cells, LogicalType, Value, decimal_array, temporal};
+use millrace_model::{
+    Cells, LogicalType, Unstorable, Value, decimal_array, holds, parse_column, temporal,
+};
 
-/// `to` must hold every value of `from`. Text is [`crate::text`]'s job.
-pub(crate) fn widen(array: &ArrayRef, from: &LogicalType, to: &LogicalType) -> Result<ArrayRef> {
+/// `array` is column `column` of some batch. Character sets are [`crate::text`]'s job, and the
+/// sink checks lengths and labels. A target is narrower than its rows only where a schema change
+/// has been left out; then each value must fit exactly.
+pub(crate) fn fit(
+    array: &ArrayRef,
+    from: &LogicalType,
+    to: &LogicalType,
+    column: usize,
+) -> Result<ArrayRef, Unstorable> {
+    let arrow = to.arrow();
+    if from == to
+        || *array.data_type() == arrow && matches!(arrow, DataType::Utf8 | DataType::Binary)
+    {
+        return Ok(array.clone());
+    }
+    if let Some(widened) = holds(to, from).then(|| widen(array, from, to)).flatten() {
+        return Ok(widened);
+    }
+    narrow(array, from, to).ok_or_else(|| {
+        let row = (0..array.len())
+            .find(|&row| narrow(&array.slice(row, 1), from, to).is_none())
+            .unwrap_or(0);
+        let help =
+            "let the job change the column, with `schema.change.behavior: evolve` or `lenient`";
+        Unstorable::new(column, row, format!("the target's {to} cannot hold"), help)
+    })
+}
+
+fn narrow(array: &ArrayRef, from: &LogicalType, to: &LogicalType) -> Option<ArrayRef> {
+    use LogicalType::*;
+    let texts = Cells::new(array, from).texts(array.len());
+    let converted = parse_column(to, &Vec::from_iter(texts.iter().map(Option::as_deref)))?;
+    let is_same_kind = matches!(
+        (from, to),
+        (Int { .. } | Decimal { .. }, Int { .. } | Decimal { .. })
+            | (DateTime { .. }, DateTime { .. })
+            | (Timestamp { .. }, Timestamp { .. })
+            | (Time { .. }, Time { .. })
+    );
+    (is_same_kind || Cells::new(&converted, to).texts(array.len()) == texts).then_some(converted)
+}
+
+/// `to` holds every value of `from`.
+fn widen(array: &ArrayRef, from: &LogicalType, to: &LogicalType) -> Option<ArrayRef> {
     let arrow = to.arrow();
     if *array.data_type() == arrow {
-        return Ok(array.clone());
+        return Some(array.clone());
     }
     let cells = Cells::new(array, from);
     let values = (0..array.len()).map(|row| cells.get(row));
@@ -21,7 +64,7 @@ pub(crate) fn widen(array: &ArrayRef, from: &LogicalType, to: &LogicalType) -> R
         Value::Float(float) => Some(float),
         _ => Some(value.integer()? as f64),
     };
-    let widened = match (to, &arrow) {
+    match (to, &arrow) {
         (LogicalType::DateTime { .. }, _) => convert::<Int64Type>(values, |value| match value {
             Value::Date(date) => Some(temporal::datetime(date, 0)),
             _ => None,
@@ -50,10 +93,6 @@ pub(crate) fn widen(array: &ArrayRef, from: &LogicalType, to: &LogicalType) -> R
         (_, DataType::UInt32) => convert::<UInt32Type>(values, integer),
         (_, DataType::UInt64) => convert::<UInt64Type>(values, integer),
         _ => None,
-    };
-    match widened {
-        Some(array) => Ok(array),
-        None => bail!("the plan widens {from} to {to}, which does not hold its values"),
     }
 }
 

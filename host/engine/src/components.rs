@@ -58,7 +58,7 @@ impl Guests for Components {
     }
 
     fn plan_transform(
-        &mut self,
+        &self,
         component: usize,
         table: &TableId,
         input: &Schema,
@@ -66,12 +66,7 @@ impl Guests for Components {
         Ok(self.transform(component)?.plan(table, input)?)
     }
 
-    fn plan_router(
-        &mut self,
-        component: usize,
-        table: &TableId,
-        input: &Schema,
-    ) -> Result<RouterPlan> {
+    fn plan_router(&self, component: usize, table: &TableId, input: &Schema) -> Result<RouterPlan> {
         Ok(self.router(component)?.plan(table, input)?)
     }
 }

@@ -1,53 +1,59 @@
 //! Runs a snapshot's readers, lanes and writers.
 
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError};
 
 use anyhow::Result;
-use millrace_model::{BatchReader, Load};
+use millrace_model::{BatchReader, TableId};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
 use crate::Interrupted;
-use crate::lane::{self, Shared};
+use crate::branch::Branch;
+use crate::lane::{self, Share};
+use crate::wiring::Shared;
 use crate::write::WriterTask;
 
 /// Batches that wait for a lane, and for a writer. Full queues are what slows the source.
 const LANE_QUEUE: usize = 1;
 const WRITER_QUEUE: usize = 6;
 
-/// What a snapshot's rows get in a change log: its position and sequence number.
-pub(crate) type Label = Option<(String, u64)>;
-
+#[derive(Clone, Copy)]
 pub(crate) struct Copier<'a> {
     pub(crate) shared: &'a Arc<Shared>,
-    pub(crate) parallelism: usize,
     /// The job's own folder.
     pub(crate) folder: &'a Path,
     pub(crate) stop: &'a CancellationToken,
 }
 
+/// The tables of a copy, and each sink's share in them.
+pub(crate) type Cargo = Arc<(Vec<TableId>, Vec<Share>)>;
+
 impl Copier<'_> {
     /// Copies until every reader ends or pauses, and leaves the rows ready to be committed.
     /// No task outlives the call.
     pub(crate) async fn copy(
-        &self,
+        self,
         readers: &mut Vec<Box<dyn BatchReader>>,
-        loads: &mut [Box<dyn Load>],
-        label: Label,
+        branches: &mut [Branch],
+        cargo: &Cargo,
     ) -> Result<()> {
         let mut tasks = JoinSet::new();
         let work = async {
-            let mut queues = vec![Vec::new(); loads.len()];
-            for (sink, load) in loads.iter_mut().enumerate() {
-                let writers = load.writers(self.parallelism).await?;
+            let mut queues = vec![Vec::new(); branches.len()];
+            for (sink, branch) in branches
+                .iter_mut()
+                .enumerate()
+                .filter(|(sink, _)| cargo.1[*sink].wanted.contains(&true))
+            {
+                let writers = branch.load()?.writers(self.shared.pipeline.parallelism).await?;
                 let count = writers.len();
                 for writer in writers {
                     let (sender, queue) = mpsc::channel(WRITER_QUEUE);
-                    let (task, shared) =
-                        (WriterTask::new(sink, writer, count, self.folder), self.shared.clone());
-                    tasks.spawn(async move { task.run(&shared, queue).await.map(|()| None) });
+                    let task = WriterTask::new(writer, count, self.folder)
+                        .run(branch.sink.location(), queue);
+                    tasks.spawn(async move { task.await.map(|()| None) });
                     queues[sink].push(sender);
                 }
             }
@@ -62,9 +68,9 @@ impl Copier<'_> {
                     }
                     Ok(Some(reader))
                 });
-                let (shared, queues, label) = (self.shared.clone(), queues.clone(), label.clone());
+                let (shared, queues, cargo) = (self.shared.clone(), queues.clone(), cargo.clone());
                 tasks.spawn_blocking(move || {
-                    lane::run(&shared, batches, &queues, &label).map(|()| None)
+                    lane::run(&shared, (&cargo.0, &cargo.1), batches, &queues).map(|()| None)
                 });
             }
             drop(queues);
@@ -76,7 +82,7 @@ impl Copier<'_> {
         let result =
             self.stop.run_until_cancelled(work).await.unwrap_or_else(|| Err(Interrupted.into()));
         if result.is_err() {
-            self.shared.sandbox.interrupt();
+            self.shared.sandbox.lock().unwrap_or_else(PoisonError::into_inner).interrupt();
             tasks.shutdown().await;
         }
         result

@@ -1,13 +1,13 @@
-//! Decides, from stored progress and the user's wishes, what a run copies and where it reads.
+//! Decides, from a sink's stored progress and the user's wishes, where a run goes on.
+
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
-use millrace_model::{Copied, Diagnostic, Entries, Place, Position, Source};
-use millrace_plan::{Pipeline, Plan, Startup};
+use millrace_model::{Copied, Ddl, Diagnostic, Event, Place, Position, Source, TableId};
+use millrace_plan::Startup;
 
-use crate::state::{FlowEntry, State, entry_name, fingerprint};
-
-const START_OVER: &str =
-    "drop its target tables to have it copied again, or drop them all and run with `--restart`";
+use crate::branch::Branch;
+use crate::state::{Standing, State, TableEntry};
 
 /// What the command line asks of one run.
 #[derive(Clone, Default)]
@@ -18,38 +18,50 @@ pub struct Request {
     pub force: bool,
     /// Forgets the stored progress.
     pub restart: bool,
+    /// Source tables, as `database.table`, whose target rows are removed and copied again.
+    pub resnapshot: Vec<String>,
 }
 
+/// Where one sink begins.
+#[derive(Default)]
 pub(crate) struct Course {
-    pub(crate) job: String,
-    /// What the sink held when this was decided.
-    pub(crate) stored: Entries,
-    pub(crate) state: State,
-    /// Each flow's entry in `state`.
-    names: Vec<String>,
+    /// The tables to plan with the schemas that they have now.
+    pub(crate) new: Vec<TableId>,
+    /// Where the changes of those begin, if they are not copied.
+    pub(crate) new_from: Option<Position>,
     pub(crate) to: Option<Position>,
-    pub(crate) bounded: bool,
-    pub(crate) appends: bool,
 }
 
-impl Course {
+impl Branch {
+    pub(crate) async fn read_state(&mut self, restart: bool) -> Result<()> {
+        if let Some(job) = &self.job {
+            self.found = self.sink.progress(job).await?;
+            self.state =
+                if restart { State::replacing(&self.found) } else { State::read(&self.found) }?;
+        }
+        Ok(())
+    }
+
+    /// `selected` are the tables that the source has now.
     pub(crate) async fn decide(
-        (job, stored): (&str, Entries),
-        pipeline: &Pipeline,
-        plan: &Plan,
+        &mut self,
+        selected: &[TableId],
         request: &Request,
         source: &mut dyn Source,
-        appends: bool,
     ) -> Result<Course> {
-        let state = if request.restart { State::salvage(&stored) } else { State::read(&stored) }?;
-        let names = plan.flows.iter().map(|flow| entry_name(plan, flow)).collect();
-        let bounded = pipeline.bounded || request.to.is_some();
-        let mut course =
-            Course { job: job.into(), stored, state, names, to: None, bounded, appends };
-        course.match_flows(plan, request.restart)?;
-        course.resume(source).await?;
+        let selected: Vec<_> = selected.iter().filter(|id| self.selects(id)).cloned().collect();
+        if self.job.is_none() {
+            return Ok(Course { new: selected, ..Course::default() });
+        }
+        let named = selected.iter().cloned().chain(self.state.tables.ids());
+        self.resnapshot = named
+            .filter(|id| request.resnapshot.contains(&id.to_string()) && self.selects(id))
+            .collect();
+        self.park_and_return();
+        self.forget_what_is_void().await?;
+        self.resume(source).await?;
 
-        let committed = course.start();
+        let (committed, mut course) = (self.state.start().cloned(), Course::default());
         let locate = async |source: &mut dyn Source, place: &Place| match (place, &committed) {
             (Place::Offset { file, offset }, Some(own))
                 if (file, offset) == (&own.file, &own.offset) =>
@@ -58,176 +70,284 @@ impl Course {
             }
             _ => source.locate(place).await,
         };
-        let first = if let (Startup::At(place), None) = (&pipeline.startup, &committed) {
-            Some(place)
-        } else {
-            None
+        let first = match (&self.shared.pipeline.startup, &committed) {
+            (Startup::At(place), None) => Some(place),
+            _ => None,
         };
         let mut from = None;
         if let Some(place) = request.from.as_ref().or(first) {
-            course.begin_at(
-                plan,
-                from.insert(locate(source, place).await?).clone(),
-                request.force,
-            )?;
+            let from = from.insert(locate(source, place).await?);
+            match &committed {
+                Some(committed) => self.go_to(from, committed, request.force, source).await?,
+                None => {
+                    (course.new_from, self.state.job.seen) =
+                        (Some(from.clone()), Some(from.clone()))
+                }
+            }
         }
-        course.check_snapshots(plan)?;
         if let Some(place) = &request.to {
-            if course.needs_snapshot() {
-                return Err(Diagnostic::new(
-                    "this run must copy tables as they are now, so it cannot end at `--to`",
-                )
-                .help("run it once without `--to`, or give `--from` to start without a copy")
-                .into());
-            }
             let to = locate(source, place).await?;
-            if let Some(from) = from.filter(|from| !reaches(&to, from)) {
-                return Err(
-                    Diagnostic::new(format!("`--to` is {to}, before the start at {from}")).into()
-                );
-            }
-            if let Some(committed) =
-                committed.filter(|committed| !reaches(&to, committed) && !request.force)
-            {
-                return Err(Diagnostic::new(format!(
-                    "`--to` is {to}, but the target has changes up to {committed}"
-                ))
-                .help("a target cannot go back in time; `--force` applies the range all the same")
-                .into());
-            }
+            self.check_end(&to, from.as_ref(), committed.as_ref().filter(|_| !request.force))?;
             course.to = Some(to);
         }
+        let is_new =
+            |id: &TableId| self.state.tables.get(id).is_none_or(|entry| entry.position.is_none());
+        course.new = selected.into_iter().filter(is_new).collect();
+        self.leave_to_the_log(&mut course, source).await?;
         Ok(course)
     }
 
-    pub(crate) fn flow(&self, index: usize) -> &FlowEntry {
-        &self.state.flows[&self.names[index]]
-    }
-
-    pub(crate) fn update_flows(&mut self, mut update: impl FnMut(usize, &mut FlowEntry)) {
-        for (index, name) in self.names.iter().enumerate() {
-            self.state.flows.get_mut(name).into_iter().for_each(|entry| update(index, entry));
+    fn park_and_return(&mut self) {
+        let changed = self.state.tables.iter().filter(|(id, entry)| match entry.standing {
+            Standing::Ghost(_) => self.ghost_base(id).is_none(),
+            ref standing => (*standing == Standing::Parked) == self.selects(id),
+        });
+        let changed: Vec<_> = changed.map(|(id, _)| id.clone()).collect();
+        if !changed.is_empty() {
+            self.state.separate_positions();
         }
-    }
-
-    pub(crate) fn flows(&self) -> impl Iterator<Item = &FlowEntry> {
-        (0..self.names.len()).map(|index| self.flow(index))
-    }
-
-    pub(crate) fn needs_snapshot(&self) -> bool {
-        self.flows().any(|flow| flow.copied != Copied::All)
-    }
-
-    /// The earliest position of any flow.
-    pub(crate) fn start(&self) -> Option<Position> {
-        let positions = self.flows().filter_map(|flow| flow.position.as_ref());
-        positions
-            .reduce(|earliest, other| if other.includes(earliest) { earliest } else { other })
-            .cloned()
-    }
-
-    /// Whether applying one of the flow's changes twice would show.
-    pub(crate) fn is_once_only(&self, plan: &Plan, flow: usize) -> bool {
-        self.appends || plan.has_keyless_target(flow)
-    }
-
-    fn match_flows(&mut self, plan: &Plan, restart: bool) -> Result<(), Diagnostic> {
-        self.state.flows.values_mut().for_each(|entry| entry.parked = true);
-        for (flow, name) in plan.flows.iter().zip(&self.names) {
-            let (source, fingerprint) = (flow.source.table.id.to_string(), fingerprint(plan, flow));
-            let exists = |target: usize| plan.sinks[0].placements[target].exists;
-            let old = self
-                .state
-                .flows
-                .remove(name)
-                .filter(|old| old.position.is_some() && !restart && flow.targets().any(exists));
-            if let Some(old) = &old {
-                if old.fingerprint != fingerprint {
-                    let message = format!(
-                        "the columns, key or components of {source} have changed since the job copied it"
-                    );
-                    return Err(Diagnostic::new(message).help(START_OVER));
+        for id in changed {
+            match self.state.tables.get(&id).map(|entry| &entry.standing) {
+                Some(Standing::Ghost(_)) => drop(self.state.tables.remove(&id)),
+                Some(Standing::Parked) => {
+                    self.state.tables.update(&id, |entry| entry.standing = Standing::Followed)
                 }
-                if !flow.targets().all(exists) {
-                    return Err(Diagnostic::new(format!(
-                        "only some of the targets of {source} still exist"
-                    ))
-                    .help(START_OVER));
-                }
+                _ => self.state.tables.update(&id, |entry| entry.standing = Standing::Parked),
             }
-            let (position, copied) =
-                old.map_or((None, Copied::Nothing), |old| (old.position, old.copied));
-            self.state.flows.insert(
-                name.clone(),
-                FlowEntry { source, fingerprint, position, copied, parked: false },
-            );
         }
-        if self.start().is_none() {
-            self.state.job.boundary = None;
+    }
+
+    /// A table starts over if it is asked to, or if its targets have been dropped.
+    async fn forget_what_is_void(&mut self) -> Result<()> {
+        let targets = self.state.targets.ids();
+        let exist = self.sink.exist(&targets).await?;
+        for (id, _) in targets.iter().zip(exist).filter(|(_, exists)| !exists) {
+            if !self.state.altering.contains_key(id) {
+                self.state.targets.remove(id);
+            }
+        }
+        let mut void = Vec::new();
+        for (id, entry) in self.state.tables.iter().filter(|(_, entry)| entry.position.is_some()) {
+            let missing = entry
+                .targets
+                .iter()
+                .filter(|(target, _)| self.state.targets.get(target).is_none())
+                .count();
+            let problem = match entry.standing {
+                _ if self.resnapshot.contains(id)
+                    || missing > 0 && missing == entry.targets.len() =>
+                {
+                    void.push(id.clone());
+                    continue;
+                }
+                Standing::Parked | Standing::Ghost(_) => continue,
+                _ if missing > 0 => format!("only some of the targets of {id} still exist"),
+                _ if entry.recipe != self.recipe(id) => format!(
+                    "the components or shard columns of {id} have changed since the job copied it"
+                ),
+                _ => continue,
+            };
+            return Err(Diagnostic::new(problem).help(Diagnostic::resnapshot(id)).into());
+        }
+        void.iter().for_each(|id| {
+            self.state.tables.update(id, |entry| *entry = std::mem::take(entry).pending())
+        });
+        if !void.is_empty() && self.state.tables.iter().all(|(_, entry)| entry.position.is_none()) {
+            // Nothing needs the log since, which may well be purged.
+            (self.state.job.position, self.state.job.seen, self.state.job.boundary) =
+                (None, None, None);
+            self.state.notes.databases.clear();
         }
         Ok(())
     }
 
     /// Translates the stored positions, which may be another server's.
     async fn resume(&mut self, source: &mut dyn Source) -> Result<()> {
+        let followed =
+            self.state.tables.iter().filter(|(_, entry)| entry.standing != Standing::Parked);
         let mut resumed: Vec<(Position, Position)> = Vec::new();
-        for stored in self.flows().filter_map(|flow| flow.position.clone()).collect::<Vec<_>>() {
-            if !resumed.iter().any(|(known, _)| *known == stored) {
-                let position = source.resume(&stored).await?;
-                resumed.push((stored, position));
-            }
-        }
-        self.update_flows(|_, flow| {
-            flow.position = resumed
-                .iter()
-                .find(|(stored, _)| Some(stored) == flow.position.as_ref())
-                .map(|(_, own)| own.clone());
-        });
-        Ok(())
-    }
-
-    fn begin_at(&mut self, plan: &Plan, from: Position, force: bool) -> Result<(), Diagnostic> {
-        let Some(committed) = self.start() else {
-            self.update_flows(|_, flow| {
-                (flow.position, flow.copied) = (Some(from.clone()), Copied::All)
-            });
-            return Ok(());
-        };
-        if !reaches(&committed, &from) && !force {
-            return Err(Diagnostic::new(format!(
-                "`--from` is {from}, but the target has changes only up to {committed}"
-            ))
-            .help("leave `--from` out to go on from there; `--force` skips the changes between"));
-        }
-        let once_only: Vec<_> =
-            (0..plan.flows.len()).map(|flow| self.is_once_only(plan, flow)).collect();
-        let mut boundary = self.state.job.boundary.take();
-        self.update_flows(|index, flow| {
-            if let Some(own) = flow.position.take_if(|_| flow.copied == Copied::All) {
-                boundary = Some(own.clone().later(boundary.as_ref()));
-                flow.position =
-                    Some(if once_only[index] { own.later(Some(&from)) } else { from.clone() });
-            }
-        });
-        self.state.job.boundary = boundary;
-        Ok(())
-    }
-
-    /// Rows that are copied now cannot be checked against those of shards that were copied before.
-    fn check_snapshots(&self, plan: &Plan) -> Result<(), Diagnostic> {
-        for (index, target) in
-            plan.targets.iter().enumerate().filter(|(_, target)| target.keys_may_collide)
+        for stored in
+            followed.filter_map(|(_, entry)| self.state.position(entry)).chain(&self.state.job.seen)
         {
-            let feeding = (0..plan.flows.len())
-                .filter(|&flow| plan.flows[flow].targets().any(|own| own == index));
-            let (done, new): (Vec<_>, Vec<_>) =
-                feeding.map(|flow| self.flow(flow)).partition(|flow| flow.copied == Copied::All);
-            if let (Some(new), [_, ..]) = (new.first(), &done[..]) {
-                let message = format!(
-                    "{} is new, and its keys could collide with those that {} has",
-                    new.source, target.table.id
-                );
-                return Err(Diagnostic::new(message).help("drop that table to have all its shards copied again; `shard-column` avoids this"));
+            if !resumed.iter().any(|(known, _)| known == stored) {
+                resumed.push((stored.clone(), source.resume(stored).await?));
+            }
+        }
+        if resumed.iter().all(|(stored, own)| stored == own) {
+            return Ok(());
+        }
+        let translate = |position: &mut Option<Position>| {
+            if let Some((_, own)) =
+                resumed.iter().find(|(stored, _)| Some(stored) == position.as_ref())
+            {
+                *position = Some(own.clone());
+            }
+        };
+        self.state.separate_positions();
+        self.state
+            .tables
+            .ids()
+            .iter()
+            .for_each(|id| self.state.tables.update(id, |entry| translate(&mut entry.position)));
+        translate(&mut self.state.job.seen);
+        Ok(())
+    }
+
+    /// Moves a job that has progress to `--from`.
+    async fn go_to(
+        &mut self,
+        from: &Position,
+        committed: &Position,
+        force: bool,
+        source: &mut dyn Source,
+    ) -> Result<()> {
+        let has_gap = !reaches(committed, from);
+        if has_gap && !force {
+            let message =
+                format!("`--from` is {from}, but the target has changes only up to {committed}");
+            return Err(Diagnostic::new(message)
+                .help("leave `--from` out to go on from there; `--force` skips the changes between")
+                .into());
+        }
+        if from == committed {
+            return Ok(());
+        }
+        let seen = committed.clone().later(self.state.job.seen.as_ref());
+        let crossed = if has_gap {
+            source.ddl_between(committed, from)
+        } else {
+            source.ddl_between(from, &seen)
+        }
+        .await?;
+        self.state.separate_positions();
+        self.state.job.seen = Some(seen.later(Some(from)));
+        for id in self.state.tables.ids() {
+            let Some(entry) =
+                self.state.tables.get(&id).filter(|entry| entry.standing != Standing::Parked)
+            else {
+                continue;
+            };
+            let Some(own) = entry.position.clone() else { continue };
+            let changes = |ddl: &&Ddl| {
+                ddl.events.iter().any(|event| {
+                    event.touches(&id) && !matches!(event, Event::Create { if_absent: true, .. })
+                })
+            };
+            let position =
+                match crossed.iter().filter(changes).rfind(|ddl| ddl.is_before(&own) != has_gap) {
+                    Some(ddl) if has_gap => {
+                        let message = format!(
+                            "`--from` would skip a change to {id} at {}: {:.300}",
+                            ddl.start, ddl.text
+                        );
+                        return Err(Diagnostic::new(message)
+                            .help(Diagnostic::resnapshot(&id))
+                            .into());
+                    }
+                    _ if self.is_once_only(entry) || entry.copied != Copied::All => {
+                        own.clone().later(Some(from))
+                    }
+                    Some(ddl) => {
+                        self.shared.progress.warn([format!(
+                            "{id} was changed at {}, so only its later changes are applied again",
+                            ddl.start
+                        )]);
+                        ddl.end.clone().unwrap_or_else(|| ddl.start.clone())
+                    }
+                    None => from.clone(),
+                };
+            self.state.job.boundary = Some(own.later(self.state.job.boundary.as_ref()));
+            self.state.tables.update(&id, |entry| entry.position = Some(position));
+        }
+        Ok(())
+    }
+
+    fn check_end(
+        &self,
+        to: &Position,
+        from: Option<&Position>,
+        committed: Option<&Position>,
+    ) -> Result<(), Diagnostic> {
+        if self.state.start().is_none() {
+            return Err(Diagnostic::new(
+                "this run must copy tables as they are now, so it cannot end at `--to`",
+            )
+            .help("run it once without `--to`, or give `--from` to start without a copy"));
+        }
+        if let Some(from) = from.filter(|from| !reaches(to, from)) {
+            return Err(Diagnostic::new(format!("`--to` is {to}, before the start at {from}")));
+        }
+        match committed.filter(|committed| !reaches(to, committed)) {
+            Some(committed) => Err(Diagnostic::new(format!(
+                "`--to` is {to}, but the target has changes up to {committed}"
+            ))
+            .help("a target cannot go back in time; `--force` applies the range all the same")),
+            None => Ok(()),
+        }
+    }
+
+    /// Today's schema will not do for a table that DDL ahead of the job creates or changes.
+    async fn leave_to_the_log(
+        &mut self,
+        course: &mut Course,
+        source: &mut dyn Source,
+    ) -> Result<()> {
+        let mut databases = source.database_encodings().await?;
+        databases.retain(|name, _| {
+            self.shared.pipeline.may_select_in(name)
+                && !self.state.notes.databases.contains_key(name)
+        });
+        let mut ahead = Vec::new();
+        if let Some(seen) = self.state.job.seen.as_ref().filter(|_| !course.new.is_empty()) {
+            let end = source.log_end().await?;
+            ahead = source.ddl_between(seen, &end).await?;
+        } else if self.state.job.seen.is_some() {
+            // These have been created since, and the log will tell how.
+            databases.clear();
+        }
+        let mut first = BTreeMap::new();
+        for (ddl, event) in
+            ahead.iter().flat_map(|ddl| ddl.events.iter().map(move |event| (ddl, event)))
+        {
+            match event {
+                Event::Database { name, if_absent: false, .. } => drop(databases.remove(name)),
+                Event::Create { if_absent: true, .. }
+                | Event::Truncate(_)
+                | Event::RemoveRows { .. } => {}
+                _ => course
+                    .new
+                    .iter()
+                    .filter(|id| event.touches(id))
+                    .for_each(|id| _ = first.entry(id.clone()).or_insert((ddl, event))),
+            }
+        }
+        self.state.notes.databases.extend(databases);
+        for (id, (ddl, event)) in first.iter().filter(|_| course.new_from.is_some()) {
+            match event {
+                Event::Create { .. } => {}
+                Event::Rename { to, .. } if to == id => {}
+                Event::Drop(_) | Event::DropDatabase(_) => {
+                    self.shared.progress.warn([format!("the job has no schema for {id} before it was dropped at {}, and begins there", ddl.start)]);
+                }
+                _ => {
+                    let message = format!(
+                        "{id} has changed since the job's start, and the job has no schema for it from before {}: {:.300}",
+                        ddl.start, ddl.text
+                    );
+                    return Err(Diagnostic::new(message)
+                        .help(
+                            "start after that, or copy the table with `scan.startup.mode: initial`",
+                        )
+                        .into());
+                }
+            }
+        }
+        let deferred: BTreeSet<_> = first.into_keys().collect();
+        course.new.retain(|id| !deferred.contains(id));
+        for id in deferred {
+            log::info!("{id} is created or changed further on in the binlog, and is planned there");
+            if self.state.tables.get(&id).is_none() {
+                self.state.tables.insert(id, TableEntry::default());
             }
         }
         Ok(())

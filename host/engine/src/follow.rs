@@ -1,18 +1,19 @@
-//! A job that reads the log: copies what is not copied yet, then applies changes.
+//! A job that reads the log: applies changes, follows DDL, and copies tables when they are due.
 
-use std::time::{Duration, Instant};
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
-use millrace_model::{Copied, Diagnostic, Load, Position, Source};
-use tokio::sync::mpsc;
-use tokio::task::JoinSet;
+use millrace_model::{ChangeReader, Changes, Ddl, Operation, Position, Source, Table, TableId};
+use tokio::task::{AbortHandle, JoinSet};
 
-use crate::Stage;
-use crate::apply::Applier;
+use crate::apply::Stretch;
+use crate::branch::Branch;
 use crate::copy::Copier;
-use crate::course::Course;
+use crate::state::earliest;
+use crate::{Outcome, Stage};
 
-const SNAPSHOT_COMMIT: Duration = Duration::from_secs(10);
 /// Each commit to a change log makes files.
 const APPEND_COMMIT: Duration = Duration::from_secs(30);
 /// While more changes are waiting, one commit takes this many seconds' work.
@@ -20,158 +21,292 @@ const BACKLOG_COMMIT: Duration = Duration::from_secs(1);
 /// A position without changes only has to stay ahead of the source's purging.
 const IDLE_COMMIT: Duration = Duration::from_secs(10);
 
+type Reading = JoinSet<(Box<dyn ChangeReader>, Result<Option<Changes>>)>;
+
 pub(crate) struct Follower<'a> {
     pub(crate) copier: Copier<'a>,
-    pub(crate) course: Course,
     pub(crate) source: &'a mut dyn Source,
-    pub(crate) load: &'a mut Box<dyn Load>,
-    pub(crate) commit_interval: Option<Duration>,
+    pub(crate) branches: &'a mut [Branch],
+    pub(crate) to: Option<Position>,
+    /// How far the log has been read; `None` before the first copy.
+    pub(crate) reached: Option<Position>,
+    reader: Option<Box<dyn ChangeReader>>,
+    subscriptions: Vec<Subscription>,
+    /// Up to here some sink is ahead of another, and a table is decoded once for each.
+    apart_until: Option<Position>,
+    /// Whether a statement that was read has concerned a table that is due for a copy.
+    pub(crate) due_have_changed: bool,
 }
 
-impl Follower<'_> {
-    /// Copies in stages, committing after each how far every table has come. Rows with a key may
-    /// be copied at several moments: replaying the log from the first evens them out.
-    pub(crate) async fn snapshot(&mut self) -> Result<()> {
-        let (shared, course) = (self.copier.shared, &mut self.course);
-        let tables: Vec<_> = shared.plan.flows.iter().map(|flow| flow.source.clone()).collect();
-        let copied: Vec<_> = course.flows().map(|flow| flow.copied.clone()).collect();
-        let mut snapshot =
-            self.source.snapshot(&tables, &copied, self.copier.parallelism, true).await?;
-        let position =
-            snapshot.position.take().context("the source gave its snapshot no position")?;
+struct Subscription {
+    table: Arc<Table>,
+    from: Position,
+    branches: Vec<usize>,
+    /// No earlier subscription has the table, so this one counts its rows.
+    counts: bool,
+}
 
-        let pending = || (0..tables.len()).filter(|&flow| copied[flow] != Copied::All);
-        let targets = |flow: usize| shared.plan.flows[flow].targets();
-        let is_keyless = |flow: &usize| shared.plan.has_keyless_target(*flow);
-        if let Some(flow) = pending().find(is_keyless).filter(|_| !snapshot.exact) {
-            let message = format!(
-                "{} has no key, so its copy needs an exact place in the binlog, which only the lock gives",
-                tables[flow].table.id
-            );
-            return Err(Diagnostic::new(message)
-                .help("grant RELOAD, raise `scan.snapshot.lock-timeout`, or exclude the table")
-                .into());
+impl<'a> Follower<'a> {
+    pub(crate) fn new(
+        copier: Copier<'a>,
+        source: &'a mut dyn Source,
+        branches: &'a mut [Branch],
+        to: Option<Position>,
+    ) -> Self {
+        let reached = earliest(branches.iter().filter_map(|branch| branch.state.start())).cloned();
+        Follower {
+            copier,
+            source,
+            branches,
+            to,
+            reached,
+            reader: None,
+            subscriptions: Vec::new(),
+            apart_until: None,
+            due_have_changed: false,
         }
-        let resumes = pending().any(|flow| course.flow(flow).position.is_some());
-        if resumes || !snapshot.exact {
-            course.state.job.boundary = Some(self.source.log_end().await?);
+    }
+
+    /// Goes on up to the run's end, or until told to stop.
+    pub(crate) async fn run(mut self) -> Result<Outcome> {
+        if self.reached.is_none() {
+            self.copy_due().await?;
         }
-        let once_only: Vec<_> =
-            (0..tables.len()).map(|flow| course.is_once_only(&shared.plan, flow)).collect();
-        course.update_flows(|index, flow| {
-            if flow.position.is_none() || flow.copied != Copied::All && once_only[index] {
-                flow.position = Some(position.clone());
+        let start = self.reached.clone();
+        while !self.copier.stop.is_cancelled() {
+            // A copy waits until the job has caught up, so that the log need not be read back to it.
+            let is_bounded = self.copier.shared.pipeline.bounded || self.has_due();
+            let end = match self.to.clone() {
+                None if is_bounded => Some(self.source.log_end().await?),
+                to => to,
+            };
+            self.read(end.as_ref()).await?;
+            if end.is_none() || self.copier.stop.is_cancelled() {
+                continue;
             }
-        });
-        self.load.commit(&course.state.all_entries()?).await?;
+            let has_due = self.has_due();
+            if has_due {
+                self.copy_due().await?;
+            }
+            if self.to.is_some() || self.copier.shared.pipeline.bounded && !has_due {
+                break;
+            }
+        }
+        Ok(Outcome { start, end: self.reached })
+    }
 
-        // Rows that cannot be written twice, and keys that are checked against each other, must all
-        // come from one run. A keyless source table does, since it is one chunk.
-        let is_whole = |flow: usize| {
-            course.appends
-                || targets(flow).any(|target| shared.stored[0][target].check_keys)
-                || once_only[flow] && tables[flow].table.schema.key.is_some()
+    fn has_due(&self) -> bool {
+        self.branches.iter().any(|branch| branch.state.due().next().is_some())
+    }
+
+    /// Reads and commits up to `end`. Without one, until a table is due or the job is told to stop.
+    pub(crate) async fn read(&mut self, end: Option<&Position>) -> Result<()> {
+        let start = self.reached.as_ref().context("the job has no position")?;
+        self.copier.shared.progress.note_position(start);
+        let mut reader = match self.reader.take() {
+            Some(reader) => reader,
+            None => self.source.changes(start).await?,
         };
-        let stage = (!pending().any(is_whole)).then(|| {
-            self.commit_interval.unwrap_or(SNAPSHOT_COMMIT).max(Duration::from_millis(100))
-        });
-        let label = course.appends.then(|| (position.to_string(), course.state.job.sequence));
-        while course.needs_snapshot() {
-            if let Some(stage) = stage {
-                snapshot.cursor.pause_at(Instant::now() + stage).await;
+        self.subscribe(reader.as_mut());
+        // Dropping the set ends the task.
+        let (mut reading, mut at_boundary) = (Reading::new(), true);
+        self.read_ahead(&mut reading, reader, end);
+        loop {
+            // A stop waits for the end of the open transaction.
+            let next = match at_boundary {
+                true => self.copier.stop.run_until_cancelled(reading.join_next()).await.flatten(),
+                false => reading.join_next().await,
+            };
+            let Some((mut reader, changes)) = next.transpose()? else { break };
+            let Some(changes) = changes? else {
+                self.reader = Some(reader);
+                break;
+            };
+            at_boundary = changes.end.is_some();
+            let have_met = self
+                .apart_until
+                .as_ref()
+                .zip(changes.end.as_ref())
+                .is_some_and(|(until, end)| end.includes(until));
+            if changes.ddl.is_none() && !have_met {
+                let next = self.read_ahead(&mut reading, reader, end);
+                self.apply(&changes).await?;
+                if at_boundary {
+                    self.commit_if(|branch| is_time_to_commit(branch, next.is_finished())).await?;
+                }
+                continue;
             }
-            self.copier
-                .copy(&mut snapshot.readers, std::slice::from_mut(self.load), label.clone())
-                .await?;
-            let copied = snapshot.cursor.copied().await;
-            course.update_flows(|index, flow| flow.copied = copied[index].clone());
-            self.load.commit(&course.state.all_entries()?).await?;
-            shared.progress.reach(Stage::Committed);
+            self.apply(&changes).await?;
+            let is_news = match &changes.ddl {
+                Some(ddl) => self.follow_ddl(ddl).await?,
+                None => true,
+            };
+            if is_news && end.is_none() && self.has_due() {
+                self.reader = Some(reader);
+                break;
+            }
+            if is_news {
+                self.subscribe(reader.as_mut());
+            }
+            self.commit_if(|branch| is_time_to_commit(branch, false)).await?;
+            self.read_ahead(&mut reading, reader, end);
         }
+        self.commit_if(|_| true).await
+    }
+
+    fn read_ahead(
+        &self,
+        reading: &mut Reading,
+        mut reader: Box<dyn ChangeReader>,
+        end: Option<&Position>,
+    ) -> AbortHandle {
+        let (shared, end) = (self.copier.shared.clone(), end.cloned());
+        reading.spawn(async move {
+            let changes = reader.next(end.as_ref()).await;
+            let log = changes.iter().flatten().flat_map(|changes| &changes.log);
+            shared
+                .throttle
+                .pay(log.filter(|(operation, _)| *operation != Operation::UpdateBefore).count())
+                .await;
+            (reader, changes)
+        })
+    }
+
+    /// Sinks that are at the same place in a table share its decoding.
+    fn subscribe(&mut self, reader: &mut dyn ChangeReader) {
+        let (mut subscriptions, mut by_name) =
+            (Vec::<Subscription>::new(), HashMap::<&TableId, Vec<usize>>::new());
+        self.apart_until = None;
+        for (index, branch) in self.branches.iter().enumerate() {
+            for (id, flow) in &branch.wiring.flows {
+                let Some(own) =
+                    branch.state.tables.get(id).and_then(|entry| branch.state.position(entry))
+                else {
+                    continue;
+                };
+                let from =
+                    self.reached.as_ref().filter(|reached| reached.includes(own)).unwrap_or(own);
+                let known = by_name.entry(id).or_default();
+                let is_alike = |&&own: &&usize| {
+                    subscriptions[own].from == *from
+                        && *subscriptions[own].table == flow.source.table
+                };
+                if let Some(&shared) = known.iter().find(is_alike) {
+                    subscriptions[shared].branches.push(index);
+                    continue;
+                }
+                for other in
+                    known.iter().map(|&own| &subscriptions[own].from).filter(|other| *other != from)
+                {
+                    self.apart_until =
+                        Some(from.clone().later(Some(other)).later(self.apart_until.as_ref()));
+                }
+                let table = Arc::new(flow.source.table.clone());
+                subscriptions.push(Subscription {
+                    table,
+                    from: from.clone(),
+                    branches: vec![index],
+                    counts: known.is_empty(),
+                });
+                known.push(subscriptions.len() - 1);
+            }
+        }
+        reader.subscribe(
+            subscriptions.iter().map(|own| (own.table.clone(), own.from.clone())).collect(),
+        );
+        self.subscriptions = subscriptions;
+    }
+
+    async fn apply(&mut self, changes: &Changes) -> Result<()> {
+        let subscribed = changes
+            .batches
+            .iter()
+            .map(|(batch, images)| (&self.subscriptions[batch.table], &batch.rows, &images[..]));
+        for (subscription, _, images) in
+            subscribed.clone().filter(|(subscription, ..)| subscription.counts)
+        {
+            let changed = images
+                .iter()
+                .filter(|&&image| changes.log[image as usize].0 != Operation::UpdateBefore);
+            self.copier.shared.progress.source(&subscription.table.id).add(changed.count(), 0);
+        }
+        for (index, branch) in self.branches.iter_mut().enumerate() {
+            let own = subscribed
+                .clone()
+                .filter(|(subscription, ..)| subscription.branches.contains(&index));
+            let stretch = Stretch {
+                changes,
+                batches: own
+                    .map(|(subscription, rows, images)| (&subscription.table.id, rows, images))
+                    .collect(),
+                appends: branch.appends(),
+                replays: branch.state.replays(self.reached.as_ref()),
+                wiring: &branch.wiring,
+                state: &branch.state,
+            };
+            branch.applier.as_mut().context("the sink is not open")?.apply(&stretch).await?;
+            branch.has_changes |= !stretch.batches.is_empty();
+            branch.state.job.sequence += changes.log.len() as u64;
+        }
+        self.reached = changes.end.clone().or(self.reached.take());
         Ok(())
     }
 
-    /// Applies changes up to the course's end, or until told to stop. Returns where it began and ended.
-    pub(crate) async fn follow(&mut self) -> Result<(Position, Position)> {
-        let (shared, stop, course) = (self.copier.shared, self.copier.stop, &mut self.course);
-        let start = course.start().context("the job has no position")?;
-        let end = match course.to.clone() {
-            None if course.bounded => Some(self.source.log_end().await?),
-            to => to,
-        };
-        let flows = shared.plan.flows.iter().zip(course.flows());
-        let tables = flows
-            .filter_map(|(flow, entry)| Some((flow.source.table.clone(), entry.position.clone()?)));
-        let mut reader = self.source.changes(tables.collect(), start.clone(), end).await?;
-        shared.progress.note_position(&start);
-
-        // Dropping the set ends the task.
-        let ((sender, mut stretches), mut task, throttled) =
-            (mpsc::channel(1), JoinSet::new(), shared.clone());
-        task.spawn(async move {
-            while let Some(stretch) = reader.next().await.transpose() {
-                let changed = |changes: &millrace_model::Changes| {
-                    changes
-                        .log
-                        .iter()
-                        .filter(|(operation, _)| {
-                            *operation != millrace_model::Operation::UpdateBefore
-                        })
-                        .count()
-                };
-                throttled.throttle.pay(stretch.as_ref().map_or(0, changed)).await;
-                let failed = stretch.is_err();
-                if sender.send(stretch).await.is_err() || failed {
-                    break;
-                }
+    /// Each sink commits before the statement and after it. Says whether it concerned any.
+    async fn follow_ddl(&mut self, ddl: &Ddl) -> Result<bool> {
+        let (after, mut is_news) = (ddl.end.as_ref().unwrap_or(&ddl.start), false);
+        for branch in self.branches.iter_mut() {
+            let Some(fates) = branch.fates(ddl).transpose() else { continue };
+            branch.state.advance(&ddl.start);
+            branch.commit().await?;
+            let fates = fates?;
+            let risky = fates.tables.iter().filter(|(id, fate)| {
+                fate.as_ref().is_some_and(|fate| fate.needs_check) && branch.selects(id)
+            });
+            if let risky @ [_, ..] = &Vec::from_iter(risky.map(|(id, _)| id.clone()))[..] {
+                branch.shared.progress.warn(self.source.check_log(risky).await?);
             }
-        });
-
-        let mut applier = Applier::new(shared, self.load.atomic_writer().await?);
-        let interval = self.commit_interval.unwrap_or(if course.appends {
-            APPEND_COMMIT
-        } else {
-            Duration::ZERO
-        });
-        let (mut reached, mut last_commit) = (start.clone(), Instant::now());
-        let (mut has_changes, mut at_boundary) = (false, true);
-        loop {
-            // A stop waits for the end of the open transaction.
-            let next = if at_boundary {
-                stop.run_until_cancelled(stretches.recv()).await.flatten()
-            } else {
-                stretches.recv().await
-            };
-            let is_last = next.is_none();
-            if let Some(changes) = next.transpose()? {
-                let job = &mut course.state.job;
-                let replays =
-                    job.boundary.as_ref().is_some_and(|boundary| !reached.includes(boundary));
-                applier.apply(&changes, job.sequence, replays).await?;
-                job.sequence += changes.log.len() as u64;
-                has_changes |= !changes.log.is_empty();
-                at_boundary = changes.end.is_some();
-                reached = changes.end.unwrap_or(reached);
-            } else if !stop.is_cancelled() || !at_boundary {
-                // The reader is gone: at the end, unless it panicked.
-                task.join_next().await.transpose()?;
-            }
-            let due = match (has_changes, stretches.is_empty()) {
-                (false, _) => IDLE_COMMIT,
-                (true, false) => interval.max(BACKLOG_COMMIT),
-                (true, true) => interval,
-            };
-            if at_boundary && (is_last || last_commit.elapsed() >= due) {
-                course.state.job.position = Some(reached.clone());
-                applier.writer.flush().await?;
-                self.load.commit(&course.state.job_entries()?).await?;
-                shared.progress.note_position(&reached);
-                shared.progress.reach(Stage::Committed);
-                (has_changes, last_commit) = (false, Instant::now());
-            }
-            if is_last {
-                return Ok((start, reached));
-            }
+            let was_due: BTreeSet<_> = branch.state.due().map(|(id, _)| id.clone()).collect();
+            let moves = branch.succeed(ddl, &fates).await?;
+            branch.change(&moves, BTreeSet::new(), self.source).await?;
+            branch.state.advance(after);
+            branch.commit().await?;
+            self.due_have_changed |= was_due.iter().any(|id| ddl.touches(id))
+                || !branch.state.due().map(|(id, _)| id).eq(&was_due);
+            is_news = true;
         }
+        if is_news {
+            log::info!("followed the statement at {}: {:.200}", ddl.start, ddl.text);
+        }
+        self.reached = Some(after.clone());
+        Ok(is_news)
     }
+
+    async fn commit_if(&mut self, is_due: impl Fn(&Branch) -> bool) -> Result<()> {
+        let Some(reached) = &self.reached else { return Ok(()) };
+        // A sink that has yet to make its first copy has no place in the log.
+        for branch in self
+            .branches
+            .iter_mut()
+            .filter(|branch| branch.state.job.seen.is_some() && is_due(branch))
+        {
+            branch.state.advance(reached);
+            branch.commit().await?;
+            branch.tighten(self.source).await?;
+            branch.shared.progress.note_position(reached);
+            branch.shared.progress.reach(Stage::Committed);
+        }
+        Ok(())
+    }
+}
+
+fn is_time_to_commit(branch: &Branch, has_backlog: bool) -> bool {
+    let default = if branch.appends() { APPEND_COMMIT } else { Duration::ZERO };
+    let interval = branch.shared.pipeline.commit_interval.unwrap_or(default);
+    let wait = match (branch.has_changes, has_backlog) {
+        (false, _) => IDLE_COMMIT,
+        (true, true) => interval.max(BACKLOG_COMMIT),
+        (true, false) => interval,
+    };
+    branch.last_commit.elapsed() >= wait
 }

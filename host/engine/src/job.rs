@@ -1,157 +1,228 @@
 //! Everything that happens before a job may write: the plan, and the checks on it.
 
-use std::collections::{HashMap, HashSet};
-use std::time::Duration;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
-use millrace_model::{Copied, Diagnostic, Placement, Sink, Source, Table};
-use millrace_plan::{Pipeline, Plan, SinkPlan, Startup};
+use millrace_model::{
+    Alteration, Copied, Diagnostic, Position, Sink, Source, SourceTable, Table, TableId, nearest,
+};
+use millrace_plan::{ComponentUse, Guests, Pipeline, Plan, PlannedTarget, SinkPlan, Startup};
 use millrace_sandbox::Sandbox;
 
-use crate::change_log;
+use crate::Progress;
+use crate::branch::Branch;
 use crate::components::Components;
 use crate::course::{Course, Request};
+use crate::reshape::Revised;
+use crate::revise::{Move, Rows};
+use crate::state::{Standing, TableEntry};
 use crate::text::Text;
 use crate::throttle::Throttle;
+use crate::wiring::Shared;
 
 /// A checked plan, with the connections and components that will run it.
 pub struct Job {
-    pub(crate) plan: Plan,
-    pub(crate) parallelism: usize,
-    pub(crate) commit_interval: Option<Duration>,
-    pub(crate) throttle: Throttle,
-    /// `None` for a job that does not read the log.
-    pub(crate) course: Option<Course>,
+    pub(crate) shared: Arc<Shared>,
     pub(crate) source: Box<dyn Source>,
-    pub(crate) sinks: Vec<Box<dyn Sink>>,
-    pub(crate) sandbox: Sandbox,
-    pub(crate) components: Components,
-    pub(crate) text: Text,
+    pub(crate) branches: Vec<Branch>,
+    /// For each branch, what its sink needs before rows can move.
+    pub(crate) revisions: Vec<Vec<Revised>>,
+    pub(crate) to: Option<Position>,
+}
+
+/// What a job is planned against. The sinks are in the pipeline's order.
+pub struct Connections {
+    pub source: Box<dyn Source>,
+    pub sinks: Vec<Box<dyn Sink>>,
+    pub sandbox: Sandbox,
 }
 
 impl Job {
-    /// Reads no rows and writes nothing. `job` names the progress in the sink, and each sink comes with its own name.
+    /// Reads no rows and writes nothing. `name` is that of the job's progress in its sinks.
     pub async fn plan(
-        pipeline: &Pipeline,
-        job: &str,
+        pipeline: Arc<Pipeline>,
+        name: &str,
         request: &Request,
-        mut source: Box<dyn Source>,
-        mut sinks: Vec<(String, Box<dyn Sink>)>,
-        mut sandbox: Sandbox,
+        connections: Connections,
+        progress: Arc<Progress>,
     ) -> Result<Job> {
-        let mut components = Components::load(pipeline, &mut sandbox)?;
-        let mut warnings = Vec::new();
-        let selected =
-            millrace_plan::select_tables(pipeline, &source.list_tables().await?, &mut warnings)?;
-        let description = source.describe(&selected).await?;
-        let mut plan = millrace_plan::derive(pipeline, description.tables, &mut components)?;
-        plan.warnings.splice(0..0, warnings.into_iter().chain(description.warnings));
-
-        let reads_log = pipeline.startup != Startup::Snapshot;
-        if reads_log {
-            plan.warnings.extend(source.check_log(&selected).await?);
-        }
-        let appends = reads_log && sinks[0].1.appends_changes();
-        let mut tables: Vec<Table> =
-            plan.targets.iter().map(|target| target.table.clone()).collect();
-        if appends {
-            tables.iter_mut().try_for_each(change_log::add_columns)?;
-        }
-        for (name, sink) in &mut sinks {
-            if sink.server_identity() == Some(source.server_identity()) {
-                check_not_a_source(&plan, &tables)?;
-            }
-            let placements = sink.place(&tables).await?;
-            check_placements(name, &placements)?;
-            let location = sink.location();
-            if let Some(twin) = plan.sinks.iter().find(|other| other.location == location) {
-                let message =
-                    format!("the sinks `{}` and `{name}` both write to {location}", twin.name);
+        let Connections { mut source, sinks, mut sandbox } = connections;
+        let shared = Arc::new(Shared {
+            components: Components::load(&pipeline, &mut sandbox)?,
+            text: Text::new(pipeline.unmapped_text),
+            throttle: Throttle::new(pipeline.rate_limit),
+            sandbox: Mutex::new(sandbox),
+            pipeline: pipeline.clone(),
+            progress,
+        });
+        let job = (pipeline.startup != Startup::Snapshot).then_some(name);
+        let mut branches = Vec::<Branch>::new();
+        for (index, sink) in sinks.into_iter().enumerate() {
+            let mut branch =
+                Branch::new(shared.clone(), index, sink, source.server_identity(), job);
+            let location = branch.sink.location();
+            if let Some(twin) = branches.iter().find(|other| other.sink.location() == location) {
+                let message = format!(
+                    "the sinks `{}` and `{}` both write to {location}",
+                    twin.name(),
+                    branch.name()
+                );
                 return Err(Diagnostic::new(message).help("remove one of them").into());
             }
-            plan.warnings
-                .extend(placements.iter().flat_map(|placement| placement.warnings.clone()));
-            plan.sinks.push(SinkPlan { name: name.clone(), location, placements });
+            branch.read_state(request.restart).await?;
+            branches.push(branch);
         }
-        let mut course = None;
-        if reads_log {
-            let stored = (job, sinks[0].1.progress(job).await?);
-            course = Some(
-                Course::decide(stored, pipeline, &plan, request, source.as_mut(), appends).await?,
-            );
+
+        let mut proven =
+            branches.iter().flat_map(|branch| branch.state.notes.patterns.clone()).collect();
+        let mut warnings = Vec::new();
+        let selected = pipeline.select(&source.list_tables().await?, &mut proven, &mut warnings)?;
+        if job.is_some() {
+            warnings.extend(source.check_log(&selected).await?);
         }
-        check_rows_are_not_repeated(&mut plan, course.as_ref())?;
-        let text = Text::load(&plan, source.as_mut(), pipeline.unmapped_text).await?;
-        let sinks = sinks.into_iter().map(|(_, sink)| sink).collect();
-        Ok(Job {
-            plan,
-            parallelism: pipeline.parallelism,
-            commit_interval: pipeline.commit_interval,
-            throttle: Throttle::new(pipeline.rate_limit),
-            course,
-            source,
-            sinks,
-            sandbox,
-            components,
-            text,
-        })
+        let mut courses = Vec::new();
+        for branch in &mut branches {
+            branch.state.notes.patterns.clone_from(&proven);
+            courses.push(branch.decide(&selected, request, source.as_mut()).await?);
+        }
+        check_resnapshots(request, &branches, &selected)?;
+        let new = Vec::from_iter(
+            courses.iter().flat_map(|course| &course.new).cloned().collect::<BTreeSet<_>>(),
+        );
+        let description = source.describe(&new).await?;
+        shared.progress.warn(warnings.into_iter().chain(description.warnings));
+        let described: BTreeMap<_, _> = new.into_iter().zip(description.tables).collect();
+
+        let mut revisions = Vec::new();
+        for (branch, course) in branches.iter_mut().zip(&courses) {
+            let moves = branch.derive_all(course, &described)?;
+            let targets =
+                branch.wiring.flows.values().flat_map(|flow| flow.targets().cloned()).collect();
+            let revision = branch.revise(&moves, targets)?;
+            branch.preview(&revision, source.as_mut()).await?;
+            revisions.push(revision);
+        }
+        let to = courses.into_iter().find_map(|course| course.to);
+        Ok(Job { shared, source, branches, revisions, to })
     }
 
-    pub fn planned(&self) -> &Plan {
-        &self.plan
-    }
-}
-
-fn check_not_a_source(plan: &Plan, targets: &[Table]) -> Result<(), Diagnostic> {
-    // Without case, as some servers compare names.
-    let folded = |table: &Table| (table.id.database.to_lowercase(), table.id.table.to_lowercase());
-    let sources: HashMap<_, _> =
-        plan.flows.iter().map(|f| (folded(&f.source.table), &f.source.table.id)).collect();
-    match targets.iter().find_map(|target| sources.get(&folded(target))) {
-        Some(id) => {
-            Err(Diagnostic::new(format!("{id} is both a source and a target on the same server"))
-                .help("route it elsewhere, as with `sink-table: copy.<>` and `replace-symbol: <>`"))
-        }
-        None => Ok(()),
-    }
-}
-
-fn check_placements(sink: &str, placements: &[Placement]) -> Result<(), Diagnostic> {
-    let mut names = HashMap::new();
-    for placement in placements {
-        let id = &placement.table.id;
-        if let Some(other) = names.insert(&placement.name, id) {
-            let message =
-                format!("{other} and {id} would both be {} in the sink `{sink}`", placement.name);
-            return Err(Diagnostic::new(message).help("give one of them another name with a route"));
-        }
-    }
-    Ok(())
-}
-
-fn check_rows_are_not_repeated(plan: &mut Plan, course: Option<&Course>) -> Result<(), Diagnostic> {
-    // A target's rows are the job's own if it has finished copying one of the target's sources.
-    let (mut copied_now, mut copied_before) = (HashSet::new(), HashSet::new());
-    for (index, flow) in plan.flows.iter().enumerate() {
-        let is_done = course.is_some_and(|course| course.flow(index).copied == Copied::All);
-        if is_done { &mut copied_before } else { &mut copied_now }.extend(flow.targets());
-    }
-    for sink in &plan.sinks {
-        let placements = sink.placements.iter().enumerate();
-        let at_risk = placements.filter(|(index, own)| {
-            own.has_rows && copied_now.contains(index) && !copied_before.contains(index)
+    pub fn planned(&self) -> Plan {
+        let Shared { pipeline, components, progress, .. } = &*self.shared;
+        let components = pipeline.components.iter().enumerate().map(|(index, rule)| ComponentUse {
+            name: rule.name.clone(),
+            sha256: components.sha256(index),
+            config: rule.config.clone(),
+            limits: rule.limits,
         });
-        for (_, Placement { table: Table { id, schema }, .. }) in at_risk {
-            let name = &sink.name;
-            if schema.key.is_none() {
-                let message = format!(
-                    "{id} has no key and has rows already in the sink `{name}`, so copying it would repeat them"
-                );
-                return Err(Diagnostic::new(message)
-                    .help("empty it there first, or leave its source out with `tables.exclude`"));
+        let sinks = self.branches.iter().zip(&self.revisions).map(|(branch, revision)| {
+            let targets = revision.iter().filter_map(|revised| {
+                let stored = branch.wiring.targets.get(&revised.id)?;
+                let preparations = revised.steps.iter().map(describe).collect();
+                Some(PlannedTarget {
+                    target: stored.target.clone(),
+                    placement: stored.placement.clone(),
+                    preparations,
+                })
+            });
+            let flows = branch.wiring.flows.values().cloned().collect();
+            SinkPlan {
+                name: branch.name().into(),
+                location: branch.sink.location(),
+                flows,
+                targets: targets.collect(),
             }
-            plan.warnings.push(format!("{id} has files already in the sink `{name}`; the new ones go beside them, and readers see both"));
+        });
+        Plan {
+            components: components.collect(),
+            sinks: sinks.collect(),
+            warnings: progress.warnings(),
         }
     }
-    Ok(())
+}
+
+impl Branch {
+    /// Plans the tracked tables with their tracked schemas, and the new ones with today's.
+    fn derive_all(
+        &mut self,
+        course: &Course,
+        described: &BTreeMap<TableId, SourceTable>,
+    ) -> Result<Vec<Move>> {
+        let mut moves = Vec::new();
+        let tracked =
+            self.state.tables.iter().filter(|(_, entry)| {
+                matches!(entry.standing, Standing::Followed | Standing::Away(_))
+            });
+        for (id, mut entry) in
+            Vec::from_iter(tracked.map(|(id, entry)| (id.clone(), entry.clone())))
+        {
+            let Some(schema) = entry.schema.take() else {
+                moves.extend(
+                    self.resnapshot
+                        .contains(&id)
+                        .then(|| Move::leaving(&id, &entry, Rows::Replaced)),
+                );
+                continue;
+            };
+            let flow = self.derive(Table { id: id.clone(), schema }, 0)?;
+            self.wiring.flows.insert(id.clone(), flow.clone());
+            let added: Vec<_> = flow
+                .targets()
+                .filter(|target| !entry.targets.iter().any(|(own, _)| own == *target))
+                .collect();
+            if !added.is_empty() {
+                // One that it has fed before has missed deletes since.
+                let returns = added.iter().any(|target| {
+                    self.state.targets.get(target).is_some_and(|own| own.sources.contains(&id))
+                });
+                moves.push(Move {
+                    is_stale: true,
+                    ..Move::staying(flow.clone(), if returns { Rows::Replaced } else { Rows::Same })
+                });
+            }
+            if entry.targets != TableEntry::targets_of(&flow) {
+                self.enter(&flow, entry);
+            }
+        }
+        for SourceTable { table, estimated_rows } in
+            course.new.iter().map(|id| described[id].clone())
+        {
+            let flow = self.derive(table, estimated_rows)?;
+            let copied = if course.new_from.is_some() { Copied::All } else { Copied::Nothing };
+            self.enter(
+                &flow,
+                TableEntry { position: course.new_from.clone(), copied, ..TableEntry::default() },
+            );
+            moves.push(Move::arriving(flow, Rows::Same));
+        }
+        Ok(moves)
+    }
+}
+
+fn check_resnapshots(
+    request: &Request,
+    branches: &[Branch],
+    selected: &[TableId],
+) -> Result<(), Diagnostic> {
+    let known: Vec<_> =
+        branches.iter().flat_map(|branch| &branch.resnapshot).map(ToString::to_string).collect();
+    let Some(name) = request.resnapshot.iter().find(|name| !known.contains(name)) else {
+        return Ok(());
+    };
+    let nearest = nearest(name, selected.iter().map(ToString::to_string), 3).join(", ");
+    Err(Diagnostic::new(format!("`--resnapshot` names {name}, which the job does not copy"))
+        .help(format!("the nearest tables are {nearest}")))
+}
+
+fn describe(step: &Alteration) -> String {
+    match step {
+        Alteration::Rename { from, to } => format!("renames {from} to {to}"),
+        Alteration::Drop(_) => "drops it".into(),
+        Alteration::Clear { shard: Some(shard), .. } => {
+            format!("removes the rows of {}", shard.source)
+        }
+        Alteration::Clear { .. } => "empties it".into(),
+        Alteration::Reshape(_) => "alters it".into(),
+        Alteration::Fill { column, .. } => format!("fills `{column}`"),
+    }
 }

@@ -3,35 +3,45 @@
 //! ```text
 //! snapshot: source -> transform -> route -> coerce -> partition -> write
 //! log:      source -> transform -> route -> coerce -> fold -> apply
+//! DDL:      history -> succession -> revise -> reshape -> prepare
 //! ```
 //!
 //! Names no connector, and prints nothing: progress is counters that the caller reads.
 
 mod apply;
+mod branch;
 mod change_log;
+mod channel;
 mod coerce;
 mod collisions;
 mod components;
 mod copy;
 mod course;
+mod due;
 mod fold;
 mod follow;
+mod history;
 mod job;
 mod lane;
 mod partition;
+mod prepare;
 mod progress;
+mod reshape;
+mod revise;
 mod route;
 mod run;
 mod spill;
 mod state;
 mod status;
+mod succession;
 mod text;
 mod throttle;
 mod transform;
+mod wiring;
 mod write;
 
 pub use course::Request;
-pub use job::Job;
-pub use progress::{Progress, Stage};
+pub use job::{Connections, Job};
+pub use progress::{Count, Progress, Stage};
 pub use run::{Interrupted, Outcome};
 pub use status::{Status, TableStatus};

@@ -11,6 +11,8 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 const BLOCK_BITS: u32 = 14;
 
 pub(crate) struct Partitioner {
+    /// Differs between tables, so that small ones spread over the writers.
+    seed: u64,
     columns: Vec<(usize, LogicalType)>,
 }
 
@@ -23,6 +25,7 @@ impl Partitioner {
             !(placement.single_writer || equal_keys && schema.key_part_folds(part))
         });
         Partitioner {
+            seed: xxh3_64_with_seed(placement.name.as_bytes(), 0),
             columns: hashed
                 .map(|(_, index)| (index, schema.columns[index].data_type.clone()))
                 .collect(),
@@ -32,13 +35,13 @@ impl Partitioner {
     pub(crate) fn split(
         &self,
         rows: &RecordBatch,
-        target: usize,
+
         writers: usize,
     ) -> Result<Vec<(usize, RecordBatch)>> {
         if writers == 1 || self.columns.is_empty() {
-            return Ok(vec![(target % writers, rows.clone())]);
+            return Ok(vec![(self.seed as usize % writers, rows.clone())]);
         }
-        let mut hashes = vec![target as u64; rows.num_rows()];
+        let mut hashes = vec![self.seed; rows.num_rows()];
         let mut text = Vec::new();
         for (index, data_type) in &self.columns {
             let cells = Cells::new(rows.column(*index), data_type);
@@ -99,14 +102,15 @@ mod tests {
     use super::*;
 
     fn writers_of(keys: &[i64], batch_rows: usize) -> HashMap<i64, usize> {
-        let partitioner =
-            Partitioner { columns: vec![(0, LogicalType::Int { bits: 64, signed: true })] };
+        let partitioner = Partitioner {
+            seed: 0,
+            columns: vec![(0, LogicalType::Int { bits: 64, signed: true })],
+        };
         let mut writers = HashMap::new();
         for keys in keys.chunks(batch_rows) {
             let keys: ArrayRef = Arc::new(Int64Array::from(keys.to_vec()));
-            for (writer, rows) in partitioner
-                .split(&RecordBatch::try_from_iter([("id", keys)]).unwrap(), 0, 4)
-                .unwrap()
+            for (writer, rows) in
+                partitioner.split(&RecordBatch::try_from_iter([("id", keys)]).unwrap(), 4).unwrap()
             {
                 writers.extend(
                     rows.column(0)

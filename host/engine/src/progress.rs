@@ -1,18 +1,26 @@
-//! Counters that a running job advances and anyone may read.
+//! Counters that a running job advances and anyone may read. They outlast its restarts.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use std::sync::{Mutex, PoisonError};
+use millrace_model::{Position, TableId};
 
-use millrace_model::Position;
-use millrace_plan::Plan;
+/// A job that streams for years must not keep every warning.
+const MOST_WARNINGS: usize = 10_000;
 
-pub struct Progress {
-    flows: Vec<Counter>,
-    /// By sink, then by target.
-    targets: Vec<Vec<Counter>>,
-    stage: Mutex<Stage>,
-    position: Mutex<Option<Position>>,
+#[derive(Default)]
+pub struct Progress(Mutex<Inner>);
+
+#[derive(Default)]
+struct Inner {
+    sources: BTreeMap<TableId, Arc<Counter>>,
+    /// By sink and table, each with its sources.
+    targets: BTreeMap<(usize, TableId), (Arc<Counter>, Vec<TableId>)>,
+    stage: Stage,
+    position: Option<Position>,
+    warnings: Vec<String>,
+    known_warnings: BTreeSet<String>,
 }
 
 /// How far a run has come, which decides what a failure means.
@@ -22,83 +30,101 @@ pub enum Stage {
     Planned,
     /// It is its sinks' writer.
     Claimed,
-    /// The sink has the request's starting point.
+    /// The sinks have the request's starting point.
     Begun,
     Committed,
 }
 
 #[derive(Default)]
-struct Counter {
+pub(crate) struct Counter {
     rows: AtomicU64,
     altered_values: AtomicU64,
 }
 
-impl Progress {
-    pub fn new(plan: &Plan) -> Self {
-        let counters = |count: usize| (0..count).map(|_| Counter::default()).collect();
-        let targets = plan.sinks.iter().map(|_| counters(plan.targets.len())).collect();
-        Progress {
-            flows: counters(plan.flows.len()),
-            targets,
-            stage: Mutex::default(),
-            position: Mutex::default(),
+pub struct Count {
+    pub table: TableId,
+    pub rows: u64,
+    /// Values that `unmapped-text: replace` changed on reading, or the sink's options on writing.
+    pub altered_values: u64,
+}
+
+impl Counter {
+    pub(crate) fn add(&self, rows: usize, altered_values: u64) {
+        self.rows.fetch_add(rows as u64, Relaxed);
+        self.altered_values.fetch_add(altered_values, Relaxed);
+    }
+
+    fn count(&self, table: &TableId) -> Count {
+        Count {
+            table: table.clone(),
+            rows: self.rows.load(Relaxed),
+            altered_values: self.altered_values.load(Relaxed),
         }
+    }
+}
+
+impl Progress {
+    fn lock(&self) -> MutexGuard<'_, Inner> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn stage(&self) -> Stage {
-        *self.stage.lock().unwrap_or_else(PoisonError::into_inner)
+        self.lock().stage
     }
 
     /// The committed position, once the job reads the log.
     pub fn position(&self) -> Option<Position> {
-        self.position.lock().unwrap_or_else(PoisonError::into_inner).clone()
+        self.lock().position.clone()
+    }
+
+    pub fn read(&self) -> Vec<Count> {
+        self.lock().sources.iter().map(|(id, counter)| counter.count(id)).collect()
+    }
+
+    /// Each target with the index of its sink, and with its sources.
+    pub fn written(&self) -> Vec<(usize, Count, Vec<TableId>)> {
+        self.lock()
+            .targets
+            .iter()
+            .map(|((sink, id), (counter, sources))| (*sink, counter.count(id), sources.clone()))
+            .collect()
+    }
+
+    pub fn warnings(&self) -> Vec<String> {
+        self.lock().warnings.clone()
+    }
+
+    /// Logs each warning once.
+    pub(crate) fn warn(&self, warnings: impl IntoIterator<Item = String>) {
+        let mut inner = self.lock();
+        for warning in warnings {
+            if inner.known_warnings.contains(&warning) {
+                continue;
+            }
+            log::warn!("{warning}");
+            if inner.warnings.len() < MOST_WARNINGS {
+                inner.known_warnings.insert(warning.clone());
+                inner.warnings.push(warning);
+            }
+        }
     }
 
     pub(crate) fn reach(&self, stage: Stage) {
-        *self.stage.lock().unwrap_or_else(PoisonError::into_inner) = stage;
+        self.lock().stage = stage;
     }
 
     pub(crate) fn note_position(&self, position: &Position) {
-        *self.position.lock().unwrap_or_else(PoisonError::into_inner) = Some(position.clone());
+        self.lock().position = Some(position.clone());
     }
 
-    pub fn rows_read(&self, flow: usize) -> u64 {
-        self.flows[flow].rows.load(Relaxed)
+    pub(crate) fn source(&self, id: &TableId) -> Arc<Counter> {
+        self.lock().sources.entry(id.clone()).or_default().clone()
     }
 
-    /// Values in which `unmapped-text: replace` changed a character, once for each conversion.
-    pub fn replaced_values(&self, flow: usize) -> u64 {
-        self.flows[flow].altered_values.load(Relaxed)
-    }
-
-    pub fn rows_written(&self, sink: usize, target: usize) -> u64 {
-        self.targets[sink][target].rows.load(Relaxed)
-    }
-
-    /// Values that the sink's options let it change.
-    pub fn altered_values(&self, sink: usize, target: usize) -> u64 {
-        self.targets[sink][target].altered_values.load(Relaxed)
-    }
-
-    pub fn total_read(&self) -> u64 {
-        self.flows.iter().map(|counter| counter.rows.load(Relaxed)).sum()
-    }
-
-    pub fn total_written(&self) -> u64 {
-        self.targets.iter().flatten().map(|counter| counter.rows.load(Relaxed)).sum()
-    }
-
-    pub(crate) fn add_read(&self, flow: usize, rows: usize) {
-        self.flows[flow].rows.fetch_add(rows as u64, Relaxed);
-    }
-
-    pub(crate) fn replaced(&self, flow: usize) -> &AtomicU64 {
-        &self.flows[flow].altered_values
-    }
-
-    pub(crate) fn add_written(&self, sink: usize, target: usize, rows: usize, altered_values: u64) {
-        let counter = &self.targets[sink][target];
-        counter.rows.fetch_add(rows as u64, Relaxed);
-        counter.altered_values.fetch_add(altered_values, Relaxed);
+    pub(crate) fn target(&self, sink: usize, id: &TableId, sources: &[TableId]) -> Arc<Counter> {
+        let mut inner = self.lock();
+        let (counter, own) = inner.targets.entry((sink, id.clone())).or_default();
+        *own = sources.into();
+        counter.clone()
     }
 }

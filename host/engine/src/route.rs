@@ -3,85 +3,119 @@
 use std::iter::repeat_n;
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use arrow_array::{ArrayRef, RecordBatch, StringArray, new_null_array};
-use millrace_model::Column;
-use millrace_plan::{ColumnSource, Outlet};
+use millrace_model::{Column, TableId, Unstorable};
+use millrace_plan::ColumnSource;
 use millrace_sandbox::TableRouter;
 
-use crate::coerce::widen;
-use crate::lane::FlowContext;
+use crate::channel::{FlowContext, explain};
+use crate::coerce::fit;
 use crate::partition::scatter;
+use crate::wiring::{Stored, Wiring};
 
-/// The guest of each of one flow's routes that has one.
-pub(crate) struct Routes(Vec<Option<TableRouter>>);
+/// Each of one flow's routes, with its guest if it has one, and an outlet for each destination
+/// that the sink takes.
+pub(crate) struct Routes(Vec<(Option<TableRouter>, Vec<Option<Outlet>>)>);
+
+pub(crate) struct Outlet {
+    pub(crate) stored: Arc<Stored>,
+    columns: Vec<ColumnSource>,
+}
 
 impl Routes {
-    pub(crate) fn open(context: FlowContext) -> Result<Self> {
-        let flow = context.flow();
-        let guests = flow.routes.iter().map(|route| {
-            let Some(router) = &route.router else { return Ok(None) };
-            let router = context.shared.components.router(router.component)?;
-            Ok(Some(router.open(context.table(), flow.output(), route.outlets.len())?))
+    pub(crate) fn open(context: &FlowContext, wiring: &Wiring) -> Result<Self> {
+        let flow = &context.flow;
+        let outlet = |id: &TableId| -> Result<Outlet> {
+            let stored = wiring.targets.get(id).with_context(|| format!("{id} is not planned"))?;
+            stored.obstacle.clone().map_or(Ok(()), Err)?;
+            // What follows the planned columns is a change log's own.
+            let is_planned =
+                |column: &&Column| stored.target.table.schema.column(&column.name).is_some();
+            let planned = stored.schema().columns.iter().take_while(is_planned).count();
+            Ok(Outlet {
+                columns: flow.column_sources(id, &stored.schema().columns[..planned]),
+                stored: stored.clone(),
+            })
+        };
+        let routes = flow.routes.iter().map(|route| {
+            let guest = route.router.as_ref().map(|router| {
+                context.shared.components.router(router.component)?.open(
+                    flow.id(),
+                    flow.output(),
+                    route.destinations.len(),
+                )
+            });
+            let outlets = route.destinations.iter().map(|id| id.as_ref().map(outlet).transpose());
+            Ok((guest.transpose()?, outlets.collect::<Result<_>>()?))
         });
-        guests.collect::<Result<_>>().map(Routes)
+        routes.collect::<Result<_>>().map(Routes)
     }
 
     /// The rows for each outlet that gets any.
-    pub(crate) fn split<'a>(
+    pub(crate) fn split(
         &mut self,
-        context: FlowContext<'a>,
+        context: &FlowContext,
         rows: &RecordBatch,
-    ) -> Result<Vec<(&'a Outlet, RecordBatch)>> {
-        let (flow, mut routed) = (context.flow(), Vec::new());
+    ) -> Result<Vec<(&Outlet, RecordBatch)>> {
+        let (flow, mut routed) = (&context.flow, Vec::new());
         if rows.num_rows() == 0 {
             return Ok(routed);
         }
-        for (route, guest) in flow.routes.iter().zip(&mut self.0) {
-            let (Some(router), Some(guest)) = (&route.router, guest) else {
-                routed.push((&route.outlets[0], rows.clone()));
-                continue;
-            };
-            let read =
-                router.reads.iter().map(|&column| context.decoded(flow.output(), rows, column));
-            let chosen =
-                guest.route(&read.collect::<Result<Vec<_>, _>>()?, rows.num_rows())?.map_err(
-                    |rejection| context.rejected(router.component, rejection, flow.output(), rows),
-                )?;
-            let parts = scatter(rows, &chosen, route.outlets.len())?;
-            routed.extend(parts.into_iter().map(|(outlet, rows)| (&route.outlets[outlet], rows)));
+        for (route, (guest, outlets)) in flow.routes.iter().zip(&mut self.0) {
+            let mut parts = vec![(0, rows.clone())];
+            if let (Some(router), Some(guest)) = (&route.router, guest) {
+                let read =
+                    router.reads.iter().map(|&column| context.decoded(flow.output(), rows, column));
+                let chosen = guest
+                    .route(&read.collect::<Result<Vec<_>, _>>()?, rows.num_rows())?
+                    .map_err(|rejection| {
+                    context.rejected(router.component, rejection, flow.output(), rows)
+                })?;
+                parts = scatter(rows, &chosen, outlets.len())?;
+            }
+            let outlets = &*outlets;
+            routed.extend(
+                parts
+                    .into_iter()
+                    .filter_map(|(outlet, rows)| Some((outlets[outlet].as_ref()?, rows))),
+            );
         }
         Ok(routed)
     }
 }
 
-/// A flow's output rows in the columns and types with which `sink` stores the outlet's target.
+/// A flow's output rows in the columns and types with which the outlet's target is stored.
 pub(crate) fn shape(
-    context: FlowContext,
+    context: &FlowContext,
     outlet: &Outlet,
-    sink: usize,
     rows: &RecordBatch,
 ) -> Result<Vec<ArrayRef>> {
-    let (shared, schema, count) = (context.shared, context.flow().output(), rows.num_rows());
+    let (text, id, schema) = (&context.shared.text, context.flow.id(), context.flow.output());
+    let refused = |error: Unstorable| explain(id, error, schema, rows);
     let column = |(source, stored): (&ColumnSource, &Column)| -> Result<ArrayRef> {
         let to = &stored.data_type;
         match *source {
-            ColumnSource::Null => Ok(new_null_array(&to.arrow(), count)),
+            ColumnSource::Null => Ok(new_null_array(&to.arrow(), rows.num_rows())),
             ColumnSource::SourceName => {
                 let names =
-                    StringArray::from_iter_values(repeat_n(context.table().to_string(), count));
-                Ok(shared.text.encode(Arc::new(names), to, 0)?)
+                    StringArray::from_iter_values(repeat_n(id.to_string(), rows.num_rows()));
+                Ok(text.encode(Arc::new(names), to, 0)?)
             }
             ColumnSource::Column(index) => {
                 let from = &schema.columns[index].data_type;
                 if from.raw_charset() == to.raw_charset() {
-                    return widen(rows.column(index), from, to);
+                    return Ok(fit(rows.column(index), from, to, index).map_err(refused)?);
                 }
-                let encoded = shared.text.encode(context.decoded(schema, rows, index)?, to, index);
-                Ok(encoded.map_err(|error| context.explain(error, schema, rows))?)
+                let decoded = fit(
+                    &context.decoded(schema, rows, index)?,
+                    &from.decoded(),
+                    &to.decoded(),
+                    index,
+                );
+                Ok(decoded.and_then(|decoded| text.encode(decoded, to, index)).map_err(refused)?)
             }
         }
     };
-    let stored = &shared.plan.sinks[sink].placements[outlet.target].table.schema;
-    outlet.columns.iter().zip(&stored.columns).map(column).collect()
+    outlet.columns.iter().zip(&outlet.stored.schema().columns).map(column).collect()
 }

@@ -1,32 +1,51 @@
 //! Converts text between a column's own character set and UTF-8, where a plan needs that.
 
 use std::collections::{BTreeSet, HashMap};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, PoisonError, RwLock};
 
 use anyhow::Result;
 use arrow_array::builder::{BinaryBuilder, StringBuilder};
 use arrow_array::cast::AsArray;
 use arrow_array::{Array, ArrayRef};
 use millrace_model::{Charset, LogicalType, OutputColumn, Schema, Size, Source, Unstorable};
-use millrace_plan::{ColumnSource, Plan, UnmappedText};
+use millrace_plan::{Flow, UnmappedText};
+
+use crate::progress::Counter;
+use crate::wiring::Wiring;
 
 pub(crate) struct Text {
-    charsets: HashMap<String, Charset>,
+    charsets: RwLock<HashMap<String, Arc<Charset>>>,
     unmapped: UnmappedText,
 }
 
 impl Text {
+    pub(crate) fn new(unmapped: UnmappedText) -> Self {
+        Text { charsets: RwLock::default(), unmapped }
+    }
+
+    /// Fetches the character sets that `flows` convert from or to.
     pub(crate) async fn load(
-        plan: &Plan,
+        &self,
+        flows: &[Arc<Flow>],
+        wiring: &Wiring,
         source: &mut dyn Source,
-        unmapped: UnmappedText,
-    ) -> Result<Self> {
-        let mut charsets = HashMap::new();
-        for name in converted_charsets(plan) {
-            charsets.insert(name.to_owned(), source.charset(name).await?);
+    ) -> Result<()> {
+        let names: BTreeSet<_> =
+            flows.iter().flat_map(|flow| converted_charsets(flow, wiring)).collect();
+        for name in names {
+            if !self.charsets.read().unwrap_or_else(PoisonError::into_inner).contains_key(name) {
+                let charset = Arc::new(source.charset(name).await?);
+                self.charsets
+                    .write()
+                    .unwrap_or_else(PoisonError::into_inner)
+                    .insert(name.into(), charset);
+            }
         }
-        Ok(Text { charsets, unmapped })
+        Ok(())
+    }
+
+    fn charset(&self, name: &str) -> Arc<Charset> {
+        self.charsets.read().unwrap_or_else(PoisonError::into_inner)[name].clone()
     }
 
     /// `array`, which is column `column` of some batch, with its text in UTF-8.
@@ -35,10 +54,10 @@ impl Text {
         array: &ArrayRef,
         data_type: &LogicalType,
         column: usize,
-        replaced: &AtomicU64,
+        read: &Counter,
     ) -> Result<ArrayRef, Unstorable> {
         let Some(name) = data_type.raw_charset() else { return Ok(array.clone()) };
-        let (charset, values) = (&self.charsets[name], array.as_binary::<i32>());
+        let (charset, values) = (self.charset(name), array.as_binary::<i32>());
         let mut decoded = StringBuilder::with_capacity(values.len(), values.value_data().len());
         let mut text = String::new();
         for (row, value) in values.iter().enumerate() {
@@ -50,7 +69,7 @@ impl Text {
                         "set `unmapped-text: replace` under `pipeline:` to write U+FFFD for them";
                     return Err(Unstorable::new(column, row, reason, help));
                 }
-                replaced.fetch_add(1, Ordering::Relaxed);
+                read.add(0, 1);
             }
             decoded.append_option(value.map(|_| &text));
         }
@@ -68,7 +87,7 @@ impl Text {
         else {
             return Ok(array);
         };
-        let (charset, values) = (&self.charsets[name], array.as_string::<i32>());
+        let (charset, values) = (self.charset(name), array.as_string::<i32>());
         let mut encoded = BinaryBuilder::with_capacity(values.len(), values.value_data().len());
         let mut bytes = Vec::new();
         for (row, value) in values.iter().enumerate() {
@@ -93,38 +112,25 @@ impl Text {
     }
 }
 
-fn converted_charsets(plan: &Plan) -> BTreeSet<&str> {
-    fn read<'a>(schema: &'a Schema, reads: &'a [usize]) -> impl Iterator<Item = &'a LogicalType> {
+fn converted_charsets<'a>(flow: &'a Flow, wiring: &'a Wiring) -> impl Iterator<Item = &'a str> {
+    let read = |schema: &'a Schema, reads: &'a [usize]| {
         reads.iter().map(|&index| &schema.columns[index].data_type)
-    }
+    };
     let mut types = Vec::new();
-    for flow in &plan.flows {
-        for (index, step) in flow.steps.iter().enumerate() {
-            types.extend(read(flow.input_of(index), &step.plan.reads));
-            types.extend(step.plan.columns.iter().filter_map(|column| match column {
-                OutputColumn::Computed(column) => Some(&column.data_type),
-                OutputColumn::Passed { .. } => None,
-            }));
-        }
-        for route in &flow.routes {
-            types.extend(route.router.iter().flat_map(|router| read(flow.output(), &router.reads)));
-            for (outlet, sink) in
-                route.outlets.iter().flat_map(|o| plan.sinks.iter().map(move |s| (o, s)))
-            {
-                let stored = &sink.placements[outlet.target].table.schema.columns;
-                for (source, stored) in outlet.columns.iter().zip(stored) {
-                    let from = match source {
-                        ColumnSource::Column(index) => {
-                            Some(&flow.output().columns[*index].data_type)
-                        }
-                        ColumnSource::SourceName | ColumnSource::Null => None,
-                    };
-                    if from.and_then(LogicalType::raw_charset) != stored.data_type.raw_charset() {
-                        types.extend(from.into_iter().chain([&stored.data_type]));
-                    }
-                }
-            }
+    for (index, step) in flow.steps.iter().enumerate() {
+        types.extend(read(flow.input_of(index), &step.plan.reads));
+        types.extend(step.plan.columns.iter().filter_map(|column| match column {
+            OutputColumn::Computed(column) => Some(&column.data_type),
+            OutputColumn::Passed { .. } => None,
+        }));
+    }
+    let routers = flow.routes.iter().flat_map(|route| &route.router);
+    types.extend(routers.flat_map(|router| read(flow.output(), &router.reads)));
+    for stored in wiring.targets_of(flow.id()).flat_map(|target| &target.schema().columns) {
+        let from = flow.output().column(&stored.name).map(|column| &column.data_type);
+        if from.and_then(LogicalType::raw_charset) != stored.data_type.raw_charset() {
+            types.extend(from.into_iter().chain([&stored.data_type]));
         }
     }
-    types.into_iter().filter_map(LogicalType::raw_charset).collect()
+    types.into_iter().filter_map(LogicalType::raw_charset)
 }

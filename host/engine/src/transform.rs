@@ -7,18 +7,18 @@ use arrow_select::take::take;
 use millrace_model::{Diagnostic, OutputColumn, arrow_schema, describe_key, record_batch};
 use millrace_sandbox::{TableTransform, Transformed};
 
-use crate::lane::FlowContext;
+use crate::channel::FlowContext;
 
 /// The guests of one flow's steps, each with the Arrow schema of its output.
 pub(crate) struct Transforms(Vec<(TableTransform, SchemaRef)>);
 
 impl Transforms {
-    pub(crate) fn open(context: FlowContext) -> Result<Self> {
-        let flow = context.flow();
+    pub(crate) fn open(context: &FlowContext) -> Result<Self> {
+        let flow = &context.flow;
         let steps = flow.steps.iter().enumerate().map(|(index, step)| {
             let transform = context.shared.components.transform(step.component)?;
             Ok((
-                transform.open(context.table(), flow.input_of(index), &step.plan)?,
+                transform.open(flow.id(), flow.input_of(index), &step.plan)?,
                 arrow_schema(&step.output),
             ))
         });
@@ -28,11 +28,11 @@ impl Transforms {
     /// `remap` is told each output row's input row, by every step that is not one to one.
     pub(crate) fn apply(
         &mut self,
-        context: FlowContext,
+        context: &FlowContext,
         mut rows: RecordBatch,
         mut remap: impl FnMut(&UInt32Array) -> Result<()>,
     ) -> Result<RecordBatch> {
-        let flow = context.flow();
+        let flow = &context.flow;
         for (index, (step, (guest, arrow))) in flow.steps.iter().zip(&mut self.0).enumerate() {
             let input = flow.input_of(index);
             let read = step.plan.reads.iter().map(|&column| context.decoded(input, &rows, column));
@@ -61,7 +61,7 @@ impl Transforms {
                             Diagnostic::new(format!(
                                 "component {} gave {}.{} a value ({}) which {}",
                                 context.shared.components.name(step.component),
-                                context.table(),
+                                flow.id(),
                                 column.name,
                                 describe_key(input, &rows, row),
                                 error.reason

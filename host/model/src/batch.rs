@@ -6,7 +6,7 @@ use anyhow::Result;
 use arrow_array::{ArrayRef, RecordBatch, RecordBatchOptions};
 use arrow_schema::{Field, SchemaRef};
 
-use crate::{Position, Schema};
+use crate::{Ddl, Position, Schema};
 
 /// Rows of one source table.
 #[derive(Debug)]
@@ -33,7 +33,7 @@ impl Operation {
 }
 
 /// A stretch of the log.
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub struct Changes {
     /// Row images by table, each with its index into `log`.
     pub batches: Vec<(Batch, Vec<u32>)>,
@@ -43,6 +43,8 @@ pub struct Changes {
     pub transactions: Vec<String>,
     /// `None` if the stretch ends inside a transaction.
     pub end: Option<Position>,
+    /// The statement that follows `end`.
+    pub ddl: Option<Ddl>,
 }
 
 /// Every field is nullable here; [`Schema`] is what says where NULL may stand.

@@ -104,6 +104,16 @@ impl<'a> Cells<'a> {
         Cells { nulls: array.nulls(), values }
     }
 
+    /// The first `rows` values as [`Value::write_text`] writes them; `None` for NULL.
+    pub fn texts(&self, rows: usize) -> Vec<Option<Vec<u8>>> {
+        let text = |value: Value| {
+            let mut text = Vec::new();
+            value.write_text(&mut text);
+            (value != Value::Null).then_some(text)
+        };
+        (0..rows).map(|row| text(self.get(row))).collect()
+    }
+
     /// Every column of a batch.
     pub fn of(rows: &'a RecordBatch, schema: &Schema) -> Vec<Self> {
         let columns = rows.columns().iter().zip(&schema.columns);

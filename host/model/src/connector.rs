@@ -9,7 +9,7 @@ use arrow_array::{ArrayRef, RecordBatch};
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
-use crate::{Batch, Changes, Charset, Place, Position, Table, TableId};
+use crate::{Alteration, Batch, Changes, Charset, Ddl, Encoding, Place, Position, Table, TableId};
 
 #[async_trait]
 pub trait Source: Send {
@@ -21,6 +21,9 @@ pub trait Source: Send {
 
     /// The schemas of `tables`, in that order. Fails for one that cannot be read exactly.
     async fn describe(&mut self, tables: &[TableId]) -> Result<Description>;
+
+    /// Each database's default for new tables.
+    async fn database_encodings(&mut self) -> Result<BTreeMap<String, Encoding>>;
 
     async fn charset(&mut self, name: &str) -> Result<Charset>;
 
@@ -49,20 +52,17 @@ pub trait Source: Send {
     /// How much log follows `position`, if that is in this server's files.
     async fn bytes_after(&mut self, position: &Position) -> Result<Option<u64>>;
 
-    /// Reads the log from `start`, up to `end` if there is one. Each table's changes before its
-    /// own position are left out.
-    async fn changes(
-        &mut self,
-        tables: Vec<(Table, Position)>,
-        start: Position,
-        end: Option<Position>,
-    ) -> Result<Box<dyn ChangeReader>>;
+    async fn changes(&mut self, start: &Position) -> Result<Box<dyn ChangeReader>>;
+
+    /// The DDL between two positions, found by reading the log without its rows.
+    async fn ddl_between(&mut self, start: &Position, end: &Position) -> Result<Vec<Ddl>>;
 }
 
 /// How much of a table a snapshot has read.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Copied {
+    #[default]
     Nothing,
     /// Up to a key, in the source's own notation.
     Through(Vec<String>),
@@ -71,8 +71,13 @@ pub enum Copied {
 
 #[async_trait]
 pub trait ChangeReader: Send {
-    /// The next stretch, which may be empty; an idle log gives one about every second.
-    async fn next(&mut self) -> Result<Option<Changes>>;
+    /// From now on gives the changes of `tables`, each with its schema and the position before
+    /// which its changes are left out. A table may be listed more than once.
+    fn subscribe(&mut self, tables: Vec<(Arc<Table>, Position)>);
+
+    /// The next stretch, which may be empty; an idle log gives one about every second. It ends at
+    /// `until` at the latest, and before any DDL. `None` once `until` is reached.
+    async fn next(&mut self, until: Option<&Position>) -> Result<Option<Changes>>;
 }
 
 /// Lets a snapshot's readers pause between chunks, so that progress can be committed.
@@ -120,11 +125,20 @@ pub trait Catalog: Send {
         None
     }
 
+    /// Whether each of `tables` exists.
+    async fn exist(&mut self, tables: &[TableId]) -> Result<Vec<bool>>;
+
+    /// How a table would be stored if it did not exist yet.
+    fn design(&self, table: &Table) -> Result<Placement>;
+
     /// Says how each table would be stored, or refuses one that cannot be. Writes nothing.
     async fn place(&mut self, tables: &[Table]) -> Result<Vec<Placement>>;
 
     /// Creates the tables that are missing.
     async fn create(&mut self, placements: &[Placement]) -> Result<()>;
+
+    /// Runs between two commits. A [`crate::Diagnostic`] says that the sink refuses the step.
+    async fn alter(&mut self, alteration: &Alteration) -> Result<()>;
 }
 
 /// How one sink stores one target table.
@@ -139,6 +153,8 @@ pub struct Placement {
     pub exists: bool,
     /// It has rows. Known only where loading would repeat them: in files, and without a key.
     pub has_rows: bool,
+    /// It has other columns too, which a write must leave alone.
+    pub has_own_columns: bool,
     /// Rows must not be spread over writers.
     pub single_writer: bool,
     pub warnings: Vec<String>,
@@ -147,8 +163,8 @@ pub struct Placement {
 impl Placement {
     /// A table that does not exist yet.
     pub fn new(table: Table, name: String, ddl: Vec<String>) -> Self {
-        let (exists, has_rows, single_writer, warnings) = Default::default();
-        Placement { table, name, ddl, exists, has_rows, single_writer, warnings }
+        let (exists, has_rows, has_own_columns, single_writer, warnings) = Default::default();
+        Placement { table, name, ddl, exists, has_rows, has_own_columns, single_writer, warnings }
     }
 }
 
@@ -165,10 +181,9 @@ pub trait Sink: Catalog {
     /// What `job` has committed. Writes nothing.
     async fn progress(&mut self, job: &str) -> Result<Entries>;
 
-    /// Starts writing. Writers name a table by its index in `placements`, and may write once
-    /// [`Catalog::create`] has made it. With a `job`, this becomes its only writer: it fails while
-    /// another is alive, and one that was taken for dead can commit nothing afterwards.
-    async fn open(&mut self, placements: &[Placement], job: Option<&str>) -> Result<Box<dyn Load>>;
+    /// Starts writing. With a `job`, this becomes its only writer: it fails while another is
+    /// alive, and one that was taken for dead can commit nothing afterwards.
+    async fn open(&mut self, job: Option<&str>) -> Result<Box<dyn Load>>;
 }
 
 /// One job's writing to one sink.
@@ -182,7 +197,7 @@ pub trait Load: Send {
     async fn atomic_writer(&mut self) -> Result<Box<dyn Writer>>;
 
     /// Makes all that flushed writers wrote durable together with `progress`, whose entries replace
-    /// those of the same names. Writing may go on afterwards.
+    /// those of the same names; an empty one removes its namesake. Writing may go on afterwards.
     async fn commit(&mut self, progress: &Entries) -> Result<()>;
 
     /// Takes back what can be taken back since the last commit. What stays is harmless to write again.
@@ -193,20 +208,20 @@ pub trait Load: Send {
 pub trait Writer: Send {
     /// Upserts rows by key, or appends them where there is none. A value that cannot be stored
     /// exactly is an [`crate::Unstorable`] error. A cancelled call must be followed by closing.
-    async fn write(&mut self, table: usize, rows: &RecordBatch) -> Result<Written>;
+    async fn write(&mut self, table: &Placement, rows: &RecordBatch) -> Result<Written>;
 
     /// Deletes the rows with these rows' keys; without a key, one equal row for each.
     /// Returns how many there were.
-    async fn delete(&mut self, table: usize, rows: &RecordBatch) -> Result<u64>;
+    async fn delete(&mut self, table: &Placement, rows: &RecordBatch) -> Result<u64>;
 
     /// Whether the table has any of these rows' keys.
-    async fn has_any(&mut self, table: usize, rows: &RecordBatch) -> Result<bool>;
+    async fn has_any(&mut self, table: &Placement, rows: &RecordBatch) -> Result<bool>;
 
     /// For part `part` of a table's key, values whose bytes are equal exactly when the sink takes
     /// the originals for equal. Matters where it has collations or key prefixes.
     async fn comparable(
         &mut self,
-        _table: usize,
+        _table: &Placement,
         _part: usize,
         values: ArrayRef,
     ) -> Result<ArrayRef> {

@@ -2,8 +2,12 @@
 
 use std::fmt;
 
+use serde::{Deserialize, Serialize};
+
+use crate::TableId;
+
 /// A place in the pipeline file. Both numbers start at 1.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Location {
     pub line: usize,
     pub column: usize,
@@ -31,6 +35,18 @@ impl Diagnostic {
     pub fn already_running(job: &str) -> Self {
         Diagnostic::new(format!("the job `{job}` is running already"))
             .help("wait for that run, or stop it; a different job needs another `pipeline.name`")
+    }
+
+    /// Refuses stored data whose format is newer than `known`.
+    pub fn check_format(what: &str, version: Option<u64>, known: u64) -> Result<(), Self> {
+        let Some(version) = version.filter(|version| *version > known) else { return Ok(()) };
+        let message = format!("{what} has format {version}, and this Millrace reads up to {known}");
+        Err(Diagnostic::new(message).help("upgrade Millrace"))
+    }
+
+    /// The advice for a table that the log alone can no longer keep right.
+    pub fn resnapshot(table: &TableId) -> String {
+        format!("run once with `--resnapshot {table}` to copy that table again")
     }
 
     pub fn transient(self) -> Self {

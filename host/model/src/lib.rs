@@ -2,20 +2,24 @@
 //!
 //! Does no I/O and names no connector. Every other crate depends on this one.
 
+mod alteration;
 mod batch;
 mod cells;
 mod charset;
 mod connector;
+mod ddl;
 mod decimal;
 mod diagnostic;
 mod guest;
 mod options;
+mod parse;
 mod position;
 mod table;
 pub mod temporal;
 mod types;
 mod widen;
 
+pub use alteration::{Alteration, Constant, Filling, Reshape, Shard};
 pub use batch::{Batch, Changes, Operation, arrow_schema, record_batch};
 pub use cells::{Cells, Value, describe_key, write_key};
 pub use charset::{Charset, Encoding};
@@ -23,11 +27,13 @@ pub use connector::{
     BatchReader, Catalog, ChangeReader, Copied, Cursor, Description, Entries, Load, Placement,
     Sink, Snapshot, Source, SourceTable, Writer, Written,
 };
+pub use ddl::{Ddl, Edit, Edited, Event, Origin};
 pub use decimal::{decimal_array, parse_decimal};
 pub use diagnostic::{Diagnostic, Location, Unstorable, nearest};
 pub use guest::{OutputColumn, RouterPlan, TransformPlan};
 pub use options::{Options, Setting};
+pub use parse::parse_column;
 pub use position::{GtidSet, Place, Position};
-pub use table::{Column, Index, IndexKind, IndexPart, Schema, Table, TableId};
+pub use table::{Automatic, Column, Index, IndexKind, IndexPart, Schema, Table, TableId};
 pub use types::{LogicalType, Size};
 pub use widen::{holds, widest};

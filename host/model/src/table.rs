@@ -52,6 +52,16 @@ pub struct Column {
     pub invisible: bool,
     /// A numeric type as the source spells it, such as `tinyint(1)` or `float(7,3) unsigned`.
     pub declared: Option<String>,
+    /// In a source only.
+    pub automatic: Option<Automatic>,
+}
+
+/// How a source comes by a column's values without being given them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Automatic {
+    Increment,
+    Expression,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -60,6 +70,8 @@ pub struct Index {
     pub kind: IndexKind,
     pub parts: Vec<IndexPart>,
     pub comment: String,
+    /// The source has made it for a foreign key, and drops it once another index serves that.
+    pub implied: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -127,6 +139,37 @@ impl Schema {
         part.prefix.is_some() || encoding.is_some_and(Encoding::folds)
     }
 
+    /// Also in the key and the indexes.
+    pub fn rename_column(&mut self, from: &str, to: &str) {
+        let Some(position) = self.position(from) else { return };
+        let old = &self.columns[position];
+        for part in self.key.iter_mut().chain(&mut self.indexes).flat_map(|index| &mut index.parts)
+        {
+            if !part.expression && old.is_named(&part.column) {
+                part.column = to.into();
+            }
+        }
+        self.columns[position].name = to.into();
+    }
+
+    /// Only the columns that `keep` accepts, and the indexes on those.
+    pub fn restricted(&self, keep: impl Fn(&Column) -> bool) -> Schema {
+        let columns: Vec<_> = self.columns.iter().filter(|column| keep(column)).cloned().collect();
+        let is_whole = |index: &&Index| {
+            let has = |name: &str| columns.iter().any(|column| column.is_named(name));
+            index.parts.iter().all(|part| part.expression || has(&part.column))
+        };
+        let indexes = self.indexes.iter().filter(is_whole).cloned().collect();
+        let key = self.key.iter().find(is_whole).cloned();
+        Schema {
+            columns,
+            key,
+            indexes,
+            comment: self.comment.clone(),
+            encoding: self.encoding.clone(),
+        }
+    }
+
     pub fn has_secondary_unique_key(&self) -> bool {
         self.indexes.iter().any(|index| index.kind == IndexKind::Unique)
     }
@@ -135,10 +178,21 @@ impl Schema {
 impl Column {
     pub fn new(name: impl Into<String>, data_type: LogicalType, nullable: bool) -> Self {
         let (name, comment) = (name.into(), String::new());
-        Column { name, data_type, nullable, comment, invisible: false, declared: None }
+        Column {
+            name,
+            data_type,
+            nullable,
+            comment,
+            invisible: false,
+            declared: None,
+            automatic: None,
+        }
     }
 
     pub fn is_named(&self, name: &str) -> bool {
+        if self.name.is_ascii() && name.is_ascii() {
+            return self.name.eq_ignore_ascii_case(name);
+        }
         let lower = |text| str::chars(text).flat_map(char::to_lowercase);
         lower(&self.name).eq(lower(name))
     }
@@ -146,7 +200,13 @@ impl Column {
 
 impl Index {
     pub fn primary(parts: Vec<IndexPart>) -> Self {
-        Index { name: "PRIMARY".into(), kind: IndexKind::Primary, parts, comment: String::new() }
+        Index {
+            name: "PRIMARY".into(),
+            kind: IndexKind::Primary,
+            parts,
+            comment: String::new(),
+            implied: false,
+        }
     }
 
     /// Whether both tell rows apart in the same way: the same parts, in any order.

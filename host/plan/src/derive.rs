@@ -1,109 +1,58 @@
 //! Follows each source table through the rules to its targets.
 
-use std::collections::BTreeMap;
-
 use anyhow::Result;
 use millrace_model::{
     Diagnostic, Index, IndexKind, IndexPart, Location, OutputColumn, RouterPlan, Schema,
     SourceTable, TableId, TransformPlan,
 };
 
-use crate::merge::{Feed, merge};
 use crate::rules::{Destination, RouteRule};
-use crate::{ComponentUse, Flow, Outlet, Pipeline, Plan, Route, Router, Step};
+use crate::{Flow, Pipeline, Route, Router, Step};
 
 /// Asks the pipeline's components, by their index, what they will do with a table.
 pub trait Guests {
     fn sha256(&self, component: usize) -> String;
     fn plan_transform(
-        &mut self,
+        &self,
         component: usize,
         table: &TableId,
         input: &Schema,
     ) -> Result<TransformPlan>;
-    fn plan_router(
-        &mut self,
-        component: usize,
-        table: &TableId,
-        input: &Schema,
-    ) -> Result<RouterPlan>;
+    fn plan_router(&self, component: usize, table: &TableId, input: &Schema) -> Result<RouterPlan>;
 }
 
-/// The tables of the source that the pipeline copies, in order.
-pub fn select_tables(
-    pipeline: &Pipeline,
-    all: &[TableId],
-    warnings: &mut Vec<String>,
-) -> Result<Vec<TableId>, Diagnostic> {
-    pipeline.tables.require_matches(all, "of the source")?;
-    let mut selected: Vec<_> =
-        all.iter().filter(|id| pipeline.tables.matches(id)).cloned().collect();
-    // Only a warning, since people exclude tables that come and go.
-    if let Some(pattern) = pipeline.excluded.first_unmatched(&selected) {
-        warnings.push(format!("`tables.exclude` has `{}`, which excludes no table", pattern.text));
-    }
-    selected.retain(|id| !pipeline.excluded.matches(id));
-    selected.sort();
-    if selected.is_empty() {
-        return Err(Diagnostic::new("`tables.exclude` leaves no table to copy")
-            .at(pipeline.source.location()));
-    }
-    let transforms = pipeline.transforms.iter().map(|rule| &rule.tables);
-    for patterns in transforms.chain(pipeline.routes.iter().map(|rule| &rule.tables)) {
-        patterns.require_matches(&selected, "that `tables` selects")?;
-    }
-    Ok(selected)
-}
-
-/// The plan for `sources`, as yet without its sinks.
+/// The way of one source table to the sink of index `sink`.
 pub fn derive(
     pipeline: &Pipeline,
-    sources: Vec<SourceTable>,
-    guests: &mut dyn Guests,
-) -> Result<Plan> {
-    let mut flows = Vec::new();
-    let mut feeds: BTreeMap<TableId, Vec<Feed>> = BTreeMap::new();
-    for source in sources {
-        let mut flow = Flow { source, steps: Vec::new(), routes: Vec::new() };
-        add_steps(pipeline, &mut flow, guests)?;
-        let id = &flow.source.table.id;
-        let rules: Vec<_> = pipeline.routes.iter().filter(|rule| rule.tables.matches(id)).collect();
-        let rules =
-            if rules.is_empty() { vec![None] } else { rules.into_iter().map(Some).collect() };
-        for rule in rules {
-            let (router, destinations) = destinations(rule, &flow, guests)?;
-            let outlets = vec![Outlet::default(); destinations.len()];
-            for (outlet, destination) in destinations.into_iter().enumerate() {
-                let feed = Feed { flow: flows.len(), route: flow.routes.len(), outlet, rule };
-                feeds.entry(destination).or_default().push(feed);
-            }
-            flow.routes.push(Route { router, outlets });
-        }
-        flows.push(flow);
+    sink: usize,
+    source: SourceTable,
+    guests: &dyn Guests,
+) -> Result<Flow> {
+    let id = source.table.id.clone();
+    let mut flow = Flow { source, steps: Vec::new(), routes: Vec::new() };
+    add_steps(pipeline, sink, &mut flow, guests)?;
+    let mut rules: Vec<_> = pipeline.route_rules(sink, &id).map(Some).collect();
+    if rules.is_empty() {
+        rules.push(None);
     }
-
-    let (mut targets, mut warnings) = (Vec::new(), Vec::new());
-    for (id, feeds) in feeds {
-        let target = merge(id, &feeds, &flows, &mut warnings)?;
-        for feed in &feeds {
-            let columns = feed.columns(&flows[feed.flow], &target.table.schema);
-            flows[feed.flow].routes[feed.route].outlets[feed.outlet] =
-                Outlet { target: targets.len(), columns };
-        }
-        targets.push(target);
+    for rule in rules {
+        let (router, destinations) = destinations(rule, &flow, guests)?;
+        let taken = destinations
+            .into_iter()
+            .map(|target| pipeline.takes(sink, &id, &target).then_some(target));
+        flow.routes.push(Route {
+            router,
+            destinations: taken.collect(),
+            shard_column: rule.and_then(|rule| rule.shard_column.clone()),
+            location: rule.map(|rule| rule.location),
+        });
     }
-    let components = pipeline.components.iter().enumerate().map(|(index, rule)| ComponentUse {
-        name: rule.name.clone(),
-        sha256: guests.sha256(index),
-        config: rule.config.clone(),
-        limits: rule.limits,
-    });
-    Ok(Plan { components: components.collect(), flows, targets, sinks: Vec::new(), warnings })
+    Ok(flow)
 }
 
-fn add_steps(pipeline: &Pipeline, flow: &mut Flow, guests: &mut dyn Guests) -> Result<()> {
+fn add_steps(pipeline: &Pipeline, sink: usize, flow: &mut Flow, guests: &dyn Guests) -> Result<()> {
     let id = flow.source.table.id.clone();
-    let mut rules = pipeline.transforms.iter().filter(|rule| rule.tables.matches(&id));
+    let mut rules = pipeline.transform_rules(sink, &id);
     let Some(rule) = rules.next() else { return Ok(()) };
     // Passing over a later rule in silence could leave a table unmasked.
     if let Some(shadowed) = rules.next() {
@@ -129,17 +78,12 @@ fn add_steps(pipeline: &Pipeline, flow: &mut Flow, guests: &mut dyn Guests) -> R
 fn destinations(
     rule: Option<&RouteRule>,
     flow: &Flow,
-    guests: &mut dyn Guests,
+    guests: &dyn Guests,
 ) -> Result<(Option<Router>, Vec<TableId>)> {
     let id = &flow.source.table.id;
     let Some(rule) = rule else { return Ok((None, vec![id.clone()])) };
     match rule.destination {
-        Destination::Named { ref table, ref symbol } => {
-            let fill = |name: &String| {
-                symbol.as_ref().map_or(name.clone(), |s| name.replace(s, &id.table))
-            };
-            Ok((None, vec![TableId::new(fill(&table.database), fill(&table.table))]))
-        }
+        Destination::Named { .. } => Ok((None, Vec::from_iter(rule.named_target(id)))),
         Destination::Router(component) => {
             let plan = guests.plan_router(component, id, flow.output());
             let RouterPlan { reads, destinations } = plan.map_err(|e| locate(e, rule.location))?;

@@ -5,20 +5,32 @@
 
 mod derive;
 mod env;
+mod evolve;
+mod ghost;
+mod lineage;
 mod merge;
 mod pattern;
 mod pipeline;
 mod plan;
+mod policy;
 mod rules;
 mod section;
+mod select;
+mod sink;
 mod startup;
 mod yaml;
 
-pub use derive::{Guests, derive, select_tables};
+pub use derive::{Guests, derive};
 pub use env::ExpandedConfig;
+pub use evolve::{Evolution, Evolved, common_type, written};
+pub use lineage::{Trace, trace};
+pub use merge::merge;
 pub use pipeline::{Pipeline, UnmappedText};
 pub use plan::{
-    ColumnSource, ComponentUse, Flow, Limits, Outlet, Plan, Route, Router, SinkPlan, Step, Target,
+    ColumnSource, ComponentUse, Flow, Limits, Plan, PlannedTarget, Route, Router, SinkPlan, Step,
+    Target,
 };
+pub use policy::{Behavior, Change, Policy};
+pub use sink::SinkRule;
 pub use startup::Startup;
 pub use yaml::decode_file;

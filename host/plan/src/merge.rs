@@ -7,49 +7,32 @@ use millrace_model::{
     Size, Table, TableId, widest,
 };
 
-use crate::rules::RouteRule;
-use crate::{ColumnSource, Flow, Target};
+use crate::{Flow, Route, Target};
 
 /// Two names of 64 characters and the dot between them.
 const SOURCE_NAME_LENGTH: u32 = 129;
 
-/// One outlet of one flow.
-pub(crate) struct Feed<'a> {
-    pub(crate) flow: usize,
-    pub(crate) route: usize,
-    pub(crate) outlet: usize,
-    pub(crate) rule: Option<&'a RouteRule>,
+/// One route of one flow.
+#[derive(Clone, Copy)]
+struct Feed<'a> {
+    flow: &'a Flow,
+    route: &'a Route,
 }
 
 struct Shard<'a> {
     id: &'a TableId,
     schema: Schema,
-    feed: &'a Feed<'a>,
+    feed: Feed<'a>,
 }
 
 impl Feed<'_> {
-    fn shard_column(&self) -> Option<&str> {
-        self.rule?.shard_column.as_deref()
-    }
-
     fn refuse(&self, error: Diagnostic) -> Diagnostic {
-        Diagnostic { location: self.rule.map(|rule| rule.location), ..error }
+        Diagnostic { location: self.route.location, ..error }
     }
 
-    pub(crate) fn columns(&self, flow: &Flow, target: &Schema) -> Vec<ColumnSource> {
-        let source = |column: &Column| match flow.output().position(&column.name) {
-            Some(index) => ColumnSource::Column(index),
-            None if self.shard_column().is_some_and(|name| column.is_named(name)) => {
-                ColumnSource::SourceName
-            }
-            None => ColumnSource::Null,
-        };
-        target.columns.iter().map(source).collect()
-    }
-
-    fn schema(&self, flow: &Flow) -> Result<Schema, Diagnostic> {
-        let mut schema = flow.output().clone();
-        let Some(name) = self.shard_column() else { return Ok(schema) };
+    fn schema(&self) -> Result<Schema, Diagnostic> {
+        let (flow, mut schema) = (self.flow, self.flow.output().clone());
+        let Some(name) = &self.route.shard_column else { return Ok(schema) };
         if schema.position(name).is_some() {
             let message = format!("{} has a column `{name}` already", flow.source.table.id);
             return Err(
@@ -69,22 +52,23 @@ impl Feed<'_> {
     }
 }
 
-pub(crate) fn merge(
+/// `flows` are those that feed the target `id`; there is at least one.
+pub fn merge(
     id: TableId,
-    feeds: &[Feed],
-    flows: &[Flow],
+    flows: &[&Flow],
     warnings: &mut Vec<String>,
 ) -> Result<Target, Diagnostic> {
-    let shards = feeds.iter().map(|feed| {
-        let flow = &flows[feed.flow];
-        Ok(Shard { id: &flow.source.table.id, schema: feed.schema(flow)?, feed })
-    });
+    let feeds = flows.iter().flat_map(|flow| flow.routes_to(&id).map(|route| Feed { flow, route }));
+    let feeds: Vec<_> = feeds.collect();
+    let shards =
+        feeds.iter().map(|&feed| Ok(Shard { id: feed.flow.id(), schema: feed.schema()?, feed }));
     let shards = shards.collect::<Result<Vec<_>, Diagnostic>>()?;
     check_each_feeds_once(&id, &shards)?;
     check_same_keys(&id, &shards)?;
 
     let mut schema = Schema { columns: merge_columns(&id, &shards)?, ..shards[0].schema.clone() };
-    let flow = &flows[feeds[0].flow];
+    schema.indexes.iter_mut().for_each(|index| index.implied = false);
+    let flow = flows[0];
     if shards.len() > 1 {
         schema.indexes = merge_indexes(&shards, &schema);
     }
@@ -99,9 +83,8 @@ pub(crate) fn merge(
 
     let names: HashSet<_> = shards.iter().map(|shard| shard.id.to_string()).collect();
     let kept_apart =
-        names.len() == shards.len() && feeds.iter().all(|feed| feed.shard_column().is_some());
-    let distinct =
-        (shards.len() == 1 || kept_apart) && feeds.iter().all(|f| keeps_key(&flows[f.flow]));
+        names.len() == shards.len() && feeds.iter().all(|feed| feed.route.shard_column.is_some());
+    let distinct = (shards.len() == 1 || kept_apart) && flows.iter().all(|flow| keeps_key(flow));
     Ok(Target {
         keys_may_collide: schema.key.is_some() && !distinct,
         sources: shards.iter().map(|shard| shard.id.clone()).collect(),
@@ -128,7 +111,7 @@ fn check_each_feeds_once(target: &TableId, shards: &[Shard]) -> Result<(), Diagn
     let Some([shard, again]) = shards.array_windows().find(|[a, b]| a.id == b.id) else {
         return Ok(());
     };
-    let line = shard.feed.rule.map_or(0, |rule| rule.location.line);
+    let line = shard.feed.route.location.map_or(0, |location| location.line);
     let message =
         format!("this route and the one on line {line} both send {} to {target}", shard.id);
     Err(again
@@ -177,6 +160,7 @@ fn merge_columns(target: &TableId, shards: &[Shard]) -> Result<Vec<Column>, Diag
             invisible: versions.iter().all(|version| version.invisible),
             declared: column.declared.clone().filter(|_| spelled_alike),
             data_type,
+            automatic: None,
         });
     }
     Ok(merged)

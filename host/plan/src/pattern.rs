@@ -34,28 +34,38 @@ impl Patterns {
         self.0.iter().any(|pattern| pattern.matches(table))
     }
 
-    pub(crate) fn first_unmatched(&self, tables: &[TableId]) -> Option<&Pattern> {
-        self.0.iter().find(|pattern| !tables.iter().any(|table| pattern.matches(table)))
+    /// Whether a pattern spells the table's own name out.
+    pub(crate) fn names(&self, table: &TableId) -> bool {
+        let spells =
+            |pattern: &Pattern| split(&pattern.text, '.')[1].eq_ignore_ascii_case(&table.table);
+        self.0.iter().any(|pattern| pattern.matches(table) && spells(pattern))
     }
 
-    /// Fails unless every pattern matches one of `tables`, which `among` describes.
-    pub(crate) fn require_matches(
-        &self,
-        tables: &[TableId],
-        among: &str,
-    ) -> Result<(), Diagnostic> {
-        let Some(pattern) = self.first_unmatched(tables) else { return Ok(()) };
-        let help = match nearest(&pattern.text, tables.iter().map(TableId::to_string), 5) {
-            names if names.is_empty() => "this user sees no tables at all; check its grants".into(),
-            names => format!("the nearest tables are {}", names.join(", ")),
-        };
-        Err(Diagnostic::new(format!("the pattern `{}` matches no table {among}", pattern.text))
-            .help(help)
-            .at(pattern.location))
+    pub(crate) fn matches_database(&self, name: &str) -> bool {
+        self.0.iter().any(|pattern| pattern.database.is_match(name))
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &Pattern> {
+        self.0.iter()
     }
 }
 
 impl Pattern {
+    pub(crate) fn matches_any(&self, tables: &[TableId]) -> bool {
+        tables.iter().any(|table| self.matches(table))
+    }
+
+    /// `among` describes `tables`.
+    pub(crate) fn unmatched(&self, tables: &[TableId], among: &str) -> Diagnostic {
+        let help = match nearest(&self.text, tables.iter().map(TableId::to_string), 5) {
+            names if names.is_empty() => "this user sees no tables at all; check its grants".into(),
+            names => format!("the nearest tables are {}", names.join(", ")),
+        };
+        Diagnostic::new(format!("the pattern `{}` matches no table {among}", self.text))
+            .help(help)
+            .at(self.location)
+    }
+
     fn new(text: &str, location: Location) -> Result<Self, Diagnostic> {
         let refuse = |problem: &str| {
             Diagnostic::new(format!("the pattern `{text}` {problem}")).help(

@@ -6,10 +6,11 @@ use std::time::Duration;
 use millrace_model::{Diagnostic, Options};
 
 use crate::pattern::Patterns;
+use crate::policy::{self, Behavior};
 use crate::rules::{ComponentRule, RouteRule, TransformRule};
 use crate::section::Section;
 use crate::startup::{self, Startup};
-use crate::yaml;
+use crate::{SinkRule, yaml};
 
 pub struct Pipeline {
     pub name: Option<String>,
@@ -26,8 +27,7 @@ pub struct Pipeline {
     pub restart_attempts: u32,
     /// The source's settings; its connector must allow [`Pipeline::SOURCE_KEYS`] too.
     pub source: Options,
-    /// Each sink's settings; its connector must allow [`Pipeline::SINK_KEYS`] too.
-    pub sinks: Vec<Options>,
+    pub sinks: Vec<SinkRule>,
     pub components: Vec<ComponentRule>,
     pub(crate) tables: Patterns,
     pub(crate) excluded: Patterns,
@@ -55,7 +55,8 @@ impl Pipeline {
         startup::TIME,
         "scan.rate-limit",
     ];
-    pub const SINK_KEYS: &[&str] = &["type", "name", "save-mode"];
+    pub const SINK_KEYS: &[&str] =
+        &["type", "name", "tables", "save-mode", policy::INCLUDE, policy::EXCLUDE];
 
     /// `base` is the folder that the file's paths are relative to.
     pub fn parse(text: &str, base: &Path) -> Result<Self, Diagnostic> {
@@ -69,24 +70,6 @@ impl Pipeline {
         let tables = tables.ok_or_else(|| source.missing("tables"))?;
         let source = source.into_options()?;
 
-        let sinks = Section::list("the sink", file.take("sink"), base)?.into_iter();
-        let sinks = sinks.map(Section::into_options).collect::<Result<Vec<_>, _>>()?;
-        if sinks.is_empty() {
-            return Err(file.missing("sink"));
-        }
-        for sink in &sinks {
-            sink.choice("save-mode", &[("keep-schema-and-data", ())])?;
-        }
-
-        let mut components = Vec::new();
-        let transforms =
-            Section::list("a transform rule", file.take("transform"), base)?.into_iter();
-        let transforms = transforms.map(|rule| TransformRule::read(rule, &mut components));
-        let transforms = transforms.collect::<Result<_, _>>()?;
-        let routes = Section::list("a route", file.take("route"), base)?.into_iter();
-        let routes = routes.map(|rule| RouteRule::read(rule, &mut components));
-        let routes = routes.collect::<Result<_, _>>()?;
-
         let job = match file.take("pipeline") {
             Some(node) => Section::new("`pipeline`", node, base)?.into_options()?,
             None => Options::new("`pipeline`", file.location, base.into(), Vec::new()),
@@ -98,15 +81,29 @@ impl Pipeline {
             "unmapped-text",
             "commit-interval",
             "restart-attempts",
+            policy::BEHAVIOR,
         ]])?;
+
+        let behavior = Behavior::read(&job)?;
+        let sinks = Section::list("the sink", file.take("sink"), base)?.into_iter();
+        let sinks =
+            sinks.map(|sink| SinkRule::read(sink, behavior)).collect::<Result<Vec<_>, _>>()?;
+        if sinks.is_empty() {
+            return Err(file.missing("sink"));
+        }
+
+        let mut components = Vec::new();
+        let transforms =
+            Section::list("a transform rule", file.take("transform"), base)?.into_iter();
+        let transforms = transforms.map(|rule| TransformRule::read(rule, &sinks, &mut components));
+        let transforms = transforms.collect::<Result<_, _>>()?;
+        let routes = Section::list("a route", file.take("route"), base)?.into_iter();
+        let routes = routes.map(|rule| RouteRule::read(rule, &sinks, &mut components));
+        let routes = routes.collect::<Result<_, _>>()?;
+
         let bounded =
             job.choice("execution.runtime-mode", &[("BATCH", true), ("STREAMING", false)])?;
         let startup = Startup::read(&source)?;
-        if let (Some(second), false) = (sinks.get(1), startup == Startup::Snapshot) {
-            return Err(Diagnostic::new("a job that reads the binlog has one sink")
-                .help("give each sink a pipeline file of its own, or set `scan.startup.mode: snapshot`")
-                .at(second.location()));
-        }
         let unmapped = [("error", UnmappedText::Error), ("replace", UnmappedText::Replace)];
         Ok(Pipeline {
             name: job.text("name").map(String::from),

@@ -1,16 +1,16 @@
 //! Everything that a job will do, as a value.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use millrace_model::{Placement, Schema, SourceTable, Table, TableId, TransformPlan};
+use millrace_model::{
+    Column, Location, Placement, Schema, Shard, SourceTable, Table, TableId, TransformPlan,
+};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Plan {
     pub components: Vec<ComponentUse>,
-    /// One for each source table.
-    pub flows: Vec<Flow>,
-    pub targets: Vec<Target>,
     pub sinks: Vec<SinkPlan>,
     pub warnings: Vec<String>,
 }
@@ -32,7 +32,7 @@ pub struct Limits {
     pub call_time: Duration,
 }
 
-/// The way of one source table's rows.
+/// The way of one source table's rows to one sink.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Flow {
     pub source: SourceTable,
@@ -51,9 +51,13 @@ pub struct Step {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Route {
-    /// Chooses one of the outlets for each row. Without it there is just one.
+    /// Chooses one of the destinations for each row. Without it there is just one.
     pub router: Option<Router>,
-    pub outlets: Vec<Outlet>,
+    /// `None` for one that the sink does not take.
+    pub destinations: Vec<Option<TableId>>,
+    pub shard_column: Option<String>,
+    /// Where its rule stands.
+    pub location: Option<Location>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -62,16 +66,8 @@ pub struct Router {
     pub reads: Vec<usize>,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Outlet {
-    /// An index into [`Plan::targets`].
-    pub target: usize,
-    /// What fills each column of the target.
-    pub columns: Vec<ColumnSource>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+/// What fills a column of a target.
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum ColumnSource {
     /// A column of [`Flow::output`].
     Column(usize),
@@ -92,18 +88,23 @@ pub struct Target {
 pub struct SinkPlan {
     pub name: String,
     pub location: String,
-    /// One for each of [`Plan::targets`].
-    pub placements: Vec<Placement>,
+    pub flows: Vec<Arc<Flow>>,
+    pub targets: Vec<PlannedTarget>,
 }
 
-impl Plan {
-    /// `flow` is an index into [`Plan::flows`].
-    pub fn has_keyless_target(&self, flow: usize) -> bool {
-        self.flows[flow].targets().any(|target| self.targets[target].table.schema.key.is_none())
-    }
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PlannedTarget {
+    pub target: Target,
+    pub placement: Placement,
+    /// What a run does to the table that is there before it writes, in words.
+    pub preparations: Vec<String>,
 }
 
 impl Flow {
+    pub fn id(&self) -> &TableId {
+        &self.source.table.id
+    }
+
     /// The schema that step `index` gets.
     pub fn input_of(&self, index: usize) -> &Schema {
         self.steps[..index].last().map_or(&self.source.table.schema, |step| &step.output)
@@ -114,9 +115,33 @@ impl Flow {
         self.input_of(self.steps.len())
     }
 
-    /// Indices into [`Plan::targets`].
-    pub fn targets(&self) -> impl Iterator<Item = usize> {
-        self.routes.iter().flat_map(|route| &route.outlets).map(|outlet| outlet.target)
+    pub fn targets(&self) -> impl Iterator<Item = &TableId> {
+        self.routes.iter().flat_map(|route| route.destinations.iter().flatten())
+    }
+
+    /// What tells this flow's rows in `target` from those of others.
+    pub fn shard(&self, target: &TableId) -> Option<Shard> {
+        let column = self.routes_to(target).next()?.shard_column.clone()?;
+        Some(Shard { column, source: self.id().to_string() })
+    }
+
+    /// What fills each of the columns of `target`.
+    pub fn column_sources(&self, target: &TableId, columns: &[Column]) -> Vec<ColumnSource> {
+        let shard = self.shard(target);
+        let source = |column: &Column| match self.output().position(&column.name) {
+            Some(index) => ColumnSource::Column(index),
+            None if shard.as_ref().is_some_and(|shard| column.is_named(&shard.column)) => {
+                ColumnSource::SourceName
+            }
+            None => ColumnSource::Null,
+        };
+        columns.iter().map(source).collect()
+    }
+
+    pub(crate) fn routes_to<'a>(&'a self, target: &TableId) -> impl Iterator<Item = &'a Route> {
+        self.routes
+            .iter()
+            .filter(move |route| route.destinations.iter().flatten().any(|own| own == target))
     }
 
     /// Indices into [`Plan::components`]: its transforms, then its routers.

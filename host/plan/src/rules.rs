@@ -3,12 +3,12 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use millrace_model::{Diagnostic, Location, Setting, TableId};
+use millrace_model::{Diagnostic, Location, Setting, TableId, nearest};
 use serde_json::Value;
 
-use crate::Limits;
 use crate::pattern::Patterns;
 use crate::section::{Section, to_json};
+use crate::{Limits, SinkRule};
 
 type Result<T> = std::result::Result<T, Diagnostic>;
 
@@ -26,15 +26,22 @@ pub struct ComponentRule {
     pub location: Location,
 }
 
-pub(crate) struct TransformRule {
+/// Which tables a rule applies to, on their way to which sinks.
+pub(crate) struct Scope {
     pub(crate) tables: Patterns,
+    /// Indices into the pipeline's sinks; `None` for all.
+    sinks: Option<Vec<usize>>,
+}
+
+pub(crate) struct TransformRule {
+    pub(crate) scope: Scope,
     /// Indices into the pipeline's components.
     pub(crate) steps: Vec<usize>,
     pub(crate) location: Location,
 }
 
 pub(crate) struct RouteRule {
-    pub(crate) tables: Patterns,
+    pub(crate) scope: Scope,
     pub(crate) destination: Destination,
     pub(crate) shard_column: Option<String>,
     pub(crate) location: Location,
@@ -49,11 +56,62 @@ pub(crate) enum Destination {
     Router(usize),
 }
 
-impl TransformRule {
-    pub(crate) fn read(mut rule: Section, components: &mut Vec<ComponentRule>) -> Result<Self> {
-        rule.allow(&[&["source-table", "description", "steps"][..], &COMPONENT_KEYS].concat())?;
+impl Scope {
+    fn read(rule: &mut Section, sinks: &[SinkRule]) -> Result<Self> {
         let tables =
             rule.take_patterns("source-table")?.ok_or_else(|| rule.missing("source-table"))?;
+        let find = |name: &Setting| {
+            let named: Vec<_> =
+                (0..sinks.len()).filter(|&sink| sinks[sink].name == name.value).collect();
+            let nearest =
+                nearest(&name.value, sinks.iter().map(|sink| sink.name.as_str()), 1).concat();
+            match named[..] {
+                [sink] => Ok(sink),
+                [] => Err(Diagnostic::new(format!("no sink is named `{}`", name.value))
+                    .help(format!("the nearest is `{nearest}`"))),
+                _ => Err(Diagnostic::new(format!("several sinks are named `{}`", name.value))
+                    .help("give each a `name` of its own")),
+            }
+            .map_err(|error| error.at(name.location))
+        };
+        let names = rule.take_list("sinks")?;
+        if names.as_ref().is_some_and(Vec::is_empty) {
+            return Err(Diagnostic::new("`sinks` names no sink")
+                .help("leave it out to mean all of them")
+                .at(rule.location));
+        }
+        Ok(Scope {
+            tables,
+            sinks: names.map(|names| names.iter().map(find).collect()).transpose()?,
+        })
+    }
+
+    pub(crate) fn covers(&self, sink: usize, table: &TableId) -> bool {
+        self.sinks.as_ref().is_none_or(|sinks| sinks.contains(&sink)) && self.tables.matches(table)
+    }
+}
+
+impl RouteRule {
+    /// The target of `source`, unless a router chooses it.
+    pub(crate) fn named_target(&self, source: &TableId) -> Option<TableId> {
+        let Destination::Named { table, symbol } = &self.destination else { return None };
+        let fill = |name: &String| {
+            symbol.as_ref().map_or(name.clone(), |symbol| name.replace(symbol, &source.table))
+        };
+        Some(TableId::new(fill(&table.database), fill(&table.table)))
+    }
+}
+
+impl TransformRule {
+    pub(crate) fn read(
+        mut rule: Section,
+        sinks: &[SinkRule],
+        components: &mut Vec<ComponentRule>,
+    ) -> Result<Self> {
+        rule.allow(
+            &[&["source-table", "sinks", "description", "steps"][..], &COMPONENT_KEYS].concat(),
+        )?;
+        let scope = Scope::read(&mut rule, sinks)?;
         let location = rule.location;
         let listed = Section::list("a step", rule.take("steps"), rule.base)?;
         let steps = if listed.is_empty() {
@@ -72,17 +130,20 @@ impl TransformRule {
             });
             steps.collect::<Result<_>>()?
         };
-        Ok(TransformRule { tables, steps, location })
+        Ok(TransformRule { scope, steps, location })
     }
 }
 
 impl RouteRule {
-    pub(crate) fn read(mut rule: Section, components: &mut Vec<ComponentRule>) -> Result<Self> {
+    pub(crate) fn read(
+        mut rule: Section,
+        sinks: &[SinkRule],
+        components: &mut Vec<ComponentRule>,
+    ) -> Result<Self> {
         const NAMING_KEYS: [&str; 2] = ["sink-table", "replace-symbol"];
-        let common = ["source-table", "description", "shard-column"];
+        let common = ["source-table", "sinks", "description", "shard-column"];
         rule.allow(&[&common[..], &NAMING_KEYS, &COMPONENT_KEYS].concat())?;
-        let tables =
-            rule.take_patterns("source-table")?.ok_or_else(|| rule.missing("source-table"))?;
+        let scope = Scope::read(&mut rule, sinks)?;
         let location = rule.location;
         let shard_column = rule.take_text("shard-column")?.map(|setting| setting.value);
 
@@ -99,7 +160,7 @@ impl RouteRule {
             let table = rule.take_text("sink-table")?.ok_or_else(|| rule.missing("sink-table"))?;
             read_named(&table, rule.take_text("replace-symbol")?)?
         };
-        Ok(RouteRule { tables, destination, shard_column, location })
+        Ok(RouteRule { scope, destination, shard_column, location })
     }
 }
 

@@ -95,6 +95,29 @@ impl<'a> Section<'a> {
         Ok(Some(setting))
     }
 
+    /// Words, separated by commas or given as a list, which may be empty.
+    pub(crate) fn take_list(&mut self, key: &str) -> Result<Option<Vec<Setting>>> {
+        let nodes = match self.take(key) {
+            None => return Ok(None),
+            Some(Node { content: Content::List(items), .. }) => items,
+            Some(node) => Vec::from_iter(Some(node).filter(|node| !node.is_null())),
+        };
+        let mut words = Vec::new();
+        for node in nodes {
+            let location = node.location;
+            let setting = |word: &str| Setting {
+                key: key.into(),
+                value: word.trim().into(),
+                key_location: location,
+                location,
+            };
+            words.extend(
+                text(key, &node)?.split(',').map(setting).filter(|word| !word.value.is_empty()),
+            );
+        }
+        Ok(Some(words))
+    }
+
     /// Table patterns, separated by commas or given as a list.
     pub(crate) fn take_patterns(&mut self, key: &str) -> Result<Option<Patterns>> {
         let nodes = match self.take(key) {

@@ -89,6 +89,11 @@ impl Job {
             .unwrap()
     }
 
+    /// Starts a job that streams.
+    pub fn stream(&self) -> Stream {
+        Stream(Some(self.start(&["run", "--json"])))
+    }
+
     pub fn command(&self, arguments: &[&str]) -> Outcome {
         self.start(arguments).into()
     }
@@ -138,6 +143,42 @@ impl Job {
             String::from_utf8_lossy(&output.stderr)
         );
         String::from_utf8(output.stdout).unwrap().trim_end().into()
+    }
+}
+
+/// A running job, which a failed test does not leave behind.
+pub struct Stream(Option<Child>);
+
+impl Stream {
+    /// Fails at once if the job has ended.
+    #[track_caller]
+    pub fn wait_until(&mut self, what: &str, mut condition: impl FnMut() -> bool) {
+        super::wait_until(what, || {
+            if let Some(child) = self.0.take_if(|child| child.try_wait().unwrap().is_some()) {
+                panic!("the job has ended: {}", Outcome::from(child).stderr);
+            }
+            condition()
+        });
+    }
+
+    #[track_caller]
+    pub fn wait_until_equal(&mut self, target: Server, source: Server, database: &str) {
+        let expected = source.contents(database);
+        self.wait_until(&format!("{database} is equal"), || {
+            target.try_contents(database).as_ref() == Ok(&expected)
+        });
+    }
+
+    pub fn stop(mut self) -> Outcome {
+        let child = self.0.take().unwrap();
+        super::signal(child.id(), "-TERM");
+        child.into()
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        let _ = self.0.as_mut().map(Child::kill);
     }
 }
 

@@ -66,13 +66,15 @@ impl Server {
     /// Rows on lines, columns separated by tabs.
     #[track_caller]
     pub fn sql(self, sql: &str) -> String {
+        self.try_sql(sql).unwrap_or_else(|error| panic!("{error}\nin {sql:.2000}"))
+    }
+
+    pub fn try_sql(self, sql: &str) -> Result<String, String> {
         let output = self.session(sql).wait_with_output().unwrap();
-        assert!(
-            output.status.success(),
-            "{}\nin {sql:.2000}",
-            String::from_utf8_lossy(&output.stderr)
-        );
-        String::from_utf8_lossy(&output.stdout).trim_end_matches('\n').into()
+        match output.status.success() {
+            true => Ok(String::from_utf8_lossy(&output.stdout).trim_end_matches('\n').into()),
+            false => Err(String::from_utf8_lossy(&output.stderr).into()),
+        }
     }
 
     /// Makes `database` anew, and runs `sql` in it.
@@ -134,6 +136,11 @@ impl Server {
 
     /// The base tables' columns, keys, comments and rows, as sorted lines.
     pub fn contents(self, database: &str) -> Vec<String> {
+        self.try_contents(database).unwrap()
+    }
+
+    /// Fails if a table changes meanwhile.
+    pub fn try_contents(self, database: &str) -> Result<Vec<String>, String> {
         let joined = format!(
             "JOIN information_schema.TABLES USING (TABLE_SCHEMA, TABLE_NAME) \
              WHERE TABLE_SCHEMA = '{database}' AND TABLE_TYPE = 'BASE TABLE'"
@@ -152,9 +159,9 @@ impl Server {
              FROM information_schema.COLUMNS {joined} GROUP BY TABLE_NAME"
         ));
         let mut lines: Vec<String> =
-            schema.lines().chain(self.sql(&selects).lines()).map(String::from).collect();
+            schema.lines().chain(self.try_sql(&selects)?.lines()).map(String::from).collect();
         lines.sort();
-        lines
+        Ok(lines)
     }
 
     #[track_caller]

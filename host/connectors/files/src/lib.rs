@@ -13,7 +13,9 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use async_trait::async_trait;
-use millrace_model::{Catalog, Diagnostic, Entries, Load, Options, Placement, Sink, Table};
+use millrace_model::{
+    Alteration, Catalog, Diagnostic, Entries, Load, Options, Placement, Sink, Table, TableId,
+};
 use parquet::basic::Compression;
 use tokio::task::block_in_place;
 
@@ -25,6 +27,7 @@ use self::writer::{Format, ParquetLoad};
 pub struct ParquetSink {
     root: PathBuf,
     format: Format,
+    created: writer::Created,
 }
 
 impl ParquetSink {
@@ -53,7 +56,7 @@ impl ParquetSink {
         if root.is_file() {
             return Err(options.required("path")?.invalid("a folder, but it names a file"));
         }
-        Ok(ParquetSink { root, format })
+        Ok(ParquetSink { root, format, created: Default::default() })
     }
 }
 
@@ -63,18 +66,30 @@ impl Catalog for ParquetSink {
         format!("Parquet at {}", self.root.display())
     }
 
+    async fn exist(&mut self, tables: &[TableId]) -> Result<Vec<bool>> {
+        tables.iter().map(|id| Ok(self.root.join(folders::folder(id)?).is_dir())).collect()
+    }
+
+    fn design(&self, table: &Table) -> Result<Placement> {
+        let (name, table) = (folders::folder(&table.id)?, table.in_unicode());
+        let layout = self.format.mapping.describe(&table.schema);
+        Ok(Placement::new(table, name, vec![layout]))
+    }
+
+    async fn alter(&mut self, _: &Alteration) -> Result<()> {
+        anyhow::bail!("files are only appended to")
+    }
+
     async fn place(&mut self, tables: &[Table]) -> Result<Vec<Placement>> {
         let unpublished = staging::unpublished(&self.root)?;
         let unpublished: HashSet<_> =
             unpublished.keys().filter_map(|to| Some(to.rsplit_once('/')?.0.to_owned())).collect();
         let place = |table: &Table| {
-            let name = folders::folder(&table.id)?;
-            let (folder, table) = (self.root.join(&name), table.in_unicode());
-            let layout = self.format.mapping.describe(&table.schema);
-            let has_files = unpublished.contains(&name)
+            let mut placement = self.design(table)?;
+            let folder = self.root.join(&placement.name);
+            let has_files = unpublished.contains(&placement.name)
                 || folders::has_data_files(&folder)
                     .with_context(|| format!("cannot read {}", folder.display()))?;
-            let mut placement = Placement::new(table, name, vec![layout]);
             placement.exists = folder.is_dir();
             placement.has_rows =
                 has_files && (unpublished.contains(&placement.name) || folders::has_rows(&folder)?);
@@ -84,6 +99,10 @@ impl Catalog for ParquetSink {
     }
 
     async fn create(&mut self, placements: &[Placement]) -> Result<()> {
+        self.created
+            .lock()
+            .unwrap_or_else(std::sync::PoisonError::into_inner)
+            .extend_from_slice(placements);
         let mut folders = placements.iter().map(|placement| self.root.join(&placement.name));
         block_in_place(|| {
             folders.try_for_each(|folder| {
@@ -104,11 +123,16 @@ impl Sink for ParquetSink {
         block_in_place(|| progress::read(&self.root, job))
     }
 
-    async fn open(&mut self, placements: &[Placement], job: Option<&str>) -> Result<Box<dyn Load>> {
+    async fn open(&mut self, job: Option<&str>) -> Result<Box<dyn Load>> {
         let opened = block_in_place(|| -> Result<_> {
             fs::create_dir_all(&self.root)?;
             let claim = job.map(|job| Claim::take(&self.root, job)).transpose()?;
-            Ok(ParquetLoad::new(Staging::begin(&self.root)?, self.format, placements, claim))
+            Ok(ParquetLoad::new(
+                Staging::begin(&self.root)?,
+                self.format,
+                self.created.clone(),
+                claim,
+            ))
         });
         Ok(Box::new(opened.with_context(|| format!("cannot write to {}", self.location()))?))
     }

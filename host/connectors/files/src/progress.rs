@@ -49,6 +49,7 @@ impl Claim {
     pub(crate) fn stage(&self, staging: &Staging, changed: &Entries) -> Result<Rename> {
         let mut entries = read(&staging.root, &self.job)?;
         entries.extend(changed.clone());
+        entries.retain(|_, value| !value.is_empty());
         let from = "progress.staged".to_owned();
         let mut file = File::create(staging.folder.join(&from))?;
         file.write_all(&serde_json::to_vec_pretty(&entries)?)?;

@@ -126,15 +126,11 @@ fn read_manifest(folder: &Path) -> Result<Option<Manifest>> {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
         bytes => serde_json::from_slice(&bytes.with_context(damaged)?).with_context(damaged)?,
     };
-    if let Some(version) =
-        json["format_version"].as_u64().filter(|version| *version > FORMAT_VERSION)
-    {
-        let message = format!(
-            "{} has format {version}, and this Millrace reads up to {FORMAT_VERSION}",
-            path.display()
-        );
-        return Err(Diagnostic::new(message).help("upgrade Millrace").into());
-    }
+    Diagnostic::check_format(
+        &path.display().to_string(),
+        json["format_version"].as_u64(),
+        FORMAT_VERSION,
+    )?;
     let manifest: Manifest = serde_json::from_value(json).with_context(damaged)?;
     let stays_below = |path: &String| {
         Path::new(path).components().all(|part| matches!(part, Component::Normal(_)))

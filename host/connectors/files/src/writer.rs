@@ -9,9 +9,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Result, bail};
 use arrow_array::{Array, RecordBatch};
-use arrow_schema::SchemaRef;
+
 use async_trait::async_trait;
-use millrace_model::{Entries, Load, Placement, Schema, Writer, Written, record_batch};
+use millrace_model::{Entries, Load, Placement, Writer, Written, record_batch};
 use parquet::arrow::ArrowWriter;
 use parquet::basic::Compression;
 use parquet::file::metadata::KeyValue;
@@ -41,17 +41,13 @@ pub(crate) struct Format {
 struct Output {
     staging: Staging,
     format: Format,
-    tables: Vec<Destination>,
+    created: Created,
     started: AtomicUsize,
     finished: Mutex<Vec<Rename>>,
 }
 
-struct Destination {
-    folder: String,
-    schema: Schema,
-    arrow: SchemaRef,
-    files: AtomicUsize,
-}
+/// The tables made since the last commit.
+pub(crate) type Created = Arc<Mutex<Vec<Placement>>>;
 
 struct OpenFile {
     writer: ArrowWriter<Appender>,
@@ -61,8 +57,8 @@ struct OpenFile {
 
 struct ParquetWriter {
     output: Arc<Output>,
-    /// By table.
-    files: HashMap<usize, OpenFile>,
+    /// By folder.
+    files: HashMap<String, OpenFile>,
     buffered_bytes: usize,
 }
 
@@ -83,19 +79,13 @@ impl ParquetLoad {
     pub(crate) fn new(
         staging: Staging,
         format: Format,
-        placements: &[Placement],
+        created: Created,
         claim: Option<Claim>,
     ) -> Self {
-        let tables = placements.iter().map(|placement| Destination {
-            folder: placement.name.clone(),
-            schema: placement.table.schema.clone(),
-            arrow: format.mapping.schema(&placement.table.schema),
-            files: AtomicUsize::new(0),
-        });
         let output = Output {
             staging,
             format,
-            tables: tables.collect(),
+            created,
             started: AtomicUsize::new(0),
             finished: Mutex::default(),
         };
@@ -112,11 +102,11 @@ impl ParquetLoad {
 }
 
 impl Output {
-    fn start_file(&self, table: &Destination) -> Result<OpenFile> {
+    fn start_file(&self, table: &Placement) -> Result<OpenFile> {
         // Not named *.parquet yet, so that a reader's `**/*.parquet` does not find it.
-        let from = format!("{}.staged", self.started.fetch_add(1, Ordering::Relaxed));
-        let number = table.files.fetch_add(1, Ordering::Relaxed);
-        let to = format!("{}/part-{}-{number:05}.{EXTENSION}", table.folder, self.staging.run);
+        let number = self.started.fetch_add(1, Ordering::Relaxed);
+        let from = format!("{number}.staged");
+        let to = format!("{}/part-{}-{number:05}.{EXTENSION}", table.name, self.staging.run);
         let path = self.staging.folder.join(&from);
         File::create_new(&path)?;
         let properties = WriterProperties::builder()
@@ -127,7 +117,11 @@ impl Output {
                 FORMAT_VERSION.to_owned(),
             )]))
             .build();
-        let writer = ArrowWriter::try_new(Appender(path), table.arrow.clone(), Some(properties))?;
+        let writer = ArrowWriter::try_new(
+            Appender(path),
+            self.format.mapping.schema(&table.table.schema),
+            Some(properties),
+        )?;
         Ok(OpenFile { writer, rename: Rename { from, to }, buffered_bytes: 0 })
     }
 
@@ -140,25 +134,26 @@ impl Output {
 }
 
 impl ParquetWriter {
-    fn append(&mut self, index: usize, rows: &RecordBatch) -> Result<Written> {
-        let (table, format) = (&self.output.tables[index], self.output.format);
+    fn append(&mut self, table: &Placement, rows: &RecordBatch) -> Result<Written> {
+        let format = self.output.format;
+        let arrow = format.mapping.schema(&table.table.schema);
         let (mut columns, mut written) = (Vec::new(), Written::default());
         for (position, (array, column)) in
-            rows.columns().iter().zip(&table.schema.columns).enumerate()
+            rows.columns().iter().zip(&table.table.schema.columns).enumerate()
         {
             let converted = format.mapping.convert(
                 array,
                 &column.data_type,
-                table.arrow.field(position).data_type(),
+                arrow.field(position).data_type(),
                 position,
             )?;
             written.altered_values += (converted.null_count() - array.null_count()) as u64;
             columns.push(converted);
         }
         let mut file =
-            self.files.remove(&index).map_or_else(|| self.output.start_file(table), Ok)?;
+            self.files.remove(&table.name).map_or_else(|| self.output.start_file(table), Ok)?;
         self.buffered_bytes -= file.buffered_bytes;
-        file.writer.write(&record_batch(&table.arrow, columns, rows.num_rows())?)?;
+        file.writer.write(&record_batch(&arrow, columns, rows.num_rows())?)?;
         if (file.writer.bytes_written() + file.writer.in_progress_size()) as u64
             >= format.file_bytes
         {
@@ -167,7 +162,7 @@ impl ParquetWriter {
         }
         file.buffered_bytes = file.writer.memory_size();
         self.buffered_bytes += file.buffered_bytes;
-        self.files.insert(index, file);
+        self.files.insert(table.name.clone(), file);
         while self.buffered_bytes > BUFFER_BYTES
             && let Some(largest) = self.files.values_mut().max_by_key(|file| file.buffered_bytes)
         {
@@ -180,15 +175,15 @@ impl ParquetWriter {
 
 #[async_trait]
 impl Writer for ParquetWriter {
-    async fn write(&mut self, table: usize, rows: &RecordBatch) -> Result<Written> {
+    async fn write(&mut self, table: &Placement, rows: &RecordBatch) -> Result<Written> {
         block_in_place(|| self.append(table, rows))
     }
 
-    async fn delete(&mut self, _: usize, _: &RecordBatch) -> Result<u64> {
+    async fn delete(&mut self, _: &Placement, _: &RecordBatch) -> Result<u64> {
         bail!("files are only appended to")
     }
 
-    async fn has_any(&mut self, _: usize, _: &RecordBatch) -> Result<bool> {
+    async fn has_any(&mut self, _: &Placement, _: &RecordBatch) -> Result<bool> {
         bail!("files are only appended to")
     }
 
@@ -219,11 +214,18 @@ impl Load for ParquetLoad {
         let (output, staging) = (&self.output, &self.output.staging);
         block_in_place(|| {
             // An empty table gets a file too, which gives readers its columns.
-            for table in
-                output.tables.iter().filter(|table| table.files.load(Ordering::Relaxed) == 0)
-            {
-                let folder = staging.root.join(&table.folder);
-                if folder.is_dir() && !has_data_files(&folder)? {
+            let created =
+                std::mem::take(&mut *output.created.lock().unwrap_or_else(PoisonError::into_inner));
+            let folder = |rename: &Rename| Some(rename.to.rsplit_once('/')?.0.to_owned());
+            let filled: std::collections::HashSet<_> = output
+                .finished
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner)
+                .iter()
+                .filter_map(folder)
+                .collect();
+            for table in created.iter().filter(|table| !filled.contains(&table.name)) {
+                if !has_data_files(&staging.root.join(&table.name))? {
                     output.finish_file(output.start_file(table)?)?;
                 }
             }

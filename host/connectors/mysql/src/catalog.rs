@@ -3,7 +3,9 @@
 use std::collections::{BTreeSet, HashMap};
 
 use anyhow::Result;
-use millrace_model::{Column, Encoding, Index, IndexKind, IndexPart, LogicalType, Schema, TableId};
+use millrace_model::{
+    Automatic, Column, Encoding, Index, IndexKind, IndexPart, LogicalType, Schema, TableId,
+};
 use mysql_async::Conn;
 use mysql_async::prelude::Queryable;
 
@@ -38,11 +40,30 @@ pub(crate) async fn list_tables(conn: &mut Conn) -> Result<Vec<TableId>> {
     Ok(rows.into_iter().map(|(database, table)| TableId { database, table }).collect())
 }
 
-/// Those of `ids` that exist.
-pub(crate) async fn describe(conn: &mut Conn, ids: &[TableId]) -> Result<Tables> {
+/// Also lets through tables that have one's database and another's name.
+fn filter(ids: &[TableId]) -> String {
     let databases = literal::strings(ids.iter().map(|id| &id.database).collect::<BTreeSet<_>>());
     let names = literal::strings(ids.iter().map(|id| &id.table).collect::<BTreeSet<_>>());
-    let filter = format!("WHERE TABLE_SCHEMA IN ({databases}) AND TABLE_NAME IN ({names})");
+    format!("WHERE TABLE_SCHEMA IN ({databases}) AND TABLE_NAME IN ({names})")
+}
+
+/// At least those of `ids` that exist.
+pub(crate) async fn existing(conn: &mut Conn, ids: &[TableId]) -> Result<BTreeSet<TableId>> {
+    if ids.is_empty() {
+        return Ok(BTreeSet::new());
+    }
+    let query =
+        format!("SELECT TABLE_SCHEMA, TABLE_NAME FROM information_schema.TABLES {}", filter(ids));
+    let rows: Vec<(String, String)> = select(conn, &query).await?;
+    Ok(rows.into_iter().map(|(database, table)| TableId { database, table }).collect())
+}
+
+/// Those of `ids` that exist.
+pub(crate) async fn describe(conn: &mut Conn, ids: &[TableId]) -> Result<Tables> {
+    if ids.is_empty() {
+        return Ok(Tables::new());
+    }
+    let filter = filter(ids);
     let mut tables = read_tables(conn, &filter).await?;
     let wanted: BTreeSet<_> = ids.iter().collect();
     tables.retain(|id, _| wanted.contains(id));
@@ -57,7 +78,7 @@ pub(crate) async fn describe(conn: &mut Conn, ids: &[TableId]) -> Result<Tables>
     Ok(tables)
 }
 
-fn encoding(collation: Option<String>) -> Option<Encoding> {
+pub(crate) fn encoding(collation: Option<String>) -> Option<Encoding> {
     // Before 8.0.30, MySQL calls utf8mb3 `utf8`.
     let collation = collation?.replacen("utf8_", "utf8mb3_", 1);
     let charset = collation.split('_').next()?.to_owned();
@@ -144,6 +165,9 @@ async fn read_columns(conn: &mut Conn, filter: &str, tables: &mut Tables) -> Res
             comment,
             invisible,
             declared,
+            automatic: generated
+                .then_some(Automatic::Expression)
+                .or(extra.contains("auto_increment").then_some(Automatic::Increment)),
         });
     }
     Ok(())
@@ -176,7 +200,13 @@ async fn read_indexes(conn: &mut Conn, filter: &str, tables: &mut Tables) -> Res
         };
         match table.schema.indexes.iter_mut().find(|index| index.name == name) {
             Some(index) => index.parts.push(part),
-            None => table.schema.indexes.push(Index { name, kind, parts: vec![part], comment }),
+            None => table.schema.indexes.push(Index {
+                name,
+                kind,
+                parts: vec![part],
+                comment,
+                implied: false,
+            }),
         }
     }
     Ok(())
@@ -193,7 +223,8 @@ fn unescape(expression: &str) -> String {
 }
 
 /// Takes the primary key out of the indexes, or else a unique key that has no NULLs.
-fn choose_key(schema: &mut Schema) {
+pub(crate) fn choose_key(schema: &mut Schema) {
+    schema.indexes.sort_by_cached_key(|index| index.name.to_lowercase());
     let identifies = |index: &Index| {
         let required =
             |part: &IndexPart| schema.column(&part.column).is_some_and(|column| !column.nullable);

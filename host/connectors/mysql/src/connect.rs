@@ -197,6 +197,12 @@ pub(crate) fn is_denied(error: &Error) -> bool {
     matches!(error_code(error), Some(1044 | 1045 | 1142 | 1143 | 1227))
 }
 
+/// Whether the server would give the same error again: it is not shutting down, and no lock or
+/// KILL was in the way.
+pub(crate) fn is_refusal(error: &Error) -> bool {
+    error_code(error).is_some_and(|code| !matches!(code, 1053 | 1205 | 1213 | 1317 | 1927 | 3169))
+}
+
 /// Makes driver errors readable.
 pub(crate) trait Plainly<T> {
     fn plainly(self) -> Result<T>;

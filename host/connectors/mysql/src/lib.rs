@@ -6,6 +6,7 @@ mod binlog;
 mod catalog;
 mod column_type;
 mod connect;
+mod ddl;
 mod json_double;
 mod literal;
 mod sink;

@@ -1,6 +1,7 @@
 //! SQLite as a sink. Table `db.t` is `db_t`, and all that a job writes between two commits is one
 //! transaction.
 
+mod alter;
 mod progress;
 mod schema;
 mod writer;
@@ -11,8 +12,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use async_trait::async_trait;
-use millrace_model::{Catalog, Diagnostic, Entries, Load, Options, Placement, Sink, Table};
-use rusqlite::{Connection, OpenFlags};
+use millrace_model::{
+    Alteration, Catalog, Diagnostic, Entries, Load, Options, Placement, Sink, Table, TableId,
+};
+use rusqlite::{Connection, ErrorCode, OpenFlags, TransactionBehavior};
 use tokio::task::block_in_place;
 
 use self::progress::Claim;
@@ -43,10 +46,20 @@ impl SqliteSink {
         Ok(connection)
     }
 
-    fn place_all(&self, tables: &[Table]) -> Result<Vec<Placement>> {
-        // Not read-only: after a crash, SQLite must roll its journal back before anything can read.
-        let existing = self.path.exists().then(|| self.connect(OpenFlags::empty())).transpose()?;
-        tables.iter().map(|table| self.layout.place(table, existing.as_ref())).collect()
+    /// Runs `read` on the database, if there is one.
+    fn inspect<T>(&self, read: impl FnOnce(Option<&Connection>) -> Result<T>) -> Result<T> {
+        let result = block_in_place(|| {
+            // Not read-only: after a crash, SQLite must roll its journal back before anything can read.
+            let existing =
+                self.path.exists().then(|| self.connect(OpenFlags::empty())).transpose()?;
+            read(existing.as_ref())
+        });
+        result.map_err(|error| match error.downcast::<rusqlite::Error>() {
+            Ok(error) => Diagnostic::new(format!("cannot open {}: {error}", self.location()))
+                .help("`path` must name a SQLite file, or one that does not exist yet")
+                .into(),
+            Err(error) => error,
+        })
     }
 
     fn create_all(&self, placements: &[Placement]) -> Result<()> {
@@ -69,14 +82,48 @@ impl Catalog for SqliteSink {
         format!("SQLite at {}", self.path.display())
     }
 
+    async fn exist(&mut self, tables: &[TableId]) -> Result<Vec<bool>> {
+        let exists = |database: &Connection, id| {
+            database.table_exists(None::<&str>, &*schema::table_name(id))
+        };
+        self.inspect(|database| {
+            Ok(tables
+                .iter()
+                .map(|id| database.map_or(Ok(false), |own| exists(own, id)))
+                .collect::<Result<_, _>>()?)
+        })
+    }
+
+    fn design(&self, table: &Table) -> Result<Placement> {
+        self.layout.place(table, None)
+    }
+
     async fn place(&mut self, tables: &[Table]) -> Result<Vec<Placement>> {
-        block_in_place(|| self.place_all(tables)).map_err(|error| {
-            match error.downcast::<rusqlite::Error>() {
-                Ok(error) => Diagnostic::new(format!("cannot open {}: {error}", self.location()))
-                    .help("`path` must name a SQLite file, or one that does not exist yet")
-                    .into(),
-                Err(error) => error,
+        self.inspect(|database| {
+            tables.iter().map(|table| self.layout.place(table, database)).collect()
+        })
+    }
+
+    async fn alter(&mut self, alteration: &Alteration) -> Result<()> {
+        let altered = block_in_place(|| -> Result<()> {
+            let mut connection = self.connect(OpenFlags::empty())?;
+            connection.pragma_update(None, "foreign_keys", false)?;
+            let transaction =
+                connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+            self.layout.alter(&transaction, alteration)?;
+            Ok(transaction.commit()?)
+        });
+        altered.map_err(|error| match error.downcast_ref::<rusqlite::Error>() {
+            Some(own) if own.sqlite_error_code() != Some(ErrorCode::DatabaseBusy) => {
+                Diagnostic::new(format!(
+                    "cannot alter {} in {}: {own}",
+                    alteration.table(),
+                    self.location()
+                ))
+                .help("make that change by hand, or drop the table there to have it copied again")
+                .into()
             }
+            _ => error,
         })
     }
 
@@ -95,16 +142,11 @@ impl Sink for SqliteSink {
         block_in_place(|| progress::read(&self.connect(OpenFlags::empty())?, job))
     }
 
-    async fn open(&mut self, placements: &[Placement], job: Option<&str>) -> Result<Box<dyn Load>> {
+    async fn open(&mut self, job: Option<&str>) -> Result<Box<dyn Load>> {
         let opened = block_in_place(|| {
             self.path.parent().map(fs::create_dir_all).transpose()?;
             let claim = job.map(|job| Claim::take(&self.path, job)).transpose()?;
-            writer::open(
-                self.connect(OpenFlags::SQLITE_OPEN_CREATE)?,
-                self.layout,
-                placements,
-                claim,
-            )
+            writer::open(self.connect(OpenFlags::SQLITE_OPEN_CREATE)?, self.layout, claim)
         });
         Ok(Box::new(opened.with_context(|| format!("cannot write to {}", self.location()))?))
     }

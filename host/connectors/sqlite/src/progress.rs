@@ -44,10 +44,16 @@ impl Claim {
     /// Writes `entries` in the open transaction.
     pub(crate) fn write(&self, connection: &Connection, entries: &Entries) -> Result<()> {
         connection.execute_batch("CREATE TABLE IF NOT EXISTS _millrace_progress (job TEXT, name TEXT, value TEXT, PRIMARY KEY (job, name))")?;
-        let mut statement =
-            connection.prepare_cached("REPLACE INTO _millrace_progress VALUES (?, ?, ?)")?;
-        Ok(entries
-            .iter()
-            .try_for_each(|(name, value)| statement.execute((&self.job, name, value)).map(drop))?)
+        for (name, value) in entries {
+            match value.is_empty() {
+                true => connection
+                    .prepare_cached("DELETE FROM _millrace_progress WHERE job = ? AND name = ?")?
+                    .execute((&self.job, name)),
+                false => connection
+                    .prepare_cached("REPLACE INTO _millrace_progress VALUES (?, ?, ?)")?
+                    .execute((&self.job, name, value)),
+            }?;
+        }
+        Ok(())
     }
 }

@@ -1,11 +1,15 @@
 //! Which SQLite type stores each column, and whether an existing table will do.
 
 use anyhow::Result;
-use millrace_model::{Diagnostic, Index, IndexPart, LogicalType, Placement, Table, TableId};
+use millrace_model::{
+    Column, Diagnostic, Index, IndexPart, LogicalType, Placement, Table, TableId,
+};
 use millrace_sql::Differences;
 use rusqlite::Connection;
 
 use crate::QUOTE;
+
+pub(crate) const BIG_UNSIGNED: &str = "set `big-unsigned: text` on the sink to store 64-bit unsigned columns as text, and drop the table there";
 
 #[derive(Clone, Copy)]
 pub(crate) struct Layout {
@@ -37,7 +41,7 @@ impl Storage {
 
     /// Whether a column of the type `declared` keeps such values as they are, by SQLite's rules
     /// of affinity.
-    fn is_kept_by(self, declared: &str) -> bool {
+    pub(crate) fn is_kept_by(self, declared: &str) -> bool {
         let has =
             |words: &[&str]| words.iter().any(|word| declared.to_ascii_uppercase().contains(word));
         match self {
@@ -68,6 +72,11 @@ impl Layout {
         }
     }
 
+    pub(crate) fn column_definition(self, column: &Column) -> String {
+        let required = if column.nullable { "" } else { " NOT NULL" };
+        format!("{} {}{required}", QUOTE.name(&column.name), self.storage(&column.data_type).name())
+    }
+
     pub(crate) fn place(self, planned: &Table, database: Option<&Connection>) -> Result<Placement> {
         let (table, name) = (planned.in_unicode(), table_name(&planned.id));
         if name.to_ascii_lowercase().starts_with("sqlite_") {
@@ -75,14 +84,7 @@ impl Layout {
                 format!("SQLite reserves the name `{name}`, which {} would get", table.id);
             return Err(Diagnostic::new(message).help("give it another name with a route").into());
         }
-        let columns = table.schema.columns.iter().map(|column| {
-            let required = if column.nullable { "" } else { " NOT NULL" };
-            format!(
-                "{} {}{required}",
-                QUOTE.name(&column.name),
-                self.storage(&column.data_type).name()
-            )
-        });
+        let columns = table.schema.columns.iter().map(|column| self.column_definition(column));
         let key = table
             .schema
             .key

@@ -12,7 +12,7 @@ use tokio::task::block_in_place;
 
 use crate::QUOTE;
 use crate::progress::Claim;
-use crate::schema::{Layout, Storage, table_name};
+use crate::schema::{BIG_UNSIGNED, Layout, Storage, table_name};
 
 /// Both the load and its only writer.
 #[derive(Clone)]
@@ -21,23 +21,13 @@ pub(crate) struct Transaction(Arc<Shared>);
 struct Shared {
     connection: Mutex<Connection>,
     layout: Layout,
-    tables: Vec<Destination>,
-    claim: Option<Claim>,
-}
 
-struct Destination {
-    table: Table,
-    upsert: String,
-    /// The columns that find a row: its key, or all.
-    identity: Vec<usize>,
-    delete: String,
-    exists: String,
+    claim: Option<Claim>,
 }
 
 pub(crate) fn open(
     connection: Connection,
     layout: Layout,
-    placements: &[Placement],
     claim: Option<Claim>,
 ) -> Result<Transaction> {
     // A cache of 32 MB. Rows arrive in any order, so foreign keys cannot be checked.
@@ -46,35 +36,25 @@ pub(crate) fn open(
         // A job that commits again and again must not lock its readers out.
         connection.pragma_update(None, "journal_mode", "WAL")?;
     }
-    let tables = placements.iter().map(|Placement { table, .. }| {
-        let (name, columns) = (QUOTE.name(&table_name(&table.id)), &table.schema.columns);
-        let keyed = table.schema.key.is_some();
-        let identity =
-            if keyed { table.schema.key_columns() } else { (0..columns.len()).collect() };
-        let conditions: Vec<_> = identity
-            .iter()
-            .map(|&index| format!("{} IS ?", QUOTE.name(&columns[index].name)))
-            .collect();
-        let found = format!("FROM {name} WHERE {}", conditions.join(" AND "));
-        let delete = if keyed {
-            format!("DELETE {found}")
-        } else {
-            format!("DELETE FROM {name} WHERE _rowid_ = (SELECT _rowid_ {found})")
-        };
-        Destination {
-            table: table.clone(),
-            upsert: upsert(table),
-            identity,
-            delete,
-            exists: format!("SELECT 1 {found}"),
-        }
-    });
-    Ok(Transaction(Arc::new(Shared {
-        connection: Mutex::new(connection),
-        layout,
-        tables: tables.collect(),
-        claim,
-    })))
+    Ok(Transaction(Arc::new(Shared { connection: Mutex::new(connection), layout, claim })))
+}
+
+/// The columns that find a row, which are its key or else all, and the FROM clause that takes them.
+fn finder(table: &Table) -> (Vec<usize>, String) {
+    let columns = &table.schema.columns;
+    let identity = if table.schema.key.is_some() {
+        table.schema.key_columns()
+    } else {
+        (0..columns.len()).collect()
+    };
+    let conditions: Vec<_> = identity
+        .iter()
+        .map(|&index| format!("{} IS ?", QUOTE.name(&columns[index].name)))
+        .collect();
+    (
+        identity,
+        format!("FROM {} WHERE {}", QUOTE.name(&table_name(&table.id)), conditions.join(" AND ")),
+    )
 }
 
 fn upsert(table: &Table) -> String {
@@ -159,25 +139,42 @@ impl Transaction {
 
 #[async_trait]
 impl Writer for Transaction {
-    async fn write(&mut self, table: usize, rows: &RecordBatch) -> Result<Written> {
-        let (to, all) = (&self.0.tables[table], Vec::from_iter(0..rows.num_columns()));
-        self.for_each_row((&to.upsert, &all), &to.table, rows, |statement| {
+    async fn write(
+        &mut self,
+        Placement { table, .. }: &Placement,
+        rows: &RecordBatch,
+    ) -> Result<Written> {
+        let all = Vec::from_iter(0..rows.num_columns());
+        self.for_each_row((&upsert(table), &all), table, rows, |statement| {
             statement.raw_execute()
         })?;
         Ok(Written::default())
     }
 
-    async fn delete(&mut self, table: usize, rows: &RecordBatch) -> Result<u64> {
-        let to = &self.0.tables[table];
-        self.for_each_row((&to.delete, &to.identity), &to.table, rows, |statement| {
-            statement.raw_execute()
-        })
+    async fn delete(
+        &mut self,
+        Placement { table, .. }: &Placement,
+        rows: &RecordBatch,
+    ) -> Result<u64> {
+        let (identity, found) = finder(table);
+        let delete = match table.schema.key {
+            Some(_) => format!("DELETE {found}"),
+            None => format!(
+                "DELETE FROM {} WHERE _rowid_ = (SELECT _rowid_ {found})",
+                QUOTE.name(&table_name(&table.id))
+            ),
+        };
+        self.for_each_row((&delete, &identity), table, rows, |statement| statement.raw_execute())
     }
 
-    async fn has_any(&mut self, table: usize, rows: &RecordBatch) -> Result<bool> {
-        let to = &self.0.tables[table];
+    async fn has_any(
+        &mut self,
+        Placement { table, .. }: &Placement,
+        rows: &RecordBatch,
+    ) -> Result<bool> {
+        let (identity, found) = finder(table);
         let finds = |statement: &mut Statement| Ok(statement.raw_query().next()?.is_some().into());
-        Ok(self.for_each_row((&to.exists, &to.identity), &to.table, rows, finds)? > 0)
+        Ok(self.for_each_row((&format!("SELECT 1 {found}"), &identity), table, rows, finds)? > 0)
     }
 }
 
@@ -190,11 +187,13 @@ fn convert<'a>(
     Ok(match value {
         Value::Null => ValueRef::Null,
         Value::Int(value) => ValueRef::Integer(value),
-        Value::UInt(value) if storage == Storage::Integer => ValueRef::Integer(value.try_into().map_err(|_| {
-            "set `big-unsigned: text` on the sink to store 64-bit unsigned columns as text, and drop the table there"
-        })?),
+        Value::UInt(value) if storage == Storage::Integer => {
+            ValueRef::Integer(value.try_into().map_err(|_| BIG_UNSIGNED)?)
+        }
         // SQLite would store NULL.
-        Value::Float(value) if value.is_nan() => return Err("have the component write NULL instead"),
+        Value::Float(value) if value.is_nan() => {
+            return Err("have the component write NULL instead");
+        }
         Value::Float(value) => ValueRef::Real(value),
         Value::Text(value) => ValueRef::Text(value.as_bytes()),
         Value::Bytes(value) => ValueRef::Blob(value),

@@ -9,6 +9,7 @@ use mysql_async::{Conn, Row};
 use super::statement::Statement;
 use super::stream::{Item, Log};
 use crate::connect::{Plainly, select_one};
+use crate::ddl::session::Dialect;
 
 const START_OVER: &str = "empty the targets and run with `--restart`";
 
@@ -20,7 +21,13 @@ impl Log {
     ) -> Result<Log> {
         let query = "SELECT CONCAT_WS('', /*!80000 @@server_uuid, */ /*M! @@server_id, */ ''), FALSE /*!80000 OR @@gtid_mode = 'ON' */";
         let (server, has_gtids) = select_one(conn, query).await?;
-        Ok(Log { endpoint, server, has_gtids, server_id })
+        Ok(Log {
+            endpoint,
+            server,
+            has_gtids,
+            server_id,
+            dialect: Dialect::load(conn).await?.into(),
+        })
     }
 
     /// The end of the log. Its GTIDs may lag its offset by the transactions that are committing,
@@ -204,10 +211,10 @@ impl Log {
                 match stream.next().await? {
                     Item::Start { is_xa, .. } => held = super::reader::Held::new(is_xa),
                     Item::TableMap(event) | Item::Rows(event) => drop(held.keep(event)),
-                    Item::Statement(Statement::XaEnd(own), _) if own == xid => {
+                    Item::Statement(Statement::XaEnd(own)) if own == xid => {
                         found = Some(held.release())
                     }
-                    Item::Statement(statement, _) => held.follow(&statement),
+                    Item::Statement(statement) => held.follow(&statement),
                     _ => {}
                 }
             }

@@ -6,6 +6,7 @@
 
 mod bytes;
 pub(crate) mod checks;
+mod definitions;
 mod json;
 pub(crate) mod locate;
 pub(crate) mod reader;

@@ -1,6 +1,7 @@
 //! Gathers the committed row changes of the selected tables.
 
 use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -25,12 +26,11 @@ const START_OVER: &str = "drop the target tables and run with `--restart`";
 pub(crate) struct Reader {
     log: Log,
     stream: Stream,
-    end: Option<Position>,
     /// Each with the position before which its changes are left out.
-    tables: Vec<(Table, Position)>,
-    by_name: HashMap<TableId, usize>,
-    /// The open transaction's tables by their number in the log; `None` for those left out.
-    mapped: HashMap<u64, Option<(usize, Vec<Stored>)>>,
+    tables: Vec<(Arc<Table>, Position)>,
+    by_name: HashMap<TableId, Vec<usize>>,
+    /// The open transaction's tables by their number in the log, with those of `tables` that get their rows.
+    mapped: HashMap<u64, (Vec<usize>, Vec<Stored>)>,
     /// Where the open transaction starts, without GTIDs, and its own GTID.
     start: (Position, Option<(String, u64)>),
     /// The open transaction has rows in this or an earlier stretch.
@@ -92,33 +92,19 @@ impl Held {
 }
 
 impl Reader {
-    pub(crate) async fn open(
-        log: Log,
-        tables: Vec<(Table, Position)>,
-        start: Position,
-        end: Option<Position>,
-    ) -> Result<Self> {
+    pub(crate) async fn open(log: Log, start: Position) -> Result<Self> {
         Ok(Reader {
             stream: log.open(start.clone(), log.server_id).await?,
-            by_name: tables
-                .iter()
-                .enumerate()
-                .map(|(index, (table, _))| (table.id.clone(), index))
-                .collect(),
             start: (Position { gtids: None, ..start }, None),
             log,
-            end,
-            tables,
+            tables: Vec::new(),
+            by_name: HashMap::new(),
             mapped: HashMap::new(),
             has_rows: false,
             held: Held::default(),
             prepared: HashMap::new(),
             stretch: Stretch::default(),
         })
-    }
-
-    fn is_done(&self) -> bool {
-        self.end.as_ref().is_some_and(|end| self.stream.position.includes(end))
     }
 
     /// Whether the open transaction is news to a table.
@@ -129,6 +115,10 @@ impl Reader {
     async fn take(&mut self, item: Item) -> Result<()> {
         let events = match item {
             Item::Nothing => return Ok(()),
+            Item::Defines(logged) => {
+                self.stretch.changes.ddl = self.log.read_ddl(*logged).await?;
+                return Ok(());
+            }
             Item::Start { gtid, is_xa, .. } => {
                 self.start.0.file.clone_from(&self.stream.position.file);
                 (self.start.0.offset, self.start.1) = (self.stream.position.offset, gtid);
@@ -141,152 +131,154 @@ impl Reader {
             }
             Item::Commit
             | Item::XaPrepare { one_phase: true }
-            | Item::Statement(Statement::Commit, _) => self.held.release(),
+            | Item::Statement(Statement::Commit) => self.held.release(),
             Item::XaPrepare { one_phase: false } => {
                 self.prepared.insert(self.held.xid.clone(), self.held.release());
                 return Ok(());
             }
-            Item::Statement(Statement::XaRollback(xid), _) => {
+            Item::Statement(Statement::XaRollback(xid)) => {
                 self.prepared.remove(&xid);
                 return Ok(());
             }
-            Item::Statement(Statement::XaCommit(xid), _) => match self.prepared.remove(&xid) {
+            Item::Statement(Statement::XaCommit(xid)) => match self.prepared.remove(&xid) {
                 Some(events) => events,
                 None if (0..self.tables.len()).any(|table| self.concerns(table)) => {
                     self.log.find_prepared(&xid, &self.start.0).await?
                 }
                 None => return Ok(()),
             },
-            Item::Statement(statement, text) => {
+            Item::Statement(statement) => {
                 self.held.follow(&statement);
-                return Ok(self.check(&statement, &text)?);
+                return Ok(self.check(&statement)?);
             }
         };
         events.iter().try_for_each(|event| self.decode(event))
     }
 
-    /// Stops at a statement that changes a selected table without row events.
-    fn check(&self, statement: &Statement, text: &str) -> Result<(), Diagnostic> {
+    /// Stops at a statement that changes a selected table's rows without row events.
+    fn check(&self, statement: &Statement) -> Result<(), Diagnostic> {
         let at = &self.start.0;
-        // Without case, as some servers compare names.
-        let same = |a: &str, b: &str| a.to_lowercase() == b.to_lowercase();
-        let find = |touches: &dyn Fn(&TableId) -> bool| {
-            let mut concerned = (0..self.tables.len()).filter(|&table| self.concerns(table));
-            concerned
-                .find(|&table| touches(&self.tables[table].0.id))
-                .map(|table| &self.tables[table].0.id)
-        };
-        let among = |ids: &[TableId]| {
-            find(&|own| {
-                ids.iter()
-                    .any(|id| same(&id.table, &own.table) && same(&id.database, &own.database))
-            })
-        };
-        let altered = match statement {
-            Statement::Alters(ids) => among(ids),
-            Statement::DropsDatabase(database) => find(&|own| same(database, &own.database)),
+        match statement {
             // The text is left out: it has values, which a transform may be there to hide.
             Statement::Writes(ids) => {
-                return among(ids).map_or(Ok(()), |id| {
-                    Err(Diagnostic::new(format!(
+                // Without case, as some servers compare names.
+                let folded = |id: &TableId| (id.database.to_lowercase(), id.table.to_lowercase());
+                let named: Vec<_> = ids.iter().map(folded).collect();
+                let concerned = (0..self.tables.len()).filter(|&table| self.concerns(table));
+                match concerned
+                    .map(|table| &self.tables[table].0.id)
+                    .find(|id| named.contains(&folded(id)))
+                {
+                    Some(id) => Err(Diagnostic::new(format!(
                         "a write to {id} at {at} is logged as a statement, not as rows"
                     ))
                     .help(format!(
-                        "have every session use `binlog_format = ROW`, then {START_OVER}"
-                    )))
-                });
+                        "have every session use `binlog_format = ROW`, then {}",
+                        Diagnostic::resnapshot(id)
+                    ))),
+                    None => Ok(()),
+                }
             }
-            Statement::Rollback if self.has_rows => {
-                return Err(Diagnostic::new(format!(
-                    "the transaction at {at} has rows, but ends in ROLLBACK"
-                ))
-                .help(START_OVER));
-            }
-            _ => None,
-        };
-        altered.map_or(Ok(()), |id| {
-            Err(Diagnostic::new(format!(
-                "{id} was altered at {at}, and this version cannot follow that: {text:.200}"
+            Statement::Rollback if self.has_rows => Err(Diagnostic::new(format!(
+                "the transaction at {at} has rows, but ends in ROLLBACK"
             ))
-            .help(START_OVER))
-        })
+            .help(START_OVER)),
+            _ => Ok(()),
+        }
+    }
+
+    fn map_table(&mut self, event: &[u8]) -> Option<Result<(), Diagnostic>> {
+        let (number, id, rest) = table_map::head(event)?;
+        let mut tables = self.by_name.get(&id).cloned().unwrap_or_default();
+        tables.retain(|&table| self.concerns(table));
+        let mut stored = Vec::new();
+        for &table in &tables {
+            let Some(own) = table_map::columns(rest, &self.tables[table].0.schema) else {
+                let message = format!(
+                    "at {}, {id} has other columns than the job has tracked for it",
+                    self.start.0
+                );
+                let help = format!(
+                    "it may have been altered with `sql_log_bin` off; {}",
+                    Diagnostic::resnapshot(&id)
+                );
+                return Some(Err(Diagnostic::new(message).help(help)));
+            };
+            stored = own;
+        }
+        self.mapped.insert(number, (tables, stored));
+        Some(Ok(()))
     }
 
     fn decode(&mut self, event: &Event) -> Result<()> {
-        let (kind, data, at) = (event.header().event_type_raw(), event.data(), &self.start.0);
+        let (kind, data) = (event.header().event_type_raw(), event.data());
+        let decoded = match rows::operations(kind) {
+            None => self.map_table(data),
+            Some(_) => self.decode_rows(kind, data),
+        };
         let malformed = || {
-            Diagnostic::new(format!("an event of the transaction at {at} is malformed"))
+            Diagnostic::new(format!("an event of the transaction at {} is malformed", self.start.0))
                 .help(START_OVER)
         };
-        if rows::operations(kind).is_none() {
-            let (number, id, rest) = table_map::head(data).ok_or_else(malformed)?;
-            let selected = self.by_name.get(&id).copied().filter(|&table| self.concerns(table));
-            let mapped = selected.map(|table| {
-                let stored = table_map::columns(rest)
-                    .filter(|stored| table_map::matches(stored, &self.tables[table].0.schema));
-                let differs = || {
-                    Diagnostic::new(format!("at {at}, {id} had other columns than it has now"))
-                        .help(START_OVER)
-                };
-                stored.map(|stored| (table, stored)).ok_or_else(differs)
-            });
-            self.mapped.insert(number, mapped.transpose()?);
-            return Ok(());
-        }
-        let mapped = Bytes(data)
-            .little(6)
-            .and_then(|number| self.mapped.get(&number))
-            .ok_or_else(malformed)?;
-        let Some((index, stored)) = mapped else { return Ok(()) };
-        let (table, Stretch { tables, changes, bytes }) =
-            (&self.tables[*index].0, &mut self.stretch);
-        if !std::mem::replace(&mut self.has_rows, true) || changes.transactions.is_empty() {
-            changes.transactions.push(at.to_string());
-        }
-        let new = || {
-            (
-                table
-                    .schema
-                    .columns
-                    .iter()
-                    .map(|column| ColumnBuilder::new(&column.data_type, 0, 0))
-                    .collect(),
-                Vec::new(),
-            )
-        };
-        let (builders, order) = tables.entry(*index).or_insert_with(new);
-        *bytes += data.len();
-        let note = |operation| {
-            order.push(changes.log.len() as u32);
-            changes.log.push((operation, changes.transactions.len() as u32 - 1));
-        };
-        Ok(rows::decode(kind, data, stored, &table.schema, builders, note).map_err(|fault| {
-            match fault {
-                Fault::Malformed => Diagnostic::new(format!(
-                    "a row of {} at {at} does not fit its columns",
-                    table.id
-                ))
-                .help(START_OVER),
-                Fault::PartialImage => Diagnostic::new(format!(
-                    "a row of {} at {at} is logged without all its columns",
-                    table.id
-                ))
-                .help(format!(
-                    "have every session use `binlog_row_image = FULL`, then {START_OVER}"
-                )),
+        Ok(decoded.ok_or_else(malformed)??)
+    }
+
+    fn decode_rows(&mut self, kind: u8, event: &[u8]) -> Option<Result<(), Diagnostic>> {
+        let (indices, stored) = self.mapped.get(&Bytes(event).little(6)?)?;
+        let (Stretch { tables, changes, bytes }, at) = (&mut self.stretch, &self.start.0);
+        Some(indices.iter().try_for_each(|&index| {
+            let Table { id, schema } = &*self.tables[index].0;
+            if !std::mem::replace(&mut self.has_rows, true) || changes.transactions.is_empty() {
+                changes.transactions.push(at.to_string());
             }
-        })?)
+            let (builders, order) = tables.entry(index).or_insert_with(|| {
+                let builders =
+                    schema.columns.iter().map(|column| ColumnBuilder::new(&column.data_type, 0, 0));
+                (builders.collect(), Vec::new())
+            });
+            *bytes += event.len();
+            let note = |operation| {
+                order.push(changes.log.len() as u32);
+                changes.log.push((operation, changes.transactions.len() as u32 - 1));
+            };
+            rows::decode(kind, event, stored, schema, builders, note).map_err(|fault| {
+                let again = Diagnostic::resnapshot(id);
+                match fault {
+                    Fault::Malformed => {
+                        Diagnostic::new(format!("a row of {id} at {at} does not fit its columns"))
+                            .help(again)
+                    }
+                    Fault::PartialImage => Diagnostic::new(format!(
+                        "a row of {id} at {at} is logged without all its columns"
+                    ))
+                    .help(format!(
+                        "have every session use `binlog_row_image = FULL`, then {again}"
+                    )),
+                }
+            })
+        }))
     }
 }
 
 #[async_trait]
 impl ChangeReader for Reader {
-    async fn next(&mut self) -> Result<Option<Changes>> {
-        if self.is_done() {
+    fn subscribe(&mut self, tables: Vec<(Arc<Table>, Position)>) {
+        self.by_name.clear();
+        for (index, (table, _)) in tables.iter().enumerate() {
+            self.by_name.entry(table.id.clone()).or_default().push(index);
+        }
+        self.tables = tables;
+    }
+
+    async fn next(&mut self, until: Option<&Position>) -> Result<Option<Changes>> {
+        let is_done = |stream: &Stream| {
+            !stream.in_transaction() && until.is_some_and(|end| stream.position.includes(end))
+        };
+        if is_done(&self.stream) {
             return Ok(None);
         }
         let mut first_boundary = None;
-        loop {
+        while self.stretch.changes.ddl.is_none() {
             let item = if self.stream.in_transaction() || first_boundary.is_none() {
                 self.stream.next().await?
             } else {
@@ -298,7 +290,9 @@ impl ChangeReader for Reader {
                 self.stretch.bytes >= 2 * STRETCH_BYTES
             } else {
                 let waited = first_boundary.get_or_insert_with(Instant::now).elapsed();
-                self.stretch.bytes >= STRETCH_BYTES || waited >= STRETCH_TIME || self.is_done()
+                self.stretch.bytes >= STRETCH_BYTES
+                    || waited >= STRETCH_TIME
+                    || is_done(&self.stream)
             };
             if is_full {
                 break;
@@ -310,7 +304,10 @@ impl ChangeReader for Reader {
                 .context("cannot read the binlog")?;
             changes.batches.push((Batch { table, rows }, order));
         }
-        changes.end = (!self.stream.in_transaction()).then(|| self.stream.position.clone());
+        changes.end = match &changes.ddl {
+            Some(ddl) => Some(ddl.start.clone()),
+            None => (!self.stream.in_transaction()).then(|| self.stream.position.clone()),
+        };
         Ok(Some(changes))
     }
 }

@@ -160,9 +160,9 @@ mod tests {
             let event = [&[0; 8][..], &[2, 0, 1, 1, 1], &noise].concat();
             let kind = [30, 31, PARTIAL_UPDATE][random.random_range(0..3)];
             let _ = decode(kind, &event, &[stored], &schema, &mut builders, |_| decoded += 1);
-            let _ = table_map::head(&noise).map(|(.., rest)| table_map::columns(rest));
-            let _ = table_map::columns(Bytes(&noise));
-            let _ = statement::parse(&noise);
+            let _ = table_map::head(&noise).map(|(.., rest)| table_map::columns(rest, &schema));
+            let _ = table_map::columns(Bytes(&noise), &schema);
+            let _ = statement::parse(&noise, 0, false);
             if let Some(mut json) = Json::parse(&noise) {
                 let path = ["$", "$[0]", "$[last-1][1]", "$.a", "$.\"\\u00e9\"[9]"]
                     [random.random_range(0..5)];

@@ -1,6 +1,7 @@
 //! Events from the server, with their checksums verified and their positions tracked.
 
 use std::hash::BuildHasher;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -13,8 +14,10 @@ use mysql_async::prelude::Queryable;
 use mysql_async::{BinlogStream, BinlogStreamRequest};
 
 use super::bytes::Bytes;
+use super::definitions::Logged;
 use super::statement::{self, Statement};
 use crate::connect::{Endpoint, Plainly, error_code, reason, select};
+use crate::ddl::session::Dialect;
 use crate::literal;
 
 /// The server sends a heartbeat every second, so this much silence is a dead connection.
@@ -29,6 +32,7 @@ pub(crate) struct Log {
     pub(crate) server: String,
     pub(crate) has_gtids: bool,
     pub(crate) server_id: Option<u32>,
+    pub(super) dialect: Arc<Dialect>,
 }
 
 pub(super) enum Item {
@@ -38,7 +42,8 @@ pub(super) enum Item {
         time: i64,
         is_xa: bool,
     },
-    Statement(Statement, String),
+    Statement(Statement),
+    Defines(Box<Logged>),
     TableMap(Event),
     Rows(Event),
     Commit,
@@ -67,6 +72,7 @@ pub(super) struct Stream {
     /// The driver is giving out the events of a compressed transaction.
     in_payload: bool,
     has_format: bool,
+    is_mariadb: bool,
 }
 
 impl Log {
@@ -117,6 +123,7 @@ impl Log {
             has_begun: false,
             in_payload: false,
             has_format: false,
+            is_mariadb: self.dialect.is_mariadb,
         };
         while !stream.position.includes(&position) {
             stream.next().await?;
@@ -193,18 +200,9 @@ impl Stream {
                 self.start(None, seconds, flags & 1 == 0, flags & 64 != 0)?
             }
             2 | 18 => {
-                let (statement, text) = if kind == 2 {
-                    statement::parse(data)
-                } else {
-                    statement::parse_with(data, 13)
-                }
-                .ok_or_else(malformed)?;
-                self.has_begun |= matches!(statement, Statement::Begin | Statement::XaStart)
-                    || text.ends_with("START TRANSACTION");
-                if !self.has_begun || matches!(statement, Statement::Commit | Statement::Rollback) {
-                    self.end();
-                }
-                Item::Statement(statement, text)
+                let statement =
+                    statement::parse(data, if kind == 2 { 0 } else { 13 }, self.is_mariadb);
+                self.statement(statement.ok_or_else(malformed)?)
             }
             16 | 38 => {
                 self.end();
@@ -222,6 +220,23 @@ impl Stream {
             self.position.offset = self.offset;
         }
         Ok(item)
+    }
+
+    fn statement(&mut self, statement: Statement) -> Item {
+        let Statement::Defines(query) = statement else {
+            self.has_begun |= matches!(statement, Statement::Begin | Statement::XaStart);
+            if !self.has_begun || matches!(statement, Statement::Commit | Statement::Rollback) {
+                self.end();
+            }
+            return Item::Statement(statement);
+        };
+        let (start, gtid) = (self.position.clone(), self.open.clone().and_then(|(gtid, _)| gtid));
+        self.has_begun |= query.text.ends_with(b"START TRANSACTION");
+        let end = (!self.has_begun).then(|| {
+            self.end();
+            Position { offset: self.offset, ..self.position.clone() }
+        });
+        Item::Defines(Box::new(Logged { query, start, gtid, end }))
     }
 
     /// Events that carry no rows.

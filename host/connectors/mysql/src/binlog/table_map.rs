@@ -2,7 +2,7 @@
 
 use millrace_model::{LogicalType, Schema, Size, TableId};
 
-use super::bytes::Bytes;
+use super::bytes::{Bytes, bit};
 
 /// How a column's values lie in a row image.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -57,13 +57,48 @@ pub(super) fn head(event: &[u8]) -> Option<(u64, TableId, Bytes<'_>)> {
     Some((number, TableId { database: name()?, table: name()? }, bytes))
 }
 
-/// `None` also for a type that is unknown, or from before MySQL 5.6.
-pub(super) fn columns(mut bytes: Bytes) -> Option<Vec<Stored>> {
+/// How the columns are stored. `None` unless they are those of `schema`, as far as the event
+/// tells; each expression in an index is a hidden column at the end.
+pub(super) fn columns(mut bytes: Bytes, schema: &Schema) -> Option<Vec<Stored>> {
+    const SIGNEDNESS: u8 = 1;
     let types = bytes.packed_prefixed()?;
     let mut metadata = Bytes(bytes.packed_prefixed()?);
-    types.iter().map(|&code| stored(code, &mut metadata)).collect()
+    let nullable = bytes.take(types.len().div_ceil(8))?;
+    let unsigned =
+        bytes.byte().filter(|field| *field == SIGNEDNESS).and_then(|_| bytes.packed_prefixed());
+    let hidden =
+        schema.indexes.iter().flat_map(|index| &index.parts).filter(|part| part.expression).count();
+    if !(schema.columns.len()..=schema.columns.len() + hidden).contains(&types.len()) {
+        return None;
+    }
+    // Servers differ on whether YEAR has a bit among the numbers.
+    let (mut numbers, mut unsigned) = (0, unsigned);
+    let columns = types.iter().enumerate().map(|(index, &code)| {
+        let length = metadata.clone().little(2);
+        let stored = stored(code, &mut metadata)?;
+        let Some(column) = schema.columns.get(index) else { return Some(stored) };
+        let agrees = match &column.data_type {
+            LogicalType::Int { signed, .. } => unsigned
+                .and_then(|bits| bits.get(numbers / 8))
+                .is_none_or(|bits| (bits << (numbers % 8) < 0x80) == *signed),
+            LogicalType::Text { size: Size::Varying(characters), encoding } => {
+                length == Some(u64::from(*characters) * u64::from(encoding.max_char_bytes()))
+            }
+            LogicalType::Binary { size: Size::Varying(bytes) } => length == Some((*bytes).into()),
+            _ => true,
+        };
+        numbers += usize::from(matches!(
+            stored,
+            Stored::Integer { .. } | Stored::Float | Stored::Double | Stored::Decimal { .. }
+        ));
+        unsigned = unsigned.filter(|_| stored != Stored::Year);
+        (agrees && bit(nullable, index) == column.nullable && stores(stored, &column.data_type))
+            .then_some(stored)
+    });
+    columns.collect()
 }
 
+/// `None` for a type that is unknown, or from before MySQL 5.6.
 fn stored(code: u8, metadata: &mut Bytes) -> Option<Stored> {
     use Stored::*;
     let mut up_to = |most: u8| metadata.byte().filter(|byte| *byte <= most);
@@ -109,42 +144,32 @@ fn stored(code: u8, metadata: &mut Bytes) -> Option<Stored> {
     })
 }
 
-/// Whether rows that are stored so can be read as `schema`. Each expression in an index is a
-/// hidden column at the end.
-pub(super) fn matches(stored: &[Stored], schema: &Schema) -> bool {
-    let hidden =
-        schema.indexes.iter().flat_map(|index| &index.parts).filter(|part| part.expression).count();
-    let agrees =
-        |(stored, column): (&Stored, &millrace_model::Column)| match (*stored, &column.data_type) {
-            (Stored::Integer { bytes }, LogicalType::Int { bits, .. }) => {
-                bytes * 8 == usize::from(*bits)
-            }
-            (Stored::Bit { bytes }, LogicalType::Bit { width }) => {
-                bytes == usize::from(width.div_ceil(8))
-            }
-            (Stored::Decimal { precision, scale }, own) => {
-                *own == LogicalType::Decimal { precision, scale }
-            }
-            (Stored::DateTime { precision }, own) => *own == LogicalType::DateTime { precision },
-            (Stored::Timestamp { precision }, own) => *own == LogicalType::Timestamp { precision },
-            (Stored::Time { precision }, own) => *own == LogicalType::Time { precision },
-            (
-                Stored::Prefixed { width },
-                LogicalType::Text { size, .. } | LogicalType::Binary { size },
-            ) => width <= 2 || matches!(size, Size::Large(_)),
-            (
-                Stored::Prefixed { .. },
-                LogicalType::Geometry { .. } | LogicalType::Vector { .. },
-            )
-            | (Stored::Float, LogicalType::Float)
-            | (Stored::Double, LogicalType::Double)
-            | (Stored::Year, LogicalType::Year)
-            | (Stored::Date, LogicalType::Date)
-            | (Stored::Enum { .. }, LogicalType::Enum { .. })
-            | (Stored::Set { .. }, LogicalType::Set { .. })
-            | (Stored::Json { .. }, LogicalType::Json) => true,
-            _ => false,
-        };
-    (schema.columns.len()..=schema.columns.len() + hidden).contains(&stored.len())
-        && stored.iter().zip(&schema.columns).all(agrees)
+fn stores(stored: Stored, data_type: &LogicalType) -> bool {
+    match (stored, data_type) {
+        (Stored::Integer { bytes }, LogicalType::Int { bits, .. }) => {
+            bytes * 8 == usize::from(*bits)
+        }
+        (Stored::Bit { bytes }, LogicalType::Bit { width }) => {
+            bytes == usize::from(width.div_ceil(8))
+        }
+        (Stored::Decimal { precision, scale }, own) => {
+            *own == LogicalType::Decimal { precision, scale }
+        }
+        (Stored::DateTime { precision }, own) => *own == LogicalType::DateTime { precision },
+        (Stored::Timestamp { precision }, own) => *own == LogicalType::Timestamp { precision },
+        (Stored::Time { precision }, own) => *own == LogicalType::Time { precision },
+        (
+            Stored::Prefixed { width },
+            LogicalType::Text { size, .. } | LogicalType::Binary { size },
+        ) => width <= 2 || matches!(size, Size::Large(_)),
+        (Stored::Prefixed { .. }, LogicalType::Geometry { .. } | LogicalType::Vector { .. })
+        | (Stored::Float, LogicalType::Float)
+        | (Stored::Double, LogicalType::Double)
+        | (Stored::Year, LogicalType::Year)
+        | (Stored::Date, LogicalType::Date)
+        | (Stored::Enum { .. }, LogicalType::Enum { .. })
+        | (Stored::Set { .. }, LogicalType::Set { .. })
+        | (Stored::Json { .. }, LogicalType::Json) => true,
+        _ => false,
+    }
 }

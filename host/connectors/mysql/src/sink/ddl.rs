@@ -32,7 +32,7 @@ pub(super) fn column_type(column: &Column, default: Option<&Encoding>) -> String
         .unwrap_or_default()
 }
 
-fn column_definition(column: &Column, default: Option<&Encoding>) -> String {
+pub(super) fn column_definition(column: &Column, default: Option<&Encoding>) -> String {
     format!(
         "{} {}{}{}{}",
         QUOTE.name(&column.name),
@@ -43,7 +43,7 @@ fn column_definition(column: &Column, default: Option<&Encoding>) -> String {
     )
 }
 
-fn index_definition(index: &Index) -> String {
+pub(super) fn index_definition(index: &Index) -> String {
     let name = QUOTE.name(&index.name);
     let head = match index.kind {
         IndexKind::Primary => "PRIMARY KEY".into(),
@@ -62,7 +62,7 @@ fn index_definition(index: &Index) -> String {
 }
 
 /// Both names are plain words: the catalog and the sandbox let no others through.
-fn encoding_clause(encoding: &Encoding) -> String {
+pub(super) fn encoding_clause(encoding: &Encoding) -> String {
     format!(" CHARACTER SET {} COLLATE {}", encoding.charset, encoding.collation)
 }
 

@@ -1,5 +1,6 @@
 //! MySQL as a sink.
 
+mod alter;
 mod ddl;
 mod existing;
 mod json;
@@ -14,13 +15,13 @@ use std::collections::{HashMap, HashSet};
 use anyhow::{Context, Result};
 use async_trait::async_trait;
 use millrace_model::{
-    Catalog, Diagnostic, Entries, Load, Options, Placement, Sink, Table, TableId,
+    Alteration, Catalog, Diagnostic, Entries, Load, Options, Placement, Sink, Table, TableId,
 };
 use mysql_async::Conn;
 use mysql_async::prelude::Queryable;
 
 use self::progress::Claim;
-use self::rows::Destination;
+
 use self::writer::MySqlLoad;
 use crate::connect::{self, Endpoint, Plainly, is_denied, reason, select, select_one};
 use crate::{QUOTE, catalog};
@@ -30,8 +31,7 @@ pub struct MySqlSink {
     conn: Conn,
     identity: String,
     server: Server,
-    /// Existing tables with columns of their own, which a write must leave alone.
-    wider: HashSet<TableId>,
+
     progress: TableId,
 }
 
@@ -79,7 +79,7 @@ impl MySqlSink {
                 .collect(),
         };
         let identity = connect::server_identity(&mut conn).await?;
-        Ok(MySqlSink { endpoint, conn, identity, server, wider: HashSet::new(), progress })
+        Ok(MySqlSink { endpoint, conn, identity, server, progress })
     }
 
     fn stored_id(&self, id: &TableId) -> TableId {
@@ -87,6 +87,21 @@ impl MySqlSink {
             true => TableId::new(id.database.to_lowercase(), id.table.to_lowercase()),
             false => id.clone(),
         }
+    }
+
+    /// A table as it is made anew, before any check.
+    fn draft(&self, planned: &Table) -> Result<Placement> {
+        limits::check_names(planned)?;
+        let (id, mut table, mut warnings) =
+            (self.stored_id(&planned.id), planned.clone(), Vec::new());
+        limits::fit_indexes(&mut table, &mut warnings);
+        let mut ddl = vec![ddl::create_table(&table)];
+        if !self.server.databases.contains(&id.database) {
+            ddl.insert(0, format!("CREATE DATABASE IF NOT EXISTS {}", QUOTE.name(&id.database)));
+        }
+        // Two writers that replace rows under a second unique key can deadlock.
+        let single_writer = table.schema.has_secondary_unique_key();
+        Ok(Placement { single_writer, warnings, ..Placement::new(table, QUOTE.table(&id), ddl) })
     }
 
     /// Why the user may not fill `id`. Preparing a statement checks its rights without running it.
@@ -136,49 +151,39 @@ impl Catalog for MySqlSink {
         Some(&self.identity)
     }
 
+    async fn exist(&mut self, tables: &[TableId]) -> Result<Vec<bool>> {
+        let ids: Vec<_> = tables.iter().map(|id| self.stored_id(id)).collect();
+        let found = catalog::existing(&mut self.conn, &ids).await?;
+        Ok(ids.iter().map(|id| found.contains(id)).collect())
+    }
+
+    fn design(&self, table: &Table) -> Result<Placement> {
+        let placement = self.draft(table)?;
+        limits::check(&placement.table, &self.server)?;
+        Ok(placement)
+    }
+
     async fn place(&mut self, tables: &[Table]) -> Result<Vec<Placement>> {
         tables.iter().try_for_each(limits::check_names)?;
         let ids: Vec<_> = tables.iter().map(|table| self.stored_id(&table.id)).collect();
         let found = catalog::describe(&mut self.conn, &ids).await?;
         let mut placements = Vec::new();
         for (planned, id) in tables.iter().zip(&ids) {
-            let (existing, mut warnings) = (found.get(id), Vec::new());
-            let mut table = planned.clone();
-            limits::fit_indexes(&mut table, &mut warnings);
-            let mut ddl = vec![ddl::create_table(&table)];
-            if !self.server.databases.contains(&id.database) {
-                ddl.insert(
-                    0,
-                    format!("CREATE DATABASE IF NOT EXISTS {}", QUOTE.name(&id.database)),
-                );
+            let Some(existing) = found.get(id) else {
+                placements.push(self.design(planned)?);
+                continue;
+            };
+            let mut placement = Placement { exists: true, ..self.draft(planned)? };
+            let table = &mut placement.table;
+            existing::adopt(table, existing)
+                .refuse_if_any(&format!("{id} in {}", self.endpoint))?;
+            placement.has_own_columns = existing::has_own_columns(table, existing);
+            placement.single_writer = table.schema.has_secondary_unique_key();
+            if table.schema.key.is_none() {
+                let any_row = format!("SELECT EXISTS (SELECT 1 FROM {})", QUOTE.table(id));
+                placement.has_rows = select_one(&mut self.conn, &any_row).await?;
             }
-            let mut has_rows = false;
-            match existing {
-                None => limits::check(&table, &self.server)?,
-                Some(existing) => {
-                    existing::adopt(&mut table, existing)
-                        .refuse_if_any(&format!("{id} in {}", self.endpoint))?;
-                    if existing::has_own_columns(&table, existing) {
-                        self.wider.insert(planned.id.clone());
-                    }
-                    if table.schema.key.is_none() {
-                        let any_row = format!("SELECT EXISTS (SELECT 1 FROM {})", QUOTE.table(id));
-                        has_rows = select_one(&mut self.conn, &any_row).await?;
-                    }
-                }
-            }
-            // Two writers that replace rows under a second unique key can deadlock.
-            let single_writer = table.schema.has_secondary_unique_key();
-            let (name, exists) = (QUOTE.table(id), existing.is_some());
-            placements.push(Placement {
-                table,
-                name,
-                ddl,
-                exists,
-                has_rows,
-                single_writer,
-                warnings,
-            });
+            placements.push(placement);
         }
         self.check_rights(&placements).await?;
         if let (Some(first), false) = (placements.first_mut(), self.server.local_infile) {
@@ -198,6 +203,40 @@ impl Catalog for MySqlSink {
                 created.with_context(|| {
                     format!("cannot create {} in {}", placement.table.id, self.endpoint)
                 })?;
+            }
+        }
+        Ok(())
+    }
+
+    /// On the connection that holds the job's lock, so that no later run starts while a statement
+    /// of a killed one is still at work.
+    async fn alter(&mut self, alteration: &Alteration) -> Result<()> {
+        let id = self.stored_id(alteration.table());
+        if let Alteration::Rename { from, .. } = alteration
+            && self.exist(std::slice::from_ref(from)).await? == [false]
+        {
+            return Ok(());
+        }
+        let actual =
+            catalog::describe(&mut self.conn, std::slice::from_ref(&id)).await?.remove(&id);
+        let _ = self.conn.query_drop("SET sql_generate_invisible_primary_key = OFF").await;
+        for statement in alter::statements(alteration, actual.as_ref().map(|own| &own.schema)) {
+            log::debug!("{}", String::from_utf8_lossy(&statement));
+            match self.conn.query_drop(&statement[..]).await {
+                Err(error) if connect::is_refusal(&error) => {
+                    let message = format!(
+                        "{} refuses `{:.400}`: {}",
+                        self.endpoint,
+                        String::from_utf8_lossy(&statement),
+                        reason(&error)
+                    );
+                    let help = match is_denied(&error) {
+                        true => format!("run `GRANT ALTER, DROP ON {}.* TO ...` there", QUOTE.name(&id.database)),
+                        false => "make that change by hand, or drop the table there to have it copied again".into(),
+                    };
+                    return Err(Diagnostic::new(message).help(help).into());
+                }
+                result => result.plainly()?,
             }
         }
         Ok(())
@@ -223,19 +262,11 @@ impl Sink for MySqlSink {
         progress::read(&mut self.conn, &table, job).await
     }
 
-    async fn open(&mut self, placements: &[Placement], job: Option<&str>) -> Result<Box<dyn Load>> {
+    async fn open(&mut self, job: Option<&str>) -> Result<Box<dyn Load>> {
         let claim = match job {
             Some(job) => Some(Claim::take(&mut self.conn, &self.progress, job).await?),
             None => None,
         };
-        let tables = placements
-            .iter()
-            .map(|p| Destination::new(p.table.clone(), self.wider.contains(&p.table.id)));
-        Ok(Box::new(MySqlLoad::new(
-            self.endpoint.clone(),
-            self.server.clone(),
-            tables.collect(),
-            claim,
-        )))
+        Ok(Box::new(MySqlLoad::new(self.endpoint.clone(), self.server.clone(), claim)))
     }
 }

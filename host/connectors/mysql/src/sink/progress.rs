@@ -12,6 +12,7 @@ const NO_SUCH_DATABASE: u16 = 1049;
 const NO_SUCH_TABLE: u16 = 1146;
 /// The server notices a killed run only once its last statement has ended.
 const CLAIM_SECONDS: u32 = 3;
+const STATEMENT_BYTES: usize = 256 << 10;
 
 /// The right to commit for a job. A lock keeps a second run out for as long as this one's
 /// connection lives, and the epoch keeps this one out once another has taken over.
@@ -77,13 +78,25 @@ impl Claim {
                 .help("leave it to that run")
                 .into());
         }
-        let rows = entries
-            .iter()
-            .map(|(name, value)| format!("({job}, {})", literal::strings([name, value])));
-        for rows in rows.collect::<Vec<_>>().chunks(200) {
-            conn.query_drop(format!("REPLACE INTO {table} VALUES {}", rows.join(", ")))
+        let (removed, written): (Vec<_>, Vec<_>) =
+            entries.iter().partition(|(_, value)| value.is_empty());
+        if !removed.is_empty() {
+            let names = literal::strings(removed.iter().map(|(name, _)| name));
+            conn.query_drop(format!("DELETE FROM {table} WHERE job = {job} AND name IN ({names})"))
                 .await
                 .plainly()?;
+        }
+        let mut rows = Vec::new();
+        for (index, (name, value)) in written.iter().enumerate() {
+            rows.push(format!("({job}, {})", literal::strings([name, value])));
+            if index + 1 == written.len()
+                || rows.iter().map(String::len).sum::<usize>() > STATEMENT_BYTES
+            {
+                conn.query_drop(format!("REPLACE INTO {table} VALUES {}", rows.join(", ")))
+                    .await
+                    .plainly()?;
+                rows.clear();
+            }
         }
         Ok(())
     }

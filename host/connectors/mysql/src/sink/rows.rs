@@ -1,7 +1,7 @@
 //! Rows as the text of LOAD DATA and of multi-row statements.
 
 use arrow_array::RecordBatch;
-use millrace_model::{Cells, Column, LogicalType, Table, Unstorable, Value};
+use millrace_model::{Cells, Column, LogicalType, Placement, Table, Unstorable, Value};
 
 use super::json;
 use crate::{QUOTE, literal};
@@ -10,8 +10,8 @@ use crate::{QUOTE, literal};
 const KEYS_IN_A_STATEMENT: usize = 1000;
 
 /// A target table with the statements that fill it.
-pub(super) struct Destination {
-    pub(super) table: Table,
+pub(super) struct Destination<'a> {
+    pub(super) table: &'a Table,
     /// `None` where only statements can leave the table's own columns alone.
     pub(super) load: Option<String>,
     /// What stands before and after the rows of a statement.
@@ -20,11 +20,11 @@ pub(super) struct Destination {
     empty_labels: Vec<Option<&'static str>>,
 }
 
-impl Destination {
-    pub(super) fn new(table: Table, has_own_columns: bool) -> Self {
+impl<'t> Destination<'t> {
+    pub(super) fn new(Placement { table, has_own_columns, .. }: &'t Placement) -> Self {
         let (name, schema) = (QUOTE.table(&table.id), &table.schema);
         let keyed = schema.key.is_some();
-        let merges = keyed && has_own_columns;
+        let merges = keyed && *has_own_columns;
 
         let (mut fields, mut conversions) = (Vec::new(), Vec::new());
         for (index, column) in schema.columns.iter().enumerate() {

@@ -10,7 +10,7 @@ use arrow_array::{ArrayRef, RecordBatch};
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
-use millrace_model::{Cells, Entries, Load, Unstorable, Writer, Written};
+use millrace_model::{Cells, Entries, Load, Placement, Unstorable, Writer, Written};
 use mysql_async::prelude::Queryable;
 use mysql_async::{Conn, Error};
 use tokio::sync::{MappedMutexGuard, Mutex, MutexGuard};
@@ -28,7 +28,7 @@ const ATTEMPTS: usize = 10;
 struct Shared {
     endpoint: Endpoint,
     server: Server,
-    tables: Vec<Destination>,
+
     claim: Option<Claim>,
     /// The transaction that commits with the job.
     atomic: Mutex<Option<Conn>>,
@@ -54,13 +54,8 @@ impl<E: Into<anyhow::Error>> From<E> for Failure {
 }
 
 impl MySqlLoad {
-    pub(super) fn new(
-        endpoint: Endpoint,
-        server: Server,
-        tables: Vec<Destination>,
-        claim: Option<Claim>,
-    ) -> Self {
-        MySqlLoad(Arc::new(Shared { endpoint, server, tables, claim, atomic: Mutex::new(None) }))
+    pub(super) fn new(endpoint: Endpoint, server: Server, claim: Option<Claim>) -> Self {
+        MySqlLoad(Arc::new(Shared { endpoint, server, claim, atomic: Mutex::new(None) }))
     }
 }
 
@@ -94,7 +89,7 @@ impl Shared {
     async fn write(
         &self,
         conn: &mut Conn,
-        to: &Destination,
+        to: &Destination<'_>,
         batch: &RecordBatch,
     ) -> Result<(), Failure> {
         let cells = Cells::of(batch, &to.table.schema);
@@ -117,7 +112,7 @@ impl Shared {
     async fn insert(
         &self,
         conn: &mut Conn,
-        to: &Destination,
+        to: &Destination<'_>,
         cells: &[Cells<'_>],
         rows: &[usize],
     ) -> Result<(), Failure> {
@@ -160,7 +155,7 @@ impl Shared {
 async fn execute(
     conn: &mut Conn,
     statement: &[u8],
-    to: &Destination,
+    to: &Destination<'_>,
     rows: &[usize],
 ) -> Result<(), Failure> {
     let complaint = match conn.query_drop(statement).await {
@@ -195,8 +190,8 @@ async fn execute(
 
 #[async_trait]
 impl Writer for MySqlWriter {
-    async fn write(&mut self, table: usize, rows: &RecordBatch) -> Result<Written> {
-        let (shared, to) = (&self.shared, &self.shared.tables[table]);
+    async fn write(&mut self, table: &Placement, rows: &RecordBatch) -> Result<Written> {
+        let (shared, to) = (&self.shared, &Destination::new(table));
         let Some(conn) = self.conn.as_mut().filter(|_| to.table.schema.key.is_some()) else {
             return match shared.write(&mut *shared.atomic().await?, to, rows).await {
                 Ok(()) => Ok(Written::default()),
@@ -217,18 +212,18 @@ impl Writer for MySqlWriter {
         Err(anyhow!("the target reported a deadlock {ATTEMPTS} times in a row"))
     }
 
-    async fn delete(&mut self, table: usize, rows: &RecordBatch) -> Result<u64> {
+    async fn delete(&mut self, table: &Placement, rows: &RecordBatch) -> Result<u64> {
         let (mut conn, mut deleted) = (self.shared.atomic().await?, 0);
-        for statement in self.shared.tables[table].matching("DELETE", rows) {
+        for statement in Destination::new(table).matching("DELETE", rows) {
             conn.query_drop(statement).await.plainly()?;
             deleted += conn.affected_rows();
         }
         Ok(deleted)
     }
 
-    async fn has_any(&mut self, table: usize, rows: &RecordBatch) -> Result<bool> {
+    async fn has_any(&mut self, table: &Placement, rows: &RecordBatch) -> Result<bool> {
         let mut conn = self.shared.atomic().await?;
-        for query in self.shared.tables[table].matching("SELECT 1", rows) {
+        for query in Destination::new(table).matching("SELECT 1", rows) {
             if conn.query_first::<mysql_async::Row, _>(query).await.plainly()?.is_some() {
                 return Ok(true);
             }
@@ -238,11 +233,11 @@ impl Writer for MySqlWriter {
 
     async fn comparable(
         &mut self,
-        table: usize,
+        table: &Placement,
         part: usize,
         values: ArrayRef,
     ) -> Result<ArrayRef> {
-        let schema = &self.shared.tables[table].table.schema;
+        let schema = &table.table.schema;
         match &mut self.conn {
             _ if !schema.key_part_folds(part) => Ok(values),
             Some(conn) => weights::weights(conn, schema, part, &values).await,

@@ -8,7 +8,7 @@ use mysql_async::Conn;
 use crate::QUOTE;
 use crate::connect::select;
 
-pub(super) async fn load(conn: &mut Conn, name: &str) -> Result<Charset> {
+pub(crate) async fn load(conn: &mut Conn, name: &str) -> Result<Charset> {
     if Charset::is_unicode(name) {
         return Ok(Charset::new(name, []));
     }

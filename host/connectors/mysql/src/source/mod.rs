@@ -1,19 +1,20 @@
 //! MySQL as a source.
 
-mod charsets;
+pub(crate) mod charsets;
 mod chunks;
 pub(crate) mod columns;
 mod moment;
 mod reader;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use async_trait::async_trait;
 use millrace_model::{
-    BatchReader, ChangeReader, Charset, Copied, Description, Diagnostic, Options, Place, Position,
-    Snapshot, Source, SourceTable, Table, TableId,
+    BatchReader, ChangeReader, Charset, Copied, Ddl, Description, Diagnostic, Encoding, Options,
+    Place, Position, Snapshot, Source, SourceTable, Table, TableId,
 };
 use mysql_async::Conn;
 
@@ -124,6 +125,14 @@ impl Source for MySqlSource {
         Ok(Description { tables, warnings })
     }
 
+    async fn database_encodings(&mut self) -> Result<BTreeMap<String, Encoding>> {
+        let query = "SELECT SCHEMA_NAME, DEFAULT_COLLATION_NAME FROM information_schema.SCHEMATA";
+        let rows = select::<(String, Option<String>)>(&mut self.conn, query).await?.into_iter();
+        Ok(rows
+            .filter_map(|(name, collation)| Some((name, catalog::encoding(collation)?)))
+            .collect())
+    }
+
     async fn charset(&mut self, name: &str) -> Result<Charset> {
         charsets::load(&mut self.conn, name)
             .await
@@ -150,13 +159,12 @@ impl Source for MySqlSource {
         self.log.bytes_after(&mut self.conn, position).await
     }
 
-    async fn changes(
-        &mut self,
-        tables: Vec<(Table, Position)>,
-        start: Position,
-        end: Option<Position>,
-    ) -> Result<Box<dyn ChangeReader>> {
-        Ok(Box::new(Reader::open(self.log.clone(), tables, start, end).await?))
+    async fn changes(&mut self, start: &Position) -> Result<Box<dyn ChangeReader>> {
+        Ok(Box::new(Reader::open(self.log.clone(), start.clone()).await?))
+    }
+
+    async fn ddl_between(&mut self, start: &Position, end: &Position) -> Result<Vec<Ddl>> {
+        self.log.ddl_between(start, end).await
     }
 
     async fn snapshot(
@@ -174,7 +182,7 @@ impl Source for MySqlSource {
         for (planned, now) in tables.iter().zip(self.read_schemas(&ids).await?) {
             if planned.table.schema != now.schema {
                 let message = format!("{} was altered while the job started", planned.table.id);
-                return Err(Diagnostic::new(message).help("run the job again").into());
+                return Err(Diagnostic::new(message).help("run the job again").transient().into());
             }
         }
         let chunks = Arc::new(Chunks::new(tables, copied, self.chunk_rows)?);

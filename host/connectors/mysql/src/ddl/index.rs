@@ -1,0 +1,163 @@
+//! An index's definition, and how indexes follow their columns.
+
+use millrace_model::{Column, Index, IndexKind, IndexPart, LogicalType, Size};
+
+use super::Read;
+use super::column::{comment, references};
+use super::tokens::{Cursor, render};
+
+pub(super) struct IndexDefinition {
+    /// Its name is empty if the server chooses one.
+    pub(super) index: Index,
+
+    pub(super) cascades: bool,
+}
+
+const KINDS: [&str; 8] =
+    ["PRIMARY KEY", "UNIQUE", "FOREIGN KEY", "CHECK", "INDEX", "KEY", "FULLTEXT", "SPATIAL"];
+
+/// Whether an index or a constraint comes next, rather than a column.
+pub(super) fn comes_next(cursor: Cursor) -> bool {
+    cursor.sees("CONSTRAINT") || KINDS.iter().any(|kind| cursor.sees(kind))
+}
+
+impl IndexDefinition {
+    pub(super) fn on(column: &str, kind: IndexKind) -> Self {
+        let parts = vec![IndexPart::whole(column)];
+        let index =
+            Index { name: String::new(), kind, parts, comment: String::new(), implied: false };
+        IndexDefinition { index, cascades: false }
+    }
+
+    /// `None` for a check.
+    pub(super) fn read(cursor: &mut Cursor) -> Read<Option<Self>> {
+        let mut symbol = None;
+        if cursor.eat("CONSTRAINT") && !comes_next(*cursor) {
+            symbol = Some(cursor.name()?);
+        }
+        let word = cursor.eat_any(&KINDS).ok_or_else(|| cursor.unexpected())?;
+        let kind = match word {
+            "CHECK" => {
+                cursor.required_group()?;
+                cursor.eat_any(&["ENFORCED", "NOT ENFORCED"]);
+                return Ok(None);
+            }
+            "PRIMARY KEY" => IndexKind::Primary,
+            "UNIQUE" => IndexKind::Unique,
+            "FULLTEXT" => IndexKind::Fulltext,
+            "SPATIAL" => IndexKind::Spatial,
+            _ => IndexKind::Plain,
+        };
+        cursor.eat_any(&["INDEX", "KEY"]);
+        cursor.eat("IF NOT EXISTS");
+        let own_name =
+            (!cursor.sees("(") && !cursor.sees("USING")).then(|| cursor.name()).transpose()?;
+        if cursor.eat_any(&["USING", "TYPE"]).is_some() {
+            cursor.next();
+        }
+        let is_foreign = word == "FOREIGN KEY";
+        let name = if is_foreign { symbol.or(own_name) } else { own_name.or(symbol) };
+        let parts =
+            cursor.required_group()?.clauses().into_iter().map(part).collect::<Read<_>>()?;
+        let mut index = Index {
+            name: name.unwrap_or_default(),
+            kind,
+            parts,
+            comment: String::new(),
+            implied: is_foreign,
+        };
+        let cascades = cursor.eat("REFERENCES") && references(cursor)?;
+        let valued = [
+            "USING",
+            "TYPE",
+            "KEY_BLOCK_SIZE",
+            "WITH PARSER",
+            "ENGINE_ATTRIBUTE",
+            "SECONDARY_ENGINE_ATTRIBUTE",
+        ];
+        loop {
+            if cursor.eat("COMMENT") {
+                index.comment = comment(cursor)?;
+            } else if cursor.eat_any(&valued).is_some() {
+                cursor.eat("=");
+                cursor.next();
+            } else if cursor.eat_any(&["VISIBLE", "INVISIBLE", "IGNORED", "NOT IGNORED"]).is_none()
+            {
+                return Ok(Some(IndexDefinition { index, cascades }));
+            }
+        }
+    }
+}
+
+fn part(mut cursor: Cursor) -> Read<IndexPart> {
+    let mut part = match cursor.group() {
+        Some(expression) => {
+            IndexPart { expression: true, ..IndexPart::whole(render(expression.0)) }
+        }
+        None => IndexPart::whole(cursor.name()?),
+    };
+    part.prefix = cursor.group().map(|mut length| length.number()).transpose()?;
+    part.descending = cursor.eat_any(&["ASC", "DESC"]) == Some("DESC");
+    Ok(part)
+}
+
+/// Adds the new indexes as the server would: those for foreign keys only where none serves.
+pub(super) fn add(
+    indexes: &mut Vec<Index>,
+    new: Vec<IndexDefinition>,
+    columns: &[Column],
+) -> Read<()> {
+    let serves = |index: &Index, key: &Index| {
+        let alike = |(own, other): (&IndexPart, &IndexPart)| {
+            own.prefix.is_none() && own.column.to_lowercase() == other.column.to_lowercase()
+        };
+        index.parts.len() >= key.parts.len() && index.parts.iter().zip(&key.parts).all(alike)
+    };
+    let declared: Vec<_> =
+        new.iter().filter(|own| !own.index.implied).map(|own| own.index.clone()).collect();
+    indexes.retain(|index| !index.implied || !declared.iter().any(|other| serves(other, index)));
+    for IndexDefinition { mut index, .. } in new {
+        if index.implied && indexes.iter().chain(&declared).any(|other| serves(other, &index)) {
+            continue;
+        }
+        for part in index.parts.iter_mut().filter(|part| !part.expression) {
+            let column = columns.iter().find(|column| column.is_named(&part.column));
+            let column =
+                column.ok_or_else(|| format!("the table has no column `{}`", part.column))?;
+            part.column.clone_from(&column.name);
+            fit_prefix(part, column);
+        }
+        if index.kind == IndexKind::Primary {
+            index.name = "PRIMARY".into();
+        } else if index.name.is_empty() {
+            index.name = free_name(indexes, &index.parts);
+        }
+        indexes.retain(|other| !has_name(other, &index.name));
+        indexes.push(index);
+    }
+    Ok(())
+}
+
+/// A prefix that covers its column is none.
+pub(super) fn fit_prefix(part: &mut IndexPart, column: &Column) {
+    part.prefix = part.prefix.filter(|prefix| match column.data_type {
+        LogicalType::Text { size, .. } | LogicalType::Binary { size } => {
+            matches!(size, Size::Large(_)) || *prefix < size.length()
+        }
+        _ => false,
+    });
+}
+
+pub(super) fn has_name(index: &Index, name: &str) -> bool {
+    index.name.to_lowercase() == name.to_lowercase()
+}
+
+fn free_name(indexes: &[Index], parts: &[IndexPart]) -> String {
+    let is_plain = parts.iter().all(|part| !part.expression);
+    let stem = parts.first().filter(|_| is_plain).map_or("functional_index", |first| &first.column);
+    let is_free = |name: &String| {
+        !name.eq_ignore_ascii_case("PRIMARY") && !indexes.iter().any(|index| has_name(index, name))
+    };
+    let numbered = (2..).map(|number| format!("{stem}_{number}"));
+    [stem.to_owned()].into_iter().chain(numbered).find(is_free).unwrap_or_default()
+}

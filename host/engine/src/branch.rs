@@ -1,0 +1,153 @@
+//! One sink's side of a job: its part of the plan, its progress, and its commits.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use millrace_model::{Entries, Load, Sink, SourceTable, Table, TableId};
+use millrace_plan::{Flow, Policy};
+
+use crate::apply::Applier;
+use crate::state::{State, TableEntry, hash};
+use crate::wiring::{Shared, Wiring};
+
+pub(crate) struct Branch {
+    pub(crate) shared: Arc<Shared>,
+    /// Into the pipeline's sinks.
+    pub(crate) index: usize,
+    pub(crate) sink: Box<dyn Sink>,
+    /// The sink is the source's own server.
+    pub(crate) is_at_source: bool,
+    /// The name of the job's progress; `None` for a job that does not read the log.
+    pub(crate) job: Option<String>,
+    /// What the sink held when the job was planned.
+    pub(crate) found: Entries,
+    pub(crate) state: State,
+    pub(crate) wiring: Wiring,
+    /// The tables that this run has been told to copy again.
+    pub(crate) resnapshot: BTreeSet<TableId>,
+    /// Targets that get their exact schema once their rows are complete.
+    pub(crate) loose: BTreeSet<TableId>,
+    pub(crate) has_changes: bool,
+    pub(crate) last_commit: Instant,
+    /// These two from the moment that the run has claimed the sink.
+    load: Option<Box<dyn Load>>,
+    pub(crate) applier: Option<Applier>,
+}
+
+impl Branch {
+    pub(crate) fn new(
+        shared: Arc<Shared>,
+        index: usize,
+        sink: Box<dyn Sink>,
+        source: &str,
+        job: Option<&str>,
+    ) -> Self {
+        Branch {
+            is_at_source: sink.server_identity() == Some(source),
+            job: job.map(String::from),
+            shared,
+            index,
+            sink,
+            found: Entries::new(),
+            state: State::default(),
+            wiring: Wiring::default(),
+            resnapshot: BTreeSet::new(),
+            loose: BTreeSet::new(),
+            has_changes: false,
+            last_commit: Instant::now(),
+            load: None,
+            applier: None,
+        }
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        &self.shared.pipeline.sinks[self.index].name
+    }
+
+    pub(crate) fn policy(&self) -> &Policy {
+        &self.shared.pipeline.sinks[self.index].policy
+    }
+
+    /// Whether the sink gets a change log.
+    pub(crate) fn appends(&self) -> bool {
+        self.job.is_some() && self.sink.appends_changes()
+    }
+
+    pub(crate) fn selects(&self, id: &TableId) -> bool {
+        self.shared.pipeline.feeds(self.index, id)
+    }
+
+    pub(crate) fn recipe(&self, id: &TableId) -> String {
+        hash(&self.shared.pipeline.recipe(self.index, id, &self.shared.components))
+    }
+
+    pub(crate) fn derive(&self, table: Table, estimated_rows: u64) -> Result<Arc<Flow>> {
+        self.shared.progress.source(&table.id);
+        let source = SourceTable { table, estimated_rows };
+        Ok(Arc::new(millrace_plan::derive(
+            &self.shared.pipeline,
+            self.index,
+            source,
+            &self.shared.components,
+        )?))
+    }
+
+    /// Stores `entry` as that of the flow's table. Its schema is tracked if it has a position.
+    pub(crate) fn enter(&mut self, flow: &Flow, entry: TableEntry) {
+        let schema = entry.position.as_ref().map(|_| flow.source.table.schema.clone());
+        let entry = TableEntry {
+            schema,
+            recipe: self.recipe(flow.id()),
+            targets: TableEntry::targets_of(flow),
+            ..entry
+        };
+        self.state.tables.insert(flow.id().clone(), entry);
+    }
+
+    /// Whether applying one of the table's changes twice would show.
+    pub(crate) fn is_once_only(&self, table: &TableEntry) -> bool {
+        let mut targets = table.targets.iter().filter_map(|(id, _)| self.state.targets.get(id));
+        self.appends() || targets.any(|target| target.schema.key.is_none())
+    }
+
+    pub(crate) async fn claim(&mut self) -> Result<()> {
+        let load = self.load.insert(self.sink.open(self.job.as_deref()).await?);
+        self.applier = Some(Applier::new(self.shared.clone(), load.atomic_writer().await?));
+        if let Some(job) = &self.job {
+            let found = std::mem::take(&mut self.found);
+            anyhow::ensure!(
+                self.sink.progress(job).await? == found,
+                "another run has just moved the job on"
+            );
+        }
+        Ok(())
+    }
+
+    pub(crate) fn load(&mut self) -> Result<&mut Box<dyn Load>> {
+        self.load.as_mut().context("the sink is not open")
+    }
+
+    pub(crate) async fn commit(&mut self) -> Result<()> {
+        let entries = if self.job.is_some() { self.state.changes()? } else { Entries::new() };
+        let committed = async {
+            if let Some(applier) = &mut self.applier {
+                applier.writer.flush().await?;
+            }
+            self.load()?.commit(&entries).await
+        };
+        committed.await.with_context(|| format!("cannot commit to {}", self.sink.location()))?;
+        (self.has_changes, self.last_commit) = (false, Instant::now());
+        Ok(())
+    }
+
+    pub(crate) async fn close(&mut self) {
+        self.applier = None;
+        if let Some(load) = self.load.take()
+            && let Err(error) = load.close().await
+        {
+            log::warn!("cannot clean up in {}: {error:#}", self.sink.location());
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! One flow at work: a batch goes in, and the rows for each target come out.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use arrow_array::cast::AsArray;
+use arrow_array::{ArrayRef, RecordBatch, UInt32Array};
+use arrow_select::take::take;
+use millrace_model::{Cells, Diagnostic, Schema, TableId, Unstorable, describe_key};
+use millrace_plan::Flow;
+use millrace_sandbox::Rejection;
+
+use crate::progress::Counter;
+use crate::route::{Routes, shape};
+use crate::transform::Transforms;
+use crate::wiring::{Shared, Stored, Wiring};
+
+/// Holds the flow's guest instances.
+pub(crate) struct Channel {
+    context: FlowContext,
+    transforms: Transforms,
+    routes: Routes,
+}
+
+/// A flow, with what its operators need of the job.
+pub(crate) struct FlowContext {
+    pub(crate) shared: Arc<Shared>,
+    pub(crate) flow: Arc<Flow>,
+    pub(crate) read: Arc<Counter>,
+}
+
+/// Rows in the columns and types of one target, without those that a change log adds.
+pub(crate) struct Routed {
+    pub(crate) stored: Arc<Stored>,
+    pub(crate) columns: Vec<ArrayRef>,
+    /// The source row of each.
+    pub(crate) parents: UInt32Array,
+}
+
+impl Channel {
+    pub(crate) fn open(shared: &Arc<Shared>, wiring: &Wiring, source: &TableId) -> Result<Self> {
+        let flow = wiring.flows.get(source).with_context(|| format!("{source} is not planned"))?;
+        let context = FlowContext {
+            shared: shared.clone(),
+            flow: flow.clone(),
+            read: shared.progress.source(source),
+        };
+        Ok(Channel {
+            transforms: Transforms::open(&context)?,
+            routes: Routes::open(&context, wiring)?,
+            context,
+        })
+    }
+
+    pub(crate) fn pass(&mut self, rows: &RecordBatch) -> Result<Vec<Routed>> {
+        let mut parents: ArrayRef =
+            Arc::new(UInt32Array::from_iter_values(0..rows.num_rows() as u32));
+        let rows = self.transforms.apply(&self.context, rows.clone(), |own| {
+            parents = take(&parents, own, None)?;
+            Ok(())
+        })?;
+        // As one more column, each row's parent follows it through the routes.
+        let rows = unnamed(rows.columns().iter().cloned().chain([parents]))?;
+        let routed = self.routes.split(&self.context, &rows)?.into_iter().map(|(outlet, rows)| {
+            Ok(Routed {
+                columns: shape(&self.context, outlet, &rows)?,
+                stored: outlet.stored.clone(),
+                parents: rows.column(rows.num_columns() - 1).as_primitive().clone(),
+            })
+        });
+        routed.collect()
+    }
+}
+
+pub(crate) fn unnamed(columns: impl IntoIterator<Item = ArrayRef>) -> Result<RecordBatch> {
+    Ok(RecordBatch::try_from_iter_with_nullable(
+        columns.into_iter().map(|array| ("", array, true)),
+    )?)
+}
+
+impl FlowContext {
+    /// A column of `rows` with its text in UTF-8.
+    pub(crate) fn decoded(
+        &self,
+        schema: &Schema,
+        rows: &RecordBatch,
+        column: usize,
+    ) -> Result<ArrayRef, Diagnostic> {
+        let decoded = self.shared.text.decode(
+            rows.column(column),
+            &schema.columns[column].data_type,
+            column,
+            &self.read,
+        );
+        decoded.map_err(|error| explain(self.flow.id(), error, schema, rows))
+    }
+
+    pub(crate) fn rejected(
+        &self,
+        component: usize,
+        rejection: Rejection,
+        schema: &Schema,
+        rows: &RecordBatch,
+    ) -> Diagnostic {
+        let (name, key) =
+            (self.shared.components.name(component), describe_key(schema, rows, rejection.row));
+        let message = format!(
+            "component {name} rejected a row of {} ({key}): {}",
+            self.flow.id(),
+            rejection.message
+        );
+        Diagnostic::new(message).help("mend the row, or change the component's config to take it")
+    }
+}
+
+/// `rows` come from the source table `table`.
+pub(crate) fn explain(
+    table: &TableId,
+    error: Unstorable,
+    schema: &Schema,
+    rows: &RecordBatch,
+) -> Diagnostic {
+    let key = describe_key(schema, rows, error.row);
+    let subject = match error.column {
+        Some(index) => {
+            let column = &schema.columns[index];
+            let value = Cells::new(rows.column(index), &column.data_type).get(error.row);
+            format!("{table}.{} holds {value} ({key}), which", column.name)
+        }
+        None => format!("{table} has a row ({key}) which"),
+    };
+    Diagnostic::new(format!("{subject} {}", error.reason)).help(error.help)
+}

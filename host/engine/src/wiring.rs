@@ -1,0 +1,98 @@
+//! What lanes and writers read while rows move.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+
+use arrow_schema::SchemaRef;
+use millrace_model::{Diagnostic, Placement, Schema, TableId, arrow_schema};
+use millrace_plan::{Flow, Pipeline, Target};
+use millrace_sandbox::Sandbox;
+
+use crate::Progress;
+use crate::components::Components;
+use crate::partition::Partitioner;
+use crate::progress::Counter;
+use crate::text::Text;
+use crate::throttle::Throttle;
+
+/// The same for all of a job's sinks.
+pub(crate) struct Shared {
+    pub(crate) pipeline: Arc<Pipeline>,
+    pub(crate) components: Components,
+    pub(crate) text: Text,
+    pub(crate) sandbox: Mutex<Sandbox>,
+    pub(crate) throttle: Throttle,
+    pub(crate) progress: Arc<Progress>,
+}
+
+/// One sink's part of the plan, as it stands.
+#[derive(Clone, Default)]
+pub(crate) struct Wiring {
+    pub(crate) flows: BTreeMap<TableId, Arc<Flow>>,
+    pub(crate) targets: BTreeMap<TableId, Arc<Stored>>,
+}
+
+/// How one target's rows reach one sink.
+pub(crate) struct Stored {
+    pub(crate) target: Target,
+    pub(crate) placement: Placement,
+    /// The sink's.
+    pub(crate) location: String,
+    pub(crate) arrow: SchemaRef,
+    pub(crate) check_keys: bool,
+    pub(crate) partitioner: Partitioner,
+    pub(crate) written: Arc<Counter>,
+    /// Why it can take no rows: a killed run has altered it for DDL that is still to be read.
+    pub(crate) obstacle: Option<Diagnostic>,
+}
+
+impl Stored {
+    pub(crate) fn new(
+        target: Target,
+        placement: Placement,
+        location: String,
+        written: Arc<Counter>,
+    ) -> Self {
+        let (planned, stored) = (&target.table.schema, &placement.table.schema);
+        // A table that was there before may equate keys that the source keeps apart.
+        let coarser = stored.key_parts().iter().enumerate().any(|(index, part)| {
+            let encoding =
+                |schema: &Schema| schema.column(&part.column)?.data_type.encoding().cloned();
+            stored.key_part_folds(index) && encoding(stored) != encoding(planned)
+        });
+        let check_keys = target.keys_may_collide || coarser;
+        let (arrow, partitioner) = (arrow_schema(stored), Partitioner::new(&placement, check_keys));
+        Stored {
+            target,
+            placement,
+            location,
+            arrow,
+            check_keys,
+            partitioner,
+            written,
+            obstacle: None,
+        }
+    }
+
+    pub(crate) fn id(&self) -> &TableId {
+        &self.target.table.id
+    }
+
+    pub(crate) fn schema(&self) -> &Schema {
+        &self.placement.table.schema
+    }
+
+    pub(crate) fn is_keyless(&self) -> bool {
+        self.schema().key.is_none()
+    }
+}
+
+impl Wiring {
+    pub(crate) fn targets_of(&self, source: &TableId) -> impl Iterator<Item = &Arc<Stored>> {
+        self.flows
+            .get(source)
+            .into_iter()
+            .flat_map(|flow| flow.targets())
+            .filter_map(|id| self.targets.get(id))
+    }
+}

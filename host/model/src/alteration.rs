@@ -1,0 +1,94 @@
+//! Changes to a sink's tables.
+
+use arrow_array::ArrayRef;
+
+use crate::{Cells, LogicalType, Schema, Table, TableId, Value};
+
+/// One step. A sink cannot commit it together with a job's progress, so after a crash the steps
+/// for a table run again from the first. Each leaves out what it finds done.
+#[derive(Clone, Debug)]
+pub enum Alteration {
+    /// Does nothing unless `from` exists and `to` does not.
+    Rename {
+        from: TableId,
+        to: TableId,
+    },
+    Drop(TableId),
+    /// Removes all rows, or those of one shard.
+    Clear {
+        table: TableId,
+        shard: Option<Shard>,
+    },
+    Reshape(Box<Reshape>),
+    /// Sets a column in all rows, or in those of one shard.
+    Fill {
+        table: TableId,
+        column: String,
+        with: Filling,
+        shard: Option<Shard>,
+    },
+}
+
+/// Changes what differs between `before` and `after`, and leaves the table's own columns and
+/// indexes alone. A column's new type holds its values.
+#[derive(Clone, Debug)]
+pub struct Reshape {
+    pub before: Schema,
+    pub after: Table,
+    /// Old and new names. No name is in both lists.
+    pub renames: Vec<(String, String)>,
+    /// What new columns hold in the rows that are there; NULL where none is given.
+    pub defaults: Vec<(String, Constant)>,
+}
+
+/// The rows whose `column` holds `source`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Shard {
+    pub column: String,
+    pub source: String,
+}
+
+#[derive(Clone, Debug)]
+pub enum Filling {
+    Constant(Constant),
+    Column(String),
+}
+
+/// One value, with its text in UTF-8.
+#[derive(Clone, Debug)]
+pub struct Constant {
+    pub array: ArrayRef,
+    pub data_type: LogicalType,
+}
+
+impl Alteration {
+    /// The table as it is named afterwards.
+    pub fn table(&self) -> &TableId {
+        match self {
+            Alteration::Rename { to: table, .. }
+            | Alteration::Drop(table)
+            | Alteration::Clear { table, .. }
+            | Alteration::Fill { table, .. } => table,
+            Alteration::Reshape(reshape) => &reshape.after.id,
+        }
+    }
+}
+
+impl Reshape {
+    /// `before` under the new names.
+    pub fn renamed(&self) -> Schema {
+        let mut schema = self.before.clone();
+        self.renames.iter().for_each(|(from, to)| schema.rename_column(from, to));
+        schema
+    }
+
+    pub fn default_of(&self, column: &str) -> Option<&Constant> {
+        self.defaults.iter().find(|(name, _)| name == column).map(|(_, constant)| constant)
+    }
+}
+
+impl Constant {
+    pub fn value(&self) -> Value<'_> {
+        Cells::new(&self.array, &self.data_type).get(0)
+    }
+}

@@ -1,0 +1,140 @@
+//! Which source tables a pipeline copies, and which rules apply to each.
+
+use std::collections::BTreeSet;
+
+use millrace_model::{Diagnostic, TableId};
+use serde_json::{Value, json};
+
+use crate::pattern::Patterns;
+use crate::rules::{Destination, RouteRule, TransformRule};
+use crate::{Guests, Pipeline, ghost};
+
+impl Pipeline {
+    /// Those of `all` that the pipeline copies, in order. A pattern that matches none of them is an
+    /// error, unless it is among `proven`: those that have matched before, to which this adds.
+    pub fn select(
+        &self,
+        all: &[TableId],
+        proven: &mut BTreeSet<String>,
+        warnings: &mut Vec<String>,
+    ) -> Result<Vec<TableId>, Diagnostic> {
+        let is_first = proven.is_empty();
+        let mut require = |patterns: &Patterns, tables: &[TableId], among: &str| {
+            for pattern in patterns.iter() {
+                if !pattern.matches_any(tables) && !proven.contains(&pattern.text) {
+                    return Err(pattern.unmatched(tables, among));
+                }
+                proven.insert(pattern.text.clone());
+            }
+            Ok(())
+        };
+        require(&self.tables, all, "of the source")?;
+        let mut selected: Vec<_> =
+            all.iter().filter(|id| self.tables.matches(id)).cloned().collect();
+        // Only a warning, since people exclude tables that come and go.
+        if let Some(pattern) = self.excluded.iter().find(|pattern| !pattern.matches_any(&selected))
+        {
+            warnings
+                .push(format!("`tables.exclude` has `{}`, which excludes no table", pattern.text));
+        }
+        selected.retain(|id| !self.excluded.matches(id));
+        warnings.extend(selected.extract_if(.., |id| self.is_ghost(id)).map(|id| {
+            format!("{id} is named like a table of an online schema change, and is left out; spell its name out in `tables` to copy it")
+        }));
+        selected.sort();
+        if selected.is_empty() && is_first {
+            return Err(Diagnostic::new("`tables.exclude` leaves no table to copy")
+                .at(self.source.location()));
+        }
+        let transforms = self.transforms.iter().map(|rule| &rule.scope);
+        for scope in transforms.chain(self.routes.iter().map(|rule| &rule.scope)) {
+            require(&scope.tables, &selected, "that `tables` selects")?;
+        }
+        let is_unused = |id: &TableId| !(0..self.sinks.len()).any(|sink| self.feeds(sink, id));
+        warnings.extend(
+            selected
+                .extract_if(.., |id| is_unused(id))
+                .map(|id| format!("no sink's `tables` takes {id}")),
+        );
+        Ok(selected)
+    }
+
+    /// Whether the rows of a source table may reach the sink of index `sink`.
+    pub fn feeds(&self, sink: usize, id: &TableId) -> bool {
+        let may_reach = |rule: &RouteRule| {
+            rule.named_target(id).is_none_or(|target| self.takes(sink, id, &target))
+        };
+        self.tables.matches(id)
+            && !self.excluded.matches(id)
+            && !self.is_ghost(id)
+            && (self.takes(sink, id, id) || self.route_rules(sink, id).any(may_reach))
+    }
+
+    pub fn may_select_in(&self, database: &str) -> bool {
+        self.tables.matches_database(database)
+    }
+
+    /// The table for which `id` stands in during an online schema change, if the sink gets that one.
+    pub fn ghost_base(
+        &self,
+        sink: usize,
+        id: &TableId,
+        is_known: impl Fn(&TableId) -> bool,
+    ) -> Option<TableId> {
+        let bases = self.is_ghost(id).then(|| ghost::bases(id))?;
+        bases.into_iter().find(|base| self.feeds(sink, base) && is_known(base))
+    }
+
+    pub fn has_same_transform(&self, sink: usize, a: &TableId, b: &TableId) -> bool {
+        let line = |id| self.transform_rules(sink, id).next().map(|rule| rule.location);
+        line(a) == line(b)
+    }
+
+    /// What decides the target rows of one source row, apart from the names of plain targets. It is
+    /// stored, so it must stay the same between versions.
+    pub fn recipe(&self, sink: usize, id: &TableId, guests: &dyn Guests) -> Value {
+        let component =
+            |&index: &usize| json!([guests.sha256(index), self.components[index].config]);
+        let steps: Vec<_> = self
+            .transform_rules(sink, id)
+            .take(1)
+            .flat_map(|rule| &rule.steps)
+            .map(component)
+            .collect();
+        let routers = self.route_rules(sink, id).filter_map(|rule| match &rule.destination {
+            Destination::Router(index) => Some(component(index)),
+            Destination::Named { .. } => None,
+        });
+        let shards: BTreeSet<_> =
+            self.route_rules(sink, id).filter_map(|rule| rule.shard_column.as_ref()).collect();
+        json!([steps, routers.collect::<Vec<_>>(), shards])
+    }
+
+    /// A sink's `tables` may name either end of a route.
+    pub(crate) fn takes(&self, sink: usize, source: &TableId, target: &TableId) -> bool {
+        self.sinks[sink]
+            .tables
+            .as_ref()
+            .is_none_or(|tables| tables.matches(source) || tables.matches(target))
+    }
+
+    pub(crate) fn transform_rules<'a>(
+        &'a self,
+        sink: usize,
+        id: &'a TableId,
+    ) -> impl Iterator<Item = &'a TransformRule> {
+        self.transforms.iter().filter(move |rule| rule.scope.covers(sink, id))
+    }
+
+    pub(crate) fn route_rules<'a>(
+        &'a self,
+        sink: usize,
+        id: &'a TableId,
+    ) -> impl Iterator<Item = &'a RouteRule> {
+        self.routes.iter().filter(move |rule| rule.scope.covers(sink, id))
+    }
+
+    fn is_ghost(&self, id: &TableId) -> bool {
+        ghost::is_ghost(id) && !self.tables.names(id)
+    }
+}
