@@ -46,13 +46,13 @@ bench name *arguments: build (python-packages "bench")
 mariadb: debug-build (python-packages "tests")
     scripts/with-mysql MARIADB@mariadb -- cargo test --workspace --locked --test e2e mariadb -- --ignored
 
-# Kill jobs 200 times under a live writer for each sink, and crash both servers; fails on a differing row
+# Kill jobs 200 times under live writes and DDL for each sink, and crash both servers; fails on a differing row
 soak:
     SOAK_KILLS=200 just check -- sqlite_survives_kills parquet_survives_kills
     SOAK_KILLS=200 SOAK_CRASH_SERVERS=1 just check mysql_survives_kills
     @echo "600 kills and 8 server crashes: no differing row"
 
-# Feed the binlog decoders random bytes, with overflow checks on
+# Feed the binlog decoders and the DDL parser random bytes, with overflow checks on
 fuzz rounds="20000000":
     FUZZ_ROUNDS={{ rounds }} cargo test --workspace --locked --lib fuzz
 

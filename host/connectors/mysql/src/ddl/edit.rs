@@ -92,8 +92,8 @@ pub(super) struct TableOptions {
     charset: Option<String>,
     collation: Option<String>,
     comment: Option<String>,
-    /// CONVERT TO CHARACTER SET.
-    converts: bool,
+    /// What CONVERT TO names.
+    conversion: Option<Box<TableOptions>>,
 }
 
 /// A statement's clauses. All of them name columns as they were before it, but for AFTER and new indexes.
@@ -116,15 +116,24 @@ struct Clauses {
 impl Edit for Definition {
     fn apply(&self, old: &Schema, database: Option<&Encoding>) -> Read<Option<Edited>> {
         let clauses = self.read(old)?;
-        let encoding = match clauses.options.names_encoding() {
-            true => clauses.options.encoding(&self.session, database),
-            false => old.encoding.as_ref().or(database).cloned(),
+        let (options, session) = (&clauses.options, &self.session);
+        let conversion = options.conversion.as_ref().map(|own| own.encoding(session, database));
+        let encoding = match options.names_encoding() {
+            true => options.encoding(session, database),
+            false => {
+                conversion.clone().unwrap_or_else(|| old.encoding.as_ref().or(database).cloned())
+            }
         };
-        let Some(encoding) = encoding.filter(|_| !clauses.selects) else { return Ok(None) };
+        let Some(encoding) = encoding.filter(|_| !clauses.selects && conversion != Some(None))
+        else {
+            return Ok(None);
+        };
         let needs_check = clauses.indexes.iter().any(|index| index.cascades)
             || clauses.columns.iter().any(|(_, column)| column.cascades);
-        let (mut columns, mut origins): (Vec<_>, Vec<_>) =
-            clauses.arrange(old, &encoding, &self.session)?.into_iter().unzip();
+        let (mut columns, mut origins): (Vec<_>, Vec<_>) = clauses
+            .arrange(old, &encoding, conversion.flatten().as_ref(), session)?
+            .into_iter()
+            .unzip();
 
         let mut indexes = clauses.surviving_indexes(old, &columns, &origins);
         index::add(&mut indexes, clauses.indexes, &columns)?;
@@ -235,8 +244,10 @@ impl Definition {
 impl TableOptions {
     /// Says whether an option came next.
     fn read(&mut self, cursor: &mut Cursor) -> Read<bool> {
-        self.converts |= cursor.eat("CONVERT TO");
-        if cursor.eat("COMMENT") {
+        if cursor.eat("CONVERT TO") {
+            let conversion = self.conversion.insert(Box::default());
+            while conversion.read_encoding(cursor)? {}
+        } else if cursor.eat("COMMENT") {
             self.comment = Some(comment(cursor)?);
         } else if cursor.eat_any(IDLE_OPTIONS).is_some() {
             cursor.eat("=");
@@ -299,8 +310,10 @@ impl Clauses {
     }
 
     fn define(&mut self, replaces: Option<usize>, column: ColumnDefinition) {
-        self.indexes
-            .extend(column.keys.iter().map(|kind| IndexDefinition::on(&column.name, *kind)));
+        let kinds = [IndexKind::Primary, IndexKind::Unique]
+            .into_iter()
+            .filter(|kind| column.keys.contains(kind));
+        self.indexes.extend(kinds.map(|kind| IndexDefinition::on(&column.name, kind)));
         self.columns.push((replaces, column));
     }
 
@@ -400,6 +413,7 @@ impl Clauses {
         &self,
         old: &Schema,
         encoding: &Encoding,
+        conversion: Option<&Encoding>,
         session: &Session,
     ) -> Read<Vec<(Column, Origin)>> {
         let define = |replaces: Option<usize>, definition: &ColumnDefinition| -> Read<_> {
@@ -451,8 +465,8 @@ impl Clauses {
             {
                 column.invisible = *invisible;
             }
-            if self.options.converts
-                && column.data_type.encoding().is_some_and(|own| own != encoding)
+            if let Some(encoding) =
+                conversion.filter(|to| column.data_type.encoding().is_some_and(|own| own != *to))
             {
                 let is_redefined = self.columns.iter().any(|(_, new)| new.name == column.name);
                 column.data_type = convert(&column.data_type, encoding, !is_redefined)?;
