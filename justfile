@@ -14,7 +14,9 @@ test_servers := "SOURCE,--max-binlog-size=1M,--default-time-zone=+08:00,--charac
     " MYSQL80@8.0,--max-binlog-size=1M,--default-time-zone=+03:00 MYSQL9@9,--max-binlog-size=1M,--local-infile=ON" + \
     " PRIMARY,--performance-schema=OFF REPLICA,--performance-schema=OFF,--server-id=2"
 
-pool := "--innodb-buffer-pool-size=2G"
+test_postgres := "timezone=Asia/Kolkata datestyle=German extra_float_digits=-3 standard_conforming_strings=off fsync=off"
+
+pool :=  "--innodb-buffer-pool-size=2G"
 snapshot_servers := "SOURCE," + pool + ",--skip-log-bin TARGET," + pool + ",--skip-log-bin,--local-infile=ON"
 binlog_servers := "SOURCE," + pool + " TARGET," + pool + ",--local-infile=ON,--server-id=2"
 
@@ -31,7 +33,8 @@ test *arguments: lint (check arguments)
 
 # The tests without the lints
 check *arguments: debug-build (guests "debug" examples + " " + test_guests) (python-packages "tests")
-    scripts/with-mysql {{ test_servers }} -- cargo test --workspace --locked {{ arguments }}
+    scripts/with-mysql {{ test_servers }} -- scripts/with-postgres {{ test_postgres }} -- scripts/with-s3 -- \
+        cargo test --workspace --locked {{ arguments }}
 
 # Leave target/release/millrace and target/guests/NAME.wasm
 build: && (guests "release" examples)
@@ -48,9 +51,9 @@ mariadb: debug-build (python-packages "tests")
 
 # Kill jobs 200 times under live writes and DDL for each sink, and crash both servers; fails on a differing row
 soak:
-    SOAK_KILLS=200 just check -- sqlite_survives_kills parquet_survives_kills
-    SOAK_KILLS=200 SOAK_CRASH_SERVERS=1 just check mysql_survives_kills
-    @echo "600 kills and 8 server crashes: no differing row"
+    SOAK_KILLS=200 just check -- survives_kills several_sinks_survive_kills --skip mysql::
+    SOAK_KILLS=200 SOAK_CRASH_SERVERS=1 just check mysql::survives_kills
+    @echo "1,600 kills and 8 server crashes: no differing row"
 
 # Feed the binlog decoders and the DDL parser random bytes, with overflow checks on
 fuzz rounds="20000000":

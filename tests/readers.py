@@ -1,27 +1,85 @@
-"""Reads what Millrace wrote with readers that are not ours: DuckDB and Python's SQLite.
+"""Reads what Millrace wrote with readers that are not ours.
 
-readers.py query parquet|sqlite PATH SQL         prints rows, separated by tabs
-readers.py compare parquet|sqlite PATH PORT DB   fails unless DB's tables match those in PATH
+readers.py query KIND PATH SQL             prints rows, separated by tabs
+readers.py rows KIND PATH DB T COLS KEY    prints a table's present rows
+readers.py compare KIND PATH PORT DB...    fails unless each DB's tables match those in PATH
+readers.py objects PREFIX                  prints the names in the S3 bucket
+readers.py bucket                          makes that bucket
+
+KIND is sqlite, postgres (PATH is unused), parquet, csv, jsonl or s3 (Parquet below PATH).
 """
 
+import base64
+import csv
+import json
+import os
 import sqlite3
 import subprocess
 import sys
+import tempfile
+from array import array
 from collections import Counter
+from collections.abc import Iterator
 from datetime import datetime, time
 from decimal import Decimal
+from functools import cache
 from pathlib import Path
-
-import duckdb
+from typing import Any
 
 BYTES = ("binary", "blob", "geom", "point", "linestring", "polygon", "vector")
+BUCKET = "lake"
+Row = tuple[object, ...]
 
 
-def query(kind: str, path: str, sql: str) -> list[tuple[object, ...]]:
+def s3() -> Any:
+    import boto3
+    import botocore.config
+
+    return boto3.client(
+        "s3",
+        endpoint_url=f"http://127.0.0.1:{os.environ['S3_PORT']}",
+        aws_access_key_id="millrace",
+        aws_secret_access_key="millrace-secret",
+        region_name="us-east-1",
+        config=botocore.config.Config(retries={"total_max_attempts": 1}),
+    )
+
+
+def objects(client: Any, prefix: str) -> list[str]:
+    pages = client.get_paginator("list_objects_v2").paginate(Bucket=BUCKET, Prefix=prefix + "/")
+    return [entry["Key"] for page in pages for entry in page.get("Contents", [])]
+
+
+def download(prefix: str, folder: str) -> str:
+    client = s3()
+    for key in objects(client, prefix):
+        Path(folder, key).parent.mkdir(parents=True, exist_ok=True)
+        Path(folder, key).write_bytes(client.get_object(Bucket=BUCKET, Key=key)["Body"].read())
+    return str(Path(folder, prefix))
+
+
+@cache
+def duck() -> Any:
+    import duckdb
+
+    return duckdb.connect().execute("SET TimeZone = 'UTC'")
+
+
+def query(kind: str, path: str, sql: str) -> list[Row]:
     if kind == "sqlite":
-        return sqlite3.connect(path).execute(sql).fetchall()
-    connection = duckdb.connect()
-    connection.execute("SET TimeZone = 'UTC'")
+        with sqlite3.connect(path) as database:
+            return database.execute(sql).fetchall()
+    if kind == "postgres":
+        import psycopg
+        from psycopg.types.string import TextLoader
+
+        server = f"host=127.0.0.1 port={os.environ['POSTGRES_PORT']} user=postgres"
+        options = "-c timezone=UTC -c datestyle=ISO -c extra_float_digits=3"
+        with psycopg.connect(server, options=options) as client:
+            for name in ("json", "date", "timestamp", "timestamptz", "time", "interval"):
+                client.adapters.register_loader(name, TextLoader)
+            return list(client.execute(sql.encode(), binary=False).fetchall())
+    connection = duck()
     connection.execute("SET file_search_path = ?", [path])
     result = connection.sql(sql)
     # Python would need a time zone package for instants.
@@ -29,7 +87,48 @@ def query(kind: str, path: str, sql: str) -> list[tuple[object, ...]]:
         f"#{index}::TIMESTAMP" if "WITH TIME ZONE" in str(data_type) else f"#{index}"
         for index, data_type in enumerate(result.types, 1)
     ]
-    return result.project(", ".join(casts)).fetchall()
+    return list(result.project(", ".join(casts)).fetchall())
+
+
+def file_rows(kind: str, folder: Path) -> Iterator[dict[str, object]]:
+    for file in sorted(folder.rglob(f"*.{kind}")):
+        if kind == "parquet":
+            relation = f"read_parquet('{str(file).replace("'", "''")}', hive_partitioning = false)"
+            names = [str(row[0]) for row in query(kind, "", f"DESCRIBE FROM {relation}")]
+            for row in query(kind, "", f"FROM {relation}"):
+                yield dict(zip(names, row, strict=True))
+        elif kind == "jsonl":
+            yield from map(json.loads, file.read_bytes().splitlines())
+        else:
+            csv.field_size_limit(sys.maxsize)
+            # Before 3.13, Python cannot tell "" from nothing, so the tests set `null-text`.
+            with file.open(newline="", encoding="utf-8") as lines:
+                for line in csv.DictReader(lines, strict=True):
+                    yield {name: None if own == "<null>" else own for name, own in line.items()}
+
+
+def present_rows(
+    kind: str, path: str, database: str, table: str, columns: list[str], key: list[str]
+) -> list[Row]:
+    """For a change log, what its entries leave."""
+    if kind in ("sqlite", "postgres"):
+        relation = f'"{database}_{table}"' if kind == "sqlite" else f'"{database}"."{table}"'
+        names = ", ".join(f'own."{column}"' for column in columns)
+        return query(kind, path, f"SELECT {names} FROM {relation} own")
+    entries = list(file_rows(kind, Path(path, database, table)))
+    entries.sort(key=lambda entry: int(str(entry.get("_sequence", 0))))
+    rows: dict[Row, list[Row]] = {}
+    for entry in entries:
+        alike = rows.setdefault(tuple(entry.get(name) for name in key or columns), [])
+        if entry.get("_op") == "truncate":
+            rows.clear()
+        elif entry.get("_op") in ("delete", "update_before"):
+            alike[-1:] = []
+        else:
+            if key and "_op" in entry:
+                alike.clear()
+            alike.append(tuple(entry.get(name) for name in columns))
+    return [row for alike in rows.values() for row in alike]
 
 
 def mysql(port: str, sql: str) -> list[list[str]]:
@@ -52,27 +151,31 @@ def as_hex(column: str, data_type: str) -> str:
 def canonical(value: object, data_type: str) -> object:
     """One form for a value, whether it is typed or is MySQL's text for it."""
     if value is None or any(word in data_type for word in BYTES):
-        return value
+        return base64.b64decode(value) if isinstance(value, str) else value
     text = value.decode() if isinstance(value, bytes) else str(value)
     if data_type in ("float", "double"):
-        return float(text)
+        # PostgreSQL prints a float with just the digits that tell it from other floats.
+        return array("f", [float(text)])[0] if data_type == "float" else float(text)
     if data_type in ("decimal", "year") or data_type.endswith("int"):
         return Decimal(text)
     if isinstance(value, datetime | time) or data_type in ("datetime", "timestamp", "time"):
+        text = text.removesuffix("+00")
         return text.rstrip("0").rstrip(".") if "." in text else text
     return text
 
 
 def compare(kind: str, path: str, port: str, database: str) -> None:
     tables: dict[str, list[tuple[str, str]]] = {}
-    for table, column, data_type in mysql(
+    keys: dict[str, list[str]] = {}
+    for table, column, data_type, role in mysql(
         port,
-        "SELECT TABLE_NAME, COLUMN_NAME, DATA_TYPE FROM information_schema.COLUMNS "
+        "SELECT TABLE_NAME, COLUMN_NAME, DATA_TYPE, COLUMN_KEY FROM information_schema.COLUMNS "
         "JOIN information_schema.TABLES USING (TABLE_SCHEMA, TABLE_NAME) "
         f"WHERE TABLE_SCHEMA = '{database}' AND TABLE_TYPE = 'BASE TABLE' "
         "ORDER BY ORDINAL_POSITION",
     ):
         tables.setdefault(table, []).append((column, data_type))
+        keys.setdefault(table, []).extend([column] * (role == "PRI"))
     if not tables:
         sys.exit(f"{database} has no tables")
     for table, columns in tables.items():
@@ -82,21 +185,41 @@ def compare(kind: str, path: str, port: str, database: str) -> None:
             tuple(None if cell == "NULL" else bytes.fromhex(cell) for cell in row)
             for row in mysql(port, f"SELECT {selected} FROM `{database}`.`{table}`")
         ]
-        files = f"'{Path(path, database, table)}/*.parquet'"
-        relation = files if kind == "parquet" else f'"{database}_{table}"'
-        names = ", ".join(f'"{column}"' for column, _ in columns)
-        target = query(kind, path, f"SELECT {names} FROM {relation}")
+        names = [column for column, _ in columns]
+        target = present_rows(kind, path, database, table, names, keys[table])
         expected, actual = (
             Counter(tuple(map(canonical, row, types)) for row in rows) for rows in (source, target)
         )
         if expected != actual:
             missing, extra = list(expected - actual)[:2], list(actual - expected)[:2]
-            sys.exit(f"{table}: missing {str(missing)[:1500]}, extra {str(extra)[:1500]}")
+            sys.exit(
+                f"{database}.{table}: missing {str(missing)[:1500]}, extra {str(extra)[:1500]}"
+            )
+
+
+def main(verb: str, arguments: list[str], scratch: str) -> list[Row]:
+    if verb == "bucket":
+        client = s3()
+        if not client.list_buckets()["Buckets"]:
+            client.create_bucket(Bucket=BUCKET)
+        client.put_object(Bucket=BUCKET, Key="ready", Body=b"x" * 100_000)
+        return []
+    if verb == "objects":
+        return [(key,) for key in objects(s3(), arguments[0])]
+    kind, path, *rest = arguments
+    if kind == "s3":
+        kind, path = "parquet", download(path, scratch)
+    if verb == "query":
+        return query(kind, path, *rest)
+    if verb == "rows":
+        columns, key = (names.replace(",", " ").split() for names in rest[2:])
+        return present_rows(kind, path, rest[0], rest[1], columns, key)
+    for database in rest[1:]:
+        compare(kind, path, rest[0], database)
+    return []
 
 
 if __name__ == "__main__":
-    if sys.argv[1] == "compare":
-        compare(*sys.argv[2:])
-    else:
-        for result_row in query(*sys.argv[2:]):
+    with tempfile.TemporaryDirectory() as temporary:
+        for result_row in main(sys.argv[1], sys.argv[2:], temporary):
             print("\t".join("NULL" if cell is None else str(cell) for cell in result_row))

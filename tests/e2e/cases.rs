@@ -1,18 +1,13 @@
 //! Each file in `tests/cases`, run whole and then copied into every kind of sink.
 
-use std::fs;
-
 use crate::harness::*;
 
 /// Runs each case in a new database on `server`, and gives that database's name.
 fn load_cases(server: Server, prefix: &str) -> impl Iterator<Item = String> {
-    files_in(&repository().join("tests/cases")).into_iter().map(move |path| {
-        let database =
-            format!("{prefix}_{}", path.file_stem().unwrap().to_str().unwrap().replace('-', "_"));
-        let text = fs::read_to_string(&path).unwrap();
-        let (snapshot, changes) = text.split_once("-- @changes").unwrap();
-        server.create(&database, snapshot);
-        server.sql(&format!("USE {database};{changes}"));
+    Case::all().map(move |case| {
+        let database = format!("{prefix}_{}", case.name);
+        case.create(server, &database);
+        case.change(server, &database);
         database
     })
 }
@@ -43,18 +38,15 @@ fn follow_cases(
     parallelism: usize,
     check: impl Fn(&Job, &str),
 ) {
-    for path in files_in(&repository().join("tests/cases")) {
-        let database =
-            format!("{prefix}_{}", path.file_stem().unwrap().to_str().unwrap().replace('-', "_"));
-        let text = fs::read_to_string(&path).unwrap();
-        let (snapshot, changes) = text.split_once("-- @changes").unwrap();
-        source.create(&database, snapshot);
+    for case in Case::all() {
+        let database = format!("{prefix}_{}", case.name);
+        case.create(source, &database);
         let pipeline = format!(
             "pipeline: {{ parallelism: {parallelism}, execution.runtime-mode: BATCH, restart-attempts: 0, schema.change.behavior: evolve }}"
         );
         let job = Job::following(&source.keys(), &format!(r"{database}.\.*"), sink, &pipeline);
         let from = job.run().end();
-        source.sql(&format!("USE {database};{changes}"));
+        case.change(source, &database);
         let to = job.run().end();
         check(&job, &database);
         job.run_with(&["--from", &from, "--to", &to]).succeeds();
@@ -72,18 +64,16 @@ fn through_the_binlog_by_bulk_load() {
 
 #[test]
 fn through_the_binlog_while_streaming() {
-    for path in files_in(&repository().join("tests/cases")) {
-        let database = format!("stream_{}", &path.file_name().unwrap().to_str().unwrap()[..2]);
-        let text = fs::read_to_string(&path).unwrap();
-        let (snapshot, changes) = text.split_once("-- @changes").unwrap();
-        SOURCE.create(&database, snapshot);
+    for case in Case::all() {
+        let database = format!("stream_{}", case.name);
+        case.create(SOURCE, &database);
         TARGET.drop(&database);
         let pipeline = "pipeline: { parallelism: 2, schema.change.behavior: evolve }";
         let job =
             Job::following(&SOURCE.keys(), &format!(r"{database}.\.*"), &TARGET.keys(), pipeline);
         let mut stream = job.stream();
         stream.wait_until_equal(TARGET, SOURCE, &database);
-        SOURCE.sql(&format!("USE {database};{changes}"));
+        case.change(SOURCE, &database);
         stream.wait_until_equal(TARGET, SOURCE, &database);
         stream.stop().succeeds();
         TARGET.assert_equals(SOURCE, &database);
@@ -110,15 +100,9 @@ fn through_the_binlog_from_8_0_into_sqlite() {
 #[ignore = "needs MariaDB: run it with ./dev mariadb"]
 fn through_the_binlog_from_mariadb() {
     let portable = ["01", "02", "03", "04", "06", "07", "11", "12", "13", "15", "16", "17", "24"];
-    for path in files_in(&repository().join("tests/cases")) {
-        let number = &path.file_name().unwrap().to_str().unwrap()[..2];
-        let (text, database) = (fs::read_to_string(&path).unwrap(), format!("case{number}"));
-        let Some((snapshot, changes)) =
-            text.split_once("-- @changes").filter(|_| portable.contains(&number))
-        else {
-            continue;
-        };
-        MARIADB.create(&database, snapshot);
+    for case in Case::all().filter(|case| portable.contains(&&case.name[..2])) {
+        let database = format!("case{}", case.name);
+        case.create(MARIADB, &database);
         let job = Job::following(
             &MARIADB.keys(),
             &format!(r"{database}.\.*"),
@@ -126,7 +110,8 @@ fn through_the_binlog_from_mariadb() {
             "pipeline: { parallelism: 4, execution.runtime-mode: BATCH, schema.change.behavior: evolve }",
         );
         job.run().succeeds();
-        MARIADB.sql(&format!("USE {database}; FLUSH BINARY LOGS; {changes}"));
+        MARIADB.sql("FLUSH BINARY LOGS");
+        case.change(MARIADB, &database);
         job.run().succeeds();
         job.assert_output_equals("sqlite", MARIADB, &database);
     }

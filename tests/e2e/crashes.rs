@@ -17,19 +17,22 @@ const TABLES: &str = "
     CREATE TABLE side (id INT PRIMARY KEY, v INT);
     CREATE TABLE posts (id INT PRIMARY KEY, region CHAR(2), tags JSON);";
 
-/// Each target with its columns, and the query that gives its rows from the source.
-fn expectations() -> [(&'static str, &'static str, String); 5] {
+/// Each target with its columns and key, and the query that gives its rows from the source.
+fn expectations(shifty: &str) -> [(&str, &str, &str, String); 7] {
     let posts = |condition: &str| {
         format!(
             "SELECT id, region, tag, n - 1 FROM posts, JSON_TABLE(tags, '$[*]' COLUMNS (n FOR ORDINALITY, tag INT PATH '$')) j WHERE {condition}"
         )
     };
     [
-        ("plain", "id, seat, v", "TABLE plain".into()),
-        ("words", "k, v", "TABLE words".into()),
-        ("bag", "v", "TABLE bag".into()),
-        ("eu", "id, region, tags, tags_index", posts("region = 'eu'")),
-        ("rest", "id, region, tags, tags_index", posts("region <> 'eu'")),
+        // Read without their keys, change logs also show a change that is there twice.
+        ("plain", "id, seat, v", "", "TABLE plain".into()),
+        ("bag", "v", "", "TABLE bag".into()),
+        ("words", "k, v", "k", "TABLE words".into()),
+        ("eu", "id, region, tags, tags_index", "id, tags_index", posts("region = 'eu'")),
+        ("rest", "id, region, tags, tags_index", "id, tags_index", posts("region <> 'eu'")),
+        ("shifty", shifty, "id", format!("SELECT {shifty} FROM shifty")),
+        ("side", "id, v", "id", "TABLE side".into()),
     ]
 }
 
@@ -83,8 +86,12 @@ fn schema_change(random: &mut SmallRng) -> String {
     }
 }
 
-/// `read` gives a target's columns as lines.
-fn survive_kills(database: &str, sink: &str, seed: u64, read: impl Fn(&Job, &str, &str) -> String) {
+/// The sinks are those of one job.
+pub fn survive_kills(stem: &str, sinks: &[Sink]) {
+    let names: Vec<_> = sinks.iter().map(|sink| sink.database(stem)).collect();
+    let (database, seed) = (&names[0], sinks.iter().map(|sink| 1 << *sink as u64).sum::<u64>());
+    psql(&format!("DROP SCHEMA IF EXISTS {database} CASCADE"));
+    let keys: Vec<_> = sinks.iter().map(|sink| format!("{{ {} }}", sink.keys())).collect();
     let kills = std::env::var("SOAK_KILLS").map_or(10, |kills| kills.parse().unwrap());
     let crashes_servers = std::env::var_os("SOAK_CRASH_SERVERS").is_some();
     SOURCE.create(database, &format!("{TABLES} {}", fill("plain", 20_000, "i, i, 0")));
@@ -99,7 +106,8 @@ fn survive_kills(database: &str, sink: &str, seed: u64, read: impl Fn(&Job, &str
         "pipeline: { parallelism: '${LANES}', execution.runtime-mode: '${MODE}', commit-interval: 50ms, schema.change.behavior: evolve }".into(),
     ];
     let mut job =
-        Job::following(&SOURCE.keys(), &format!(r"{database}.\.*"), sink, &rules.join("\n"));
+        Job::following(&SOURCE.keys(), &format!(r"{database}.\.*"), "SINKS", &rules.join("\n"));
+    job.edit("{ SINKS }", &format!("[{}]", keys.join(", ")));
     let (mut random, done) = (SmallRng::seed_from_u64(seed), AtomicBool::new(false));
     let with = |job: Job, mode: &str, lanes: u32| {
         job.with_variable("MODE", mode).with_variable("LANES", &lanes.to_string())
@@ -161,65 +169,28 @@ fn survive_kills(database: &str, sink: &str, seed: u64, read: impl Fn(&Job, &str
         "SELECT GROUP_CONCAT(COLUMN_NAME) FROM information_schema.COLUMNS WHERE TABLE_SCHEMA = '{database}' AND TABLE_NAME = 'shifty'"
     );
     let shifty = SOURCE.sql(&names);
-    SOURCE.sql(&format!("INSERT IGNORE INTO {database}.side VALUES (100, 0)"));
+    SOURCE.sql(&format!(
+        "USE {database}; INSERT IGNORE INTO side VALUES (100, 0); INSERT IGNORE INTO bag VALUES (0)"
+    ));
     job.run().succeeds();
-    let changing = [
-        ("shifty", &*shifty, format!("SELECT {shifty} FROM shifty")),
-        ("side", "id, v", "TABLE side".into()),
-    ];
-    for (table, columns, query) in expectations().into_iter().chain(changing) {
-        let sorted = |text: String| {
-            // Read together, files of different times give a number the most places that it has had.
-            let mut lines: Vec<_> = text.lines().map(|line| line.replace(".00", "")).collect();
-            lines.sort();
-            lines
-        };
-        let expected = sorted(SOURCE.sql(&format!("USE {database}; {query}")));
+    for ((table, columns, key, query), sink) in
+        expectations(&shifty).iter().flat_map(|own| sinks.iter().map(move |sink| (own, sink)))
+    {
+        // Files of different times give a number the places that it had then.
+        let plain = |lines: Vec<String>| sorted(&lines.join("\n").replace(".00", ""));
+        let expected = plain(sorted(&SOURCE.sql(&format!("USE {database}; {query}"))));
         assert!(
-            !expected.is_empty() && sorted(read(&job, table, columns)) == expected,
-            "{table} differs"
+            !expected.is_empty()
+                && plain(sink.rows(&job, (database, table), columns, key)) == expected,
+            "{table} differs in {sink:?}"
         );
     }
+    job.verify(&[]).found(0);
 }
 
 #[test]
-fn mysql_survives_kills() {
-    survive_kills("killed", &TARGET.keys(), 1, |_, table, columns| {
-        TARGET.sql(&format!("SELECT {columns} FROM killed.{table}"))
-    });
-}
-
-#[test]
-fn sqlite_survives_kills() {
-    survive_kills("killed_lite", "type: sqlite, path: out.db", 2, |job, table, columns| {
-        job.sqlite(&format!("SELECT {columns} FROM killed_lite_{table}"))
-    });
-}
-
-/// Counting a row's additions against its removals also finds a change that is logged twice. The
-/// table whose rows are copied over their old versions is read by key instead.
-#[test]
-fn parquet_survives_kills() {
-    survive_kills("killed_lake", "type: parquet, path: lake", 3, |job, table, columns| {
-        let log = format!(
-            "WITH log AS (FROM read_parquet('killed_lake/{table}/*.parquet', union_by_name = true)), \
-             live AS (FROM log WHERE _sequence > (SELECT coalesce(max(_sequence), -1) FROM log WHERE _op = 'truncate'))"
-        );
-        let removes = "_op IN ('delete', 'update_before')";
-        job.duckdb(&match table {
-            "plain" | "bag" => format!(
-                "{log} SELECT {columns} FROM (SELECT {columns}, SUM(IF({removes}, -1, 1))::INT AS n FROM live GROUP BY ALL), range(abs(n))"
-            ),
-            _ => {
-                let key = match table {
-                    "words" => "k",
-                    "eu" | "rest" => "id, tags_index",
-                    _ => "id",
-                };
-                format!("{log} SELECT {columns} FROM live QUALIFY row_number() OVER (PARTITION BY {key} ORDER BY _sequence DESC) = 1 AND NOT {removes}")
-            }
-        })
-    });
+fn several_sinks_survive_kills() {
+    survive_kills("killed_together", &[Sink::MySql, Sink::Jsonl, Sink::Postgres]);
 }
 
 #[test]

@@ -110,3 +110,109 @@ fn the_renames_of_a_committed_manifest_are_finished() {
     assert_eq!(fs::read_to_string(job.path("lake/old/t/left.parquet")).unwrap(), "rows");
     assert!(!staging.exists());
 }
+
+#[test]
+fn partitions_are_hive_folders_with_escaped_names_and_values() {
+    SOURCE.create(
+        "parted",
+        "CREATE TABLE t (id INT PRIMARY KEY, `a/b` VARCHAR(300), d DATE); CREATE TABLE plain (id INT); \
+         INSERT INTO t VALUES (1, '../x=y %', '2024-02-29'), (2, NULL, '2024-02-29'), (3, 'NULL', NULL), (4, 'é', NULL)",
+    );
+    let job = Job::new(
+        r"parted.\.*",
+        PARQUET,
+        "transform: [{ source-table: parted.t, partition-keys: 'a/b, D' }]",
+    );
+    job.run().succeeds();
+    let folders = files_in(&job.path("lake/parted/t")).into_iter().map(|file| {
+        file.parent()
+            .unwrap()
+            .strip_prefix(job.path("lake/parted/t"))
+            .unwrap()
+            .display()
+            .to_string()
+    });
+    assert_eq!(
+        folders.collect::<Vec<_>>(),
+        [
+            "a%2Fb=%4EULL/d=__HIVE_DEFAULT_PARTITION__",
+            "a%2Fb=..%2Fx%3Dy%20%25/d=2024-02-29",
+            "a%2Fb=__HIVE_DEFAULT_PARTITION__/d=2024-02-29",
+            "a%2Fb=é/d=__HIVE_DEFAULT_PARTITION__"
+        ]
+    );
+    assert_eq!(job.duckdb("SELECT id, \"a/b\" FROM read_parquet('parted/t/**/*.parquet', hive_partitioning = true) WHERE d = '2024-02-29' ORDER BY id"), "1\t../x=y %\n2\tNULL");
+    job.verify(&[]).found(0);
+
+    SOURCE.sql("UPDATE parted.t SET `a/b` = REPEAT('x', 300) WHERE id = 4");
+    job.edit("path: lake", "path: lake, save-mode: drop-schema");
+    job.run().fails(&["(id = 4), which is too long for the name of a folder"]);
+    job.edit("drop-schema", "drop-schema, partition-keys: d");
+    job.run().refuses(&["parted.plain has no column `d`", "`overrides`"]);
+}
+
+#[test]
+fn csv_tells_null_from_empty_text_and_jsonl_keeps_every_digit() {
+    SOURCE.create(
+        "textual",
+        "CREATE TABLE t (id BIGINT UNSIGNED, `s;` TEXT, d DECIMAL(30,2), b BLOB, j JSON); \
+         INSERT INTO t VALUES (~0, 'a;\"b\"\\n', 1.5, x'00ff', 'null'), (1, '', NULL, '', NULL)",
+    );
+    let written = |sink: &str| {
+        let job = Job::new("textual.t", sink, "");
+        job.run().succeeds();
+        job.verify(&[]).found(0);
+        fs::read_to_string(&files_in(&job.path("lake"))[0]).unwrap()
+    };
+    assert_eq!(
+        written("type: csv, path: lake, delimiter: ';'"),
+        "id;\"s;\";d;b;j\n18446744073709551615;\"a;\"\"b\"\"\n\";1.50;AP8=;null\n1;\"\";;\"\";\n"
+    );
+    assert_eq!(
+        written("type: jsonl, path: lake"),
+        concat!(
+            r#"{"id":18446744073709551615,"s;":"a;\"b\"\n","d":"1.50","b":"AP8=","j":"null"}"#,
+            "\n",
+            r#"{"id":1,"s;":"","d":null,"b":"","j":null}"#,
+            "\n"
+        )
+    );
+}
+
+#[test]
+fn s3_takes_large_files_says_what_is_wrong_and_fences_an_old_run() {
+    SOURCE.create(
+        "bucketed",
+        &format!(
+            "CREATE TABLE t (id INT PRIMARY KEY, p CHAR(3), b BLOB); {}",
+            fill("t", 20_000, "i, 'a/%', RANDOM_BYTES(1000)")
+        ),
+    );
+    let job = Sink::S3.following("bucketed.t", "partition-keys: p, flush-interval: 0s", "");
+    for (from, to, words) in [
+        ("millrace-secret", "wrong-secret", "SignatureDoesNotMatch"),
+        ("s3://lake", "s3://no-lake", "the bucket exists"),
+    ] {
+        job.edit(from, to);
+        assert!(!job.run().ends_with(2, &[words]).stderr.contains("wrong-secret"));
+        job.edit(to, from);
+    }
+    let objects = || job.read("objects", Sink::S3, &[]);
+    job.edit("BATCH", "STREAMING");
+    let old = job.start(&["run"]);
+    wait_until("the copy is there", || {
+        objects().contains("bucketed/t/p=a%2F%25/part-") && !objects().contains("staging")
+    });
+    job.edit("STREAMING", "BATCH");
+    signal(old.id(), "-STOP");
+    SOURCE.sql("DELETE FROM bucketed.t WHERE id < 5");
+    job.run().succeeds();
+    signal(old.id(), "-CONT");
+    Outcome::from(old).fails(&["another run has taken this job over"]);
+    job.run().succeeds();
+    assert_eq!(
+        job.read("query", Sink::S3, &["SELECT count(*) FROM 'bucketed/t/**/*.parquet'"]),
+        "20004"
+    );
+    Sink::S3.assert_equals(&job, SOURCE, &["bucketed".into()]);
+}

@@ -10,22 +10,29 @@ const CERTIFICATES: &str = "
     for name in server client; do
       openssl req -x509 $key -subj /CN=$name -CA ca.pem -CAkey ca.key -keyout $name.key -out $name.pem \
         -addext basicConstraints=CA:FALSE -addext subjectAltName=DNS:db.example
-    done";
+    done
+    chown -R --reference=.. .";
 
-#[test]
-fn each_mode_encrypts_and_verifies_as_it_says() {
-    let folder = std::path::Path::new(&MYSQL80.variable("DATA")).with_file_name("certificates");
-    std::fs::create_dir_all(&folder).unwrap();
+/// Makes them in `folder`, and gives its path.
+pub fn certificates(folder: &std::path::Path) -> String {
+    std::fs::create_dir_all(folder).unwrap();
     assert!(
         Command::new("sh")
             .args(["-ec", CERTIFICATES])
-            .current_dir(&folder)
+            .current_dir(folder)
             .output()
             .unwrap()
             .status
             .success()
     );
-    let folder = folder.display();
+    folder.display().to_string()
+}
+
+#[test]
+fn each_mode_encrypts_and_verifies_as_it_says() {
+    let folder = certificates(
+        &std::path::Path::new(&MYSQL80.variable("DATA")).with_file_name("certificates"),
+    );
     MYSQL80.create("secure", "CREATE TABLE t (id INT PRIMARY KEY); INSERT INTO t VALUES (1)");
     for user in ["encrypted", "certified"] {
         MYSQL80.user(user, &["SELECT ON secure.*"]);
@@ -48,8 +55,7 @@ fn each_mode_encrypts_and_verifies_as_it_says() {
         ("certified", verified, 2, "Access denied"),
         ("certified", "ssl-cert: CERTS/client.pem, ssl-key: CERTS/client.key", 0, ""),
     ] {
-        let source =
-            format!("{}, {}", MYSQL80.keys_for(user), keys.replace("CERTS", &folder.to_string()));
+        let source = format!("{}, {}", MYSQL80.keys_for(user), keys.replace("CERTS", &folder));
         Job::between(source.trim_end_matches(", "), "secure.t", "type: sqlite, path: out.db", "")
             .run()
             .ends_with(status, &[words]);

@@ -1,4 +1,4 @@
-//! `plan`, `run` and `status`.
+//! What each command does.
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -6,20 +6,24 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{env, fs};
 
-use crate::status::StatusReport;
 use anyhow::Result;
-use millrace_engine::{Connections, Interrupted, Job, Outcome, Progress, Request, Stage};
-use millrace_model::Diagnostic;
+use millrace_engine::{
+    Connections, Interrupted, Job, Mending, Outcome, Progress, Purpose, Request, Stage,
+};
+use millrace_model::{Cause, Diagnostic};
 use millrace_plan::{Pipeline, Startup};
 use millrace_sandbox::Sandbox;
 use tokio_util::sync::CancellationToken;
 
 use crate::errors::Failure;
 use crate::report::{self, PlanReport, RunReport};
-use crate::{Arguments, Command, connectors, progress};
+use crate::status::StatusReport;
+use crate::verification::VerifyReport;
+use crate::{Arguments, Command, LISTED_ROWS, catalog, connectors, progress};
 
 const FAILED: u8 = 1;
 const REFUSED: u8 = 2;
+const DIFFERS: u8 = 3;
 
 pub(crate) struct Invocation<'a> {
     arguments: &'a Arguments,
@@ -32,8 +36,12 @@ pub(crate) struct Invocation<'a> {
 
 impl<'a> Invocation<'a> {
     pub(crate) fn new(arguments: &'a Arguments) -> Self {
-        let (Command::Plan { file } | Command::Run { file, .. } | Command::Status { file }) =
-            &arguments.command;
+        let (Command::Plan { file }
+        | Command::Run { file, .. }
+        | Command::Status { file }
+        | Command::Verify { file, .. }
+        | Command::Retry { file }
+        | Command::Catalog { file, .. }) = &arguments.command;
         Invocation {
             arguments,
             file,
@@ -43,7 +51,7 @@ impl<'a> Invocation<'a> {
         }
     }
 
-    pub(crate) async fn execute(&mut self) -> Result<()> {
+    pub(crate) async fn execute(&mut self) -> Result<ExitCode> {
         let (started, stop) = (Instant::now(), stop_on_signal()?);
         let bytes = fs::read(self.file).map_err(|error| {
             Diagnostic::new(format!(
@@ -52,48 +60,89 @@ impl<'a> Invocation<'a> {
             ))
         })?;
         self.text = millrace_plan::decode_file(&bytes)?;
-        let base = self.file.parent().unwrap_or(Path::new(""));
-        let pipeline = Arc::new(Pipeline::parse(&self.text, base)?);
-        let json = self.arguments.json;
-        let request = match &self.arguments.command {
-            Command::Run { from, to, force, restart, resnapshot, .. } => Request {
-                from: from.clone(),
-                to: to.clone(),
-                force: *force,
-                restart: *restart,
-                resnapshot: resnapshot.clone(),
-            },
-            _ => Request::default(),
-        };
-        if pipeline.startup == Startup::Snapshot
-            && (request.from.is_some() || request.to.is_some() || !request.resnapshot.is_empty())
-        {
-            let error = Diagnostic::new(
-                "a `snapshot` job does not read the binlog, so it takes no `--from`, `--to` or `--resnapshot`",
-            );
-            return Err(error.help("set `scan.startup.mode: initial`").into());
-        }
-        let mut job = self.plan(&pipeline, &request, &stop).await?;
-        match self.arguments.command {
-            Command::Status { .. } => {
-                let status = job
-                    .status()
-                    .await?
-                    .ok_or_else(|| Diagnostic::new("a `snapshot` job keeps no progress"))?;
-                report::print(&StatusReport::new(&status), json)
-            }
+        let pipeline = Arc::new(Pipeline::parse(&self.text, self.base())?);
+        let (json, for_purpose) =
+            (self.arguments.json, |purpose| Request { purpose, ..Request::default() });
+        match self.arguments.command.clone() {
             Command::Plan { .. } => {
-                report::print(&PlanReport::new(&pipeline, &job.planned()), json)
+                let job = self.plan(&pipeline, &Request::default(), &stop).await?;
+                report::print(&PlanReport::new(&pipeline, &job.planned()), json)?;
             }
-            Command::Run { .. } => {
-                let folder = self.arguments.state.clone().unwrap_or_else(|| base.join(".millrace"));
-                let outcome = self.run(job, &pipeline, request, &folder, &stop).await?;
+            Command::Run { from, to, force, restart, resnapshot, .. } => {
+                if pipeline.startup == Startup::Snapshot
+                    && (from.is_some() || to.is_some() || !resnapshot.is_empty())
+                {
+                    let message = "a `snapshot` job does not read the binlog, so it takes no `--from`, `--to` or `--resnapshot`";
+                    return Err(Diagnostic::new(message)
+                        .help("set `scan.startup.mode: initial`")
+                        .into());
+                }
+                let request =
+                    Request { from, to, force, restart, resnapshot, purpose: Purpose::Run };
+                let job = self.plan(&pipeline, &request, &stop).await?;
+                let outcome = self.run(job, &pipeline, request, &stop).await?;
                 report::print(
                     &RunReport::new(&pipeline, &self.progress, outcome, started.elapsed()),
                     json,
-                )
+                )?;
+            }
+            Command::Status { .. } => {
+                let status = self
+                    .plan(&pipeline, &for_purpose(Purpose::Inspect), &stop)
+                    .await?
+                    .status()
+                    .await?;
+                let status =
+                    status.ok_or_else(|| Diagnostic::new("a `snapshot` job keeps no progress"))?;
+                report::print(&StatusReport::new(&status), json)?;
+            }
+            Command::Verify { repair, limit, .. } => {
+                let job = self.plan(&pipeline, &for_purpose(Purpose::Inspect), &stop).await?;
+                return self
+                    .verify(job, if repair { Mending::Repair } else { Mending::None }, limit, &stop)
+                    .await;
+            }
+            Command::Retry { .. } => {
+                let job = self.plan(&pipeline, &for_purpose(Purpose::Retry), &stop).await?;
+                return self.verify(job, Mending::Retry, LISTED_ROWS, &stop).await;
+            }
+            Command::Catalog { name, only, .. } => {
+                let browsed = stop
+                    .run_until_cancelled(catalog::browse(
+                        &pipeline,
+                        only.as_deref(),
+                        name.as_deref(),
+                    ))
+                    .await;
+                report::print(&browsed.ok_or(Interrupted)??, json)?;
             }
         }
+        Ok(ExitCode::SUCCESS)
+    }
+
+    fn base(&self) -> &Path {
+        self.file.parent().unwrap_or(Path::new(""))
+    }
+
+    async fn verify(
+        &mut self,
+        job: Job,
+        mending: Mending,
+        limit: usize,
+        stop: &CancellationToken,
+    ) -> Result<ExitCode> {
+        let estimates = progress::estimates(&job.planned());
+        let verdicts =
+            progress::show_during(&estimates, &self.progress, job.verify(mending, limit, stop))
+                .await;
+        self.has_written = self.progress.stage() >= Stage::Begun;
+        let report = VerifyReport::new(verdicts?, self.progress.warnings());
+        report::print(&report, self.arguments.json)?;
+        Ok(match (report.remaining, report.skipped) {
+            (0, 0) => ExitCode::SUCCESS,
+            (0, _) => FAILED.into(),
+            _ => DIFFERS.into(),
+        })
     }
 
     async fn plan(
@@ -112,7 +161,11 @@ impl<'a> Invocation<'a> {
             for sink in &pipeline.sinks {
                 sinks.push(connectors::sink(&sink.options).await?);
             }
-            let connections = Connections { source, sinks, sandbox: Sandbox::new(cache_folder())? };
+            let folder = std::path::absolute(
+                self.arguments.state.clone().unwrap_or_else(|| self.base().join(".millrace")),
+            )?;
+            let connections =
+                Connections { source, sinks, sandbox: Sandbox::new(cache_folder())?, folder };
             Job::plan(pipeline.clone(), &name, request, connections, self.progress.clone()).await
         };
         stop.run_until_cancelled(planning).await.ok_or(Interrupted)?
@@ -125,7 +178,7 @@ impl<'a> Invocation<'a> {
         job: Job,
         pipeline: &Arc<Pipeline>,
         mut request: Request,
-        folder: &Path,
+
         stop: &CancellationToken,
     ) -> Result<Outcome> {
         let (mut planned, mut failures) = (Ok(job), 0);
@@ -135,8 +188,7 @@ impl<'a> Invocation<'a> {
                 Ok(job) => {
                     let (estimates, counters) =
                         (progress::estimates(&job.planned()), &self.progress);
-                    let result =
-                        progress::show_during(&estimates, counters, job.run(folder, stop)).await;
+                    let result = progress::show_during(&estimates, counters, job.run(stop)).await;
                     self.has_written |= counters.stage() >= Stage::Claimed;
                     if counters.stage() >= Stage::Begun {
                         (request.from, request.restart) = (None, false);
@@ -153,7 +205,9 @@ impl<'a> Invocation<'a> {
             };
             // Whatever has been diagnosed will not mend itself, unless it says so.
             let may_pass = !error.is::<Interrupted>()
-                && error.downcast_ref::<Diagnostic>().is_none_or(|known| known.transient);
+                && error
+                    .downcast_ref::<Diagnostic>()
+                    .is_none_or(|known| known.cause == Cause::Transient);
             if !may_pass
                 || pipeline.startup == Startup::Snapshot
                 || failures >= pipeline.restart_attempts

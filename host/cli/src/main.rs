@@ -1,5 +1,6 @@
 //! The `millrace` command. The one place that lists connectors, and the only one that prints.
 
+mod catalog;
 mod commands;
 mod connectors;
 mod errors;
@@ -7,6 +8,7 @@ mod logger;
 mod progress;
 mod report;
 mod status;
+mod verification;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -18,7 +20,7 @@ use millrace_model::Place;
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-/// Copies MySQL tables and their binlog through WebAssembly transforms and routers into MySQL, SQLite and Parquet.
+/// Copies MySQL tables and their binlog through WebAssembly transforms and routers into databases and files.
 #[derive(Parser)]
 #[command(name = "millrace", version, after_help = EXIT_STATUSES)]
 struct Arguments {
@@ -35,7 +37,7 @@ struct Arguments {
     verbose: bool,
 }
 
-#[derive(Subcommand)]
+#[derive(Clone, Subcommand)]
 enum Command {
     /// Check a pipeline and print every target table, without writing anything
     Plan {
@@ -67,10 +69,37 @@ enum Command {
         /// The pipeline file
         file: PathBuf,
     },
+    /// Compare each target with what its sources give
+    Verify {
+        /// The pipeline file
+        file: PathBuf,
+        /// Mend the rows that differ
+        #[arg(long)]
+        repair: bool,
+        /// List at most this many rows of each table
+        #[arg(long, value_name = "ROWS", default_value_t = LISTED_ROWS)]
+        limit: usize,
+    },
+    /// Try the rows of the dead-letter file again, as the source has them now
+    Retry {
+        /// The pipeline file
+        file: PathBuf,
+    },
+    /// List the databases and tables of the source and of each sink
+    Catalog {
+        /// The pipeline file
+        file: PathBuf,
+        /// Only this database; or one table, with its columns
+        #[arg(value_name = "DB[.TABLE]")]
+        name: Option<String>,
+        /// Only `source`, or the sink of this name
+        #[arg(long, value_name = "END")]
+        only: Option<String>,
+    },
 }
 
-const EXIT_STATUSES: &str =
-    "Exit status: 0 done, 1 failed while running, 2 refused before anything was written.";
+const LISTED_ROWS: usize = 100;
+const EXIT_STATUSES: &str = "Exit status: 0 done, 1 failed while running, 2 refused before anything was written, 3 rows differ.";
 
 fn main() -> ExitCode {
     let arguments = Arguments::parse();
@@ -83,7 +112,7 @@ fn main() -> ExitCode {
         result
     });
     match result {
-        Ok(()) => ExitCode::SUCCESS,
+        Ok(status) => status,
         Err(error) => invocation.fail(&error),
     }
 }

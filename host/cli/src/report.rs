@@ -181,6 +181,7 @@ pub(crate) struct RunReport<'a> {
     name: Option<&'a str>,
     rows_read: u64,
     rows_written: u64,
+    rows_rejected: u64,
     start_position: Option<String>,
     end_position: Option<String>,
     seconds: f64,
@@ -194,6 +195,7 @@ pub(crate) struct RunReport<'a> {
 struct CopiedSource {
     table: String,
     rows_read: u64,
+    rows_rejected: u64,
     altered_values: u64,
 }
 
@@ -216,6 +218,7 @@ impl<'a> RunReport<'a> {
         let sources = progress.read().into_iter().map(|read| CopiedSource {
             table: read.table.to_string(),
             rows_read: read.rows,
+            rows_rejected: read.rejected,
             altered_values: read.altered_values,
         });
         let tables = progress.written().into_iter().map(|(sink, written, sources)| CopiedTable {
@@ -230,6 +233,7 @@ impl<'a> RunReport<'a> {
             name: pipeline.name.as_deref(),
             rows_read: sources.iter().map(|source| source.rows_read).sum(),
             rows_written: tables.iter().map(|table| table.rows_written).sum(),
+            rows_rejected: sources.iter().map(|source| source.rows_rejected).sum(),
             start_position: outcome.start.map(|position| position.to_string()),
             end_position: outcome.end.map(|position| position.to_string()),
             seconds: time.as_secs_f64(),
@@ -270,6 +274,14 @@ impl Display for RunReport<'_> {
                 "Values of {} with characters replaced: {}.",
                 printable(&source.table),
                 HumanCount(source.altered_values)
+            )?;
+        }
+        for source in self.sources.iter().filter(|source| source.rows_rejected > 0) {
+            writeln!(
+                f,
+                "Rows of {} in the dead-letter file: {}.",
+                printable(&source.table),
+                HumanCount(source.rows_rejected)
             )?;
         }
         let (read, written) = (HumanCount(self.rows_read), HumanCount(self.rows_written));

@@ -7,20 +7,26 @@
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
 use arrow_array::{RecordBatch, UInt32Array};
 use arrow_select::concat::concat_batches;
 use arrow_select::take::take_record_batch;
-use millrace_model::{Cells, Changes, Diagnostic, TableId, Writer, describe_key, record_batch};
+use millrace_model::{
+    Cells, Changes, Diagnostic, TableId, Unstorable, Writer, describe_key, record_batch,
+};
 use tokio::task::block_in_place;
 
-use crate::channel::{Channel, Routed, unnamed};
+use crate::channel::{Channel, Refusals, Routed, halves, unnamed};
+use crate::dead_letters::Letter;
 use crate::state::State;
 use crate::wiring::{Shared, Stored, Wiring};
-use crate::write::{comparable_key, key_cells, write, write_failure};
+use crate::write::{comparable_key, delete, key_cells, write};
 use crate::{change_log, fold};
 
+/// Each commit to a change log makes files.
+const APPEND_COMMIT: Duration = Duration::from_secs(30);
 /// Each open flow holds guest instances.
 const MOST_OPEN_FLOWS: usize = 64;
 
@@ -54,15 +60,22 @@ impl Applier {
         Applier { shared, writer, open: HashMap::new() }
     }
 
-    pub(crate) async fn apply(&mut self, stretch: &Stretch<'_>) -> Result<()> {
-        for Gathered { stored, batches, origins } in
-            block_in_place(|| self.gather(stretch))?.into_values()
-        {
+    /// Returns how long the changes may wait for their commit; `None` if there were none.
+    pub(crate) async fn apply(&mut self, stretch: &Stretch<'_>) -> Result<Option<Duration>> {
+        let usual = self.shared.pipeline.commit_interval.unwrap_or(if stretch.appends {
+            APPEND_COMMIT
+        } else {
+            Duration::ZERO
+        });
+        let targets = block_in_place(|| self.gather(stretch))?;
+        let patience =
+            targets.values().map(|own| own.stored.settings.flush_interval.unwrap_or(usual)).min();
+        for Gathered { stored, batches, origins } in targets.into_values() {
             let rows = concat_batches(batches[0].schema_ref(), &batches)?;
             // Shards' changes interleave, and a key may pass from one to another.
             let mut order: Vec<u32> = (0..origins.len() as u32).collect();
             order.sort_by_key(|&row| origins[row as usize].0);
-            if stretch.appends {
+            let refusals = if stretch.appends {
                 let images: Vec<_> = order.iter().map(|&row| origins[row as usize].0).collect();
                 let mut columns = pick(&rows, &order)?.columns().to_vec();
                 columns.extend(change_log::of_changes(
@@ -70,16 +83,54 @@ impl Applier {
                     &images,
                     stretch.state.job.sequence,
                 ));
-                let rows = record_batch(&stored.arrow, columns, order.len())?;
-                write(self.writer.as_mut(), &stored, &rows, |row| origins[order[row] as usize].1)
-                    .await?;
-                continue;
-            }
-            let adds = |row: u32| stretch.changes.log[origins[row as usize].0 as usize].0.adds();
-            let order: Vec<_> = order.into_iter().map(|row| (row, adds(row))).collect();
-            self.apply_net(stretch, &stored, &rows, &order, |row| origins[row as usize].1).await?;
+                let (rows, source_of) =
+                    (record_batch(&stored.arrow, columns, order.len())?, |row: usize| {
+                        origins[order[row] as usize].1
+                    });
+                let refusals = write(
+                    self.writer.as_mut(),
+                    &stored,
+                    &rows,
+                    stretch.wiring.dead_letters,
+                    source_of,
+                )
+                .await?;
+                refusals.into_iter().map(|(row, why)| (order[row] as usize, why)).collect()
+            } else {
+                let adds =
+                    |row: u32| stretch.changes.log[origins[row as usize].0 as usize].0.adds();
+                let order: Vec<_> = order.into_iter().map(|row| (row, adds(row))).collect();
+                self.apply_net(stretch, &stored, &rows, &order, |row| origins[row as usize].1)
+                    .await?
+            };
+            refusals.iter().try_for_each(|(row, why)| self.reject(stretch, origins[*row], why))?;
         }
-        Ok(())
+        Ok(patience.or((!stretch.batches.is_empty()).then_some(usual)))
+    }
+
+    /// An image that removes a row needs no letter: the row was refused when it came.
+    fn reject(
+        &self,
+        stretch: &Stretch,
+        (image, source): (u32, &TableId),
+        why: &Diagnostic,
+    ) -> Result<()> {
+        let (operation, transaction) = stretch.changes.log[image as usize];
+        let found = stretch
+            .batches
+            .iter()
+            .filter(|(own, ..)| *own == source)
+            .find_map(|(_, rows, images)| Some((rows, images.binary_search(&image).ok()?)));
+        let Some((flow, (rows, row))) =
+            stretch.wiring.flows.get(source).zip(found).filter(|_| operation.adds())
+        else {
+            return Ok(());
+        };
+        let position = &stretch.changes.transactions[transaction as usize];
+        self.shared.reject(
+            Letter::new(&stretch.wiring.sink, &flow.source.table, rows, row, Some(position)),
+            why,
+        )
     }
 
     fn gather<'a>(&mut self, stretch: &Stretch<'a>) -> Result<BTreeMap<TableId, Gathered<'a>>> {
@@ -94,7 +145,11 @@ impl Applier {
                     closed.insert(Channel::open(&self.shared, stretch.wiring, source)?)
                 }
             };
-            for Routed { stored, columns, parents } in channel.pass(rows)? {
+            let (routed, refusals) = channel.pass(rows)?;
+            refusals
+                .iter()
+                .try_for_each(|(row, why)| self.reject(stretch, (images[*row], source), why))?;
+            for Routed { stored, columns, parents } in routed {
                 // Rows without a key cannot be written twice, and the copy that is due will bring these.
                 if stored.is_keyless() && !stretch.state.is_complete(source) {
                     continue;
@@ -118,7 +173,8 @@ impl Applier {
         rows: &RecordBatch,
         order: &[(u32, bool)],
         source_of: impl Fn(u32) -> &'a TableId,
-    ) -> Result<()> {
+    ) -> Result<Refusals> {
+        let tolerates = stretch.wiring.dead_letters;
         let (schema, state, writer) = (stored.schema(), stretch.state, self.writer.as_mut());
         let checks = stored.check_keys
             && !stretch.replays
@@ -154,10 +210,10 @@ impl Applier {
         }
         if !net.deletes.is_empty() {
             let doomed = pick(rows, &net.deletes)?;
-            let failure =
-                |error| write_failure(stored, &doomed, error, |row| source_of(net.deletes[row]));
-            let deleted = writer.delete(&stored.placement, &doomed).await.map_err(failure)?;
-            if stored.is_keyless() && deleted != net.deletes.len() as u64 {
+            let deleted =
+                delete(writer, stored, &doomed, tolerates, |row| source_of(net.deletes[row]))
+                    .await?;
+            if stored.is_keyless() && deleted != net.deletes.len() as u64 && !tolerates {
                 let message = format!(
                     "{} has no key, and lacks a row that the source has changed or deleted",
                     stored.id()
@@ -168,11 +224,17 @@ impl Applier {
             }
             stored.written.add(net.deletes.len(), 0);
         }
-        if !net.writes.is_empty() {
-            write(writer, stored, &pick(rows, &net.writes)?, |row| source_of(net.writes[row]))
+        let refusals = write(writer, stored, &pick(rows, &net.writes)?, tolerates, |row| {
+            source_of(net.writes[row])
+        })
+        .await?;
+        let refused: Vec<_> = refusals.iter().map(|(row, _)| net.writes[*row]).collect();
+        if !stored.is_keyless() {
+            // The row's old values must not pass for its present ones.
+            delete(writer, stored, &pick(rows, &refused)?, true, |row| source_of(refused[row]))
                 .await?;
         }
-        Ok(())
+        Ok(refused.iter().zip(refusals).map(|(row, (_, why))| (*row as usize, why)).collect())
     }
 }
 
@@ -181,21 +243,22 @@ async fn first_present(
     writer: &mut dyn Writer,
     stored: &Stored,
     rows: &RecordBatch,
-    mut candidates: &[u32],
+    candidates: &[u32],
 ) -> Result<Option<u32>> {
-    if candidates.is_empty() || !writer.has_any(&stored.placement, &pick(rows, candidates)?).await?
-    {
-        return Ok(None);
+    // A key that the sink cannot store is left for the write to refuse.
+    let mut parts = vec![(0, candidates.len())];
+    while let Some((start, count)) = parts.pop().filter(|(_, count)| *count > 0) {
+        match writer
+            .has_any(&stored.placement, &pick(rows, &candidates[start..start + count])?)
+            .await
+        {
+            Ok(false) => {}
+            Err(error) if !error.is::<Unstorable>() => return Err(error),
+            Ok(true) if count == 1 => return Ok(Some(candidates[start])),
+            _ => parts.extend(halves(start, count).into_iter().filter(|_| count > 1)),
+        }
     }
-    while candidates.len() > 1 {
-        let (front, back) = candidates.split_at(candidates.len() / 2);
-        candidates = if writer.has_any(&stored.placement, &pick(rows, front)?).await? {
-            front
-        } else {
-            back
-        };
-    }
-    Ok(Some(candidates[0]))
+    Ok(None)
 }
 
 pub(crate) fn pick(rows: &RecordBatch, indices: &[u32]) -> Result<RecordBatch> {

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use millrace_model::{Entries, Load, Sink, SourceTable, Table, TableId};
 use millrace_plan::{Flow, Policy};
 
 use crate::apply::Applier;
+use crate::course::Purpose;
 use crate::state::{State, TableEntry, hash};
 use crate::wiring::{Shared, Wiring};
 
@@ -25,11 +26,13 @@ pub(crate) struct Branch {
     pub(crate) found: Entries,
     pub(crate) state: State,
     pub(crate) wiring: Wiring,
+    pub(crate) purpose: Purpose,
     /// The tables that this run has been told to copy again.
     pub(crate) resnapshot: BTreeSet<TableId>,
     /// Targets that get their exact schema once their rows are complete.
     pub(crate) loose: BTreeSet<TableId>,
-    pub(crate) has_changes: bool,
+    /// How long after the last commit the changes that have come since must be committed.
+    pub(crate) patience: Option<Duration>,
     pub(crate) last_commit: Instant,
     /// These two from the moment that the run has claimed the sink.
     load: Option<Box<dyn Load>>,
@@ -43,19 +46,27 @@ impl Branch {
         sink: Box<dyn Sink>,
         source: &str,
         job: Option<&str>,
+        purpose: Purpose,
     ) -> Self {
+        let rule = &shared.pipeline.sinks[index];
+        let wiring = Wiring {
+            sink: rule.name.clone(),
+            dead_letters: rule.dead_letters,
+            ..Wiring::default()
+        };
         Branch {
             is_at_source: sink.server_identity() == Some(source),
             job: job.map(String::from),
             shared,
             index,
             sink,
+            purpose,
             found: Entries::new(),
             state: State::default(),
-            wiring: Wiring::default(),
+            wiring,
             resnapshot: BTreeSet::new(),
             loose: BTreeSet::new(),
-            has_changes: false,
+            patience: None,
             last_commit: Instant::now(),
             load: None,
             applier: None,
@@ -72,7 +83,7 @@ impl Branch {
 
     /// Whether the sink gets a change log.
     pub(crate) fn appends(&self) -> bool {
-        self.job.is_some() && self.sink.appends_changes()
+        self.job.is_some() && self.sink.abilities().appends
     }
 
     pub(crate) fn selects(&self, id: &TableId) -> bool {
@@ -113,15 +124,20 @@ impl Branch {
     }
 
     pub(crate) async fn claim(&mut self) -> Result<()> {
-        let load = self.load.insert(self.sink.open(self.job.as_deref()).await?);
-        self.applier = Some(Applier::new(self.shared.clone(), load.atomic_writer().await?));
+        self.open(self.job.clone()).await?;
         if let Some(job) = &self.job {
-            let found = std::mem::take(&mut self.found);
             anyhow::ensure!(
-                self.sink.progress(job).await? == found,
+                self.sink.progress(job).await? == self.found,
                 "another run has just moved the job on"
             );
         }
+        Ok(())
+    }
+
+    /// Without a job, the run writes beside whichever has it.
+    pub(crate) async fn open(&mut self, job: Option<String>) -> Result<()> {
+        let load = self.load.insert(self.sink.open(job.as_deref()).await?);
+        self.applier = Some(Applier::new(self.shared.clone(), load.atomic_writer().await?));
         Ok(())
     }
 
@@ -131,14 +147,19 @@ impl Branch {
 
     pub(crate) async fn commit(&mut self) -> Result<()> {
         let entries = if self.job.is_some() { self.state.changes()? } else { Entries::new() };
+        self.commit_entries(&entries).await
+    }
+
+    pub(crate) async fn commit_entries(&mut self, entries: &Entries) -> Result<()> {
+        self.shared.dead_letters.sync()?;
         let committed = async {
             if let Some(applier) = &mut self.applier {
                 applier.writer.flush().await?;
             }
-            self.load()?.commit(&entries).await
+            self.load()?.commit(entries).await
         };
         committed.await.with_context(|| format!("cannot commit to {}", self.sink.location()))?;
-        (self.has_changes, self.last_commit) = (false, Instant::now());
+        (self.patience, self.last_commit) = (None, Instant::now());
         Ok(())
     }
 

@@ -74,3 +74,21 @@ pub(crate) fn of_changes(changes: &Changes, images: &[u32], sequence: u64) -> [A
         )),
     ]
 }
+
+/// What a change log's own columns say of a row.
+pub(crate) struct Logged {
+    pub(crate) sequence: i64,
+    pub(crate) adds: bool,
+    pub(crate) is_truncation: bool,
+}
+
+/// `None` unless `cells` are the texts of those columns.
+pub(crate) fn read(cells: &[Option<Vec<u8>>]) -> Option<Logged> {
+    let [Some(operation), _, Some(sequence)] = cells else { return None };
+    let adds = !matches!(&operation[..], b"delete" | b"update_before");
+    Some(Logged {
+        sequence: str::from_utf8(sequence).ok()?.parse().ok()?,
+        adds,
+        is_truncation: operation == b"truncate",
+    })
+}

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use arrow_array::cast::AsArray;
 use arrow_array::{ArrayRef, RecordBatch, UInt32Array};
 use arrow_select::take::take;
-use millrace_model::{Cells, Diagnostic, Schema, TableId, Unstorable, describe_key};
+use millrace_model::{Cause, Cells, Diagnostic, Schema, TableId, Unstorable, describe_key};
 use millrace_plan::Flow;
 use millrace_sandbox::Rejection;
 
@@ -20,7 +20,12 @@ pub(crate) struct Channel {
     context: FlowContext,
     transforms: Transforms,
     routes: Routes,
+    /// A refused row is left out, and does not fail the batch.
+    tolerates: bool,
 }
+
+/// Rows of a batch, each with why it was refused.
+pub(crate) type Refusals = Vec<(usize, Diagnostic)>;
 
 /// A flow, with what its operators need of the job.
 pub(crate) struct FlowContext {
@@ -48,13 +53,40 @@ impl Channel {
         Ok(Channel {
             transforms: Transforms::open(&context)?,
             routes: Routes::open(&context, wiring)?,
+            tolerates: wiring.dead_letters,
             context,
         })
     }
 
-    pub(crate) fn pass(&mut self, rows: &RecordBatch) -> Result<Vec<Routed>> {
+    pub(crate) fn flow(&self) -> &Arc<Flow> {
+        &self.context.flow
+    }
+
+    /// Guests are functions of the row, so a batch that fails can be halved until the rows at fault stand alone.
+    pub(crate) fn pass(&mut self, rows: &RecordBatch) -> Result<(Vec<Routed>, Refusals)> {
+        let (mut routed, mut refusals, mut parts) =
+            (Vec::new(), Refusals::new(), vec![(0, rows.num_rows())]);
+        while let Some((start, count)) = parts.pop() {
+            match self
+                .pass_part(&rows.slice(start, count), start as u32)
+                .map_err(anyhow::Error::downcast::<Diagnostic>)
+            {
+                Ok(part) => routed.extend(part),
+                Err(Ok(why)) if why.cause == Cause::Row && self.tolerates && count == 1 => {
+                    refusals.push((start, why))
+                }
+                Err(Ok(why)) if why.cause == Cause::Row && self.tolerates => {
+                    parts.extend(halves(start, count))
+                }
+                Err(error) => return Err(error.map_or_else(|other| other, Into::into)),
+            }
+        }
+        Ok((routed, refusals))
+    }
+
+    fn pass_part(&mut self, rows: &RecordBatch, first: u32) -> Result<Vec<Routed>> {
         let mut parents: ArrayRef =
-            Arc::new(UInt32Array::from_iter_values(0..rows.num_rows() as u32));
+            Arc::new(UInt32Array::from_iter_values(first..first + rows.num_rows() as u32));
         let rows = self.transforms.apply(&self.context, rows.clone(), |own| {
             parents = take(&parents, own, None)?;
             Ok(())
@@ -70,6 +102,11 @@ impl Channel {
         });
         routed.collect()
     }
+}
+
+/// The start and length of each half, in the order for a stack.
+pub(crate) fn halves(start: usize, count: usize) -> [(usize, usize); 2] {
+    [(start + count / 2, count - count / 2), (start, count / 2)]
 }
 
 pub(crate) fn unnamed(columns: impl IntoIterator<Item = ArrayRef>) -> Result<RecordBatch> {
@@ -109,7 +146,9 @@ impl FlowContext {
             self.flow.id(),
             rejection.message
         );
-        Diagnostic::new(message).help("mend the row, or change the component's config to take it")
+        Diagnostic::new(message)
+            .help("mend the row, or change the component's config to take it")
+            .because(Cause::Row)
     }
 }
 
@@ -120,14 +159,15 @@ pub(crate) fn explain(
     schema: &Schema,
     rows: &RecordBatch,
 ) -> Diagnostic {
-    let key = describe_key(schema, rows, error.row);
+    let row = error.row.unwrap_or(0);
+    let key = describe_key(schema, rows, row);
     let subject = match error.column {
         Some(index) => {
             let column = &schema.columns[index];
-            let value = Cells::new(rows.column(index), &column.data_type).get(error.row);
+            let value = Cells::new(rows.column(index), &column.data_type).get(row);
             format!("{table}.{} holds {value} ({key}), which", column.name)
         }
         None => format!("{table} has a row ({key}) which"),
     };
-    Diagnostic::new(format!("{subject} {}", error.reason)).help(error.help)
+    Diagnostic::new(format!("{subject} {}", error.reason)).help(error.help).because(Cause::Row)
 }

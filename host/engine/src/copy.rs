@@ -1,6 +1,5 @@
 //! Runs a snapshot's readers, lanes and writers.
 
-use std::path::Path;
 use std::sync::{Arc, PoisonError};
 
 use anyhow::Result;
@@ -22,8 +21,7 @@ const WRITER_QUEUE: usize = 6;
 #[derive(Clone, Copy)]
 pub(crate) struct Copier<'a> {
     pub(crate) shared: &'a Arc<Shared>,
-    /// The job's own folder.
-    pub(crate) folder: &'a Path,
+
     pub(crate) stop: &'a CancellationToken,
 }
 
@@ -51,9 +49,14 @@ impl Copier<'_> {
                 let count = writers.len();
                 for writer in writers {
                     let (sender, queue) = mpsc::channel(WRITER_QUEUE);
-                    let task = WriterTask::new(writer, count, self.folder)
-                        .run(branch.sink.location(), queue);
-                    tasks.spawn(async move { task.await.map(|()| None) });
+                    let (task, shared, cargo) = (
+                        WriterTask::new(writer, count, &self.shared.folder),
+                        self.shared.clone(),
+                        cargo.clone(),
+                    );
+                    tasks.spawn(async move {
+                        task.run(&shared, &cargo.1[sink], queue).await.map(|()| None)
+                    });
                     queues[sink].push(sender);
                 }
             }

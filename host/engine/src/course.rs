@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
-use millrace_model::{Copied, Ddl, Diagnostic, Event, Place, Position, Source, TableId};
+use millrace_model::{Copied, Diagnostic, Event, Place, Position, Source, TableId};
 use millrace_plan::Startup;
 
 use crate::branch::Branch;
@@ -20,6 +20,17 @@ pub struct Request {
     pub restart: bool,
     /// Source tables, as `database.table`, whose target rows are removed and copied again.
     pub resnapshot: Vec<String>,
+    pub purpose: Purpose,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Purpose {
+    #[default]
+    Run,
+    /// The targets are taken as they are, and no save mode applies.
+    Inspect,
+    /// The same, and a table's components may have changed.
+    Retry,
 }
 
 /// Where one sink begins.
@@ -33,12 +44,34 @@ pub(crate) struct Course {
 }
 
 impl Branch {
-    pub(crate) async fn read_state(&mut self, restart: bool) -> Result<()> {
-        if let Some(job) = &self.job {
-            self.found = self.sink.progress(job).await?;
-            self.state =
-                if restart { State::replacing(&self.found) } else { State::read(&self.found) }?;
+    /// `twins` name the other sinks at the same location. One of them has the job's plain name for
+    /// its progress, so that a sink keeps that when it is renamed or gets a twin.
+    pub(crate) async fn read_state(
+        &mut self,
+        restart: bool,
+        twins: &[(usize, String)],
+    ) -> Result<()> {
+        let Some(plain) = self.job.clone() else { return Ok(()) };
+        let own = format!("{plain}/{}", self.name());
+        self.found = self.sink.progress(&own).await?;
+        let shared = if self.found.is_empty() {
+            self.sink.progress(&plain).await?
+        } else {
+            Default::default()
+        };
+        let is_anothers = match State::owner(&shared) {
+            Some(owner) if owner == self.name() => false,
+            owner => twins
+                .iter()
+                .any(|(index, name)| *index < self.index || Some(name) == owner.as_ref()),
+        };
+        match self.found.is_empty() && !is_anothers {
+            true => self.found = shared,
+            false => self.job = Some(own),
         }
+        self.state =
+            if restart { State::replacing(&self.found) } else { State::read(&self.found) }?;
+        self.state.notes.sink = self.name().into();
         Ok(())
     }
 
@@ -120,10 +153,13 @@ impl Branch {
     /// A table starts over if it is asked to, or if its targets have been dropped.
     async fn forget_what_is_void(&mut self) -> Result<()> {
         let targets = self.state.targets.ids();
-        let exist = self.sink.exist(&targets).await?;
+        let exist =
+            self.sink.exist(&Vec::from_iter(targets.iter().map(|id| self.stored_id(id)))).await?;
         for (id, _) in targets.iter().zip(exist).filter(|(_, exists)| !exists) {
-            if !self.state.altering.contains_key(id) {
-                self.state.targets.remove(id);
+            match self.state.altering.contains_key(id) {
+                // A killed run may have swapped it in.
+                true => self.state.targets.update(id, |entry| entry.shadow = None),
+                false => drop(self.state.targets.remove(id)),
             }
         }
         let mut void = Vec::new();
@@ -142,7 +178,7 @@ impl Branch {
                 }
                 Standing::Parked | Standing::Ghost(_) => continue,
                 _ if missing > 0 => format!("only some of the targets of {id} still exist"),
-                _ if entry.recipe != self.recipe(id) => format!(
+                _ if entry.recipe != self.recipe(id) && self.purpose != Purpose::Retry => format!(
                     "the components or shard columns of {id} have changed since the job copied it"
                 ),
                 _ => continue,
@@ -228,34 +264,30 @@ impl Branch {
                 continue;
             };
             let Some(own) = entry.position.clone() else { continue };
-            let changes = |ddl: &&Ddl| {
-                ddl.events.iter().any(|event| {
-                    event.touches(&id) && !matches!(event, Event::Create { if_absent: true, .. })
-                })
+            let position = match crossed
+                .iter()
+                .filter(|ddl| ddl.changes(&id))
+                .rfind(|ddl| ddl.is_before(&own) != has_gap)
+            {
+                Some(ddl) if has_gap => {
+                    let message = format!(
+                        "`--from` would skip a change to {id} at {}: {:.300}",
+                        ddl.start, ddl.text
+                    );
+                    return Err(Diagnostic::new(message).help(Diagnostic::resnapshot(&id)).into());
+                }
+                _ if self.is_once_only(entry) || entry.copied != Copied::All => {
+                    own.clone().later(Some(from))
+                }
+                Some(ddl) => {
+                    self.shared.progress.warn([format!(
+                        "{id} was changed at {}, so only its later changes are applied again",
+                        ddl.start
+                    )]);
+                    ddl.end.clone().unwrap_or_else(|| ddl.start.clone())
+                }
+                None => from.clone(),
             };
-            let position =
-                match crossed.iter().filter(changes).rfind(|ddl| ddl.is_before(&own) != has_gap) {
-                    Some(ddl) if has_gap => {
-                        let message = format!(
-                            "`--from` would skip a change to {id} at {}: {:.300}",
-                            ddl.start, ddl.text
-                        );
-                        return Err(Diagnostic::new(message)
-                            .help(Diagnostic::resnapshot(&id))
-                            .into());
-                    }
-                    _ if self.is_once_only(entry) || entry.copied != Copied::All => {
-                        own.clone().later(Some(from))
-                    }
-                    Some(ddl) => {
-                        self.shared.progress.warn([format!(
-                            "{id} was changed at {}, so only its later changes are applied again",
-                            ddl.start
-                        )]);
-                        ddl.end.clone().unwrap_or_else(|| ddl.start.clone())
-                    }
-                    None => from.clone(),
-                };
             self.state.job.boundary = Some(own.later(self.state.job.boundary.as_ref()));
             self.state.tables.update(&id, |entry| entry.position = Some(position));
         }

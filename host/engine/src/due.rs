@@ -176,10 +176,14 @@ impl Branch {
     pub(crate) fn share(&self, tables: &[TableId], moment: Option<&Position>) -> Share {
         let is_wanted =
             |id: &TableId| self.wiring.flows.contains_key(id) && !self.state.is_complete(id);
-        let label = moment
-            .filter(|_| self.appends())
-            .map(|moment| (moment.to_string(), self.state.job.sequence));
-        Share { wiring: self.wiring.clone(), wanted: tables.iter().map(is_wanted).collect(), label }
+        let (position, sequence) =
+            (moment.map(ToString::to_string), self.appends().then_some(self.state.job.sequence));
+        Share {
+            wiring: self.wiring.clone(),
+            wanted: tables.iter().map(is_wanted).collect(),
+            position,
+            sequence,
+        }
     }
 
     /// Gives up on due tables that the source does not list, although the log has not removed them.

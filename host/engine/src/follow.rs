@@ -14,8 +14,6 @@ use crate::copy::Copier;
 use crate::state::earliest;
 use crate::{Outcome, Stage};
 
-/// Each commit to a change log makes files.
-const APPEND_COMMIT: Duration = Duration::from_secs(30);
 /// While more changes are waiting, one commit takes this many seconds' work.
 const BACKLOG_COMMIT: Duration = Duration::from_secs(1);
 /// A position without changes only has to stay ahead of the source's purging.
@@ -244,8 +242,9 @@ impl<'a> Follower<'a> {
                 wiring: &branch.wiring,
                 state: &branch.state,
             };
-            branch.applier.as_mut().context("the sink is not open")?.apply(&stretch).await?;
-            branch.has_changes |= !stretch.batches.is_empty();
+            let patience =
+                branch.applier.as_mut().context("the sink is not open")?.apply(&stretch).await?;
+            branch.patience = branch.patience.into_iter().chain(patience).min();
             branch.state.job.sequence += changes.log.len() as u64;
         }
         self.reached = changes.end.clone().or(self.reached.take());
@@ -301,12 +300,8 @@ impl<'a> Follower<'a> {
 }
 
 fn is_time_to_commit(branch: &Branch, has_backlog: bool) -> bool {
-    let default = if branch.appends() { APPEND_COMMIT } else { Duration::ZERO };
-    let interval = branch.shared.pipeline.commit_interval.unwrap_or(default);
-    let wait = match (branch.has_changes, has_backlog) {
-        (false, _) => IDLE_COMMIT,
-        (true, true) => interval.max(BACKLOG_COMMIT),
-        (true, false) => interval,
-    };
+    let wait = branch
+        .patience
+        .map_or(IDLE_COMMIT, |own| if has_backlog { own.max(BACKLOG_COMMIT) } else { own });
     branch.last_commit.elapsed() >= wait
 }

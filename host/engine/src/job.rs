@@ -1,6 +1,7 @@
 //! Everything that happens before a job may write: the plan, and the checks on it.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
@@ -14,6 +15,7 @@ use crate::Progress;
 use crate::branch::Branch;
 use crate::components::Components;
 use crate::course::{Course, Request};
+use crate::dead_letters::DeadLetters;
 use crate::reshape::Revised;
 use crate::revise::{Move, Rows};
 use crate::state::{Standing, TableEntry};
@@ -36,6 +38,8 @@ pub struct Connections {
     pub source: Box<dyn Source>,
     pub sinks: Vec<Box<dyn Sink>>,
     pub sandbox: Sandbox,
+    /// The job's own, which is made only if it is needed.
+    pub folder: PathBuf,
 }
 
 impl Job {
@@ -47,31 +51,41 @@ impl Job {
         connections: Connections,
         progress: Arc<Progress>,
     ) -> Result<Job> {
-        let Connections { mut source, sinks, mut sandbox } = connections;
+        let Connections { mut source, sinks, mut sandbox, folder } = connections;
+        let letters = || {
+            folder.join(format!(
+                "{}.rejected.jsonl",
+                name.replace(|c: char| !c.is_alphanumeric() && !"-_".contains(c), "_")
+            ))
+        };
         let shared = Arc::new(Shared {
             components: Components::load(&pipeline, &mut sandbox)?,
             text: Text::new(pipeline.unmapped_text),
             throttle: Throttle::new(pipeline.rate_limit),
             sandbox: Mutex::new(sandbox),
             pipeline: pipeline.clone(),
+            dead_letters: DeadLetters::new(
+                pipeline.dead_letter_path.clone().unwrap_or_else(letters),
+            ),
+            folder,
             progress,
         });
         let job = (pipeline.startup != Startup::Snapshot).then_some(name);
-        let mut branches = Vec::<Branch>::new();
-        for (index, sink) in sinks.into_iter().enumerate() {
-            let mut branch =
-                Branch::new(shared.clone(), index, sink, source.server_identity(), job);
-            let location = branch.sink.location();
-            if let Some(twin) = branches.iter().find(|other| other.sink.location() == location) {
-                let message = format!(
-                    "the sinks `{}` and `{}` both write to {location}",
-                    twin.name(),
-                    branch.name()
-                );
-                return Err(Diagnostic::new(message).help("remove one of them").into());
-            }
-            branch.read_state(request.restart).await?;
-            branches.push(branch);
+        let branches = sinks.into_iter().enumerate().map(|(index, sink)| {
+            pipeline.sinks[index].check(sink.abilities())?;
+            Ok(Branch::new(
+                shared.clone(),
+                index,
+                sink,
+                source.server_identity(),
+                job,
+                request.purpose,
+            ))
+        });
+        let mut branches = branches.collect::<Result<Vec<_>>>()?;
+        for index in 0..branches.len() {
+            let twins = twins(&branches, index)?;
+            branches[index].read_state(request.restart, &twins).await?;
         }
 
         let mut proven =
@@ -97,12 +111,17 @@ impl Job {
         let mut revisions = Vec::new();
         for (branch, course) in branches.iter_mut().zip(&courses) {
             let moves = branch.derive_all(course, &described)?;
-            let targets =
+            let targets: BTreeSet<_> =
                 branch.wiring.flows.values().flat_map(|flow| flow.targets().cloned()).collect();
-            let revision = branch.revise(&moves, targets)?;
-            branch.preview(&revision, source.as_mut()).await?;
+            let arriving =
+                moves.iter().flat_map(|step| &step.after).flat_map(|flow| flow.targets());
+            let names = Vec::from_iter(selected.iter().chain(&targets).chain(arriving).cloned());
+            pipeline.check_sink_patterns(branch.index, &names, &mut branch.state.notes.patterns)?;
+            let mut revision = branch.revise(&moves, targets)?;
+            branch.preview(&mut revision, source.as_mut()).await?;
             revisions.push(revision);
         }
+        check_twins_stay_apart(&branches)?;
         let to = courses.into_iter().find_map(|course| course.to);
         Ok(Job { shared, source, branches, revisions, to })
     }
@@ -118,7 +137,16 @@ impl Job {
         let sinks = self.branches.iter().zip(&self.revisions).map(|(branch, revision)| {
             let targets = revision.iter().filter_map(|revised| {
                 let stored = branch.wiring.targets.get(&revised.id)?;
-                let preparations = revised.steps.iter().map(describe).collect();
+                let shadow = branch.state.targets.get(&revised.id).and_then(|entry| entry.shadow);
+                let swap = shadow.map(|own| {
+                    format!(
+                        "loads it beside the old one, and then replaces {}",
+                        if own.keeps_schema { "that one's rows" } else { "that one" }
+                    )
+                });
+                let saving = revised.saving.iter().filter(|_| swap.is_none());
+                let preparations =
+                    saving.chain(&revised.steps).map(describe).chain(swap.clone()).collect();
                 Some(PlannedTarget {
                     target: stored.target.clone(),
                     placement: stored.placement.clone(),
@@ -199,6 +227,51 @@ impl Branch {
     }
 }
 
+/// The other sinks at the same location, by index and name.
+fn twins(branches: &[Branch], index: usize) -> Result<Vec<(usize, String)>, Diagnostic> {
+    let (own, location) = (&branches[index], branches[index].sink.location());
+    let twins: Vec<_> = branches
+        .iter()
+        .filter(|other| other.index != index && other.sink.location() == location)
+        .collect();
+    match twins
+        .iter()
+        .find(|twin| twin.name() == own.name() || !own.sink.abilities().shares_location)
+    {
+        Some(twin) => Err(Diagnostic::new(format!(
+            "the sinks `{}` and `{}` both write to {location}",
+            own.name(),
+            twin.name()
+        ))
+        .help(if own.sink.abilities().shares_location {
+            "give each a `name` and `tables` of its own"
+        } else {
+            "remove one of them"
+        })),
+        None => Ok(twins.iter().map(|twin| (twin.index, twin.name().into())).collect()),
+    }
+}
+
+fn check_twins_stay_apart(branches: &[Branch]) -> Result<(), Diagnostic> {
+    let mut writers = BTreeMap::new();
+    for (branch, stored) in branches
+        .iter()
+        .flat_map(|branch| branch.wiring.targets.values().map(move |stored| (branch, stored)))
+    {
+        if let Some(other) = writers.insert((&stored.location, stored.id()), branch.name()) {
+            let message = format!(
+                "the sinks `{other}` and `{}` both write {} to {}",
+                branch.name(),
+                stored.id(),
+                stored.location
+            );
+            return Err(Diagnostic::new(message)
+                .help("keep them apart with `tables`, or with routes that name their `sinks`"));
+        }
+    }
+    Ok(())
+}
+
 fn check_resnapshots(
     request: &Request,
     branches: &[Branch],
@@ -224,5 +297,7 @@ fn describe(step: &Alteration) -> String {
         Alteration::Clear { .. } => "empties it".into(),
         Alteration::Reshape(_) => "alters it".into(),
         Alteration::Fill { column, .. } => format!("fills `{column}`"),
+        Alteration::Swap { .. } => "replaces it".into(),
+        Alteration::Custom { .. } => "runs the custom processing".into(),
     }
 }

@@ -3,11 +3,15 @@
 use std::sync::Arc;
 
 use anyhow::Result;
+use arrow_array::cast::AsArray;
+use arrow_array::{ArrayRef, RecordBatch};
 use millrace_model::{Batch, TableId, record_batch};
+use millrace_plan::Flow;
 use tokio::sync::mpsc::{Receiver, Sender};
 
 use crate::change_log;
-use crate::channel::{Channel, Routed};
+use crate::channel::{Channel, Routed, unnamed};
+use crate::dead_letters::Letter;
 use crate::wiring::{Shared, Wiring};
 use crate::write::Delivery;
 
@@ -16,8 +20,16 @@ pub(crate) struct Share {
     pub(crate) wiring: Wiring,
     /// For each of the copy's tables, whether the sink gets it.
     pub(crate) wanted: Vec<bool>,
-    /// What the rows get in a change log: the copy's position and sequence number.
-    pub(crate) label: Option<(String, u64)>,
+    /// The copy's place in the log, if that is known.
+    pub(crate) position: Option<String>,
+    /// The rows' number, in a change log.
+    pub(crate) sequence: Option<u64>,
+}
+
+impl Share {
+    pub(crate) fn letter(&self, flow: &Flow, rows: &RecordBatch, row: usize) -> Letter {
+        Letter::new(&self.wiring.sink, &flow.source.table, rows, row, self.position.as_deref())
+    }
 }
 
 /// Runs on a thread of its own until `batches` ends or a writer has gone, whose own error
@@ -41,20 +53,39 @@ pub(crate) fn run(
         }
         shared.progress.source(source).add(rows.num_rows(), 0);
         for (sink, channel) in &mut channels {
-            for Routed { stored, mut columns, parents } in channel.pass(&rows)? {
-                if let Some((position, sequence)) = &shares[*sink].label {
+            let (share, writers, (routed, refusals)) =
+                (&shares[*sink], &queues[*sink], channel.pass(&rows)?);
+            refusals.iter().try_for_each(|(row, why)| {
+                shared.reject(share.letter(channel.flow(), &rows, *row), why)
+            })?;
+            for Routed { stored, mut columns, parents } in routed {
+                if let Some((position, sequence)) = share.position.as_ref().zip(share.sequence) {
                     columns.extend(change_log::label(
                         "snapshot",
                         position,
-                        *sequence,
+                        sequence,
                         parents.len(),
                     ));
                 }
-                let (rows, writers) =
-                    (record_batch(&stored.arrow, columns, parents.len())?, &queues[*sink]);
-                for (writer, rows) in stored.partitioner.split(&rows, writers.len())? {
-                    let delivery =
-                        Delivery { source: source.clone(), stored: stored.clone(), rows };
+                // As one more column, each row's parent follows it to its writer.
+                let width = columns.len();
+                columns.extend(share.wiring.dead_letters.then(|| Arc::new(parents) as ArrayRef));
+                for (writer, part) in stored.partitioner.split(&unnamed(columns)?, writers.len())? {
+                    let origin = part
+                        .columns()
+                        .get(width)
+                        .map(|parents| (rows.clone(), parents.as_primitive().clone()));
+                    let rows = record_batch(
+                        &stored.arrow,
+                        part.columns()[..width].into(),
+                        part.num_rows(),
+                    )?;
+                    let delivery = Delivery {
+                        flow: channel.flow().clone(),
+                        stored: stored.clone(),
+                        rows,
+                        origin,
+                    };
                     if writers[writer].blocking_send(delivery).is_err() {
                         return Ok(());
                     }

@@ -1,14 +1,15 @@
 //! Checks revised targets against the sink, and then alters and creates them there.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use millrace_model::{Alteration, Diagnostic, Placement, Source, Table, TableId};
-use millrace_plan::{Behavior, Change, Target};
+use millrace_plan::{Behavior, Change, Custom, Target};
 
 use crate::branch::Branch;
 use crate::change_log;
+use crate::course::Purpose;
 use crate::reshape::Revised;
 use crate::revise::Move;
 use crate::wiring::Stored;
@@ -21,12 +22,12 @@ impl Branch {
         others: BTreeSet<TableId>,
         source: &mut dyn Source,
     ) -> Result<()> {
-        let revision = self.revise(moves, others)?;
-        self.preview(&revision, source).await?;
+        let mut revision = self.revise(moves, others)?;
+        self.preview(&mut revision, source).await?;
         self.carry_out(&revision, source).await
     }
 
-    /// Gives their exact schemas to the targets whose rows have become complete.
+    /// Once every table's rows are complete, gives the targets their exact schemas and their own names.
     pub(crate) async fn tighten(&mut self, source: &mut dyn Source) -> Result<()> {
         if self.loose.is_empty()
             || self.state.due().next().is_some()
@@ -35,36 +36,52 @@ impl Branch {
             return Ok(());
         }
         let loose = std::mem::take(&mut self.loose);
-        self.change(&[], loose, source).await?;
+        let swapped = self.swap_shadows().await?;
+        self.change(&[], &loose | &swapped, source).await?;
         self.commit().await
     }
 
     /// Writes nothing. A table that is still to be altered is taken as it will be.
     pub(crate) async fn preview(
         &mut self,
-        revision: &[Revised],
+        revision: &mut [Revised],
         source: &mut dyn Source,
     ) -> Result<()> {
-        let mut unaltered = Vec::new();
+        if self.purpose == Purpose::Run {
+            self.plan_saving(revision).await?;
+        }
+        let (mut unaltered, mut untouched) = (Vec::new(), Vec::new());
         for (revised, target) in revision.iter().filter_map(|own| Some((own, own.target.as_ref()?)))
         {
-            if !revised.steps.is_empty() && !self.appends() {
+            let is_remade = revised.saving.iter().any(|step| matches!(step, Alteration::Drop(_)));
+            let custom = self
+                .settings(target)
+                .custom
+                .as_ref()
+                .filter(|_| revised.is_new && self.purpose == Purpose::Run);
+            if is_remade || !revised.steps.is_empty() && !self.appends() {
                 let placement = Placement {
                     exists: !revised.is_new,
                     ..self.sink.design(&self.written(target)?)?
                 };
-                self.wire(target, placement, None);
-            } else if self.state.altering.contains_key(&revised.id) && !revised.is_new {
-                self.wire_in_doubt(target).await?;
+                self.wire(target, placement, None)?;
+            } else if self.state.altering.contains_key(&revised.id) && !revised.is_new
+                || custom.is_some_and(may_define_tables)
+            {
+                self.wire_in_doubt(target, source).await?;
             } else {
+                untouched.extend(
+                    (revised.is_new && revised.saving.is_empty() && custom.is_none())
+                        .then_some(&revised.id),
+                );
                 unaltered.push(target);
             }
+            self.loose
+                .extend((self.stored_id(&revised.id) != revised.id).then(|| revised.id.clone()));
         }
         self.place(&unaltered, source).await?;
         self.check_names()?;
-        let new = revision.iter().filter(|revised| revised.is_new && revised.target.is_some());
-        new.filter_map(|revised| self.wiring.targets.get(&revised.id))
-            .try_for_each(|stored| self.check_new(stored))
+        self.check_new(&untouched).await
     }
 
     pub(crate) async fn carry_out(
@@ -72,15 +89,38 @@ impl Branch {
         revision: &[Revised],
         source: &mut dyn Source,
     ) -> Result<()> {
-        let touched = self.announce(revision).await?;
+        let is_created = |own: &Revised| {
+            let is_missing = self
+                .wiring
+                .targets
+                .get(&own.id)
+                .is_some_and(|stored| !stored.placement.exists && stored.obstacle.is_none());
+            own.is_new && own.target.is_some() && own.saving.is_empty() && is_missing
+        };
+        let touched = revision
+            .iter()
+            .filter(|own| is_created(own) || !own.steps.is_empty() || !own.saving.is_empty());
+        let touched: BTreeMap<_, _> =
+            touched.map(|own| (own.id.clone(), is_created(own))).collect();
+        self.announce(touched.clone()).await?;
+        let has_custom = revision
+            .iter()
+            .flat_map(|own| &own.saving)
+            .any(|step| matches!(step, Alteration::Custom { .. }));
         let mut altered = Vec::new();
-        for revised in revision.iter().filter(|revised| !revised.steps.is_empty()) {
-            if self.appends() {
-                self.mark_removals(revised).await?;
-            } else {
-                self.alter(revised).await?;
-                altered.extend(&revised.target);
+        for revised in revision {
+            for step in &revised.saving {
+                self.sink.alter(step).await?;
             }
+            match self.appends() {
+                true => self.mark_removals(revised).await?,
+                false => self.alter(revised).await?,
+            }
+            // The user's own step may have changed any table.
+            let has_changed = has_custom && revised.is_new
+                || !revised.saving.is_empty()
+                || !revised.steps.is_empty();
+            altered.extend(revised.target.iter().filter(|_| has_changed));
         }
         self.place(&altered, source).await?;
         let mut placements = Vec::new();
@@ -92,34 +132,20 @@ impl Branch {
             }
             self.state.altering.remove(id);
         }
-        touched.iter().for_each(|id| _ = self.state.altering.remove(id));
+        touched.keys().for_each(|id| _ = self.state.altering.remove(id));
         self.applier.iter_mut().for_each(|applier| applier.open.clear());
         self.sink.create(&placements).await
     }
 
     /// Commits which tables are about to change, so that a run after a crash does not take them
     /// for damaged. That run comes to the same steps, and takes them again.
-    async fn announce(&mut self, revision: &[Revised]) -> Result<Vec<TableId>> {
-        let mut touched = Vec::new();
-        for revised in revision {
-            let is_created = revised.is_new
-                && self
-                    .wiring
-                    .targets
-                    .get(&revised.id)
-                    .is_some_and(|stored| !stored.placement.exists);
-            if is_created || !revised.steps.is_empty() {
-                self.state
-                    .altering
-                    .insert(revised.id.clone(), is_created && revised.target.is_some());
-                touched.push(revised.id.clone());
-            }
-        }
-        if self.job.is_some() && !touched.is_empty() {
+    pub(crate) async fn announce(&mut self, tables: BTreeMap<TableId, bool>) -> Result<()> {
+        if self.job.is_some() && !tables.is_empty() {
+            self.state.altering.extend(tables);
             let entries = self.state.announce()?;
             self.load()?.commit(&entries).await?;
         }
-        Ok(touched)
+        Ok(())
     }
 
     async fn alter(&mut self, revised: &Revised) -> Result<()> {
@@ -176,13 +202,14 @@ impl Branch {
     }
 
     /// The columns of a target that the job fills.
-    fn written(&self, target: &Target) -> Result<Table, Diagnostic> {
+    pub(crate) fn written(&self, target: &Target) -> Result<Table, Diagnostic> {
         let held = self
             .state
             .targets
             .get(&target.table.id)
             .map_or(&target.table.schema, |entry| &entry.schema);
         let mut table = millrace_plan::written(held, &target.table)?;
+        table.id = self.stored_id(&table.id);
         if self.appends() {
             change_log::add_columns(&mut table)?;
         }
@@ -193,7 +220,7 @@ impl Branch {
         let tables =
             targets.iter().map(|target| self.written(target)).collect::<Result<Vec<_>, _>>()?;
         for (target, placement) in targets.iter().zip(self.sink.place(&tables).await?) {
-            self.wire(target, placement, None);
+            self.wire(target, placement, None)?;
         }
         let sources: BTreeSet<_> = targets.iter().flat_map(|target| &target.sources).collect();
         let flows: Vec<_> =
@@ -201,36 +228,83 @@ impl Branch {
         self.shared.text.load(&flows, &self.wiring, source).await
     }
 
-    /// A killed run may have altered it for the statement that comes next in the log.
-    async fn wire_in_doubt(&mut self, target: &Target) -> Result<()> {
-        let table = self.written(target)?;
-        let obstacle = match self
-            .sink
-            .place(std::slice::from_ref(&table))
-            .await
-            .map(|mut placements| placements.pop())
-        {
-            Ok(Some(placement)) if placement.exists => {
-                self.wire(target, placement, None);
+    /// For a table that something is about to change: the statement that comes next in the log, for
+    /// which a killed run has altered it already, or the user's own SQL.
+    async fn wire_in_doubt(&mut self, target: &Target, source: &mut dyn Source) -> Result<()> {
+        let id = &target.table.id;
+        let obstacle = match self.place(&[target], source).await {
+            Ok(()) if self.wiring.targets.get(id).is_some_and(|stored| stored.placement.exists) => {
                 return Ok(());
             }
-            Ok(_) => Diagnostic::new(format!("{} is gone from {}", table.id, self.sink.location()))
+            Ok(()) if !self.state.altering.contains_key(id) => return Ok(()),
+            Ok(()) => Diagnostic::new(format!("{id} is gone from {}", self.sink.location()))
                 .help("run with `--restart`"),
             Err(error) => error.downcast()?,
         };
-        self.wire(target, self.sink.design(&table)?, Some(obstacle));
-        Ok(())
+        let placement = Placement { exists: true, ..self.sink.design(&self.written(target)?)? };
+        Ok(self.wire(target, placement, Some(obstacle))?)
     }
 
-    fn wire(&mut self, target: &Target, placement: Placement, obstacle: Option<Diagnostic>) {
-        let (id, progress) = (&target.table.id, &self.shared.progress);
+    fn wire(
+        &mut self,
+        target: &Target,
+        mut placement: Placement,
+        obstacle: Option<Diagnostic>,
+    ) -> Result<(), Diagnostic> {
+        let (id, progress, settings) =
+            (&target.table.id, &self.shared.progress, self.settings(target));
+        placement.partition_keys = self.partition_keys(target, &placement)?;
         progress.warn(placement.warnings.clone());
         let written = progress.target(self.index, id, &target.sources);
         let stored = Stored {
             obstacle,
-            ..Stored::new(target.clone(), placement, self.sink.location(), written)
+            ..Stored::new(
+                target.clone(),
+                placement,
+                self.sink.location(),
+                settings.clone(),
+                written,
+            )
         };
         self.wiring.targets.insert(id.clone(), Arc::new(stored));
+        Ok(())
+    }
+
+    /// Those of a source's transform rule, or else those that the sink has for the table.
+    fn partition_keys(
+        &self,
+        target: &Target,
+        placement: &Placement,
+    ) -> Result<Vec<usize>, Diagnostic> {
+        let (id, settings) = (&target.table.id, self.settings(target));
+        let ruled = target
+            .sources
+            .iter()
+            .filter_map(|source| self.wiring.flows.get(source))
+            .map(|flow| &flow.partition_keys);
+        let mut ruled =
+            Vec::from_iter(ruled.filter(|keys| !keys.is_empty()).collect::<BTreeSet<_>>());
+        if ruled.len() > 1 {
+            return Err(Diagnostic::new(format!(
+                "the sources of {id} have different `partition-keys`"
+            ))
+            .help("give them the same"));
+        }
+        if !self.sink.abilities().partitions && ruled.pop().is_some() {
+            self.shared.progress.warn([format!(
+                "`partition-keys` do not apply to {id} in the sink `{}`, which has no folders",
+                self.name()
+            )]);
+        }
+        let find = |name: &String| {
+            placement.table.schema.position(name).ok_or_else(|| {
+                Diagnostic::new(format!(
+                    "{id} has no column `{name}`, which `partition-keys` names"
+                ))
+                .help("name one of its columns; `overrides` gives single tables keys of their own")
+            })
+        };
+        ruled.pop().unwrap_or(&settings.partition_keys).iter().map(find).collect()
     }
 
     fn check_names(&self) -> Result<(), Diagnostic> {
@@ -265,30 +339,53 @@ impl Branch {
         Ok(())
     }
 
-    fn check_new(&self, stored: &Stored) -> Result<()> {
-        let (id, name) = (stored.id(), self.name());
-        if !stored.placement.exists && !self.policy().allows(Change::CreateTable) {
-            let message = format!(
-                "{id} does not exist in the sink `{name}`, whose schema changes leave out `create.table`"
-            );
-            return Err(Diagnostic::new(message)
-                .help("create it there, or let the job do so")
-                .into());
-        }
-        if !stored.placement.has_rows
-            || stored.target.sources.iter().any(|source| self.state.is_complete(source))
+    /// `tables` are new to the job, and no save mode touches them.
+    async fn check_new(&mut self, tables: &[&TableId]) -> Result<()> {
+        let (name, mut at_risk) = (self.name().to_owned(), Vec::new());
+        for stored in tables
+            .iter()
+            .filter_map(|id| self.wiring.targets.get(id))
+            .filter(|_| self.purpose == Purpose::Run)
         {
-            return Ok(());
+            if !stored.placement.exists && !self.policy().allows(Change::CreateTable) {
+                let message = format!(
+                    "{} does not exist in the sink `{name}`, whose schema changes leave out `create.table`",
+                    stored.id()
+                );
+                return Err(Diagnostic::new(message)
+                    .help("create it there, or let the job do so")
+                    .into());
+            }
+            let is_copied =
+                !stored.target.sources.iter().any(|source| self.state.is_complete(source));
+            let would_repeat = stored.placement.exists
+                && is_copied
+                && (stored.is_keyless() || self.sink.abilities().appends);
+            at_risk.extend(would_repeat.then(|| stored.id().clone()));
         }
-        if stored.is_keyless() {
-            let message = format!(
-                "{id} has no key and has rows already in the sink `{name}`, so copying it would repeat them"
-            );
-            return Err(Diagnostic::new(message)
-                .help("empty it there first, or leave its source out with `tables.exclude`")
-                .into());
+        let have_rows =
+            if at_risk.is_empty() { Vec::new() } else { self.sink.have_rows(&at_risk).await? };
+        for (id, _) in at_risk.iter().zip(have_rows).filter(|(_, has_rows)| *has_rows) {
+            if self.wiring.targets[id].is_keyless() {
+                let message = format!(
+                    "{id} has no key and has rows already in the sink `{name}`, so copying it would repeat them"
+                );
+                let help = "set `save-mode: keep-schema-drop-data`, or leave its source out with `tables.exclude`";
+                return Err(Diagnostic::new(message).help(help).into());
+            }
+            self.shared.progress.warn([format!("{id} has files already in the sink `{name}`; the new ones go beside them, and readers see both")]);
         }
-        self.shared.progress.warn([format!("{id} has files already in the sink `{name}`; the new ones go beside them, and readers see both")]);
         Ok(())
     }
+}
+
+/// Whether the tables that are there now may not be those that the job will find.
+fn may_define_tables(custom: &Custom) -> bool {
+    let mut words =
+        custom.text.split(|character: char| !character.is_alphanumeric() && character != '_');
+    words.any(|word| {
+        ["ALTER", "CREATE", "DROP", "RENAME", "CALL"]
+            .iter()
+            .any(|verb| word.eq_ignore_ascii_case(verb))
+    })
 }

@@ -39,6 +39,7 @@ pub enum Stage {
 pub(crate) struct Counter {
     rows: AtomicU64,
     altered_values: AtomicU64,
+    rejected: AtomicU64,
 }
 
 pub struct Count {
@@ -46,6 +47,8 @@ pub struct Count {
     pub rows: u64,
     /// Values that `unmapped-text: replace` changed on reading, or the sink's options on writing.
     pub altered_values: u64,
+    /// Letters in the dead-letter file; none for a target.
+    pub rejected: u64,
 }
 
 impl Counter {
@@ -54,11 +57,16 @@ impl Counter {
         self.altered_values.fetch_add(altered_values, Relaxed);
     }
 
+    pub(crate) fn reject(&self) {
+        self.rejected.fetch_add(1, Relaxed);
+    }
+
     fn count(&self, table: &TableId) -> Count {
         Count {
             table: table.clone(),
             rows: self.rows.load(Relaxed),
             altered_values: self.altered_values.load(Relaxed),
+            rejected: self.rejected.load(Relaxed),
         }
     }
 }

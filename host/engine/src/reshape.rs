@@ -36,6 +36,8 @@ pub(crate) struct Revised {
     /// `None` if no source feeds it any more.
     pub(crate) target: Option<Target>,
     pub(crate) steps: Vec<Alteration>,
+    /// Those of its save mode.
+    pub(crate) saving: Vec<Alteration>,
     /// The job has not written to this table before.
     pub(crate) is_new: bool,
     /// The job cannot go on without the steps.
@@ -163,7 +165,7 @@ impl Draft<'_> {
         let is_remnant = entry.is_none()
             && target.is_some()
             && self.branch.state.altering.get(&id) == Some(&true)
-            && !self.branch.appends();
+            && !self.branch.sink.abilities().appends;
         steps.extend((work.drops || is_remnant).then(|| Alteration::Drop(id.clone())));
         let (is_cleared, has_rows) =
             (work.clears.contains(&None), flows.iter().any(|flow| self.has_written(flow)));
@@ -175,12 +177,13 @@ impl Draft<'_> {
             self.branch.state.targets.remove(&id);
             (entry, work.is_forced) = (None, true);
         }
-        let is_new = entry.is_none();
+        let (is_new, stored_id) = (entry.is_none(), self.branch.stored_id(&id));
         if let Some(entry) = &mut entry {
             steps.extend(
-                work.clears
-                    .iter()
-                    .map(|shard| Alteration::Clear { table: id.clone(), shard: shard.clone() }),
+                work.clears.iter().map(|shard| Alteration::Clear {
+                    table: stored_id.clone(),
+                    shard: shard.clone(),
+                }),
             );
             if is_cleared {
                 entry.leftovers.clear();
@@ -208,6 +211,7 @@ impl Draft<'_> {
             id,
             target,
             steps,
+            saving: Vec::new(),
             is_new,
         })
     }
@@ -252,6 +256,7 @@ impl Draft<'_> {
         is_empty: bool,
     ) -> Result<Vec<Alteration>> {
         let (id, state) = (&planned.id, &self.branch.state);
+        let stored_id = self.branch.stored_id(id);
         let is_incomplete = self.feeders(id).iter().any(|flow| !state.is_complete(flow.id()));
         let is_loose = !is_empty && (is_incomplete || state.replays(state.start()));
         let fills = if is_empty { &[][..] } else { &work.fills };
@@ -277,7 +282,7 @@ impl Draft<'_> {
                       after: &Schema,
                       renames: &[(String, String)],
                       defaults| {
-            let after = Table { id: id.clone(), schema: after.clone() };
+            let after = Table { id: stored_id.clone(), schema: after.clone() };
             let reshape =
                 Reshape { before: before.clone(), after, renames: renames.into(), defaults };
             steps.extend(
@@ -319,7 +324,7 @@ impl Draft<'_> {
                 }
                 other => other,
             };
-            steps.push(Alteration::Fill { table: id.clone(), column, with, shard });
+            steps.push(Alteration::Fill { table: stored_id.clone(), column, with, shard });
         }
         exact.iter().for_each(|exact| change(&mut steps, &schema, exact, &[], Vec::new()));
 

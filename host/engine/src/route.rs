@@ -29,12 +29,8 @@ impl Routes {
         let outlet = |id: &TableId| -> Result<Outlet> {
             let stored = wiring.targets.get(id).with_context(|| format!("{id} is not planned"))?;
             stored.obstacle.clone().map_or(Ok(()), Err)?;
-            // What follows the planned columns is a change log's own.
-            let is_planned =
-                |column: &&Column| stored.target.table.schema.column(&column.name).is_some();
-            let planned = stored.schema().columns.iter().take_while(is_planned).count();
             Ok(Outlet {
-                columns: flow.column_sources(id, &stored.schema().columns[..planned]),
+                columns: flow.column_sources(id, &stored.schema().columns[..stored.width()]),
                 stored: stored.clone(),
             })
         };

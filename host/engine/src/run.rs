@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::path::Path;
+
 use std::sync::{Arc, PoisonError};
 
 use anyhow::Result;
@@ -32,15 +32,22 @@ impl fmt::Display for Interrupted {
 impl std::error::Error for Interrupted {}
 
 impl Job {
-    /// Creates every target, then moves the rows. `folder` is the job's own, and is made only if
-    /// it is needed. `stop` interrupts a snapshot, and ends the reading of the log with a commit.
-    pub async fn run(mut self, folder: &Path, stop: &CancellationToken) -> Result<Outcome> {
+    /// Runs the save modes, creates every target, then moves the rows. `stop` interrupts a copy,
+    /// and ends the reading of the log with a commit.
+    pub async fn run(mut self, stop: &CancellationToken) -> Result<Outcome> {
         let shared = self.shared.clone();
         shared.sandbox.lock().unwrap_or_else(PoisonError::into_inner).save_cache();
         shared.progress.reach(Stage::Planned);
-        let result = self.work(Copier { shared: &shared, folder, stop }).await;
+        let result = self.work(Copier { shared: &shared, stop }).await;
         for branch in &mut self.branches {
             branch.close().await;
+            if result.is_err()
+                && branch.job.is_none()
+                && shared.progress.stage() >= Stage::Claimed
+                && let Err(error) = branch.drop_shadows().await
+            {
+                log::warn!("cannot clean up in {}: {error:#}", branch.sink.location());
+            }
         }
         result
     }
@@ -56,6 +63,7 @@ impl Job {
             copier.stop.run_until_cancelled(prepared).await.ok_or(Interrupted)??;
             if branch.job.is_some() {
                 branch.commit().await?;
+                branch.tighten(self.source.as_mut()).await?;
             }
         }
         copier.shared.progress.reach(Stage::Begun);
@@ -74,10 +82,17 @@ impl Job {
         let begin =
             self.source.snapshot(&tables, &copied, copier.shared.pipeline.parallelism, false);
         let mut snapshot = copier.stop.run_until_cancelled(begin).await.ok_or(Interrupted)??;
-        let shares = self.branches.iter().map(|branch| branch.share(&ids, None)).collect();
+        let shares = self
+            .branches
+            .iter()
+            .map(|branch| branch.share(&ids, snapshot.position.as_ref()))
+            .collect();
         copier.copy(&mut snapshot.readers, &mut self.branches, &Arc::new((ids, shares))).await?;
         for branch in &mut self.branches {
             branch.commit().await?;
+        }
+        for branch in &mut self.branches {
+            branch.swap_shadows().await?;
         }
         Ok(Outcome { start: snapshot.position.clone(), end: snapshot.position })
     }

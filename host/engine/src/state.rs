@@ -49,6 +49,10 @@ pub(crate) struct Notes {
     pub(crate) databases: BTreeMap<String, Encoding>,
     /// The patterns that have matched a table.
     pub(crate) patterns: BTreeSet<String>,
+    /// The hashes of the `custom-sql` texts that have run.
+    pub(crate) custom_sql: BTreeSet<String>,
+    /// The name of the sink whose progress this is.
+    pub(crate) sink: String,
 }
 
 /// A source table.
@@ -95,6 +99,13 @@ pub(crate) struct TargetEntry {
     /// This and the next as in [`millrace_plan::Evolution`].
     pub(crate) retired: BTreeSet<String>,
     pub(crate) refused: BTreeSet<String>,
+    /// It is still being loaded beside the table that it will replace.
+    pub(crate) shadow: Option<Shadow>,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Shadow {
+    pub(crate) keeps_schema: bool,
 }
 
 /// Entries by table, which remember whether they have changed since the last commit.
@@ -184,6 +195,11 @@ impl State {
             committed,
             ..State::default()
         })
+    }
+
+    /// The name of the sink that has stored `entries`.
+    pub(crate) fn owner(entries: &Entries) -> Option<String> {
+        entries.get(NOTES).and_then(|_| parse::<Notes>(entries, NOTES).ok()).map(|notes| notes.sink)
     }
 
     /// What the next commit must write.

@@ -189,7 +189,10 @@ impl Succession<'_> {
         let mut arrivals = Vec::new();
         for ((from, old_shard), (to, shard)) in old.iter().zip(&new) {
             let is_movable = may_rename
-                && state.targets.get(from).is_some_and(|own| !own.is_merged)
+                && state
+                    .targets
+                    .get(from)
+                    .is_some_and(|own| !own.is_merged && own.shadow.is_none())
                 && state.targets.get(to).is_none();
             if old_shard.is_some() || shard.is_some() || from != to && !is_movable {
                 return Ok(None);

@@ -4,7 +4,7 @@ use anyhow::Result;
 use arrow_array::{ArrayRef, RecordBatch, UInt32Array};
 use arrow_schema::SchemaRef;
 use arrow_select::take::take;
-use millrace_model::{Diagnostic, OutputColumn, arrow_schema, describe_key, record_batch};
+use millrace_model::{Cause, Diagnostic, OutputColumn, arrow_schema, describe_key, record_batch};
 use millrace_sandbox::{TableTransform, Transformed};
 
 use crate::channel::FlowContext;
@@ -56,8 +56,9 @@ impl Transforms {
                             context.shared.text.encode(array, &column.data_type, output.len())
                         };
                         let encoded = computed.next().map(encode).transpose().map_err(|error| {
+                            let row = error.row.unwrap_or(0);
                             let row =
-                                parents.as_ref().map_or(error.row, |p| p.value(error.row) as usize);
+                                parents.as_ref().map_or(row, |parents| parents.value(row) as usize);
                             Diagnostic::new(format!(
                                 "component {} gave {}.{} a value ({}) which {}",
                                 context.shared.components.name(step.component),
@@ -67,6 +68,7 @@ impl Transforms {
                                 error.reason
                             ))
                             .help(error.help)
+                            .because(Cause::Row)
                         })?;
                         output.extend(encoded);
                     }

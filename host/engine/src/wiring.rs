@@ -1,15 +1,17 @@
 //! What lanes and writers read while rows move.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use arrow_schema::SchemaRef;
 use millrace_model::{Diagnostic, Placement, Schema, TableId, arrow_schema};
-use millrace_plan::{Flow, Pipeline, Target};
+use millrace_plan::{Flow, Pipeline, TableSettings, Target};
 use millrace_sandbox::Sandbox;
 
 use crate::Progress;
 use crate::components::Components;
+use crate::dead_letters::{DeadLetters, Letter};
 use crate::partition::Partitioner;
 use crate::progress::Counter;
 use crate::text::Text;
@@ -23,11 +25,30 @@ pub(crate) struct Shared {
     pub(crate) sandbox: Mutex<Sandbox>,
     pub(crate) throttle: Throttle,
     pub(crate) progress: Arc<Progress>,
+    pub(crate) dead_letters: DeadLetters,
+    /// The job's own, which is made only if it is needed.
+    pub(crate) folder: PathBuf,
+}
+
+impl Shared {
+    /// Keeps a refused row, for a sink that goes on without it.
+    pub(crate) fn reject(&self, mut letter: Letter, why: &Diagnostic) -> anyhow::Result<()> {
+        self.progress.source(&letter.source).reject();
+        let path = self.dead_letters.path().display();
+        self.progress.warn([format!("rows of {} are rejected, and kept in {path}", letter.source)]);
+
+        letter.reason.clone_from(&why.message);
+        self.dead_letters.add(&letter)
+    }
 }
 
 /// One sink's part of the plan, as it stands.
 #[derive(Clone, Default)]
 pub(crate) struct Wiring {
+    /// The sink's name.
+    pub(crate) sink: String,
+    /// Refused rows go to the dead-letter file.
+    pub(crate) dead_letters: bool,
     pub(crate) flows: BTreeMap<TableId, Arc<Flow>>,
     pub(crate) targets: BTreeMap<TableId, Arc<Stored>>,
 }
@@ -38,6 +59,7 @@ pub(crate) struct Stored {
     pub(crate) placement: Placement,
     /// The sink's.
     pub(crate) location: String,
+    pub(crate) settings: TableSettings,
     pub(crate) arrow: SchemaRef,
     pub(crate) check_keys: bool,
     pub(crate) partitioner: Partitioner,
@@ -51,6 +73,7 @@ impl Stored {
         target: Target,
         placement: Placement,
         location: String,
+        settings: TableSettings,
         written: Arc<Counter>,
     ) -> Self {
         let (planned, stored) = (&target.table.schema, &placement.table.schema);
@@ -66,6 +89,7 @@ impl Stored {
             target,
             placement,
             location,
+            settings,
             arrow,
             check_keys,
             partitioner,
@@ -80,6 +104,15 @@ impl Stored {
 
     pub(crate) fn schema(&self) -> &Schema {
         &self.placement.table.schema
+    }
+
+    /// How many of its columns are planned ones. What follows is a change log's own.
+    pub(crate) fn width(&self) -> usize {
+        self.schema()
+            .columns
+            .iter()
+            .take_while(|column| self.target.table.schema.column(&column.name).is_some())
+            .count()
     }
 
     pub(crate) fn is_keyless(&self) -> bool {

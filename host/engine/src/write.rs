@@ -5,22 +5,26 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use arrow_array::{ArrayRef, RecordBatch};
+use arrow_array::{ArrayRef, RecordBatch, UInt32Array};
 use millrace_model::{Cells, Diagnostic, TableId, Unstorable, Writer, describe_key, write_key};
+use millrace_plan::Flow;
 use tokio::sync::mpsc::Receiver;
 use tokio::task::block_in_place;
 
-use crate::channel::explain;
+use crate::channel::{Refusals, explain, halves};
 use crate::collisions::{Collision, SeenKeys};
-use crate::wiring::Stored;
+use crate::lane::Share;
+use crate::wiring::{Shared, Stored};
 
 /// How many keys all of a sink's writers together hold in memory, at about 24 bytes each.
 const KEYS_IN_MEMORY: usize = 900_000;
 
 pub(crate) struct Delivery {
-    pub(crate) source: TableId,
+    pub(crate) flow: Arc<Flow>,
     pub(crate) stored: Arc<Stored>,
     pub(crate) rows: RecordBatch,
+    /// For a dead letter: the source's batch, and each row's place in it.
+    pub(crate) origin: Option<(RecordBatch, UInt32Array)>,
 }
 
 pub(crate) struct WriterTask {
@@ -41,26 +45,36 @@ impl WriterTask {
 
     pub(crate) async fn run(
         mut self,
-        location: String,
+        shared: &Shared,
+        share: &Share,
         mut queue: Receiver<Delivery>,
     ) -> Result<()> {
         while let Some(delivery) = queue.recv().await {
             if delivery.stored.check_keys {
                 self.check_keys(&delivery).await?;
             }
-            write(self.writer.as_mut(), &delivery.stored, &delivery.rows, |_| &delivery.source)
-                .await?;
+            let Delivery { flow, stored, rows, origin } = &delivery;
+            for (row, why) in
+                write(self.writer.as_mut(), stored, rows, origin.is_some(), |_| flow.id()).await?
+            {
+                origin.iter().try_for_each(|(rows, parents)| {
+                    shared.reject(share.letter(flow, rows, parents.value(row) as usize), &why)
+                })?;
+            }
         }
         if let Some(collision) =
             block_in_place(|| self.seen.finish()).context(self.scratch_error)?
         {
             return Err(collided(collision, &self.numbers).into());
         }
-        self.writer.flush().await.with_context(|| format!("cannot finish writing to {location}"))
+        self.writer
+            .flush()
+            .await
+            .with_context(|| format!("cannot finish writing to the sink `{}`", share.wiring.sink))
     }
 
-    async fn check_keys(&mut self, Delivery { source, stored, rows }: &Delivery) -> Result<()> {
-        let [target, source] = [stored.id(), source].map(|id| {
+    async fn check_keys(&mut self, Delivery { flow, stored, rows, .. }: &Delivery) -> Result<()> {
+        let [target, source] = [stored.id(), flow.id()].map(|id| {
             let next = self.numbers.len();
             *self.numbers.entry(id.clone()).or_insert(next)
         });
@@ -101,28 +115,77 @@ pub(crate) fn key_cells<'a>(stored: &Stored, parts: &'a [ArrayRef]) -> Vec<Cells
         .collect()
 }
 
-/// `source_of` names each row's source table.
+/// `source_of` names each row's source table. Unless it `tolerates` them, fails at the first row
+/// that the sink refuses.
 pub(crate) async fn write<'a>(
     writer: &mut dyn Writer,
     stored: &Stored,
     rows: &RecordBatch,
+    tolerates: bool,
     source_of: impl Fn(usize) -> &'a TableId,
-) -> Result<()> {
-    let written = writer.write(&stored.placement, rows).await;
-    let written = written.map_err(|error| write_failure(stored, rows, error, source_of))?;
-    stored.written.add(rows.num_rows(), written.altered_values);
-    Ok(())
+) -> Result<Refusals> {
+    let (total, mut refusals) = (rows.num_rows(), Refusals::new());
+    let most = stored.settings.batch_rows.unwrap_or(usize::MAX);
+    let mut parts: Vec<_> =
+        (0..total).step_by(most).map(|start| (start, most.min(total - start))).rev().collect();
+    while let Some((start, count)) = parts.pop() {
+        let part = rows.slice(start, count);
+        let error = match writer.write(&stored.placement, &part).await {
+            Ok(written) => {
+                stored.written.add(count, written.altered_values);
+                continue;
+            }
+            Err(error) => error,
+        };
+        match error.downcast_ref::<Unstorable>().map(|own| own.row.is_some()) {
+            Some(is_located) if count > 1 && (tolerates || !is_located) => {
+                parts.extend(halves(start, count))
+            }
+            Some(_) if tolerates => refusals.push((
+                start,
+                write_failure(stored, &part, error, |_| source_of(start)).downcast()?,
+            )),
+            _ => return Err(write_failure(stored, &part, error, |row| source_of(start + row))),
+        }
+    }
+    Ok(refusals)
+}
+
+/// Like [`write`], but a row that the sink could not have stored counts as not found.
+pub(crate) async fn delete<'a>(
+    writer: &mut dyn Writer,
+    stored: &Stored,
+    rows: &RecordBatch,
+    tolerates: bool,
+    source_of: impl Fn(usize) -> &'a TableId,
+) -> Result<u64> {
+    let (mut deleted, mut parts) = (0, vec![(0, rows.num_rows())]);
+    while let Some((start, count)) = parts.pop().filter(|(_, count)| *count > 0) {
+        let part = rows.slice(start, count);
+        match writer.delete(&stored.placement, &part).await {
+            Ok(count) => deleted += count,
+            Err(error) if tolerates && error.is::<Unstorable>() => {
+                parts.extend(halves(start, count).into_iter().filter(|_| count > 1))
+            }
+            Err(error) => {
+                return Err(write_failure(stored, &part, error, |row| source_of(start + row)));
+            }
+        }
+    }
+    Ok(deleted)
 }
 
 /// A writer's error about `rows`, with the table and, for one value, its source and key.
-pub(crate) fn write_failure<'a>(
+fn write_failure<'a>(
     stored: &Stored,
     rows: &RecordBatch,
     error: anyhow::Error,
     source_of: impl Fn(usize) -> &'a TableId,
 ) -> anyhow::Error {
     match error.downcast::<Unstorable>() {
-        Ok(value) => explain(source_of(value.row), value, stored.schema(), rows).into(),
+        Ok(value) => {
+            explain(source_of(value.row.unwrap_or(0)), value, stored.schema(), rows).into()
+        }
         Err(error) => error.context(format!("cannot write {} to {}", stored.id(), stored.location)),
     }
 }

@@ -27,6 +27,18 @@ pub enum Alteration {
         with: Filling,
         shard: Option<Shard>,
     },
+    /// Puts the rows of `shadow` in the place of those of `table` in one step, and removes `shadow`.
+    /// With `keeps_schema`, a table that is there keeps all but its rows. Does nothing once `shadow` is gone.
+    Swap {
+        shadow: TableId,
+        table: Table,
+        keeps_schema: bool,
+    },
+    /// The user's own SQL or command.
+    Custom {
+        table: TableId,
+        text: String,
+    },
 }
 
 /// Changes what differs between `before` and `after`, and leaves the table's own columns and
@@ -68,7 +80,9 @@ impl Alteration {
             Alteration::Rename { to: table, .. }
             | Alteration::Drop(table)
             | Alteration::Clear { table, .. }
+            | Alteration::Custom { table, .. }
             | Alteration::Fill { table, .. } => table,
+            Alteration::Swap { table, .. } => &table.id,
             Alteration::Reshape(reshape) => &reshape.after.id,
         }
     }

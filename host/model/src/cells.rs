@@ -106,12 +106,7 @@ impl<'a> Cells<'a> {
 
     /// The first `rows` values as [`Value::write_text`] writes them; `None` for NULL.
     pub fn texts(&self, rows: usize) -> Vec<Option<Vec<u8>>> {
-        let text = |value: Value| {
-            let mut text = Vec::new();
-            value.write_text(&mut text);
-            (value != Value::Null).then_some(text)
-        };
-        (0..rows).map(|row| text(self.get(row))).collect()
+        (0..rows).map(|row| self.get(row).cell()).collect()
     }
 
     /// Every column of a batch.
@@ -184,6 +179,13 @@ impl<'a> Value<'a> {
         let mut text = Vec::new();
         self.write_text(&mut text);
         String::from_utf8_lossy(&text).into_owned()
+    }
+
+    /// As [`Value::write_text`] writes it; `None` for NULL.
+    pub fn cell(self) -> Option<Vec<u8>> {
+        let mut text = Vec::new();
+        self.write_text(&mut text);
+        (self != Value::Null).then_some(text)
     }
 
     pub fn integer(self) -> Option<i128> {

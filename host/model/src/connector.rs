@@ -9,10 +9,13 @@ use arrow_array::{ArrayRef, RecordBatch};
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
-use crate::{Alteration, Batch, Changes, Charset, Ddl, Encoding, Place, Position, Table, TableId};
+use crate::{
+    Abilities, Batch, Browse, Catalog, Changes, Charset, Ddl, Encoding, LogicalType, Place,
+    Placement, Position, Table, TableId,
+};
 
 #[async_trait]
-pub trait Source: Send {
+pub trait Source: Browse {
     /// Equal to a sink's [`Catalog::server_identity`] when both are the same server.
     fn server_identity(&self) -> &str;
 
@@ -116,67 +119,21 @@ pub trait BatchReader: Send {
     async fn next(&mut self) -> Result<Option<Batch>>;
 }
 
-#[async_trait]
-pub trait Catalog: Send {
-    /// Where the data goes, for people to read. Holds no secret.
-    fn location(&self) -> String;
-
-    fn server_identity(&self) -> Option<&str> {
-        None
-    }
-
-    /// Whether each of `tables` exists.
-    async fn exist(&mut self, tables: &[TableId]) -> Result<Vec<bool>>;
-
-    /// How a table would be stored if it did not exist yet.
-    fn design(&self, table: &Table) -> Result<Placement>;
-
-    /// Says how each table would be stored, or refuses one that cannot be. Writes nothing.
-    async fn place(&mut self, tables: &[Table]) -> Result<Vec<Placement>>;
-
-    /// Creates the tables that are missing.
-    async fn create(&mut self, placements: &[Placement]) -> Result<()>;
-
-    /// Runs between two commits. A [`crate::Diagnostic`] says that the sink refuses the step.
-    async fn alter(&mut self, alteration: &Alteration) -> Result<()>;
-}
-
-/// How one sink stores one target table.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Placement {
-    /// The planned columns in their order, with the types in which the sink takes them.
-    pub table: Table,
-    /// The table's name in the sink. Two placements must not share one.
-    pub name: String,
-    /// Statements that create the table, or for files the layout.
-    pub ddl: Vec<String>,
-    pub exists: bool,
-    /// It has rows. Known only where loading would repeat them: in files, and without a key.
-    pub has_rows: bool,
-    /// It has other columns too, which a write must leave alone.
-    pub has_own_columns: bool,
-    /// Rows must not be spread over writers.
-    pub single_writer: bool,
-    pub warnings: Vec<String>,
-}
-
-impl Placement {
-    /// A table that does not exist yet.
-    pub fn new(table: Table, name: String, ddl: Vec<String>) -> Self {
-        let (exists, has_rows, has_own_columns, single_writer, warnings) = Default::default();
-        Placement { table, name, ddl, exists, has_rows, has_own_columns, single_writer, warnings }
-    }
-}
-
 /// A job's progress, as texts by name. The sink stores them and does not read them.
 pub type Entries = BTreeMap<String, String>;
 
+/// Takes one row's values, as texts that [`crate::parse_column`] reads.
+pub type Visit<'a> = dyn FnMut(Vec<Option<Vec<u8>>>) -> Result<()> + Send + 'a;
+
 #[async_trait]
 pub trait Sink: Catalog {
-    /// Whether changes are appended as a log, rather than applied to tables.
-    fn appends_changes(&self) -> bool {
-        false
-    }
+    fn abilities(&self) -> Abilities;
+
+    /// Calls `visit` with each row of a table, in the columns of `placement`.
+    async fn scan(&mut self, placement: &Placement, visit: &mut Visit<'_>) -> Result<()>;
+
+    /// Changes a value's text as the sink's options would on writing it.
+    fn as_stored(&self, _data_type: &LogicalType, _text: &mut Option<Vec<u8>>) {}
 
     /// What `job` has committed. Writes nothing.
     async fn progress(&mut self, job: &str) -> Result<Entries>;
@@ -207,11 +164,12 @@ pub trait Load: Send {
 #[async_trait]
 pub trait Writer: Send {
     /// Upserts rows by key, or appends them where there is none. A value that cannot be stored
-    /// exactly is an [`crate::Unstorable`] error. A cancelled call must be followed by closing.
+    /// exactly is an [`crate::Unstorable`] error, after which none of the rows is written. A
+    /// cancelled call must be followed by closing.
     async fn write(&mut self, table: &Placement, rows: &RecordBatch) -> Result<Written>;
 
     /// Deletes the rows with these rows' keys; without a key, one equal row for each.
-    /// Returns how many there were.
+    /// Returns how many there were. After an [`crate::Unstorable`] error, none is deleted.
     async fn delete(&mut self, table: &Placement, rows: &RecordBatch) -> Result<u64>;
 
     /// Whether the table has any of these rows' keys.

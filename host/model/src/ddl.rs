@@ -84,6 +84,13 @@ impl Ddl {
         position.covers(&self.start, self.gtid.as_ref())
     }
 
+    /// Like [`Ddl::touches`] for a table that exists before it.
+    pub fn changes(&self, table: &TableId) -> bool {
+        self.events.iter().any(|event| {
+            event.touches(table) && !matches!(event, Event::Create { if_absent: true, .. })
+        })
+    }
+
     pub fn touches(&self, table: &TableId) -> bool {
         self.events.iter().any(|event| event.touches(table))
     }

@@ -18,13 +18,24 @@ pub struct Diagnostic {
     pub message: String,
     pub help: Option<String>,
     pub location: Option<Location>,
+    pub cause: Cause,
+}
+
+/// What a caller may do about an error.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cause {
+    Lasting,
     /// Trying again may help.
-    pub transient: bool,
+    Transient,
+    /// One row is at fault, and the others can go on without it.
+    Row,
+    /// Another process has claimed the job.
+    Claimed,
 }
 
 impl Diagnostic {
     pub fn new(message: impl Into<String>) -> Self {
-        Diagnostic { message: message.into(), help: None, location: None, transient: false }
+        Diagnostic { message: message.into(), help: None, location: None, cause: Cause::Lasting }
     }
 
     pub fn help(self, help: impl Into<String>) -> Self {
@@ -35,6 +46,7 @@ impl Diagnostic {
     pub fn already_running(job: &str) -> Self {
         Diagnostic::new(format!("the job `{job}` is running already"))
             .help("wait for that run, or stop it; a different job needs another `pipeline.name`")
+            .because(Cause::Claimed)
     }
 
     /// Refuses stored data whose format is newer than `known`.
@@ -50,7 +62,16 @@ impl Diagnostic {
     }
 
     pub fn transient(self) -> Self {
-        Diagnostic { transient: true, ..self }
+        self.because(Cause::Transient)
+    }
+
+    pub fn because(self, cause: Cause) -> Self {
+        Diagnostic { cause, ..self }
+    }
+
+    /// This run was taken for dead, and another has claimed the job.
+    pub fn taken_over() -> Self {
+        Diagnostic::new("another run has taken this job over").help("leave it to that run")
     }
 
     pub fn at(self, location: Location) -> Self {
@@ -71,7 +92,8 @@ impl std::error::Error for Diagnostic {}
 pub struct Unstorable {
     /// `None` when the row as a whole is at fault.
     pub column: Option<usize>,
-    pub row: usize,
+    /// `None` if the sink does not say which.
+    pub row: Option<usize>,
     /// Completes "db.t.c holds 'x' (id = 1), which ...".
     pub reason: String,
     pub help: String,
@@ -84,7 +106,12 @@ impl Unstorable {
         reason: impl Into<String>,
         help: impl Into<String>,
     ) -> Self {
-        Unstorable { column: Some(column), row, reason: reason.into(), help: help.into() }
+        Unstorable {
+            column: Some(column),
+            row: Some(row),
+            reason: reason.into(),
+            help: help.into(),
+        }
     }
 }
 

@@ -4,6 +4,7 @@
 
 mod alteration;
 mod batch;
+mod catalog;
 mod cells;
 mod charset;
 mod connector;
@@ -21,15 +22,16 @@ mod widen;
 
 pub use alteration::{Alteration, Constant, Filling, Reshape, Shard};
 pub use batch::{Batch, Changes, Operation, arrow_schema, record_batch};
+pub use catalog::{Abilities, Browse, Catalog, Outline, OutlineColumn, Placement, SaveMode};
 pub use cells::{Cells, Value, describe_key, write_key};
 pub use charset::{Charset, Encoding};
 pub use connector::{
-    BatchReader, Catalog, ChangeReader, Copied, Cursor, Description, Entries, Load, Placement,
-    Sink, Snapshot, Source, SourceTable, Writer, Written,
+    BatchReader, ChangeReader, Copied, Cursor, Description, Entries, Load, Sink, Snapshot, Source,
+    SourceTable, Visit, Writer, Written,
 };
 pub use ddl::{Ddl, Edit, Edited, Event, Origin};
 pub use decimal::{decimal_array, parse_decimal};
-pub use diagnostic::{Diagnostic, Location, Unstorable, nearest};
+pub use diagnostic::{Cause, Diagnostic, Location, Unstorable, nearest};
 pub use guest::{OutputColumn, RouterPlan, TransformPlan};
 pub use options::{Options, Setting};
 pub use parse::parse_column;

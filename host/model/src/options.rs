@@ -45,6 +45,11 @@ impl Options {
         self.location
     }
 
+    /// The folder of the pipeline file.
+    pub fn base(&self) -> PathBuf {
+        self.base.join(".")
+    }
+
     /// Refuses the first key that is in none of the lists.
     pub fn allow(&self, lists: &[&[&str]]) -> Result<()> {
         let known = lists.concat();
@@ -118,7 +123,9 @@ impl Options {
     pub fn output_path(&self, key: &str) -> Result<PathBuf> {
         let setting = self.required(key)?;
         if setting.value.contains("://") || setting.value.starts_with('~') {
-            return Err(setting.invalid("a local path, without `~` (write `${HOME}`)"));
+            return Err(setting.invalid(
+                "a local path without `~` (write `${HOME}`), or for files one in `s3://`",
+            ));
         }
         std::path::absolute(self.path(key)?)
             .map_err(|error| setting.invalid(format!("a path: {error}")))

@@ -58,6 +58,13 @@ pub fn epoch_micros(datetime: i64) -> Option<i64> {
     Some(i64::from(epoch_days((datetime / DAY) as i32)?) * DAY + datetime % DAY)
 }
 
+/// Whether a date's text, with or without a time, is on no calendar.
+pub fn is_zero_date(text: &[u8]) -> bool {
+    let digits = text.iter().take(10).filter(|byte| byte.is_ascii_digit());
+    epoch_days(digits.fold(0, |date, digit| date % 10_000_000 * 10 + i32::from(digit - b'0')))
+        .is_none()
+}
+
 /// The UTC DATETIME of a TIMESTAMP between the years 0 and 9999.
 pub fn timestamp_to_datetime(timestamp: i64) -> i64 {
     if timestamp == ZERO_TIMESTAMP {

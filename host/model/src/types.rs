@@ -166,6 +166,13 @@ impl LogicalType {
         }
     }
 
+    pub fn has_date(&self) -> bool {
+        matches!(
+            self,
+            LogicalType::Date | LogicalType::DateTime { .. } | LogicalType::Timestamp { .. }
+        )
+    }
+
     /// The smallest and largest value of a whole-number type.
     pub fn integer_range(&self) -> Option<(i128, i128)> {
         match *self {

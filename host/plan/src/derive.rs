@@ -29,7 +29,8 @@ pub fn derive(
     guests: &dyn Guests,
 ) -> Result<Flow> {
     let id = source.table.id.clone();
-    let mut flow = Flow { source, steps: Vec::new(), routes: Vec::new() };
+    let mut flow =
+        Flow { source, steps: Vec::new(), routes: Vec::new(), partition_keys: Vec::new() };
     add_steps(pipeline, sink, &mut flow, guests)?;
     let mut rules: Vec<_> = pipeline.route_rules(sink, &id).map(Some).collect();
     if rules.is_empty() {
@@ -64,6 +65,7 @@ fn add_steps(pipeline: &Pipeline, sink: usize, flow: &mut Flow, guests: &dyn Gue
         .at(shadowed.location)
         .into());
     }
+    flow.partition_keys.clone_from(&rule.partition_keys);
     for &component in &rule.steps {
         let location = pipeline.components[component].location;
         let plan = guests

@@ -31,6 +31,6 @@ pub use plan::{
     Target,
 };
 pub use policy::{Behavior, Change, Policy};
-pub use sink::SinkRule;
+pub use sink::{Custom, SinkRule, TableSettings};
 pub use startup::Startup;
 pub use yaml::decode_file;

@@ -58,7 +58,9 @@ impl Pattern {
     /// `among` describes `tables`.
     pub(crate) fn unmatched(&self, tables: &[TableId], among: &str) -> Diagnostic {
         let help = match nearest(&self.text, tables.iter().map(TableId::to_string), 5) {
-            names if names.is_empty() => "this user sees no tables at all; check its grants".into(),
+            names if names.is_empty() => {
+                "there are none at all; check the pattern and the user's grants".into()
+            }
             names => format!("the nearest tables are {}", names.join(", ")),
         };
         Diagnostic::new(format!("the pattern `{}` matches no table {among}", self.text))

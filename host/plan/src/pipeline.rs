@@ -1,6 +1,6 @@
 //! The pipeline file, checked as far as it can be without a connector.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use millrace_model::{Diagnostic, Options};
@@ -10,7 +10,7 @@ use crate::policy::{self, Behavior};
 use crate::rules::{ComponentRule, RouteRule, TransformRule};
 use crate::section::Section;
 use crate::startup::{self, Startup};
-use crate::{SinkRule, yaml};
+use crate::{SinkRule, sink, yaml};
 
 pub struct Pipeline {
     pub name: Option<String>,
@@ -25,6 +25,8 @@ pub struct Pipeline {
     pub commit_interval: Option<Duration>,
     /// How often in a row a job that reads the log starts again after a fault.
     pub restart_attempts: u32,
+    /// The file for rejected rows, if not in the job's own folder.
+    pub dead_letter_path: Option<PathBuf>,
     /// The source's settings; its connector must allow [`Pipeline::SOURCE_KEYS`] too.
     pub source: Options,
     pub sinks: Vec<SinkRule>,
@@ -55,8 +57,22 @@ impl Pipeline {
         startup::TIME,
         "scan.rate-limit",
     ];
-    pub const SINK_KEYS: &[&str] =
-        &["type", "name", "tables", "save-mode", policy::INCLUDE, policy::EXCLUDE];
+    pub const SINK_KEYS: &[&str] = &[
+        "type",
+        "name",
+        "tables",
+        "overrides",
+        "save-mode",
+        "atomic",
+        "custom-sql",
+        "custom-command",
+        "batch-rows",
+        "flush-interval",
+        "partition-keys",
+        sink::ON_ERROR,
+        policy::INCLUDE,
+        policy::EXCLUDE,
+    ];
 
     /// `base` is the folder that the file's paths are relative to.
     pub fn parse(text: &str, base: &Path) -> Result<Self, Diagnostic> {
@@ -81,13 +97,17 @@ impl Pipeline {
             "unmapped-text",
             "commit-interval",
             "restart-attempts",
+            "dead-letter-path",
+            sink::ON_ERROR,
             policy::BEHAVIOR,
         ]])?;
 
-        let behavior = Behavior::read(&job)?;
+        let (behavior, dead_letters) =
+            (Behavior::read(&job)?, sink::read_on_error(&job)?.unwrap_or(false));
         let sinks = Section::list("the sink", file.take("sink"), base)?.into_iter();
-        let sinks =
-            sinks.map(|sink| SinkRule::read(sink, behavior)).collect::<Result<Vec<_>, _>>()?;
+        let sinks = sinks
+            .map(|sink| SinkRule::read(sink, behavior, dead_letters))
+            .collect::<Result<Vec<_>, _>>()?;
         if sinks.is_empty() {
             return Err(file.missing("sink"));
         }
@@ -113,6 +133,10 @@ impl Pipeline {
             bounded: bounded.unwrap_or(false),
             rate_limit: source.number("scan.rate-limit", 1..=u64::from(u32::MAX))?,
             commit_interval: job.duration("commit-interval")?,
+            dead_letter_path: job
+                .get("dead-letter-path")
+                .map(|_| job.output_path("dead-letter-path"))
+                .transpose()?,
             restart_attempts: job.number("restart-attempts", 0..=u32::MAX)?.unwrap_or(10),
             source,
             sinks,

@@ -39,6 +39,8 @@ pub struct Flow {
     pub steps: Vec<Step>,
     /// Each gets every row.
     pub routes: Vec<Route>,
+    /// Those of its transform rule.
+    pub partition_keys: Vec<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

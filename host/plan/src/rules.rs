@@ -37,6 +37,7 @@ pub(crate) struct TransformRule {
     pub(crate) scope: Scope,
     /// Indices into the pipeline's components.
     pub(crate) steps: Vec<usize>,
+    pub(crate) partition_keys: Vec<String>,
     pub(crate) location: Location,
 }
 
@@ -109,12 +110,24 @@ impl TransformRule {
         components: &mut Vec<ComponentRule>,
     ) -> Result<Self> {
         rule.allow(
-            &[&["source-table", "sinks", "description", "steps"][..], &COMPONENT_KEYS].concat(),
+            &[
+                &["source-table", "sinks", "description", "steps", "partition-keys"][..],
+                &COMPONENT_KEYS,
+            ]
+            .concat(),
         )?;
         let scope = Scope::read(&mut rule, sinks)?;
         let location = rule.location;
         let listed = Section::list("a step", rule.take("steps"), rule.base)?;
-        let steps = if listed.is_empty() {
+        let partition_keys = Vec::from_iter(
+            rule.take_list("partition-keys")?.into_iter().flatten().map(|key| key.value),
+        );
+        let steps = if listed.is_empty()
+            && !partition_keys.is_empty()
+            && rule.is_empty_but(&["description"])
+        {
+            Vec::new()
+        } else if listed.is_empty() {
             vec![read_component(rule, components)?]
         } else {
             if let Some(node) = COMPONENT_KEYS.iter().find_map(|key| rule.take(key)) {
@@ -130,7 +143,7 @@ impl TransformRule {
             });
             steps.collect::<Result<_>>()?
         };
-        Ok(TransformRule { scope, steps, location })
+        Ok(TransformRule { scope, steps, partition_keys, location })
     }
 }
 

@@ -12,14 +12,8 @@ use crate::yaml::{Content, Entry, Node};
 type Result<T> = std::result::Result<T, Diagnostic>;
 
 /// Flink CDC's keys that would change the rows, and so cannot be passed over.
-const EXPRESSION_KEYS: [&str; 6] = [
-    "projection",
-    "filter",
-    "primary-keys",
-    "partition-keys",
-    "table-options",
-    "converter-after-transform",
-];
+const EXPRESSION_KEYS: [&str; 5] =
+    ["projection", "filter", "primary-keys", "table-options", "converter-after-transform"];
 
 pub(crate) struct Section<'a> {
     name: &'static str,
@@ -69,6 +63,10 @@ impl<'a> Section<'a> {
     pub(crate) fn take(&mut self, key: &str) -> Option<Node> {
         let index = self.entries.iter().position(|entry| entry.key == key)?;
         Some(self.entries.remove(index).value)
+    }
+
+    pub(crate) fn is_empty_but(&self, keys: &[&str]) -> bool {
+        self.entries.iter().all(|entry| keys.contains(&entry.key.as_str()))
     }
 
     pub(crate) fn missing(&self, key: &str) -> Diagnostic {

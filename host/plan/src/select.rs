@@ -59,6 +59,29 @@ impl Pipeline {
         Ok(selected)
     }
 
+    /// Like [`Pipeline::select`] for the patterns of one sink. `names` are its sources and targets.
+    pub fn check_sink_patterns(
+        &self,
+        sink: usize,
+        names: &[TableId],
+        proven: &mut BTreeSet<String>,
+    ) -> Result<(), Diagnostic> {
+        let rule = &self.sinks[sink];
+        for pattern in rule
+            .tables
+            .iter()
+            .chain(rule.overrides.iter().map(|(tables, _)| tables))
+            .flat_map(Patterns::iter)
+        {
+            let name = format!("sink {}", pattern.text);
+            if !pattern.matches_any(names) && !proven.contains(&name) {
+                return Err(pattern.unmatched(names, &format!("for the sink `{}`", rule.name)));
+            }
+            proven.insert(name);
+        }
+        Ok(())
+    }
+
     /// Whether the rows of a source table may reach the sink of index `sink`.
     pub fn feeds(&self, sink: usize, id: &TableId) -> bool {
         let may_reach = |rule: &RouteRule| {

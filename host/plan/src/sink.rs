@@ -1,10 +1,24 @@
 //! A sink's section, as far as it is the same for every connector.
 
-use millrace_model::{Diagnostic, Options};
+use std::time::Duration;
+
+use millrace_model::{Abilities, Diagnostic, Location, Options, SaveMode, TableId};
 
 use crate::pattern::Patterns;
 use crate::policy::{self, Behavior, Policy};
 use crate::section::Section;
+
+pub(crate) const ON_ERROR: &str = "on-error";
+/// The keys that `overrides` may set.
+pub(crate) const TABLE_KEYS: [&str; 7] = [
+    "save-mode",
+    "atomic",
+    Abilities::CUSTOM_SQL,
+    Abilities::CUSTOM_COMMAND,
+    "batch-rows",
+    "flush-interval",
+    "partition-keys",
+];
 
 pub struct SinkRule {
     /// Its type, unless the file gives one.
@@ -12,26 +26,185 @@ pub struct SinkRule {
     /// Its connector must allow [`crate::Pipeline::SINK_KEYS`] too.
     pub options: Options,
     pub policy: Policy,
+    /// A row that is refused goes to the dead-letter file, and does not stop the job.
+    pub dead_letters: bool,
     /// Without patterns, it gets every table.
     pub(crate) tables: Option<Patterns>,
+    template: TableSettings,
+    pub(crate) overrides: Vec<(Patterns, TableSettings)>,
+}
+
+/// How one target is written.
+#[derive(Clone, Default)]
+pub struct TableSettings {
+    pub save_mode: SaveMode,
+    pub is_atomic: bool,
+    pub custom: Option<Custom>,
+    pub batch_rows: Option<usize>,
+    pub flush_interval: Option<Duration>,
+    pub partition_keys: Vec<String>,
+    pub location: Location,
+}
+
+/// The user's own SQL or command. Has no `Debug`, because it may hold a secret.
+#[derive(Clone)]
+pub struct Custom {
+    pub key: &'static str,
+    pub text: String,
+    /// With `${ENV}` unexpanded.
+    pub raw: String,
+}
+
+/// Whether `on-error` is set, and to `dead-letter`.
+pub(crate) fn read_on_error(options: &Options) -> Result<Option<bool>, Diagnostic> {
+    options.choice(ON_ERROR, &[("fail", false), ("dead-letter", true)])
 }
 
 impl SinkRule {
-    pub(crate) fn read(mut section: Section, behavior: Behavior) -> Result<Self, Diagnostic> {
+    pub(crate) fn read(
+        mut section: Section,
+        behavior: Behavior,
+        dead_letters: bool,
+    ) -> Result<Self, Diagnostic> {
         let tables = section.take_patterns("tables")?;
         let policy = Policy::new(
             behavior,
             section.take_list(policy::INCLUDE)?,
             section.take_list(policy::EXCLUDE)?,
         )?;
-        let options = section.into_options()?;
-        options.choice("save-mode", &[("keep-schema-and-data", ())])?;
+        let listed = Section::list("an override", section.take("overrides"), section.base)?;
+        let (template, options) = TableSettings::default().overridden(section)?;
+        let overrides = listed.into_iter().map(|mut section| {
+            section.allow(&[&["tables", "description"][..], &TABLE_KEYS].concat())?;
+            let tables =
+                section.take_patterns("tables")?.ok_or_else(|| section.missing("tables"))?;
+            Ok((tables, template.overridden(section)?.0))
+        });
+        let overrides = overrides.collect::<Result<_, Diagnostic>>()?;
         let kind = options.required("type")?.value.trim().to_lowercase();
-        Ok(SinkRule {
-            name: options.text("name").map_or(kind, String::from),
-            options,
-            policy,
-            tables,
-        })
+        let (name, dead_letters) = (
+            options.text("name").map_or(kind, String::from),
+            read_on_error(&options)?.unwrap_or(dead_letters),
+        );
+        Ok(SinkRule { name, options, policy, dead_letters, tables, template, overrides })
+    }
+
+    /// Those of the first override that names the target or one of its sources, or else the sink's.
+    pub fn settings(&self, target: &TableId, sources: &[TableId]) -> &TableSettings {
+        let names = |tables: &Patterns| {
+            tables.matches(target) || sources.iter().any(|source| tables.matches(source))
+        };
+        self.overrides
+            .iter()
+            .find(|(tables, _)| names(tables))
+            .map_or(&self.template, |(_, settings)| settings)
+    }
+
+    /// Refuses what the sink cannot do.
+    pub fn check(&self, abilities: Abilities) -> Result<(), Diagnostic> {
+        for settings in self.overrides.iter().map(|(_, settings)| settings).chain([&self.template])
+        {
+            let modes: Vec<_> =
+                abilities.save_modes.iter().map(|mode| format!("`{}`", mode.name())).collect();
+            let (what, help) = match &settings.custom {
+                _ if !abilities.save_modes.contains(&settings.save_mode) => (
+                    format!("`save-mode: {}`", settings.save_mode.name()),
+                    format!("it has {}", modes.join(", ")),
+                ),
+                Some(custom) if custom.key != abilities.custom_key => {
+                    (format!("`{}`", custom.key), format!("it takes `{}`", abilities.custom_key))
+                }
+                _ if settings.is_atomic && !abilities.swaps => {
+                    ("`atomic`".into(), "it cannot replace a table in one step".into())
+                }
+                _ if !settings.partition_keys.is_empty() && !abilities.partitions => {
+                    ("`partition-keys`".into(), "they are for files".into())
+                }
+                _ => continue,
+            };
+            return Err(Diagnostic::new(format!(
+                "the sink `{}` does not support {what}",
+                self.name
+            ))
+            .help(help)
+            .at(settings.location));
+        }
+        Ok(())
+    }
+}
+
+impl TableSettings {
+    /// These settings with those that `section` gives, and the section's options.
+    fn overridden(&self, mut section: Section) -> Result<(Self, Options), Diagnostic> {
+        let partition_keys = section
+            .take_list("partition-keys")?
+            .map(|keys| keys.into_iter().map(|key| key.value).collect());
+        // The shell expands a command's variables itself, and takes their values for text.
+        let command = section
+            .raw(Abilities::CUSTOM_COMMAND)
+            .map(String::from)
+            .inspect(|_| drop(section.take(Abilities::CUSTOM_COMMAND)));
+        let raw_sql = section.raw(Abilities::CUSTOM_SQL).map(String::from);
+        let options = section.into_options()?;
+        let sql = raw_sql.zip(options.text(Abilities::CUSTOM_SQL)).map(|(raw, text)| Custom {
+            key: Abilities::CUSTOM_SQL,
+            text: text.into(),
+            raw,
+        });
+        let command =
+            command.map(|raw| Custom { key: Abilities::CUSTOM_COMMAND, text: raw.clone(), raw });
+
+        let save_mode = options
+            .choice("save-mode", &SaveMode::ALL.map(|mode| (mode.name(), mode)))?
+            .unwrap_or(self.save_mode);
+        let (is_custom, atomic) = (
+            save_mode == SaveMode::CustomProcessing,
+            options.choice("atomic", &[("true", true), ("false", false)])?,
+        );
+        let location =
+            options.get("save-mode").map_or(options.location(), |setting| setting.location);
+        let refuse =
+            |message: String, help: &str| Err(Diagnostic::new(message).help(help).at(location));
+        if atomic == Some(true) && !save_mode.replaces() {
+            return refuse(
+                format!("`atomic` has no effect under `save-mode: {}`", save_mode.name()),
+                "it is for `drop-schema` and `keep-schema-drop-data`",
+            );
+        }
+        let custom = match (sql, command) {
+            (Some(_), Some(_)) => {
+                return refuse(
+                    "`custom-sql` and `custom-command` are both given".into(),
+                    "a database takes the first, and files the second",
+                );
+            }
+            (Some(custom), None) | (None, Some(custom)) if !is_custom => {
+                return refuse(
+                    format!(
+                        "`{}` has no effect under `save-mode: {}`",
+                        custom.key,
+                        save_mode.name()
+                    ),
+                    "set `save-mode: custom-processing`",
+                );
+            }
+            (sql, command) => sql.or(command).or(self.custom.clone().filter(|_| is_custom)),
+        };
+        if is_custom && custom.as_ref().is_none_or(|custom| custom.text.trim().is_empty()) {
+            return refuse(
+                "`save-mode: custom-processing` has nothing to run".into(),
+                "add `custom-sql` for a database, or `custom-command` for files",
+            );
+        }
+        let settings = TableSettings {
+            save_mode,
+            is_atomic: atomic.unwrap_or(self.is_atomic) && save_mode.replaces(),
+            custom,
+            batch_rows: options.number("batch-rows", 1..=u32::MAX as usize)?.or(self.batch_rows),
+            flush_interval: options.duration("flush-interval")?.or(self.flush_interval),
+            partition_keys: partition_keys.unwrap_or_else(|| self.partition_keys.clone()),
+            location,
+        };
+        Ok((settings, options))
     }
 }

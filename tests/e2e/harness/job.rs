@@ -6,7 +6,7 @@ use std::process::{Child, Command, Output, Stdio};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::{SOURCE, Server, repository};
+use super::{SOURCE, Server, Sink, repository};
 
 pub struct Job {
     folder: TempDir,
@@ -77,11 +77,16 @@ impl Job {
     }
 
     pub fn start(&self, arguments: &[&str]) -> Child {
+        self.start_with(&[arguments, &["job.yaml"]].concat())
+    }
+
+    /// `arguments` name the file too.
+    pub fn start_with(&self, arguments: &[&str]) -> Child {
         Command::new(repository().join("target/debug/millrace"))
             .args(arguments)
-            .arg("job.yaml")
             .current_dir(self.folder.path())
             .env("MILLRACE_CACHE_DIR", repository().join("target/component-cache"))
+            .env("JOB", self.name())
             .envs(self.variables.clone())
             .stdout(Stdio::piped())
             .stderr(Stdio::piped())
@@ -106,6 +111,10 @@ impl Job {
         self.command(&["run", "--json"])
     }
 
+    pub fn verify(&self, arguments: &[&str]) -> Outcome {
+        self.command(&[&["verify", "--json"], arguments].concat())
+    }
+
     pub fn run_with(&self, arguments: &[&str]) -> Outcome {
         self.command(&[&["run", "--json"], arguments].concat())
     }
@@ -113,27 +122,37 @@ impl Job {
     /// Asks DuckDB about the files below `lake`.
     #[track_caller]
     pub fn duckdb(&self, sql: &str) -> String {
-        self.read("query", "parquet", &[sql])
+        self.read("query", Sink::Parquet, &[sql])
     }
 
     /// Asks SQLite about `out.db`.
     #[track_caller]
     pub fn sqlite(&self, sql: &str) -> String {
-        self.read("query", "sqlite", &[sql])
+        self.read("query", Sink::Sqlite, &[sql])
     }
 
     /// `kind` is `parquet` or `sqlite`.
     #[track_caller]
     pub fn assert_output_equals(&self, kind: &str, source: Server, database: &str) {
-        self.read("compare", kind, &[&source.port(), database]);
+        if kind == "sqlite" { Sink::Sqlite } else { Sink::Parquet }.assert_equals(
+            self,
+            source,
+            &[database.into()],
+        );
     }
 
     #[track_caller]
-    fn read(&self, verb: &str, kind: &str, arguments: &[&str]) -> String {
+    pub fn read(&self, verb: &str, sink: Sink, arguments: &[&str]) -> String {
+        let kind = format!("{sink:?}").to_lowercase();
+        let path = match sink {
+            Sink::Sqlite => self.path("out.db"),
+            Sink::S3 => self.name().into(),
+            _ => self.path("lake"),
+        };
         let output = Command::new(repository().join(".tools/python/bin/python"))
             .arg(repository().join("tests/readers.py"))
-            .args([verb, kind])
-            .arg(self.path(if kind == "sqlite" { "out.db" } else { "lake" }))
+            .args([verb].into_iter().chain(Some(&*kind).filter(|_| verb != "objects")))
+            .arg(path)
             .args(arguments)
             .output()
             .unwrap();
@@ -220,6 +239,13 @@ impl Outcome {
     #[track_caller]
     pub fn end(self) -> String {
         self.succeeds().json()["end_position"].as_str().unwrap().into()
+    }
+
+    /// What `verify` has found: missing, extra and differing rows.
+    #[track_caller]
+    pub fn found(self, status: i32) -> [u64; 3] {
+        assert_eq!(self.status, Some(status), "{}{:.3000}", self.stderr, self.stdout);
+        ["missing", "extra", "differing"].map(|kind| self.json()[kind].as_u64().unwrap())
     }
 
     pub fn json(&self) -> Value {

@@ -19,9 +19,7 @@ pub const REPLICA: Server = Server("REPLICA");
 
 impl Server {
     pub fn variable(self, suffix: &str) -> String {
-        let name = format!("{}_{suffix}", self.0);
-        std::env::var(&name)
-            .unwrap_or_else(|_| panic!("{name} is not set; run the tests with ./dev test"))
+        super::variable(&format!("{}_{suffix}", self.0))
     }
 
     pub fn port(self) -> String {

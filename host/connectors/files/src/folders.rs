@@ -1,15 +1,11 @@
-//! Where a table's files lie.
+//! The names of a table's folders and files.
 
-use std::fs::{self, File};
-use std::io;
-use std::path::{Path, PathBuf};
+use millrace_model::{Cells, Diagnostic, Placement, TableId, Unstorable};
 
-use anyhow::Result;
-use millrace_model::{Diagnostic, TableId};
-use parquet::file::metadata::ParquetMetaDataReader;
-
-pub(crate) const EXTENSION: &str = "parquet";
 const MAX_NAME_BYTES: usize = 255;
+/// Hive's name for NULL.
+const NULL_PARTITION: &str = "__HIVE_DEFAULT_PARTITION__";
+const PLACEHOLDER: &str = "empty";
 
 /// The table's folder below the sink's path.
 pub(crate) fn folder(id: &TableId) -> Result<String, Diagnostic> {
@@ -23,44 +19,107 @@ pub(crate) fn folder(id: &TableId) -> Result<String, Diagnostic> {
 
 /// Percent-encodes what would leave the folder, hide it, or read as a Hive partition.
 pub(crate) fn escape(name: &str) -> String {
-    let escaped = name.char_indices().map(|(index, character)| match character {
-        '/' | '\\' | '%' | '=' | ':' | '\0'..='\x1F' | '\x7F' => {
-            format!("%{:02X}", u32::from(character))
+    encode(name.as_bytes(), |index, character| {
+        matches!(character, '/' | '\\' | '%' | '=' | ':' | '\0'..='\x1F' | '\x7F')
+            || character == '.' && index == 0
+    })
+}
+
+pub(crate) fn unescape(name: &str) -> String {
+    let mut parts = name.split('%');
+    let head = parts.next().unwrap_or_default().to_owned();
+    parts.fold(head, |name, part| {
+        match part
+            .split_at_checked(2)
+            .and_then(|(code, rest)| Some((u8::from_str_radix(code, 16).ok()?, rest)))
+        {
+            Some((code, rest)) => format!("{name}{}{rest}", char::from(code)),
+            None => format!("{name}%{part}"),
         }
-        '.' if index == 0 => "%2E".into(),
-        _ => character.into(),
-    });
-    escaped.collect()
+    })
 }
 
-pub(crate) fn has_data_files(folder: &Path) -> io::Result<bool> {
-    Ok(!data_files(folder)?.is_empty())
-}
-
-/// A file that cannot be read counts as having rows.
-pub(crate) fn has_rows(folder: &Path) -> Result<bool> {
-    let rows = |path| {
-        Some(
-            ParquetMetaDataReader::new()
-                .parse_and_finish(&File::open(path).ok()?)
-                .ok()?
-                .file_metadata()
-                .num_rows(),
-        )
-    };
-    Ok(data_files(folder)?.into_iter().any(|path| rows(path) != Some(0)))
-}
-
-fn data_files(folder: &Path) -> io::Result<Vec<PathBuf>> {
-    let mut paths = entries(folder)?;
-    paths.retain(|path| path.extension().is_some_and(|extension| extension == EXTENSION));
-    Ok(paths)
-}
-
-/// What a folder holds; nothing if it does not exist.
-pub(crate) fn entries(folder: &Path) -> io::Result<Vec<PathBuf>> {
-    match fs::read_dir(folder) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
-        entries => entries?.map(|entry| Ok(entry?.path())).collect(),
+fn encode(bytes: &[u8], is_unsafe: impl Fn(usize, char) -> bool) -> String {
+    let mut name = String::new();
+    for chunk in bytes.utf8_chunks() {
+        for character in chunk.valid().chars() {
+            match is_unsafe(name.len(), character) {
+                true => name += &format!("%{:02X}", u32::from(character)),
+                false => name.push(character),
+            }
+        }
+        chunk.invalid().iter().for_each(|byte| name += &format!("%{byte:02X}"));
     }
+    name
+}
+
+/// The folder of one row, as in `db/t/region=eu/year=2024`.
+pub(crate) fn partition(
+    table: &Placement,
+    cells: &[Cells],
+    row: usize,
+) -> Result<String, Unstorable> {
+    let is_mark = |character: char| {
+        character.is_ascii() && !character.is_ascii_alphanumeric() && !"-_.".contains(character)
+    };
+    let mut path = table.name.clone();
+    for &column in &table.partition_keys {
+        let name = encode(table.table.schema.columns[column].name.as_bytes(), |index, own| {
+            is_mark(own) || index == 0 && own == '.'
+        });
+        let value = cells[column].get(row).cell().map_or(NULL_PARTITION.into(), |text| {
+            // Readers take both of these for NULL.
+            let reads_as_null =
+                text == NULL_PARTITION.as_bytes() || text.eq_ignore_ascii_case(b"null");
+            encode(&text, |index, character| is_mark(character) || index == 0 && reads_as_null)
+        });
+        if name.len() + value.len() >= MAX_NAME_BYTES {
+            return Err(Unstorable::new(
+                column,
+                row,
+                "is too long for the name of a folder",
+                "choose other `partition-keys`",
+            ));
+        }
+        path += &format!("/{name}={value}");
+    }
+    Ok(path)
+}
+
+/// Without a number, the name of a file that has no rows and only gives readers the columns.
+pub(crate) fn data_file(run: &str, number: Option<usize>, extension: &str) -> String {
+    format!(
+        "part-{run}-{}.{extension}",
+        number.map_or(PLACEHOLDER.into(), |number| format!("{number:05}"))
+    )
+}
+
+pub(crate) fn file_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or(path)
+}
+
+pub(crate) fn is_data(path: &str, extension: &str) -> bool {
+    path.rsplit_once('.').is_some_and(|(_, own)| own == extension)
+}
+
+pub(crate) fn is_placeholder(path: &str) -> bool {
+    number_of(path) == Some(PLACEHOLDER)
+}
+
+/// Whether Millrace has written the file, by its name.
+pub(crate) fn is_ours(path: &str, extension: &str) -> bool {
+    is_data(path, extension)
+        && number_of(path).is_some_and(|number| number == PLACEHOLDER || is_number(number))
+}
+
+fn number_of(path: &str) -> Option<&str> {
+    let (stem, _) = file_name(path).rsplit_once('.')?;
+    let ["part", time, process, number] = stem.split('-').collect::<Vec<_>>()[..] else {
+        return None;
+    };
+    (time.len() >= 16 && is_number(time) && is_number(process)).then_some(number)
+}
+
+fn is_number(text: &str) -> bool {
+    !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit())
 }

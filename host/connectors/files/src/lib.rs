@@ -1,139 +1,216 @@
-//! Files as a sink. Table `db.t` is the folder `PATH/db/t/`, and a job's files appear there only
-//! when it commits.
+//! Files as a sink, on a local disk or in S3. Table `db.t` is the folder `PATH/db/t/`, and a job's
+//! files appear there only when it commits.
 
-mod columns;
 mod folders;
-mod progress;
-mod staging;
+mod format;
+mod saving;
+mod store;
 mod writer;
 
-use std::collections::HashSet;
-use std::fs;
+use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::sync::{Arc, PoisonError};
 
 use anyhow::{Context, Result};
 use async_trait::async_trait;
+use futures_util::{StreamExt, TryStreamExt, stream};
 use millrace_model::{
-    Alteration, Catalog, Diagnostic, Entries, Load, Options, Placement, Sink, Table, TableId,
+    Abilities, Alteration, Browse, Catalog, Diagnostic, Entries, Load, LogicalType, Options,
+    Outline, Placement, SaveMode, Sink, Table, TableId, Visit,
 };
-use parquet::basic::Compression;
 use tokio::task::block_in_place;
 
-use self::columns::{Mapping, Times, ZeroDates};
-use self::progress::Claim;
-use self::staging::Staging;
-use self::writer::{Format, ParquetLoad};
+pub use self::format::FileType;
+use self::format::Format;
+use self::store::Store;
+use self::writer::{Created, FileLoad};
 
-pub struct ParquetSink {
-    root: PathBuf,
+/// How many requests go to a store at once.
+const CONCURRENCY: usize = 16;
+
+pub struct FileSink {
+    store: Arc<dyn Store>,
     format: Format,
-    created: writer::Created,
+    file_bytes: u64,
+    /// The folder of the pipeline file.
+    base: PathBuf,
+    created: Created,
 }
 
-impl ParquetSink {
+impl FileSink {
     /// `common` are the keys of `options` that are not the connector's.
-    pub fn new(options: &Options, common: &[&str]) -> Result<Self, Diagnostic> {
-        options.allow(&[common, &["path", "compression", "file-size", "zero-dates", "times"]])?;
-        let compressions = [
-            ("snappy", Compression::SNAPPY),
-            ("zstd", Compression::ZSTD(Default::default())),
-            ("none", Compression::UNCOMPRESSED),
-        ];
-        let zero_dates =
-            [("error", ZeroDates::Error), ("null", ZeroDates::Null), ("text", ZeroDates::Text)];
-        let times = [("time", Times::OfDay), ("micros", Times::Micros), ("text", Times::Text)];
-        let format = Format {
-            compression: options
-                .choice("compression", &compressions)?
-                .unwrap_or(Compression::SNAPPY),
-            file_bytes: options.bytes("file-size")?.unwrap_or(256 << 20),
-            mapping: Mapping {
-                zero_dates: options.choice("zero-dates", &zero_dates)?.unwrap_or(ZeroDates::Error),
-                times: options.choice("times", &times)?.unwrap_or(Times::OfDay),
-            },
-        };
-        let root = options.output_path("path")?;
-        if root.is_file() {
-            return Err(options.required("path")?.invalid("a folder, but it names a file"));
-        }
-        Ok(ParquetSink { root, format, created: Default::default() })
+    pub fn new(
+        file_type: FileType,
+        options: &Options,
+        common: &[&str],
+    ) -> Result<Self, Diagnostic> {
+        options.allow(&[common, &["path", "file-size"], file_type.keys(), store::S3_KEYS])?;
+        let (format, file_bytes) =
+            (Format::read(file_type, options)?, options.bytes("file-size")?.unwrap_or(256 << 20));
+        Ok(FileSink {
+            store: store::open(options)?,
+            format,
+            file_bytes,
+            base: options.base(),
+            created: Created::default(),
+        })
+    }
+
+    /// Jobs in different formats may share a path.
+    fn job_file(&self, job: &str) -> String {
+        format!("{}/{}.{}.json", store::JOBS, folders::escape(job), self.format.extension())
+    }
+
+    /// A table's data files, the oldest first.
+    async fn data_files(&self, folder: &str) -> Result<Vec<String>> {
+        let mut files = self.store.list(folder).await?;
+        files.retain(|path| folders::is_data(path, self.format.extension()));
+        files.sort_by(|a, b| folders::file_name(a).cmp(folders::file_name(b)));
+        Ok(files)
     }
 }
 
 #[async_trait]
-impl Catalog for ParquetSink {
+impl Browse for FileSink {
     fn location(&self) -> String {
-        format!("Parquet at {}", self.root.display())
+        format!("{} at {}", self.format.name(), self.store.root())
     }
 
+    async fn list(&mut self) -> Result<BTreeMap<String, Vec<String>>> {
+        let mut databases = BTreeMap::new();
+        for database in
+            self.store.folders("").await?.into_iter().filter(|name| !name.starts_with('.'))
+        {
+            let tables = self.store.folders(&database).await?;
+            databases.insert(
+                folders::unescape(&database),
+                tables.iter().map(|name| folders::unescape(name)).collect(),
+            );
+        }
+        Ok(databases)
+    }
+
+    /// By the newest file.
+    async fn outline(&mut self, table: &TableId) -> Result<Option<Outline>> {
+        let folder = folders::folder(table)?;
+        let Some(path) = self.data_files(&folder).await?.pop() else {
+            return Ok(self.store.exists(&folder).await?.then(Outline::default));
+        };
+        let file = self.store.fetch(&path).await?;
+        let columns = block_in_place(|| self.format.outline(file))
+            .with_context(|| format!("cannot read {path}"))?;
+        Ok(Some(Outline { columns, key: Vec::new() }))
+    }
+}
+
+#[async_trait]
+impl Catalog for FileSink {
     async fn exist(&mut self, tables: &[TableId]) -> Result<Vec<bool>> {
-        tables.iter().map(|id| Ok(self.root.join(folders::folder(id)?).is_dir())).collect()
+        let folders = tables.iter().map(folders::folder).collect::<Result<Vec<_>, _>>()?;
+        let store = &self.store;
+        stream::iter(folders)
+            .map(|folder| async move { store.exists(&folder).await })
+            .buffered(CONCURRENCY)
+            .try_collect()
+            .await
+    }
+
+    async fn have_rows(&mut self, tables: &[TableId]) -> Result<Vec<bool>> {
+        let mut answers = Vec::new();
+        for id in tables {
+            answers.push(
+                self.data_files(&folders::folder(id)?)
+                    .await?
+                    .iter()
+                    .any(|path| !folders::is_placeholder(path)),
+            );
+        }
+        Ok(answers)
     }
 
     fn design(&self, table: &Table) -> Result<Placement> {
         let (name, table) = (folders::folder(&table.id)?, table.in_unicode());
-        let layout = self.format.mapping.describe(&table.schema);
+        let layout = self.format.describe(&table.schema);
         Ok(Placement::new(table, name, vec![layout]))
     }
 
-    async fn alter(&mut self, _: &Alteration) -> Result<()> {
-        anyhow::bail!("files are only appended to")
-    }
-
     async fn place(&mut self, tables: &[Table]) -> Result<Vec<Placement>> {
-        let unpublished = staging::unpublished(&self.root)?;
-        let unpublished: HashSet<_> =
-            unpublished.keys().filter_map(|to| Some(to.rsplit_once('/')?.0.to_owned())).collect();
-        let place = |table: &Table| {
-            let mut placement = self.design(table)?;
-            let folder = self.root.join(&placement.name);
-            let has_files = unpublished.contains(&placement.name)
-                || folders::has_data_files(&folder)
-                    .with_context(|| format!("cannot read {}", folder.display()))?;
-            placement.exists = folder.is_dir();
-            placement.has_rows =
-                has_files && (unpublished.contains(&placement.name) || folders::has_rows(&folder)?);
-            Ok(placement)
-        };
-        block_in_place(|| tables.iter().map(place).collect())
+        self.store.check().await?;
+        let exist =
+            self.exist(&Vec::from_iter(tables.iter().map(|table| table.id.clone()))).await?;
+        tables
+            .iter()
+            .zip(exist)
+            .map(|(table, exists)| Ok(Placement { exists, ..self.design(table)? }))
+            .collect()
     }
 
     async fn create(&mut self, placements: &[Placement]) -> Result<()> {
-        self.created
-            .lock()
-            .unwrap_or_else(std::sync::PoisonError::into_inner)
-            .extend_from_slice(placements);
-        let mut folders = placements.iter().map(|placement| self.root.join(&placement.name));
-        block_in_place(|| {
-            folders.try_for_each(|folder| {
-                fs::create_dir_all(&folder)
-                    .with_context(|| format!("cannot create {}", folder.display()))
-            })
-        })
+        let (store, missing) = (
+            &self.store,
+            Vec::from_iter(placements.iter().filter(|placement| !placement.exists).cloned()),
+        );
+        let folders: Vec<_> = missing.iter().map(|placement| Ok(placement.name.clone())).collect();
+        stream::iter(folders)
+            .try_for_each_concurrent(
+                CONCURRENCY,
+                |folder| async move { store.create(&folder).await },
+            )
+            .await?;
+        self.created.lock().unwrap_or_else(PoisonError::into_inner).extend(missing);
+        Ok(())
+    }
+
+    async fn check(&mut self, steps: &[Alteration]) -> Result<()> {
+        for step in steps {
+            self.doomed_files(step).await?;
+        }
+        Ok(())
+    }
+
+    async fn alter(&mut self, alteration: &Alteration) -> Result<()> {
+        self.take_step(alteration).await
     }
 }
 
 #[async_trait]
-impl Sink for ParquetSink {
-    fn appends_changes(&self) -> bool {
-        true
+impl Sink for FileSink {
+    fn abilities(&self) -> Abilities {
+        Abilities {
+            appends: true,
+            save_modes: &SaveMode::ALL,
+            custom_key: Abilities::CUSTOM_COMMAND,
+            swaps: self.store.can_exchange(),
+            partitions: true,
+            shares_location: true,
+        }
+    }
+
+    async fn scan(&mut self, placement: &Placement, visit: &mut Visit<'_>) -> Result<()> {
+        for path in self.data_files(&placement.name).await? {
+            let file = self.store.fetch(&path).await?;
+            block_in_place(|| self.format.scan(file, &placement.table.schema, visit))
+                .with_context(|| format!("cannot read {path}"))?;
+        }
+        Ok(())
+    }
+
+    fn as_stored(&self, data_type: &LogicalType, text: &mut Option<Vec<u8>>) {
+        self.format.as_stored(data_type, text);
     }
 
     async fn progress(&mut self, job: &str) -> Result<Entries> {
-        block_in_place(|| progress::read(&self.root, job))
+        self.store.progress(&self.job_file(job)).await
     }
 
     async fn open(&mut self, job: Option<&str>) -> Result<Box<dyn Load>> {
-        let opened = block_in_place(|| -> Result<_> {
-            fs::create_dir_all(&self.root)?;
-            let claim = job.map(|job| Claim::take(&self.root, job)).transpose()?;
-            Ok(ParquetLoad::new(
-                Staging::begin(&self.root)?,
-                self.format,
-                self.created.clone(),
-                claim,
-            ))
-        });
-        Ok(Box::new(opened.with_context(|| format!("cannot write to {}", self.location()))?))
+        let session = self.store.begin(job.map(|job| (job, self.job_file(job)))).await;
+        let session = session.with_context(|| format!("cannot write to {}", self.location()))?;
+        Ok(Box::new(FileLoad::new(
+            session,
+            self.format.clone(),
+            self.file_bytes,
+            self.created.clone(),
+        )))
     }
 }

@@ -1,182 +1,182 @@
-//! Writes batches into staged Parquet files, in bounded memory however many tables there are.
+//! Writes batches into staged files, in bounded memory however many tables and partitions there are.
 
-use std::collections::HashMap;
-use std::fs::{File, OpenOptions};
-use std::io::{self, Write};
-use std::path::PathBuf;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Result, bail};
-use arrow_array::{Array, RecordBatch};
-
+use arrow_array::{RecordBatch, UInt32Array};
+use arrow_select::take::take_record_batch;
 use async_trait::async_trait;
-use millrace_model::{Entries, Load, Placement, Writer, Written, record_batch};
-use parquet::arrow::ArrowWriter;
-use parquet::basic::Compression;
-use parquet::file::metadata::KeyValue;
-use parquet::file::properties::WriterProperties;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use millrace_model::{Cells, Entries, Load, Placement, Schema, Writer, Written};
 use tokio::task::block_in_place;
 
-use crate::columns::Mapping;
-use crate::folders::{EXTENSION, has_data_files};
-use crate::progress::Claim;
-use crate::staging::{Rename, Staging};
+use crate::format::{Encoder, Format, Prepared};
+use crate::store::{Rename, Session};
+use crate::{CONCURRENCY, folders};
 
 /// What one writer's unfinished row groups may take together.
 const BUFFER_BYTES: usize = 16 << 20;
-/// A column with more distinct values than fit here is written plainly. Filling a larger
-/// dictionary for each row group costs more time than compressing.
-const DICTIONARY_BYTES: usize = 64 << 10;
-const FORMAT_VERSION: &str = "1";
-
-#[derive(Clone, Copy)]
-pub(crate) struct Format {
-    pub(crate) compression: Compression,
-    pub(crate) file_bytes: u64,
-    pub(crate) mapping: Mapping,
-}
-
-/// One job's files.
-struct Output {
-    staging: Staging,
-    format: Format,
-    created: Created,
-    started: AtomicUsize,
-    finished: Mutex<Vec<Rename>>,
-}
+/// Each holds its footer in memory.
+const MOST_OPEN_FILES: usize = 512;
 
 /// The tables made since the last commit.
 pub(crate) type Created = Arc<Mutex<Vec<Placement>>>;
 
-struct OpenFile {
-    writer: ArrowWriter<Appender>,
-    rename: Rename,
-    buffered_bytes: usize,
+/// One run's files.
+struct Output {
+    session: Box<dyn Session>,
+    format: Format,
+    file_bytes: u64,
+    created: Created,
+    started: AtomicUsize,
+    staged: Mutex<Vec<Rename>>,
 }
 
-struct ParquetWriter {
+pub(crate) struct FileLoad(Arc<Output>);
+
+struct OpenFile {
+    encoder: Encoder,
+    rename: Rename,
+    buffered_bytes: usize,
+    /// The writer's count of writes at this file's last one.
+    last_write: u64,
+}
+
+struct FileWriter {
     output: Arc<Output>,
     /// By folder.
     files: HashMap<String, OpenFile>,
     buffered_bytes: usize,
+    writes: u64,
 }
 
-/// Opens its file for each write, so that thousands of tables need no more descriptors than one.
-struct Appender(PathBuf);
-
-impl Write for Appender {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        OpenOptions::new().append(true).open(&self.0)?.write(bytes)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
-impl ParquetLoad {
+impl FileLoad {
     pub(crate) fn new(
-        staging: Staging,
+        session: Box<dyn Session>,
         format: Format,
+        file_bytes: u64,
         created: Created,
-        claim: Option<Claim>,
     ) -> Self {
-        let output = Output {
-            staging,
+        FileLoad(Arc::new(Output {
+            session,
             format,
+            file_bytes,
             created,
             started: AtomicUsize::new(0),
-            finished: Mutex::default(),
-        };
-        ParquetLoad { output: Arc::new(output), claim }
+            staged: Mutex::default(),
+        }))
     }
 
     fn writer(&self) -> Box<dyn Writer> {
-        Box::new(ParquetWriter {
-            output: self.output.clone(),
+        Box::new(FileWriter {
+            output: self.0.clone(),
             files: HashMap::new(),
             buffered_bytes: 0,
+            writes: 0,
         })
     }
 }
 
 impl Output {
-    fn start_file(&self, table: &Placement) -> Result<OpenFile> {
-        // Not named *.parquet yet, so that a reader's `**/*.parquet` does not find it.
+    fn start_file(&self, folder: &str, schema: &Schema, has_rows: bool) -> Result<OpenFile> {
         let number = self.started.fetch_add(1, Ordering::Relaxed);
+        // Without the format's extension, so that a reader's `**/*.parquet` does not find it.
         let from = format!("{number}.staged");
-        let to = format!("{}/part-{}-{number:05}.{EXTENSION}", table.name, self.staging.run);
-        let path = self.staging.folder.join(&from);
-        File::create_new(&path)?;
-        let properties = WriterProperties::builder()
-            .set_compression(self.format.compression)
-            .set_dictionary_page_size_limit(DICTIONARY_BYTES)
-            .set_key_value_metadata(Some(vec![KeyValue::new(
-                "millrace.format_version".into(),
-                FORMAT_VERSION.to_owned(),
-            )]))
-            .build();
-        let writer = ArrowWriter::try_new(
-            Appender(path),
-            self.format.mapping.schema(&table.table.schema),
-            Some(properties),
-        )?;
-        Ok(OpenFile { writer, rename: Rename { from, to }, buffered_bytes: 0 })
+        let to = format!(
+            "{folder}/{}",
+            folders::data_file(
+                self.session.run(),
+                has_rows.then_some(number),
+                self.format.extension()
+            )
+        );
+        let encoder = self.format.start(self.session.scratch().join(&from), schema)?;
+        Ok(OpenFile { encoder, rename: Rename { from, to }, buffered_bytes: 0, last_write: 0 })
     }
 
-    fn finish_file(&self, file: OpenFile) -> Result<()> {
-        let Appender(path) = file.writer.into_inner()?;
-        File::open(path)?.sync_all()?;
-        self.finished.lock().unwrap_or_else(PoisonError::into_inner).push(file.rename);
-        Ok(())
+    async fn finish(&self, files: Vec<OpenFile>) -> Result<()> {
+        let finish = |OpenFile { encoder, rename, .. }| async move {
+            block_in_place(|| encoder.finish())?;
+            self.session.stage(&rename.from).await?;
+            self.staged.lock().unwrap_or_else(PoisonError::into_inner).push(rename);
+            Ok(())
+        };
+        stream::iter(files).map(Ok).try_for_each_concurrent(CONCURRENCY, finish).await
     }
 }
 
-impl ParquetWriter {
-    fn append(&mut self, table: &Placement, rows: &RecordBatch) -> Result<Written> {
-        let format = self.output.format;
-        let arrow = format.mapping.schema(&table.table.schema);
-        let (mut columns, mut written) = (Vec::new(), Written::default());
-        for (position, (array, column)) in
-            rows.columns().iter().zip(&table.table.schema.columns).enumerate()
-        {
-            let converted = format.mapping.convert(
-                array,
-                &column.data_type,
-                arrow.field(position).data_type(),
-                position,
-            )?;
-            written.altered_values += (converted.null_count() - array.null_count()) as u64;
-            columns.push(converted);
+impl FileWriter {
+    /// Each folder's rows, with how many values the format's options have changed.
+    fn split(
+        &self,
+        table: &Placement,
+        rows: &RecordBatch,
+    ) -> Result<(Vec<(String, Prepared)>, u64)> {
+        let (schema, format) = (&table.table.schema, &self.output.format);
+        // Also with partitions, so that a refusal names its row in the whole batch.
+        let (whole, altered) = format.prepare(schema, rows)?;
+        if table.partition_keys.is_empty() {
+            return Ok((vec![(table.name.clone(), whole)], altered));
         }
+        let (cells, mut partitions) = (Cells::of(rows, schema), BTreeMap::<_, Vec<u32>>::new());
+        for row in 0..rows.num_rows() {
+            partitions.entry(folders::partition(table, &cells, row)?).or_default().push(row as u32);
+        }
+        let parts = partitions.into_iter().map(|(folder, indices)| {
+            Ok((
+                folder,
+                format.prepare(schema, &take_record_batch(rows, &UInt32Array::from(indices))?)?.0,
+            ))
+        });
+        Ok((parts.collect::<Result<_>>()?, altered))
+    }
+
+    /// Gives a file that must now end.
+    fn append(
+        &mut self,
+        folder: String,
+        schema: &Schema,
+        rows: &Prepared,
+    ) -> Result<Option<OpenFile>> {
         let mut file =
-            self.files.remove(&table.name).map_or_else(|| self.output.start_file(table), Ok)?;
-        self.buffered_bytes -= file.buffered_bytes;
-        file.writer.write(&record_batch(&arrow, columns, rows.num_rows())?)?;
-        if (file.writer.bytes_written() + file.writer.in_progress_size()) as u64
-            >= format.file_bytes
-        {
-            self.output.finish_file(file)?;
-            return Ok(written);
+            self.take(&folder).map_or_else(|| self.output.start_file(&folder, schema, true), Ok)?;
+        file.encoder.append(rows)?;
+        if file.encoder.size() >= self.output.file_bytes {
+            return Ok(Some(file));
         }
-        file.buffered_bytes = file.writer.memory_size();
+        self.writes += 1;
+        (file.buffered_bytes, file.last_write) = (file.encoder.buffered_bytes(), self.writes);
         self.buffered_bytes += file.buffered_bytes;
-        self.files.insert(table.name.clone(), file);
+        self.files.insert(folder, file);
         while self.buffered_bytes > BUFFER_BYTES
             && let Some(largest) = self.files.values_mut().max_by_key(|file| file.buffered_bytes)
         {
-            largest.writer.flush()?;
+            largest.encoder.flush()?;
             self.buffered_bytes -= std::mem::take(&mut largest.buffered_bytes);
         }
-        Ok(written)
+        let files =
+            self.files.iter().take(if self.files.len() > MOST_OPEN_FILES { usize::MAX } else { 0 });
+        let idlest =
+            files.min_by_key(|(_, file)| file.last_write).map(|(folder, _)| folder.clone());
+        Ok(idlest.and_then(|folder| self.take(&folder)))
+    }
+
+    fn take(&mut self, folder: &str) -> Option<OpenFile> {
+        self.files.remove(folder).inspect(|file| self.buffered_bytes -= file.buffered_bytes)
     }
 }
 
 #[async_trait]
-impl Writer for ParquetWriter {
+impl Writer for FileWriter {
     async fn write(&mut self, table: &Placement, rows: &RecordBatch) -> Result<Written> {
-        block_in_place(|| self.append(table, rows))
+        let (parts, altered_values) = block_in_place(|| self.split(table, rows))?;
+        for (folder, rows) in parts {
+            let full = block_in_place(|| self.append(folder, &table.table.schema, &rows))?;
+            self.output.finish(Vec::from_iter(full)).await?;
+        }
+        Ok(Written { altered_values })
     }
 
     async fn delete(&mut self, _: &Placement, _: &RecordBatch) -> Result<u64> {
@@ -189,19 +189,13 @@ impl Writer for ParquetWriter {
 
     async fn flush(&mut self) -> Result<()> {
         self.buffered_bytes = 0;
-        block_in_place(|| {
-            self.files.drain().try_for_each(|(_, file)| self.output.finish_file(file))
-        })
+        let files = self.files.drain().map(|(_, file)| file).collect();
+        self.output.finish(files).await
     }
 }
 
-pub(crate) struct ParquetLoad {
-    output: Arc<Output>,
-    claim: Option<Claim>,
-}
-
 #[async_trait]
-impl Load for ParquetLoad {
+impl Load for FileLoad {
     async fn writers(&mut self, parallelism: usize) -> Result<Vec<Box<dyn Writer>>> {
         Ok((0..parallelism).map(|_| self.writer()).collect())
     }
@@ -211,35 +205,31 @@ impl Load for ParquetLoad {
     }
 
     async fn commit(&mut self, progress: &Entries) -> Result<()> {
-        let (output, staging) = (&self.output, &self.output.staging);
-        block_in_place(|| {
-            // An empty table gets a file too, which gives readers its columns.
-            let created =
-                std::mem::take(&mut *output.created.lock().unwrap_or_else(PoisonError::into_inner));
-            let folder = |rename: &Rename| Some(rename.to.rsplit_once('/')?.0.to_owned());
-            let filled: std::collections::HashSet<_> = output
-                .finished
-                .lock()
-                .unwrap_or_else(PoisonError::into_inner)
-                .iter()
-                .filter_map(folder)
-                .collect();
-            for table in created.iter().filter(|table| !filled.contains(&table.name)) {
-                if !has_data_files(&staging.root.join(&table.name))? {
-                    output.finish_file(output.start_file(table)?)?;
-                }
-            }
-            let mut renames = std::mem::take(
-                &mut *output.finished.lock().unwrap_or_else(PoisonError::into_inner),
-            );
-            renames.extend(
-                self.claim.as_ref().map(|claim| claim.stage(staging, progress)).transpose()?,
-            );
-            staging.commit(renames)
-        })
+        let output = &self.0;
+        let take_staged =
+            || std::mem::take(&mut *output.staged.lock().unwrap_or_else(PoisonError::into_inner));
+        let (mut renames, created) = (
+            take_staged(),
+            std::mem::take(&mut *output.created.lock().unwrap_or_else(PoisonError::into_inner)),
+        );
+        // An empty table gets a file too, which gives readers its columns. Among partitions they would refuse it.
+        let filled: HashSet<_> = renames
+            .iter()
+            .filter_map(|rename| Some(rename.to.rsplit_once('/')?.0.to_owned()))
+            .collect();
+        for table in created
+            .iter()
+            .filter(|table| table.partition_keys.is_empty() && !filled.contains(&table.name))
+        {
+            output
+                .finish(vec![output.start_file(&table.name, &table.table.schema, false)?])
+                .await?;
+        }
+        renames.extend(take_staged());
+        output.session.commit(renames, progress).await
     }
 
     async fn close(self: Box<Self>) -> Result<()> {
-        block_in_place(|| self.output.staging.remove())
+        self.0.session.close().await
     }
 }

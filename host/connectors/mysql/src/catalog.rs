@@ -33,10 +33,15 @@ pub(crate) struct ColumnTraits {
 
 type Tables = HashMap<TableId, Described>;
 
+pub(crate) const OWN_DATABASES: &str =
+    "'mysql', 'sys', 'performance_schema', 'information_schema', '_millrace'";
+
 pub(crate) async fn list_tables(conn: &mut Conn) -> Result<Vec<TableId>> {
-    let query = "SELECT TABLE_SCHEMA, TABLE_NAME FROM information_schema.TABLES WHERE TABLE_TYPE = 'BASE TABLE' \
-        AND TABLE_SCHEMA NOT IN ('mysql', 'sys', 'performance_schema', 'information_schema', '_millrace')";
-    let rows: Vec<(String, String)> = select(conn, query).await?;
+    let query = format!(
+        "SELECT TABLE_SCHEMA, TABLE_NAME FROM information_schema.TABLES WHERE TABLE_TYPE = 'BASE TABLE' \
+         AND TABLE_SCHEMA NOT IN ({OWN_DATABASES})"
+    );
+    let rows: Vec<(String, String)> = select(conn, &query).await?;
     Ok(rows.into_iter().map(|(database, table)| TableId { database, table }).collect())
 }
 

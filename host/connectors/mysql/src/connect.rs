@@ -4,22 +4,10 @@ use std::fmt;
 use std::time::Duration;
 
 use anyhow::Result;
-use millrace_model::{Diagnostic, Location, Options};
+use millrace_model::{Diagnostic, Options};
+use millrace_sql::{Address, SslMode};
 use mysql_async::prelude::{FromRow, Queryable};
 use mysql_async::{ClientIdentity, Conn, DriverError, Error, IoError, OptsBuilder, Row, SslOpts};
-
-pub(crate) const KEYS: &[&str] = &[
-    "hostname",
-    "port",
-    "username",
-    "password",
-    "connect.timeout",
-    "ssl-mode",
-    "ssl-ca",
-    "ssl-cert",
-    "ssl-key",
-    "ssl-server-name",
-];
 
 /// The protocol's own limit, so that only the server's setting matters.
 const MAX_PACKET_BYTES: usize = 1 << 30;
@@ -34,54 +22,35 @@ const SESSION: &str = "SET NAMES utf8mb4, character_set_results = NULL, time_zon
     /*!80000 , max_execution_time = 0, explicit_defaults_for_timestamp = 1 */ \
     /*M! , max_statement_time = 0 */";
 
-#[derive(Clone, Copy, PartialEq)]
-enum SslMode {
-    Disabled,
-    Preferred,
-    Required,
-    VerifyIdentity,
-}
-
 /// How to reach one server. Has no `Debug`, because it holds the password.
 #[derive(Clone)]
 pub(crate) struct Endpoint {
     options: OptsBuilder,
-    address: String,
-    ssl_mode: SslMode,
-    timeout: Duration,
-    location: Location,
+    address: Address,
 }
 
 impl Endpoint {
     pub(crate) fn new(options: &Options) -> Result<Self, Diagnostic> {
-        let hostname = options.required("hostname")?.value.trim();
-        let port = options.number("port", 1..=u16::MAX)?.unwrap_or(3306);
-        let (ssl_mode, ssl) = ssl_options(options)?;
+        let address = Address::read(options, 3306)?;
         let builder = OptsBuilder::default()
-            .ip_or_hostname(hostname)
-            .tcp_port(port)
-            .user(Some(&options.required("username")?.value))
-            .pass(options.text("password"))
-            .ssl_opts(ssl)
+            .ip_or_hostname(&address.hostname)
+            .tcp_port(address.port)
+            .user(Some(&address.username))
+            .pass(address.password.as_ref())
+            .ssl_opts(ssl_options(address.clone()))
             .prefer_socket(false)
             .stmt_cache_size(0)
             .max_allowed_packet(Some(MAX_PACKET_BYTES))
             .tcp_keepalive(Some(Duration::from_secs(60)))
             .connect_attribute("program_name", "millrace");
-        Ok(Endpoint {
-            options: builder,
-            address: format!("{hostname}:{port}"),
-            ssl_mode,
-            timeout: options.duration("connect.timeout")?.unwrap_or(Duration::from_secs(30)),
-            location: options.location(),
-        })
+        Ok(Endpoint { options: builder, address })
     }
 
     pub(crate) async fn connect(&self) -> Result<Conn> {
         let attempt = async {
             let mut conn = match Conn::new(self.options.clone()).await {
                 Err(Error::Driver(DriverError::NoClientSslFlagFromServer))
-                    if self.ssl_mode == SslMode::Preferred =>
+                    if self.address.ssl_mode == SslMode::Preferred =>
                 {
                     Conn::new(self.options.clone().ssl_opts(None)).await?
                 }
@@ -90,69 +59,32 @@ impl Endpoint {
             conn.query_drop(SESSION).await?;
             Ok(conn)
         };
-        let (reason, help) = match tokio::time::timeout(self.timeout, attempt).await {
+        let failure = match tokio::time::timeout(self.address.timeout, attempt).await {
             Ok(Ok(conn)) => return Ok(conn),
-            Ok(Err(error)) => (reason(&error), advice(&error)),
-            Err(_) => (
-                format!("no answer in {:?}", self.timeout),
-                "check `hostname` and `port`, or raise `connect.timeout`",
-            ),
+            Ok(Err(error)) => Some((reason(&error), advice(&error))),
+            Err(_) => None,
         };
-        Err(Diagnostic::new(format!("cannot connect to {self}: {reason}"))
-            .help(help)
-            .at(self.location)
-            .transient()
-            .into())
+        Err(self.address.unreachable(&self.to_string(), failure).into())
     }
 }
 
 impl fmt::Display for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "MySQL at {}", self.address)
+        write!(f, "MySQL at {}:{}", self.address.hostname, self.address.port)
     }
 }
 
-fn ssl_options(options: &Options) -> Result<(SslMode, Option<SslOpts>), Diagnostic> {
-    use SslMode::*;
-    let modes = [
-        ("disabled", Disabled),
-        ("preferred", Preferred),
-        ("required", Required),
-        ("verify-identity", VerifyIdentity),
-    ];
-    let verifying = options.get("ssl-ca").or(options.get("ssl-server-name"));
-    let identifying = options.get("ssl-cert").or(options.get("ssl-key"));
-    let mode = options.choice("ssl-mode", &modes)?.unwrap_or(if verifying.is_some() {
-        VerifyIdentity
-    } else {
-        Preferred
-    });
-    if let Some(idle) =
-        verifying.filter(|_| mode != VerifyIdentity).or(identifying.filter(|_| mode == Disabled))
-    {
-        return Err(Diagnostic::new(format!("`{}` has no effect under this `ssl-mode`", idle.key))
-            .help("set `ssl-mode: verify-identity`")
-            .at(idle.key_location));
-    }
-    let read = |key: &str| {
-        let (path, location) = (options.path(key)?, options.required(key)?.location);
-        std::fs::read(&path).map_err(|error| {
-            Diagnostic::new(format!("cannot read {}: {error}", path.display())).at(location)
-        })
-    };
+fn ssl_options(address: Address) -> Option<SslOpts> {
+    let identity =
+        address.ssl_cert_and_key.map(|(cert, key)| ClientIdentity::new(cert.into(), key.into()));
     let mut ssl = SslOpts::default()
-        .with_danger_accept_invalid_certs(mode != VerifyIdentity)
-        .with_danger_tls_hostname_override(options.text("ssl-server-name").map(String::from));
-    if options.get("ssl-ca").is_some() {
-        ssl = ssl.with_root_certs(vec![read("ssl-ca")?.into()]).with_disable_built_in_roots(true);
+        .with_danger_accept_invalid_certs(address.ssl_mode != SslMode::VerifyIdentity)
+        .with_danger_tls_hostname_override(address.ssl_server_name)
+        .with_client_identity(identity);
+    if let Some(ca) = address.ssl_ca {
+        ssl = ssl.with_root_certs(vec![ca.into()]).with_disable_built_in_roots(true);
     }
-    if identifying.is_some() {
-        ssl = ssl.with_client_identity(Some(ClientIdentity::new(
-            read("ssl-cert")?.into(),
-            read("ssl-key")?.into(),
-        )));
-    }
-    Ok((mode, (mode != Disabled).then_some(ssl)))
+    (address.ssl_mode != SslMode::Disabled).then_some(ssl)
 }
 
 fn advice(error: &Error) -> &'static str {
@@ -172,7 +104,7 @@ fn advice(error: &Error) -> &'static str {
         _ if matches!(error, Error::Io(IoError::Tls(_)))
             || error.to_string().contains("certificate") =>
         {
-            "check `ssl-ca` and `ssl-server-name`; `ssl-mode: required` encrypts without checking the certificate"
+            Address::CHECK_TLS
         }
         _ => "check `hostname` and `port`, and that the server is running",
     }

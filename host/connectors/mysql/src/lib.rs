@@ -3,6 +3,7 @@
 //! Every session is in UTC and gets each column's own bytes, so no server setting alters a value.
 
 mod binlog;
+mod browse;
 mod catalog;
 mod column_type;
 mod connect;

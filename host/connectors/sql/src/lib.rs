@@ -2,7 +2,17 @@
 //!
 //! Knows no driver. An identifier reaches a statement only through [`Quote::name`].
 
+mod address;
+
 use millrace_model::{Diagnostic, Index, Schema, TableId};
+
+pub use address::{Address, SslMode};
+
+/// Advice for a step that a server will not take.
+pub const ALTER_BY_HAND: &str =
+    "make that change by hand, or drop the table there to have it copied again";
+/// Advice for a row that a server will not take.
+pub const MAKE_ROOM: &str = "alter the target to hold it, or change it with a transform";
 
 /// A dialect's quote character for identifiers.
 #[derive(Clone, Copy)]
@@ -31,6 +41,14 @@ impl Quote {
 /// `table` is quoted already, and each definition is a column or a key.
 pub fn create_table(table: &str, definitions: &[String], options: &str) -> String {
     format!("CREATE TABLE IF NOT EXISTS {table} (\n  {}\n){options}", definitions.join(",\n  "))
+}
+
+/// Replaces the rows of `table` by those of `shadow`, inside the caller's transaction. Both are quoted already.
+pub fn refill(table: &str, shadow: &str, columns: &str) -> [String; 2] {
+    [
+        format!("DELETE FROM {table}"),
+        format!("INSERT INTO {table} ({columns}) SELECT {columns} FROM {shadow}"),
+    ]
 }
 
 /// Why a table that exists already cannot take the planned rows.
@@ -77,6 +95,6 @@ impl Differences {
             "{table} exists and cannot hold the rows: {}",
             self.0.join("; ")
         ))
-        .help("alter or drop that table, or route the rows to another"))
+        .help("alter that table, set `save-mode: drop-schema`, or route the rows to another"))
     }
 }

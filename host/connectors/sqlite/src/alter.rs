@@ -23,7 +23,22 @@ impl Layout {
             {
                 format!("ALTER TABLE {} RENAME TO {name}", QUOTE.name(&table_name(from)))
             }
-            Alteration::Rename { .. } => return Ok(()),
+            Alteration::Swap { shadow, table, keeps_schema }
+                if database.table_exists(None::<&str>, &*table_name(shadow))? =>
+            {
+                let shadow = QUOTE.name(&table_name(shadow));
+                match exists && *keeps_schema {
+                    true => format!(
+                        "{}; DROP TABLE {shadow}",
+                        millrace_sql::refill(&name, &shadow, &QUOTE.columns(&table.schema))
+                            .join("; ")
+                    ),
+                    false => replace(&name, &shadow),
+                }
+            }
+            Alteration::Rename { .. } | Alteration::Swap { .. } | Alteration::Custom { .. } => {
+                return Ok(());
+            }
             _ if !exists => return Ok(()),
             Alteration::Drop(_) => format!("DROP TABLE {name}"),
             Alteration::Clear { shard, .. } => format!("DELETE FROM {name}{}", only(shard)),
@@ -112,12 +127,11 @@ impl Layout {
             .prepare(query)?
             .query_map([stored], |row| row.get(0))?
             .collect::<Result<_, _>>()?;
-        // In the legacy mode, views that name the table do not stand in the way.
         database.execute_batch(&format!(
-            "{}; INSERT INTO _millrace_copy SELECT {} FROM {name}; DROP TABLE {name}; PRAGMA legacy_alter_table = ON; \
-             ALTER TABLE _millrace_copy RENAME TO {name}; PRAGMA legacy_alter_table = OFF; {}",
+            "{}; INSERT INTO _millrace_copy SELECT {} FROM {name}; {}; {}",
             millrace_sql::create_table("_millrace_copy", &definitions, ""),
             values.join(", "),
+            replace(&name, "_millrace_copy"),
             companions.join("; ")
         ))?;
         Ok(())
@@ -138,6 +152,14 @@ impl Layout {
             (value, _) => text(&value.to_text()),
         })
     }
+}
+
+/// In the legacy mode, views that name the table do not stand in the way.
+fn replace(table: &str, successor: &str) -> String {
+    format!(
+        "DROP TABLE IF EXISTS {table}; PRAGMA legacy_alter_table = ON; ALTER TABLE {successor} RENAME TO {table}; \
+         PRAGMA legacy_alter_table = OFF"
+    )
 }
 
 /// Decimals and times are text, so a value must gain or lose the zeros that its new type prints.

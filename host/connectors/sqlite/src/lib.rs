@@ -3,9 +3,11 @@
 
 mod alter;
 mod progress;
+mod read;
 mod schema;
 mod writer;
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -13,7 +15,8 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use async_trait::async_trait;
 use millrace_model::{
-    Alteration, Catalog, Diagnostic, Entries, Load, Options, Placement, Sink, Table, TableId,
+    Abilities, Alteration, Browse, Catalog, Diagnostic, Entries, Load, Options, Outline, Placement,
+    Sink, Table, TableId, Visit,
 };
 use rusqlite::{Connection, ErrorCode, OpenFlags, TransactionBehavior};
 use tokio::task::block_in_place;
@@ -22,6 +25,8 @@ use self::progress::Claim;
 use self::schema::Layout;
 
 const QUOTE: millrace_sql::Quote = millrace_sql::Quote('"');
+/// SQLite's name for the one database in a file.
+const DATABASE: &str = "main";
 const BUSY_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct SqliteSink {
@@ -77,9 +82,46 @@ impl SqliteSink {
 }
 
 #[async_trait]
-impl Catalog for SqliteSink {
+impl Browse for SqliteSink {
     fn location(&self) -> String {
         format!("SQLite at {}", self.path.display())
+    }
+
+    async fn list(&mut self) -> Result<BTreeMap<String, Vec<String>>> {
+        self.inspect(|database| {
+            database.iter().map(|own| Ok((DATABASE.into(), read::tables(own)?))).collect()
+        })
+    }
+
+    async fn outline(&mut self, id: &TableId) -> Result<Option<Outline>> {
+        let name = if id.database == DATABASE { id.table.clone() } else { schema::table_name(id) };
+        self.inspect(|database| database.map_or(Ok(None), |own| read::outline(own, &name)))
+    }
+}
+
+#[async_trait]
+impl Catalog for SqliteSink {
+    async fn have_rows(&mut self, tables: &[TableId]) -> Result<Vec<bool>> {
+        let any_row =
+            |id| format!("SELECT EXISTS (SELECT 1 FROM {})", QUOTE.name(&schema::table_name(id)));
+        let has_rows =
+            |database: &Connection, id| Ok(database.query_row(&any_row(id), (), |row| row.get(0))?);
+        self.inspect(|database| {
+            tables.iter().map(|id| database.map_or(Ok(false), |own| has_rows(own, id))).collect()
+        })
+    }
+
+    /// Whoever may write to the file may do anything in it.
+    async fn check(&mut self, _: &[Alteration]) -> Result<()> {
+        if self
+            .inspect(|database| Ok(database.map(|own| own.is_readonly(DATABASE)).transpose()?))?
+            == Some(true)
+        {
+            return Err(Diagnostic::new(format!("{} is read-only", self.location()))
+                .help("check the file's permissions")
+                .into());
+        }
+        Ok(())
     }
 
     async fn exist(&mut self, tables: &[TableId]) -> Result<Vec<bool>> {
@@ -108,6 +150,21 @@ impl Catalog for SqliteSink {
         let altered = block_in_place(|| -> Result<()> {
             let mut connection = self.connect(OpenFlags::empty())?;
             connection.pragma_update(None, "foreign_keys", false)?;
+            if let Alteration::Custom { text, .. } = alteration {
+                // The error's own text would repeat the statement, which may hold a secret.
+                let reason = |error| match error {
+                    rusqlite::Error::SqlInputError { msg, .. } => msg,
+                    other => other.to_string(),
+                };
+                let failure = |error| {
+                    Diagnostic::new(format!(
+                        "`custom-sql` failed in {}: {}",
+                        self.location(),
+                        reason(error)
+                    ))
+                };
+                return Ok(connection.execute_batch(text).map_err(failure)?);
+            }
             let transaction =
                 connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
             self.layout.alter(&transaction, alteration)?;
@@ -120,7 +177,7 @@ impl Catalog for SqliteSink {
                     alteration.table(),
                     self.location()
                 ))
-                .help("make that change by hand, or drop the table there to have it copied again")
+                .help(millrace_sql::ALTER_BY_HAND)
                 .into()
             }
             _ => error,
@@ -135,6 +192,17 @@ impl Catalog for SqliteSink {
 
 #[async_trait]
 impl Sink for SqliteSink {
+    fn abilities(&self) -> Abilities {
+        // A file has one writer at a time.
+        Abilities { shares_location: false, ..Abilities::DATABASE }
+    }
+
+    async fn scan(&mut self, placement: &Placement, visit: &mut Visit<'_>) -> Result<()> {
+        self.inspect(|database| {
+            database.map_or(Ok(()), |own| read::scan(own, &placement.table, visit))
+        })
+    }
+
     async fn progress(&mut self, job: &str) -> Result<Entries> {
         if !self.path.exists() {
             return Ok(Entries::new());

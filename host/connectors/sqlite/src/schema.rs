@@ -99,10 +99,6 @@ impl Layout {
         let mut placement = Placement::new(table, name.to_ascii_lowercase(), ddl);
         if let Some(database) = database {
             placement.exists = self.check_existing(&placement.table, &name, database)?;
-            if placement.exists && placement.table.schema.key.is_none() {
-                let any_row = format!("SELECT EXISTS (SELECT 1 FROM {})", QUOTE.name(&name));
-                placement.has_rows = database.query_row(&any_row, (), |row| row.get(0))?;
-            }
         }
         Ok(placement)
     }

@@ -102,7 +102,7 @@ impl Transaction {
             .iter()
             .map(|column| self.0.layout.storage(&column.data_type))
             .collect();
-        self.with_connection(|connection| {
+        let batch = |connection: &Connection| -> Result<u64> {
             let (mut statement, mut text, mut total) =
                 (connection.prepare_cached(sql)?, Vec::new(), 0);
             let cells = Cells::of(rows, &table.schema);
@@ -118,12 +118,10 @@ impl Transaction {
                     Some(
                         rusqlite::ErrorCode::ConstraintViolation | rusqlite::ErrorCode::TooBig,
                     ) => {
-                        let help =
-                            "alter the target table to take it, or change it with a transform"
-                                .into();
+                        let help = millrace_sql::MAKE_ROOM.into();
                         Unstorable {
                             column: None,
-                            row,
+                            row: Some(row),
                             reason: format!("SQLite refuses: {error}"),
                             help,
                         }
@@ -133,6 +131,18 @@ impl Transaction {
                 })? as u64;
             }
             Ok(total)
+        };
+        self.with_connection(|connection| {
+            connection.prepare_cached("SAVEPOINT batch")?.execute(())?;
+            let result = batch(connection);
+            match &result {
+                Ok(_) => drop(connection.prepare_cached("RELEASE batch")?.execute(())?),
+                Err(error) if error.is::<Unstorable>() => {
+                    connection.execute_batch("ROLLBACK TO batch; RELEASE batch")?
+                }
+                Err(_) => {}
+            }
+            result
         })
     }
 }

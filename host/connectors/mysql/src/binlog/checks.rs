@@ -38,7 +38,7 @@ pub(crate) async fn check(
             return refuse(format!("the source's {name} is {actual}, not {needed}"), help);
         }
     }
-    let probe = async { log.open(log.end(conn).await?, None).await?.next().await };
+    let probe = async { log.open(log.end(conn).await?).await?.next().await };
     if let Err(error) = probe.await {
         if !error.to_string().contains("denied") {
             return Err(error);

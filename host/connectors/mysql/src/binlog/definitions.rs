@@ -48,7 +48,7 @@ impl Log {
         if start.includes(end) {
             return Ok(found);
         }
-        let mut stream = self.open(start.clone(), None).await?;
+        let mut stream = self.open(start.clone()).await?;
         while !stream.position.includes(end) {
             if let Item::Defines(logged) = stream.next().await? {
                 found.extend(self.read_ddl(*logged).await?);

@@ -137,7 +137,7 @@ impl Log {
         end: &Position,
         is_oldest: bool,
     ) -> Result<Option<Position>> {
-        let mut stream = self.open(self.start_of(file), None).await?;
+        let mut stream = self.open(self.start_of(file)).await?;
         loop {
             let is_end = stream.position.includes(end);
             let start = if is_end { None } else { Some(stream.next().await?) };
@@ -205,7 +205,7 @@ impl Log {
         let mut files = self.files(&mut conn).await?;
         files.retain(|(name, _)| commit.includes(&self.start_of(name)));
         for (file, _) in files.iter().rev() {
-            let mut stream = self.open(self.start_of(file), None).await?;
+            let mut stream = self.open(self.start_of(file)).await?;
             let (mut held, mut found) = (super::reader::Held::default(), None);
             while stream.position.file == *file && !stream.position.includes(commit) {
                 match stream.next().await? {

@@ -94,7 +94,7 @@ impl Held {
 impl Reader {
     pub(crate) async fn open(log: Log, start: Position) -> Result<Self> {
         Ok(Reader {
-            stream: log.open(start.clone(), log.server_id).await?,
+            stream: log.follow(start.clone()).await?,
             start: (Position { gtids: None, ..start }, None),
             log,
             tables: Vec::new(),

@@ -87,9 +87,19 @@ impl Log {
         }
     }
 
-    /// `server_id` is that of the job's one lasting stream. The server ends a stream when another
-    /// with its id starts, so every other stream picks a free one.
-    pub(super) async fn open(&self, position: Position, server_id: Option<u32>) -> Result<Stream> {
+    /// A stream that reads no further than the log reaches now. The server ends it there, rather than
+    /// keep a thread until it notices that nobody listens.
+    pub(super) async fn open(&self, position: Position) -> Result<Stream> {
+        self.request(position, false).await
+    }
+
+    /// The job's one lasting stream.
+    pub(super) async fn follow(&self, position: Position) -> Result<Stream> {
+        self.request(position, true).await
+    }
+
+    /// The server ends a stream when another with its id starts, so only the lasting one has the user's.
+    async fn request(&self, position: Position, is_lasting: bool) -> Result<Stream> {
         let mut conn = self.endpoint.connect().await?;
         let session = "SET @master_heartbeat_period = 1000000000, @source_heartbeat_period = 1000000000, @mariadb_slave_capability = 4";
         conn.query_drop(session).await.plainly()?;
@@ -103,14 +113,18 @@ impl Log {
         taken.extend(replicas.iter().filter_map(|row| row.get_opt::<u32, _>(0)?.ok()));
         let mut random =
             (0_u32..).map(|n| std::hash::RandomState::new().hash_one(n) as u32 | 1 << 31);
-        let server_id =
-            server_id.or_else(|| random.find(|id| !taken.contains(id))).unwrap_or(u32::MAX);
+        let server_id = self
+            .server_id
+            .filter(|_| is_lasting)
+            .or_else(|| random.find(|id| !taken.contains(id)))
+            .unwrap_or(u32::MAX);
 
         // The request has 32 bits for an offset, so a larger one is reached by reading up to it.
         let offset = if position.offset > u32::MAX.into() { FIRST_OFFSET } else { position.offset };
         let request = BinlogStreamRequest::new(server_id)
             .with_filename(position.file.as_bytes())
             .with_pos(offset);
+        let request = if is_lasting { request } else { request.with_non_blocking() };
         let events = conn.get_binlog_stream(request).await.plainly()?;
         let start = Position { offset, ..position.clone() };
         let mut stream = Stream {

@@ -247,6 +247,7 @@ impl TableOptions {
         if cursor.eat("CONVERT TO") {
             let conversion = self.conversion.insert(Box::default());
             while conversion.read_encoding(cursor)? {}
+            (self.charset, self.collation) = (None, None);
         } else if cursor.eat("COMMENT") {
             self.comment = Some(comment(cursor)?);
         } else if cursor.eat_any(IDLE_OPTIONS).is_some() {

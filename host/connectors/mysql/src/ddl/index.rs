@@ -113,8 +113,13 @@ pub(super) fn add(
         };
         index.parts.len() >= key.parts.len() && index.parts.iter().zip(&key.parts).all(alike)
     };
-    let declared: Vec<_> =
-        new.iter().filter(|own| !own.index.implied).map(|own| own.index.clone()).collect();
+    let declared: Vec<_> = new
+        .iter()
+        .map(|own| &own.index)
+        .chain(&*indexes)
+        .filter(|own| !own.implied)
+        .cloned()
+        .collect();
     indexes.retain(|index| !index.implied || !declared.iter().any(|other| serves(other, index)));
     for IndexDefinition { mut index, .. } in new {
         if index.implied && indexes.iter().chain(&declared).any(|other| serves(other, &index)) {

@@ -1,7 +1,8 @@
 //! The statements that bring a table from what it is to what an alteration asks for.
 
 use millrace_model::{
-    Alteration, Column, Constant, Filling, Index, IndexKind, Reshape, Schema, Shard, Table, holds,
+    Alteration, Column, Constant, Filling, Index, IndexKind, Reshape, Schema, Shard, Table,
+    TableId, holds,
 };
 
 use super::{ddl, limits};
@@ -11,11 +12,36 @@ use crate::{QUOTE, literal};
 pub(super) fn statements(alteration: &Alteration, actual: Option<&Schema>) -> Vec<Vec<u8>> {
     let name = QUOTE.table(alteration.table());
     match (alteration, actual) {
-        (Alteration::Rename { from, to }, None) => vec![
+        (
+            Alteration::Rename { from, to }
+            | Alteration::Swap { shadow: from, table: Table { id: to, .. }, .. },
+            None,
+        ) => vec![
             format!("CREATE DATABASE IF NOT EXISTS {}", QUOTE.name(&to.database)).into(),
             format!("RENAME TABLE {} TO {name}", QUOTE.table(from)).into(),
         ],
-        (Alteration::Rename { .. }, Some(_)) | (_, None) => Vec::new(),
+        (Alteration::Rename { .. } | Alteration::Custom { .. }, _) | (_, None) => Vec::new(),
+        (Alteration::Swap { shadow, table, keeps_schema: true }, _) => {
+            let shadow = QUOTE.table(shadow);
+            let [delete, insert] =
+                millrace_sql::refill(&name, &shadow, &QUOTE.columns(&table.schema));
+            [
+                "START TRANSACTION".into(),
+                delete,
+                insert,
+                "COMMIT".into(),
+                format!("DROP TABLE {shadow}"),
+            ]
+            .map(Vec::from)
+            .into()
+        }
+        (Alteration::Swap { shadow, .. }, _) => {
+            let old = QUOTE.table(&TableId::new(&shadow.database, format!("{}_old", shadow.table)));
+            let rename = format!("RENAME TABLE {name} TO {old}, {} TO {name}", QUOTE.table(shadow));
+            [format!("DROP TABLE IF EXISTS {old}"), rename, format!("DROP TABLE {old}")]
+                .map(Vec::from)
+                .into()
+        }
         (Alteration::Drop(_), _) => vec![format!("DROP TABLE {name}").into()],
         (Alteration::Clear { shard: None, .. }, _) => vec![format!("TRUNCATE TABLE {name}").into()],
         (Alteration::Clear { shard, .. }, _) => {

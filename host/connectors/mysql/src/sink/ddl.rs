@@ -16,7 +16,7 @@ pub(super) fn create_table(table: &Table) -> String {
 }
 
 /// The type in full, with its character set unless that is `default`.
-pub(super) fn column_type(column: &Column, default: Option<&Encoding>) -> String {
+pub(crate) fn column_type(column: &Column, default: Option<&Encoding>) -> String {
     let data_type = &column.data_type;
     let name = match data_type {
         LogicalType::Enum { members, .. } | LogicalType::Set { members, .. } => {

@@ -6,25 +6,28 @@ mod existing;
 mod json;
 mod limits;
 mod progress;
+mod rights;
 mod rows;
 mod weights;
 mod writer;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashSet};
 
 use anyhow::{Context, Result};
 use async_trait::async_trait;
 use millrace_model::{
-    Alteration, Catalog, Diagnostic, Entries, Load, Options, Placement, Sink, Table, TableId,
+    Abilities, Alteration, Browse, Catalog, Diagnostic, Entries, Load, Options, Outline, Placement,
+    Sink, Table, TableId, Visit,
 };
 use mysql_async::Conn;
 use mysql_async::prelude::Queryable;
 
+pub(crate) use self::ddl::column_type;
 use self::progress::Claim;
 
 use self::writer::MySqlLoad;
 use crate::connect::{self, Endpoint, Plainly, is_denied, reason, select, select_one};
-use crate::{QUOTE, catalog};
+use crate::{QUOTE, browse, catalog};
 
 pub struct MySqlSink {
     endpoint: Endpoint,
@@ -49,7 +52,7 @@ struct Server {
 impl MySqlSink {
     /// `common` are the keys of `options` that are not the connector's.
     pub async fn connect(options: &Options, common: &[&str]) -> Result<Self> {
-        options.allow(&[common, connect::KEYS, &["progress-database"]])?;
+        options.allow(&[common, millrace_sql::Address::KEYS, &["progress-database"]])?;
         let progress = TableId::new(
             options.text("progress-database").unwrap_or("_millrace"),
             "_millrace_progress",
@@ -103,50 +106,25 @@ impl MySqlSink {
         let single_writer = table.schema.has_secondary_unique_key();
         Ok(Placement { single_writer, warnings, ..Placement::new(table, QUOTE.table(&id), ddl) })
     }
+}
 
-    /// Why the user may not fill `id`. Preparing a statement checks its rights without running it.
-    async fn denial(&mut self, id: &TableId, exists: bool) -> Result<Option<String>> {
-        let table = QUOTE.table(id);
-        let statements =
-            [format!("REPLACE INTO {table} VALUES ()"), format!("CREATE TABLE {table} (a INT)")];
-        for statement in &statements[..if exists { 1 } else { 2 }] {
-            match self.conn.prep(statement).await {
-                Ok(statement) => self.conn.close(statement).await.plainly()?,
-                Err(error) if is_denied(&error) => return Ok(Some(reason(&error))),
-                Err(_) => {}
-            }
-        }
-        Ok(None)
+#[async_trait]
+impl Browse for MySqlSink {
+    fn location(&self) -> String {
+        self.endpoint.to_string()
     }
 
-    async fn check_rights(&mut self, placements: &[Placement]) -> Result<()> {
-        // One probe settles a whole database, unless its rights are granted table by table.
-        let mut granted = HashMap::new();
-        for Placement { table: Table { id, .. }, exists, .. } in placements {
-            if !granted.contains_key(&id.database) {
-                let denial =
-                    self.denial(&TableId::new(&id.database, "_millrace_probe"), false).await?;
-                granted.insert(&id.database, denial.is_none());
-            }
-            if !granted[&id.database]
-                && let Some(denial) = self.denial(id, *exists).await?
-            {
-                let database = QUOTE.name(&id.database);
-                return Err(Diagnostic::new(format!("cannot write {id} to {}: {denial}", self.endpoint))
-                    .help(format!("run `GRANT CREATE, SELECT, INSERT, UPDATE, DELETE ON {database}.* TO ...` there"))
-                    .into());
-            }
-        }
-        Ok(())
+    async fn list(&mut self) -> Result<BTreeMap<String, Vec<String>>> {
+        browse::list(&mut self.conn).await
+    }
+
+    async fn outline(&mut self, table: &TableId) -> Result<Option<Outline>> {
+        browse::outline(&mut self.conn, table).await
     }
 }
 
 #[async_trait]
 impl Catalog for MySqlSink {
-    fn location(&self) -> String {
-        self.endpoint.to_string()
-    }
-
     fn server_identity(&self) -> Option<&str> {
         Some(&self.identity)
     }
@@ -155,6 +133,22 @@ impl Catalog for MySqlSink {
         let ids: Vec<_> = tables.iter().map(|id| self.stored_id(id)).collect();
         let found = catalog::existing(&mut self.conn, &ids).await?;
         Ok(ids.iter().map(|id| found.contains(id)).collect())
+    }
+
+    async fn have_rows(&mut self, tables: &[TableId]) -> Result<Vec<bool>> {
+        let mut answers = vec![false; tables.len()];
+        let any_row = |(index, id)| {
+            format!("SELECT {index} WHERE EXISTS (SELECT 1 FROM {})", QUOTE.table(id))
+        };
+        let queries: Vec<_> = tables.iter().enumerate().map(any_row).collect();
+        for index in select::<usize>(&mut self.conn, &queries.join(" UNION ALL ")).await? {
+            answers[index] = true;
+        }
+        Ok(answers)
+    }
+
+    async fn check(&mut self, steps: &[Alteration]) -> Result<()> {
+        self.check_removals(steps).await
     }
 
     fn design(&self, table: &Table) -> Result<Placement> {
@@ -179,13 +173,10 @@ impl Catalog for MySqlSink {
                 .refuse_if_any(&format!("{id} in {}", self.endpoint))?;
             placement.has_own_columns = existing::has_own_columns(table, existing);
             placement.single_writer = table.schema.has_secondary_unique_key();
-            if table.schema.key.is_none() {
-                let any_row = format!("SELECT EXISTS (SELECT 1 FROM {})", QUOTE.table(id));
-                placement.has_rows = select_one(&mut self.conn, &any_row).await?;
-            }
             placements.push(placement);
         }
-        self.check_rights(&placements).await?;
+        self.check_writes(placements.iter().map(|own| (&own.table.id, own.exists)).collect())
+            .await?;
         if let (Some(first), false) = (placements.first_mut(), self.server.local_infile) {
             let advice = "`SET GLOBAL local_infile = ON` there makes loading faster";
             first.warnings.push(format!("{} does not allow bulk loading; {advice}", self.endpoint));
@@ -197,8 +188,9 @@ impl Catalog for MySqlSink {
         // A server may add a key of its own to keyless tables. Turning that off takes a privilege,
         // and a table that gets one still holds the same rows.
         let _ = self.conn.query_drop("SET sql_generate_invisible_primary_key = OFF").await;
+        let mut done = HashSet::new();
         for placement in placements.iter().filter(|placement| !placement.exists) {
-            for statement in &placement.ddl {
+            for statement in placement.ddl.iter().filter(|statement| done.insert(*statement)) {
                 let created = self.conn.query_drop(statement).await.plainly();
                 created.with_context(|| {
                     format!("cannot create {} in {}", placement.table.id, self.endpoint)
@@ -212,10 +204,25 @@ impl Catalog for MySqlSink {
     /// of a killed one is still at work.
     async fn alter(&mut self, alteration: &Alteration) -> Result<()> {
         let id = self.stored_id(alteration.table());
-        if let Alteration::Rename { from, .. } = alteration
-            && self.exist(std::slice::from_ref(from)).await? == [false]
-        {
-            return Ok(());
+        match alteration {
+            // On a connection of its own, whose session it may change as it likes.
+            Alteration::Custom { text, .. } => {
+                let result = self.endpoint.connect().await?.query_drop(text).await;
+                let failure = |error| {
+                    Diagnostic::new(format!(
+                        "`custom-sql` failed in {}: {}",
+                        self.endpoint,
+                        reason(&error)
+                    ))
+                };
+                return Ok(result.map_err(failure)?);
+            }
+            Alteration::Rename { from, .. } | Alteration::Swap { shadow: from, .. }
+                if self.exist(std::slice::from_ref(from)).await? == [false] =>
+            {
+                return Ok(());
+            }
+            _ => {}
         }
         let actual =
             catalog::describe(&mut self.conn, std::slice::from_ref(&id)).await?.remove(&id);
@@ -230,9 +237,13 @@ impl Catalog for MySqlSink {
                         String::from_utf8_lossy(&statement),
                         reason(&error)
                     );
+                    self.conn.query_drop("ROLLBACK").await.plainly()?;
                     let help = match is_denied(&error) {
-                        true => format!("run `GRANT ALTER, DROP ON {}.* TO ...` there", QUOTE.name(&id.database)),
-                        false => "make that change by hand, or drop the table there to have it copied again".into(),
+                        true => format!(
+                            "run `GRANT ALTER, DROP ON {}.* TO ...` there",
+                            QUOTE.name(&id.database)
+                        ),
+                        false => millrace_sql::ALTER_BY_HAND.into(),
                     };
                     return Err(Diagnostic::new(message).help(help).into());
                 }
@@ -245,9 +256,17 @@ impl Catalog for MySqlSink {
 
 #[async_trait]
 impl Sink for MySqlSink {
+    fn abilities(&self) -> Abilities {
+        Abilities::DATABASE
+    }
+
+    async fn scan(&mut self, placement: &Placement, visit: &mut Visit<'_>) -> Result<()> {
+        crate::source::scan(self.endpoint.connect().await?, &placement.table, visit).await
+    }
+
     async fn progress(&mut self, job: &str) -> Result<Entries> {
         let table = self.progress.clone();
-        if let Some(denial) = self.denial(&table, false).await? {
+        if let Some(denial) = self.denial(&rights::writing(&table, false)).await? {
             let grant = format!(
                 "GRANT CREATE, SELECT, INSERT, UPDATE, DELETE ON {}.* TO ...",
                 QUOTE.name(&table.database)

@@ -74,9 +74,7 @@ impl Claim {
             "SELECT COUNT(*) FROM {table} WHERE job = {job} AND name = 'epoch' AND value = '{epoch}' FOR SHARE"
         );
         if !select_one::<bool>(conn, &query).await? {
-            return Err(Diagnostic::new("another run has taken this job over")
-                .help("leave it to that run")
-                .into());
+            return Err(Diagnostic::taken_over().into());
         }
         let (removed, written): (Vec<_>, Vec<_>) =
             entries.iter().partition(|(_, value)| value.is_empty());

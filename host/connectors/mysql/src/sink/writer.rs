@@ -11,8 +11,8 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use millrace_model::{Cells, Entries, Load, Placement, Unstorable, Writer, Written};
+use mysql_async::Conn;
 use mysql_async::prelude::Queryable;
-use mysql_async::{Conn, Error};
 use tokio::sync::{MappedMutexGuard, Mutex, MutexGuard};
 
 use super::progress::Claim;
@@ -23,6 +23,10 @@ use crate::connect::{Endpoint, Plainly, error_code, reason, select};
 /// The smallest `max_allowed_packet` in common use is 1 MB.
 const PACKET_BYTES: usize = 512 << 10;
 const DEADLOCK: u16 = 1213;
+/// NULL, duplicate, range, cut, wrong value, too long, geometry, foreign key, SIGNAL, JSON, SRID, check.
+const ROW_ERRORS: [u16; 16] = [
+    1048, 1062, 1263, 1264, 1265, 1292, 1366, 1406, 1416, 1452, 1644, 3140, 3144, 3157, 3643, 3819,
+];
 const ATTEMPTS: usize = 10;
 
 struct Shared {
@@ -127,7 +131,7 @@ impl Shared {
                     tuple.len()
                 );
                 let help = "run `SET GLOBAL max_allowed_packet = 1073741824` on the target".into();
-                return Err(Unstorable { column: None, row, reason, help }.into());
+                return Err(Unstorable { column: None, row: Some(row), reason, help }.into());
             }
             if position > first && statement.len() + tuple.len() + tail.len() > self.packet_bytes()
             {
@@ -169,23 +173,31 @@ async fn execute(
             warnings.first().map_or("the server gave a warning".into(), describe)
         }
         Err(error) if error_code(&error) == Some(DEADLOCK) => return Err(Failure::Deadlock),
-        Err(error @ Error::Server(_)) => reason(&error),
+        Err(error) if error_code(&error).is_some_and(|code| ROW_ERRORS.contains(&code)) => {
+            reason(&error)
+        }
         Err(error) => return Err(anyhow!(reason(&error)).into()),
     };
     let number = complaint
         .rsplit_once(" at row ")
         .and_then(|(_, rest)| rest.split([' ', '.']).next()?.parse::<usize>().ok());
-    let Some(&row) = number.and_then(|number| rows.get(number.checked_sub(1)?)) else {
-        return Err(anyhow!(complaint).into());
-    };
+    let row = number.and_then(|number| rows.get(number.checked_sub(1)?)).copied();
     let column = to
         .table
         .schema
         .columns
         .iter()
         .position(|column| complaint.contains(&format!("column '{}'", column.name)));
-    let help = "alter the target's column to hold it, or change it with a transform".into();
+    let help = millrace_sql::MAKE_ROOM.into();
     Err(Unstorable { column, row, reason: format!("the target refuses: {complaint}"), help }.into())
+}
+
+/// Takes back a batch of which a row is refused, so that the others can be written again.
+async fn undo(conn: &mut Conn, statement: &str, error: anyhow::Error) -> Result<Written> {
+    if error.is::<Unstorable>() {
+        conn.query_drop(statement).await.plainly()?;
+    }
+    Err(error)
 }
 
 #[async_trait]
@@ -193,10 +205,12 @@ impl Writer for MySqlWriter {
     async fn write(&mut self, table: &Placement, rows: &RecordBatch) -> Result<Written> {
         let (shared, to) = (&self.shared, &Destination::new(table));
         let Some(conn) = self.conn.as_mut().filter(|_| to.table.schema.key.is_some()) else {
-            return match shared.write(&mut *shared.atomic().await?, to, rows).await {
+            let mut conn = shared.atomic().await?;
+            conn.query_drop("SAVEPOINT batch").await.plainly()?;
+            return match shared.write(&mut conn, to, rows).await {
                 Ok(()) => Ok(Written::default()),
                 Err(Failure::Deadlock) => Err(anyhow!("the target rolled back over a deadlock")),
-                Err(Failure::Other(error)) => Err(error),
+                Err(Failure::Other(error)) => undo(&mut conn, "ROLLBACK TO batch", error).await,
             };
         };
         for _ in 0..ATTEMPTS {
@@ -206,7 +220,7 @@ impl Writer for MySqlWriter {
                 }
                 // The server has rolled the batch back.
                 Err(Failure::Deadlock) => {}
-                Err(Failure::Other(error)) => return Err(error),
+                Err(Failure::Other(error)) => return undo(conn, "ROLLBACK", error).await,
             }
         }
         Err(anyhow!("the target reported a deadlock {ATTEMPTS} times in a row"))

@@ -13,17 +13,18 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use async_trait::async_trait;
 use millrace_model::{
-    BatchReader, ChangeReader, Charset, Copied, Ddl, Description, Diagnostic, Encoding, Options,
-    Place, Position, Snapshot, Source, SourceTable, Table, TableId,
+    BatchReader, Browse, Cells, ChangeReader, Charset, Copied, Ddl, Description, Diagnostic,
+    Encoding, Options, Outline, Place, Position, Snapshot, Source, SourceTable, Table, TableId,
+    Visit,
 };
 use mysql_async::Conn;
 
 use self::chunks::Chunks;
 use self::reader::ChunkReader;
-use crate::QUOTE;
 use crate::binlog::{checks, reader::Reader, stream::Log};
 use crate::catalog::{self, Described};
 use crate::connect::{self, Endpoint, select};
+use crate::{QUOTE, browse};
 
 const CHUNK_ROWS: &str = "scan.incremental.snapshot.chunk.size";
 const LOCK_TIMEOUT: &str = "scan.snapshot.lock-timeout";
@@ -44,7 +45,7 @@ impl MySqlSource {
     pub async fn connect(options: &Options, common: &[&str]) -> Result<Self> {
         options.allow(&[
             common,
-            connect::KEYS,
+            millrace_sql::Address::KEYS,
             &[CHUNK_ROWS, LOCK_TIMEOUT, CASCADES, "server-id", "server-time-zone"],
         ])?;
         let endpoint = Endpoint::new(options)?;
@@ -87,6 +88,21 @@ impl MySqlSource {
         ids.iter()
             .map(|id| described.remove(id).with_context(|| format!("{id} has just been dropped")))
             .collect()
+    }
+}
+
+#[async_trait]
+impl Browse for MySqlSource {
+    fn location(&self) -> String {
+        self.log.endpoint.to_string()
+    }
+
+    async fn list(&mut self) -> Result<BTreeMap<String, Vec<String>>> {
+        browse::list(&mut self.conn).await
+    }
+
+    async fn outline(&mut self, table: &TableId) -> Result<Option<Outline>> {
+        browse::outline(&mut self.conn, table).await
     }
 }
 
@@ -196,6 +212,21 @@ impl Source for MySqlSource {
             exact: moment.exact,
         })
     }
+}
+
+/// Calls `visit` with each row of `table`.
+pub(crate) async fn scan(conn: Conn, table: &Table, visit: &mut Visit<'_>) -> Result<()> {
+    let mut whole = SourceTable { table: table.clone(), estimated_rows: 0 };
+    // Without a key it is one chunk, and so of one moment.
+    whole.table.schema.key = None;
+    let mut reader =
+        ChunkReader::new(conn, Arc::new(Chunks::new(&[whole], &[Copied::Nothing], 1)?));
+    while let Some(batch) = reader.next().await? {
+        let cells = Cells::of(&batch.rows, &table.schema);
+        (0..batch.rows.num_rows())
+            .try_for_each(|row| visit(cells.iter().map(|cells| cells.get(row).cell()).collect()))?;
+    }
+    Ok(())
 }
 
 fn check_readable(id: &TableId, table: &Described) -> Result<(), Diagnostic> {

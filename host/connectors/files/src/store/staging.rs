@@ -7,31 +7,18 @@
 use std::collections::{BTreeSet, HashMap};
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
-use std::path::{Component, Path, PathBuf};
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
-use millrace_model::Diagnostic;
+use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::folders::entries;
-
-const STAGING: &str = ".millrace-staging";
-const MANIFEST: &str = "manifest.json";
-const FORMAT_VERSION: u64 = 1;
+use super::local::entries;
+use super::{FORMAT_VERSION, MANIFEST, Rename, STAGING, new_run, parse_manifest};
 
 #[derive(Serialize, Deserialize)]
 struct Manifest {
     format_version: u64,
     renames: Vec<Rename>,
-}
-
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Rename {
-    /// Below the job's staging folder.
-    pub(crate) from: String,
-    /// Below the sink's path.
-    pub(crate) to: String,
 }
 
 pub(crate) struct Staging {
@@ -50,11 +37,7 @@ impl Staging {
         for folder in entries(&root.join(STAGING))? {
             recover(root, &folder)?;
         }
-        let run = format!(
-            "{}-{}",
-            SystemTime::now().duration_since(UNIX_EPOCH)?.as_micros(),
-            std::process::id()
-        );
+        let run = new_run()?;
         let folder = root.join(STAGING).join(&run);
         fs::create_dir_all(&folder)?;
         let lock = File::open(&folder)?;
@@ -120,26 +103,12 @@ fn recover(root: &Path, folder: &Path) -> Result<()> {
 
 fn read_manifest(folder: &Path) -> Result<Option<Manifest>> {
     let path = folder.join(MANIFEST);
-    let damaged =
-        || format!("{} is damaged; remove its folder to discard that job's files", path.display());
-    let json: serde_json::Value = match fs::read(&path) {
+    let bytes = match fs::read(&path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-        bytes => serde_json::from_slice(&bytes.with_context(damaged)?).with_context(damaged)?,
+        bytes => bytes.with_context(|| format!("cannot read {}", path.display()))?,
     };
-    Diagnostic::check_format(
-        &path.display().to_string(),
-        json["format_version"].as_u64(),
-        FORMAT_VERSION,
-    )?;
-    let manifest: Manifest = serde_json::from_value(json).with_context(damaged)?;
-    let stays_below = |path: &String| {
-        Path::new(path).components().all(|part| matches!(part, Component::Normal(_)))
-    };
-    ensure!(
-        manifest.renames.iter().all(|rename| stays_below(&rename.from) && stays_below(&rename.to)),
-        damaged()
-    );
-    Ok(Some(manifest))
+    parse_manifest(&bytes, &path.display().to_string(), |manifest: &Manifest| &manifest.renames)
+        .map(Some)
 }
 
 fn publish(root: &Path, folder: &Path, manifest: &Manifest) -> Result<()> {
@@ -151,12 +120,15 @@ fn publish(root: &Path, folder: &Path, manifest: &Manifest) -> Result<()> {
             fs::rename(&from, &to).with_context(|| format!("cannot publish {}", to.display()))?;
         }
         changed.extend(
-            to.ancestors().skip(1).take(3).filter(|folder| folder.exists()).map(Path::to_owned),
+            to.ancestors()
+                .skip(1)
+                .filter(|folder| folder.starts_with(root) && folder.exists())
+                .map(Path::to_owned),
         );
     }
     Ok(changed.iter().try_for_each(|folder| sync(folder))?)
 }
 
-fn sync(folder: &Path) -> io::Result<()> {
+pub(super) fn sync(folder: &Path) -> io::Result<()> {
     File::open(folder)?.sync_all()
 }

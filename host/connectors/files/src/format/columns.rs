@@ -10,7 +10,7 @@ use arrow_array::types::{
 use arrow_array::{Array, ArrayRef, ArrowPrimitiveType, PrimitiveArray};
 use arrow_schema::{DataType, Field, SchemaRef, TimeUnit};
 use millrace_model::temporal::{self, DAY, ZERO_TIMESTAMP};
-use millrace_model::{Cells, Column, LogicalType, Schema, Unstorable, Value};
+use millrace_model::{Cells, Column, LogicalType, OutlineColumn, Schema, Unstorable, Value};
 
 /// DuckDB reads wider decimals as doubles, and Spark not at all, so they are written as text.
 const MAX_DECIMAL_PRECISION: u8 = 38;
@@ -42,31 +42,9 @@ impl Mapping {
         ))
     }
 
-    /// The files' columns, a line each.
-    pub(crate) fn describe(self, schema: &Schema) -> String {
-        let lines = schema.columns.iter().map(|column| {
-            let field = self.field(column);
-            let data_type = match field.data_type() {
-                DataType::Utf8 => "STRING".into(),
-                DataType::Date32 => "DATE".into(),
-                DataType::Time64(_) => "TIME".into(),
-                DataType::Timestamp(_, None) => "TIMESTAMP".into(),
-                DataType::Timestamp(..) => "TIMESTAMP (UTC)".into(),
-                DataType::Decimal128(precision, scale) => format!("DECIMAL({precision},{scale})"),
-                other => other.to_string().to_uppercase(),
-            };
-            format!(
-                "{} {data_type}{}",
-                field.name(),
-                if field.is_nullable() { "" } else { " NOT NULL" }
-            )
-        });
-        lines.collect::<Vec<_>>().join("\n")
-    }
-
     fn field(self, column: &Column) -> Field {
         use LogicalType::*;
-        let is_date = matches!(column.data_type, Date | DateTime { .. } | Timestamp { .. });
+        let is_date = column.data_type.has_date();
         let data_type = match column.data_type {
             _ if is_date && self.zero_dates == ZeroDates::Text => DataType::Utf8,
             Date => DataType::Date32,
@@ -125,6 +103,54 @@ impl Mapping {
         };
         Err(Unstorable::new(index, row, "Parquet cannot store", help))
     }
+}
+
+pub(super) fn outline(schema: &SchemaRef) -> Vec<OutlineColumn> {
+    let columns = schema.fields().iter().map(|field| {
+        let name = match field.data_type() {
+            DataType::Utf8 => "STRING".into(),
+            DataType::Date32 => "DATE".into(),
+            DataType::Time64(_) => "TIME".into(),
+            DataType::Timestamp(_, None) => "TIMESTAMP".into(),
+            DataType::Timestamp(..) => "TIMESTAMP (UTC)".into(),
+            DataType::Decimal128(precision, scale) => format!("DECIMAL({precision},{scale})"),
+            other => other.to_string().to_uppercase(),
+        };
+        OutlineColumn { name: field.name().clone(), r#type: name, nullable: field.is_nullable() }
+    });
+    columns.collect()
+}
+
+/// A file's column as an array of some logical type: the reverse of [`Mapping::convert`].
+/// `wanted` is the column's type today. `None` for a type that Millrace does not write.
+pub(super) fn restore(array: &ArrayRef, wanted: &LogicalType) -> Option<(ArrayRef, LogicalType)> {
+    use DataType::*;
+    let (long, precision) = (&Int64, 6);
+    Some(match array.data_type() {
+        Date32 => {
+            let date =
+                |days| Some((temporal::timestamp_to_datetime(i64::from(days) * DAY) / DAY) as i32);
+            (checked::<Date32Type, Int32Type>(array, &Int32, date), LogicalType::Date)
+        }
+        Timestamp(TimeUnit::Microsecond, _) => (
+            checked::<TimestampMicrosecondType, Int64Type>(array, long, Some),
+            LogicalType::Timestamp { precision },
+        ),
+        Time64(TimeUnit::Microsecond) => (
+            checked::<Time64MicrosecondType, Int64Type>(array, long, Some),
+            LogicalType::Time { precision },
+        ),
+        Int64 if matches!(wanted, LogicalType::Time { .. }) => {
+            (array.clone(), LogicalType::Time { precision })
+        }
+        // For these, the Arrow type says all.
+        own if own.is_integer()
+            || matches!(own, Boolean | Float32 | Float64 | Decimal128(..) | Utf8 | Binary) =>
+        {
+            (array.clone(), LogicalType::Double)
+        }
+        _ => return None,
+    })
 }
 
 /// NULL where `convert` gives nothing.

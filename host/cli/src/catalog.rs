@@ -1,0 +1,123 @@
+//! `catalog`: what the source and the sinks hold.
+
+use std::collections::BTreeMap;
+use std::fmt::{self, Display};
+
+use anyhow::{Context, Result};
+use millrace_model::{Browse, Diagnostic, Outline, TableId, nearest};
+use millrace_plan::Pipeline;
+use serde::Serialize;
+
+use crate::connectors;
+use crate::logger::printable;
+
+const SOURCE: &str = "source";
+
+#[derive(Serialize)]
+pub(crate) struct CatalogReport {
+    ends: Vec<End>,
+}
+
+#[derive(Serialize)]
+struct End {
+    name: String,
+    location: String,
+    /// Each with its tables. Empty when one table is asked for.
+    databases: BTreeMap<String, Vec<String>>,
+    table: Option<Outline>,
+}
+
+/// `name` is a database, or `database.table`.
+pub(crate) async fn browse(
+    pipeline: &Pipeline,
+    only: Option<&str>,
+    name: Option<&str>,
+) -> Result<CatalogReport> {
+    let (is_wanted, mut ends) = (|end: &str| only.is_none_or(|only| only == end), Vec::new());
+    if is_wanted(SOURCE) {
+        ends.push(look(SOURCE, connectors::source(&pipeline.source).await?.as_mut(), name).await?);
+    }
+    for sink in pipeline.sinks.iter().filter(|sink| is_wanted(&sink.name)) {
+        ends.push(look(&sink.name, connectors::sink(&sink.options).await?.as_mut(), name).await?);
+    }
+    if ends.is_empty() {
+        let names: Vec<_> =
+            pipeline.sinks.iter().map(|sink| format!(", `{}`", sink.name)).collect();
+        let error =
+            Diagnostic::new(format!("the pipeline has no end `{}`", only.unwrap_or_default()));
+        return Err(error.help(format!("it has `{SOURCE}`{}", names.concat())).into());
+    }
+    if let Some(name) =
+        name.filter(|_| ends.iter().all(|(end, _)| end.databases.is_empty() && end.table.is_none()))
+    {
+        let nearest =
+            nearest(name, ends.iter().flat_map(|(_, names)| names.iter().cloned()), 5).join(", ");
+        let help = if nearest.is_empty() {
+            "there are none at all".into()
+        } else {
+            format!("the nearest are {nearest}")
+        };
+        return Err(Diagnostic::new(format!("there is no database or table `{name}`"))
+            .help(help)
+            .into());
+    }
+    Ok(CatalogReport { ends: ends.into_iter().map(|(end, _)| end).collect() })
+}
+
+/// Also gives every name that the end has.
+async fn look(
+    end: &str,
+    catalog: &mut dyn Browse,
+    name: Option<&str>,
+) -> Result<(End, Vec<String>)> {
+    let location = catalog.location();
+    let mut databases =
+        catalog.list().await.with_context(|| format!("cannot list the tables in {location}"))?;
+    databases.values_mut().for_each(|tables| tables.sort());
+    let tables = databases.iter().flat_map(|(database, tables)| {
+        tables.iter().map(move |table| TableId::new(database, table))
+    });
+    let tables: Vec<_> = tables.collect();
+    let names = databases.keys().cloned().chain(tables.iter().map(ToString::to_string)).collect();
+    databases.retain(|database, _| name.is_none_or(|name| name == database));
+    // A name may have dots of its own.
+    let listed = tables.into_iter().find(|id| Some(id.to_string().as_str()) == name);
+    let table = match listed
+        .or_else(|| name?.split_once('.').map(|(database, table)| TableId::new(database, table)))
+    {
+        Some(id) => catalog.outline(&id).await?,
+        None => None,
+    };
+    Ok((End { name: end.into(), location, databases, table }, names))
+}
+
+impl Display for CatalogReport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for end in &self.ends {
+            writeln!(f, "{}: {}", end.name, end.location)?;
+            for (database, tables) in &end.databases {
+                writeln!(f, "  {}", printable(database))?;
+                tables.iter().try_for_each(|table| writeln!(f, "    {}", printable(table)))?;
+            }
+            match &end.table {
+                Some(table) => {
+                    for column in &table.columns {
+                        let required = if column.nullable { "" } else { " NOT NULL" };
+                        writeln!(
+                            f,
+                            "  {} {}{required}",
+                            printable(&column.name),
+                            printable(&column.r#type)
+                        )?;
+                    }
+                    if !table.key.is_empty() {
+                        writeln!(f, "  key ({})", printable(&table.key.join(", ")))?;
+                    }
+                }
+                None if end.databases.is_empty() => writeln!(f, "  (nothing)")?,
+                None => {}
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,231 @@
+//! The file formats.
+
+mod columns;
+mod csv;
+mod jsonl;
+mod parquet;
+
+use std::fs::{File, OpenOptions};
+use std::io::{self, BufReader, Write};
+use std::path::PathBuf;
+
+use anyhow::Result;
+use arrow_array::RecordBatch;
+use arrow_schema::DataType;
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD as BASE64;
+use millrace_model::{
+    Column, Diagnostic, LogicalType, Options, OutlineColumn, Schema, Value, Visit,
+};
+
+use self::csv::Csv;
+use self::parquet::Parquet;
+
+#[derive(Clone, Copy)]
+pub enum FileType {
+    Parquet,
+    Csv,
+    Jsonl,
+}
+
+#[derive(Clone)]
+pub(crate) enum Format {
+    Parquet(Parquet),
+    Csv(Csv),
+    Jsonl,
+}
+
+/// Rows that a file is sure to take.
+pub(crate) enum Prepared {
+    Columns(RecordBatch),
+    Text(Vec<u8>),
+}
+
+/// A file that is being written.
+pub(crate) enum Encoder {
+    Parquet(Box<::parquet::arrow::ArrowWriter<Appender>>),
+    Text { file: Appender, bytes: usize },
+}
+
+/// Opens its file for each write, so that thousands of tables need no more descriptors than one.
+pub(crate) struct Appender(PathBuf);
+
+impl Write for Appender {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        OpenOptions::new().append(true).open(&self.0)?.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl FileType {
+    pub(crate) fn keys(self) -> &'static [&'static str] {
+        match self {
+            FileType::Parquet => &["compression", "zero-dates", "times"],
+            FileType::Csv => &["delimiter", "null-text"],
+            FileType::Jsonl => &[],
+        }
+    }
+}
+
+impl Format {
+    pub(crate) fn read(file_type: FileType, options: &Options) -> Result<Self, Diagnostic> {
+        Ok(match file_type {
+            FileType::Parquet => Format::Parquet(Parquet::read(options)?),
+            FileType::Csv => Format::Csv(Csv::read(options)?),
+            FileType::Jsonl => Format::Jsonl,
+        })
+    }
+
+    pub(crate) fn name(&self) -> &'static str {
+        match self {
+            Format::Parquet(_) => "Parquet",
+            Format::Csv(_) => "CSV",
+            Format::Jsonl => "JSON Lines",
+        }
+    }
+
+    pub(crate) fn extension(&self) -> &'static str {
+        match self {
+            Format::Parquet(_) => "parquet",
+            Format::Csv(_) => "csv",
+            Format::Jsonl => "jsonl",
+        }
+    }
+
+    /// The files' columns, a line each.
+    pub(crate) fn describe(&self, schema: &Schema) -> String {
+        let in_text = |column: &Column| {
+            let kind = if is_bytes(column) {
+                "BASE64".into()
+            } else if column.data_type.encoding().is_some() {
+                "TEXT".into()
+            } else {
+                column.data_type.to_string()
+            };
+            OutlineColumn { name: column.name.clone(), r#type: kind, nullable: column.nullable }
+        };
+        let columns = match self {
+            Format::Parquet(parquet) => columns::outline(&parquet.mapping.schema(schema)),
+            Format::Csv(_) | Format::Jsonl => schema.columns.iter().map(in_text).collect(),
+        };
+        let lines = columns.iter().map(|own| {
+            format!("{} {}{}", own.name, own.r#type, if own.nullable { "" } else { " NOT NULL" })
+        });
+        lines.collect::<Vec<_>>().join("\n")
+    }
+
+    pub(crate) fn start(&self, path: PathBuf, schema: &Schema) -> Result<Encoder> {
+        File::create_new(&path)?;
+        let (mut file, mut header) = (Appender(path), Vec::new());
+        match self {
+            Format::Parquet(parquet) => {
+                return Ok(Encoder::Parquet(Box::new(parquet.start(file, schema)?)));
+            }
+            Format::Csv(csv) => header = csv.header(schema),
+            Format::Jsonl => {}
+        }
+        file.write_all(&header)?;
+        Ok(Encoder::Text { file, bytes: header.len() })
+    }
+
+    /// Also gives the number of values that the options have changed.
+    pub(crate) fn prepare(&self, schema: &Schema, rows: &RecordBatch) -> Result<(Prepared, u64)> {
+        Ok(match self {
+            Format::Parquet(parquet) => parquet
+                .prepare(schema, rows)
+                .map(|(rows, altered)| (Prepared::Columns(rows), altered))?,
+            Format::Csv(csv) => (Prepared::Text(csv.lines(schema, rows)), 0),
+            Format::Jsonl => (Prepared::Text(jsonl::lines(schema, rows)?), 0),
+        })
+    }
+
+    /// Columns are found by name. One that the file lacks is NULL.
+    pub(crate) fn scan(&self, file: File, schema: &Schema, visit: &mut Visit<'_>) -> Result<()> {
+        let mut decoded = |mut cells: Vec<Option<Vec<u8>>>| {
+            for (cell, _) in
+                cells.iter_mut().zip(&schema.columns).filter(|(_, column)| is_bytes(column))
+            {
+                *cell = cell.take().map(|text| BASE64.decode(&text).unwrap_or(text));
+            }
+            visit(cells)
+        };
+        match self {
+            Format::Parquet(_) => parquet::scan(file, schema, visit),
+            Format::Csv(csv) => csv.scan(BufReader::new(file), schema, &mut decoded),
+            Format::Jsonl => jsonl::scan(BufReader::new(file), schema, &mut decoded),
+        }
+    }
+
+    pub(crate) fn outline(&self, file: File) -> Result<Vec<OutlineColumn>> {
+        let names = match self {
+            Format::Parquet(_) => return parquet::outline(file),
+            Format::Csv(csv) => csv.names(&mut BufReader::new(file))?,
+            Format::Jsonl => jsonl::names(BufReader::new(file))?,
+        };
+        Ok(names
+            .into_iter()
+            .map(|name| OutlineColumn { name, r#type: "TEXT".into(), nullable: true })
+            .collect())
+    }
+
+    pub(crate) fn as_stored(&self, data_type: &LogicalType, text: &mut Option<Vec<u8>>) {
+        if matches!(self, Format::Parquet(parquet) if parquet.mapping.zero_dates == columns::ZeroDates::Null)
+            && data_type.has_date()
+        {
+            text.take_if(|text| millrace_model::temporal::is_zero_date(text));
+        }
+    }
+}
+
+impl Encoder {
+    pub(crate) fn append(&mut self, rows: &Prepared) -> Result<()> {
+        match (self, rows) {
+            (Encoder::Parquet(writer), Prepared::Columns(rows)) => writer.write(rows)?,
+            (Encoder::Text { file, bytes }, Prepared::Text(text)) => {
+                *bytes += file.write_all(text).map(|()| text.len())?
+            }
+            _ => anyhow::bail!("the rows are in another format than their file"),
+        }
+        Ok(())
+    }
+
+    /// About how large the file would be if it ended here.
+    pub(crate) fn size(&self) -> u64 {
+        match self {
+            Encoder::Parquet(writer) => (writer.bytes_written() + writer.in_progress_size()) as u64,
+            Encoder::Text { bytes, .. } => *bytes as u64,
+        }
+    }
+
+    pub(crate) fn buffered_bytes(&self) -> usize {
+        if let Encoder::Parquet(writer) = self { writer.memory_size() } else { 0 }
+    }
+
+    pub(crate) fn flush(&mut self) -> Result<()> {
+        if let Encoder::Parquet(writer) = self { Ok(writer.flush()?) } else { Ok(()) }
+    }
+
+    pub(crate) fn finish(self) -> Result<()> {
+        if let Encoder::Parquet(writer) = self {
+            Ok(writer.into_inner().map(drop)?)
+        } else {
+            Ok(())
+        }
+    }
+}
+
+fn is_bytes(column: &Column) -> bool {
+    column.data_type.arrow() == DataType::Binary
+}
+
+/// A value in a text file: bytes in base64, a float in its shortest exact form, all else as MySQL prints it.
+fn write_plain(out: &mut Vec<u8>, value: Value) {
+    match value {
+        Value::Bytes(bytes) => out.extend(BASE64.encode(bytes).bytes()),
+        Value::Float(float) => out.extend(format!("{float:?}").bytes()),
+        other => other.write_text(out),
+    }
+}

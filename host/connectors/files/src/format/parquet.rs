@@ -1,0 +1,100 @@
+//! Parquet files.
+
+use std::fs::File;
+
+use anyhow::{Context, Result};
+use arrow_array::{Array, RecordBatch};
+use millrace_model::{Cells, Diagnostic, Options, OutlineColumn, Schema, Visit, record_batch};
+use parquet::arrow::ArrowWriter;
+use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
+use parquet::basic::Compression;
+use parquet::file::metadata::KeyValue;
+use parquet::file::properties::WriterProperties;
+
+use super::Appender;
+use super::columns::{self, Mapping, Times, ZeroDates};
+
+/// A column with more distinct values than fit here is written plainly. Filling a larger
+/// dictionary for each row group costs more time than compressing.
+const DICTIONARY_BYTES: usize = 64 << 10;
+const FORMAT_VERSION: &str = "1";
+
+#[derive(Clone, Copy)]
+pub(crate) struct Parquet {
+    compression: Compression,
+    pub(super) mapping: Mapping,
+}
+
+impl Parquet {
+    pub(super) fn read(options: &Options) -> Result<Self, Diagnostic> {
+        let compressions = [
+            ("snappy", Compression::SNAPPY),
+            ("zstd", Compression::ZSTD(Default::default())),
+            ("none", Compression::UNCOMPRESSED),
+        ];
+        let zero_dates =
+            [("error", ZeroDates::Error), ("null", ZeroDates::Null), ("text", ZeroDates::Text)];
+        let times = [("time", Times::OfDay), ("micros", Times::Micros), ("text", Times::Text)];
+        Ok(Parquet {
+            compression: options
+                .choice("compression", &compressions)?
+                .unwrap_or(Compression::SNAPPY),
+            mapping: Mapping {
+                zero_dates: options.choice("zero-dates", &zero_dates)?.unwrap_or(ZeroDates::Error),
+                times: options.choice("times", &times)?.unwrap_or(Times::OfDay),
+            },
+        })
+    }
+
+    pub(super) fn start(self, file: Appender, schema: &Schema) -> Result<ArrowWriter<Appender>> {
+        let version = KeyValue::new("millrace.format_version".into(), FORMAT_VERSION.to_owned());
+        let properties = WriterProperties::builder()
+            .set_compression(self.compression)
+            .set_dictionary_page_size_limit(DICTIONARY_BYTES)
+            .set_key_value_metadata(Some(vec![version]));
+        Ok(ArrowWriter::try_new(file, self.mapping.schema(schema), Some(properties.build()))?)
+    }
+
+    pub(super) fn prepare(self, schema: &Schema, rows: &RecordBatch) -> Result<(RecordBatch, u64)> {
+        let (arrow, mut columns, mut altered) = (self.mapping.schema(schema), Vec::new(), 0);
+        for (index, (array, column)) in rows.columns().iter().zip(&schema.columns).enumerate() {
+            let converted = self.mapping.convert(
+                array,
+                &column.data_type,
+                arrow.field(index).data_type(),
+                index,
+            )?;
+            altered += (converted.null_count() - array.null_count()) as u64;
+            columns.push(converted);
+        }
+        Ok((record_batch(&arrow, columns, rows.num_rows())?, altered))
+    }
+}
+
+pub(super) fn outline(file: File) -> Result<Vec<OutlineColumn>> {
+    Ok(columns::outline(ParquetRecordBatchReaderBuilder::try_new(file)?.schema()))
+}
+
+pub(super) fn scan(file: File, schema: &Schema, visit: &mut Visit<'_>) -> Result<()> {
+    for rows in ParquetRecordBatchReaderBuilder::try_new(file)?.build()? {
+        let rows = rows?;
+        let restored = schema.columns.iter().map(|column| {
+            let index =
+                rows.schema_ref().fields().iter().position(|field| column.is_named(field.name()));
+            let restore = |index| {
+                columns::restore(rows.column(index), &column.data_type)
+                    .with_context(|| format!("`{}` has a foreign type", column.name))
+            };
+            index.map(restore).transpose()
+        });
+        let restored = restored.collect::<Result<Vec<_>>>()?;
+        let cells: Vec<_> = restored
+            .iter()
+            .map(|own| own.as_ref().map(|(array, data_type)| Cells::new(array, data_type)))
+            .collect();
+        (0..rows.num_rows()).try_for_each(|row| {
+            visit(cells.iter().map(|own| own.as_ref()?.get(row).cell()).collect())
+        })?;
+    }
+    Ok(())
+}

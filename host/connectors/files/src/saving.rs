@@ -1,0 +1,82 @@
+//! The steps of the save modes. No file is removed that Millrace has not written.
+
+use std::process::{Command, Stdio};
+
+use anyhow::{Result, bail};
+use millrace_model::{Alteration, Browse, Diagnostic, TableId};
+use tokio::task::block_in_place;
+
+use crate::FileSink;
+use crate::folders::{file_name, folder, is_data, is_ours};
+use crate::store::MARKER;
+
+impl FileSink {
+    /// The files that a step removes. Fails if it would remove others' too, or leave their rows.
+    pub(crate) async fn doomed_files(&self, step: &Alteration) -> Result<Vec<String>> {
+        if let Alteration::Custom { .. } = step {
+            return Ok(Vec::new());
+        }
+        let (id, extension, keeps_folder) =
+            (step.table(), self.format.extension(), matches!(step, Alteration::Clear { .. }));
+        let files = self
+            .store
+            .list(&folder(id)?)
+            .await?
+            .into_iter()
+            .filter(|path| !keeps_folder || is_data(path, extension));
+        let (ours, others): (Vec<_>, Vec<_>) =
+            files.partition(|path| is_ours(path, extension) || file_name(path) == MARKER);
+        match others.first() {
+            Some(path) => Err(Diagnostic::new(format!(
+                "cannot replace {id} in {}: it holds {path}, which Millrace has not written",
+                self.location()
+            ))
+            .help("move such files away, or choose another `path` or `save-mode`")
+            .into()),
+            None => Ok(ours),
+        }
+    }
+
+    pub(crate) async fn take_step(&self, step: &Alteration) -> Result<()> {
+        let (name, doomed) = (folder(step.table())?, self.doomed_files(step).await?);
+        match step {
+            Alteration::Clear { shard: None, .. } => self.store.remove(&name, doomed, false).await,
+            Alteration::Drop(_) => self.store.remove(&name, doomed, true).await,
+            Alteration::Swap { shadow, .. } => {
+                self.store.exchange(&folder(shadow)?, &name).await?;
+                let old = self.doomed_files(&Alteration::Drop(shadow.clone())).await?;
+                self.store.remove(&folder(shadow)?, old, true).await
+            }
+            Alteration::Custom { table, text } => {
+                block_in_place(|| self.run_command(table, &name, text))
+            }
+            _ => bail!("files are only appended to"),
+        }
+    }
+
+    /// Names reach the command in its environment, so that the shell never reads them as code.
+    fn run_command(&self, table: &TableId, folder: &str, command: &str) -> Result<()> {
+        let path = format!("{}/{folder}", self.store.root());
+        let variables = [
+            ("MILLRACE_DATABASE", &table.database),
+            ("MILLRACE_TABLE", &table.table),
+            ("MILLRACE_PATH", &path),
+        ];
+        let mut shell = Command::new("sh");
+        // Standard output is the job's own, for its result.
+        shell
+            .args(["-c", command])
+            .current_dir(&self.base)
+            .envs(variables)
+            .stdin(Stdio::null())
+            .stdout(std::io::stderr());
+        let failure = match shell.status() {
+            Ok(status) if status.success() => return Ok(()),
+            Ok(status) => status.to_string(),
+            Err(error) => error.to_string(),
+        };
+        Err(Diagnostic::new(format!("`custom-command` failed for {table}: {failure}"))
+            .help("its own output stands above")
+            .into())
+    }
+}

@@ -1,0 +1,443 @@
+//! A prefix in an S3 bucket.
+//!
+//! A run uploads its files below `.millrace-staging/RUN/`. Its commit is one write of a manifest
+//! that lists them; copying them into place follows. A job's manifest also holds its progress,
+//! and is written only if it is still the version that the run has seen. So a new run takes the job
+//! over, and the old one can commit nothing afterwards.
+
+use std::collections::{BTreeSet, HashMap};
+use std::fs::{self, File};
+use std::io::{Read, Seek, Write};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use anyhow::{Context, Result, bail};
+use async_trait::async_trait;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use millrace_model::{Diagnostic, Entries, Options};
+use object_store::aws::AmazonS3Builder;
+use object_store::path::Path;
+use object_store::{
+    Error, ObjectStore, ObjectStoreExt, PutMode, RetryConfig, UpdateVersion, WriteMultipart,
+};
+use serde::{Deserialize, Serialize};
+use tempfile::TempDir;
+use tokio::sync::{Mutex, OnceCell};
+
+use super::{
+    FORMAT_VERSION, JOBS, MANIFEST, MARKER, Rename, STAGING, Session, Store, new_run,
+    parse_manifest,
+};
+use crate::CONCURRENCY;
+
+pub(crate) const KEYS: &[&str] =
+    &["s3.endpoint", "s3.region", "s3.access-key", "s3.secret-key", "s3.path.style.access"];
+const PART_BYTES: u64 = 8 << 20;
+/// Nothing tells a dead run from a slow one but the age of its uploads.
+const ABANDONED_AFTER: Duration = Duration::from_secs(7 * 86_400);
+
+#[derive(Clone)]
+pub(super) struct S3 {
+    bucket: Arc<dyn ObjectStore>,
+    name: String,
+    /// Empty, or ends in `/`.
+    prefix: String,
+    /// Where the files are that were committed and not in place when the store was first asked.
+    unpublished: Arc<OnceCell<HashMap<String, String>>>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct Manifest {
+    format_version: u64,
+    run: String,
+    renames: Vec<Rename>,
+    progress: Entries,
+}
+
+struct S3Session {
+    store: S3,
+    run: String,
+    scratch: TempDir,
+    manifest_file: String,
+    /// As this run has last written it; no version for a run without a job.
+    manifest: Mutex<(Manifest, Option<UpdateVersion>)>,
+}
+
+impl S3 {
+    /// `path` is the bucket and the prefix.
+    pub(super) fn new(path: &str, options: &Options) -> Result<Self, Diagnostic> {
+        let (setting, (name, prefix)) =
+            (options.required("path")?, path.split_once('/').unwrap_or((path, "")));
+        let is_name = !name.is_empty()
+            && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte));
+        let prefix = Path::parse(prefix)
+            .ok()
+            .filter(|_| is_name)
+            .ok_or_else(|| setting.invalid("of the form `s3://bucket/prefix`"))?;
+        let retry = RetryConfig {
+            max_retries: 5,
+            retry_timeout: Duration::from_secs(60),
+            ..RetryConfig::default()
+        };
+        let mut builder = AmazonS3Builder::from_env().with_bucket_name(name).with_retry(retry);
+        let is_url = |text: &str| {
+            (text.starts_with("http://") || text.starts_with("https://"))
+                && !text.contains('@')
+                && reqwest::Url::parse(text).is_ok()
+        };
+        if let Some(endpoint) =
+            options.parse("s3.endpoint", "a URL such as `https://s3.example.com`", |text| {
+                is_url(text).then(|| text.to_owned())
+            })?
+        {
+            builder =
+                builder.with_allow_http(endpoint.starts_with("http://")).with_endpoint(endpoint);
+        }
+        if let Some(region) =
+            options.parse("s3.region", "a region such as `eu-west-1`", |text| {
+                text.chars().all(|c| c.is_ascii_graphic()).then(|| text.to_owned())
+            })?
+        {
+            builder = builder.with_region(region);
+        }
+        if options.get("s3.access-key").or(options.get("s3.secret-key")).is_some() {
+            let (key, secret) =
+                (options.required("s3.access-key")?, options.required("s3.secret-key")?);
+            builder = builder
+                .with_access_key_id(key.value.trim())
+                .with_secret_access_key(secret.value.trim());
+        }
+        if let Some(in_path) =
+            options.choice("s3.path.style.access", &[("true", true), ("false", false)])?
+        {
+            builder = builder.with_virtual_hosted_style_request(!in_path);
+        }
+        // Fails only if a provider is installed already.
+        #[expect(
+            deprecated,
+            reason = "it lacks post-quantum key exchange, but is what the MySQL driver has too"
+        )]
+        let _ = rustls::crypto::ring::default_provider().install_default();
+        let bucket = builder.build().map_err(|error| {
+            Diagnostic::new(format!("cannot use S3: {error}")).at(options.location())
+        })?;
+        let prefix = prefix.parts().map(|part| format!("{}/", part.as_ref())).collect();
+        Ok(S3 { bucket: Arc::new(bucket), name: name.into(), prefix, unpublished: Arc::default() })
+    }
+
+    fn path(&self, path: &str) -> Result<Path> {
+        Ok(Path::parse(format!("{}{path}", self.prefix))?)
+    }
+
+    /// Every object below `folder`, with its age.
+    async fn objects(&self, folder: &str) -> Result<Vec<(String, Duration)>> {
+        let now = SystemTime::now().duration_since(UNIX_EPOCH)?;
+        let listed: Vec<_> = self.bucket.list(Some(&self.path(folder)?)).try_collect().await?;
+        let objects = listed.iter().filter_map(|object| {
+            let age = now.saturating_sub(Duration::from_secs(
+                object.last_modified.timestamp().max(0) as u64,
+            ));
+            Some((object.location.as_ref().strip_prefix(&self.prefix)?.to_owned(), age))
+        });
+        Ok(objects.collect())
+    }
+
+    async fn read_manifest(&self, file: &str) -> Result<Option<(Manifest, UpdateVersion)>> {
+        let object = match self.bucket.get(&self.path(file)?).await {
+            Err(Error::NotFound { .. }) => return Ok(None),
+            object => object?,
+        };
+        let version = UpdateVersion {
+            e_tag: object.meta.e_tag.clone(),
+            version: object.meta.version.clone(),
+        };
+        let name = format!("{}/{file}", self.root());
+        Ok(Some((
+            parse_manifest(&object.bytes().await?, &name, |manifest: &Manifest| &manifest.renames)?,
+            version,
+        )))
+    }
+
+    async fn write_manifest(
+        &self,
+        file: &str,
+        manifest: &Manifest,
+        mode: PutMode,
+    ) -> Result<UpdateVersion> {
+        match self
+            .bucket
+            .put_opts(&self.path(file)?, serde_json::to_vec(manifest)?.into(), mode.into())
+            .await
+        {
+            // Also what a write gets that is sent again because its answer was lost.
+            Err(Error::Precondition { .. } | Error::AlreadyExists { .. }) => {
+                match self.read_manifest(file).await? {
+                    Some((found, version))
+                        if serde_json::to_vec(&found)? == serde_json::to_vec(manifest)? =>
+                    {
+                        Ok(version)
+                    }
+                    _ => Err(Diagnostic::taken_over().into()),
+                }
+            }
+            written => Ok(written?.into()),
+        }
+    }
+
+    /// Every manifest whose run has left files in staging.
+    async fn unfinished(&self, staged: &[(String, Duration)]) -> Result<Vec<Manifest>> {
+        let mut manifests = Vec::new();
+        let jobs = if staged.is_empty() { Vec::new() } else { self.objects(JOBS).await? };
+        for (file, _) in staged.iter().filter(|(path, _)| path.ends_with(MANIFEST)).chain(&jobs) {
+            manifests.extend(self.read_manifest(file).await?.map(|(manifest, _)| manifest));
+        }
+        Ok(manifests)
+    }
+
+    async fn unpublished(&self) -> Result<&HashMap<String, String>> {
+        let find = || async {
+            let staged = self.objects(STAGING).await?;
+            let names: BTreeSet<_> = staged.iter().map(|(path, _)| path).collect();
+            let manifests = self.unfinished(&staged).await?;
+            let renames = manifests.iter().flat_map(|own| {
+                own.renames
+                    .iter()
+                    .map(|rename| (rename.to.clone(), staged_file(&own.run, &rename.from)))
+            });
+            anyhow::Ok(renames.filter(|(_, from)| names.contains(from)).collect())
+        };
+        self.unpublished.get_or_try_init(find).await
+    }
+
+    /// Safe to do twice, and by two runs at once.
+    async fn publish(&self, manifest: &Manifest) -> Result<()> {
+        let rename = |rename: Rename| async move {
+            match self
+                .bucket
+                .rename(
+                    &self.path(&staged_file(&manifest.run, &rename.from))?,
+                    &self.path(&rename.to)?,
+                )
+                .await
+            {
+                Err(error)
+                    if self.bucket.head(&self.path(&rename.to)?).await.is_err()
+                        && !matches!(error, Error::NotFound { .. }) =>
+                {
+                    Err(error).with_context(|| format!("cannot publish {}", rename.to))
+                }
+                _ => Ok(()),
+            }
+        };
+        stream::iter(manifest.renames.clone())
+            .map(Ok)
+            .try_for_each_concurrent(CONCURRENCY, rename)
+            .await
+    }
+
+    async fn delete(&self, files: impl Iterator<Item = String>) -> Result<()> {
+        let paths = files.map(|file| self.path(&file)).collect::<Result<Vec<_>>>()?;
+        let mut results = self.bucket.delete_stream(stream::iter(paths).map(Ok).boxed());
+        while let Some(result) = results.next().await {
+            result.map(drop).or_else(|error| {
+                if let Error::NotFound { .. } = error { Ok(()) } else { Err(error) }
+            })?;
+        }
+        Ok(())
+    }
+}
+
+fn staged_file(run: &str, name: &str) -> String {
+    format!("{STAGING}/{run}/{name}")
+}
+
+#[async_trait]
+impl Store for S3 {
+    fn root(&self) -> String {
+        format!("s3://{}/{}", self.name, self.prefix).trim_end_matches('/').into()
+    }
+
+    async fn check(&self) -> Result<()> {
+        self.unpublished().await.map(drop).map_err(|error| match error.is::<Error>() {
+            true => Diagnostic::new(format!("cannot read {}: {error}", self.root()))
+                .help("check that the bucket exists, and `s3.endpoint`, `s3.region`, `s3.access-key` and `s3.secret-key`")
+                .transient()
+                .into(),
+            false => error,
+        })
+    }
+
+    async fn folders(&self, parent: &str) -> Result<Vec<String>> {
+        self.check().await?;
+        let listed = self.bucket.list_with_delimiter(Some(&self.path(parent)?)).await?;
+        Ok(listed.common_prefixes.iter().filter_map(|path| Some(path.filename()?.into())).collect())
+    }
+
+    async fn exists(&self, folder: &str) -> Result<bool> {
+        self.check().await?;
+        Ok(self.bucket.list(Some(&self.path(folder)?)).try_next().await?.is_some())
+    }
+
+    async fn create(&self, folder: &str) -> Result<()> {
+        Ok(self
+            .bucket
+            .put(&self.path(&format!("{folder}/{MARKER}"))?, Vec::new().into())
+            .await
+            .map(drop)?)
+    }
+
+    async fn list(&self, folder: &str) -> Result<Vec<String>> {
+        let prefix = format!("{folder}/");
+        let mut paths: BTreeSet<_> =
+            self.objects(folder).await?.into_iter().map(|(path, _)| path).collect();
+        for (path, staged) in
+            self.unpublished().await?.iter().filter(|(path, _)| path.starts_with(&prefix))
+        {
+            if self
+                .bucket
+                .head(&self.path(staged)?)
+                .await
+                .or(self.bucket.head(&self.path(path)?).await)
+                .is_ok()
+            {
+                paths.insert(path.clone());
+            }
+        }
+        Ok(paths.into_iter().collect())
+    }
+
+    async fn fetch(&self, path: &str) -> Result<File> {
+        let staged = match self.unpublished().await?.get(path) {
+            Some(staged) => self.bucket.get(&self.path(staged)?).await.ok(),
+            None => None,
+        };
+        let object = match staged {
+            Some(object) => object,
+            None => self.bucket.get(&self.path(path)?).await?,
+        };
+        let (mut chunks, mut file) = (object.into_stream(), tempfile::tempfile()?);
+        while let Some(chunk) = chunks.try_next().await? {
+            file.write_all(&chunk)?;
+        }
+        file.rewind()?;
+        Ok(file)
+    }
+
+    async fn remove(&self, _: &str, files: Vec<String>, _: bool) -> Result<()> {
+        self.delete(files.into_iter()).await
+    }
+
+    fn can_exchange(&self) -> bool {
+        false
+    }
+
+    async fn exchange(&self, _: &str, _: &str) -> Result<()> {
+        bail!("S3 cannot swap two folders")
+    }
+
+    async fn progress(&self, job_file: &str) -> Result<Entries> {
+        self.check().await?;
+        Ok(self
+            .read_manifest(job_file)
+            .await?
+            .map(|(manifest, _)| manifest.progress)
+            .unwrap_or_default())
+    }
+
+    async fn begin(&self, job: Option<(&str, String)>) -> Result<Box<dyn Session>> {
+        let (run, staged) = (new_run()?, self.objects(STAGING).await?);
+        for manifest in self.unfinished(&staged).await? {
+            self.publish(&manifest).await?;
+        }
+        let mut manifest =
+            Manifest { format_version: FORMAT_VERSION, run: run.clone(), ..Manifest::default() };
+        let (mut manifest_file, mut version, mut fenced) =
+            (staged_file(&run, MANIFEST), None, None);
+        if let Some((_, job_file)) = job {
+            let mut mode = PutMode::Create;
+            if let Some((old, version)) = self.read_manifest(&job_file).await? {
+                self.publish(&old).await?;
+                (manifest.progress, mode, fenced) =
+                    (old.progress, PutMode::Update(version), Some(staged_file(&old.run, "")));
+            }
+            version = Some(self.write_manifest(&job_file, &manifest, mode).await?);
+            manifest_file = job_file;
+        }
+        let is_dead = |(path, age): &(String, Duration)| {
+            *age > ABANDONED_AFTER || fenced.as_ref().is_some_and(|run| path.starts_with(run))
+        };
+        self.delete(staged.into_iter().filter(is_dead).map(|(path, _)| path)).await?;
+        Ok(Box::new(S3Session {
+            store: self.clone(),
+            run,
+            scratch: tempfile::tempdir()?,
+            manifest_file,
+            manifest: Mutex::new((manifest, version)),
+        }))
+    }
+}
+
+#[async_trait]
+impl Session for S3Session {
+    fn run(&self) -> &str {
+        &self.run
+    }
+
+    fn scratch(&self) -> &std::path::Path {
+        self.scratch.path()
+    }
+
+    async fn stage(&self, name: &str) -> Result<()> {
+        let (local, path, bucket) = (
+            self.scratch.path().join(name),
+            self.store.path(&staged_file(&self.run, name))?,
+            &self.store.bucket,
+        );
+        let file = File::open(&local)?;
+        if file.metadata()?.len() <= PART_BYTES {
+            bucket.put(&path, fs::read(&local)?.into()).await?;
+        } else {
+            let (mut upload, mut part) = (
+                WriteMultipart::new_with_chunk_size(
+                    bucket.put_multipart(&path).await?,
+                    PART_BYTES as usize,
+                ),
+                Vec::new(),
+            );
+            while (&file).take(PART_BYTES).read_to_end(&mut part)? > 0 {
+                upload.wait_for_capacity(2).await?;
+                upload.put(std::mem::take(&mut part).into());
+            }
+            upload.finish().await?;
+        }
+        Ok(fs::remove_file(local)?)
+    }
+
+    async fn commit(&self, renames: Vec<Rename>, progress: &Entries) -> Result<()> {
+        let (manifest, version) = &mut *self.manifest.lock().await;
+        manifest.renames = renames;
+        super::apply(&mut manifest.progress, progress);
+        let mode = version.clone().map_or(PutMode::Overwrite, PutMode::Update);
+        let written = self.store.write_manifest(&self.manifest_file, manifest, mode).await?;
+        version.iter_mut().for_each(|version| *version = written.clone());
+        self.store.publish(manifest).await?;
+        manifest.renames.clear();
+        Ok(())
+    }
+
+    /// Keeps the files of a commit that may have got through, for the next run to publish.
+    async fn close(&self) -> Result<()> {
+        if !self.manifest.lock().await.0.renames.is_empty() {
+            return Ok(());
+        }
+        self.store
+            .delete(
+                self.store
+                    .objects(&staged_file(&self.run, ""))
+                    .await?
+                    .into_iter()
+                    .map(|(path, _)| path),
+            )
+            .await
+    }
+}

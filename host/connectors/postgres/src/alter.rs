@@ -1,0 +1,202 @@
+//! The statements that bring a table from what it is to what an alteration asks for.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+use millrace_model::{
+    Alteration, Constant, Diagnostic, Filling, LogicalType, Reshape, Shard, TableId, Value,
+    temporal, widest,
+};
+use tokio_postgres::Client;
+
+use crate::QUOTE;
+use crate::catalog::{self, Existing};
+use crate::encode::Kind;
+use crate::layout::{Layout, Misfit, string};
+
+/// They run in one transaction. `schemas` are those that are known to exist.
+pub(crate) async fn statements(
+    client: &Client,
+    layout: Layout,
+    alteration: &Alteration,
+    schemas: &BTreeSet<String>,
+) -> Result<Vec<String>> {
+    let id = layout.stored_id(alteration.table());
+    let other = match alteration {
+        Alteration::Rename { from, .. } | Alteration::Swap { shadow: from, .. } => {
+            Some(layout.stored_id(from))
+        }
+        _ => None,
+    };
+    let found =
+        catalog::describe(client, &Vec::from_iter(other.iter().chain([&id]).cloned())).await?;
+    let (name, other) = (QUOTE.table(&id), other.filter(|other| found.contains_key(other)));
+    let only = |shard: &Option<Shard>| {
+        let source =
+            |shard: &Shard| layout.literal(Value::Text(&shard.source), &LogicalType::long_text());
+        shard
+            .iter()
+            .map(|shard| {
+                Ok(format!(" WHERE {} = {}", layout.quoted(&shard.column), source(shard)?))
+            })
+            .collect::<Result<String>>()
+    };
+    Ok(match (alteration, found.get(&id), other) {
+        (_, None, Some(from)) => rename(&from, &id, schemas),
+        (Alteration::Swap { table, keeps_schema: true, .. }, _, Some(shadow)) => {
+            let (shadow, columns) = (
+                QUOTE.table(&shadow),
+                layout.quoted_list(table.schema.columns.iter().map(|column| &column.name)),
+            );
+            [&millrace_sql::refill(&name, &shadow, &columns)[..], &[format!("DROP TABLE {shadow}")]]
+                .concat()
+        }
+        (Alteration::Swap { .. }, _, Some(shadow)) => {
+            [vec![format!("DROP TABLE {name}")], rename(&shadow, &id, schemas)].concat()
+        }
+        (Alteration::Rename { .. } | Alteration::Swap { .. } | Alteration::Custom { .. }, ..)
+        | (_, None, _) => Vec::new(),
+        (Alteration::Drop(_), ..) => vec![format!("DROP TABLE {name}")],
+        (Alteration::Clear { shard: None, .. }, ..) => vec![format!("TRUNCATE {name}")],
+        (Alteration::Clear { shard, .. }, ..) => {
+            vec![format!("DELETE FROM {name}{}", only(shard)?)]
+        }
+        (Alteration::Fill { column, with, shard, .. }, ..) => {
+            let value = match with {
+                Filling::Constant(constant) => layout.constant(constant)?,
+                Filling::Column(other) => layout.quoted(other),
+            };
+            vec![format!("UPDATE {name} SET {} = {value}{}", layout.quoted(column), only(shard)?)]
+        }
+        (Alteration::Reshape(reshape), Some(actual), _) => layout
+            .reshape(reshape, actual)?
+            .into_iter()
+            .map(|clause| format!("ALTER TABLE {name} {clause}"))
+            .collect(),
+    })
+}
+
+fn rename(from: &TableId, to: &TableId, schemas: &BTreeSet<String>) -> Vec<String> {
+    let (mut statements, mut current) = (Vec::new(), from.clone());
+    if from.database != to.database {
+        let schema = QUOTE.name(&to.database);
+        statements.extend(
+            (!schemas.contains(&to.database))
+                .then(|| format!("CREATE SCHEMA IF NOT EXISTS {schema}")),
+        );
+        statements.push(format!("ALTER TABLE {} SET SCHEMA {schema}", QUOTE.table(from)));
+        current.database.clone_from(&to.database);
+    }
+    statements.extend((current != *to).then(|| {
+        format!("ALTER TABLE {} RENAME TO {}", QUOTE.table(&current), QUOTE.name(&to.table))
+    }));
+    statements
+}
+
+impl Layout {
+    /// Columns keep their order, which PostgreSQL cannot change.
+    fn reshape(self, reshape: &Reshape, actual: &Existing) -> Result<Vec<String>, Diagnostic> {
+        let (before, after) = (reshape.renamed(), &reshape.after.schema);
+        let own = |name: &str| actual.column(&self.stored_name(name));
+        let mut clauses = Vec::new();
+        let (old_key, key) = (before.key_names(), after.key_names());
+        let primary = actual.keys.iter().find(|own| own.is_primary);
+        let has_key = primary.is_some_and(|own| {
+            own.columns.iter().cloned().eq(key.iter().map(|name| self.stored_name(name)))
+        });
+        let changes_key = old_key != key && !has_key;
+        clauses.extend(
+            primary
+                .filter(|_| changes_key)
+                .map(|own| format!("DROP CONSTRAINT {}", QUOTE.name(&own.name))),
+        );
+        let dropped = before.columns.iter().filter(|old| after.column(&old.name).is_none());
+        clauses
+            .extend(dropped.map(|old| format!("DROP COLUMN IF EXISTS {}", self.quoted(&old.name))));
+
+        for column in &after.columns {
+            let (name, declared, old) = (
+                self.quoted(&column.name),
+                self.declared(&column.data_type),
+                before.column(&column.name),
+            );
+            let nullable = self.is_nullable(column, key.contains(&column.name));
+            // Names have case here, so a change of case alone is a rename too.
+            let renamed =
+                reshape.renames.iter().find(|(_, to)| column.is_named(to)).map(|(from, _)| from);
+            let Some(own) =
+                own(&column.name).or_else(|| own(renamed.or(old.map(|old| &old.name))?))
+            else {
+                let default = reshape
+                    .default_of(&column.name)
+                    .map(|constant| self.constant(constant))
+                    .transpose()?;
+                let required = if nullable { "" } else { " NOT NULL" };
+                clauses.push(format!(
+                    "ADD {name} {declared}{required} DEFAULT {}",
+                    default.as_deref().unwrap_or("NULL")
+                ));
+                clauses.push(format!("ALTER {name} DROP DEFAULT"));
+                continue;
+            };
+            clauses.extend(
+                (QUOTE.name(&own.name) != name)
+                    .then(|| format!("RENAME {} TO {name}", QUOTE.name(&own.name))),
+            );
+            let Some(old) = old.filter(|old| *old != column) else { continue };
+            // A table that was made by hand may be wider than planned, and stays so.
+            let is_wider = own.declared != self.declared(&old.data_type)
+                && self.taken_as(&own.declared, &column.data_type).is_some();
+            if own.declared != declared && !is_wider {
+                // Types that have nothing in common change only in an empty table.
+                let value = if widest(&[&old.data_type, &column.data_type]).is_some() {
+                    &name
+                } else {
+                    "NULL"
+                };
+                clauses.push(format!("ALTER {name} TYPE {declared} USING {value}::{declared}"));
+            }
+            if own.nullable != nullable && old.nullable != column.nullable {
+                clauses.push(format!(
+                    "ALTER {name} {} NOT NULL",
+                    if nullable { "DROP" } else { "SET" }
+                ));
+            }
+        }
+        clauses.extend(
+            (changes_key && !key.is_empty())
+                .then(|| format!("ADD PRIMARY KEY ({})", self.quoted_list(&key))),
+        );
+        Ok(clauses)
+    }
+
+    fn constant(self, constant: &Constant) -> Result<String, Diagnostic> {
+        self.literal(constant.value(), &constant.data_type)
+    }
+
+    /// Text in quotes, which the server reads as a value of the column that it meets.
+    fn literal(self, value: Value, data_type: &LogicalType) -> Result<String, Diagnostic> {
+        let mut cell = value.cell();
+        self.as_stored(data_type, &mut cell);
+        let (Some(bytes), kind) = (cell, Kind::named(&self.declared(data_type))) else {
+            return Ok("NULL".into());
+        };
+        if kind == Kind::Bytea {
+            return Ok(format!(
+                r"'\x{}'",
+                bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>()
+            ));
+        }
+        let is_zero_date = data_type.has_date()
+            && self.zero_dates == Misfit::Error
+            && temporal::is_zero_date(&bytes);
+        if is_zero_date || bytes.contains(&0) {
+            let option = if is_zero_date { "zero-dates: null" } else { "nul-bytes: replace" };
+            return Err(Diagnostic::new(format!(
+                "PostgreSQL cannot store {value}, which a new column holds"
+            ))
+            .help(format!("set `{option}` on the sink")));
+        }
+        Ok(string(&String::from_utf8_lossy(&bytes)))
+    }
+}

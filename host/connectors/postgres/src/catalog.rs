@@ -1,0 +1,175 @@
+//! Reads tables' definitions, in a number of queries that does not grow with the tables.
+
+use std::collections::{BTreeMap, HashMap};
+
+use anyhow::Result;
+use millrace_model::TableId;
+use tokio_postgres::types::Type;
+use tokio_postgres::{Client, Row};
+
+use crate::connect::Plainly;
+
+/// The wanted tables as `c`, with their schemas as `n`.
+const WANTED: &str = "FROM unnest($1, $2) wanted(space, name) JOIN pg_namespace n ON n.nspname = wanted.space::name \
+    JOIN pg_class c ON c.relnamespace = n.oid AND c.relname = wanted.name::name";
+
+pub(crate) struct Relation {
+    pub(crate) is_table: bool,
+    pub(crate) is_writable: bool,
+    is_owned: bool,
+    may_truncate: bool,
+    has_views: bool,
+    is_referenced: bool,
+}
+
+pub(crate) struct Existing {
+    pub(crate) relation: Relation,
+    pub(crate) columns: Vec<Attribute>,
+    /// The unique indexes that ON CONFLICT can use.
+    pub(crate) keys: Vec<Key>,
+}
+
+pub(crate) struct Attribute {
+    pub(crate) name: String,
+    pub(crate) declared: String,
+    pub(crate) nullable: bool,
+    pub(crate) has_default: bool,
+    pub(crate) is_generated: bool,
+    /// Its collation takes some different texts for equal.
+    pub(crate) folds: bool,
+}
+
+pub(crate) struct Key {
+    pub(crate) name: String,
+    pub(crate) is_primary: bool,
+    pub(crate) columns: Vec<String>,
+}
+
+impl Relation {
+    /// Why it cannot be emptied or, unless it `keeps_schema`, dropped.
+    pub(crate) fn obstacle(&self, keeps_schema: bool) -> Option<&'static str> {
+        let obstacles = [
+            (!self.is_table, "it is not a table"),
+            (self.is_referenced, "a foreign key refers to it"),
+            (keeps_schema && !self.may_truncate, "the user may not truncate it"),
+            (!keeps_schema && !self.is_owned, "the user does not own it"),
+            (!keeps_schema && self.has_views, "a view depends on it"),
+        ];
+        obstacles.into_iter().find(|(holds, _)| *holds).map(|(_, why)| why)
+    }
+}
+
+impl Existing {
+    pub(crate) fn column(&self, name: &str) -> Option<&Attribute> {
+        self.columns.iter().find(|column| column.name == name)
+    }
+
+    pub(crate) fn primary_key(&self) -> Option<&[String]> {
+        self.keys.iter().find(|key| key.is_primary).map(|key| &key.columns[..])
+    }
+}
+
+async fn query(client: &Client, sql: &str, ids: &[TableId]) -> Result<Vec<(TableId, Row)>> {
+    if ids.is_empty() {
+        return Ok(Vec::new());
+    }
+    let (schemas, names): (Vec<_>, Vec<_>) = ids.iter().map(|id| (&id.database, &id.table)).unzip();
+    let rows = client
+        .query_typed(sql, &[(&schemas, Type::TEXT_ARRAY), (&names, Type::TEXT_ARRAY)])
+        .await
+        .plainly()?;
+    rows.into_iter()
+        .map(|row| Ok((TableId { database: row.try_get(0)?, table: row.try_get(1)? }, row)))
+        .collect()
+}
+
+pub(crate) async fn relations(
+    client: &Client,
+    ids: &[TableId],
+) -> Result<HashMap<TableId, Relation>> {
+    let sql = format!(
+        "SELECT wanted.space, wanted.name, c.relkind IN ('r', 'p'), has_schema_privilege(n.oid, 'USAGE') AND \
+         (SELECT bool_and(has_table_privilege(c.oid, needed)) FROM unnest('{{SELECT,INSERT,UPDATE,DELETE}}'::text[]) needed), \
+         pg_has_role(c.relowner, 'USAGE'), has_table_privilege(c.oid, 'TRUNCATE'), \
+         c.oid IN (SELECT refobjid FROM pg_depend WHERE classid = 'pg_rewrite'::regclass AND refclassid = 'pg_class'::regclass), \
+         c.oid IN (SELECT confrelid FROM pg_constraint WHERE contype = 'f' AND conrelid <> confrelid) {WANTED}"
+    );
+    let relations = query(client, &sql, ids).await?.into_iter().map(|(id, row)| {
+        let flag = |index: usize| row.try_get::<_, bool>(index);
+        let (is_table, is_writable, is_owned) = (flag(2)?, flag(3)?, flag(4)?);
+        Ok((
+            id,
+            Relation {
+                is_table,
+                is_writable,
+                is_owned,
+                may_truncate: flag(5)?,
+                has_views: flag(6)?,
+                is_referenced: flag(7)?,
+            },
+        ))
+    });
+    relations.collect()
+}
+
+/// Those of `ids` that exist.
+pub(crate) async fn describe(
+    client: &Client,
+    ids: &[TableId],
+) -> Result<HashMap<TableId, Existing>> {
+    let relations = relations(client, ids).await?.into_iter();
+    let mut tables: HashMap<_, _> = relations
+        .map(|(id, relation)| (id, Existing { relation, columns: Vec::new(), keys: Vec::new() }))
+        .collect();
+    let sql = format!(
+        "SELECT wanted.space, wanted.name, a.attname::text, format_type(a.atttypid, a.atttypmod), NOT a.attnotnull, \
+         a.atthasdef OR a.attidentity <> '', a.attgenerated <> '', \
+         a.attcollation IN (SELECT oid FROM pg_collation WHERE NOT collisdeterministic) \
+         {WANTED} JOIN pg_attribute a ON a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped ORDER BY a.attnum"
+    );
+    for (id, row) in query(client, &sql, ids).await? {
+        let (name, declared, nullable) = (row.try_get(2)?, row.try_get(3)?, row.try_get(4)?);
+        let column = Attribute {
+            name,
+            declared,
+            nullable,
+            has_default: row.try_get(5)?,
+            is_generated: row.try_get(6)?,
+            folds: row.try_get(7)?,
+        };
+        tables.entry(id).and_modify(|table| table.columns.push(column));
+    }
+    let sql = format!(
+        "SELECT wanted.space, wanted.name, own.relname::text, i.indisprimary, ARRAY(SELECT a.attname::text \
+         FROM unnest(i.indkey[0:i.indnkeyatts - 1]) WITH ORDINALITY part(number, place) \
+         JOIN pg_attribute a ON a.attrelid = c.oid AND a.attnum = part.number ORDER BY place) \
+         {WANTED} JOIN pg_index i ON i.indrelid = c.oid JOIN pg_class own ON own.oid = i.indexrelid \
+         WHERE i.indisunique AND i.indimmediate AND i.indisvalid AND i.indpred IS NULL AND i.indexprs IS NULL"
+    );
+    for (id, row) in query(client, &sql, ids).await? {
+        let key =
+            Key { name: row.try_get(2)?, is_primary: row.try_get(3)?, columns: row.try_get(4)? };
+        tables.entry(id).and_modify(|table| table.keys.push(key));
+    }
+    Ok(tables)
+}
+
+/// One of `ids` that the user may not create.
+pub(crate) async fn uncreatable(client: &Client, ids: &[TableId]) -> Result<Option<TableId>> {
+    let sql = "SELECT wanted.space, wanted.name FROM unnest($1, $2) wanted(space, name) LEFT JOIN pg_namespace n ON n.nspname = wanted.space::name \
+        WHERE NOT coalesce(has_schema_privilege(n.oid, 'CREATE'), has_database_privilege(current_database(), 'CREATE')) LIMIT 1";
+    Ok(query(client, sql, ids).await?.pop().map(|(id, _)| id))
+}
+
+pub(crate) async fn list(client: &Client) -> Result<BTreeMap<String, Vec<String>>> {
+    let sql = "SELECT n.nspname::text, array_remove(array_agg(c.relname::text), NULL) FROM pg_namespace n \
+        LEFT JOIN pg_class c ON c.relnamespace = n.oid AND c.relkind IN ('r', 'p') \
+        WHERE n.nspname !~ '^pg_' AND n.nspname NOT IN ('information_schema', '_millrace') GROUP BY 1";
+    client
+        .query(sql, &[])
+        .await
+        .plainly()?
+        .iter()
+        .map(|row| Ok((row.try_get(0)?, row.try_get(1)?)))
+        .collect()
+}

@@ -1,0 +1,126 @@
+//! Connections, and the session that each starts with.
+
+use std::error::Error as _;
+use std::fmt;
+use std::time::Duration;
+
+use anyhow::Result;
+use millrace_model::{Diagnostic, Options};
+use millrace_sql::{Address, SslMode};
+use tokio_postgres::{Client, Config, Error, config};
+use tokio_postgres_rustls::MakeRustlsConnect;
+
+/// Undoes each default that could change how a value is read or printed, or time a job out.
+const SESSION: &str = "SET statement_timeout = 0; SET lock_timeout = 0; SET idle_in_transaction_session_timeout = 0; \
+    SET DateStyle = 'ISO, YMD'; SET IntervalStyle = postgres; SET TimeZone = UTC; SET extra_float_digits = 3; \
+    SET standard_conforming_strings = on; SET default_transaction_isolation = 'read committed'; SET client_min_messages = error";
+
+/// How to reach one database. Has no `Debug`, because it holds the password.
+#[derive(Clone)]
+pub(crate) struct Endpoint {
+    address: Address,
+    database: String,
+    tls: MakeRustlsConnect,
+}
+
+impl Endpoint {
+    pub(crate) fn new(options: &Options) -> Result<Self, Diagnostic> {
+        let (address, database) =
+            (Address::read(options, 5432)?, options.required("database")?.value.clone());
+        let tls = crate::tls::config(&address)
+            .map_err(|error| Diagnostic::new(format!("{error:#}")).at(options.location()))?;
+        Ok(Endpoint { address, database, tls: MakeRustlsConnect::new(tls) })
+    }
+
+    pub(crate) async fn connect(&self) -> Result<Client> {
+        let failure = match tokio::time::timeout(self.address.timeout, self.attempt()).await {
+            Ok(Ok(client)) => return Ok(client),
+            Ok(Err(error)) => {
+                let driver = error.downcast_ref::<Error>();
+                let reason = driver.map_or_else(|| error.to_string(), reason);
+                let help =
+                    advice(driver.and_then(Error::code).map_or("", |code| code.code()), &reason);
+                Some((reason, help))
+            }
+            Err(_) => None,
+        };
+        Err(self.address.unreachable(&self.to_string(), failure).into())
+    }
+
+    async fn attempt(&self) -> Result<Client> {
+        let (address, mut config) = (&self.address, Config::new());
+        config
+            .port(address.port)
+            .user(&address.username)
+            .dbname(&self.database)
+            .application_name("millrace");
+        config.keepalives_idle(Duration::from_secs(60)).ssl_mode(match address.ssl_mode {
+            SslMode::Disabled => config::SslMode::Disable,
+            SslMode::Preferred => config::SslMode::Prefer,
+            SslMode::Required | SslMode::VerifyIdentity => config::SslMode::Require,
+        });
+        address.password.iter().for_each(|password| _ = config.password(password));
+        // The driver checks the certificate against the host, and connects to its address if it has one.
+        match &address.ssl_server_name {
+            Some(name) => tokio::net::lookup_host((&*address.hostname, address.port))
+                .await?
+                .for_each(|found| _ = config.host(name).hostaddr(found.ip())),
+            None => _ = config.host(&address.hostname),
+        }
+        let (client, connection) = config.connect(self.tls.clone()).await?;
+        // Its errors reach whoever uses the client.
+        tokio::spawn(connection);
+        client.batch_execute(SESSION).await?;
+        Ok(client)
+    }
+}
+
+impl fmt::Display for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "PostgreSQL at {}:{}/{}", self.address.hostname, self.address.port, self.database)
+    }
+}
+
+fn advice(code: &str, reason: &str) -> &'static str {
+    match code {
+        "3D000" => "check `database`; the sink creates schemas and tables, but no database",
+        "53300" => "lower `parallelism`, or allow more connections",
+        _ if reason.contains("no encryption") => "set `ssl-mode: required`",
+        _ if reason.contains("does not support TLS") => {
+            "turn TLS on in the server, or set `ssl-mode: disabled`"
+        }
+        "" if reason.contains("TLS") => Address::CHECK_TLS,
+        _ if code.starts_with("28") || reason.contains("password") => {
+            "check `username` and `password`, and the server's pg_hba.conf"
+        }
+        _ => "check `hostname` and `port`, and that the server is running",
+    }
+}
+
+/// The server's own words, without the detail that may quote a row.
+pub(crate) fn reason(error: &Error) -> String {
+    match (error.as_db_error(), error.source()) {
+        (Some(own), _) => format!("{} (PostgreSQL error {})", own.message(), own.code().code()),
+        (None, Some(cause)) => format!("{error}: {cause}"),
+        (None, None) => error.to_string(),
+    }
+}
+
+/// Whether the server would give the same error again. The classes left out are those of
+/// connections, deadlocks, resources and interventions.
+pub(crate) fn is_refusal(error: &Error) -> bool {
+    error.code().is_some_and(|code| {
+        !["08", "40", "53", "57", "58"].iter().any(|class| code.code().starts_with(class))
+    })
+}
+
+/// Makes driver errors readable.
+pub(crate) trait Plainly<T> {
+    fn plainly(self) -> Result<T>;
+}
+
+impl<T> Plainly<T> for Result<T, Error> {
+    fn plainly(self) -> Result<T> {
+        self.map_err(|error| anyhow::Error::msg(reason(&error)))
+    }
+}

@@ -1,0 +1,52 @@
+//! Reads a table's rows back, as the server prints them.
+
+use std::pin::pin;
+
+use anyhow::Result;
+use futures_util::TryStreamExt;
+use millrace_model::{Placement, Visit};
+use tokio_postgres::Client;
+use tokio_postgres::types::Type;
+
+use crate::connect::Plainly;
+use crate::encode::Kind;
+use crate::layout::Layout;
+
+pub(crate) async fn scan(
+    client: &Client,
+    layout: Layout,
+    table: &Placement,
+    visit: &mut Visit<'_>,
+) -> Result<()> {
+    let columns = &table.table.schema.columns;
+    let kinds: Vec<_> = columns.iter().map(Kind::of).collect();
+    let selected = columns.iter().zip(&kinds).map(|(column, kind)| {
+        let name = layout.quoted(&column.name);
+        match kind {
+            Kind::Bytea => name,
+            Kind::Boolean => format!("{name}::int::text"),
+            Kind::Real => format!("{name}::float8::text"),
+            Kind::Timestamp { has_zone: true } => format!("({name} AT TIME ZONE 'UTC')::text"),
+            _ => format!("{name}::text"),
+        }
+    });
+    let query = format!("SELECT {} FROM {}", selected.collect::<Vec<_>>().join(", "), table.name);
+    let mut rows = pin!(client.query_typed_raw(&query, [(0, Type::INT4); 0]).await.plainly()?);
+    while let Some(row) = rows.try_next().await.plainly()? {
+        let cells = kinds.iter().enumerate().map(|(index, kind)| match kind {
+            Kind::Bytea => row.try_get(index),
+            Kind::Date | Kind::Timestamp { .. } => {
+                Ok(row.try_get::<_, Option<&str>>(index)?.map(with_year_zero))
+            }
+            _ => Ok(row.try_get::<_, Option<&str>>(index)?.map(Vec::from)),
+        });
+        visit(cells.collect::<Result<_, _>>()?)?;
+    }
+    Ok(())
+}
+
+/// The server counts no year 0, and calls it 1 BC.
+fn with_year_zero(date: &str) -> Vec<u8> {
+    let rest = date.strip_suffix(" BC").and_then(|date| date.strip_prefix("0001"));
+    rest.map_or_else(|| date.into(), |rest| format!("0000{rest}").into())
+}

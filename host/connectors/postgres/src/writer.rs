@@ -1,0 +1,291 @@
+//! Writes batches: by COPY where no row can be there already, and otherwise as one statement over arrays.
+//!
+//! A snapshot's writers commit batch by batch. One more transaction commits with the job's
+//! progress. It takes the log's changes, and a snapshot's keyless rows, which cannot be written twice.
+
+use std::collections::HashSet;
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use anyhow::Result;
+use arrow_array::RecordBatch;
+use async_trait::async_trait;
+use bytes::Bytes;
+use futures_util::SinkExt;
+use millrace_model::{Entries, Load, Placement, Unstorable, Writer, Written};
+use tokio::sync::{Mutex, MutexGuard};
+use tokio_postgres::error::SqlState;
+use tokio_postgres::types::ToSql;
+use tokio_postgres::{Client, Error};
+
+use crate::connect::{Endpoint, Plainly, reason};
+use crate::encode::{Encoder, Kind};
+use crate::layout::Layout;
+use crate::progress::Claim;
+
+struct Shared {
+    endpoint: Endpoint,
+    layout: Layout,
+    claim: Option<Claim>,
+    /// The transaction that commits with the job.
+    atomic: Mutex<Client>,
+    has_begun: AtomicBool,
+}
+
+pub(crate) struct PostgresLoad(Arc<Shared>);
+
+struct PostgresWriter {
+    shared: Arc<Shared>,
+    /// `None` for the atomic writer.
+    client: Option<Client>,
+    /// The tables in which COPY has met a key that was there already.
+    occupied: HashSet<String>,
+}
+
+impl PostgresLoad {
+    pub(crate) async fn open(
+        endpoint: Endpoint,
+        layout: Layout,
+        claim: Option<Claim>,
+    ) -> Result<Self> {
+        let atomic = Mutex::new(endpoint.connect().await?);
+        Ok(PostgresLoad(Arc::new(Shared {
+            endpoint,
+            layout,
+            claim,
+            atomic,
+            has_begun: AtomicBool::new(false),
+        })))
+    }
+
+    fn writer(&self, client: Option<Client>) -> Box<dyn Writer> {
+        Box::new(PostgresWriter { shared: self.0.clone(), client, occupied: HashSet::new() })
+    }
+}
+
+impl Shared {
+    async fn atomic(&self) -> Result<MutexGuard<'_, Client>> {
+        let client = self.atomic.lock().await;
+        if !self.has_begun.swap(true, Ordering::Relaxed) {
+            client.batch_execute("BEGIN").await.plainly()?;
+        }
+        Ok(client)
+    }
+
+    async fn commit(&self, client: &Client, progress: &Entries) -> Result<()> {
+        if let Some(claim) = &self.claim {
+            claim.write(client, progress).await?;
+        }
+        client.batch_execute("COMMIT").await.plainly()
+    }
+
+    /// The inner error is the server's.
+    async fn copy(
+        &self,
+        client: &Client,
+        to: &Placement,
+        rows: &RecordBatch,
+    ) -> Result<Result<Written, Error>> {
+        let mut encoder = Encoder::new(self.layout, &to.table.schema, rows);
+        let input = Bytes::from(encoder.copy(rows.num_rows() * rows.num_columns() * 16)?);
+        let names =
+            self.layout.quoted_list(to.table.schema.columns.iter().map(|column| &column.name));
+        let copy = async {
+            let mut sink = pin!(
+                client
+                    .copy_in(&format!("COPY {} ({names}) FROM STDIN (FORMAT binary)", to.name))
+                    .await?
+            );
+            sink.send(input).await?;
+            sink.finish().await
+        };
+        Ok(copy.await.map(|_| Written { altered_values: encoder.altered_values }))
+    }
+
+    async fn merge(
+        &self,
+        client: &Client,
+        to: &Placement,
+        rows: &RecordBatch,
+    ) -> Result<Result<Written, Error>> {
+        let (schema, layout) = (&to.table.schema, self.layout);
+        let (all, key) = (Vec::from_iter(0..schema.columns.len()), schema.key_columns());
+        let others = all
+            .iter()
+            .filter(|column| !key.contains(column))
+            .map(|&column| layout.quoted(&schema.columns[column].name));
+        let updates: Vec<_> = others.map(|name| format!("{name} = excluded.{name}")).collect();
+        let sql = format!(
+            "INSERT INTO {} ({}) OVERRIDING SYSTEM VALUE SELECT * FROM {} ON CONFLICT ({}) DO {}",
+            to.name,
+            layout.quoted_list(schema.columns.iter().map(|column| &column.name)),
+            unnest(&all),
+            layout.quoted_list(schema.key_names()),
+            if updates.is_empty() {
+                "NOTHING".into()
+            } else {
+                format!("UPDATE SET {}", updates.join(", "))
+            }
+        );
+        let mut encoder = Encoder::new(layout, schema, rows);
+        let result = execute(client, &sql, &mut encoder, &all).await?;
+        Ok(result.map(|_| Written { altered_values: encoder.altered_values }))
+    }
+
+    /// Runs `verb` on the rows of `to` that have these rows' keys, and counts them.
+    async fn by_key(&self, verb: &str, to: &Placement, rows: &RecordBatch) -> Result<u64> {
+        let (schema, key) = (&to.table.schema, to.table.schema.key_columns());
+        let sql = format!(
+            "{verb} FROM {} WHERE ({}) IN (SELECT * FROM {})",
+            to.name,
+            self.layout.quoted_list(schema.key_names()),
+            unnest(&key)
+        );
+        execute(&*self.atomic().await?, &sql, &mut Encoder::new(self.layout, schema, rows), &key)
+            .await?
+            .plainly()
+    }
+
+    /// Deletes one equal row for each of `rows`, in one pass over the table.
+    async fn delete_equal(&self, to: &Placement, rows: &RecordBatch) -> Result<u64> {
+        let (schema, all) = (&to.table.schema, Vec::from_iter(0..to.table.schema.columns.len()));
+        // As text, rows can be hashed with their NULLs and JSON. Only a number's zeros may differ.
+        let text = |name: &dyn Fn(usize) -> String| {
+            let value = |&column: &usize| match Kind::of(&schema.columns[column]) {
+                Kind::Numeric => format!("trim_scale({})", name(column)),
+                _ => name(column),
+            };
+            format!("ROW({})::text", all.iter().map(value).collect::<Vec<_>>().join(", "))
+        };
+        let (own, given) = (
+            text(&|column| format!("own.{}", self.layout.quoted(&schema.columns[column].name))),
+            text(&|column| format!("c{column}")),
+        );
+        let sql = format!(
+            "DELETE FROM {0} WHERE (tableoid, ctid) IN (SELECT part, place FROM (SELECT own.tableoid AS part, own.ctid AS place, doomed.times, \
+             row_number() OVER (PARTITION BY doomed.whole) AS number FROM {0} own \
+             JOIN (SELECT {given} AS whole, count(*) AS times FROM {1} GROUP BY 1) doomed ON {own} = doomed.whole) found WHERE number <= times)",
+            to.name,
+            unnest(&all)
+        );
+        execute(&*self.atomic().await?, &sql, &mut Encoder::new(self.layout, schema, rows), &all)
+            .await?
+            .plainly()
+    }
+}
+
+/// The arrays of `columns` as a table, in which column 3 is `c3`.
+fn unnest(columns: &[usize]) -> String {
+    let parameters: Vec<_> =
+        (1..=columns.len()).map(|number| format!("unnest(${number})")).collect();
+    let names: Vec<_> = columns.iter().map(|column| format!("c{column}")).collect();
+    format!("ROWS FROM ({}) given({})", parameters.join(", "), names.join(", "))
+}
+
+async fn execute(
+    client: &Client,
+    sql: &str,
+    encoder: &mut Encoder<'_>,
+    columns: &[usize],
+) -> Result<Result<u64, Error>> {
+    let arrays = encoder.arrays(columns)?;
+    let parameters: Vec<_> =
+        arrays.iter().map(|(array, own)| (array as &(dyn ToSql + Sync), own.clone())).collect();
+    Ok(client.execute_typed(sql, &parameters).await)
+}
+
+/// Errors of data, of constraints, of size and from a trigger are those of some row.
+fn blame(error: Error) -> anyhow::Error {
+    if !error.code().is_some_and(|code| {
+        ["22", "23", "54000", "P0001"].iter().any(|class| code.code().starts_with(class))
+    }) {
+        return anyhow::Error::msg(reason(&error));
+    }
+    Unstorable {
+        column: None,
+        row: None,
+        reason: format!("the target refuses: {}", reason(&error)),
+        help: millrace_sql::MAKE_ROOM.into(),
+    }
+    .into()
+}
+
+#[async_trait]
+impl Writer for PostgresWriter {
+    async fn write(&mut self, to: &Placement, rows: &RecordBatch) -> Result<Written> {
+        let (shared, has_key) = (&self.shared, to.table.schema.key.is_some());
+        let Some(client) = self.client.as_ref().filter(|_| has_key) else {
+            let client = shared.atomic().await?;
+            client.batch_execute("SAVEPOINT batch").await.plainly()?;
+            let written = if has_key {
+                shared.merge(&client, to, rows).await
+            } else {
+                shared.copy(&client, to, rows).await
+            };
+            let written = written.and_then(|written| written.map_err(blame));
+            let end =
+                if written.is_ok() { "RELEASE batch" } else { "ROLLBACK TO batch; RELEASE batch" };
+            let ended = client.batch_execute(end).await.plainly();
+            return ended.and(written);
+        };
+        loop {
+            client.batch_execute("BEGIN").await.plainly()?;
+            let merges = self.occupied.contains(&to.name);
+            let error = match if merges {
+                shared.merge(client, to, rows).await
+            } else {
+                shared.copy(client, to, rows).await
+            } {
+                Ok(Ok(written)) => {
+                    return shared.commit(client, &Entries::new()).await.map(|()| written);
+                }
+                Ok(Err(error)) if !merges && error.code() == Some(&SqlState::UNIQUE_VIOLATION) => {
+                    None
+                }
+                Ok(Err(error)) => Some(blame(error)),
+                Err(error) => Some(error),
+            };
+            client.batch_execute("ROLLBACK").await.plainly()?;
+            error.map_or(Ok(()), Err)?;
+            self.occupied.insert(to.name.clone());
+        }
+    }
+
+    async fn delete(&mut self, to: &Placement, rows: &RecordBatch) -> Result<u64> {
+        match to.table.schema.key {
+            Some(_) => self.shared.by_key("DELETE", to, rows).await,
+            None => self.shared.delete_equal(to, rows).await,
+        }
+    }
+
+    async fn has_any(&mut self, to: &Placement, rows: &RecordBatch) -> Result<bool> {
+        Ok(self.shared.by_key("SELECT", to, rows).await? > 0)
+    }
+}
+
+#[async_trait]
+impl Load for PostgresLoad {
+    async fn writers(&mut self, parallelism: usize) -> Result<Vec<Box<dyn Writer>>> {
+        let mut writers = Vec::new();
+        for _ in 0..parallelism {
+            writers.push(self.writer(Some(self.0.endpoint.connect().await?)));
+        }
+        Ok(writers)
+    }
+
+    async fn atomic_writer(&mut self) -> Result<Box<dyn Writer>> {
+        Ok(self.writer(None))
+    }
+
+    async fn commit(&mut self, progress: &Entries) -> Result<()> {
+        let client = self.0.atomic().await?;
+        self.0.has_begun.store(false, Ordering::Relaxed);
+        self.0.commit(&client, progress).await
+    }
+
+    /// Closing a connection rolls it back.
+    async fn close(self: Box<Self>) -> Result<()> {
+        Ok(())
+    }
+}

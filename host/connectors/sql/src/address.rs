@@ -1,0 +1,112 @@
+//! The keys that say how to reach a database server.
+
+use std::time::Duration;
+
+use millrace_model::{Diagnostic, Location, Options};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum SslMode {
+    Disabled,
+    Preferred,
+    Required,
+    VerifyIdentity,
+}
+
+/// Has no `Debug`, because it holds the password.
+#[derive(Clone)]
+pub struct Address {
+    pub hostname: String,
+    pub port: u16,
+    pub username: String,
+    pub password: Option<String>,
+    pub timeout: Duration,
+    pub ssl_mode: SslMode,
+    /// The contents of the files.
+    pub ssl_ca: Option<Vec<u8>>,
+    pub ssl_cert_and_key: Option<(Vec<u8>, Vec<u8>)>,
+    pub ssl_server_name: Option<String>,
+    pub location: Location,
+}
+
+impl Address {
+    pub const KEYS: &[&str] = &[
+        "hostname",
+        "port",
+        "username",
+        "password",
+        "connect.timeout",
+        "ssl-mode",
+        "ssl-ca",
+        "ssl-cert",
+        "ssl-key",
+        "ssl-server-name",
+    ];
+    pub const CHECK_TLS: &str = "check `ssl-ca` and `ssl-server-name`; `ssl-mode: required` encrypts without checking the certificate";
+
+    pub fn read(options: &Options, default_port: u16) -> Result<Self, Diagnostic> {
+        use SslMode::*;
+        let (hostname, port) = (
+            options.required("hostname")?.value.trim().into(),
+            options.number("port", 1..=u16::MAX)?,
+        );
+        let modes = [
+            ("disabled", Disabled),
+            ("preferred", Preferred),
+            ("required", Required),
+            ("verify-identity", VerifyIdentity),
+        ];
+        let verifying = options.get("ssl-ca").or(options.get("ssl-server-name"));
+        let identifying = options.get("ssl-cert").or(options.get("ssl-key"));
+        let ssl_mode = options.choice("ssl-mode", &modes)?.unwrap_or(if verifying.is_some() {
+            VerifyIdentity
+        } else {
+            Preferred
+        });
+        if let Some(idle) = verifying
+            .filter(|_| ssl_mode != VerifyIdentity)
+            .or(identifying.filter(|_| ssl_mode == Disabled))
+        {
+            return Err(Diagnostic::new(format!(
+                "`{}` has no effect under this `ssl-mode`",
+                idle.key
+            ))
+            .help("set `ssl-mode: verify-identity`")
+            .at(idle.key_location));
+        }
+        let read = |key: &str| {
+            let (path, location) = (options.path(key)?, options.required(key)?.location);
+            std::fs::read(&path).map_err(|error| {
+                Diagnostic::new(format!("cannot read {}: {error}", path.display())).at(location)
+            })
+        };
+        Ok(Address {
+            hostname,
+            port: port.unwrap_or(default_port),
+            ssl_mode,
+            ssl_ca: options.get("ssl-ca").map(|_| read("ssl-ca")).transpose()?,
+            ssl_cert_and_key: identifying
+                .map(|_| Ok((read("ssl-cert")?, read("ssl-key")?)))
+                .transpose()?,
+            ssl_server_name: options.text("ssl-server-name").map(String::from),
+            username: options.required("username")?.value.clone(),
+            password: options.text("password").map(String::from),
+            timeout: options.duration("connect.timeout")?.unwrap_or(Duration::from_secs(30)),
+            location: options.location(),
+        })
+    }
+
+    /// `failure` is the driver's reason with advice; `None` if the time ran out.
+    pub fn unreachable(&self, server: &str, failure: Option<(String, &str)>) -> Diagnostic {
+        let timeout = || {
+            (
+                format!("no answer in {:?}", self.timeout),
+                "check `hostname` and `port`, or raise `connect.timeout`",
+            )
+        };
+        let (reason, help) = failure.unwrap_or_else(timeout);
+        Diagnostic::new(format!("cannot connect to {server}: {reason}"))
+            .help(help)
+            .at(self.location)
+            .transient()
+    }
+}

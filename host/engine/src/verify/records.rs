@@ -1,0 +1,155 @@
+//! Rows as texts in scratch files.
+
+use std::fs::{self, File};
+use std::io::{self, BufReader, BufWriter, ErrorKind, Read, Seek, Write};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use millrace_model::{Cells, LogicalType, parse_column};
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::spill::Spill;
+
+/// One is in memory at a time, so a terabyte of rows takes 250 MB.
+const PARTS: usize = 4096;
+
+pub(super) type Cell = Option<Vec<u8>>;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Role {
+    /// A source gives this row.
+    Expected,
+    /// The target has it.
+    Actual,
+    /// The log has changed it meanwhile.
+    Touched,
+    /// It is right, and is written only if its table's files are written anew.
+    Right,
+}
+
+/// A row in its target's columns. More cells may follow: a change log's own, or a dead letter.
+pub(super) struct Record {
+    pub(super) role: Role,
+    pub(super) subject: usize,
+    pub(super) cells: Vec<Cell>,
+}
+
+impl Record {
+    fn write(&self, out: &mut Vec<u8>) {
+        out.push(self.role as u8);
+        out.extend(
+            [self.subject, self.cells.len()]
+                .map(|number| (number as u32).to_le_bytes())
+                .as_flattened(),
+        );
+        self.cells.iter().for_each(|cell| write_cell(out, cell));
+    }
+
+    /// `None` at the end.
+    fn read(input: &mut impl Read) -> io::Result<Option<Self>> {
+        let mut role = [0];
+        match input.read_exact(&mut role) {
+            Err(error) if error.kind() == ErrorKind::UnexpectedEof => return Ok(None),
+            result => result?,
+        }
+        let role =
+            [Role::Expected, Role::Actual, Role::Touched, Role::Right][usize::from(role[0] % 4)];
+        let (subject, count) = (read_number(input)? as usize, read_number(input)?);
+        let cells = (0..count).map(|_| match read_number(input)? {
+            u32::MAX => Ok(None),
+            length => {
+                let mut text = vec![0; length as usize];
+                input.read_exact(&mut text).map(|()| Some(text))
+            }
+        });
+        Ok(Some(Record { role, subject, cells: cells.collect::<io::Result<_>>()? }))
+    }
+
+    /// Bytes that are equal for the rows of one subject with the same values in `columns`.
+    pub(super) fn identity(&self, columns: &[usize]) -> Vec<u8> {
+        let mut bytes = self.subject.to_le_bytes().to_vec();
+        columns.iter().for_each(|&column| write_cell(&mut bytes, &self.cells[column]));
+        bytes
+    }
+}
+
+fn write_cell(out: &mut Vec<u8>, cell: &Cell) {
+    out.extend(cell.as_ref().map_or(u32::MAX, |text| text.len() as u32).to_le_bytes());
+    out.extend_from_slice(cell.as_deref().unwrap_or_default());
+}
+
+fn read_number(input: &mut impl Read) -> io::Result<u32> {
+    let mut bytes = [0; 4];
+    input.read_exact(&mut bytes).map(|()| u32::from_le_bytes(bytes))
+}
+
+/// A sink may spell a value in its own way. One that is no value of the type stays as it is.
+pub(super) fn respell(cell: &mut Cell, data_type: &LogicalType) {
+    use LogicalType::*;
+    if matches!(
+        data_type,
+        Float | Double | Decimal { .. } | Date | DateTime { .. } | Timestamp { .. } | Time { .. }
+    ) && let Some(array) = parse_column(data_type, &[cell.as_deref()])
+    {
+        *cell = Cells::new(&array, data_type).get(0).cell();
+    }
+}
+
+fn scratch_error(folder: &Path) -> String {
+    format!("cannot keep scratch data in {} (`--state` moves it)", folder.display())
+}
+
+/// Brings the records with one identity together.
+pub(super) struct Sorter {
+    spill: Spill,
+    bytes: Vec<u8>,
+    failure: String,
+}
+
+impl Sorter {
+    pub(super) fn new(folder: &Path) -> Result<Self> {
+        let failure = scratch_error(folder);
+        Ok(Sorter {
+            spill: Spill::new(folder, PARTS).with_context(|| failure.clone())?,
+            bytes: Vec::new(),
+            failure,
+        })
+    }
+
+    pub(super) fn add(&mut self, record: &Record, identity: &[usize]) -> Result<()> {
+        self.bytes.clear();
+        record.write(&mut self.bytes);
+        let part = xxh3_64(&record.identity(identity)) as usize % PARTS;
+        self.spill.append(part, &[&self.bytes]).with_context(|| self.failure.clone())
+    }
+
+    pub(super) fn into_parts(self) -> impl Iterator<Item = io::Result<Vec<Record>>> {
+        self.spill.into_lists().map(|bytes| records(&bytes?[..]).collect())
+    }
+}
+
+/// Records in the order in which they come.
+pub(super) struct Spool(BufWriter<File>);
+
+impl Spool {
+    pub(super) fn new(folder: &Path) -> Result<Self> {
+        let file = fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder));
+        Ok(Spool(BufWriter::new(file.with_context(|| scratch_error(folder))?)))
+    }
+
+    pub(super) fn add(&mut self, record: &Record) -> io::Result<()> {
+        let mut bytes = Vec::new();
+        record.write(&mut bytes);
+        self.0.write_all(&bytes)
+    }
+
+    pub(super) fn into_records(self) -> io::Result<impl Iterator<Item = io::Result<Record>>> {
+        let mut file = self.0.into_inner()?;
+        file.rewind()?;
+        Ok(records(BufReader::new(file)))
+    }
+}
+
+fn records(mut input: impl Read) -> impl Iterator<Item = io::Result<Record>> {
+    std::iter::from_fn(move || Record::read(&mut input).transpose())
+}

@@ -1,0 +1,247 @@
+//! What every sink must do. A new sink joins with one line at the end.
+
+use crate::harness::*;
+
+const TABLE: &str =
+    "CREATE TABLE t (id INT PRIMARY KEY, v INT); INSERT INTO t VALUES (1, 1), (2, 2);";
+
+/// All cases in one job: copied, changed through the binlog with their DDL, and replayed.
+fn types_changes_evolution_and_replay(sink: Sink) {
+    let cases: Vec<_> =
+        Case::all().map(|case| (sink.database(&format!("all_{}", case.name)), case)).collect();
+    cases.iter().for_each(|(database, case)| case.create(SOURCE, database));
+    let databases: Vec<_> = cases.iter().map(|(database, _)| database.clone()).collect();
+    let job = sink.following(
+        &format!(r"({}).\.*", databases.join("|")),
+        &sink.exact_options().join(", "),
+        "",
+    );
+    let from = job.run().end();
+    sink.assert_equals(&job, SOURCE, &databases);
+    cases.iter().for_each(|(database, case)| case.change(SOURCE, database));
+    let to = job.run().end();
+    sink.assert_equals(&job, SOURCE, &databases);
+    job.run_with(&["--from", &from, "--to", &to]).succeeds();
+    sink.assert_equals(&job, SOURCE, &databases);
+    job.verify(&[]).found(0);
+}
+
+/// With its default options, a sink holds a case or names the option that settles it.
+fn exact_or_refused(sink: Sink) {
+    for case in Case::all() {
+        let database = sink.database(&format!("exact_{}", case.name));
+        case.create(SOURCE, &database);
+        case.change(SOURCE, &database);
+        let job = sink.snapshot(&format!(r"{database}.\.*"), "save-mode: drop-schema", "");
+        let mut options = sink.exact_options().to_vec();
+        while let Some(refusal) = Some(job.run()).filter(|outcome| outcome.status != Some(0)) {
+            let named =
+                options.iter().position(|option| refusal.stderr.contains(&format!("`{option}`")));
+            let option =
+                options.remove(named.unwrap_or_else(|| panic!("{database}: {}", refusal.stderr)));
+            job.edit("save-mode:", &format!("{option}, save-mode:"));
+        }
+        sink.assert_equals(&job, SOURCE, &[database]);
+    }
+}
+
+fn save_modes(sink: Sink) {
+    let database = sink.database("modes");
+    SOURCE.create(&database, TABLE);
+    let job = sink.snapshot(&format!("{database}.t"), "save-mode: ERROR_WHEN_EXISTS", "");
+    let rows = || sink.rows(&job, (&database, "t"), "id, v", "").join("; ");
+    let change_source = |sql: &str| drop(SOURCE.sql(&format!("USE {database}; {sql}")));
+    job.run().succeeds();
+    job.run().refuses(&["exists in the sink", "error-when-exists"]);
+
+    change_source("DELETE FROM t; INSERT INTO t VALUES (3, 3)");
+    job.edit("ERROR_WHEN_EXISTS", "keep-schema-and-data");
+    job.run().succeeds();
+    assert_eq!(rows(), "1 1; 2 2; 3 3");
+
+    job.edit("keep-schema-and-data", "keep-schema-drop-data");
+    assert!(job.plan().succeeds().stdout.contains("a run first empties it"));
+    assert_eq!(rows(), "1 1; 2 2; 3 3");
+    job.run().succeeds();
+    assert_eq!(rows(), "3 3");
+
+    change_source("ALTER TABLE t MODIFY v CHAR(1); UPDATE t SET id = 4, v = 'x'");
+    job.edit("keep-schema-drop-data", "DROP_SCHEMA");
+    job.run().succeeds();
+    assert_eq!(rows(), "4 x");
+
+    let (custom, expected) = match sink {
+        Sink::Sqlite => (
+            format!(
+                "custom-sql: 'UPDATE {database}_t SET id = 5; UPDATE {database}_t SET id = id + 1'"
+            ),
+            "4 x; 6 x",
+        ),
+        Sink::MySql | Sink::Postgres => (
+            format!(
+                "custom-sql: 'UPDATE {database}.t SET id = 5; UPDATE {database}.t SET id = id + 1'"
+            ),
+            "4 x; 6 x",
+        ),
+        _ => (
+            "custom-command: 'echo \"${MILLRACE_TABLE} in $MILLRACE_DATABASE\" | tee -a said'"
+                .into(),
+            "4 x; 4 x",
+        ),
+    };
+    job.edit("DROP_SCHEMA", &format!("custom-processing, {custom}"));
+    job.run().succeeds().json();
+    assert_eq!(rows(), expected);
+    assert!(
+        !sink.is_files()
+            || std::fs::read_to_string(job.path("said")).unwrap() == format!("t in {database}\n")
+    );
+}
+
+fn a_save_mode_runs_once(sink: Sink) {
+    let database = sink.database("once");
+    SOURCE
+        .create(&database, &format!("{TABLE} CREATE TABLE u LIKE t; INSERT INTO u VALUES (9, 9)"));
+    let route =
+        format!(r"route: [{{ source-table: '{database}.\.*', sink-table: {database}.merged }}]");
+    let job = sink.following(&format!(r"{database}.\.*"), "save-mode: drop-schema", &route);
+    let rows = || sink.rows(&job, (&database, "merged"), "id, v", "id").join("; ");
+    job.run().succeeds();
+    SOURCE.sql(&format!("SET sql_log_bin = 0; DELETE FROM {database}.u; SET sql_log_bin = 1; DELETE FROM {database}.t WHERE id = 1"));
+    assert!(job.plan().succeeds().stdout.contains("A run drops and empties nothing"));
+    job.run().succeeds();
+    assert_eq!(rows(), "2 2; 9 9");
+    job.run_with(&["--restart"]).succeeds();
+    assert_eq!(rows(), "2 2");
+}
+
+fn an_atomic_load_shows_the_old_rows_until_it_ends(sink: Sink) {
+    let database = sink.database("atomic");
+    for (mode, follows) in
+        [("drop-schema", false), ("keep-schema-drop-data", false), ("drop-schema", true)]
+    {
+        SOURCE.create(&database, TABLE);
+        let (tables, options) =
+            (format!("{database}.t"), format!("save-mode: {mode}, atomic: true"));
+        let job = if follows {
+            sink.following(&tables, &options, "")
+        } else {
+            sink.snapshot(&tables, &options, "")
+        };
+        if sink == Sink::S3 {
+            job.run().refuses(&["does not support `atomic`"]);
+            continue;
+        }
+        let rows = || sink.rows(&job, (&database, "t"), "id, v", "id");
+        job.run().succeeds();
+        SOURCE.sql(&format!("USE {database}; DELETE FROM t; {}", fill("t", 3000, "i + 2, i")));
+        job.edit(
+            "tables:",
+            "scan.rate-limit: 100, scan.incremental.snapshot.chunk.size: 10, tables:",
+        );
+        let mut slow = job.start(&["run", "--restart"]);
+        std::thread::sleep(std::time::Duration::from_secs(2));
+        assert!(slow.try_wait().unwrap().is_none());
+        slow.kill().unwrap();
+        slow.wait().unwrap();
+        assert_eq!(rows(), ["1 1", "2 2"]);
+        job.edit("scan.rate-limit: 100, scan.incremental.snapshot.chunk.size: 10,", "");
+        job.run().succeeds();
+        SOURCE.sql(&format!("DELETE FROM {database}.t WHERE id = 3"));
+        job.run().succeeds();
+        assert_eq!(rows().len(), 2999);
+        let listed = job.command(&["catalog", "--json"]).succeeds().json();
+        assert!(
+            !listed["ends"][1]["databases"][if sink == Sink::Sqlite { "main" } else { &database }]
+                .to_string()
+                .contains("_millrace")
+        );
+    }
+}
+
+/// Changes that bypass the log are differences like any other.
+fn verify_finds_and_repairs(sink: Sink) {
+    let database = sink.database("mended");
+    let tables = "CREATE TABLE t (k VARCHAR(9) PRIMARY KEY, d DECIMAL(6,2), at DATETIME(3), b BLOB); CREATE TABLE bag (f FLOAT); \
+        INSERT INTO t VALUES ('a', 1, '2024-01-02 03:04:05.6', x'00ff'), ('b', 2, NULL, ''), ('c', 3, NULL, NULL); INSERT INTO bag VALUES (0.1), (0.1), (2);";
+    for follows in [false, true] {
+        SOURCE.create(&database, tables);
+        let (pattern, options) = (format!(r"{database}.\.*"), "save-mode: drop-schema");
+        let job = if follows {
+            sink.following(&pattern, options, "")
+        } else {
+            sink.snapshot(&pattern, options, "")
+        };
+        job.run().succeeds();
+        assert_eq!(job.verify(&[]).found(0), [0, 0, 0]);
+        SOURCE.sql(&format!(
+            "USE {database}; SET sql_log_bin = 0; UPDATE t SET b = x'00fe' WHERE k = 'a'; UPDATE t SET k = 'B' WHERE k = 'b'; \
+             DELETE FROM bag WHERE f < 1 LIMIT 1; INSERT INTO bag VALUES (2), (2)"
+        ));
+        let report = job.command(&["verify"]).ends_with(3, &[]).stdout;
+        assert!(
+            report.contains(
+                "differing  k = 'a'\n             b is x'00FE' at the source, and x'00FF' here"
+            ),
+            "{report}"
+        );
+        assert_eq!(job.verify(&["--repair"]).found(0), [3, 2, 1]);
+        assert_eq!(job.verify(&[]).found(0), [0, 0, 0]);
+        sink.assert_equals(&job, SOURCE, std::slice::from_ref(&database));
+    }
+}
+
+fn the_catalog_lists_and_describes(sink: Sink) {
+    let database = sink.database("browsed");
+    SOURCE.create(&database, TABLE);
+    let job = sink.snapshot(&format!("{database}.t"), "name: out", "");
+    let catalog = |name: &str| {
+        let child = job.start_with(&["catalog", "job.yaml", "--json", "--only", "out", name]);
+        Outcome::from(child)
+    };
+    let table = format!("{database}.t");
+    catalog(&table).refuses(&["there is no database or table"]);
+    job.run().succeeds();
+    let (listed_in, listed_as) = if sink == Sink::Sqlite {
+        ("main", format!("{database}_t"))
+    } else {
+        (&*database, "t".into())
+    };
+    assert_eq!(
+        catalog(listed_in).succeeds().json()["ends"][0]["databases"],
+        serde_json::json!({ listed_in: [listed_as] })
+    );
+    let described = &catalog(&table).succeeds().json()["ends"][0]["table"];
+    assert_eq!([&described["columns"][0]["name"], &described["columns"][1]["name"]], ["id", "v"]);
+    assert_eq!(described["key"].as_array().unwrap().len(), usize::from(!sink.is_files()));
+}
+
+fn survives_kills(sink: Sink) {
+    crate::crashes::survive_kills("killed", &[sink]);
+}
+
+macro_rules! conforms {
+    ($module:ident, $sink:expr) => {
+        conforms!(
+            $module, $sink, types_changes_evolution_and_replay, exact_or_refused, save_modes, a_save_mode_runs_once,
+            an_atomic_load_shows_the_old_rows_until_it_ends, verify_finds_and_repairs, the_catalog_lists_and_describes, survives_kills
+        );
+    };
+    ($module:ident, $sink:expr, $($test:ident),+) => {
+        mod $module {
+            use super::Sink;
+            $(#[test]
+            fn $test() {
+                super::$test($sink);
+            })+
+        }
+    };
+}
+
+conforms!(mysql, Sink::MySql);
+conforms!(postgres, Sink::Postgres);
+conforms!(sqlite, Sink::Sqlite);
+conforms!(parquet, Sink::Parquet);
+conforms!(csv, Sink::Csv);
+conforms!(jsonl, Sink::Jsonl);
+conforms!(s3, Sink::S3);
