@@ -18,7 +18,8 @@ test_postgres := "timezone=Asia/Kolkata datestyle=German extra_float_digits=-3 s
 
 pool :=  "--innodb-buffer-pool-size=2G"
 snapshot_servers := "SOURCE," + pool + ",--skip-log-bin TARGET," + pool + ",--skip-log-bin,--local-infile=ON"
-binlog_servers := "SOURCE," + pool + " TARGET," + pool + ",--local-infile=ON,--server-id=2"
+bench_postgres := "shared_buffers=2GB max_wal_size=8GB synchronous_commit=off"
+binlog_servers :=  "SOURCE," + pool + " TARGET," + pool + ",--local-infile=ON,--server-id=2"
 
 [private]
 default:
@@ -40,10 +41,10 @@ check *arguments: debug-build (guests "debug" examples + " " + test_guests) (pyt
 build: && (guests "release" examples)
     cargo build --workspace --locked --release
 
-# Compare speed and memory with other tools: `bench snapshot` or `bench binlog`
+# Measure speed and memory: `bench snapshot`, `binlog`, `tables` or `verify`
 bench name *arguments: build (python-packages "bench")
-    scripts/with-mysql {{ if name == "binlog" { binlog_servers } else { snapshot_servers } }} -- \
-        {{ python }}/python bench/{{ name }}.py {{ arguments }}
+    scripts/with-mysql {{ if name == "snapshot" { snapshot_servers } else { binlog_servers } }} -- \
+        scripts/with-postgres {{ bench_postgres }} -- {{ python }}/python bench/{{ name }}.py {{ arguments }}
 
 # Follow MariaDB's binlog; needs mariadbd
 mariadb: debug-build (python-packages "tests")

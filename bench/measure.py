@@ -26,11 +26,22 @@ class Server:
 
     def cpu_seconds(self) -> float:
         fields = Path(f"/proc/{os.environ[f'{self.name}_PID']}/stat").read_text().split()
-        return (int(fields[13]) + int(fields[14])) / os.sysconf("SC_CLK_TCK")
+        # With the children that have ended, which PostgreSQL has one of for each connection.
+        return sum(map(int, fields[13:17])) / os.sysconf("SC_CLK_TCK")
+
+
+class Postgres(Server):
+    """The server that scripts/with-postgres has started."""
+
+    def sql(self, script: str) -> str:
+        client = ["psql", "-XAtq", "-F\t", "-h127.0.0.1", f"-p{self.port}", "-Upostgres"]
+        settings = "SET client_min_messages = error;\n"
+        return subprocess.check_output(client, input=settings + script, text=True).strip()
 
 
 SOURCE = Server("SOURCE")
 TARGET = Server("TARGET")
+POSTGRES = Postgres("POSTGRES")
 
 
 @dataclass(frozen=True)
@@ -49,12 +60,19 @@ class Contender:
     # Neither is timed.
     prepare: Callable[[], object]
     check: Callable[[], object]
+    target: Server = TARGET
+    exit_status: int = 0
 
 
 def connection(server: Server) -> dict[str, object]:
     # The peers do not encrypt either.
     keys = {"type": "mysql", "hostname": "127.0.0.1", "username": "root", "ssl-mode": "disabled"}
     return {**keys, "port": server.port}
+
+
+def postgres_connection() -> dict[str, object]:
+    keys = {"type": "postgres", "username": "postgres", "database": "postgres"}
+    return {**connection(POSTGRES), **keys}
 
 
 def require_equal(actual: str, expected: str) -> None:
@@ -64,19 +82,20 @@ def require_equal(actual: str, expected: str) -> None:
 
 def measure(contender: Contender, report: Path) -> Figures:
     contender.prepare()
-    source, target, started = SOURCE.cpu_seconds(), TARGET.cpu_seconds(), time.monotonic()
+    source, target = SOURCE.cpu_seconds(), contender.target.cpu_seconds()
+    started = time.monotonic()
     cpu_seconds = peak_kilobytes = 0.0
     for command in contender.commands:
         # A child's own peak would include this process's, from before it was replaced.
-        timed = ["time", "--format=%U %S %M", f"--output={report}", *command]
+        timed = ["time", "--quiet", "--format=%U %S %M", f"--output={report}", *command]
         result = subprocess.run(timed, capture_output=True, text=True)
-        if result.returncode != 0:
-            raise SystemExit(f"{contender.name} failed:\n{result.stderr}")
+        if result.returncode != contender.exit_status:
+            raise SystemExit(f"{contender.name} failed:\n{result.stdout[-2000:]}{result.stderr}")
         user, system, kilobytes = map(float, report.read_text().split())
         cpu_seconds += user + system
         peak_kilobytes = max(peak_kilobytes, kilobytes)
     wall_seconds = time.monotonic() - started
-    source, target = SOURCE.cpu_seconds() - source, TARGET.cpu_seconds() - target
+    source, target = SOURCE.cpu_seconds() - source, contender.target.cpu_seconds() - target
     contender.check()
     return Figures(wall_seconds, cpu_seconds, source, target, peak_kilobytes / 1024)
 

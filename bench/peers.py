@@ -1,6 +1,7 @@
-"""Copies bench.orders to Parquet with a peer: peers.py connectorx|duckdb PORT FILE."""
+"""Copies bench.orders with a peer: peers.py connectorx|duckdb PORT FILE, or postgres PORT PORT."""
 
 import sys
+from collections.abc import Callable
 
 
 def with_connectorx(port: str, file: str) -> None:
@@ -20,14 +21,34 @@ def with_connectorx(port: str, file: str) -> None:
             writer.write_batch(batch)
 
 
-def with_duckdb(port: str, file: str) -> None:
+def attach_source(port: str) -> None:
     import duckdb
 
     duckdb.sql("LOAD mysql_scanner; SET threads = 2; SET preserve_insertion_order = false")
     server = f"host=127.0.0.1 port={port} user=root database=bench ssl_mode=disabled"
     duckdb.sql(f"ATTACH '{server}' AS source (TYPE mysql, READ_ONLY)")
+
+
+def with_duckdb(port: str, file: str) -> None:
+    import duckdb
+
+    attach_source(port)
     duckdb.sql(f"COPY source.orders TO '{file}' (FORMAT parquet, COMPRESSION snappy)")
 
 
+def with_duckdb_to_postgres(port: str, target_port: str) -> None:
+    import duckdb
+
+    attach_source(port)
+    server = f"host=127.0.0.1 port={target_port} user=postgres sslmode=disable"
+    duckdb.sql(f"LOAD postgres_scanner; ATTACH '{server}' AS target (TYPE postgres)")
+    duckdb.sql("INSERT INTO target.bench.orders FROM source.orders")
+
+
 if __name__ == "__main__":
-    {"connectorx": with_connectorx, "duckdb": with_duckdb}[sys.argv[1]](*sys.argv[2:])
+    peers: dict[str, Callable[[str, str], None]] = {
+        "connectorx": with_connectorx,
+        "duckdb": with_duckdb,
+        "postgres": with_duckdb_to_postgres,
+    }
+    peers[sys.argv[1]](*sys.argv[2:])

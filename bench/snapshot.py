@@ -13,6 +13,7 @@ from pathlib import Path
 import duckdb
 import duckdb_extensions
 from measure import (
+    POSTGRES,
     SOURCE,
     TARGET,
     Contender,
@@ -20,6 +21,7 @@ from measure import (
     alternate,
     connection,
     judge,
+    postgres_connection,
     print_figures,
     require_equal,
 )
@@ -95,12 +97,33 @@ def mysql_contenders(folder: Path) -> list[Contender]:
     ]
 
 
+def postgres_contenders(folder: Path) -> list[Contender]:
+    """Both fill the same empty table, with its key in place."""
+    expected = SOURCE.sql(f"SELECT {SUMS} FROM bench.orders")
+    ours = millrace(folder / "postgres.yaml", postgres_connection())
+    plan = json.loads(subprocess.check_output([ours[0][0], "plan", "--json", ours[0][2]]))
+    ddl = ";".join(plan["tables"][0]["ddl"])
+
+    def prepare() -> None:
+        POSTGRES.sql(f"DROP TABLE IF EXISTS bench.orders; {ddl}; CHECKPOINT")
+
+    def check() -> None:
+        require_equal(POSTGRES.sql(f"SELECT {SUMS} FROM bench.orders"), expected)
+
+    peer = [[sys.executable, "bench/peers.py", "postgres", SOURCE.port, POSTGRES.port]]
+    commands = {"PostgreSQL: Millrace": ours, "PostgreSQL: DuckDB": peer}
+    return [Contender(name, own, prepare, check, POSTGRES) for name, own in commands.items()]
+
+
 def run(folder: Path, runs: int) -> None:
     duckdb_extensions.import_extension("mysql_scanner")
+    duckdb_extensions.import_extension("postgres_scanner")
     print("Loading bench/orders.sql", flush=True)
     SOURCE.sql("CREATE DATABASE bench; USE bench;\n" + Path("bench/orders.sql").read_text())
     small = alternate(parquet_contenders(folder), runs, folder)
     small |= alternate(mysql_contenders(folder), runs, folder)
+    small |= alternate(postgres_contenders(folder), runs, folder)
+    POSTGRES.sql("DROP TABLE bench.orders")
     calls = json.loads(subprocess.check_output(["target/release/millrace-bench-calls", MASK]))
     sandboxed, native = (statistics.median(calls[key]) for key in ("sandboxed_ns", "native_ns"))
 
@@ -122,6 +145,7 @@ def run(folder: Path, runs: int) -> None:
 
     parquet = speedup("Parquet: Millrace", ["Parquet: connectorx + pyarrow", "Parquet: DuckDB"])
     mysql = speedup("MySQL: Millrace", ["MySQL: mydumper + myloader"])
+    postgres = speedup("PostgreSQL: Millrace", ["PostgreSQL: DuckDB"])
     masking = speedup("Parquet: Millrace", ["Parquet: Millrace with mask"]) - 1
     call = sandboxed / native
     peaks = [max(results[name].peak_megabytes for name in large) for results in (small, large)]
@@ -129,6 +153,7 @@ def run(folder: Path, runs: int) -> None:
         [
             ("To Parquet: 1.5x the faster peer", f"{parquet:.2f}x", parquet >= 1.5),
             ("To MySQL: 1.5x mydumper + myloader", f"{mysql:.2f}x", mysql >= 1.5),
+            ("To PostgreSQL: 2x DuckDB", f"{postgres:.2f}x", postgres >= 2),
             ("A call of mask: within 1.5x of native", f"{call:.2f}x", call <= 1.5),
             ("A Parquet job with mask: within 15%", f"{masking:+.0%}", masking <= 0.15),
             ("Memory at 2M rows: under 256 MB", f"{peaks[0]:.0f} MB", peaks[0] < 256),

@@ -48,8 +48,10 @@ fn a_warning_from_the_target_fails_the_job_and_names_the_row() {
             .run()
             .fails(&["warned.t.n holds -2.00 (id = 2)", "Out of range"]);
         target.create("warned", "CREATE TABLE t (id INT PRIMARY KEY, n DECIMAL(5, 2), CONSTRAINT positive CHECK (n > 0))");
-        Job::new("warned.t", &target.keys(), "").run().fails(&["warned.t", "positive"]);
-        assert_eq!(target.sql("SELECT COUNT(*) FROM warned.t"), "0");
+        Job::new("warned.t", &target.keys(), "")
+            .run()
+            .fails(&["warned.t has a row (id = 2)", "positive"]);
+        assert_eq!(target.sql("SELECT COUNT(*) FROM warned.t WHERE id = 2"), "0");
     }
 }
 

@@ -102,7 +102,7 @@ fn a_mistake_is_shown_at_its_line_and_without_secrets() {
         ("type: sqlite", "type: doris".into()),
         ("type: sqlite", "type: “sqlite”".into()),
         ("path: out.db", "path: s3://bucket/out.db".into()),
-        ("path: out.db", "path: out.db\n  save-mode: drop-schema".into()),
+        ("path: out.db", "path: out.db\n  save-mode: drop".into()),
         ("mode: snapshot", "mode: timestamp".into()),
         ("typed.peo\\.*", "typed.peple".into()),
         ("typed.peo\\.*", "typed.*".into()),

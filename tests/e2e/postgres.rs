@@ -136,7 +136,7 @@ fn rights_are_checked_and_connections_are_encrypted() {
     psql("SELECT pg_reload_conf(), pg_sleep(0.5)");
     let mut previous = "username: postgres".to_owned();
     for (keys, status, words) in [
-        ("encrypted, password: hunter2", 2, "the user may not create it"),
+        ("encrypted, password: hunter2", 2, "the user may not keep the job's progress"),
         ("encrypted, password: hunter3", 2, "password authentication failed"),
         ("encrypted, password: hunter2, ssl-mode: disabled", 2, "set `ssl-mode: required`"),
         ("certified, ssl-mode: required", 2, "requires a valid client certificate"),

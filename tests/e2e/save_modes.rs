@@ -37,7 +37,7 @@ fn every_sink_is_checked_before_any_is_emptied() {
 
     TARGET.user("no_drop", &["CREATE, SELECT, INSERT, UPDATE, DELETE ON *.*"]);
     job.edit(&TARGET.keys(), &TARGET.keys_for("no_drop"));
-    job.run().refuses(&["DROP command denied"]);
+    job.run().refuses(&["the user may not drop it"]);
     assert!(is_untouched());
     TARGET.sql("GRANT DROP ON *.* TO no_drop");
     job.run().succeeds();

@@ -280,12 +280,19 @@ impl Sink for PostgresSink {
 
     async fn progress(&mut self, job: &str) -> Result<Entries> {
         let table = std::slice::from_ref(&self.progress);
-        if catalog::relations(&self.client, table).await?.is_empty() {
-            let denied = catalog::uncreatable(&self.client, table).await?;
-            let help = "run `GRANT CREATE ON DATABASE ... TO ...` there, or name another `progress-schema` on the sink";
-            return denied.map_or(Ok(Entries::new()), |id| {
-                Err(self.refuse(&id, "the user may not create it", help))
-            });
+        let found = catalog::relations(&self.client, table).await?.into_values().next();
+        if found.as_ref().is_some_and(|own| !own.is_writable)
+            || found.is_none() && catalog::uncreatable(&self.client, table).await?.is_some()
+        {
+            let help = "grant the user that table, or CREATE on the database; or name another `progress-schema` on the sink";
+            return Err(self.refuse(
+                &self.progress,
+                "the user may not keep the job's progress there",
+                help,
+            ));
+        }
+        if found.is_none() {
+            return Ok(Entries::new());
         }
         progress::read(&self.client, &self.progress, job).await
     }

@@ -17,10 +17,6 @@ pub(super) fn writing(id: &TableId, exists: bool) -> Vec<String> {
     [format!("REPLACE INTO {table} VALUES ()")].into_iter().chain(creation).collect()
 }
 
-fn replacing(id: &TableId, exists: bool) -> Vec<String> {
-    [writing(id, exists), vec![format!("DROP TABLE {}", QUOTE.table(id))]].concat()
-}
-
 impl MySqlSink {
     /// Why the user may not run `statements`. Preparing one checks its rights without running it.
     pub(super) async fn denial(&mut self, statements: &[String]) -> Result<Option<String>> {
@@ -34,11 +30,6 @@ impl MySqlSink {
         Ok(None)
     }
 
-    /// Each table comes with whether it exists.
-    pub(super) async fn check_writes(&mut self, tables: Vec<(&TableId, bool)>) -> Result<()> {
-        self.check_rights(tables, writing, "CREATE, SELECT, INSERT, UPDATE, DELETE").await
-    }
-
     pub(super) async fn check_removals(&mut self, steps: &[Alteration]) -> Result<()> {
         let removals: Vec<_> =
             steps.iter().filter(|step| !matches!(step, Alteration::Custom { .. })).collect();
@@ -47,12 +38,8 @@ impl MySqlSink {
         }
         let tables =
             removals.iter().map(|step| (step.table(), matches!(step, Alteration::Clear { .. })));
-        self.check_rights(
-            tables.collect(),
-            replacing,
-            "CREATE, DROP, ALTER, SELECT, INSERT, UPDATE, DELETE",
-        )
-        .await?;
+        self.check_writes(tables.collect()).await?;
+        self.check_drops(removals.iter().map(|step| step.table()).collect()).await?;
         // Only MySQL's own tables can be emptied or dropped, and only while no other refers to them.
         let query = "SELECT UNIQUE_CONSTRAINT_SCHEMA, REFERENCED_TABLE_NAME, CONCAT('the foreign key `', CONSTRAINT_NAME, '` of ', TABLE_NAME, ' refers to it') \
             FROM information_schema.REFERENTIAL_CONSTRAINTS WHERE (CONSTRAINT_SCHEMA, TABLE_NAME) <> (UNIQUE_CONSTRAINT_SCHEMA, REFERENCED_TABLE_NAME) \
@@ -75,35 +62,58 @@ impl MySqlSink {
         }
     }
 
-    async fn check_rights(
-        &mut self,
-        tables: Vec<(&TableId, bool)>,
-        probes: fn(&TableId, bool) -> Vec<String>,
-        rights: &str,
-    ) -> Result<()> {
+    /// Preparing a DROP checks nothing, so this asks to truncate a table that does not exist.
+    async fn check_drops(&mut self, tables: Vec<&TableId>) -> Result<()> {
+        let query = "SELECT TABLE_SCHEMA, TABLE_NAME FROM information_schema.TABLE_PRIVILEGES WHERE PRIVILEGE_TYPE = 'DROP'";
+        let one_by_one: Vec<(String, String)> = select(&mut self.conn, query).await?;
+        let rest = tables
+            .into_iter()
+            .filter(|id| !one_by_one.contains(&(id.database.clone(), id.table.clone())));
+        for (database, id) in
+            rest.map(|id| (QUOTE.name(&id.database), id)).collect::<HashMap<_, _>>()
+        {
+            if self
+                .conn
+                .query_drop(format!("TRUNCATE {database}._millrace_probe"))
+                .await
+                .is_err_and(|error| is_denied(&error))
+            {
+                return Err(Diagnostic::new(format!(
+                    "the save mode cannot replace {id} in {}: the user may not drop it",
+                    self.endpoint
+                ))
+                .help(format!("run `GRANT ALTER, DROP ON {database}.* TO ...` there"))
+                .into());
+            }
+        }
+        Ok(())
+    }
+
+    /// Each table comes with whether it exists.
+    pub(super) async fn check_writes(&mut self, tables: Vec<(&TableId, bool)>) -> Result<()> {
         // One probe settles the whole server or a whole database, unless rights are granted table by table.
         let mut granted = HashMap::new();
         if tables.is_empty()
-            || self.denial(&probes(&TableId::new("_millrace_probe", "t"), false)).await?.is_none()
+            || self.denial(&writing(&TableId::new("_millrace_probe", "t"), false)).await?.is_none()
         {
             return Ok(());
         }
         for (id, exists) in tables {
             if !granted.contains_key(&id.database) {
                 let denial = self
-                    .denial(&probes(&TableId::new(&id.database, "_millrace_probe"), false))
+                    .denial(&writing(&TableId::new(&id.database, "_millrace_probe"), false))
                     .await?;
                 granted.insert(&id.database, denial.is_none());
             }
             if !granted[&id.database]
-                && let Some(denial) = self.denial(&probes(id, exists)).await?
+                && let Some(denial) = self.denial(&writing(id, exists)).await?
             {
                 return Err(Diagnostic::new(format!(
                     "cannot write {id} to {}: {denial}",
                     self.endpoint
                 ))
                 .help(format!(
-                    "run `GRANT {rights} ON {}.* TO ...` there",
+                    "run `GRANT CREATE, SELECT, INSERT, UPDATE, DELETE ON {}.* TO ...` there",
                     QUOTE.name(&id.database)
                 ))
                 .into());
