@@ -115,9 +115,8 @@ def copy(tables: int, folder: Path, connections: list[int]) -> tuple[dict[str, F
 
 
 def run(folder: Path) -> None:
-    SOURCE.sql(
-        "CREATE USER sync; GRANT SELECT, RELOAD, REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO sync;"
-    )
+    rights = "SELECT, RELOAD, REPLICATION SLAVE, REPLICATION CLIENT"
+    SOURCE.sql(f"CREATE USER sync; GRANT {rights} ON *.* TO sync;")
     SOURCE.sql("".join(f"CREATE DATABASE {name};" for name in DATABASES))
     connections: list[int] = []
     grow(0, 10)
