@@ -495,7 +495,7 @@ impl Clauses {
                 if part.expression {
                     return true;
                 }
-                // A column that is dropped and added again under its name stays in its indexes.
+                // A column that is dropped and added again under its name stays in its indexes, at its old length.
                 let position = old.position(&part.column);
                 let successor =
                     origins.iter().position(|origin| origin.column() == position).or_else(|| {
@@ -505,6 +505,10 @@ impl Clauses {
                             .position(|column| column.is_named(&part.column))
                             .filter(is_new)
                     });
+                let replaced =
+                    position.filter(|_| !origins.iter().any(|own| own.column() == position));
+                part.prefix =
+                    part.prefix.or_else(|| index::whole_length(&old.columns[replaced?].data_type));
                 successor.map(|position| &columns[position]).is_some_and(|column| {
                     part.column.clone_from(&column.name);
                     index::fit_prefix(part, column);

@@ -143,6 +143,35 @@ pub(super) fn add(
     Ok(())
 }
 
+/// What a whole column takes in an index: characters for text, and otherwise bytes.
+pub(super) fn whole_length(data_type: &LogicalType) -> Option<u32> {
+    use LogicalType::*;
+    let digits = |count: u8| count / 9 * 4 + (count % 9).div_ceil(2);
+    let bytes = match *data_type {
+        Text { size, .. } | Binary { size } => return Some(size.length()),
+        Enum { ref members, .. } => 1 + u8::from(members.len() > 255),
+        Set { ref members, .. } => {
+            if members.len() > 32 {
+                8
+            } else {
+                members.len().div_ceil(8) as u8
+            }
+        }
+        Boolean | Year => 1,
+        Int { bits, .. } | Bit { width: bits } => bits.div_ceil(8),
+        Float => 4,
+        Double => 8,
+        Decimal { precision, scale } => digits(precision.saturating_sub(scale)) + digits(scale),
+        Date => 3,
+        Time { precision } => 3 + precision.div_ceil(2),
+        Timestamp { precision } => 4 + precision.div_ceil(2),
+        DateTime { precision } => 5 + precision.div_ceil(2),
+        Json | Geometry { .. } | Vector { .. } => 0,
+    };
+    Some(u32::from(bytes) / data_type.encoding().map_or(1, |own| own.max_char_bytes()))
+        .filter(|length| *length > 0)
+}
+
 /// A prefix that covers its column is none.
 pub(super) fn fit_prefix(part: &mut IndexPart, column: &Column) {
     part.prefix = part.prefix.filter(|prefix| match column.data_type {
