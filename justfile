@@ -3,7 +3,7 @@
 set shell := ["bash", "-euo", "pipefail", "-c"]
 set positional-arguments
 
-examples := "passthrough mask explode_json route_by_column"
+examples := "passthrough mask explode_json route_by_column pseudonym"
 test_guests := "faulty_transform faulty_router"
 python := ".tools/python/bin"
 
@@ -50,13 +50,21 @@ bench name *arguments: build (python-packages "bench")
 mariadb: debug-build (python-packages "tests")
     scripts/with-mysql MARIADB@mariadb -- cargo test --workspace --locked --test e2e mariadb -- --ignored
 
+# Run a folder of Flink CDC's expression cases, and print the count that pass
+flink-specs folder: debug-build
+    @target/debug/flink-specs "$1"
+
+# Check that each of Flink CDC's pipeline files in a folder is refused with advice
+flink-definitions folder: debug-build
+    FLINK_DEFINITIONS="$(realpath "$1")" cargo test --workspace --locked --test e2e flink_cdcs_definitions -- --ignored --nocapture
+
 # Kill jobs 200 times under live writes and DDL for each sink, and crash both servers; fails on a differing row
 soak:
     SOAK_KILLS=200 just check -- survives_kills several_sinks_survive_kills --skip mysql::
     SOAK_KILLS=200 SOAK_CRASH_SERVERS=1 just check mysql::survives_kills
     @echo "1,600 kills and 8 server crashes: no differing row"
 
-# Feed the binlog decoders and the DDL parser random bytes, with overflow checks on
+# Feed our decoders and parsers random input, with overflow checks on
 fuzz rounds="20000000":
     FUZZ_ROUNDS={{ rounds }} cargo test --workspace --locked --lib fuzz
 

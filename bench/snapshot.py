@@ -7,7 +7,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import duckdb
@@ -31,12 +31,21 @@ MASK = str(Path("target/guests/mask.wasm").resolve())
 SUMS = "COUNT(*), SUM(id), SUM(amount), COUNT(note)"
 
 
-def millrace(file: Path, sink: dict[str, object], masked: bool = False) -> list[list[str]]:
-    config = {"columns": ["email", "phone"], "key": "bench"}
-    mask = {"source-table": "bench.orders", "component": MASK, "config": config}
+MASKING = {"component": MASK, "config": {"columns": ["email", "phone"], "key": "bench"}}
+# The filter keeps every row, and is not one that the source could apply.
+COMPUTING = {
+    "projection": "*, amount * quantity AS total, UPPER(city) AS place, YEAR(created_at) AS `year`, "
+    "CASE WHEN quantity > 5 THEN 'bulk' ELSE 'single' END AS size, customer_id % 16 AS bucket",
+    "filter": "quantity + 1 > 0 AND CHAR_LENGTH(email) > 3",
+}
+
+
+def millrace(
+    file: Path, sink: dict[str, object], rule: Mapping[str, object] | None = None
+) -> list[list[str]]:
     pipeline = {
         "source": {**connection(SOURCE), "tables": "bench.orders", "scan.startup.mode": "snapshot"},
-        "transform": [mask] if masked else [],
+        "transform": [{"source-table": "bench.orders", **rule}] if rule else [],
         "sink": sink,
         "pipeline": {"parallelism": 2},
     }
@@ -64,7 +73,8 @@ def parquet_contenders(folder: Path) -> list[Contender]:
     sink: dict[str, object] = {"type": "parquet", "path": str(lake)}
     commands = {
         "Parquet: Millrace": millrace(folder / "plain.yaml", sink),
-        "Parquet: Millrace with mask": millrace(folder / "masked.yaml", sink, masked=True),
+        "Parquet: Millrace with mask": millrace(folder / "masked.yaml", sink, MASKING),
+        "Parquet: Millrace with expressions": millrace(folder / "computed.yaml", sink, COMPUTING),
         "Parquet: connectorx + pyarrow": peer("connectorx"),
         "Parquet: DuckDB": peer("duckdb"),
     }
@@ -147,6 +157,7 @@ def run(folder: Path, runs: int) -> None:
     mysql = speedup("MySQL: Millrace", ["MySQL: mydumper + myloader"])
     postgres = speedup("PostgreSQL: Millrace", ["PostgreSQL: DuckDB"])
     masking = speedup("Parquet: Millrace", ["Parquet: Millrace with mask"]) - 1
+    computing = speedup("Parquet: Millrace", ["Parquet: Millrace with expressions"]) - 1
     call = sandboxed / native
     peaks = [max(results[name].peak_megabytes for name in large) for results in (small, large)]
     judge(
@@ -156,6 +167,11 @@ def run(folder: Path, runs: int) -> None:
             ("To PostgreSQL: 2x DuckDB", f"{postgres:.2f}x", postgres >= 2),
             ("A call of mask: within 1.5x of native", f"{call:.2f}x", call <= 1.5),
             ("A Parquet job with mask: within 15%", f"{masking:+.0%}", masking <= 0.15),
+            (
+                "Five computed columns and a filter: within 10%",
+                f"{computing:+.0%}",
+                computing < 0.1,
+            ),
             ("Memory at 2M rows: under 256 MB", f"{peaks[0]:.0f} MB", peaks[0] < 256),
             ("Memory at 20M rows: under 256 MB", f"{peaks[1]:.0f} MB", peaks[1] < 256),
         ]

@@ -112,7 +112,10 @@ fn a_mistake_is_shown_at_its_line_and_without_secrets() {
         ("    replace-symbol: <>\n", String::new()),
         ("parallelism: 2", "parallelism: 0".into()),
         ("pipeline:", "pipline:".into()),
-        ("route:", "transform:\n  - source-table: typed.people\n    filter: id > 1\nroute:".into()),
+        (
+            "route:",
+            "transform:\n  - source-table: typed.people\n    filter: idd > 1\nroute:".into(),
+        ),
         ("route:", format!("transform:\n{}{}route:", mask(r"typed.\.*"), mask("typed.people"))),
         ("route:", format!("transform:\n{}      key: s3cr3t\nroute:", mask("typed.people"))),
         ("route:", format!("a0: &a0 x\n{bomb}route:")),

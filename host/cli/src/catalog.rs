@@ -38,7 +38,9 @@ pub(crate) async fn browse(
         ends.push(look(SOURCE, connectors::source(&pipeline.source).await?.as_mut(), name).await?);
     }
     for sink in pipeline.sinks.iter().filter(|sink| is_wanted(&sink.name)) {
-        ends.push(look(&sink.name, connectors::sink(&sink.options).await?.as_mut(), name).await?);
+        ends.push(
+            look(&sink.name, connectors::sink(&sink.options, true).await?.as_mut(), name).await?,
+        );
     }
     if ends.is_empty() {
         let names: Vec<_> =

@@ -41,6 +41,7 @@ impl<'a> Invocation<'a> {
         | Command::Status { file }
         | Command::Verify { file, .. }
         | Command::Retry { file }
+        | Command::Import { file }
         | Command::Catalog { file, .. }) = &arguments.command;
         Invocation {
             arguments,
@@ -60,7 +61,11 @@ impl<'a> Invocation<'a> {
             ))
         })?;
         self.text = millrace_plan::decode_file(&bytes)?;
+        if let Command::Import { .. } = self.arguments.command {
+            return self.import();
+        }
         let pipeline = Arc::new(Pipeline::parse(&self.text, self.base())?);
+        connectors::check_types(&pipeline)?;
         let (json, for_purpose) =
             (self.arguments.json, |purpose| Request { purpose, ..Request::default() });
         match self.arguments.command.clone() {
@@ -106,6 +111,7 @@ impl<'a> Invocation<'a> {
                 let job = self.plan(&pipeline, &for_purpose(Purpose::Retry), &stop).await?;
                 return self.verify(job, Mending::Retry, LISTED_ROWS, &stop).await;
             }
+            Command::Import { .. } => {}
             Command::Catalog { name, only, .. } => {
                 let browsed = stop
                     .run_until_cancelled(catalog::browse(
@@ -117,6 +123,14 @@ impl<'a> Invocation<'a> {
                 report::print(&browsed.ok_or(Interrupted)??, json)?;
             }
         }
+        Ok(ExitCode::SUCCESS)
+    }
+
+    fn import(&self) -> Result<ExitCode> {
+        let imported = millrace_import::import(&self.text)?;
+        imported.notes.iter().for_each(|note| log::warn!("{note}"));
+        imported.unfinished.iter().for_each(|note| log::warn!("unfinished: {note}"));
+        report::print(&imported, self.arguments.json)?;
         Ok(ExitCode::SUCCESS)
     }
 
@@ -159,7 +173,7 @@ impl<'a> Invocation<'a> {
             let source = connectors::source(&pipeline.source).await?;
             let mut sinks = Vec::new();
             for sink in &pipeline.sinks {
-                sinks.push(connectors::sink(&sink.options).await?);
+                sinks.push(connectors::sink(&sink.options, self.arguments.json).await?);
             }
             let folder = std::path::absolute(
                 self.arguments.state.clone().unwrap_or_else(|| self.base().join(".millrace")),

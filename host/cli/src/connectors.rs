@@ -1,5 +1,7 @@
 //! The connectors that this binary has.
 
+use std::io::{self, Write};
+
 use anyhow::Result;
 use millrace_files::{FileSink, FileType};
 use millrace_model::{Options, Sink, Source};
@@ -7,6 +9,9 @@ use millrace_mysql::{MySqlSink, MySqlSource};
 use millrace_plan::Pipeline;
 use millrace_postgres::PostgresSink;
 use millrace_sqlite::SqliteSink;
+use millrace_values::{Print, ValuesSink};
+
+use crate::logger::printable;
 
 #[derive(Clone, Copy)]
 enum SinkType {
@@ -14,28 +19,53 @@ enum SinkType {
     Postgres,
     Sqlite,
     Files(FileType),
+    Values,
 }
 
-const SINK_TYPES: [(&str, SinkType); 6] = [
+const SINK_TYPES: [(&str, SinkType); 7] = [
     ("mysql", SinkType::MySql),
     ("postgres", SinkType::Postgres),
     ("sqlite", SinkType::Sqlite),
     ("parquet", SinkType::Files(FileType::Parquet)),
     ("csv", SinkType::Files(FileType::Csv)),
     ("jsonl", SinkType::Files(FileType::Jsonl)),
+    ("values", SinkType::Values),
 ];
 
+/// Needs no connection, so it comes before any.
+pub(crate) fn check_types(pipeline: &Pipeline) -> Result<()> {
+    pipeline.source.required_choice("type", &[("mysql", ())])?;
+    Ok(pipeline
+        .sinks
+        .iter()
+        .try_for_each(|sink| sink.options.required_choice("type", &SINK_TYPES).map(drop))?)
+}
+
 pub(crate) async fn source(options: &Options) -> Result<Box<dyn Source>> {
-    options.required_choice("type", &[("mysql", ())])?;
     Ok(Box::new(MySqlSource::connect(options, Pipeline::SOURCE_KEYS).await?))
 }
 
-pub(crate) async fn sink(options: &Options) -> Result<Box<dyn Sink>> {
+/// With `json`, standard output is the result's alone.
+pub(crate) async fn sink(options: &Options, json: bool) -> Result<Box<dyn Sink>> {
     let common = Pipeline::SINK_KEYS;
     Ok(match options.required_choice("type", &SINK_TYPES)? {
         SinkType::MySql => Box::new(MySqlSink::connect(options, common).await?),
         SinkType::Sqlite => Box::new(SqliteSink::new(options, common)?),
         SinkType::Postgres => Box::new(PostgresSink::connect(options, common).await?),
         SinkType::Files(file_type) => Box::new(FileSink::new(file_type, options, common)?),
+        SinkType::Values => {
+            let print: Print = if json {
+                |lines| print(io::stderr(), lines)
+            } else {
+                |lines| print(io::stdout(), lines)
+            };
+            Box::new(ValuesSink::new(options, common, print)?)
+        }
     })
+}
+
+fn print(mut out: impl Write, lines: &[String]) -> io::Result<()> {
+    out.write_all(
+        String::from_iter(lines.iter().map(|line| format!("{}\n", printable(line)))).as_bytes(),
+    )
 }

@@ -5,8 +5,9 @@ use std::io::Write;
 use std::path::Path;
 
 use millrace_engine::Interrupted;
-use millrace_model::{Diagnostic, Location};
+use millrace_model::{Diagnostic, Excerpt, Location};
 use serde::Serialize;
+use unicode_width::UnicodeWidthStr;
 
 use crate::logger::printable;
 
@@ -37,7 +38,9 @@ impl Failure {
             line: location.map(|location| location.line),
             column: location.map(|location| location.column),
             exit_status,
-            excerpt: location.and_then(|location| excerpt(text, location)).unwrap_or_default(),
+            excerpt: location
+                .and_then(|location| excerpt(text, location, diagnostic?.excerpt.as_deref()))
+                .unwrap_or_default(),
         }
     }
 
@@ -60,11 +63,24 @@ impl fmt::Display for Failure {
     }
 }
 
-fn excerpt(text: &str, Location { line, column }: Location) -> Option<String> {
-    let shown = printable(&without_secrets(text, line.checked_sub(1)?)?.replace('\t', " "));
-    let (gutter, indent) =
-        (" ".repeat(line.to_string().len()), (column - 1).min(shown.chars().count()));
-    Some(format!("  {line} | {shown}\n  {gutter} | {:indent$}^\n", ""))
+fn excerpt(
+    text: &str,
+    Location { line, column }: Location,
+    own: Option<&Excerpt>,
+) -> Option<String> {
+    let plain = |text: &str| printable(&text.replace('\t', " ")).to_string();
+    let (before, after) = match own {
+        Some(own) => (plain(&own.before), plain(&own.after)),
+        None => {
+            let shown = plain(&without_secrets(text, line.checked_sub(1)?)?);
+            (
+                shown.chars().take(column - 1).collect(),
+                shown.chars().skip(column - 1).take(200).collect(),
+            )
+        }
+    };
+    let (gutter, indent) = (" ".repeat(line.to_string().len()), " ".repeat(before.width()));
+    Some(format!("  {line} | {before}{after}\n  {gutter} | {indent}^\n"))
 }
 
 /// A line of the file, cut where a secret may begin. The file may not parse and its keys may be

@@ -96,6 +96,11 @@ enum Command {
         #[arg(long, value_name = "END")]
         only: Option<String>,
     },
+    /// Print a SeaTunnel job as a pipeline file, and list what could not be carried over
+    Import {
+        /// The job, in HOCON or JSON
+        file: PathBuf,
+    },
 }
 
 const LISTED_ROWS: usize = 100;

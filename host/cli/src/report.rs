@@ -271,7 +271,7 @@ impl Display for RunReport<'_> {
         for source in self.sources.iter().filter(|source| source.altered_values > 0) {
             writeln!(
                 f,
-                "Values of {} with characters replaced: {}.",
+                "Values of {} changed by the job's options: {}.",
                 printable(&source.table),
                 HumanCount(source.altered_values)
             )?;

@@ -83,7 +83,7 @@ impl Display for VerifyReport {
             _ if self.tables.is_empty() => writeln!(f, "There is no table to compare."),
             (0, 0, 0) => writeln!(f, "No row differs."),
             (0, 0, repaired) => writeln!(f, "Rows repaired: {}.", HumanCount(repaired)),
-            (0, skipped, _) => writeln!(f, "Tables not compared: {skipped}. Run the job first."),
+            (0, skipped, _) => writeln!(f, "Tables not compared: {skipped}."),
             (remaining, ..) => writeln!(f, "Rows that differ: {}.", HumanCount(remaining)),
         }
     }

@@ -23,7 +23,7 @@ use crate::dead_letters::Letter;
 use crate::state::State;
 use crate::wiring::{Shared, Stored, Wiring};
 use crate::write::{comparable_key, delete, key_cells, write};
-use crate::{change_log, fold};
+use crate::{change_log, events, fold};
 
 /// Each commit to a change log makes files.
 const APPEND_COMMIT: Duration = Duration::from_secs(30);
@@ -75,8 +75,22 @@ impl Applier {
             // Shards' changes interleave, and a key may pass from one to another.
             let mut order: Vec<u32> = (0..origins.len() as u32).collect();
             order.sort_by_key(|&row| origins[row as usize].0);
+            let soft = Vec::from_iter(
+                stretch
+                    .wiring
+                    .sources_of(&stored)
+                    .filter(|flow| flow.soft_deletes)
+                    .map(|flow| flow.id()),
+            );
+            let kinds = Vec::from_iter(
+                origins.iter().map(|(image, source)| (*image, soft.contains(source))),
+            );
+            let operations = events::operations(stored.schema(), &rows, &kinds, stretch.changes);
             let refusals = if stretch.appends {
-                let images: Vec<_> = order.iter().map(|&row| origins[row as usize].0).collect();
+                let images: Vec<_> = order
+                    .iter()
+                    .map(|&row| (origins[row as usize].0, operations[row as usize]))
+                    .collect();
                 let mut columns = pick(&rows, &order)?.columns().to_vec();
                 columns.extend(change_log::of_changes(
                     stretch.changes,
@@ -97,9 +111,8 @@ impl Applier {
                 .await?;
                 refusals.into_iter().map(|(row, why)| (order[row] as usize, why)).collect()
             } else {
-                let adds =
-                    |row: u32| stretch.changes.log[origins[row as usize].0 as usize].0.adds();
-                let order: Vec<_> = order.into_iter().map(|row| (row, adds(row))).collect();
+                let order: Vec<_> =
+                    order.into_iter().map(|row| (row, operations[row as usize].adds())).collect();
                 self.apply_net(stretch, &stored, &rows, &order, |row| origins[row as usize].1)
                     .await?
             };
@@ -121,8 +134,12 @@ impl Applier {
             .iter()
             .filter(|(own, ..)| *own == source)
             .find_map(|(_, rows, images)| Some((rows, images.binary_search(&image).ok()?)));
-        let Some((flow, (rows, row))) =
-            stretch.wiring.flows.get(source).zip(found).filter(|_| operation.adds())
+        let Some((flow, (rows, row))) = stretch
+            .wiring
+            .flows
+            .get(source)
+            .zip(found)
+            .filter(|(flow, _)| operation.adds() || flow.soft_deletes)
         else {
             return Ok(());
         };
@@ -145,7 +162,8 @@ impl Applier {
                     closed.insert(Channel::open(&self.shared, stretch.wiring, source)?)
                 }
             };
-            let (routed, refusals) = channel.pass(rows)?;
+            let (routed, refusals) = channel
+                .pass(rows, &events::of_log(channel.flow(), rows, images, stretch.changes))?;
             refusals
                 .iter()
                 .try_for_each(|(row, why)| self.reject(stretch, (images[*row], source), why))?;
@@ -178,6 +196,7 @@ impl Applier {
         let (schema, state, writer) = (stored.schema(), stretch.state, self.writer.as_mut());
         let checks = stored.check_keys
             && !stretch.replays
+            && !stretch.wiring.sources_of(stored).any(|flow| flow.keeps_rows())
             && stored.target.sources.iter().all(|id| state.is_complete(id));
         let key = match checks {
             true => comparable_key(writer, stored, rows).await?,

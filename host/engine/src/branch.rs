@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use millrace_model::{Entries, Load, Sink, SourceTable, Table, TableId};
+use millrace_model::{Diagnostic, Entries, Load, Sink, SourceTable, Table, TableId};
 use millrace_plan::{Flow, Policy};
 
 use crate::apply::Applier;
@@ -97,12 +97,38 @@ impl Branch {
     pub(crate) fn derive(&self, table: Table, estimated_rows: u64) -> Result<Arc<Flow>> {
         self.shared.progress.source(&table.id);
         let source = SourceTable { table, estimated_rows };
-        Ok(Arc::new(millrace_plan::derive(
+        let flow = millrace_plan::derive(
             &self.shared.pipeline,
             self.index,
             source,
             &self.shared.components,
-        )?))
+        )?;
+        let idle = flow.table_options.iter().map(|(key, _)| {
+            format!(
+                "`table-options` has `{key}`, which means nothing to the sink `{}`",
+                self.name()
+            )
+        });
+        self.shared.progress.warn(flow.warnings.iter().cloned().chain(idle));
+        self.check_keyless(&flow)?;
+        Ok(Arc::new(flow))
+    }
+
+    /// A database finds a row without a key by all its values.
+    fn check_keyless(&self, flow: &Flow) -> Result<(), Diagnostic> {
+        let problem = match flow.output().columns.iter().find(|column| flow.varies(&column.name)) {
+            _ if flow.output().key.is_some() || self.job.is_none() || self.appends() => {
+                return Ok(());
+            }
+            Some(column) => format!("`{}` differs between runs", column.name),
+            None if flow.keeps_rows() => "its rule keeps rows that the source has deleted".into(),
+            None => return Ok(()),
+        };
+        Err(Diagnostic::new(format!(
+            "{} has no key, and {problem}, so a later change could not find its row",
+            flow.id()
+        ))
+        .help("give it one with `primary-keys`"))
     }
 
     /// Stores `entry` as that of the flow's table. Its schema is tracked if it has a position.

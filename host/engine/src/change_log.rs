@@ -56,21 +56,26 @@ pub(crate) fn truncation(
     record_batch(&stored.arrow, values.chain(label("truncate", position, sequence, 1)).collect(), 1)
 }
 
-/// `images` are indices into the log of `changes`, whose first comes after `sequence`.
-pub(crate) fn of_changes(changes: &Changes, images: &[u32], sequence: u64) -> [ArrayRef; 3] {
-    let entries = images.iter().map(|&image| changes.log[image as usize]);
-    let operations = entries.clone().map(|(operation, _)| match operation {
+/// `images` are indices into the log of `changes`, whose first comes after `sequence`. Each has what it does to the target.
+pub(crate) fn of_changes(
+    changes: &Changes,
+    images: &[(u32, Operation)],
+    sequence: u64,
+) -> [ArrayRef; 3] {
+    let operations = images.iter().map(|(_, operation)| match operation {
         Operation::Insert => "insert",
         Operation::Delete => "delete",
         Operation::UpdateBefore => "update_before",
         Operation::UpdateAfter => "update_after",
     });
-    let positions = entries.map(|(_, transaction)| &changes.transactions[transaction as usize]);
+    let positions = images
+        .iter()
+        .map(|&(image, _)| &changes.transactions[changes.log[image as usize].1 as usize]);
     [
         Arc::new(StringArray::from_iter_values(operations)),
         Arc::new(StringArray::from_iter_values(positions)),
         Arc::new(Int64Array::from_iter_values(
-            images.iter().map(|&image| (sequence + 1 + u64::from(image)) as i64),
+            images.iter().map(|&(image, _)| (sequence + 1 + u64::from(image)) as i64),
         )),
     ]
 }

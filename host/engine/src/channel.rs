@@ -6,10 +6,12 @@ use anyhow::{Context, Result};
 use arrow_array::cast::AsArray;
 use arrow_array::{ArrayRef, RecordBatch, UInt32Array};
 use arrow_select::take::take;
+use millrace_expr::Events;
 use millrace_model::{Cause, Cells, Diagnostic, Schema, TableId, Unstorable, describe_key};
 use millrace_plan::Flow;
 use millrace_sandbox::Rejection;
 
+use crate::events;
 use crate::progress::Counter;
 use crate::route::{Routes, shape};
 use crate::transform::Transforms;
@@ -63,12 +65,16 @@ impl Channel {
     }
 
     /// Guests are functions of the row, so a batch that fails can be halved until the rows at fault stand alone.
-    pub(crate) fn pass(&mut self, rows: &RecordBatch) -> Result<(Vec<Routed>, Refusals)> {
+    pub(crate) fn pass(
+        &mut self,
+        rows: &RecordBatch,
+        events: &Events,
+    ) -> Result<(Vec<Routed>, Refusals)> {
         let (mut routed, mut refusals, mut parts) =
             (Vec::new(), Refusals::new(), vec![(0, rows.num_rows())]);
         while let Some((start, count)) = parts.pop() {
             match self
-                .pass_part(&rows.slice(start, count), start as u32)
+                .pass_part(&rows.slice(start, count), start as u32, events)
                 .map_err(anyhow::Error::downcast::<Diagnostic>)
             {
                 Ok(part) => routed.extend(part),
@@ -84,10 +90,15 @@ impl Channel {
         Ok((routed, refusals))
     }
 
-    fn pass_part(&mut self, rows: &RecordBatch, first: u32) -> Result<Vec<Routed>> {
-        let mut parents: ArrayRef =
-            Arc::new(UInt32Array::from_iter_values(first..first + rows.num_rows() as u32));
-        let rows = self.transforms.apply(&self.context, rows.clone(), |own| {
+    fn pass_part(
+        &mut self,
+        rows: &RecordBatch,
+        first: u32,
+        events: &Events,
+    ) -> Result<Vec<Routed>> {
+        let own = UInt32Array::from_iter_values(first..first + rows.num_rows() as u32);
+        let (events, mut parents): (_, ArrayRef) = (events::pick(events, &own)?, Arc::new(own));
+        let rows = self.transforms.apply(&self.context, rows.clone(), events, |own| {
             parents = take(&parents, own, None)?;
             Ok(())
         })?;

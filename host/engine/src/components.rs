@@ -4,9 +4,9 @@ use std::fs;
 use std::sync::Arc;
 
 use anyhow::Result;
-use millrace_model::{Diagnostic, RouterPlan, Schema, TableId, TransformPlan};
+use millrace_model::{Column, Diagnostic, RouterPlan, Schema, TableId, TransformPlan};
 use millrace_plan::{ExpandedConfig, Guests, Pipeline};
-use millrace_sandbox::{Component, Router, Sandbox, Settings, Transform};
+use millrace_sandbox::{Component, Function, Router, Sandbox, Settings, Transform};
 
 /// In the order of [`Pipeline::components`].
 pub(crate) struct Components(Vec<(Component, Arc<Settings>)>);
@@ -46,6 +46,11 @@ impl Components {
         Transform::new(component, settings.clone())
     }
 
+    pub(crate) fn function(&self, index: usize) -> Result<Function, Diagnostic> {
+        let (component, settings) = &self.0[index];
+        Function::new(component, settings.clone())
+    }
+
     pub(crate) fn router(&self, index: usize) -> Result<Router, Diagnostic> {
         let (component, settings) = &self.0[index];
         Router::new(component, settings.clone())
@@ -64,6 +69,15 @@ impl Guests for Components {
         input: &Schema,
     ) -> Result<TransformPlan> {
         Ok(self.transform(component)?.plan(table, input)?)
+    }
+
+    fn plan_function(
+        &self,
+        component: usize,
+        table: &TableId,
+        arguments: &[Column],
+    ) -> Result<Column, Diagnostic> {
+        self.function(component)?.plan(table, arguments)
     }
 
     fn plan_router(&self, component: usize, table: &TableId, input: &Schema) -> Result<RouterPlan> {

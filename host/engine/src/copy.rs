@@ -3,7 +3,7 @@
 use std::sync::{Arc, PoisonError};
 
 use anyhow::Result;
-use millrace_model::{BatchReader, TableId};
+use millrace_model::{BatchReader, Reading, SourceTable, TableId};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
@@ -27,6 +27,22 @@ pub(crate) struct Copier<'a> {
 
 /// The tables of a copy, and each sink's share in them.
 pub(crate) type Cargo = Arc<(Vec<TableId>, Vec<Share>)>;
+
+/// What the sinks need of each table between them. A dead letter needs the whole row, and so does
+/// a table that a sink has yet to plan with this schema.
+pub(crate) fn readings(branches: &[Branch], tables: &[SourceTable]) -> Vec<Reading> {
+    let reading = |SourceTable { table, .. }: &SourceTable| {
+        let needs = branches.iter().filter(|branch| branch.selects(&table.id)).map(|branch| {
+            let flow =
+                branch.wiring.flows.get(&table.id).filter(|flow| flow.source.table == *table);
+            let mut reading = flow.map(|flow| flow.reading()).unwrap_or_default();
+            reading.unused.retain(|_| !branch.wiring.dead_letters);
+            reading
+        });
+        needs.reduce(Reading::or).unwrap_or_default()
+    };
+    tables.iter().map(reading).collect()
+}
 
 impl Copier<'_> {
     /// Copies until every reader ends or pauses, and leaves the rows ready to be committed.

@@ -126,6 +126,15 @@ impl Branch {
         let is_new =
             |id: &TableId| self.state.tables.get(id).is_none_or(|entry| entry.position.is_none());
         course.new = selected.into_iter().filter(is_new).collect();
+        if !self.shared.pipeline.newcomers.at_start && !self.found.is_empty() && committed.is_some()
+        {
+            let strangers = course.new.extract_if(.., |id| {
+                self.state.tables.get(id).is_none() && !self.resnapshot.contains(id)
+            });
+            self.shared.progress.warn(strangers.map(|id| {
+                format!("{id} is not copied, since `scan.newly-added-table.enabled` is false")
+            }));
+        }
         self.leave_to_the_log(&mut course, source).await?;
         Ok(course)
     }
@@ -179,7 +188,7 @@ impl Branch {
                 Standing::Parked | Standing::Ghost(_) => continue,
                 _ if missing > 0 => format!("only some of the targets of {id} still exist"),
                 _ if entry.recipe != self.recipe(id) && self.purpose != Purpose::Retry => format!(
-                    "the components or shard columns of {id} have changed since the job copied it"
+                    "the components, expressions or shard columns of {id} have changed since the job copied it"
                 ),
                 _ => continue,
             };

@@ -13,6 +13,7 @@ use millrace_model::{
 };
 
 use crate::branch::Branch;
+use crate::copy::readings;
 use crate::follow::Follower;
 use crate::lane::Share;
 use crate::revise::{Move, Rows};
@@ -34,8 +35,14 @@ impl Follower<'_> {
         let tables = self.describe(&copied).await?;
         let (ids, progress): (Vec<_>, Vec<_>) =
             tables.iter().map(|own| (own.table.id.clone(), copied[&own.table.id].clone())).unzip();
-        let begin =
-            self.source.snapshot(&tables, &progress, self.copier.shared.pipeline.parallelism, true);
+        let readings = readings(self.branches, &tables);
+        let begin = self.source.snapshot(
+            &tables,
+            &readings,
+            &progress,
+            self.copier.shared.pipeline.parallelism,
+            true,
+        );
         let mut snapshot =
             self.copier.stop.run_until_cancelled(begin).await.ok_or(Interrupted)??;
         let moment =

@@ -43,6 +43,15 @@ impl Branch {
         ddl.events.iter().try_for_each(|event| reading.follow(event))?;
         let mut fates = reading.fates;
         fates.tables.retain(|id, _| self.is_news(id, ddl));
+        let unwanted = fates
+            .tables
+            .extract_if(.., |id, fate| fate.as_ref().is_some_and(|fate| !self.takes_up(id, fate)));
+        let created = unwanted.filter(|(id, fate)| {
+            fate.as_ref().is_some_and(|fate| fate.origin.as_ref() != Some(id))
+        });
+        self.shared.progress.warn(created.map(|(id, _)| {
+            format!("{id} is not followed, since `scan.binlog.newly-added-table.enabled` is false")
+        }));
         Ok((!fates.tables.is_empty() || !fates.databases.is_empty()).then_some(fates))
     }
 
@@ -50,6 +59,18 @@ impl Branch {
         self.shared
             .pipeline
             .ghost_base(self.index, id, |base| self.state.tables.get(base).is_some())
+    }
+
+    /// A table that is renamed is not new.
+    fn takes_up(&self, id: &TableId, fate: &Fate) -> bool {
+        let (newcomers, is_known) =
+            (self.shared.pipeline.newcomers, |id| self.state.tables.get(id).is_some());
+        is_known(id)
+            || !self.selects(id)
+            || match &fate.origin {
+                Some(origin) if origin == id => newcomers.at_start && newcomers.in_log,
+                origin => newcomers.in_log || origin.as_ref().is_some_and(is_known),
+            }
     }
 
     /// Whether the branch follows the name, and has not come past `ddl` for it.

@@ -70,6 +70,12 @@ impl Job {
             folder,
             progress,
         });
+        for index in pipeline.function_components() {
+            shared
+                .components
+                .function(index)
+                .map_err(|error| error.at(pipeline.components[index].location))?;
+        }
         let job = (pipeline.startup != Startup::Snapshot).then_some(name);
         let branches = sinks.into_iter().enumerate().map(|(index, sink)| {
             pipeline.sinks[index].check(sink.abilities())?;
@@ -90,7 +96,7 @@ impl Job {
 
         let mut proven =
             branches.iter().flat_map(|branch| branch.state.notes.patterns.clone()).collect();
-        let mut warnings = Vec::new();
+        let mut warnings = pipeline.notes.clone();
         let selected = pipeline.select(&source.list_tables().await?, &mut proven, &mut warnings)?;
         if job.is_some() {
             warnings.extend(source.check_log(&selected).await?);

@@ -9,11 +9,11 @@ use millrace_model::{Batch, TableId, record_batch};
 use millrace_plan::Flow;
 use tokio::sync::mpsc::{Receiver, Sender};
 
-use crate::change_log;
 use crate::channel::{Channel, Routed, unnamed};
 use crate::dead_letters::Letter;
 use crate::wiring::{Shared, Wiring};
 use crate::write::Delivery;
+use crate::{change_log, events};
 
 /// One sink's share of a copy.
 pub(crate) struct Share {
@@ -54,7 +54,7 @@ pub(crate) fn run(
         shared.progress.source(source).add(rows.num_rows(), 0);
         for (sink, channel) in &mut channels {
             let (share, writers, (routed, refusals)) =
-                (&shares[*sink], &queues[*sink], channel.pass(&rows)?);
+                (&shares[*sink], &queues[*sink], channel.pass(&rows, &events::of_copy())?);
             refusals.iter().try_for_each(|(row, why)| {
                 shared.reject(share.letter(channel.flow(), &rows, *row), why)
             })?;

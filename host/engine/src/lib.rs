@@ -19,6 +19,8 @@ mod copy;
 mod course;
 mod dead_letters;
 mod due;
+mod evaluate;
+mod events;
 mod fold;
 mod follow;
 mod history;

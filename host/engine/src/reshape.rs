@@ -202,6 +202,9 @@ impl Draft<'_> {
             entry.is_merged |=
                 flows.len() > 1 || flows.iter().any(|flow| flow.shard(&id).is_some());
             entry.sources.extend(flows.iter().map(|flow| flow.id().clone()));
+            entry.leftovers.extend(
+                flows.iter().filter(|flow| flow.keeps_rows()).map(|flow| flow.id().clone()),
+            );
             if self.branch.state.targets.get(&id) != Some(&entry) {
                 self.branch.state.targets.insert(id.clone(), entry);
             }

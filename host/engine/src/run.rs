@@ -9,7 +9,7 @@ use anyhow::Result;
 use millrace_model::{Copied, Position};
 use tokio_util::sync::CancellationToken;
 
-use crate::copy::Copier;
+use crate::copy::{Copier, readings};
 use crate::follow::Follower;
 use crate::{Job, Stage};
 
@@ -78,9 +78,15 @@ impl Job {
         let tables: BTreeMap<_, _> =
             flows.map(|(id, flow)| (id.clone(), flow.source.clone())).collect();
         let (ids, tables): (Vec<_>, Vec<_>) = tables.into_iter().unzip();
+        let readings = readings(&self.branches, &tables);
         let copied = vec![Copied::Nothing; tables.len()];
-        let begin =
-            self.source.snapshot(&tables, &copied, copier.shared.pipeline.parallelism, false);
+        let begin = self.source.snapshot(
+            &tables,
+            &readings,
+            &copied,
+            copier.shared.pipeline.parallelism,
+            false,
+        );
         let mut snapshot = copier.stop.run_until_cancelled(begin).await.ok_or(Interrupted)??;
         let shares = self
             .branches

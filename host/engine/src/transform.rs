@@ -1,26 +1,51 @@
-//! Passes a batch through its table's transforms.
+//! Passes a batch through its table's steps.
 
 use anyhow::Result;
-use arrow_array::{ArrayRef, RecordBatch, UInt32Array};
+use arrow_array::{Array, ArrayRef, RecordBatch, UInt32Array};
 use arrow_schema::SchemaRef;
+use arrow_select::filter::FilterBuilder;
 use arrow_select::take::take;
-use millrace_model::{Cause, Diagnostic, OutputColumn, arrow_schema, describe_key, record_batch};
+use millrace_expr::Events;
+use millrace_model::{
+    Cause, Column, Diagnostic, OutputColumn, arrow_schema, describe_key, record_batch,
+};
+use millrace_plan::{Step, Work};
 use millrace_sandbox::{TableTransform, Transformed};
 
 use crate::channel::FlowContext;
+use crate::evaluate::Evaluator;
+use crate::events;
 
-/// The guests of one flow's steps, each with the Arrow schema of its output.
-pub(crate) struct Transforms(Vec<(TableTransform, SchemaRef)>);
+/// One flow's steps at work, each with the Arrow schema of its output.
+pub(crate) struct Transforms(Vec<(Worker, SchemaRef)>);
+
+enum Worker {
+    /// With its component.
+    Guest(TableTransform, usize),
+    Expressions(Evaluator),
+}
+
+/// A step's columns, and the input row of each row unless that is the same.
+type Output = (Vec<ArrayRef>, Option<UInt32Array>);
 
 impl Transforms {
     pub(crate) fn open(context: &FlowContext) -> Result<Self> {
         let flow = &context.flow;
         let steps = flow.steps.iter().enumerate().map(|(index, step)| {
-            let transform = context.shared.components.transform(step.component)?;
-            Ok((
-                transform.open(flow.id(), flow.input_of(index), &step.plan)?,
-                arrow_schema(&step.output),
-            ))
+            let worker = match &step.work {
+                Work::Component(own) => Worker::Guest(
+                    context.shared.components.transform(*own)?.open(
+                        flow.id(),
+                        flow.input_of(index),
+                        &step.plan,
+                    )?,
+                    *own,
+                ),
+                Work::Expressions(own) => {
+                    Worker::Expressions(Evaluator::open(context, index, own)?)
+                }
+            };
+            Ok((worker, arrow_schema(&step.output)))
         });
         steps.collect::<Result<_>>().map(Transforms)
     }
@@ -30,56 +55,122 @@ impl Transforms {
         &mut self,
         context: &FlowContext,
         mut rows: RecordBatch,
+        mut events: Events,
         mut remap: impl FnMut(&UInt32Array) -> Result<()>,
     ) -> Result<RecordBatch> {
-        let flow = &context.flow;
-        for (index, (step, (guest, arrow))) in flow.steps.iter().zip(&mut self.0).enumerate() {
-            let input = flow.input_of(index);
-            let read = step.plan.reads.iter().map(|&column| context.decoded(input, &rows, column));
-            let Transformed { columns, parents } = guest
-                .apply(&read.collect::<Result<Vec<_>, _>>()?, rows.num_rows())?
-                .map_err(|rejection| context.rejected(step.component, rejection, input, &rows))?;
-
-            parents.iter().try_for_each(&mut remap)?;
-            let mut computed = columns.into_iter();
-            let mut output: Vec<ArrayRef> = Vec::new();
-            for column in &step.plan.columns {
-                match (column, &parents) {
-                    (OutputColumn::Passed { input, .. }, None) => {
-                        output.push(rows.column(*input).clone())
-                    }
-                    (OutputColumn::Passed { input, .. }, Some(parents)) => {
-                        output.push(take(rows.column(*input), parents, None)?);
-                    }
-                    (OutputColumn::Computed(column), _) => {
-                        let encode = |array| {
-                            context.shared.text.encode(array, &column.data_type, output.len())
-                        };
-                        let encoded = computed.next().map(encode).transpose().map_err(|error| {
-                            let row = error.row.unwrap_or(0);
-                            let row =
-                                parents.as_ref().map_or(row, |parents| parents.value(row) as usize);
-                            Diagnostic::new(format!(
-                                "component {} gave {}.{} a value ({}) which {}",
-                                context.shared.components.name(step.component),
-                                flow.id(),
-                                column.name,
-                                describe_key(input, &rows, row),
-                                error.reason
-                            ))
-                            .help(error.help)
-                            .because(Cause::Row)
-                        })?;
-                        output.extend(encoded);
-                    }
+        for (index, (worker, arrow)) in self.0.iter_mut().enumerate() {
+            let (columns, parents) = match worker {
+                Worker::Guest(guest, component) => {
+                    through_guest(context, index, (guest, *component), &rows)?
                 }
+                Worker::Expressions(evaluator) => {
+                    through_expressions(context, index, evaluator, &rows, &events)?
+                }
+            };
+            if let Some(parents) = &parents {
+                remap(parents)?;
+                events = events::pick(&events, parents)?;
             }
             rows = record_batch(
                 arrow,
-                output,
+                columns,
                 parents.map_or(rows.num_rows(), |parents| parents.len()),
             )?;
         }
         Ok(rows)
     }
+}
+
+/// The output's columns, from the passed ones and from the computed ones in their order.
+fn assemble(
+    step: &Step,
+    computed: Vec<ArrayRef>,
+    passed: impl Fn(usize) -> Result<ArrayRef>,
+    finish: impl Fn(ArrayRef, &Column) -> Result<ArrayRef>,
+) -> Result<Vec<ArrayRef>> {
+    let mut computed = computed.into_iter();
+    let columns = step.plan.columns.iter().filter_map(|column| match column {
+        OutputColumn::Passed { input, .. } => Some(passed(*input)),
+        OutputColumn::Computed(column) => Some(finish(computed.next()?, column)),
+    });
+    columns.collect()
+}
+
+fn through_guest(
+    context: &FlowContext,
+    index: usize,
+    (guest, component): (&mut TableTransform, usize),
+    rows: &RecordBatch,
+) -> Result<Output> {
+    let (flow, shared) = (&context.flow, &context.shared);
+    let (step, input) = (&flow.steps[index], flow.input_of(index));
+    let read = step.plan.reads.iter().map(|&column| context.decoded(input, rows, column));
+    let Transformed { columns, parents } = guest
+        .apply(&read.collect::<Result<Vec<_>, _>>()?, rows.num_rows())?
+        .map_err(|rejection| context.rejected(component, rejection, input, rows))?;
+    let passed = |column| {
+        Ok(parents.as_ref().map_or_else(
+            || Ok(rows.column(column).clone()),
+            |parents| take(rows.column(column), parents, None),
+        )?)
+    };
+    let encode = |array, column: &Column| {
+        shared.text.encode(array, &column.data_type, 0).map_err(|error| {
+            let row = error.row.unwrap_or(0);
+            let key = describe_key(
+                input,
+                rows,
+                parents.as_ref().map_or(row, |parents| parents.value(row) as usize),
+            );
+            let message = format!(
+                "component {} gave {}.{} a value ({key}) which {}",
+                shared.components.name(component),
+                flow.id(),
+                column.name,
+                error.reason
+            );
+            Diagnostic::new(message).help(error.help).because(Cause::Row).into()
+        })
+    };
+    Ok((assemble(step, columns, passed, encode)?, parents))
+}
+
+fn through_expressions(
+    context: &FlowContext,
+    index: usize,
+    evaluator: &mut Evaluator,
+    rows: &RecordBatch,
+    events: &Events,
+) -> Result<Output> {
+    let (step, (computed, kept)) =
+        (&context.flow.steps[index], evaluator.apply(context, rows, events)?);
+    let mut columns =
+        assemble(step, computed, |column| Ok(rows.column(column).clone()), |array, _| Ok(array))?;
+    let kept = kept.filter(|kept| kept.false_count() > 0);
+    if let Some(filter) = kept.as_ref().map(|kept| FilterBuilder::new(kept).optimize().build()) {
+        columns = columns.iter().map(|column| filter.filter(column)).collect::<Result<_, _>>()?;
+    }
+    let parents = kept.map(|kept| {
+        UInt32Array::from_iter_values(kept.values().set_indices().map(|row| row as u32))
+    });
+    for &column in step.plan.key.iter().filter(|&&column| columns[column].null_count() > 0) {
+        let Some(row) = (0..columns[column].len()).find(|&row| columns[column].is_null(row)) else {
+            continue;
+        };
+        let key = describe_key(
+            context.flow.input_of(index),
+            rows,
+            parents.as_ref().map_or(row, |parents| parents.value(row) as usize),
+        );
+        let message = format!(
+            "a row of {} ({key}) has NULL in `{}`, which is in its new key",
+            context.flow.id(),
+            step.output.columns[column].name
+        );
+        return Err(Diagnostic::new(message)
+            .help("give it a value with `COALESCE`, or leave such rows out with a `filter`")
+            .because(Cause::Row)
+            .into());
+    }
+    Ok((columns, parents))
 }

@@ -121,6 +121,13 @@ impl Stored {
 }
 
 impl Wiring {
+    pub(crate) fn sources_of<'a>(
+        &'a self,
+        stored: &'a Stored,
+    ) -> impl Iterator<Item = &'a Arc<Flow>> {
+        stored.target.sources.iter().filter_map(|id| self.flows.get(id))
+    }
+
     pub(crate) fn targets_of(&self, source: &TableId) -> impl Iterator<Item = &Arc<Stored>> {
         self.flows
             .get(source)

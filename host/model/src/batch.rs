@@ -39,6 +39,8 @@ pub struct Changes {
     pub batches: Vec<(Batch, Vec<u32>)>,
     /// Every image's operation in log order, with its index into `transactions`.
     pub log: Vec<(Operation, u32)>,
+    /// When each image was logged, in seconds since 1970.
+    pub times: Vec<u32>,
     /// Where each transaction starts, as file and offset.
     pub transactions: Vec<String>,
     /// `None` if the stretch ends inside a transaction.

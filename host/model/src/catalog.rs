@@ -139,6 +139,8 @@ impl SaveMode {
 pub struct Abilities {
     /// Rows are only ever added: changes become a log, and a key keeps no row from being there twice.
     pub appends: bool,
+    /// What is written can be read back.
+    pub keeps_rows: bool,
     pub save_modes: &'static [SaveMode],
     /// The key that holds the text of [`SaveMode::CustomProcessing`].
     pub custom_key: &'static str,
@@ -155,6 +157,7 @@ impl Abilities {
 
     pub const DATABASE: Abilities = Abilities {
         appends: false,
+        keeps_rows: true,
         save_modes: &SaveMode::ALL,
         custom_key: Self::CUSTOM_SQL,
         swaps: true,

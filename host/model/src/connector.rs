@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Abilities, Batch, Browse, Catalog, Changes, Charset, Ddl, Encoding, LogicalType, Place,
-    Placement, Position, Table, TableId,
+    Placement, Position, Reading, Table, TableId,
 };
 
 #[async_trait]
@@ -31,11 +31,12 @@ pub trait Source: Browse {
     async fn charset(&mut self, name: &str) -> Result<Charset>;
 
     /// Opens up to `parallelism` readers that between them give once each row of `tables` that is
-    /// not `copied` yet. Fails if a schema is no longer the one given. The rows are as of one
+    /// not `copied` yet, or as much of it as its `readings` ask for. Fails if a schema is no longer the one given. The rows are as of one
     /// moment, unless the log follows (`then_log`) and will even them out.
     async fn snapshot(
         &mut self,
         tables: &[SourceTable],
+        readings: &[Reading],
         copied: &[Copied],
         parallelism: usize,
         then_log: bool,

@@ -18,7 +18,16 @@ pub struct Diagnostic {
     pub message: String,
     pub help: Option<String>,
     pub location: Option<Location>,
+    /// Shown in place of the file's line.
+    pub excerpt: Option<Box<Excerpt>>,
     pub cause: Cause,
+}
+
+/// A line of an expression, cut where the caret goes.
+#[derive(Clone, Debug)]
+pub struct Excerpt {
+    pub before: String,
+    pub after: String,
 }
 
 /// What a caller may do about an error.
@@ -35,7 +44,13 @@ pub enum Cause {
 
 impl Diagnostic {
     pub fn new(message: impl Into<String>) -> Self {
-        Diagnostic { message: message.into(), help: None, location: None, cause: Cause::Lasting }
+        Diagnostic {
+            message: message.into(),
+            help: None,
+            location: None,
+            excerpt: None,
+            cause: Cause::Lasting,
+        }
     }
 
     pub fn help(self, help: impl Into<String>) -> Self {

@@ -73,6 +73,26 @@ impl Options {
             .help(format!("the nearest known key is `{nearest}`"))
     }
 
+    /// Reports each of `keys` that is given. Each comes with why it does nothing here.
+    pub fn needless(&self, keys: &[(&str, &str)]) -> Vec<String> {
+        let given = keys.iter().filter(|(key, _)| self.get(key).is_some());
+        given.map(|(key, reason)| format!("`{key}` is not needed: {reason}")).collect()
+    }
+
+    /// Removes the settings whose keys start with `prefix`.
+    pub fn take_prefixed(&mut self, prefix: &str) -> Vec<Setting> {
+        self.settings.extract_if(.., |setting| setting.key.starts_with(prefix)).collect()
+    }
+
+    /// Adds a setting, which one that is there already overrides.
+    pub fn add(&mut self, setting: Setting) {
+        self.settings.push(setting);
+    }
+
+    pub fn flag(&self, key: &str) -> Result<Option<bool>> {
+        self.choice(key, &[("true", true), ("false", false)])
+    }
+
     pub fn get(&self, key: &str) -> Option<&Setting> {
         self.settings.iter().find(|setting| setting.key == key)
     }

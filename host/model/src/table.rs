@@ -50,7 +50,7 @@ pub struct Column {
     pub comment: String,
     /// Left out of `SELECT *`.
     pub invisible: bool,
-    /// A numeric type as the source spells it, such as `tinyint(1)` or `float(7,3) unsigned`.
+    /// A numeric type as the source spells it, in capitals: `TINYINT(1)` or `FLOAT(7,3) UNSIGNED`.
     pub declared: Option<String>,
     /// In a source only.
     pub automatic: Option<Automatic>,

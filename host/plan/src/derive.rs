@@ -1,13 +1,16 @@
 //! Follows each source table through the rules to its targets.
 
 use anyhow::Result;
+use millrace_expr::Variance;
 use millrace_model::{
-    Diagnostic, Index, IndexKind, IndexPart, Location, OutputColumn, RouterPlan, Schema,
+    Column, Diagnostic, Index, IndexKind, IndexPart, Location, OutputColumn, RouterPlan, Schema,
     SourceTable, TableId, TransformPlan,
 };
 
-use crate::rules::{Destination, RouteRule};
-use crate::{Flow, Pipeline, Route, Router, Step};
+use crate::expressions::{varying_filter, varying_key};
+use crate::route_rule::{Destination, RouteRule};
+use crate::transform_rule::StepRule;
+use crate::{Flow, Pipeline, Route, Router, Startup, Step, Work};
 
 /// Asks the pipeline's components, by their index, what they will do with a table.
 pub trait Guests {
@@ -19,6 +22,12 @@ pub trait Guests {
         input: &Schema,
     ) -> Result<TransformPlan>;
     fn plan_router(&self, component: usize, table: &TableId, input: &Schema) -> Result<RouterPlan>;
+    fn plan_function(
+        &self,
+        component: usize,
+        table: &TableId,
+        arguments: &[Column],
+    ) -> Result<Column, Diagnostic>;
 }
 
 /// The way of one source table to the sink of index `sink`.
@@ -29,8 +38,13 @@ pub fn derive(
     guests: &dyn Guests,
 ) -> Result<Flow> {
     let id = source.table.id.clone();
+    let (steps, routes, partition_keys, table_options, soft_deletes, warnings) = Default::default();
     let mut flow =
-        Flow { source, steps: Vec::new(), routes: Vec::new(), partition_keys: Vec::new() };
+        Flow { source, steps, routes, partition_keys, table_options, soft_deletes, warnings };
+    if pipeline.conversions != Default::default() {
+        let step = pipeline.evaluation(None, &mut flow, false, guests)?;
+        flow.steps.push(step);
+    }
     add_steps(pipeline, sink, &mut flow, guests)?;
     let mut rules: Vec<_> = pipeline.route_rules(sink, &id).map(Some).collect();
     if rules.is_empty() {
@@ -56,7 +70,7 @@ fn add_steps(pipeline: &Pipeline, sink: usize, flow: &mut Flow, guests: &dyn Gue
     let mut rules = pipeline.transform_rules(sink, &id);
     let Some(rule) = rules.next() else { return Ok(()) };
     // Passing over a later rule in silence could leave a table unmasked.
-    if let Some(shadowed) = rules.next() {
+    if let Some(shadowed) = rules.find(|own| own.has_component()) {
         let line = rule.location.line;
         return Err(Diagnostic::new(format!(
             "this rule would never run for {id}, because the rule on line {line} matches it first"
@@ -65,16 +79,63 @@ fn add_steps(pipeline: &Pipeline, sink: usize, flow: &mut Flow, guests: &dyn Gue
         .at(shadowed.location)
         .into());
     }
-    flow.partition_keys.clone_from(&rule.partition_keys);
-    for &component in &rule.steps {
-        let location = pipeline.components[component].location;
-        let plan = guests
-            .plan_transform(component, &id, flow.output())
-            .map_err(|e| locate(e, location))?;
-        let output = output_schema(flow.output(), &plan);
-        flow.steps.push(Step { component, plan, output });
+    (flow.partition_keys, flow.table_options, flow.soft_deletes) =
+        (rule.partition_keys.clone(), rule.table_options.clone(), rule.soft_deletes);
+    let sets_key = |step: &StepRule| matches!(step, StepRule::Expressions(own) if !pipeline.expressions[*own].primary_keys.is_empty());
+    for (index, step) in rule.steps.iter().enumerate() {
+        let step = match *step {
+            StepRule::Expressions(own) => pipeline.evaluation(
+                Some(own),
+                flow,
+                rule.steps[index..].iter().any(sets_key),
+                guests,
+            )?,
+            StepRule::Component(own) => component_step(pipeline, own, flow, guests)
+                .map_err(|error| locate(error, pipeline.components[own].location))?,
+        };
+        flow.steps.push(step);
     }
+    let comment = flow.table_options.extract_if(.., |(key, _)| key == "comment").last();
+    if flow.steps.is_empty() && (comment.is_some() || flow.keeps_rows()) {
+        let step = pipeline.evaluation(None, flow, false, guests)?;
+        flow.steps.push(step);
+    }
+    let keeps_rows = flow.keeps_rows();
+    let Some(Step { output, .. }) = flow.steps.last_mut() else { return Ok(()) };
+    output.comment = comment.map_or(output.comment.clone(), |(_, text)| text);
+    // A row that is kept may hold a value that the source has given to another since.
+    output
+        .indexes
+        .iter_mut()
+        .filter(|index| keeps_rows && index.kind == IndexKind::Unique)
+        .for_each(|index| index.kind = IndexKind::Plain);
     Ok(())
+}
+
+fn component_step(
+    pipeline: &Pipeline,
+    component: usize,
+    flow: &Flow,
+    guests: &dyn Guests,
+) -> Result<Step> {
+    let plan = guests.plan_transform(component, flow.id(), flow.output())?;
+    let (output, variance) = (output_schema(flow.output(), &plan, !plan.one_to_one), |input| {
+        flow.variance_before(flow.steps.len(), input)
+    });
+    let read = plan.reads.iter().copied().map(variance).max().unwrap_or_default();
+    let variances = Vec::from_iter(plan.columns.iter().map(|column| {
+        if let OutputColumn::Passed { input, .. } = column { variance(*input) } else { read }
+    }));
+    if let Some(&column) = plan.key.iter().find(|&&column| variances[column] != Variance::None) {
+        return Err(varying_key(&output.columns[column].name).into());
+    }
+    let row_variance = if plan.one_to_one { Variance::None } else { read };
+    if row_variance == Variance::Run && pipeline.startup != Startup::Snapshot {
+        return Err(varying_filter()
+            .help("it reads a column that does; compute that in a later step")
+            .into());
+    }
+    Ok(Step { work: Work::Component(component), plan, output, variances, row_variance })
 }
 
 fn destinations(
@@ -85,10 +146,32 @@ fn destinations(
     let id = &flow.source.table.id;
     let Some(rule) = rule else { return Ok((None, vec![id.clone()])) };
     match rule.destination {
-        Destination::Named { .. } => Ok((None, Vec::from_iter(rule.named_target(id)))),
+        Destination::Named(_) => match rule.named_target(id) {
+            Some(target) if target.database.is_empty() || target.table.is_empty() => {
+                Err(Diagnostic::new(format!("this route gives {id} the name `{target}`"))
+                    .help("a group that `sink-table` names has matched nothing")
+                    .at(rule.location)
+                    .into())
+            }
+            target => Ok((None, Vec::from_iter(target))),
+        },
         Destination::Router(component) => {
             let plan = guests.plan_router(component, id, flow.output());
             let RouterPlan { reads, destinations } = plan.map_err(|e| locate(e, rule.location))?;
+            if let Some(column) = reads
+                .iter()
+                .map(|&own| &flow.output().columns[own])
+                .find(|own| flow.varies(&own.name))
+            {
+                let message = format!(
+                    "`{}` differs between runs, so it cannot choose a row's table: a later change would miss the row",
+                    column.name
+                );
+                return Err(Diagnostic::new(message)
+                    .help("route by values that come from the row alone")
+                    .at(rule.location)
+                    .into());
+            }
             Ok((Some(Router { component, reads }), destinations))
         }
     }
@@ -100,10 +183,10 @@ fn locate(error: anyhow::Error, location: Location) -> Diagnostic {
 
 /// The schema after a transform. Indexes follow their columns; one stays unique only where the
 /// transform cannot repeat its values.
-fn output_schema(input: &Schema, plan: &TransformPlan) -> Schema {
+pub(crate) fn output_schema(input: &Schema, plan: &TransformPlan, may_repeat: bool) -> Schema {
     let columns = plan.columns.iter().map(|column| match column {
         OutputColumn::Passed { input: index, name } => {
-            millrace_model::Column { name: name.clone(), ..input.columns[*index].clone() }
+            Column { name: name.clone(), ..input.columns[*index].clone() }
         }
         OutputColumn::Computed(column) => column.clone(),
     });
@@ -122,7 +205,7 @@ fn output_schema(input: &Schema, plan: &TransformPlan) -> Schema {
     let follow = |index: &Index| {
         if let Some(parts) = index.parts.iter().map(passed).collect::<Option<Vec<_>>>() {
             let unique = matches!(index.kind, IndexKind::Primary | IndexKind::Unique);
-            let kind = if unique && !plan.one_to_one { IndexKind::Plain } else { index.kind };
+            let kind = if unique && may_repeat { IndexKind::Plain } else { index.kind };
             return Some(Index { kind, parts, ..index.clone() });
         }
         let namesake =

@@ -6,6 +6,8 @@
 mod derive;
 mod env;
 mod evolve;
+mod expressions;
+mod flink;
 mod ghost;
 mod lineage;
 mod merge;
@@ -13,22 +15,27 @@ mod pattern;
 mod pipeline;
 mod plan;
 mod policy;
+mod pushdown;
+mod route_rule;
 mod rules;
 mod section;
 mod select;
 mod sink;
 mod startup;
+mod transform_rule;
+mod written;
 mod yaml;
 
 pub use derive::{Guests, derive};
 pub use env::ExpandedConfig;
 pub use evolve::{Evolution, Evolved, common_type, written};
+pub use flink::Newcomers;
 pub use lineage::{Trace, trace};
 pub use merge::merge;
 pub use pipeline::{Pipeline, UnmappedText};
 pub use plan::{
-    ColumnSource, ComponentUse, Flow, Limits, Plan, PlannedTarget, Route, Router, SinkPlan, Step,
-    Target,
+    ColumnSource, ComponentUse, Evaluation, Flow, Limits, Plan, PlannedTarget, Route, Router,
+    SinkPlan, Step, Target, Work,
 };
 pub use policy::{Behavior, Change, Policy};
 pub use sink::{Custom, SinkRule, TableSettings};

@@ -7,7 +7,7 @@ use millrace_model::{
     Size, Table, TableId, widest,
 };
 
-use crate::{Flow, Route, Target};
+use crate::{Flow, Route, Step, Target};
 
 /// Two names of 64 characters and the dot between them.
 const SOURCE_NAME_LENGTH: u32 = 129;
@@ -92,9 +92,9 @@ pub fn merge(
     })
 }
 
-/// Whether the source's key reaches the output's key untouched, once for each row.
+/// Whether the source's key reaches the output's key untouched, at most once for each row.
 fn keeps_key(flow: &Flow) -> bool {
-    flow.one_to_one()
+    !flow.steps.iter().any(Step::may_repeat)
         && flow.steps.iter().enumerate().all(|(index, step)| {
             let old_key = flow.input_of(index).key_columns();
             let in_new_key = |old: &usize| {

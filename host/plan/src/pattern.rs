@@ -1,10 +1,16 @@
 //! Flink CDC's table patterns: `,` separates patterns, `.` separates names, `\.` is any
 //! character, and the rest is a regular expression that matches a whole name in any case.
 
-use millrace_model::{Diagnostic, Location, TableId, nearest};
-use regex::{Regex, RegexBuilder};
+use std::cell::Cell;
 
+use millrace_model::{Diagnostic, Location, TableId, nearest};
+use regex_automata::meta::{self, Regex};
+use regex_automata::util::syntax;
+
+const MAX_CHARS: usize = 10_000;
 const MAX_COMPILED_BYTES: usize = 4 << 20;
+/// Of all patterns in a file.
+const MAX_TOTAL_BYTES: usize = 16 << 20;
 
 #[derive(Default)]
 pub(crate) struct Patterns(Vec<Pattern>);
@@ -12,15 +18,40 @@ pub(crate) struct Patterns(Vec<Pattern>);
 pub(crate) struct Pattern {
     pub(crate) text: String,
     pub(crate) location: Location,
-    database: Regex,
-    table: Regex,
+    database: Name,
+    table: Name,
+}
+
+/// Lists of thousands of plain names are common, and need no compiling.
+enum Name {
+    Plain(String),
+    Matching(Regex),
 }
 
 impl Patterns {
-    pub(crate) fn add(&mut self, list: &str, location: Location) -> Result<(), Diagnostic> {
+    /// `total` counts the memory of the file's patterns.
+    pub(crate) fn add(
+        &mut self,
+        list: &str,
+        location: Location,
+        total: &Cell<usize>,
+    ) -> Result<(), Diagnostic> {
         let before = self.0.len();
         for text in split(list, ',').into_iter().filter(|text| !text.is_empty()) {
-            self.0.push(Pattern::new(text, location).map_err(|error| error.at(location))?);
+            let pattern = Pattern::new(text, location).map_err(|error| error.at(location))?;
+            total.update(|bytes| {
+                bytes + size_of::<Pattern>() + pattern.database.bytes() + pattern.table.bytes()
+            });
+            if total.get() > MAX_TOTAL_BYTES {
+                let message = format!(
+                    "the file's table patterns take more than {} MB",
+                    MAX_TOTAL_BYTES >> 20
+                );
+                return Err(Diagnostic::new(message)
+                    .help("use fewer or simpler ones")
+                    .at(location));
+            }
+            self.0.push(pattern);
         }
         if self.0.len() == before {
             return Err(Diagnostic::new("no table pattern is given")
@@ -42,7 +73,25 @@ impl Patterns {
     }
 
     pub(crate) fn matches_database(&self, name: &str) -> bool {
-        self.0.iter().any(|pattern| pattern.database.is_match(name))
+        self.0.iter().any(|pattern| pattern.database.matches(name))
+    }
+
+    pub(crate) fn group_count(&self) -> usize {
+        self.0
+            .iter()
+            .map(|pattern| pattern.database.group_count() + pattern.table.group_count())
+            .sum()
+    }
+
+    /// The text of each group, numbered through the whole list. Only those of the first pattern that matches have any.
+    pub(crate) fn groups<'a>(&self, id: &'a TableId) -> Vec<&'a str> {
+        let first = self.0.iter().position(|pattern| pattern.matches(id));
+        let groups = self.0.iter().enumerate().flat_map(|(index, pattern)| {
+            let groups =
+                [pattern.database.groups(&id.database), pattern.table.groups(&id.table)].concat();
+            groups.into_iter().map(move |group| if Some(index) == first { group } else { "" })
+        });
+        groups.collect()
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = &Pattern> {
@@ -69,35 +118,20 @@ impl Pattern {
     }
 
     fn new(text: &str, location: Location) -> Result<Self, Diagnostic> {
-        let refuse = |problem: &str| {
-            Diagnostic::new(format!("the pattern `{text}` {problem}")).help(
-                r"`.` separates database and table and `\.` is any character, as in `shop.order\.*`",
-            )
-        };
+        if text.chars().count() > MAX_CHARS {
+            return Err(Diagnostic::new(format!(
+                "a table pattern is longer than {MAX_CHARS} characters"
+            ))
+            .help("make it several, with commas between them"));
+        }
         let names = split(text, '.');
+        let refuse = |problem: &str| {
+            Diagnostic::new(format!("the pattern `{text:.200}` {problem}")).help(advice(&names))
+        };
         let [database, table] = names[..] else {
             return Err(refuse("must have the form `database.table`"));
         };
-        let compile = |name: &str| {
-            if name.is_empty() {
-                return Err(refuse("has an empty name"));
-            }
-            let expression = name.replace(r"\.", ".").replace(r"\,", ",");
-            let build = |expression: &str| {
-                let mut builder = RegexBuilder::new(expression);
-                builder.case_insensitive(true).dot_matches_new_line(true);
-                builder.size_limit(MAX_COMPILED_BYTES).build()
-            };
-            // Alone first, so that a stray `)` cannot pair with the group around it.
-            build(&expression).and_then(|_| build(&format!("^(?:{expression})$"))).map_err(
-                |error| {
-                    let error = error.to_string();
-                    let reason =
-                        error.lines().last().unwrap_or_default().trim_start_matches("error: ");
-                    refuse(&format!("is not a regular expression ({reason})"))
-                },
-            )
-        };
+        let compile = |name| Name::new(name).map_err(|problem| refuse(&problem));
         Ok(Pattern {
             text: text.into(),
             location,
@@ -107,7 +141,90 @@ impl Pattern {
     }
 
     fn matches(&self, id: &TableId) -> bool {
-        self.database.is_match(&id.database) && self.table.is_match(&id.table)
+        self.database.matches(&id.database) && self.table.matches(&id.table)
+    }
+}
+
+/// For a pattern that has been split at its dots. Most often, one was meant as any character.
+fn advice(parts: &[&str]) -> String {
+    let mut names: Vec<String> = Vec::new();
+    for (index, part) in parts.iter().enumerate() {
+        match names.last_mut() {
+            Some(last) if part.starts_with(['*', '+']) && parts.len() > 2 => {
+                *last += &format!(r"\.{part}")
+            }
+            _ if part.starts_with(['*', '+']) && index > 0 => names.push(format!(r"\.{part}")),
+            _ => names.push((*part).into()),
+        }
+    }
+    match &names[..] {
+        [database, table] | [database, _, table] if names.len() > 2 || names != parts => {
+            format!(
+                r"write `{database:.100}.{table:.100}`: `.` separates MySQL's two names, and `\.` is any character"
+            )
+        }
+        _ => r"`.` separates database and table and `\.` is any character, as in `shop.order\.*`"
+            .into(),
+    }
+}
+
+impl Name {
+    fn new(name: &str) -> Result<Self, String> {
+        if name.is_empty() {
+            return Err("has an empty name".into());
+        }
+        if name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte)) {
+            return Ok(Name::Plain(name.into()));
+        }
+        let expression = name.replace(r"\.", ".").replace(r"\,", ",");
+        let rules = syntax::Config::new().case_insensitive(true).dot_matches_new_line(true);
+        // Alone first, so that a stray `)` cannot pair with the group around it.
+        syntax::parse_with(&expression, &rules).map_err(|error| {
+            let error = error.to_string();
+            format!(
+                "is not a regular expression ({})",
+                error.lines().last().unwrap_or_default().trim_start_matches("error: ")
+            )
+        })?;
+        // Names are short, so the engines that are quick to build will do.
+        let engines = meta::Config::new()
+            .nfa_size_limit(Some(MAX_COMPILED_BYTES))
+            .hybrid(false)
+            .dfa(false)
+            .onepass(false)
+            .auto_prefilter(false);
+        let regex =
+            Regex::builder().syntax(rules).configure(engines).build(&format!("^(?:{expression})$"));
+        regex
+            .map(Name::Matching)
+            .map_err(|_| format!("takes more than {} MB", MAX_COMPILED_BYTES >> 20))
+    }
+
+    fn bytes(&self) -> usize {
+        match self {
+            Name::Plain(name) => name.len(),
+            Name::Matching(regex) => regex.memory_usage(),
+        }
+    }
+
+    fn matches(&self, name: &str) -> bool {
+        match self {
+            Name::Plain(own) => own.eq_ignore_ascii_case(name),
+            Name::Matching(regex) => regex.is_match(name),
+        }
+    }
+
+    fn group_count(&self) -> usize {
+        if let Name::Matching(regex) = self { regex.captures_len() - 1 } else { 0 }
+    }
+
+    fn groups<'a>(&self, name: &'a str) -> Vec<&'a str> {
+        let Name::Matching(regex) = self else { return Vec::new() };
+        let mut captures = regex.create_captures();
+        regex.captures(name, &mut captures);
+        (1..regex.captures_len())
+            .map(|group| captures.get_group(group).map_or("", |span| &name[span.range()]))
+            .collect()
     }
 }
 

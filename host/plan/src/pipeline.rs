@@ -3,13 +3,17 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use millrace_expr::Settings;
 use millrace_model::{Diagnostic, Options};
 
+use crate::flink::{self, Conversions, Newcomers};
 use crate::pattern::Patterns;
 use crate::policy::{self, Behavior};
-use crate::rules::{ComponentRule, RouteRule, TransformRule};
-use crate::section::Section;
+use crate::route_rule::RouteRule;
+use crate::rules::ComponentRule;
+use crate::section::{File, Section};
 use crate::startup::{self, Startup};
+use crate::transform_rule::{ExpressionRule, TransformRule};
 use crate::{SinkRule, sink, yaml};
 
 pub struct Pipeline {
@@ -31,6 +35,18 @@ pub struct Pipeline {
     pub source: Options,
     pub sinks: Vec<SinkRule>,
     pub components: Vec<ComponentRule>,
+    pub newcomers: Newcomers,
+    /// Of the keys that are not needed.
+    pub notes: Vec<String>,
+    /// The file's own, for pointing into it.
+    pub(crate) text: String,
+    pub(crate) expressions: Vec<ExpressionRule>,
+    pub(crate) settings: Settings,
+    /// Each with its index into `components`.
+    pub(crate) functions: Vec<(String, usize)>,
+    pub(crate) conversions: Conversions,
+    /// Only the first route that matches a table applies.
+    pub(crate) routes_once: bool,
     pub(crate) tables: Patterns,
     pub(crate) excluded: Patterns,
     pub(crate) transforms: Vec<TransformRule>,
@@ -56,6 +72,13 @@ impl Pipeline {
         startup::GTIDS,
         startup::TIME,
         "scan.rate-limit",
+        flink::METADATA,
+        flink::SCHEMA_CHANGES,
+        flink::BOOLEANS,
+        flink::LEGACY_JSON,
+        flink::COMMENTS,
+        flink::NEW_AT_START,
+        flink::NEW_IN_LOG,
     ];
     pub const SINK_KEYS: &[&str] = &[
         "type",
@@ -76,34 +99,58 @@ impl Pipeline {
 
     /// `base` is the folder that the file's paths are relative to.
     pub fn parse(text: &str, base: &Path) -> Result<Self, Diagnostic> {
+        let base = &File::new(base.into(), text.into());
         let mut file = Section::new("the pipeline file", yaml::parse(text)?, base)?;
-        file.allow(&["source", "transform", "route", "sink", "pipeline"])?;
+        if let Some(location) = file.find(&["unfinished"]) {
+            return Err(Diagnostic::new("the import of this job is unfinished")
+                .help("deal with each point that is listed here, then remove the key")
+                .at(location));
+        }
+        file.allow(&["source", "transform", "route", "sink", "pipeline", flink::FLINK_CONF])?;
+        let (source, mut components) =
+            (file.take("source").ok_or_else(|| file.missing("source"))?, Vec::new());
+        let mut job = Section::new(
+            "`pipeline`",
+            file.take("pipeline").unwrap_or_else(|| yaml::Node::empty(file.location)),
+            base,
+        )?;
+        let functions = flink::read_functions(&mut job, &mut components)?;
+        let has_flink_conf = job.take(flink::FLINK_CONF).or(file.take(flink::FLINK_CONF)).is_some();
 
-        let source = file.take("source").ok_or_else(|| file.missing("source"))?;
         let mut source = Section::new("the source", source, base)?;
         let tables = source.take_patterns("tables")?;
         let excluded = source.take_patterns("tables.exclude")?.unwrap_or_default();
         let tables = tables.ok_or_else(|| source.missing("tables"))?;
-        let source = source.into_options()?;
+        let (source, job) = (source.into_options()?, job.into_options()?);
 
-        let job = match file.take("pipeline") {
-            Some(node) => Section::new("`pipeline`", node, base)?.into_options()?,
-            None => Options::new("`pipeline`", file.location, base.into(), Vec::new()),
-        };
-        job.allow(&[&[
-            "name",
-            "parallelism",
-            "execution.runtime-mode",
-            "unmapped-text",
-            "commit-interval",
-            "restart-attempts",
-            "dead-letter-path",
-            sink::ON_ERROR,
-            policy::BEHAVIOR,
-        ]])?;
+        let needless = Vec::from_iter(flink::NEEDLESS_IN_PIPELINE.iter().map(|(key, _)| *key));
+        job.allow(&[
+            flink::PIPELINE_KEYS,
+            &needless,
+            &[
+                "route-mode",
+                "name",
+                "parallelism",
+                "execution.runtime-mode",
+                "unmapped-text",
+                "commit-interval",
+                "restart-attempts",
+                "dead-letter-path",
+                sink::ON_ERROR,
+                policy::BEHAVIOR,
+            ],
+        ])?;
+
+        let mut notes = job.needless(flink::NEEDLESS_IN_PIPELINE);
+        notes.extend(has_flink_conf.then(|| "`flink-conf` is not needed: there is no cluster, and progress is committed with the rows".into()));
 
         let (behavior, dead_letters) =
             (Behavior::read(&job)?, sink::read_on_error(&job)?.unwrap_or(false));
+        let behavior = if source.flag(flink::SCHEMA_CHANGES)? == Some(false) {
+            Behavior::Ignore
+        } else {
+            behavior
+        };
         let sinks = Section::list("the sink", file.take("sink"), base)?.into_iter();
         let sinks = sinks
             .map(|sink| SinkRule::read(sink, behavior, dead_letters))
@@ -112,10 +159,11 @@ impl Pipeline {
             return Err(file.missing("sink"));
         }
 
-        let mut components = Vec::new();
+        let mut expressions = Vec::new();
         let transforms =
             Section::list("a transform rule", file.take("transform"), base)?.into_iter();
-        let transforms = transforms.map(|rule| TransformRule::read(rule, &sinks, &mut components));
+        let transforms = transforms
+            .map(|rule| TransformRule::read(rule, &sinks, &mut components, &mut expressions));
         let transforms = transforms.collect::<Result<_, _>>()?;
         let routes = Section::list("a route", file.take("route"), base)?.into_iter();
         let routes = routes.map(|rule| RouteRule::read(rule, &sinks, &mut components));
@@ -138,6 +186,16 @@ impl Pipeline {
                 .map(|_| job.output_path("dead-letter-path"))
                 .transpose()?,
             restart_attempts: job.number("restart-attempts", 0..=u32::MAX)?.unwrap_or(10),
+            newcomers: Newcomers::read(&source)?,
+            settings: flink::read_settings(&job, &source)?,
+            conversions: Conversions::read(&source)?,
+            routes_once: job
+                .choice("route-mode", &[("ALL_MATCH", false), ("FIRST_MATCH", true)])?
+                .unwrap_or(false),
+            text: text.into(),
+            notes,
+            expressions,
+            functions,
             source,
             sinks,
             components,

@@ -3,8 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use millrace_expr::Variance;
 use millrace_model::{
-    Column, Location, Placement, Schema, Shard, SourceTable, Table, TableId, TransformPlan,
+    Column, Condition, Location, OutputColumn, Placement, Schema, Shard, SourceTable, Table,
+    TableId, TransformPlan,
 };
 use serde::{Deserialize, Serialize};
 
@@ -39,16 +41,58 @@ pub struct Flow {
     pub steps: Vec<Step>,
     /// Each gets every row.
     pub routes: Vec<Route>,
-    /// Those of its transform rule.
+    /// This and the next two are those of its transform rule.
     pub partition_keys: Vec<String>,
+    pub table_options: Vec<(String, String)>,
+    /// A delete writes the row instead of removing it.
+    pub soft_deletes: bool,
+    pub warnings: Vec<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Step {
-    /// An index into [`Plan::components`].
-    pub component: usize,
+    pub work: Work,
     pub plan: TransformPlan,
     pub output: Schema,
+    /// For each output column.
+    pub variances: Vec<Variance>,
+    /// That of whatever decides which rows come out.
+    pub row_variance: Variance,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Work {
+    /// An index into [`Plan::components`].
+    Component(usize),
+    Expressions(Evaluation),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Evaluation {
+    /// Which of the pipeline's; `None` for those that the source's options ask for.
+    pub rule: Option<usize>,
+    /// The components that it calls.
+    pub functions: Vec<usize>,
+    pub reads_events: bool,
+    /// For each output column, the inputs that decide it.
+    pub(crate) column_reads: Vec<Vec<usize>>,
+    pub(crate) filter_reads: Vec<usize>,
+    /// The output that is `__data_event_type__`.
+    pub(crate) event_column: Option<usize>,
+    /// Over the source's columns. It may hold the value of a variable.
+    #[serde(skip)]
+    pub(crate) condition: Option<Condition>,
+}
+
+impl Step {
+    /// Whether one input row may give several.
+    pub(crate) fn may_repeat(&self) -> bool {
+        matches!(self.work, Work::Component(_)) && !self.plan.one_to_one
+    }
+
+    pub fn evaluation(&self) -> Option<&Evaluation> {
+        if let Work::Expressions(own) = &self.work { Some(own) } else { None }
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -146,13 +190,46 @@ impl Flow {
             .filter(move |route| route.destinations.iter().flatten().any(|own| own == target))
     }
 
-    /// Indices into [`Plan::components`]: its transforms, then its routers.
+    /// Indices into [`Plan::components`]: its transforms and functions, then its routers.
     pub fn components(&self) -> impl Iterator<Item = usize> {
         let routers = self.routes.iter().filter_map(|route| Some(route.router.as_ref()?.component));
-        self.steps.iter().map(|step| step.component).chain(routers)
+        let steps = self.steps.iter().flat_map(|step| match &step.work {
+            Work::Component(index) => std::slice::from_ref(index),
+            Work::Expressions(own) => &own.functions,
+        });
+        steps.copied().chain(routers)
     }
 
-    pub(crate) fn one_to_one(&self) -> bool {
-        self.steps.iter().all(|step| step.plan.one_to_one)
+    /// That of column `column` of what step `index` gets.
+    pub(crate) fn variance_before(&self, index: usize, column: usize) -> Variance {
+        self.steps[..index].last().map_or(Variance::None, |step| step.variances[column])
+    }
+
+    /// Whether an output column may differ each time that the same source row comes.
+    pub fn varies(&self, name: &str) -> bool {
+        self.output()
+            .position(name)
+            .is_some_and(|column| self.variance_before(self.steps.len(), column) != Variance::None)
+    }
+
+    /// Whether the source's rows alone do not tell which rows it gives.
+    pub fn has_varying_filter(&self) -> bool {
+        self.steps.iter().any(|step| step.row_variance != Variance::None)
+    }
+
+    /// Whether its targets may keep rows that the source has lost.
+    pub fn keeps_rows(&self) -> bool {
+        self.soft_deletes || self.steps.iter().any(|step| step.row_variance == Variance::Event)
+    }
+
+    /// The output column that holds `__data_event_type__`.
+    pub fn event_column(&self) -> Option<&str> {
+        let column = self.steps.iter().fold(None, |before, step| {
+            let passed = step.plan.columns.iter().position(
+                |own| matches!(own, OutputColumn::Passed { input, .. } if Some(*input) == before),
+            );
+            step.evaluation().and_then(|own| own.event_column).or(passed)
+        });
+        Some(&self.output().columns[column?].name)
     }
 }

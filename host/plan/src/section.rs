@@ -1,33 +1,60 @@
 //! Reads one mapping of the pipeline file.
 
-use std::path::Path;
+use std::cell::Cell;
+use std::path::PathBuf;
 
 use millrace_model::{Diagnostic, Location, Options, Setting};
 use serde_json::Value;
 
 use crate::env;
 use crate::pattern::Patterns;
+use crate::written::Written;
 use crate::yaml::{Content, Entry, Node};
 
 type Result<T> = std::result::Result<T, Diagnostic>;
 
-/// Flink CDC's keys that would change the rows, and so cannot be passed over.
-const EXPRESSION_KEYS: [&str; 5] =
-    ["projection", "filter", "primary-keys", "table-options", "converter-after-transform"];
+/// What all sections of one file share.
+pub(crate) struct File {
+    /// The folder that its paths are relative to.
+    pub(crate) base: PathBuf,
+    pub(crate) text: String,
+    /// How much memory its table patterns have taken so far.
+    pub(crate) pattern_bytes: Cell<usize>,
+    expression_bytes: Cell<usize>,
+}
+
+impl File {
+    pub(crate) fn new(base: PathBuf, text: String) -> Self {
+        File { base, text, pattern_bytes: Cell::default(), expression_bytes: Cell::default() }
+    }
+
+    pub(crate) fn count_expression(&self, written: &Written) -> Result<()> {
+        const MOST: usize = 1 << 20;
+        self.expression_bytes.update(|bytes| bytes + written.text.len());
+        match self.expression_bytes.get() > MOST {
+            true => Err(Diagnostic::new(format!(
+                "the file's expressions are longer than {} MB together",
+                MOST >> 20
+            ))
+            .at(written.location)),
+            false => Ok(()),
+        }
+    }
+}
 
 pub(crate) struct Section<'a> {
     name: &'static str,
     pub(crate) location: Location,
-    pub(crate) base: &'a Path,
+    pub(crate) file: &'a File,
     entries: Vec<Entry>,
 }
 
 impl<'a> Section<'a> {
-    pub(crate) fn new(name: &'static str, node: Node, base: &'a Path) -> Result<Self> {
+    pub(crate) fn new(name: &'static str, node: Node, file: &'a File) -> Result<Self> {
         let location = node.location;
         match node.content {
-            _ if node.is_null() => Ok(Section { name, location, base, entries: Vec::new() }),
-            Content::Map(entries) => Ok(Section { name, location, base, entries }),
+            _ if node.is_null() => Ok(Section { name, location, file, entries: Vec::new() }),
+            Content::Map(entries) => Ok(Section { name, location, file, entries }),
             _ => Err(Diagnostic::new(format!("{name} must be a set of `key: value` lines"))
                 .help("check the indentation, and that a space follows each colon")
                 .at(location)),
@@ -38,26 +65,20 @@ impl<'a> Section<'a> {
     pub(crate) fn list(
         name: &'static str,
         node: Option<Node>,
-        base: &'a Path,
+        file: &'a File,
     ) -> Result<Vec<Self>> {
         let nodes = match node {
             Some(Node { content: Content::List(items), .. }) => items,
             other => other.into_iter().filter(|node| !node.is_null()).collect(),
         };
-        nodes.into_iter().map(|node| Section::new(name, node, base)).collect()
+        nodes.into_iter().map(|node| Section::new(name, node, file)).collect()
     }
 
     pub(crate) fn allow(&self, known: &[&str]) -> Result<()> {
         let Some(entry) = self.entries.iter().find(|e| !known.contains(&e.key.as_str())) else {
             return Ok(());
         };
-        let error = if known.contains(&"steps") && EXPRESSION_KEYS.contains(&entry.key.as_str()) {
-            Diagnostic::new(format!("this version of Millrace cannot run `{}`", entry.key))
-                .help("transform the rows with a `component` instead")
-        } else {
-            Options::unknown_key(&entry.key, self.name, known)
-        };
-        Err(error.at(entry.location))
+        Err(Options::unknown_key(&entry.key, self.name, known).at(entry.location))
     }
 
     pub(crate) fn take(&mut self, key: &str) -> Option<Node> {
@@ -65,8 +86,12 @@ impl<'a> Section<'a> {
         Some(self.entries.remove(index).value)
     }
 
-    pub(crate) fn is_empty_but(&self, keys: &[&str]) -> bool {
-        self.entries.iter().all(|entry| keys.contains(&entry.key.as_str()))
+    /// Where the first of `keys` stands that is given.
+    pub(crate) fn find(&self, keys: &[&str]) -> Option<Location> {
+        self.entries
+            .iter()
+            .find(|entry| keys.contains(&entry.key.as_str()))
+            .map(|entry| entry.location)
     }
 
     pub(crate) fn missing(&self, key: &str) -> Diagnostic {
@@ -91,6 +116,15 @@ impl<'a> Section<'a> {
             return Err(setting.invalid("given a value"));
         }
         Ok(Some(setting))
+    }
+
+    /// An expression, with `${ENV}` unexpanded. An empty one counts as none.
+    pub(crate) fn take_written(&mut self, key: &str) -> Result<Option<Written>> {
+        let Some(node) = self.take(key).filter(|node| !node.is_null()) else { return Ok(None) };
+        let Content::Scalar { text: raw, .. } = &node.content else {
+            return text(key, &node).map(|_| None);
+        };
+        Ok((!raw.trim().is_empty()).then(|| Written { text: raw.clone(), location: node.location }))
     }
 
     /// Words, separated by commas or given as a list, which may be empty.
@@ -125,7 +159,7 @@ impl<'a> Section<'a> {
         };
         let mut patterns = Patterns::default();
         for node in nodes {
-            patterns.add(&text(key, &node)?, node.location)?;
+            patterns.add(&text(key, &node)?, node.location, &self.file.pattern_bytes)?;
         }
         Ok(Some(patterns))
     }
@@ -137,7 +171,7 @@ impl<'a> Section<'a> {
             Ok(Setting { key, value: expanded, key_location: location, location: value.location })
         });
         let settings = settings.collect::<Result<_>>()?;
-        Ok(Options::new(self.name, self.location, self.base.into(), settings))
+        Ok(Options::new(self.name, self.location, self.file.base.clone(), settings))
     }
 }
 

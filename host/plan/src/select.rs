@@ -6,7 +6,8 @@ use millrace_model::{Diagnostic, TableId};
 use serde_json::{Value, json};
 
 use crate::pattern::Patterns;
-use crate::rules::{Destination, RouteRule, TransformRule};
+use crate::route_rule::{Destination, RouteRule};
+use crate::transform_rule::{StepRule, TransformRule};
 use crate::{Guests, Pipeline, ghost};
 
 impl Pipeline {
@@ -118,19 +119,42 @@ impl Pipeline {
     pub fn recipe(&self, sink: usize, id: &TableId, guests: &dyn Guests) -> Value {
         let component =
             |&index: &usize| json!([guests.sha256(index), self.components[index].config]);
-        let steps: Vec<_> = self
-            .transform_rules(sink, id)
-            .take(1)
-            .flat_map(|rule| &rule.steps)
-            .map(component)
-            .collect();
+        let rule = self.transform_rules(sink, id).next();
+        let steps = rule.iter().flat_map(|rule| &rule.steps).map(|step| match step {
+            StepRule::Component(index) => component(index),
+            StepRule::Expressions(index) => self.expression_recipe(*index, component),
+        });
+        let mut steps: Vec<_> = steps.collect();
+        let marks = [
+            (self.conversions.booleans, "booleans"),
+            (self.conversions.compact_json, "compact JSON"),
+            (rule.is_some_and(|rule| rule.soft_deletes), "soft deletes"),
+        ];
+        steps.extend(marks.into_iter().filter(|(is_set, _)| *is_set).map(|(_, name)| json!(name)));
         let routers = self.route_rules(sink, id).filter_map(|rule| match &rule.destination {
             Destination::Router(index) => Some(component(index)),
-            Destination::Named { .. } => None,
+            Destination::Named(_) => None,
         });
         let shards: BTreeSet<_> =
             self.route_rules(sink, id).filter_map(|rule| rule.shard_column.as_ref()).collect();
         json!([steps, routers.collect::<Vec<_>>(), shards])
+    }
+
+    fn expression_recipe(&self, index: usize, component: impl Fn(&usize) -> Value) -> Value {
+        let (rule, settings) = (&self.expressions[index], &self.settings);
+        let calls = [
+            rule.projection.as_ref().map(|own| own.1.calls()),
+            rule.filter.as_ref().map(|own| own.1.calls()),
+        ];
+        let is_called =
+            |name: &str| calls.iter().flatten().flatten().any(|own| own.eq_ignore_ascii_case(name));
+        json!({
+            "projection": rule.projection.as_ref().map(|own| own.0.text.trim()),
+            "filter": rule.filter.as_ref().map(|own| own.0.text.trim()),
+            "key": Vec::from_iter(rule.primary_keys.iter().map(|own| own.value.to_lowercase())),
+            "functions": Vec::from_iter(self.functions.iter().filter(|(name, _)| is_called(name)).map(|(_, own)| component(own))),
+            "settings": [settings.zone.name(), settings.decimal_digits.to_string(), settings.is_lossy.to_string()],
+        })
     }
 
     /// A sink's `tables` may name either end of a route.
@@ -154,7 +178,10 @@ impl Pipeline {
         sink: usize,
         id: &'a TableId,
     ) -> impl Iterator<Item = &'a RouteRule> {
-        self.routes.iter().filter(move |rule| rule.scope.covers(sink, id))
+        self.routes
+            .iter()
+            .filter(move |rule| rule.scope.covers(sink, id))
+            .take(if self.routes_once { 1 } else { usize::MAX })
     }
 
     fn is_ghost(&self, id: &TableId) -> bool {

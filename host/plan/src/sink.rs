@@ -72,7 +72,7 @@ impl SinkRule {
             section.take_list(policy::INCLUDE)?,
             section.take_list(policy::EXCLUDE)?,
         )?;
-        let listed = Section::list("an override", section.take("overrides"), section.base)?;
+        let listed = Section::list("an override", section.take("overrides"), section.file)?;
         let (template, options) = TableSettings::default().overridden(section)?;
         let overrides = listed.into_iter().map(|mut section| {
             section.allow(&[&["tables", "description"][..], &TABLE_KEYS].concat())?;

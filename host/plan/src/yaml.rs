@@ -83,6 +83,10 @@ pub(crate) fn parse(text: &str) -> Result<Node, Diagnostic> {
 }
 
 impl Node {
+    pub(crate) fn empty(location: Location) -> Self {
+        Node { location, content: Content::Map(Vec::new()) }
+    }
+
     pub(crate) fn is_null(&self) -> bool {
         matches!(&self.content, Content::Scalar { text, plain: true }
             if matches!(text.as_str(), "" | "~" | "null" | "Null" | "NULL"))
@@ -221,6 +225,14 @@ fn syntax_error(text: &str, error: &ScanError) -> Diagnostic {
         "indent with spaces, not tabs"
     } else if line.contains('\u{A0}') {
         "this line has no-break spaces, as text copied from a web page does; type plain ones"
+    } else if line.contains("projection: *") {
+        r"YAML takes a leading `*` for an alias; write `\*`, or put the value in quotes"
+    } else if line.contains("projection: `")
+        || line.contains("filter: `")
+        || line.contains("filter: '")
+        || line.contains("projection: '")
+    {
+        "put double quotes around an expression that starts with a quote or a backtick"
     } else if error.info().contains("escape") {
         "use single quotes around a value with backslashes"
     } else if line.contains("${") && line.contains(['[', ',']) | (line.matches('{').count() > 1) {
@@ -228,5 +240,9 @@ fn syntax_error(text: &str, error: &ScanError) -> Diagnostic {
     } else {
         "check the indentation, the quotes and the space after each colon, here and a line above"
     };
+    if error.info().contains("recursion limit") {
+        return Diagnostic::new(format!("the file nests more than {MAX_DEPTH} levels deep"))
+            .at(location);
+    }
     Diagnostic::new(format!("the file is not valid YAML: {}", error.info())).help(help).at(location)
 }

@@ -13,3 +13,11 @@ pub(crate) mod router {
         with: { "millrace:guest/types": super::types, "millrace:guest/host": super::host },
     });
 }
+
+pub(crate) mod function {
+    wasmtime::component::bindgen!({
+        path: "wit",
+        world: "function",
+        with: { "millrace:guest/types": super::types, "millrace:guest/host": super::host },
+    });
+}

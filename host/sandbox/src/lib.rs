@@ -6,6 +6,7 @@
 mod arrays;
 mod bindings;
 mod cache;
+mod function;
 mod instance;
 mod router;
 mod runtime;
@@ -13,6 +14,7 @@ mod schema;
 mod transform;
 mod values;
 
+pub use function::{Function, FunctionCall};
 pub use instance::{Rejection, Settings};
 pub use router::{Router, TableRouter};
 pub use runtime::{Component, Sandbox};

@@ -20,14 +20,18 @@ pub(crate) fn table_to_guest(id: &TableId) -> wit::TableId {
 }
 
 pub(crate) fn schema_to_guest(schema: &Schema) -> wit::Schema {
-    let columns = schema.columns.iter().map(|column| wit::Column {
+    let columns = schema.columns.iter().map(column_to_guest);
+    let key = schema.key_columns().into_iter().map(|index| index as u32);
+    wit::Schema { columns: columns.collect(), key: key.collect() }
+}
+
+pub(crate) fn column_to_guest(column: &Column) -> wit::Column {
+    wit::Column {
         name: column.name.clone(),
         data_type: type_to_guest(&column.data_type),
         nullable: column.nullable,
         comment: column.comment.clone(),
-    });
-    let key = schema.key_columns().into_iter().map(|index| index as u32);
-    wit::Schema { columns: columns.collect(), key: key.collect() }
+    }
 }
 
 fn type_to_guest(data_type: &LogicalType) -> DataType {

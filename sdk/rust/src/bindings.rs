@@ -26,6 +26,34 @@ pub mod router {
     });
 }
 
+pub mod function {
+    wit_bindgen::generate!({
+        path: "wit",
+        world: "function",
+        pub_export_macro: true,
+        export_macro_name: "export_function_world",
+        with: {
+            "millrace:guest/types@0.1.0": super::types,
+            "millrace:guest/host@0.1.0": super::host,
+        },
+    });
+}
+
+/// Makes this crate a component that runs the given [`Function`](crate::Function).
+#[macro_export]
+macro_rules! export_function {
+    ($function:ty) => {
+        #[cfg(target_arch = "wasm32")]
+        #[allow(unsafe_code)]
+        const _: () = {
+            type Exported = $crate::OpenFunction<$function>;
+            $crate::bindings::function::export_function_world!(
+                Exported with_types_in $crate::bindings::function
+            );
+        };
+    };
+}
+
 /// Makes this crate a component that runs the given [`Transform`](crate::Transform).
 #[macro_export]
 macro_rules! export_transform {

@@ -1,4 +1,4 @@
-//! Write Millrace transforms and routers in Rust.
+//! Write Millrace transforms, routers and functions in Rust.
 //!
 //! A component plans once for each table, which gives it typed handles on columns, and then uses
 //! those handles on each batch:
@@ -37,6 +37,7 @@ mod batch;
 #[doc(hidden)]
 pub mod bindings;
 mod buffers;
+mod function;
 mod kinds;
 mod plan;
 mod router;
@@ -50,6 +51,9 @@ pub use bindings::types::{
     Column, DataType, Decimal as DecimalType, Encoding, Geometry as GeometryType,
     Integer as IntegerType, Labels, Schema, Size, TableId, Text as TextType,
 };
+#[doc(hidden)]
+pub use function::OpenFunction;
+pub use function::{Function, FunctionPlan};
 pub use kinds::{Bytes, Kind, Text};
 pub use plan::TablePlan;
 #[doc(hidden)]

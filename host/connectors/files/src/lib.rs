@@ -178,6 +178,7 @@ impl Sink for FileSink {
     fn abilities(&self) -> Abilities {
         Abilities {
             appends: true,
+            keeps_rows: true,
             save_modes: &SaveMode::ALL,
             custom_key: Abilities::CUSTOM_COMMAND,
             swaps: self.store.can_exchange(),

@@ -27,6 +27,8 @@ const SESSION: &str = "SET NAMES utf8mb4, character_set_results = NULL, time_zon
 pub(crate) struct Endpoint {
     options: OptsBuilder,
     address: Address,
+    /// How often it is tried again when the server does not answer.
+    retries: u32,
 }
 
 impl Endpoint {
@@ -43,11 +45,15 @@ impl Endpoint {
             .max_allowed_packet(Some(MAX_PACKET_BYTES))
             .tcp_keepalive(Some(Duration::from_secs(60)))
             .connect_attribute("program_name", "millrace");
-        Ok(Endpoint { options: builder, address })
+        Ok(Endpoint { options: builder, address, retries: 0 })
+    }
+
+    pub(crate) fn with_retries(self, retries: u32) -> Self {
+        Endpoint { retries, ..self }
     }
 
     pub(crate) async fn connect(&self) -> Result<Conn> {
-        let attempt = async {
+        let attempt = || async {
             let mut conn = match Conn::new(self.options.clone()).await {
                 Err(Error::Driver(DriverError::NoClientSslFlagFromServer))
                     if self.address.ssl_mode == SslMode::Preferred =>
@@ -59,10 +65,17 @@ impl Endpoint {
             conn.query_drop(SESSION).await?;
             Ok(conn)
         };
-        let failure = match tokio::time::timeout(self.address.timeout, attempt).await {
-            Ok(Ok(conn)) => return Ok(conn),
-            Ok(Err(error)) => Some((reason(&error), advice(&error))),
-            Err(_) => None,
+        let mut retries = 0..self.retries;
+        let failure = loop {
+            match tokio::time::timeout(self.address.timeout, attempt()).await {
+                Ok(Ok(conn)) => return Ok(conn),
+                Ok(Err(Error::Io(IoError::Io(_)))) | Err(_) if retries.next().is_some() => {
+                    log::warn!("{self} does not answer; trying again");
+                    tokio::time::sleep(Duration::from_millis(300)).await;
+                }
+                Ok(Err(error)) => break Some((reason(&error), advice(&error))),
+                Err(_) => break None,
+            }
         };
         Err(self.address.unreachable(&self.to_string(), failure).into())
     }

@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use anyhow::Result;
 use millrace_model::{Cells, Column, LogicalType, Value, parse_column};
+use millrace_plan::Change;
 use serde_json::Value as Json;
 
 use super::mend::Remedies;
@@ -20,6 +21,8 @@ struct Rules {
     exact_shards: Option<BTreeSet<Vec<u8>>>,
     /// For each column, whether the target may keep a value where its source has none.
     is_retired: Vec<bool>,
+    /// The column whose `-` marks a row that is softly deleted, if the target keeps no others.
+    event_column: Option<usize>,
     is_log: bool,
     /// Files without a change log, from which no row can be removed.
     is_plain_files: bool,
@@ -36,7 +39,15 @@ impl Rules {
             || entry.sources.iter().any(|source| !sources.contains(source));
         let exact =
             sources.iter().filter(|source| shard.is_some() && !entry.leftovers.contains(source));
+        let soft = || branch.wiring.sources_of(stored).filter(|flow| flow.soft_deletes);
+        let marks: BTreeSet<_> =
+            soft().map(|flow| stored.schema().position(flow.event_column()?)).collect();
+        let is_marked = marks.len() == 1
+            && soft().count() == sources.len()
+            && entry.sources.len() <= sources.len()
+            && branch.policy().allows(Change::TruncateTable);
         Rules {
+            event_column: marks.into_iter().flatten().next().filter(|_| is_marked),
             identity: subject.identity(),
             shard,
             exact_shards: has_strangers
@@ -53,6 +64,9 @@ impl Rules {
     }
 
     fn is_kept(&self, row: &Record) -> bool {
+        if let Some(column) = self.event_column {
+            return row.cells[column].as_ref().is_some_and(|event| event.starts_with(b"-"));
+        }
         let shard = self.shard.and_then(|column| row.cells[column].as_ref());
         self.exact_shards
             .as_ref()
@@ -187,6 +201,7 @@ impl Subject {
         (0..self.width).filter(move |&index| {
             let (own, other) = (&expected.cells[index], &actual.cells[index]);
             !(own == other
+                || self.varies[index]
                 || own.is_none() && rules.is_retired[index]
                 || is_same_value(own, other, &self.stored.schema().columns[index].data_type))
         })

@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use arrow_array::RecordBatch;
-use millrace_model::{Batch, Cells, Copied, Position, Schema, SourceTable, Table, TableId};
+use millrace_model::{
+    Batch, Cells, Copied, Position, Reading, Schema, SourceTable, Table, TableId,
+};
 use tokio::task::block_in_place;
 
 use super::records::{Record, Role, Sorter, respell};
@@ -13,6 +15,7 @@ use super::{Difference, Mending, Subject, Verifier};
 use crate::change_log::{self, Logged};
 use crate::channel::{Channel, Routed};
 use crate::dead_letters::Letter;
+use crate::events;
 use crate::state::earliest;
 use crate::wiring::Wiring;
 
@@ -21,10 +24,10 @@ use crate::wiring::Wiring;
 type Passages = Vec<(Channel, BTreeMap<TableId, usize>)>;
 
 impl Subject {
-    /// The columns that tell its rows apart: its key, or else all.
+    /// The columns that tell its rows apart: its key, or else all that the source decides.
     pub(super) fn identity(&self) -> Vec<usize> {
         if self.stored.is_keyless() {
-            (0..self.width).collect()
+            (0..self.width).filter(|&column| !self.varies[column]).collect()
         } else {
             self.stored.schema().key_columns()
         }
@@ -47,7 +50,13 @@ impl Verifier<'_> {
         let mut snapshot = self
             .job
             .source
-            .snapshot(&tables, &vec![Copied::Nothing; tables.len()], 1, false)
+            .snapshot(
+                &tables,
+                &vec![Reading::default(); tables.len()],
+                &vec![Copied::Nothing; tables.len()],
+                1,
+                false,
+            )
             .await?;
         let (moment, mut open) =
             (snapshot.position.as_ref().map(ToString::to_string), None::<(usize, Passages)>);
@@ -141,7 +150,7 @@ impl Verifier<'_> {
     ) -> Result<()> {
         let keeps_letters = self.mending == Mending::Retry && role == Role::Expected;
         for (channel, subjects) in passages {
-            let (routed, refusals) = channel.pass(rows)?;
+            let (routed, refusals) = channel.pass(rows, &events::of_copy())?;
             let Some(&first) = subjects.values().next() else { continue };
             let branch = &self.job.branches[self.subjects[first].branch];
             let letter = |row: usize| {

@@ -90,6 +90,8 @@ struct Subject {
     stored: Arc<Stored>,
     /// How many of its columns are not a change log's own.
     width: usize,
+    /// For each column, whether it differs between runs, and so is not compared.
+    varies: Vec<bool>,
     is_mended: bool,
     verdict: Verdict,
     /// The last `truncate` in a change log, for the whole table and for each shard.
@@ -212,6 +214,14 @@ impl Verifier<'_> {
                     branch: branch.index,
                     stored: stored.clone(),
                     width: stored.width(),
+                    varies: stored
+                        .schema()
+                        .columns
+                        .iter()
+                        .map(|column| {
+                            branch.wiring.sources_of(stored).any(|flow| flow.varies(&column.name))
+                        })
+                        .collect(),
                     is_mended: self.mending != Mending::None && is_complete,
                     verdict: Verdict {
                         table: revised.id.to_string(),
@@ -288,6 +298,12 @@ fn obstacle(branch: &Branch, revised: &Revised, stored: &Stored) -> Option<Strin
     };
     if !revised.steps.is_empty() || stored.obstacle.is_some() {
         return Some("its columns are not those that are planned now".into());
+    }
+    if branch.wiring.sources_of(stored).any(|flow| flow.has_varying_filter()) {
+        return Some("its filter depends on more than the source's rows".into());
+    }
+    if !branch.sink.abilities().keeps_rows {
+        return Some("its sink keeps no rows".into());
     }
     let is_midway =
         entries().any(|(id, entry)| entry.position.is_some() && !branch.state.is_complete(id));

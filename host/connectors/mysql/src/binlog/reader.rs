@@ -214,7 +214,7 @@ impl Reader {
         let (kind, data) = (event.header().event_type_raw(), event.data());
         let decoded = match rows::operations(kind) {
             None => self.map_table(data),
-            Some(_) => self.decode_rows(kind, data),
+            Some(_) => self.decode_rows(kind, data, event.header().timestamp()),
         };
         let malformed = || {
             Diagnostic::new(format!("an event of the transaction at {} is malformed", self.start.0))
@@ -223,7 +223,7 @@ impl Reader {
         Ok(decoded.ok_or_else(malformed)??)
     }
 
-    fn decode_rows(&mut self, kind: u8, event: &[u8]) -> Option<Result<(), Diagnostic>> {
+    fn decode_rows(&mut self, kind: u8, event: &[u8], time: u32) -> Option<Result<(), Diagnostic>> {
         let (indices, stored) = self.mapped.get(&Bytes(event).little(6)?)?;
         let (Stretch { tables, changes, bytes }, at) = (&mut self.stretch, &self.start.0);
         Some(indices.iter().try_for_each(|&index| {
@@ -238,6 +238,7 @@ impl Reader {
             });
             *bytes += event.len();
             let note = |operation| {
+                changes.times.push(time);
                 order.push(changes.log.len() as u32);
                 changes.log.push((operation, changes.transactions.len() as u32 - 1));
             };

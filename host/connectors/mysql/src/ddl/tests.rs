@@ -221,8 +221,10 @@ fn options(server: &str) -> Options {
 
 /// The one row of a table, with numbers and times free of the zeros that their types print.
 async fn only_row(source: &mut MySqlSource, table: &SourceTable) -> Option<Vec<Option<String>>> {
-    let mut snapshot =
-        source.snapshot(std::slice::from_ref(table), &[Copied::Nothing], 1, false).await.unwrap();
+    let mut snapshot = source
+        .snapshot(std::slice::from_ref(table), &[Default::default()], &[Copied::Nothing], 1, false)
+        .await
+        .unwrap();
     let rows = snapshot.readers[0].next().await.ok()??.rows;
     let mut values = Vec::new();
     for (array, column) in rows.columns().iter().zip(&table.table.schema.columns) {

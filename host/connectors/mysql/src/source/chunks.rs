@@ -8,13 +8,15 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
 use millrace_model::{
-    Cells, Column, Copied, Cursor, Diagnostic, IndexPart, LogicalType, SourceTable, Table, Value,
+    Cells, Column, Copied, Cursor, Diagnostic, IndexPart, LogicalType, Reading, SourceTable, Table,
+    Value,
 };
 use mysql_async::prelude::Queryable;
 use mysql_async::{Conn, Row};
 use tokio::sync::Mutex;
 
 use super::columns::{ColumnBuilder, select_list};
+use super::condition;
 use crate::connect::Plainly;
 use crate::{QUOTE, literal};
 
@@ -24,6 +26,7 @@ const DENSE_CHUNKS: u32 = 8;
 
 pub(super) struct Chunks {
     pub(super) tables: Vec<Table>,
+    readings: Vec<Reading>,
     rows: u64,
     state: Mutex<State>,
 }
@@ -45,7 +48,12 @@ pub(super) struct Chunk {
 }
 
 impl Chunks {
-    pub(super) fn new(sources: &[SourceTable], copied: &[Copied], rows: u64) -> Result<Self> {
+    pub(super) fn new(
+        sources: &[SourceTable],
+        readings: &[Reading],
+        copied: &[Copied],
+        rows: u64,
+    ) -> Result<Self> {
         // Stored keys go into queries, and whoever can write to the sink could have changed them.
         let is_literal = |key: &String| {
             let body = key
@@ -75,6 +83,7 @@ impl Chunks {
         let tables = sources.iter().map(|source| source.table.clone()).collect();
         Ok(Chunks {
             tables,
+            readings: readings.into(),
             rows,
             state: Mutex::new(State { left, copied: copied.into(), dense_chunks: 0, pause: None }),
         })
@@ -108,11 +117,17 @@ impl Chunks {
         }
         state.copied[index] = end.map_or(Copied::All, Copied::Through);
         let conditions: Vec<_> = lower.into_iter().chain(upper).collect();
-        let query = format!(
-            "SELECT {} FROM {}",
-            select_list(&table.schema.columns),
-            key.range(&conditions)
-        );
+        let (Reading { unused, condition }, columns) =
+            (&self.readings[index], &table.schema.columns);
+        let mut query =
+            format!("SELECT {} FROM {}", select_list(columns, unused), key.range(&conditions));
+        if let Some(own) = condition {
+            query += &format!(
+                " {} {}",
+                if conditions.is_empty() { "WHERE" } else { "AND" },
+                condition::sql(own, columns)
+            );
+        }
         Ok(Some(Chunk { table: index, query }))
     }
 }

@@ -20,8 +20,11 @@ use mysql_async::Value;
 use crate::QUOTE;
 
 /// The expressions that select `columns` as [`ColumnBuilder`] takes them.
-pub(crate) fn select_list(columns: &[Column]) -> String {
-    let expressions = columns.iter().map(|column| {
+pub(crate) fn select_list(columns: &[Column], unused: &[usize]) -> String {
+    let expressions = columns.iter().enumerate().map(|(index, column)| {
+        if unused.contains(&index) {
+            return "NULL".into();
+        }
         let name = QUOTE.name(&column.name);
         let (LogicalType::Enum { members, encoding } | LogicalType::Set { members, encoding }) =
             &column.data_type

@@ -3,6 +3,8 @@
 pub(crate) mod charsets;
 mod chunks;
 pub(crate) mod columns;
+mod condition;
+mod flink;
 mod moment;
 mod reader;
 
@@ -14,8 +16,8 @@ use anyhow::{Context, Result};
 use async_trait::async_trait;
 use millrace_model::{
     BatchReader, Browse, Cells, ChangeReader, Charset, Copied, Ddl, Description, Diagnostic,
-    Encoding, Options, Outline, Place, Position, Snapshot, Source, SourceTable, Table, TableId,
-    Visit,
+    Encoding, Options, Outline, Place, Position, Reading, Snapshot, Source, SourceTable, Table,
+    TableId, Visit,
 };
 use mysql_async::Conn;
 
@@ -28,6 +30,7 @@ use crate::{QUOTE, browse};
 
 const CHUNK_ROWS: &str = "scan.incremental.snapshot.chunk.size";
 const LOCK_TIMEOUT: &str = "scan.snapshot.lock-timeout";
+const RETRIES: &str = "connect.max-retries";
 const CASCADES: &str = "foreign-key-cascades";
 
 pub struct MySqlSource {
@@ -43,17 +46,18 @@ pub struct MySqlSource {
 impl MySqlSource {
     /// `common` are the keys of `options` that are not the connector's.
     pub async fn connect(options: &Options, common: &[&str]) -> Result<Self> {
+        let mut options = options.clone();
+        let notes = flink::settle(&mut options)?;
         options.allow(&[
             common,
+            &flink::keys(),
             millrace_sql::Address::KEYS,
-            &[CHUNK_ROWS, LOCK_TIMEOUT, CASCADES, "server-id", "server-time-zone"],
+            &[CHUNK_ROWS, LOCK_TIMEOUT, CASCADES, RETRIES, "server-id"],
         ])?;
-        let endpoint = Endpoint::new(options)?;
+        let endpoint =
+            Endpoint::new(&options)?.with_retries(options.number(RETRIES, 0..=1000)?.unwrap_or(0));
         let chunk_rows = options.number(CHUNK_ROWS, 1..=u64::from(u32::MAX))?.unwrap_or(100_000);
         let lock_timeout = options.duration(LOCK_TIMEOUT)?.unwrap_or(Duration::from_secs(5));
-        let notes = options
-            .get("server-time-zone")
-            .map(|_| "`server-time-zone` is not needed: timestamps are read as instants".into());
         let accept_cascades =
             options.choice(CASCADES, &[("error", false), ("ignore", true)])?.unwrap_or(false);
         // Flink CDC takes a range, for its many readers.
@@ -71,15 +75,7 @@ impl MySqlSource {
         let mut conn = endpoint.connect().await?;
         let identity = connect::server_identity(&mut conn).await?;
         let log = Log::new(endpoint, &mut conn, server_id).await?;
-        Ok(MySqlSource {
-            log,
-            accept_cascades,
-            conn,
-            identity,
-            chunk_rows,
-            lock_timeout,
-            notes: notes.into_iter().collect(),
-        })
+        Ok(MySqlSource { log, accept_cascades, conn, identity, chunk_rows, lock_timeout, notes })
     }
 
     async fn read_schemas(&mut self, ids: &[TableId]) -> Result<Vec<Described>> {
@@ -186,6 +182,7 @@ impl Source for MySqlSource {
     async fn snapshot(
         &mut self,
         tables: &[SourceTable],
+        readings: &[Reading],
         copied: &[Copied],
         parallelism: usize,
         then_log: bool,
@@ -201,7 +198,7 @@ impl Source for MySqlSource {
                 return Err(Diagnostic::new(message).help("run the job again").transient().into());
             }
         }
-        let chunks = Arc::new(Chunks::new(tables, copied, self.chunk_rows)?);
+        let chunks = Arc::new(Chunks::new(tables, readings, copied, self.chunk_rows)?);
         let readers = moment.connections.into_iter();
         let readers = readers
             .map(|conn| Box::new(ChunkReader::new(conn, chunks.clone())) as Box<dyn BatchReader>);
@@ -219,8 +216,10 @@ pub(crate) async fn scan(conn: Conn, table: &Table, visit: &mut Visit<'_>) -> Re
     let mut whole = SourceTable { table: table.clone(), estimated_rows: 0 };
     // Without a key it is one chunk, and so of one moment.
     whole.table.schema.key = None;
-    let mut reader =
-        ChunkReader::new(conn, Arc::new(Chunks::new(&[whole], &[Copied::Nothing], 1)?));
+    let mut reader = ChunkReader::new(
+        conn,
+        Arc::new(Chunks::new(&[whole], &[Reading::default()], &[Copied::Nothing], 1)?),
+    );
     while let Some(batch) = reader.next().await? {
         let cells = Cells::of(&batch.rows, &table.schema);
         (0..batch.rows.num_rows())

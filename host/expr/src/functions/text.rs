@@ -1,0 +1,329 @@
+//! Functions of text and bytes. Positions count code points, from 1.
+
+use std::iter::repeat_n;
+
+use base64::Engine;
+use base64::engine::general_purpose::{STANDARD, STANDARD_NO_PAD};
+
+use super::Want::{Bytes, Integer, Text};
+use super::{Family, Site, Want};
+use crate::Type;
+use crate::kernel::{Call, Exact, Kernel, Refusal, TOO_LONG, kernel, text_kernel};
+use crate::mistake::Result;
+use crate::node::Node;
+
+pub(super) const ALL: Family = &[
+    ("||", concat),
+    ("CONCAT", concat),
+    ("CONCAT_WS", concat_with_separator),
+    ("CHAR_LENGTH", length),
+    ("CHARACTER_LENGTH", length),
+    ("UPPER", |site| case(site, str::make_ascii_uppercase, str::to_uppercase)),
+    ("LOWER", |site| case(site, str::make_ascii_lowercase, str::to_lowercase)),
+    ("TRIM", |site| {
+        simple(
+            site,
+            &[Text],
+            Type::Text,
+            kernel!(|text: &str| Ok(text.trim_matches(|own| own <= ' '))),
+        )
+    }),
+    ("LTRIM", |site| {
+        trim(
+            site,
+            kernel!(|text: &str, cut: &str| Ok(text.trim_start_matches(|own| cut.contains(own)))),
+        )
+    }),
+    ("RTRIM", |site| {
+        trim(
+            site,
+            kernel!(|text: &str, cut: &str| Ok(text.trim_end_matches(|own| cut.contains(own)))),
+        )
+    }),
+    ("BTRIM", |site| {
+        trim(site, kernel!(|text: &str, cut: &str| Ok(text.trim_matches(|own| cut.contains(own)))))
+    }),
+    ("SUBSTR", substring),
+    ("SUBSTRING", substring),
+    ("LEFT", |site| {
+        simple(
+            site,
+            &[Text, Integer],
+            Type::Text,
+            kernel!(|text: &str, count: i64| Ok(&text[..offset(text, count)])),
+        )
+    }),
+    ("RIGHT", |site| {
+        simple(
+            site,
+            &[Text, Integer],
+            Type::Text,
+            kernel!(|text: &str, count: i64| Ok(&text[offset(text, chars(text) - count.max(0))..])),
+        )
+    }),
+    ("OVERLAY", overlay),
+    ("POSITION", position),
+    ("LOCATE", position),
+    ("INSTR", |site| {
+        simple(
+            site,
+            &[Text, Text],
+            Type::INT,
+            kernel!(|text: &str, sought: &str| Ok(find(sought, text, 1))),
+        )
+    }),
+    ("LPAD", |site| pad(site, true)),
+    ("RPAD", |site| pad(site, false)),
+    ("REPLACE", replace),
+    ("REPEAT", repeat),
+    ("STARTSWITH", |site| affix(site, <[u8]>::starts_with)),
+    ("ENDSWITH", |site| affix(site, <[u8]>::ends_with)),
+    ("TO_BASE64", to_base64),
+    ("FROM_BASE64", |site| {
+        simple(
+            site,
+            &[Text],
+            Type::Text,
+            kernel!(|text: &str| String::from_utf8(from_base64(text)?).map_err(|_| NO_UTF8)),
+        )
+    }),
+    ("FROM_BASE64_BINARY", |site| {
+        simple(site, &[Text], Type::BYTES, kernel!(|text: &str| from_base64(text)))
+    }),
+    ("UUID", |site| {
+        site.gives_anew(
+            Type::Text,
+            Box::new(|call| call.each(|_| Ok(uuid::Uuid::new_v4().to_string()))),
+        )
+    }),
+];
+
+/// Of one value that a function makes longer.
+const MAX_BYTES: usize = 64 << 20;
+const NO_UTF8: &Refusal =
+    &Refusal::new("the decoded bytes are not UTF-8", "use `FROM_BASE64_BINARY`");
+
+pub(super) fn simple(
+    mut site: Site,
+    takes: &[Want],
+    data_type: Type,
+    kernel: Kernel,
+) -> Result<Node> {
+    site.takes(takes, &[])?;
+    site.gives(data_type, kernel)
+}
+
+pub(super) fn chars(text: &str) -> i64 {
+    text.chars().count() as i64
+}
+
+/// Where the first `count` characters end.
+#[inline]
+fn offset(text: &str, count: i64) -> usize {
+    text.char_indices().nth(count.max(0) as usize).map_or(text.len(), |(index, _)| index)
+}
+
+pub(super) fn check_size(bytes: usize) -> Exact<()> {
+    if bytes > MAX_BYTES { Err(TOO_LONG) } else { Ok(()) }
+}
+
+fn texts<'a>(call: &Call<'a>) -> Vec<impl Fn(usize) -> Option<&'a str> + use<'a>> {
+    (0..call.arguments.len()).map(|index| call.read_nullable(index)).collect()
+}
+
+fn concat(mut site: Site) -> Result<Node> {
+    site.takes_many(1, Text)?;
+    let kernel: Kernel = Box::new(|call| {
+        let parts = texts(call);
+        call.write(call.active.cloned(), |row, out| {
+            // As Java joins strings.
+            out.extend(parts.iter().map(|part| part(row).unwrap_or("null")));
+            Ok(())
+        })
+    });
+    site.gives(Type::Text, kernel)
+}
+
+fn concat_with_separator(mut site: Site) -> Result<Node> {
+    site.takes_many(2, Text)?;
+    let kernel: Kernel = Box::new(|call| {
+        let parts = texts(call);
+        call.write(Call { arguments: &call.arguments[..1], ..*call }.complete(), |row, out| {
+            for (index, part) in parts[1..].iter().filter_map(|part| part(row)).enumerate() {
+                out.extend(parts[0](row).filter(|_| index > 0).into_iter().chain([part]));
+            }
+            Ok(())
+        })
+    });
+    site.gives(Type::Text, kernel)
+}
+
+fn length(site: Site) -> Result<Node> {
+    simple(site, &[Text], Type::INT, kernel!(|text: &str| Ok(chars(text))))
+}
+
+fn case(site: Site, ascii: fn(&mut str), unicode: fn(&str) -> String) -> Result<Node> {
+    let kernel = text_kernel!(out => |text: &str| {
+        let start = out.len();
+        if text.is_ascii() {
+            out.push_str(text);
+            ascii(&mut out[start..]);
+        } else {
+            out.push_str(&unicode(text));
+        }
+        Ok(())
+    });
+    simple(site, &[Text], Type::Text, kernel)
+}
+
+fn trim(mut site: Site, kernel: Kernel) -> Result<Node> {
+    site.takes(&[Text], &[Text])?;
+    site.or_text(1, " ");
+    site.gives(Type::Text, kernel)
+}
+
+fn substring(mut site: Site) -> Result<Node> {
+    const NEGATIVE: &Refusal =
+        &Refusal::new("the length of a substring is negative", "make it at least 0");
+    site.takes(&[Text, Integer], &[Integer])?;
+    site.or_integer(2, i64::MAX);
+    let kernel = kernel!(|text: &str, start: i64, length: i64| {
+        let skipped =
+            if start < 0 { chars(text).saturating_add(start) } else { (start - 1).max(0) };
+        let rest = if skipped < 0 { "" } else { &text[offset(text, skipped)..] };
+        if length < 0 { Err(NEGATIVE) } else { Ok(&rest[..offset(rest, length)]) }
+    });
+    site.gives(Type::Text, kernel)
+}
+
+/// Text, unless the first argument is bytes.
+fn text_or_bytes(site: &Site) -> Want {
+    if matches!(site.type_of(0), Type::Bytes(_)) { Bytes } else { Text }
+}
+
+fn overlay(mut site: Site) -> Result<Node> {
+    fn splice<T: Clone>(whole: &[T], new: &[T], start: i64, length: Option<i64>) -> Vec<T> {
+        let (Some(kept), length) = (
+            usize::try_from(start.saturating_sub(1)).ok().filter(|own| *own < whole.len()),
+            length.unwrap_or(new.len() as i64),
+        ) else {
+            return whole.to_vec();
+        };
+        // Flink CDC drops the rest where the length is not positive.
+        let rest = whole.get(kept.saturating_add(length as usize)..).filter(|_| length > 0);
+        [&whole[..kept], new, rest.unwrap_or_default()].concat()
+    }
+    let kind = text_or_bytes(&site);
+    site.takes(&[kind, kind, Integer], &[Integer])?;
+    let has_length = site.arguments.len() == 4;
+    site.or_integer(3, 0);
+    if kind == Bytes {
+        return site.gives(
+            Type::BYTES,
+            kernel!(|whole: &[u8], new: &[u8], start: i64, length: i64| Ok(splice(
+                whole,
+                new,
+                start,
+                has_length.then_some(length)
+            ))),
+        );
+    }
+    let kernel = text_kernel!(out => |whole: &str, new: &str, start: i64, length: i64| {
+        out.extend(splice(&Vec::from_iter(whole.chars()), &Vec::from_iter(new.chars()), start, has_length.then_some(length)));
+        Ok(())
+    });
+    site.gives(Type::Text, kernel)
+}
+
+fn find(sought: &str, text: &str, from: i64) -> i64 {
+    let start = if sought.is_empty() { 0 } else { offset(text, from.saturating_sub(1)) };
+    text[start..].find(sought).map_or(0, |found| chars(&text[..start + found]) + 1)
+}
+
+fn position(mut site: Site) -> Result<Node> {
+    let kind = text_or_bytes(&site);
+    site.takes(&[kind, kind], &[Integer])?;
+    site.or_integer(2, 1);
+    let kernel = match kind {
+        Bytes => kernel!(|sought: &[u8], bytes: &[u8], from: i64| {
+            let mut starts =
+                if sought.is_empty() { 0 } else { from.max(1) as usize - 1 }..=bytes.len();
+            Ok(starts
+                .find(|start| bytes[*start..].starts_with(sought))
+                .map_or(0, |start| start as i64 + 1))
+        }),
+        _ => kernel!(|sought: &str, text: &str, from: i64| Ok(find(sought, text, from))),
+    };
+    site.gives(Type::INT, kernel)
+}
+
+fn pad(site: Site, is_left: bool) -> Result<Node> {
+    const IMPOSSIBLE: &Refusal = &Refusal::null_in_flink(
+        "the length is negative, or the padding empty",
+        "test for that first, with `CASE`",
+    );
+    let kernel = text_kernel!(out => |text: &str, length: i64, padding: &str| {
+        if length < 0 || padding.is_empty() {
+            return Err(IMPOSSIBLE);
+        }
+        check_size(length as usize)?;
+        let (text, padding) = (&text[..offset(text, length)], padding.chars().cycle().take((length - chars(text)).max(0) as usize));
+        out.push_str(if is_left { "" } else { text });
+        out.extend(padding);
+        out.push_str(if is_left { text } else { "" });
+        Ok(())
+    });
+    simple(site, &[Text, Integer, Text], Type::Text, kernel)
+}
+
+fn replace(site: Site) -> Result<Node> {
+    let kernel = text_kernel!(out => |text: &str, old: &str, new: &str| {
+        let start = out.len();
+        for (index, part) in text.split(old).enumerate() {
+            out.extend([if index > 0 { new } else { "" }, part]);
+            check_size((out.len() - start).saturating_sub(text.len()))?;
+        }
+        Ok(())
+    });
+    simple(site, &[Text; 3], Type::Text, kernel)
+}
+
+fn repeat(site: Site) -> Result<Node> {
+    let kernel = text_kernel!(out => |text: &str, count: i64| {
+        let count = if text.is_empty() { 0 } else { count.max(0) as usize };
+        check_size(text.len().saturating_mul(count)).map(|()| out.extend(repeat_n(text, count)))
+    });
+    simple(site, &[Text, Integer], Type::Text, kernel)
+}
+
+fn affix(site: Site, has: fn(&[u8], &[u8]) -> bool) -> Result<Node> {
+    match text_or_bytes(&site) {
+        Bytes => simple(
+            site,
+            &[Bytes; 2],
+            Type::Boolean,
+            kernel!(|whole: &[u8], part: &[u8]| Ok(has(whole, part))),
+        ),
+        _ => simple(
+            site,
+            &[Text; 2],
+            Type::Boolean,
+            kernel!(|whole: &str, part: &str| Ok(has(whole.as_bytes(), part.as_bytes()))),
+        ),
+    }
+}
+
+fn to_base64(site: Site) -> Result<Node> {
+    match text_or_bytes(&site) {
+        Bytes => {
+            simple(site, &[Bytes], Type::Text, kernel!(|bytes: &[u8]| Ok(STANDARD.encode(bytes))))
+        }
+        _ => simple(site, &[Text], Type::Text, kernel!(|text: &str| Ok(STANDARD.encode(text)))),
+    }
+}
+
+fn from_base64(text: &str) -> Exact<Vec<u8>> {
+    const NO_BASE64: &Refusal =
+        &Refusal::new("the text is not Base64", "mend the row, or test for it with `CASE`");
+    STANDARD.decode(text).or_else(|_| STANDARD_NO_PAD.decode(text)).map_err(|_| NO_BASE64)
+}

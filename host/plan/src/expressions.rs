@@ -1,0 +1,287 @@
+//! Plans a projection, a filter and `primary-keys` for one table.
+
+use millrace_expr::{
+    Field, Functions, Mistake, Output, Part, Program, Projection, Scope, Spot, Type, Variance,
+};
+use millrace_model::{
+    Column, Diagnostic, Encoding, LogicalType, OutputColumn, Schema, Size, TableId, TransformPlan,
+    nearest,
+};
+
+use crate::derive::output_schema;
+use crate::transform_rule::ExpressionRule;
+use crate::{Evaluation, Flow, Guests, Pipeline, Startup, Step, Work};
+
+/// The length of computed text in a key. MySQL can index three such columns together.
+const KEY_LENGTH: u32 = 255;
+
+struct UserFunctions<'a> {
+    pipeline: &'a Pipeline,
+    table: &'a TableId,
+    guests: &'a dyn Guests,
+}
+
+impl Functions for UserFunctions<'_> {
+    fn names(&self) -> Vec<String> {
+        self.pipeline.functions.iter().map(|(name, _)| name.clone()).collect()
+    }
+
+    fn result(&self, function: usize, arguments: &[Column]) -> Result<Column, Diagnostic> {
+        self.guests.plan_function(self.pipeline.function_component(function), self.table, arguments)
+    }
+}
+
+impl Pipeline {
+    /// `rule` as in [`Evaluation`], for step `index` of a flow.
+    pub fn compile(
+        &self,
+        rule: Option<usize>,
+        (flow, index): (&Flow, usize),
+        guests: &dyn Guests,
+    ) -> Result<Program, Diagnostic> {
+        let (table, fields) = (flow.id(), fields(flow, index));
+        let functions = &UserFunctions { pipeline: self, table, guests };
+        let scope = Scope {
+            table: ["", &table.database, &table.table],
+            fields: &fields,
+            settings: &self.settings,
+            functions,
+        };
+        let program = match rule.map(|rule| &self.expressions[rule]) {
+            Some(own) => Program::compile(
+                own.projection.as_ref().map(|own| &own.1),
+                own.filter.as_ref().map(|own| &own.1),
+                scope,
+            ),
+            None => Projection::parse(&self.conversions_of(flow.input_of(index)), &|text| {
+                Ok(text.into())
+            })
+            .and_then(|own| Program::compile(Some(&own), None, scope)),
+        };
+        program.map_err(|Mistake { at, error }| self.point(rule, at, error))
+    }
+
+    /// Puts an error at its place in an expression.
+    pub fn point(&self, rule: Option<usize>, spot: Spot, error: Diagnostic) -> Diagnostic {
+        let written = rule.map(|rule| &self.expressions[rule]).and_then(|own| match spot.part {
+            Part::Projection => own.projection.as_ref().map(|own| &own.0),
+            Part::Filter => own.filter.as_ref().map(|own| &own.0),
+        });
+        match written {
+            Some(written) => written.point(&self.text, spot, error),
+            None => error,
+        }
+    }
+
+    /// The index into [`Pipeline::components`] of a user-defined function.
+    pub fn function_component(&self, function: usize) -> usize {
+        self.functions[function].1
+    }
+
+    /// The same for all of them, called or not.
+    pub fn function_components(&self) -> impl Iterator<Item = usize> {
+        self.functions.iter().map(|(_, component)| *component)
+    }
+
+    fn conversions_of(&self, input: &Schema) -> String {
+        let converted = input.columns.iter().filter_map(|column| {
+            let name = format!("`{}`", column.name.replace('`', "``"));
+            match column.declared.as_deref() {
+                Some("TINYINT(1)") if self.conversions.booleans => {
+                    Some(format!(", CAST({name} AS BOOLEAN) AS {name}"))
+                }
+                _ if column.data_type == LogicalType::Json && self.conversions.compact_json => {
+                    Some(format!(", COMPACT_JSON({name}) AS {name}"))
+                }
+                _ => None,
+            }
+        });
+        format!("*{}", String::from_iter(converted))
+    }
+
+    /// The flow's next step. With `is_keyed_later`, it may leave the key out.
+    pub(crate) fn evaluation(
+        &self,
+        rule: Option<usize>,
+        flow: &mut Flow,
+        is_keyed_later: bool,
+        guests: &dyn Guests,
+    ) -> Result<Step, Diagnostic> {
+        let program = self.compile(rule, (flow, flow.steps.len()), guests)?;
+        flow.warnings.extend(program.warnings.iter().cloned());
+        let (input, own) = (flow.output(), rule.map(|rule| &self.expressions[rule]));
+        if let Some(own) = own.filter(|_| program.outputs.is_empty()) {
+            return Err(Diagnostic::new(format!("the projection leaves {} no column", flow.id()))
+                .at(own.location));
+        }
+        let key = key(own, flow, &program.outputs, is_keyed_later)?;
+        self.check_variance(rule, &program, &key)?;
+        let columns = program.outputs.iter().enumerate().map(|(index, output)| {
+            match (output.passes, input.column(&output.field.name)) {
+                (Some(input), _) => OutputColumn::Passed { input, name: output.field.name.clone() },
+                (None, Some(converted)) if rule.is_none() => OutputColumn::Computed(Column {
+                    data_type: output.field.data_type.stored(),
+                    declared: None,
+                    ..converted.clone()
+                }),
+                (None, namesake) => {
+                    OutputColumn::Computed(computed(output, namesake, key.contains(&index)))
+                }
+            }
+        });
+        let filter = own.and_then(|own| own.filter.as_ref());
+        let plan = TransformPlan {
+            reads: program.reads(),
+            columns: columns.collect(),
+            key: key.clone(),
+            one_to_one: filter.is_none(),
+        };
+        let mut output = output_schema(input, &plan, false);
+        key.iter().for_each(|&column| output.columns[column].nullable = false);
+        if rule.is_none() && self.conversions.no_comments {
+            output.comment.clear();
+            output.columns.iter_mut().for_each(|column| column.comment.clear());
+        }
+        let origin = |column| {
+            flow.source_column(column).map(|own| (own, input.columns[column].data_type.clone()))
+        };
+        let mut functions =
+            Vec::from_iter(program.calls.iter().map(|call| self.function_component(call.function)));
+        functions.sort_unstable();
+        functions.dedup();
+        let evaluation = Evaluation {
+            rule,
+            functions,
+            reads_events: program.reads_events(),
+            column_reads: (0..program.outputs.len())
+                .map(|output| program.reads_of(output))
+                .collect(),
+            filter_reads: program.filter_reads(),
+            event_column: program.outputs.iter().position(Output::is_event_type),
+            condition: filter.and_then(|(_, filter)| {
+                filter.condition(&program, &fields(flow, flow.steps.len()), &origin)
+            }),
+        };
+        Ok(Step {
+            work: Work::Expressions(evaluation),
+            plan,
+            output,
+            variances: program.outputs.iter().map(|own| own.field.variance).collect(),
+            row_variance: program.filter_variance().map_or(Variance::None, |(own, _)| own),
+        })
+    }
+
+    fn check_variance(
+        &self,
+        rule: Option<usize>,
+        program: &Program,
+        key: &[usize],
+    ) -> Result<(), Diagnostic> {
+        if let Some(output) = key
+            .iter()
+            .map(|&column| &program.outputs[column])
+            .find(|own| own.field.variance != Variance::None)
+        {
+            let error = varying_key(&output.field.name)
+                .at(rule.map(|rule| self.expressions[rule].location).unwrap_or_default());
+            return Err(output
+                .at
+                .into_iter()
+                .fold(error, |error, spot| self.point(rule, spot, error)));
+        }
+        match program.filter_variance() {
+            Some((Variance::Run, spot)) if self.startup != Startup::Snapshot => {
+                Err(self.point(rule, spot, varying_filter()))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+pub(crate) fn varying_key(name: &str) -> Diagnostic {
+    Diagnostic::new(format!("`{name}` differs between runs, so it cannot be part of a key: a later change would miss its row")).help("make the key of values that come from the row alone")
+}
+
+pub(crate) fn varying_filter() -> Diagnostic {
+    Diagnostic::new("this differs between runs, so it cannot choose rows in a job that reads the binlog: a delete could miss its row")
+        .help("compare with a fixed value, or set `scan.startup.mode: snapshot`")
+}
+
+fn fields(flow: &Flow, index: usize) -> Vec<Field> {
+    let columns = flow.input_of(index).columns.iter().enumerate();
+    let field = |(column, own): (usize, &Column)| Field {
+        name: own.name.clone(),
+        data_type: Type::of(&own.data_type),
+        nullable: own.nullable,
+        variance: flow.variance_before(index, column),
+    };
+    columns.map(field).collect()
+}
+
+/// Without `primary-keys`, each part of the old key goes on in its namesake, or else in a column that passes it.
+fn key(
+    rule: Option<&ExpressionRule>,
+    flow: &Flow,
+    outputs: &[Output],
+    is_keyed_later: bool,
+) -> Result<Vec<usize>, Diagnostic> {
+    let named = |name: &str| {
+        outputs.iter().position(|own| own.field.name.to_lowercase() == name.to_lowercase())
+    };
+    let mut key = Vec::new();
+    for setting in rule.into_iter().flat_map(|own| &own.primary_keys) {
+        let name = setting.value.trim_matches('`');
+        let column = named(name).ok_or_else(|| {
+            let nearest =
+                nearest(name, outputs.iter().map(|own| own.field.name.as_str()), 1).concat();
+            Diagnostic::new(format!(
+                "`primary-keys` names `{name}`, which {} does not have after its projection",
+                flow.id()
+            ))
+            .help(format!("the nearest is `{nearest}`"))
+            .at(setting.location)
+        })?;
+        if key.contains(&column) || outputs[column].field.data_type.stored() == LogicalType::Json {
+            return Err(setting.invalid("a list of different columns, none of them nested"));
+        }
+        key.push(column);
+    }
+    if !key.is_empty() {
+        return Ok(key);
+    }
+    for input in flow.output().key_columns() {
+        let name = &flow.output().columns[input].name;
+        match named(name).or_else(|| outputs.iter().position(|own| own.passes == Some(input))) {
+            Some(column) if !key.contains(&column) => key.push(column),
+            _ if is_keyed_later => return Ok(Vec::new()),
+            _ => {
+                let error = Diagnostic::new(format!(
+                    "the projection leaves out `{name}`, which is in the key of {}",
+                    flow.id()
+                ))
+                .help("add it, or name another key with `primary-keys`");
+                return Err(error.at(rule
+                    .map(|own| own.projection.as_ref().map_or(own.location, |own| own.0.location))
+                    .unwrap_or_default()));
+            }
+        }
+    }
+    Ok(key)
+}
+
+fn computed(output: &Output, namesake: Option<&Column>, is_key: bool) -> Column {
+    let inherited = namesake.and_then(|own| match own.data_type {
+        LogicalType::Text { size: Size::Varying(length), .. }
+        | LogicalType::Binary { size: Size::Varying(length) } => {
+            Some(length.clamp(KEY_LENGTH, 768))
+        }
+        _ => None,
+    });
+    let size = Size::Varying(output.length.or(inherited).unwrap_or(KEY_LENGTH));
+    let data_type = match &output.field.data_type {
+        Type::Text if is_key => LogicalType::Text { size, encoding: Encoding::utf8() },
+        Type::Bytes(_) if is_key => LogicalType::Binary { size },
+        other => other.stored(),
+    };
+    Column::new(&output.field.name, data_type, output.field.nullable && !is_key)
+}
