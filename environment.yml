@@ -12,3 +12,4 @@ dependencies:
   - python=3.12
   - pip
   - openssl
+  - nodejs=22

@@ -3,8 +3,9 @@
 set shell := ["bash", "-euo", "pipefail", "-c"]
 set positional-arguments
 
-examples := "passthrough mask explode_json route_by_column pseudonym"
+examples := "passthrough mask explode_json route_by_column pseudonym redact flatten_json route_by_hash route_by_month lookup"
 test_guests := "faulty_transform faulty_router"
+scripts := "sdk/js sdk/templates/js/*.ts tests/guests/*.ts"
 python := ".tools/python/bin"
 
 # Source and target differ in time zone and character set, and have defaults that could alter values.
@@ -33,7 +34,7 @@ demo: debug-build (guests "debug" examples) (python-packages "tests")
 test *arguments: lint (check arguments)
 
 # The tests without the lints
-check *arguments: debug-build (guests "debug" examples + " " + test_guests) (python-packages "tests")
+check *arguments: debug-build (guests "debug" examples + " " + test_guests) (python-packages "tests") node-packages
     scripts/with-mysql {{ test_servers }} -- scripts/with-postgres {{ test_postgres }} -- scripts/with-s3 -- \
         cargo test --workspace --locked {{ arguments }}
 
@@ -41,8 +42,8 @@ check *arguments: debug-build (guests "debug" examples + " " + test_guests) (pyt
 build: && (guests "release" examples)
     cargo build --workspace --locked --release
 
-# Measure speed and memory: `bench snapshot`, `binlog`, `tables` or `verify`
-bench name *arguments: build (python-packages "bench")
+# Measure speed and memory: `bench snapshot`, `binlog`, `tables`, `verify` or `guest`
+bench name *arguments: build (python-packages "bench") node-packages
     scripts/with-mysql {{ if name == "snapshot" { snapshot_servers } else { binlog_servers } }} -- \
         scripts/with-postgres {{ bench_postgres }} -- {{ python }}/python bench/{{ name }}.py {{ arguments }}
 
@@ -68,16 +69,20 @@ soak:
 fuzz rounds="20000000":
     FUZZ_ROUNDS={{ rounds }} cargo test --workspace --locked --lib fuzz
 
-lint: (python-packages "tests")
+lint: (python-packages "tests") node-packages
     cargo fmt --all --check
     cargo clippy --workspace --all-targets --locked -- -D warnings
     {{ python }}/ruff check .
     {{ python }}/ruff format --check .
     {{ python }}/mypy
+    npx prettier --check {{ scripts }}
+    npx eslint .
+    npx tsc
 
-format: (python-packages "tests")
+format: (python-packages "tests") node-packages
     cargo fmt --all
     {{ python }}/ruff format .
+    npx prettier --write {{ scripts }}
 
 # Always the whole workspace: a part of it would get other features, and build everything again.
 [private]
@@ -91,10 +96,14 @@ guests profile names:
     cargo build --locked --profile guest --target wasm32-unknown-unknown $(printf -- '-p %s ' {{ names }})
     mkdir -p target/guests
     for name in {{ names }}; do
-        target/{{ profile }}/millrace-componentize "target/wasm32-unknown-unknown/guest/$name.wasm" "target/guests/$name.wasm"
+        target/{{ profile }}/millrace guest build "target/wasm32-unknown-unknown/guest/$name.wasm" -o "target/guests/$name.wasm" > /dev/null
     done
 
 [private]
 python-packages folder:
     @test -x {{ python }}/python || python3 -m venv .tools/python
     @{{ python }}/python -m pip install --quiet --disable-pip-version-check -r {{ folder }}/requirements.txt
+
+[private]
+node-packages:
+    @test node_modules/.package-lock.json -nt package.json || npm install --no-audit --no-fund --no-package-lock --silent

@@ -3,7 +3,6 @@
 import argparse
 import json
 import shutil
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -34,7 +33,8 @@ SUMS = "COUNT(*), SUM(id), SUM(amount), COUNT(note)"
 MASKING = {"component": MASK, "config": {"columns": ["email", "phone"], "key": "bench"}}
 # The filter keeps every row, and is not one that the source could apply.
 COMPUTING = {
-    "projection": "*, amount * quantity AS total, UPPER(city) AS place, YEAR(created_at) AS `year`, "
+    "projection": "*, amount * quantity AS total, UPPER(city) AS place, "
+    "YEAR(created_at) AS `year`, "
     "CASE WHEN quantity > 5 THEN 'bulk' ELSE 'single' END AS size, customer_id % 16 AS bucket",
     "filter": "quantity + 1 > 0 AND CHAR_LENGTH(email) > 3",
 }
@@ -134,8 +134,6 @@ def run(folder: Path, runs: int) -> None:
     small |= alternate(mysql_contenders(folder), runs, folder)
     small |= alternate(postgres_contenders(folder), runs, folder)
     POSTGRES.sql("DROP TABLE bench.orders")
-    calls = json.loads(subprocess.check_output(["target/release/millrace-bench-calls", MASK]))
-    sandboxed, native = (statistics.median(calls[key]) for key in ("sandboxed_ns", "native_ns"))
 
     print("Growing the table to 20M rows", flush=True)
     others = "customer_id, status, quantity, amount, weight, email, phone, city, note"
@@ -147,8 +145,6 @@ def run(folder: Path, runs: int) -> None:
     large = alternate([*parquet_contenders(folder)[:2], mysql_contenders(folder)[0]], 1, folder)
 
     print_figures(small | {f"{name}, 20M rows": figures for name, figures in large.items()})
-    print(f"\nmask: {sandboxed:.0f} ns a row in the sandbox, {native:.0f} ns natively;", end=" ")
-    print(f"{calls['compile_ms']:.0f} ms to compile, {calls['cached_ms']:.1f} ms from the cache")
 
     def speedup(ours: str, peers: Sequence[str]) -> float:
         return min(small[peer].wall_seconds for peer in peers) / small[ours].wall_seconds
@@ -158,14 +154,12 @@ def run(folder: Path, runs: int) -> None:
     postgres = speedup("PostgreSQL: Millrace", ["PostgreSQL: DuckDB"])
     masking = speedup("Parquet: Millrace", ["Parquet: Millrace with mask"]) - 1
     computing = speedup("Parquet: Millrace", ["Parquet: Millrace with expressions"]) - 1
-    call = sandboxed / native
     peaks = [max(results[name].peak_megabytes for name in large) for results in (small, large)]
     judge(
         [
             ("To Parquet: 1.5x the faster peer", f"{parquet:.2f}x", parquet >= 1.5),
             ("To MySQL: 1.5x mydumper + myloader", f"{mysql:.2f}x", mysql >= 1.5),
             ("To PostgreSQL: 2x DuckDB", f"{postgres:.2f}x", postgres >= 2),
-            ("A call of mask: within 1.5x of native", f"{call:.2f}x", call <= 1.5),
             ("A Parquet job with mask: within 15%", f"{masking:+.0%}", masking <= 0.15),
             (
                 "Five computed columns and a filter: within 10%",

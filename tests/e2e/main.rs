@@ -1,5 +1,6 @@
 //! Runs the `millrace` binary against real servers. `./dev test` builds it and starts them.
 
+mod authoring;
 mod cases;
 mod changes;
 mod charsets;
@@ -9,17 +10,21 @@ mod crashes;
 mod dead_letters;
 mod evolution;
 mod evolving_shards;
+mod examples;
 mod existing;
 mod expressions;
 mod files;
 mod harness;
+mod hostile;
 mod merging;
 mod migration;
 mod pipeline_file;
 mod positions;
 mod postgres;
+mod preview;
 mod save_modes;
 mod sinks;
 mod snapshot;
 mod tls;
 mod verify;
+mod versions;

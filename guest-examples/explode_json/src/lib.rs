@@ -6,10 +6,11 @@
 use millrace_guest::{
     Batch, Column, DataType, Input, Output, Result, Rows, Text, Transform, TransformPlan,
 };
+use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Config {
     column: String,

@@ -7,11 +7,12 @@
 use millrace_guest::{
     Any, Batch, Bytes, Column, DataType, Input, Output, Result, Rows, Transform, TransformPlan,
 };
+use schemars::JsonSchema;
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
 use siphasher::sip128::{Hash128, SipHasher24};
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Config {
     columns: Vec<String>,

@@ -2,11 +2,12 @@
 //! Equal texts get equal numbers, so the results still join; NULL stays NULL.
 
 use millrace_guest::{Batch, Bytes, DataType, Function, FunctionPlan, Input, Output, Result, Rows};
+use schemars::JsonSchema;
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
 use siphasher::sip::SipHasher24;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Config {
     key: String,

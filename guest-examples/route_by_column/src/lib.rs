@@ -4,9 +4,10 @@
 use std::collections::BTreeMap;
 
 use millrace_guest::{Any, Batch, Destination, Input, Result, Router, RouterPlan, Value};
+use schemars::JsonSchema;
 use serde::Deserialize;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Config {
     column: String,

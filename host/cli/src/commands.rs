@@ -16,19 +16,20 @@ use millrace_sandbox::Sandbox;
 use tokio_util::sync::CancellationToken;
 
 use crate::errors::Failure;
+use crate::preview::PreviewReport;
 use crate::report::{self, PlanReport, RunReport};
 use crate::status::StatusReport;
 use crate::verification::VerifyReport;
-use crate::{Arguments, Command, LISTED_ROWS, catalog, connectors, progress};
+use crate::{Arguments, JobCommand as Command, LISTED_ROWS, catalog, connectors, progress};
 
 const FAILED: u8 = 1;
 const REFUSED: u8 = 2;
-const DIFFERS: u8 = 3;
+pub(crate) const DIFFERS: u8 = 3;
 
 pub(crate) struct Invocation<'a> {
-    arguments: &'a Arguments,
-    file: &'a Path,
-    /// The pipeline file's text, once it is read.
+    pub(crate) arguments: &'a Arguments,
+    /// The pipeline file and its text, once it is read.
+    file: PathBuf,
     text: String,
     has_written: bool,
     progress: Arc<Progress>,
@@ -36,44 +37,60 @@ pub(crate) struct Invocation<'a> {
 
 impl<'a> Invocation<'a> {
     pub(crate) fn new(arguments: &'a Arguments) -> Self {
-        let (Command::Plan { file }
-        | Command::Run { file, .. }
-        | Command::Status { file }
-        | Command::Verify { file, .. }
-        | Command::Retry { file }
-        | Command::Import { file }
-        | Command::Catalog { file, .. }) = &arguments.command;
         Invocation {
             arguments,
-            file,
+            file: PathBuf::new(),
             text: String::new(),
             has_written: false,
             progress: Arc::default(),
         }
     }
 
-    pub(crate) async fn execute(&mut self) -> Result<ExitCode> {
-        let (started, stop) = (Instant::now(), stop_on_signal()?);
-        let bytes = fs::read(self.file).map_err(|error| {
-            Diagnostic::new(format!(
-                "cannot read the pipeline file {}: {error}",
-                self.file.display()
-            ))
+    fn read(&mut self, file: &Path) -> Result<()> {
+        self.file = file.into();
+        let bytes = fs::read(file).map_err(|error| {
+            Diagnostic::new(format!("cannot read the pipeline file {}: {error}", file.display()))
         })?;
         self.text = millrace_plan::decode_file(&bytes)?;
-        if let Command::Import { .. } = self.arguments.command {
-            return self.import();
-        }
-        let pipeline = Arc::new(Pipeline::parse(&self.text, self.base())?);
+        Ok(())
+    }
+
+    pub(crate) fn pipeline(&mut self, file: &Path) -> Result<Arc<Pipeline>> {
+        self.read(file)?;
+        let pipeline = Pipeline::parse(&self.text, self.base())?;
         connectors::check_types(&pipeline)?;
+        Ok(Arc::new(pipeline))
+    }
+
+    pub(crate) async fn execute(&mut self, command: &Command) -> Result<ExitCode> {
+        let (started, stop) = (Instant::now(), stop_on_signal()?);
+        let pipeline = match command {
+            Command::Import { file } => return self.import(file),
+            Command::Plan { file }
+            | Command::Preview { file, .. }
+            | Command::Run { file, .. }
+            | Command::Status { file }
+            | Command::Verify { file, .. }
+            | Command::Retry { file }
+            | Command::Catalog { file, .. } => self.pipeline(file)?,
+        };
         let (json, for_purpose) =
             (self.arguments.json, |purpose| Request { purpose, ..Request::default() });
-        match self.arguments.command.clone() {
+        match command.clone() {
             Command::Plan { .. } => {
                 let job = self.plan(&pipeline, &Request::default(), &stop).await?;
                 report::print(&PlanReport::new(&pipeline, &job.planned()), json)?;
             }
-            Command::Run { from, to, force, restart, resnapshot, .. } => {
+            Command::Preview { rows, .. } => {
+                let request = Request { restart: true, ..for_purpose(Purpose::Inspect) };
+                let mut job = self.plan(&pipeline, &request, &stop).await?;
+                let previews = stop
+                    .run_until_cancelled(job.preview(rows.into()))
+                    .await
+                    .ok_or(Interrupted)??;
+                report::print(&PreviewReport::new(previews, self.progress.warnings()), json)?;
+            }
+            Command::Run { from, to, force, restart, resnapshot, accept_changes, .. } => {
                 if pipeline.startup == Startup::Snapshot
                     && (from.is_some() || to.is_some() || !resnapshot.is_empty())
                 {
@@ -82,8 +99,15 @@ impl<'a> Invocation<'a> {
                         .help("set `scan.startup.mode: initial`")
                         .into());
                 }
-                let request =
-                    Request { from, to, force, restart, resnapshot, purpose: Purpose::Run };
+                let request = Request {
+                    from,
+                    to,
+                    force,
+                    restart,
+                    resnapshot,
+                    accept_changes,
+                    purpose: Purpose::Run,
+                };
                 let job = self.plan(&pipeline, &request, &stop).await?;
                 let outcome = self.run(job, &pipeline, request, &stop).await?;
                 report::print(
@@ -126,7 +150,8 @@ impl<'a> Invocation<'a> {
         Ok(ExitCode::SUCCESS)
     }
 
-    fn import(&self) -> Result<ExitCode> {
+    fn import(&mut self, file: &Path) -> Result<ExitCode> {
+        self.read(file)?;
         let imported = millrace_import::import(&self.text)?;
         imported.notes.iter().for_each(|note| log::warn!("{note}"));
         imported.unfinished.iter().for_each(|note| log::warn!("unfinished: {note}"));
@@ -192,7 +217,6 @@ impl<'a> Invocation<'a> {
         job: Job,
         pipeline: &Arc<Pipeline>,
         mut request: Request,
-
         stop: &CancellationToken,
     ) -> Result<Outcome> {
         let (mut planned, mut failures) = (Ok(job), 0);
@@ -238,13 +262,13 @@ impl<'a> Invocation<'a> {
 
     pub(crate) fn fail(&self, error: &anyhow::Error) -> ExitCode {
         let status = if self.has_written { FAILED } else { REFUSED };
-        Failure::new(error, self.file, &self.text, status).print(self.arguments.json);
+        Failure::new(error, &self.file, &self.text, status).print(self.arguments.json);
         status.into()
     }
 }
 
 /// Not the job's folder: that may come with somebody else's pipeline, and this holds machine code.
-fn cache_folder() -> Option<PathBuf> {
+pub(crate) fn cache_folder() -> Option<PathBuf> {
     let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     let user_cache =
         || variable("XDG_CACHE_HOME").or_else(|| Some(variable("HOME")?.join(".cache")));

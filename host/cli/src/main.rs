@@ -4,7 +4,10 @@ mod catalog;
 mod commands;
 mod connectors;
 mod errors;
+mod grid;
+mod guest;
 mod logger;
+mod preview;
 mod progress;
 mod report;
 mod status;
@@ -39,10 +42,27 @@ struct Arguments {
 
 #[derive(Clone, Subcommand)]
 enum Command {
+    #[command(flatten)]
+    Job(JobCommand),
+    /// Start, build, inspect and test components
+    #[command(subcommand)]
+    Guest(guest::GuestCommand),
+}
+
+#[derive(Clone, Subcommand)]
+enum JobCommand {
     /// Check a pipeline and print every target table, without writing anything
     Plan {
         /// The pipeline file
         file: PathBuf,
+    },
+    /// Show the first rows of every target table, without writing anything
+    Preview {
+        /// The pipeline file
+        file: PathBuf,
+        /// Show at most this many rows of each table
+        #[arg(long, default_value_t = 10, value_parser = clap::value_parser!(u16).range(1..))]
+        rows: u16,
     },
     /// Create the target tables, copy the rows and apply the binlog
     Run {
@@ -63,6 +83,9 @@ enum Command {
         /// Remove this source table's rows from its targets, and copy it again as it is now
         #[arg(long, value_name = "DB.TABLE")]
         resnapshot: Vec<String>,
+        /// Go on although components or expressions have changed, and deletes may miss old rows
+        #[arg(long)]
+        accept_changes: bool,
     },
     /// Print each table's position and lag
     Status {
@@ -107,17 +130,18 @@ const LISTED_ROWS: usize = 100;
 const EXIT_STATUSES: &str = "Exit status: 0 done, 1 failed while running, 2 refused before anything was written, 3 rows differ.";
 
 fn main() -> ExitCode {
+    millrace_sandbox::compile_if_asked();
     let arguments = Arguments::parse();
     logger::install(arguments.verbose);
     let mut invocation = commands::Invocation::new(&arguments);
     let result = tokio::runtime::Runtime::new().map_err(anyhow::Error::from).and_then(|runtime| {
-        let result = runtime.block_on(invocation.execute());
+        let result = match &arguments.command {
+            Command::Job(command) => runtime.block_on(invocation.execute(command)),
+            Command::Guest(command) => runtime.block_on(guest::execute(command, &mut invocation)),
+        };
         // The driver drains a dropped connection's rows in the background, however many are left.
         runtime.shutdown_background();
         result
     });
-    match result {
-        Ok(status) => status,
-        Err(error) => invocation.fail(&error),
-    }
+    result.unwrap_or_else(|error| invocation.fail(&error))
 }

@@ -10,7 +10,7 @@ use millrace_plan::{Flow, Policy};
 
 use crate::apply::Applier;
 use crate::course::Purpose;
-use crate::state::{State, TableEntry, hash};
+use crate::state::{State, TableEntry};
 use crate::wiring::{Shared, Wiring};
 
 pub(crate) struct Branch {
@@ -90,10 +90,6 @@ impl Branch {
         self.shared.pipeline.feeds(self.index, id)
     }
 
-    pub(crate) fn recipe(&self, id: &TableId) -> String {
-        hash(&self.shared.pipeline.recipe(self.index, id, &self.shared.components))
-    }
-
     pub(crate) fn derive(&self, table: Table, estimated_rows: u64) -> Result<Arc<Flow>> {
         self.shared.progress.source(&table.id);
         let source = SourceTable { table, estimated_rows };
@@ -137,6 +133,7 @@ impl Branch {
         let entry = TableEntry {
             schema,
             recipe: self.recipe(flow.id()),
+            passed_key: flow.passed_key(),
             targets: TableEntry::targets_of(flow),
             ..entry
         };

@@ -7,7 +7,7 @@ use arrow_array::cast::AsArray;
 use arrow_array::{ArrayRef, RecordBatch, UInt32Array};
 use arrow_select::take::take;
 use millrace_expr::Events;
-use millrace_model::{Cause, Cells, Diagnostic, Schema, TableId, Unstorable, describe_key};
+use millrace_model::{Cause, Cells, Diagnostic, Limits, Schema, TableId, Unstorable, describe_key};
 use millrace_plan::Flow;
 use millrace_sandbox::Rejection;
 
@@ -24,6 +24,8 @@ pub(crate) struct Channel {
     routes: Routes,
     /// A refused row is left out, and does not fail the batch.
     tolerates: bool,
+    /// How many rows at a time fit the memory of its guests.
+    most_rows: usize,
 }
 
 /// Rows of a batch, each with why it was refused.
@@ -56,6 +58,7 @@ impl Channel {
             transforms: Transforms::open(&context)?,
             routes: Routes::open(&context, wiring)?,
             tolerates: wiring.dead_letters,
+            most_rows: usize::MAX,
             context,
         })
     }
@@ -64,7 +67,8 @@ impl Channel {
         &self.context.flow
     }
 
-    /// Guests are functions of the row, so a batch that fails can be halved until the rows at fault stand alone.
+    /// Guests are functions of the row, so a batch that fails can be halved until it fits their
+    /// memory, or until the rows at fault stand alone.
     pub(crate) fn pass(
         &mut self,
         rows: &RecordBatch,
@@ -72,12 +76,29 @@ impl Channel {
     ) -> Result<(Vec<Routed>, Refusals)> {
         let (mut routed, mut refusals, mut parts) =
             (Vec::new(), Refusals::new(), vec![(0, rows.num_rows())]);
+        let mut bytes = 0;
         while let Some((start, count)) = parts.pop() {
+            if count > self.most_rows {
+                parts.extend(halves(start, count));
+                continue;
+            }
             match self
                 .pass_part(&rows.slice(start, count), start as u32, events)
                 .map_err(anyhow::Error::downcast::<Diagnostic>)
             {
-                Ok(part) => routed.extend(part),
+                Ok(part) => {
+                    if count < rows.num_rows() {
+                        bytes +=
+                            part.iter().flat_map(|own| &own.columns).map(bytes_of).sum::<u64>();
+                        self.check_output(bytes, rows)?;
+                    }
+                    routed.extend(part);
+                }
+                Err(Ok(why)) if why.cause == Cause::Memory && count > 1 => {
+                    self.most_rows = count.div_ceil(2);
+                    log::debug!("{why}; trying {} rows at a time", self.most_rows);
+                    parts.push((start, count));
+                }
                 Err(Ok(why)) if why.cause == Cause::Row && self.tolerates && count == 1 => {
                     refusals.push((start, why))
                 }
@@ -88,6 +109,29 @@ impl Channel {
             }
         }
         Ok((routed, refusals))
+    }
+
+    /// The output limit is for a whole batch, however many parts it is cut into.
+    fn check_output(&self, bytes: u64, rows: &RecordBatch) -> Result<(), Diagnostic> {
+        let (flow, components) = (&self.context.flow, &self.context.shared.pipeline.components);
+        let Some(rule) =
+            flow.components().map(|own| &components[own]).max_by_key(|own| own.limits.output_bytes)
+        else {
+            return Ok(());
+        };
+        let passed: u64 = rows.columns().iter().map(bytes_of).sum();
+        if bytes / flow.routes.len().max(1) as u64
+            <= rule.limits.output_bytes.saturating_add(passed)
+        {
+            return Ok(());
+        }
+        let limit = Limits::megabytes(rule.limits.output_bytes);
+        Err(Diagnostic::new(format!(
+            "component {} failed on {}: it went over its output limit of {limit}",
+            rule.name,
+            flow.id()
+        ))
+        .help(Limits::advice("output")))
     }
 
     fn pass_part(
@@ -113,6 +157,10 @@ impl Channel {
         });
         routed.collect()
     }
+}
+
+fn bytes_of(array: &ArrayRef) -> u64 {
+    array.to_data().get_slice_memory_size().unwrap_or_default() as u64
 }
 
 /// The start and length of each half, in the order for a stack.

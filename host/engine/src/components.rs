@@ -1,40 +1,36 @@
 //! The pipeline's components, loaded and bound to their settings.
 
-use std::fs;
 use std::sync::Arc;
 
 use anyhow::Result;
 use millrace_model::{Column, Diagnostic, RouterPlan, Schema, TableId, TransformPlan};
-use millrace_plan::{ExpandedConfig, Guests, Pipeline};
+use millrace_plan::{ComponentRule, ExpandedConfig, Guests, Pipeline};
 use millrace_sandbox::{Component, Function, Router, Sandbox, Settings, Transform};
 
+use crate::recipe::Version;
+
 /// In the order of [`Pipeline::components`].
-pub(crate) struct Components(Vec<(Component, Arc<Settings>)>);
+pub(crate) struct Components(Vec<(Component, Arc<Settings>, Version)>);
 
 impl Components {
     pub(crate) fn load(pipeline: &Pipeline, sandbox: &mut Sandbox) -> Result<Self, Diagnostic> {
-        let components = pipeline.components.iter().map(|rule| {
-            let bytes = fs::read(&rule.path).map_err(|error| {
-                Diagnostic::new(format!(
-                    "cannot read the component {}: {error}",
-                    rule.path.display()
-                ))
-                .help("the path is relative to the pipeline file")
-                .at(rule.location)
-            })?;
-            let component =
-                sandbox.load(&rule.name, &bytes).map_err(|error| error.at(rule.location))?;
+        let mut load = |rule: &ComponentRule| -> Result<_, Diagnostic> {
+            let component = sandbox.load(&rule.name, &rule.path, &rule.limits)?;
             let config = ExpandedConfig::new(&rule.config)?;
-            let settings = Settings {
-                name: rule.name.clone(),
-                config_json: config.json,
-                secrets: config.variables,
-                memory_bytes: rule.limits.memory_bytes,
-                call_time: rule.limits.call_time,
-            };
-            Ok((component, Arc::new(settings)))
-        });
+            let settings =
+                Settings::new(&rule.name, config.json, config.variables, &rule.files, rule.limits)?;
+            let version = Version::new(&component, &rule.config, &settings);
+            Ok((component, settings, version))
+        };
+        let components = pipeline
+            .components
+            .iter()
+            .map(|rule| load(rule).map_err(|error| error.at(rule.location)));
         components.collect::<Result<_, _>>().map(Components)
+    }
+
+    pub(crate) fn version(&self, index: usize) -> Version {
+        self.0[index].2.clone()
     }
 
     pub(crate) fn name(&self, index: usize) -> &str {
@@ -42,17 +38,17 @@ impl Components {
     }
 
     pub(crate) fn transform(&self, index: usize) -> Result<Transform, Diagnostic> {
-        let (component, settings) = &self.0[index];
+        let (component, settings, _) = &self.0[index];
         Transform::new(component, settings.clone())
     }
 
     pub(crate) fn function(&self, index: usize) -> Result<Function, Diagnostic> {
-        let (component, settings) = &self.0[index];
+        let (component, settings, _) = &self.0[index];
         Function::new(component, settings.clone())
     }
 
     pub(crate) fn router(&self, index: usize) -> Result<Router, Diagnostic> {
-        let (component, settings) = &self.0[index];
+        let (component, settings, _) = &self.0[index];
         Router::new(component, settings.clone())
     }
 }

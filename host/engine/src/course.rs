@@ -18,6 +18,8 @@ pub struct Request {
     pub force: bool,
     /// Forgets the stored progress.
     pub restart: bool,
+    /// Goes on although components or expressions have changed.
+    pub accept_changes: bool,
     /// Source tables, as `database.table`, whose target rows are removed and copied again.
     pub resnapshot: Vec<String>,
     pub purpose: Purpose,
@@ -187,9 +189,6 @@ impl Branch {
                 }
                 Standing::Parked | Standing::Ghost(_) => continue,
                 _ if missing > 0 => format!("only some of the targets of {id} still exist"),
-                _ if entry.recipe != self.recipe(id) && self.purpose != Purpose::Retry => format!(
-                    "the components, expressions or shard columns of {id} have changed since the job copied it"
-                ),
                 _ => continue,
             };
             return Err(Diagnostic::new(problem).help(Diagnostic::resnapshot(id)).into());

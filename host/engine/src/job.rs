@@ -116,7 +116,7 @@ impl Job {
 
         let mut revisions = Vec::new();
         for (branch, course) in branches.iter_mut().zip(&courses) {
-            let moves = branch.derive_all(course, &described)?;
+            let moves = branch.derive_all(course, &described, request.accept_changes)?;
             let targets: BTreeSet<_> =
                 branch.wiring.flows.values().flat_map(|flow| flow.targets().cloned()).collect();
             let arriving =
@@ -181,6 +181,7 @@ impl Branch {
         &mut self,
         course: &Course,
         described: &BTreeMap<TableId, SourceTable>,
+        accept_changes: bool,
     ) -> Result<Vec<Move>> {
         let mut moves = Vec::new();
         let tracked =
@@ -214,7 +215,9 @@ impl Branch {
                     ..Move::staying(flow.clone(), if returns { Rows::Replaced } else { Rows::Same })
                 });
             }
-            if entry.targets != TableEntry::targets_of(&flow) {
+            if self.adopts(&flow, &entry, accept_changes)?
+                || entry.targets != TableEntry::targets_of(&flow)
+            {
                 self.enter(&flow, entry);
             }
         }

@@ -28,7 +28,9 @@ mod job;
 mod lane;
 mod partition;
 mod prepare;
+mod preview;
 mod progress;
+mod recipe;
 mod reshape;
 mod revise;
 mod route;
@@ -47,6 +49,7 @@ mod write;
 
 pub use course::{Purpose, Request};
 pub use job::{Connections, Job};
+pub use preview::{Preview, sample};
 pub use progress::{Count, Progress, Stage};
 pub use run::{Interrupted, Outcome};
 pub use status::{Status, TableStatus};

@@ -10,6 +10,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use xxhash_rust::xxh3::xxh3_128;
 
+use crate::recipe::Recipe;
+
 const FORMAT_VERSION: u64 = 1;
 const JOB: &str = "job";
 const NOTES: &str = "notes";
@@ -67,8 +69,9 @@ pub(crate) struct TableEntry {
     pub(crate) copying: bool,
     /// DDL before this ran while the table was copied, and may have reached the copy.
     pub(crate) unsettled: Option<Position>,
-    /// The hash of [`millrace_plan::Pipeline::recipe`].
-    pub(crate) recipe: String,
+    pub(crate) recipe: Recipe,
+    /// [`Flow::passed_key`] under that recipe.
+    pub(crate) passed_key: Option<Vec<String>>,
     /// Each with its `shard-column`.
     pub(crate) targets: Vec<(TableId, Option<String>)>,
     pub(crate) standing: Standing,

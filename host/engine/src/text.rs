@@ -7,7 +7,9 @@ use anyhow::Result;
 use arrow_array::builder::{BinaryBuilder, StringBuilder};
 use arrow_array::cast::AsArray;
 use arrow_array::{Array, ArrayRef};
-use millrace_model::{Charset, LogicalType, OutputColumn, Schema, Size, Source, Unstorable};
+use millrace_model::{
+    Charset, Column, LogicalType, OutputColumn, Schema, Size, Source, Unstorable,
+};
 use millrace_plan::{Flow, UnmappedText};
 
 use crate::progress::Counter;
@@ -30,8 +32,19 @@ impl Text {
         wiring: &Wiring,
         source: &mut dyn Source,
     ) -> Result<()> {
-        let names: BTreeSet<_> =
-            flows.iter().flat_map(|flow| converted_charsets(flow, wiring)).collect();
+        self.fetch(flows.iter().flat_map(|flow| converted_charsets(flow, wiring)).collect(), source)
+            .await
+    }
+
+    pub(crate) async fn load_for(&self, columns: &[Column], source: &mut dyn Source) -> Result<()> {
+        self.fetch(
+            columns.iter().filter_map(|column| column.data_type.raw_charset()).collect(),
+            source,
+        )
+        .await
+    }
+
+    async fn fetch(&self, names: BTreeSet<&str>, source: &mut dyn Source) -> Result<()> {
         for name in names {
             if !self.charsets.read().unwrap_or_else(PoisonError::into_inner).contains_key(name) {
                 let charset = Arc::new(source.charset(name).await?);

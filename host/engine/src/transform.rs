@@ -106,7 +106,7 @@ fn through_guest(
     let (step, input) = (&flow.steps[index], flow.input_of(index));
     let read = step.plan.reads.iter().map(|&column| context.decoded(input, rows, column));
     let Transformed { columns, parents } = guest
-        .apply(&read.collect::<Result<Vec<_>, _>>()?, rows.num_rows())?
+        .apply(&read.collect::<Result<Vec<_>, _>>()?, rows)?
         .map_err(|rejection| context.rejected(component, rejection, input, rows))?;
     let passed = |column| {
         Ok(parents.as_ref().map_or_else(

@@ -42,6 +42,9 @@ pub trait Source: Browse {
         then_log: bool,
     ) -> Result<Snapshot>;
 
+    /// Up to `limit` rows from the start of a table's key. Takes no lock.
+    async fn first_rows(&mut self, table: &Table, limit: usize) -> Result<Box<dyn BatchReader>>;
+
     /// Fails, saying how to mend it, unless the log has every change of `tables`. Gives warnings.
     async fn check_log(&mut self, tables: &[TableId]) -> Result<Vec<String>>;
 

@@ -38,6 +38,8 @@ pub enum Cause {
     Transient,
     /// One row is at fault, and the others can go on without it.
     Row,
+    /// A guest has run out of memory, and may manage fewer rows at a time.
+    Memory,
     /// Another process has claimed the job.
     Claimed,
 }

@@ -33,7 +33,7 @@ pub use connector::{
 pub use ddl::{Ddl, Edit, Edited, Event, Origin};
 pub use decimal::{decimal_array, parse_decimal};
 pub use diagnostic::{Cause, Diagnostic, Excerpt, Location, Unstorable, nearest};
-pub use guest::{OutputColumn, RouterPlan, TransformPlan};
+pub use guest::{Limits, OutputColumn, RouterPlan, TransformPlan};
 pub use options::{Options, Setting};
 pub use parse::parse_column;
 pub use position::{GtidSet, Place, Position};

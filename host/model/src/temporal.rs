@@ -10,6 +10,8 @@
 pub const SECOND: i64 = 1_000_000;
 pub const DAY: i64 = 86_400 * SECOND;
 pub const MAX_TIME: i64 = (838 * 3600 + 59 * 60 + 59) * SECOND;
+/// The years 0 to 9999, in microseconds since 1970.
+pub const TIMESTAMPS: std::ops::Range<i64> = -719_528 * DAY..2_932_897 * DAY;
 /// `0000-00-00 00:00:00`.
 pub const ZERO_TIMESTAMP: i64 = i64::MIN;
 

@@ -34,10 +34,11 @@ pub use lineage::{Trace, trace};
 pub use merge::merge;
 pub use pipeline::{Pipeline, UnmappedText};
 pub use plan::{
-    ColumnSource, ComponentUse, Evaluation, Flow, Limits, Plan, PlannedTarget, Route, Router,
-    SinkPlan, Step, Target, Work,
+    ColumnSource, ComponentUse, Evaluation, Flow, Plan, PlannedTarget, Route, Router, SinkPlan,
+    Step, Target, Work,
 };
 pub use policy::{Behavior, Change, Policy};
+pub use rules::ComponentRule;
 pub use sink::{Custom, SinkRule, TableSettings};
 pub use startup::Startup;
 pub use yaml::decode_file;

@@ -1,12 +1,11 @@
 //! Everything that a job will do, as a value.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use millrace_expr::Variance;
 use millrace_model::{
-    Column, Condition, Location, OutputColumn, Placement, Schema, Shard, SourceTable, Table,
-    TableId, TransformPlan,
+    Column, Condition, Limits, Location, OutputColumn, Placement, Schema, Shard, SourceTable,
+    Table, TableId, TransformPlan,
 };
 use serde::{Deserialize, Serialize};
 
@@ -26,12 +25,6 @@ pub struct ComponentUse {
     /// With `${ENV}` unexpanded.
     pub config: serde_json::Value,
     pub limits: Limits,
-}
-
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Limits {
-    pub memory_bytes: u64,
-    pub call_time: Duration,
 }
 
 /// The way of one source table's rows to one sink.
@@ -203,6 +196,27 @@ impl Flow {
     /// That of column `column` of what step `index` gets.
     pub(crate) fn variance_before(&self, index: usize, column: usize) -> Variance {
         self.steps[..index].last().map_or(Variance::None, |step| step.variances[column])
+    }
+
+    /// The source columns that are its output's key, if each source row gives one row in the same
+    /// targets whatever its steps compute.
+    pub fn passed_key(&self) -> Option<Vec<String>> {
+        let source_of = |column: usize| {
+            self.steps.iter().rev().try_fold(column, |column, step| {
+                match step.plan.columns[column] {
+                    OutputColumn::Passed { input, .. } if step.plan.one_to_one => Some(input),
+                    _ => None,
+                }
+            })
+        };
+        let mut routed =
+            self.routes.iter().flat_map(|route| &route.router).flat_map(|router| &router.reads);
+        let key = self.output().key_columns();
+        if key.is_empty() || routed.any(|&column| source_of(column).is_none()) {
+            return None;
+        }
+        let columns = &self.source.table.schema.columns;
+        key.into_iter().map(|column| Some(columns[source_of(column)?].name.clone())).collect()
     }
 
     /// Whether an output column may differ each time that the same source row comes.

@@ -1,20 +1,17 @@
 //! What transform rules, routes and functions have in common.
 
 use std::path::PathBuf;
-use std::time::Duration;
 
-use millrace_model::{Diagnostic, Location, Setting, TableId, nearest};
+use millrace_model::{Diagnostic, Limits, Location, Setting, TableId, nearest};
 use serde_json::Value;
 
+use crate::SinkRule;
 use crate::pattern::Patterns;
 use crate::section::{Section, to_json};
-use crate::{Limits, SinkRule};
 
 type Result<T> = std::result::Result<T, Diagnostic>;
 
-pub(crate) const COMPONENT_KEYS: [&str; 3] = ["component", "config", "limits"];
-const DEFAULT_LIMITS: Limits =
-    Limits { memory_bytes: 256 << 20, call_time: Duration::from_secs(10) };
+pub(crate) const COMPONENT_KEYS: [&str; 4] = ["component", "config", "files", "limits"];
 
 /// A component as a rule names it.
 pub struct ComponentRule {
@@ -22,6 +19,8 @@ pub struct ComponentRule {
     pub path: PathBuf,
     /// With `${ENV}` unexpanded.
     pub config: Value,
+    /// What it may read, by the names that it asks for.
+    pub files: Vec<(String, PathBuf)>,
     pub limits: Limits,
     pub location: Location,
 }
@@ -78,14 +77,15 @@ pub(crate) fn read_component(
         Some(node) if !node.is_null() => to_json(&node)?,
         _ => Value::Object(Default::default()),
     };
-    let mut limits = DEFAULT_LIMITS;
-    if let Some(node) = rule.take("limits") {
-        let options = Section::new("`limits`", node, rule.file)?.into_options()?;
-        options.allow(&[&["memory", "timeout"]])?;
-        limits.memory_bytes = options.bytes("memory")?.unwrap_or(limits.memory_bytes);
-        limits.call_time = options.duration("timeout")?.unwrap_or(limits.call_time);
-    }
+    let mut options = |key, name| {
+        rule.take(key).map(|node| Section::new(name, node, rule.file)?.into_options()).transpose()
+    };
+    let limits =
+        options("limits", "`limits`")?.map_or(Ok(Limits::default()), |own| Limits::read(&own))?;
+    let files =
+        options("files", "`files`")?.map(|mut own| own.take_prefixed("")).unwrap_or_default();
+    let files = files.into_iter().map(|own| (own.key, rule.file.base.join(own.value))).collect();
     let (location, path) = (path.location, rule.file.base.join(path.value));
-    components.push(ComponentRule { name, path, config, limits, location });
+    components.push(ComponentRule { name, path, config, files, limits, location });
     Ok(components.len() - 1)
 }

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::pattern::Patterns;
 use crate::route_rule::{Destination, RouteRule};
 use crate::transform_rule::{StepRule, TransformRule};
-use crate::{Guests, Pipeline, ghost};
+use crate::{Pipeline, ghost};
 
 impl Pipeline {
     /// Those of `all` that the pipeline copies, in order. A pattern that matches none of them is an
@@ -114,15 +114,13 @@ impl Pipeline {
         line(a) == line(b)
     }
 
-    /// What decides the target rows of one source row, apart from the names of plain targets. It is
-    /// stored, so it must stay the same between versions.
-    pub fn recipe(&self, sink: usize, id: &TableId, guests: &dyn Guests) -> Value {
-        let component =
-            |&index: &usize| json!([guests.sha256(index), self.components[index].config]);
+    /// What decides the target rows of one source row, apart from the names of plain targets and
+    /// from which components stand in its steps. It is stored, so it must stay the same between versions.
+    pub fn recipe(&self, sink: usize, id: &TableId) -> Value {
         let rule = self.transform_rules(sink, id).next();
         let steps = rule.iter().flat_map(|rule| &rule.steps).map(|step| match step {
-            StepRule::Component(index) => component(index),
-            StepRule::Expressions(index) => self.expression_recipe(*index, component),
+            StepRule::Component(_) => json!("component"),
+            StepRule::Expressions(index) => self.expression_recipe(*index),
         });
         let mut steps: Vec<_> = steps.collect();
         let marks = [
@@ -131,28 +129,42 @@ impl Pipeline {
             (rule.is_some_and(|rule| rule.soft_deletes), "soft deletes"),
         ];
         steps.extend(marks.into_iter().filter(|(is_set, _)| *is_set).map(|(_, name)| json!(name)));
-        let routers = self.route_rules(sink, id).filter_map(|rule| match &rule.destination {
-            Destination::Router(index) => Some(component(index)),
-            Destination::Named(_) => None,
-        });
         let shards: BTreeSet<_> =
             self.route_rules(sink, id).filter_map(|rule| rule.shard_column.as_ref()).collect();
-        json!([steps, routers.collect::<Vec<_>>(), shards])
+        json!([steps, shards])
     }
 
-    fn expression_recipe(&self, index: usize, component: impl Fn(&usize) -> Value) -> Value {
-        let (rule, settings) = (&self.expressions[index], &self.settings);
+    /// The components in a table's steps, and then its routers.
+    pub fn components_of(&self, sink: usize, id: &TableId) -> [Vec<usize>; 2] {
+        let steps = self.transform_rules(sink, id).take(1).flat_map(|rule| &rule.steps);
+        let steps = steps.flat_map(|step| match step {
+            StepRule::Component(index) => vec![*index],
+            StepRule::Expressions(index) => self.functions_of(*index),
+        });
+        let routers = self.route_rules(sink, id).filter_map(|rule| match rule.destination {
+            Destination::Router(index) => Some(index),
+            Destination::Named(_) => None,
+        });
+        [steps.collect(), routers.collect()]
+    }
+
+    fn functions_of(&self, index: usize) -> Vec<usize> {
+        let rule = &self.expressions[index];
         let calls = [
             rule.projection.as_ref().map(|own| own.1.calls()),
             rule.filter.as_ref().map(|own| own.1.calls()),
         ];
         let is_called =
             |name: &str| calls.iter().flatten().flatten().any(|own| own.eq_ignore_ascii_case(name));
+        self.functions.iter().filter(|(name, _)| is_called(name)).map(|(_, own)| *own).collect()
+    }
+
+    fn expression_recipe(&self, index: usize) -> Value {
+        let (rule, settings) = (&self.expressions[index], &self.settings);
         json!({
             "projection": rule.projection.as_ref().map(|own| own.0.text.trim()),
             "filter": rule.filter.as_ref().map(|own| own.0.text.trim()),
             "key": Vec::from_iter(rule.primary_keys.iter().map(|own| own.value.to_lowercase())),
-            "functions": Vec::from_iter(self.functions.iter().filter(|(name, _)| is_called(name)).map(|(_, own)| component(own))),
             "settings": [settings.zone.name(), settings.decimal_digits.to_string(), settings.is_lossy.to_string()],
         })
     }

@@ -34,6 +34,16 @@ fn to_guest(array: &ArrayRef) -> wit::Array {
     wit::Array { validity, offsets, values }
 }
 
+/// How large an array of these rows of `array` would be.
+pub(crate) fn taken_bytes(array: &ArrayRef, rows: &[u32]) -> u64 {
+    let data = array.to_data();
+    if !matches!(data.data_type(), DataType::Utf8 | DataType::Binary) {
+        return rows.len() as u64 * data.data_type().primitive_width().unwrap_or(1) as u64;
+    }
+    let offsets = data.buffer::<i32>(0);
+    rows.iter().map(|&row| (offsets[row as usize + 1] - offsets[row as usize]) as u64 + 4).sum()
+}
+
 /// An array of `rows` valid values of `column`, or what is wrong with it.
 pub(crate) fn from_guest(
     array: wit::Array,
@@ -73,4 +83,83 @@ fn assemble(array: wit::Array, data_type: DataType, rows: usize) -> Result<Array
         .align_buffers(true)
         .build();
     data.map(make_array).map_err(|error| format!("has bad buffers ({error})"))
+}
+
+#[cfg(test)]
+mod tests {
+    use millrace_model::{Cells, Encoding, LogicalType, Size, parse_column};
+    use rand::rngs::SmallRng;
+    use rand::seq::IndexedRandom;
+    use rand::{Rng, SeedableRng};
+
+    use super::*;
+
+    /// Whatever is accepted must print, and read back as the same value of its type.
+    #[test]
+    fn fuzz_accepted_output_is_valid() {
+        use LogicalType::*;
+        let types = [
+            Boolean,
+            Year,
+            Date,
+            Json,
+            Int { bits: 24, signed: true },
+            Bit { width: 9 },
+            Decimal { precision: 5, scale: 2 },
+            Decimal { precision: 65, scale: 30 },
+            DateTime { precision: 6 },
+            Timestamp { precision: 6 },
+            Time { precision: 2 },
+            Text { size: Size::Varying(2), encoding: Encoding::utf8() },
+            Binary { size: Size::Fixed(1) },
+            Set { members: vec!["1".into()], encoding: Encoding::utf8() },
+            Vector { dimensions: 1 },
+        ];
+        let rounds = std::env::var("FUZZ_ROUNDS").map_or(50_000, |rounds| rounds.parse().unwrap());
+        let (mut random, mut accepted) = (SmallRng::seed_from_u64(7), 0);
+        for _ in 0..rounds {
+            let column =
+                Column::new("c", types.choose(&mut random).unwrap().clone(), random.random());
+            let (rows, width) =
+                (random.random_range(0..4), column.data_type.arrow().primitive_width());
+            let has_offsets = width.is_none() && column.data_type != Boolean;
+            let mut near = |length: usize| {
+                if random.random_ratio(1, 10) { random.random_range(0..9) } else { length }
+            };
+            let lengths = [
+                near(0),
+                near(if has_offsets { rows + 1 } else { 0 }),
+                near(width.map_or(if has_offsets { 6 } else { 1 }, |width| width * rows)),
+            ];
+            let mut bytes = |length| {
+                Vec::from_iter((0..length).map(|_| {
+                    *[0, 0, 0, 0, b'1', b',', 0x80, 0xC3, 0xFF].choose(&mut random).unwrap()
+                }))
+            };
+            let (validity, values) = (bytes(lengths[0]), bytes(lengths[2]));
+            let mut offsets =
+                Vec::from_iter((0..lengths[1]).map(|_| {
+                    *[0, 1, 2, 3, 4, 6, 7, 1 << 31, u32::MAX].choose(&mut random).unwrap()
+                }));
+            if random.random() {
+                offsets.sort();
+            }
+            let Ok(array) = from_guest(wit::Array { validity, offsets, values }, &column, rows)
+            else {
+                continue;
+            };
+            accepted += 1;
+            array.to_data().validate_full().unwrap();
+            let texts = Cells::new(&array, &column.data_type).texts(rows);
+            let parsed = parse_column(
+                &column.data_type,
+                &Vec::from_iter(texts.iter().map(Option::as_deref)),
+            );
+            assert!(parsed.as_ref() == Some(&array), "{} accepts {array:?}", column.data_type);
+        }
+        assert!(
+            (rounds / 10..rounds / 2).contains(&accepted),
+            "{accepted} of {rounds} are accepted"
+        );
+    }
 }

@@ -4,14 +4,15 @@ use std::sync::Arc;
 
 use arrow_array::ArrayRef;
 use millrace_model::{Column, Diagnostic, TableId};
-use wasmtime::component::ResourceAny;
 
 use crate::bindings::{function as bindings, types};
 use crate::instance::{Instance, State};
 use crate::schema::{column_from_guest, column_to_guest};
+use crate::session::Session;
 use crate::{Component, Rejection, Settings, arrays};
 
 /// A function component with its settings.
+#[derive(Clone)]
 pub struct Function {
     component: Component,
     exports: bindings::FunctionPre<State>,
@@ -20,9 +21,7 @@ pub struct Function {
 
 /// An instance for one place where an expression calls the function.
 pub struct FunctionCall {
-    instance: Instance,
-    exports: bindings::Function,
-    resource: ResourceAny,
+    session: Session<bindings::Function>,
     result: Column,
 }
 
@@ -37,7 +36,7 @@ impl Function {
 
     /// `table` is for messages.
     pub fn plan(&self, table: &TableId, arguments: &[Column]) -> Result<Column, Diagnostic> {
-        let (mut instance, exports) = self.instantiate(table)?;
+        let (mut instance, exports) = self.instantiate(Some(table))?;
         let arguments = Vec::from_iter(arguments.iter().map(column_to_guest));
         let result = instance.try_call(|store| {
             exports.millrace_guest_scalar().call_plan(store, &self.settings.config_json, &arguments)
@@ -57,19 +56,31 @@ impl Function {
         arguments: &[Column],
         result: &Column,
     ) -> Result<FunctionCall, Diagnostic> {
-        let (mut instance, exports) = self.instantiate(table)?;
+        let (own, table) = (self.clone(), table.clone());
         let arguments = Vec::from_iter(arguments.iter().map(column_to_guest));
-        let resource = instance.try_call(|store| {
-            exports.millrace_guest_scalar().call().call_open(
-                store,
-                &self.settings.config_json,
-                &arguments,
-            )
+        let session = Session::new(move || {
+            let (mut instance, exports) = own.instantiate(Some(&table))?;
+            let resource = instance.try_call(|store| {
+                exports.millrace_guest_scalar().call().call_open(
+                    store,
+                    &own.settings.config_json,
+                    &arguments,
+                )
+            })?;
+            Ok((instance, exports, resource))
         })?;
-        Ok(FunctionCall { instance, exports, resource, result: result.clone() })
+        Ok(FunctionCall { session, result: result.clone() })
     }
 
-    fn instantiate(&self, table: &TableId) -> Result<(Instance, bindings::Function), Diagnostic> {
+    pub(crate) fn config_schema(&self) -> Result<String, Diagnostic> {
+        let (mut instance, exports) = self.instantiate(None)?;
+        instance.call(|store| exports.millrace_guest_scalar().call_config_schema(store))
+    }
+
+    fn instantiate(
+        &self,
+        table: Option<&TableId>,
+    ) -> Result<(Instance, bindings::Function), Diagnostic> {
         let mut instance = Instance::new(&self.component, &self.settings, table);
         let exports = instance.call(|store| self.exports.instantiate(store))?;
         Ok((instance, exports))
@@ -83,15 +94,16 @@ impl FunctionCall {
         arguments: &[ArrayRef],
         rows: usize,
     ) -> Result<Result<ArrayRef, Rejection>, Diagnostic> {
-        let (batch, call) =
-            (arrays::batch_to_guest(arguments, rows), self.exports.millrace_guest_scalar().call());
-        let results =
-            self.instance.try_call(|store| call.call_apply(store, self.resource, &batch))?;
-        if let Some(rejection) = self.instance.rejection(&results.rejected, rows)? {
+        let batch = arrays::batch_to_guest(arguments, rows);
+        let results = self.session.call(|exports, store, resource| {
+            exports.millrace_guest_scalar().call().call_apply(store, resource, &batch)
+        })?;
+        let instance = self.session.instance();
+        if let Some(rejection) = instance.rejection(&results.rejected, rows)? {
             return Ok(Err(rejection));
         }
         arrays::from_guest(results.values, &self.result, rows)
             .map(Ok)
-            .map_err(|problem| self.instance.malformed(problem))
+            .map_err(|problem| instance.malformed(problem))
     }
 }

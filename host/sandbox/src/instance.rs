@@ -1,29 +1,20 @@
-//! One guest's store: its limits, its log, and the words for its failures.
+//! One guest's store, and the limits on it.
 
-use std::fmt::Display;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use millrace_model::{Diagnostic, TableId};
+use millrace_model::{Cause, Diagnostic, Limits, TableId};
 use wasmtime::{ResourceLimiter, Store, Trap, UpdateDeadline};
 
-use crate::Component;
 use crate::bindings::{host, types};
+use crate::voice::Voice;
+use crate::{Component, Settings};
 
-const MAX_MESSAGE_CHARS: usize = 1000;
-const MAX_LOG_LINES: u32 = 100;
-
-/// How one rule uses a component. Has no `Debug`, because the config may hold secrets.
-pub struct Settings {
-    /// The component's name in messages.
-    pub name: String,
-    pub config_json: String,
-    /// Names and values of variables; a guest's messages show the name in place of the value.
-    pub secrets: Vec<(String, String)>,
-    pub memory_bytes: u64,
-    pub call_time: Duration,
-}
+const MAX_INSTANCES: usize = 100;
+const MAX_MEMORIES: usize = 10;
+const MAX_TABLES: usize = 100;
+const MAX_HANDLES: usize = 10_000;
 
 /// An input row that a guest would not take.
 #[derive(Debug)]
@@ -33,13 +24,11 @@ pub struct Rejection {
 }
 
 pub(crate) struct State {
-    settings: Arc<Settings>,
-    table: TableId,
+    pub(crate) voice: Voice,
     deadline: Instant,
     memory_bytes: u64,
     out_of_memory: bool,
     panic: Option<String>,
-    log_lines: u32,
 }
 
 pub(crate) struct Instance {
@@ -47,20 +36,23 @@ pub(crate) struct Instance {
 }
 
 impl Instance {
-    pub(crate) fn new(component: &Component, settings: &Arc<Settings>, table: &TableId) -> Self {
+    pub(crate) fn new(
+        component: &Component,
+        settings: &Arc<Settings>,
+        table: Option<&TableId>,
+    ) -> Self {
         let state = State {
-            settings: settings.clone(),
-            table: table.clone(),
+            voice: Voice::new(settings, table),
             deadline: Instant::now(),
             memory_bytes: 0,
             out_of_memory: false,
             panic: None,
-            log_lines: 0,
         };
         let mut store = Store::new(component.linked.engine(), state);
         store.limiter(|state| state);
+        store.set_max_component_handles(MAX_HANDLES);
         // A result may point at the same guest memory many times; this bounds the host's copy.
-        store.set_hostcall_fuel(settings.memory_bytes.try_into().unwrap_or(usize::MAX));
+        store.set_hostcall_fuel(settings.limits.output_bytes.try_into().unwrap_or(usize::MAX));
         let interrupted = component.interrupted.clone();
         store.epoch_deadline_callback(move |store| {
             let stop =
@@ -70,15 +62,25 @@ impl Instance {
         Instance { store }
     }
 
+    pub(crate) fn limits(&self) -> &Limits {
+        self.store.data().limits()
+    }
+
+    pub(crate) fn is_out_of_memory(&self) -> bool {
+        self.store.data().out_of_memory
+    }
+
     /// Runs guest code under the time limit.
     pub(crate) fn call<T>(
         &mut self,
         call: impl FnOnce(&mut Store<State>) -> wasmtime::Result<T>,
     ) -> Result<T, Diagnostic> {
-        let state = self.store.data_mut();
-        state.deadline = Instant::now() + state.settings.call_time;
+        self.store.data_mut().deadline = Instant::now() + self.limits().call_time;
         self.store.set_epoch_deadline(1);
-        call(&mut self.store).map_err(|error| self.store.data().trapped(&error))
+        let result = call(&mut self.store);
+        let state = self.store.data_mut();
+        [false, true].into_iter().for_each(|is_error| state.voice.end_line(is_error));
+        result.map_err(|error| state.trapped(&error))
     }
 
     /// Like [`Instance::call`], for a function that can return the guest's own error.
@@ -87,15 +89,26 @@ impl Instance {
         call: impl FnOnce(&mut Store<State>) -> wasmtime::Result<Result<T, String>>,
     ) -> Result<T, Diagnostic> {
         let result = self.call(call)?;
-        let state = self.store.data();
-        result.map_err(|message| state.failure(state.clean(&message)))
+        let voice = &self.store.data().voice;
+        result.map_err(|message| voice.failure(voice.clean(&message)))
     }
 
     pub(crate) fn malformed(&self, problem: String) -> Diagnostic {
-        let state = self.store.data();
-        state
-            .failure(format_args!("it returned a malformed result: {}", state.clean(&problem)))
+        let voice = &self.store.data().voice;
+        voice
+            .failure(format_args!("it returned a malformed result: {}", voice.clean(&problem)))
             .help("this is a fault in the component; `wit/millrace.wit` says what it must return")
+    }
+
+    pub(crate) fn check_output(&self, rows: u64, bytes: u64) -> Result<(), Diagnostic> {
+        let state = self.store.data();
+        let Limits { output_rows, output_bytes, .. } = *state.limits();
+        if rows > output_rows {
+            let reason =
+                format!("it made {rows} rows of one batch, over its limit of {output_rows}");
+            return Err(state.voice.failure(reason).help(Limits::advice("rows")));
+        }
+        if bytes > output_bytes { Err(state.flooded()) } else { Ok(()) }
     }
 
     /// The first of the rows that the guest rejected.
@@ -109,60 +122,48 @@ impl Instance {
         }
         Ok(rejected.iter().min_by_key(|rejection| rejection.row).map(|first| Rejection {
             row: first.row as usize,
-            message: self.store.data().clean(&first.message),
+            message: self.store.data().voice.clean(&first.message),
         }))
     }
 }
 
 impl State {
-    fn failure(&self, reason: impl Display) -> Diagnostic {
-        Diagnostic::new(format!(
-            "component {} failed on {}: {reason}",
-            self.settings.name, self.table
-        ))
+    fn limits(&self) -> &Limits {
+        &self.voice.settings.limits
     }
 
     fn trapped(&self, error: &wasmtime::Error) -> Diagnostic {
-        let Settings { memory_bytes, call_time, .. } = *self.settings;
+        let (Limits { memory_bytes, call_time, .. }, voice) = (*self.limits(), &self.voice);
+        let cause = error.root_cause().to_string();
         if matches!(error.downcast_ref(), Some(Trap::Interrupt)) {
-            self.failure(format_args!("one call took longer than its time limit of {call_time:?}"))
-                .help("if it needs that long, raise the limit on its rule: `limits: { timeout: 60s }`")
+            voice
+                .failure(format_args!("one call took longer than its time limit of {call_time:?}"))
+                .help(Limits::advice("timeout"))
         } else if self.out_of_memory {
-            let megabytes = memory_bytes as f64 / f64::from(1 << 20);
-            self.failure(format_args!("it went over its memory limit of {megabytes} MB")).help(
-                "if it needs that much, raise the limit on its rule: `limits: { memory: 1GB }`",
-            )
+            let reason =
+                format!("it went over its memory limit of {}", Limits::megabytes(memory_bytes));
+            voice.failure(reason).help(Limits::advice("memory")).because(Cause::Memory)
         } else if let Some(message) = &self.panic {
-            self.failure(message)
+            voice.failure(message)
+        } else if cause.contains("fuel") {
+            // Wasmtime has no public type for this error.
+            self.flooded()
         } else {
-            self.failure(self.clean(&error.root_cause().to_string()))
+            voice.failure(voice.clean(&cause))
         }
     }
 
-    /// A guest's words as one line of bounded length, without secrets.
-    fn clean(&self, message: &str) -> String {
-        let mut secrets: Vec<_> =
-            self.settings.secrets.iter().filter(|(_, value)| !value.is_empty()).collect();
-        secrets.sort_by_key(|(_, value)| std::cmp::Reverse(value.len()));
-        let mut message = message.to_owned();
-        for (name, value) in secrets {
-            let quoted = format!("{value:?}");
-            let forms = [value.as_str(), &quoted[1..quoted.len() - 1]];
-            for form in &forms[..if forms[0] == forms[1] { 1 } else { 2 }] {
-                message = message.replace(form, &format!("${{{name}}}"));
-            }
-        }
-        message
-            .chars()
-            .take(MAX_MESSAGE_CHARS)
-            .map(|c| if c.is_control() { ' ' } else { c })
-            .collect()
+    fn flooded(&self) -> Diagnostic {
+        let limit = Limits::megabytes(self.limits().output_bytes);
+        self.voice
+            .failure(format_args!("it went over its output limit of {limit}"))
+            .help(Limits::advice("output"))
     }
 
     /// Counts `bytes` more against the limit, which is on all memories and tables together.
     fn reserve(&mut self, bytes: u64) -> wasmtime::Result<bool> {
         self.memory_bytes = self.memory_bytes.saturating_add(bytes);
-        self.out_of_memory = self.memory_bytes > self.settings.memory_bytes;
+        self.out_of_memory = self.memory_bytes > self.limits().memory_bytes;
         if self.out_of_memory {
             // A trap, since a guest that saw a failed allocation could go on with a wrong result.
             wasmtime::bail!("out of memory");
@@ -193,11 +194,15 @@ impl ResourceLimiter for State {
     }
 
     fn instances(&self) -> usize {
-        100
+        MAX_INSTANCES
     }
 
     fn memories(&self) -> usize {
-        10
+        MAX_MEMORIES
+    }
+
+    fn tables(&self) -> usize {
+        MAX_TABLES
     }
 }
 
@@ -211,22 +216,17 @@ impl host::Host for State {
             host::Level::Warn => log::Level::Warn,
             host::Level::Error => log::Level::Error,
         };
-        if self.log_lines >= MAX_LOG_LINES || !log::log_enabled!(level) {
-            return;
-        }
-        self.log_lines += 1;
-        let last =
-            if self.log_lines == MAX_LOG_LINES { " (further lines are left out)" } else { "" };
-        log::log!(
-            level,
-            "{} on {}: {}{last}",
-            self.settings.name,
-            self.table,
-            self.clean(&message)
-        );
+        self.voice.log(level, &message);
     }
 
     fn panicking(&mut self, message: String) {
-        self.panic = Some(self.clean(&message));
+        self.panic = Some(self.voice.clean(&message));
+    }
+
+    fn read_file(&mut self, name: String) -> Result<Vec<u8>, String> {
+        let content = self.voice.settings.files.get(&name).cloned();
+        content.ok_or_else(|| {
+            format!("its rule lists no file `{name:.100}`; add `files: {{ {name:.100}: PATH }}`")
+        })
     }
 }

@@ -6,16 +6,26 @@
 mod arrays;
 mod bindings;
 mod cache;
+mod compiler;
+mod component;
 mod function;
 mod instance;
 mod router;
 mod runtime;
 mod schema;
+mod session;
+mod settings;
 mod transform;
 mod values;
+mod voice;
+mod wasi;
 
+pub use compiler::compile_if_asked;
+pub use component::{Component, World};
 pub use function::{Function, FunctionCall};
-pub use instance::{Rejection, Settings};
+pub use instance::Rejection;
 pub use router::{Router, TableRouter};
-pub use runtime::{Component, Sandbox};
+pub use runtime::Sandbox;
+pub use settings::Settings;
 pub use transform::{TableTransform, Transform, Transformed};
+pub use values::check as check_column;

@@ -5,14 +5,15 @@ use std::sync::Arc;
 
 use arrow_array::ArrayRef;
 use millrace_model::{Diagnostic, RouterPlan, Schema, TableId};
-use wasmtime::component::ResourceAny;
 
 use crate::bindings::{router as bindings, routing};
 use crate::instance::{Instance, State};
 use crate::schema::{check_name, indices, schema_to_guest, table_to_guest};
+use crate::session::Session;
 use crate::{Component, Rejection, Settings, arrays};
 
 /// A router component with one rule's settings.
+#[derive(Clone)]
 pub struct Router {
     component: Component,
     exports: bindings::RouterPre<State>,
@@ -21,9 +22,7 @@ pub struct Router {
 
 /// An instance that routes one table.
 pub struct TableRouter {
-    instance: Instance,
-    exports: bindings::Router,
-    resource: ResourceAny,
+    session: Session<bindings::Router>,
     destinations: usize,
 }
 
@@ -37,7 +36,7 @@ impl Router {
     }
 
     pub fn plan(&self, table: &TableId, input: &Schema) -> Result<RouterPlan, Diagnostic> {
-        let (mut instance, exports) = self.instantiate(table)?;
+        let (mut instance, exports) = self.instantiate(Some(table))?;
         let plan = instance.try_call(|store| {
             let (table, input) = (table_to_guest(table), schema_to_guest(input));
             exports.millrace_guest_routing().call_plan(
@@ -57,16 +56,32 @@ impl Router {
         input: &Schema,
         destinations: usize,
     ) -> Result<TableRouter, Diagnostic> {
-        let (mut instance, exports) = self.instantiate(table)?;
-        let resource = instance.try_call(|store| {
-            let (table, input) = (table_to_guest(table), schema_to_guest(input));
-            let resource = exports.millrace_guest_routing().table_router();
-            resource.call_open(store, &self.settings.config_json, &table, &input)
+        let (own, table, input) = (self.clone(), table.clone(), schema_to_guest(input));
+        let session = Session::new(move || {
+            let (mut instance, exports) = own.instantiate(Some(&table))?;
+            let resource = instance.try_call(|store| {
+                let resource = exports.millrace_guest_routing().table_router();
+                resource.call_open(
+                    store,
+                    &own.settings.config_json,
+                    &table_to_guest(&table),
+                    &input,
+                )
+            })?;
+            Ok((instance, exports, resource))
         })?;
-        Ok(TableRouter { instance, exports, resource, destinations })
+        Ok(TableRouter { session, destinations })
     }
 
-    fn instantiate(&self, table: &TableId) -> Result<(Instance, bindings::Router), Diagnostic> {
+    pub(crate) fn config_schema(&self) -> Result<String, Diagnostic> {
+        let (mut instance, exports) = self.instantiate(None)?;
+        instance.call(|store| exports.millrace_guest_routing().call_config_schema(store))
+    }
+
+    fn instantiate(
+        &self,
+        table: Option<&TableId>,
+    ) -> Result<(Instance, bindings::Router), Diagnostic> {
         let mut instance = Instance::new(&self.component, &self.settings, table);
         let exports = instance.call(|store| self.exports.instantiate(store))?;
         Ok((instance, exports))
@@ -81,21 +96,20 @@ impl TableRouter {
         rows: usize,
     ) -> Result<Result<Vec<u32>, Rejection>, Diagnostic> {
         let batch = arrays::batch_to_guest(columns, rows);
-        let resource = self.exports.millrace_guest_routing().table_router();
-        let routes =
-            self.instance.try_call(|store| resource.call_route(store, self.resource, &batch))?;
-        if let Some(rejection) = self.instance.rejection(&routes.rejected, rows)? {
+        let routes = self.session.call(|exports, store, resource| {
+            exports.millrace_guest_routing().table_router().call_route(store, resource, &batch)
+        })?;
+        let instance = self.session.instance();
+        if let Some(rejection) = instance.rejection(&routes.rejected, rows)? {
             return Ok(Err(rejection));
         }
         let (chosen, declared) = (routes.destinations, self.destinations);
         if chosen.len() != rows {
-            return Err(self
-                .instance
-                .malformed(format!("it routes {} rows of {rows}", chosen.len())));
+            return Err(instance.malformed(format!("it routes {} rows of {rows}", chosen.len())));
         }
         if let Some(stray) = chosen.iter().find(|&&index| index as usize >= declared) {
             let problem = format!("it chooses destination {stray}, but its plan has {declared}");
-            return Err(self.instance.malformed(problem));
+            return Err(instance.malformed(problem));
         }
         Ok(Ok(chosen))
     }

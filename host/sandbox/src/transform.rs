@@ -3,16 +3,17 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use arrow_array::{ArrayRef, UInt32Array};
+use arrow_array::{ArrayRef, RecordBatch, UInt32Array};
 use millrace_model::{Column, Diagnostic, OutputColumn, Schema, TableId, TransformPlan};
-use wasmtime::component::ResourceAny;
 
 use crate::bindings::{self, transformer};
 use crate::instance::{Instance, State};
 use crate::schema::{check_name, column_from_guest, indices, schema_to_guest, table_to_guest};
+use crate::session::Session;
 use crate::{Component, Rejection, Settings, arrays};
 
 /// A transform component with one rule's settings.
+#[derive(Clone)]
 pub struct Transform {
     component: Component,
     exports: bindings::TransformPre<State>,
@@ -21,9 +22,8 @@ pub struct Transform {
 
 /// An instance that transforms one table.
 pub struct TableTransform {
-    instance: Instance,
-    exports: bindings::Transform,
-    resource: ResourceAny,
+    session: Session<bindings::Transform>,
+    passed: Vec<usize>,
     computed: Vec<Column>,
     one_to_one: bool,
 }
@@ -45,7 +45,7 @@ impl Transform {
     }
 
     pub fn plan(&self, table: &TableId, input: &Schema) -> Result<TransformPlan, Diagnostic> {
-        let (mut instance, exports) = self.instantiate(table)?;
+        let (mut instance, exports) = self.instantiate(Some(table))?;
         let plan = instance.try_call(|store| {
             let (table, input) = (table_to_guest(table), schema_to_guest(input));
             exports.millrace_guest_transformer().call_plan(
@@ -64,26 +64,45 @@ impl Transform {
         input: &Schema,
         plan: &TransformPlan,
     ) -> Result<TableTransform, Diagnostic> {
-        let (mut instance, exports) = self.instantiate(table)?;
-        let resource = instance.try_call(|store| {
-            let (table, input) = (table_to_guest(table), schema_to_guest(input));
-            let resource = exports.millrace_guest_transformer().table_transform();
-            resource.call_open(store, &self.settings.config_json, &table, &input)
+        let (own, table, input) = (self.clone(), table.clone(), schema_to_guest(input));
+        let session = Session::new(move || {
+            let (mut instance, exports) = own.instantiate(Some(&table))?;
+            let resource = instance.try_call(|store| {
+                let resource = exports.millrace_guest_transformer().table_transform();
+                resource.call_open(
+                    store,
+                    &own.settings.config_json,
+                    &table_to_guest(&table),
+                    &input,
+                )
+            })?;
+            Ok((instance, exports, resource))
         })?;
+        let passed = plan.columns.iter().filter_map(|column| match column {
+            OutputColumn::Passed { input, .. } => Some(*input),
+            OutputColumn::Computed(_) => None,
+        });
         let computed = plan.columns.iter().filter_map(|column| match column {
             OutputColumn::Computed(column) => Some(column.clone()),
             OutputColumn::Passed { .. } => None,
         });
         Ok(TableTransform {
-            instance,
-            exports,
-            resource,
+            session,
+            passed: passed.collect(),
             computed: computed.collect(),
             one_to_one: plan.one_to_one,
         })
     }
 
-    fn instantiate(&self, table: &TableId) -> Result<(Instance, bindings::Transform), Diagnostic> {
+    pub(crate) fn config_schema(&self) -> Result<String, Diagnostic> {
+        let (mut instance, exports) = self.instantiate(None)?;
+        instance.call(|store| exports.millrace_guest_transformer().call_config_schema(store))
+    }
+
+    fn instantiate(
+        &self,
+        table: Option<&TableId>,
+    ) -> Result<(Instance, bindings::Transform), Diagnostic> {
         let mut instance = Instance::new(&self.component, &self.settings, table);
         let exports = instance.call(|store| self.exports.instantiate(store))?;
         Ok((instance, exports))
@@ -91,20 +110,34 @@ impl Transform {
 }
 
 impl TableTransform {
-    /// `columns` are those that the plan reads. The inner error is the first rejected row.
+    /// `columns` are those of `input` that the plan reads. The inner error is the first rejected row.
     pub fn apply(
         &mut self,
         columns: &[ArrayRef],
-        rows: usize,
+        input: &RecordBatch,
     ) -> Result<Result<Transformed, Rejection>, Diagnostic> {
-        let batch = arrays::batch_to_guest(columns, rows);
-        let resource = self.exports.millrace_guest_transformer().table_transform();
-        let output =
-            self.instance.try_call(|store| resource.call_apply(store, self.resource, &batch))?;
-        if let Some(rejection) = self.instance.rejection(&output.rejected, rows)? {
+        let (batch, rows) = (arrays::batch_to_guest(columns, input.num_rows()), input.num_rows());
+        let output = self.session.call(|exports, store, resource| {
+            exports
+                .millrace_guest_transformer()
+                .table_transform()
+                .call_apply(store, resource, &batch)
+        })?;
+        let instance = self.session.instance();
+        if let Some(rejection) = instance.rejection(&output.rejected, rows)? {
             return Ok(Err(rejection));
         }
-        self.check_output(output, rows).map(Ok).map_err(|problem| self.instance.malformed(problem))
+        let output =
+            self.check_output(output, rows).map_err(|problem| instance.malformed(problem))?;
+        if let Some(parents) = &output.parents {
+            // The host is about to repeat the passed columns as often as the guest says.
+            let passed = self
+                .passed
+                .iter()
+                .map(|&column| arrays::taken_bytes(input.column(column), parents.values()));
+            instance.check_output(parents.len() as u64, passed.sum())?;
+        }
+        Ok(Ok(output))
     }
 
     fn check_output(

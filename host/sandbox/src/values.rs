@@ -7,14 +7,12 @@ use arrow_array::cast::AsArray;
 use arrow_array::types::Int64Type;
 use arrow_array::{Array, ArrayRef};
 use arrow_buffer::i256;
-use millrace_model::temporal::{self, DAY, MAX_TIME, ZERO_TIMESTAMP};
+use millrace_model::temporal::{self, DAY, MAX_TIME, TIMESTAMPS, ZERO_TIMESTAMP};
 use millrace_model::{Cells, Column, LogicalType, Size, Value};
 use serde::de::IgnoredAny;
 
-/// The years 0 to 9999, in microseconds since 1970.
-const TIMESTAMPS: std::ops::Range<i64> = -719_528 * DAY..2_932_897 * DAY;
-
-pub(crate) fn check(array: &ArrayRef, column: &Column) -> Result<(), String> {
+/// Says what is wrong with an array that is not of `column`.
+pub fn check(array: &ArrayRef, column: &Column) -> Result<(), String> {
     if !column.nullable && array.null_count() > 0 {
         return Err("has NULL, but was not declared nullable".into());
     }

@@ -43,6 +43,8 @@ pub mod function {
 #[macro_export]
 macro_rules! export_function {
     ($function:ty) => {
+        // Here and below, this keeps the type in use in a native build.
+        const _: Option<$function> = None;
         #[cfg(target_arch = "wasm32")]
         #[allow(unsafe_code)]
         const _: () = {
@@ -58,6 +60,7 @@ macro_rules! export_function {
 #[macro_export]
 macro_rules! export_transform {
     ($transform:ty) => {
+        const _: Option<$transform> = None;
         #[cfg(target_arch = "wasm32")]
         #[allow(unsafe_code)]
         const _: () = {
@@ -73,6 +76,7 @@ macro_rules! export_transform {
 #[macro_export]
 macro_rules! export_router {
     ($router:ty) => {
+        const _: Option<$router> = None;
         #[cfg(target_arch = "wasm32")]
         #[allow(unsafe_code)]
         const _: () = {
@@ -82,6 +86,10 @@ macro_rules! export_router {
             );
         };
     };
+}
+
+pub(crate) fn schema_of<C: schemars::JsonSchema>() -> String {
+    schemars::schema_for!(C).as_value().to_string()
 }
 
 /// Reads a component's config. From here on, a panic's message reaches the host.

@@ -2,16 +2,17 @@
 
 use std::marker::PhantomData;
 
+use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 
 use crate::bindings::function::exports::millrace::guest::scalar as wit;
-use crate::bindings::{start, types};
+use crate::bindings::{schema_of, start, types};
 use crate::plan::check_kind;
 use crate::{Batch, Column, DataType, Input, Kind, Output, Result, Rows};
 
 pub trait Function: Sized + 'static {
     /// The function's `config`.
-    type Config: DeserializeOwned;
+    type Config: DeserializeOwned + JsonSchema;
 
     /// Checks the arguments of one call, and says what it returns.
     fn plan(config: Self::Config, plan: &mut FunctionPlan) -> Result<Self>;
@@ -61,11 +62,11 @@ impl FunctionPlan {
 pub struct OpenFunction<F> {
     function: F,
     arguments: Vec<DataType>,
-    result: DataType,
+    pub(crate) result: DataType,
 }
 
 impl<F: Function> OpenFunction<F> {
-    fn new(config: &str, arguments: Vec<Column>) -> Result<Self, String> {
+    pub fn new(config: &str, arguments: Vec<Column>) -> Result<Self, String> {
         let mut plan = FunctionPlan { arguments, result: None };
         let function = F::plan(start(config)?, &mut plan).map_err(|error| error.to_string())?;
         let result = plan.result.ok_or("its plan must call `returns`")?;
@@ -79,6 +80,10 @@ impl<F: Function> OpenFunction<F> {
 
 impl<F: Function> wit::Guest for OpenFunction<F> {
     type Call = Self;
+
+    fn config_schema() -> String {
+        schema_of::<F::Config>()
+    }
 
     fn plan(config: String, arguments: Vec<Column>) -> Result<wit::ResultType, String> {
         Ok(wit::ResultType { data_type: Self::new(&config, arguments)?.result, nullable: true })

@@ -1,7 +1,9 @@
 //! Write Millrace transforms, routers and functions in Rust.
 //!
-//! A component plans once for each table, which gives it typed handles on columns, and then uses
-//! those handles on each batch:
+//! [`RowTransform`], [`RowRouter`] and [`RowFunction`] work on one plain struct at a time.
+//!
+//! [`Transform`], [`Router`] and [`Function`] work on columns, which they may choose by their config.
+//! They plan once for each table, which gives them typed handles, and use those on each batch:
 //!
 //! ```
 //! use millrace_guest::{Batch, Input, Output, Result, Rows, Text, Transform, TransformPlan};
@@ -37,12 +39,18 @@ mod batch;
 #[doc(hidden)]
 pub mod bindings;
 mod buffers;
+mod by_row;
+mod field;
 mod function;
 mod kinds;
+mod parse;
 mod plan;
 mod router;
+mod row;
 mod temporal;
+pub mod testing;
 mod transform;
+mod type_name;
 mod value;
 
 pub use batch::{Batch, Input, Output, Rows};
@@ -51,6 +59,8 @@ pub use bindings::types::{
     Column, DataType, Decimal as DecimalType, Encoding, Geometry as GeometryType,
     Integer as IntegerType, Labels, Schema, Size, TableId, Text as TextType,
 };
+pub use by_row::{ByRow, Outputs, RowFunction, RowRouter, RowTransform};
+pub use field::Field;
 #[doc(hidden)]
 pub use function::OpenFunction;
 pub use function::{Function, FunctionPlan};
@@ -59,6 +69,7 @@ pub use plan::TablePlan;
 #[doc(hidden)]
 pub use router::OpenRouter;
 pub use router::{Destination, Router, RouterPlan};
+pub use row::{Declared, Row};
 pub use temporal::{Date, DateTime, Time, Timestamp};
 #[doc(hidden)]
 pub use transform::OpenTransform;
@@ -70,7 +81,7 @@ pub type Error = Box<dyn std::error::Error>;
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// The config of a component that takes none.
-#[derive(serde::Deserialize)]
+#[derive(serde::Deserialize, schemars::JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct NoConfig {}
 
@@ -80,5 +91,15 @@ pub fn log(level: Level, message: &str) {
         bindings::host::log(level, message);
     } else {
         eprintln!("{level:?}: {message}");
+    }
+}
+
+/// The content of a file that the component's rule lists under `files`. Read it while planning.
+/// Outside a component, `name` is a path.
+pub fn read_file(name: &str) -> Result<Vec<u8>> {
+    if cfg!(target_arch = "wasm32") {
+        Ok(bindings::host::read_file(name)?)
+    } else {
+        std::fs::read(name).map_err(|error| format!("cannot read {name}: {error}").into())
     }
 }

@@ -69,9 +69,8 @@ pub(crate) fn check_kind<K: Kind>(column: &Column) -> Result<()> {
         return Ok(());
     }
     let kind = std::any::type_name::<K>().rsplit("::").next().unwrap_or_default();
-    let actual = format!("{:?}", column.data_type);
-    let actual = actual.trim_start_matches("DataType::");
-    Err(format!("column `{}` cannot be used as {kind}: it is {actual}", column.name).into())
+    let Column { name, data_type, .. } = column;
+    Err(format!("column `{name}` cannot be used as {kind}: it is {data_type}").into())
 }
 
 impl Column {
@@ -91,7 +90,25 @@ impl DataType {
     pub const LONGTEXT: DataType =
         DataType::Text(TextType { size: Size::Large(u32::MAX), encoding: None });
 
+    pub fn decimal(precision: u8, scale: u8) -> Self {
+        DataType::Decimal(crate::DecimalType { precision, scale })
+    }
+
     pub fn varchar(characters: u32) -> Self {
         DataType::Text(TextType { size: Size::Varying(characters), encoding: None })
+    }
+
+    /// The values of a whole-number type.
+    pub(crate) fn integers(&self) -> Option<std::ops::RangeInclusive<i128>> {
+        match *self {
+            DataType::Integer(IntegerType { bits, signed: true }) => {
+                Some(-(1 << (bits - 1))..=(1 << (bits - 1)) - 1)
+            }
+            DataType::Integer(IntegerType { bits, .. }) | DataType::Bit(bits) => {
+                Some(0..=(1 << bits) - 1)
+            }
+            DataType::Year => Some(0..=2155),
+            _ => None,
+        }
     }
 }

@@ -2,15 +2,16 @@
 
 use std::ops::{Deref, DerefMut};
 
+use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 
 use crate::bindings::router::exports::millrace::guest::routing as wit;
-use crate::bindings::{start, types};
+use crate::bindings::{schema_of, start, types};
 use crate::{Batch, DataType, Result, Schema, TableId, TablePlan};
 
 pub trait Router: Sized + 'static {
     /// The rule's `config`.
-    type Config: DeserializeOwned;
+    type Config: DeserializeOwned + JsonSchema;
 
     /// Says what it reads of one table, and every table that a row may go to.
     fn plan(config: Self::Config, plan: &mut RouterPlan) -> Result<Self>;
@@ -62,12 +63,12 @@ impl DerefMut for RouterPlan {
 /// A [`Router`] behind the WIT interface.
 pub struct OpenRouter<R> {
     router: R,
-    plan: wit::RouterPlan,
+    pub(crate) plan: wit::RouterPlan,
     read: Vec<DataType>,
 }
 
 impl<R: Router> OpenRouter<R> {
-    fn new(config: &str, table: TableId, input: Schema) -> Result<Self, String> {
+    pub fn new(config: &str, table: TableId, input: Schema) -> Result<Self, String> {
         let mut plan = RouterPlan { table: TablePlan::new(table, input), destinations: Vec::new() };
         let router = R::plan(start(config)?, &mut plan).map_err(|error| error.to_string())?;
         let read = plan.read_types();
@@ -78,6 +79,10 @@ impl<R: Router> OpenRouter<R> {
 
 impl<R: Router> wit::Guest for OpenRouter<R> {
     type TableRouter = Self;
+
+    fn config_schema() -> String {
+        schema_of::<R::Config>()
+    }
 
     fn plan(config: String, table: TableId, input: Schema) -> Result<wit::RouterPlan, String> {
         Ok(Self::new(&config, table, input)?.plan)

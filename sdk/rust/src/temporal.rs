@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-const DAY: i64 = 86_400_000_000;
+pub(crate) const DAY: i64 = 86_400_000_000;
 
 /// Any part may be zero, as in `0000-00-00` or `2024-02-00`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -72,21 +72,33 @@ impl Timestamp {
     /// MySQL's `0000-00-00 00:00:00`.
     pub const ZERO: Timestamp = Timestamp { micros: i64::MIN };
 
+    /// `None` for a date that the calendar lacks.
+    pub fn from_utc(DateTime { date, time }: DateTime) -> Option<Self> {
+        if date.pack() == 0 && time.micros == 0 {
+            return Some(Self::ZERO);
+        }
+        let (year, month, day) =
+            (date.year.into(), usize::from(date.month).checked_sub(1)?, i64::from(date.day));
+        let lengths = month_lengths(year);
+        let days =
+            days_before(year) - days_before(1970) + lengths[..month].iter().sum::<i64>() + day - 1;
+        (1..=lengths[month])
+            .contains(&day)
+            .then_some(Timestamp { micros: days * DAY + time.micros })
+    }
+
     /// The wall clock in UTC.
     pub fn to_utc(self) -> DateTime {
         if self == Self::ZERO {
             return DateTime::from_le_bytes([0; 8]);
         }
-        let leap = |year: i64| i64::from(year % 4 == 0 && (year % 100 != 0 || year % 400 == 0));
-        let days_before =
-            |year: i64| year * 365 + (year + 3) / 4 - (year + 99) / 100 + (year + 399) / 400;
         let days = self.micros.div_euclid(DAY) + days_before(1970);
         let mut year = days / 365;
         while days_before(year) > days {
             year -= 1;
         }
         let (mut month, mut day) = (1, days - days_before(year));
-        for length in [31, 28 + leap(year), 31, 30, 31, 30, 31, 31, 30, 31, 30] {
+        for length in month_lengths(year) {
             if day < length {
                 break;
             }
@@ -103,6 +115,15 @@ impl Timestamp {
     pub(crate) fn to_le_bytes(self) -> [u8; 8] {
         self.micros.to_le_bytes()
     }
+}
+
+fn days_before(year: i64) -> i64 {
+    year * 365 + (year + 3) / 4 - (year + 99) / 100 + (year + 399) / 400
+}
+
+fn month_lengths(year: i64) -> [i64; 12] {
+    let is_leap = year % 4 == 0 && (year % 100 != 0 || year % 400 == 0);
+    [31, 28 + i64::from(is_leap), 31, 30, 31, 30, 31, 31, 30, 31, 30, 31]
 }
 
 impl Time {
@@ -158,6 +179,10 @@ mod tests {
             (i64::MIN, "0000-00-00 00:00:00"),
         ] {
             assert_eq!(Timestamp { micros }.to_string(), text);
+            assert_eq!(
+                Timestamp::from_utc(Timestamp { micros }.to_utc()),
+                Some(Timestamp { micros })
+            );
         }
     }
 }

@@ -3,18 +3,19 @@
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 
+use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 
 use crate::bindings::transform::exports::millrace::guest::transformer::{
     self as wit, OutputColumn,
 };
-use crate::bindings::{start, types};
+use crate::bindings::{schema_of, start, types};
 use crate::plan::{check_kind, find};
 use crate::{Batch, Column, DataType, Kind, Output, Result, Rows, Schema, TableId, TablePlan};
 
 pub trait Transform: Sized + 'static {
     /// The rule's `config`.
-    type Config: DeserializeOwned;
+    type Config: DeserializeOwned + JsonSchema;
 
     /// Says what it reads and writes of one table. An error refuses the job before it starts.
     fn plan(config: Self::Config, plan: &mut TransformPlan) -> Result<Self>;
@@ -105,7 +106,7 @@ impl DerefMut for TransformPlan {
 /// A [`Transform`] behind the WIT interface.
 pub struct OpenTransform<T> {
     transform: T,
-    plan: wit::TransformPlan,
+    pub(crate) plan: wit::TransformPlan,
     read: Vec<DataType>,
     written: Vec<DataType>,
     /// The handle of each computed column, in the output's order.
@@ -138,6 +139,10 @@ impl<T: Transform> OpenTransform<T> {
 
 impl<T: Transform> wit::Guest for OpenTransform<T> {
     type TableTransform = Self;
+
+    fn config_schema() -> String {
+        schema_of::<T::Config>()
+    }
 
     fn plan(config: String, table: TableId, input: Schema) -> Result<wit::TransformPlan, String> {
         Ok(Self::new(&config, table, input)?.plan)

@@ -26,11 +26,11 @@ pub enum Value<'a> {
     Bytes(&'a [u8]),
 }
 
-/// A decimal of up to 65 digits. One that is written must have its column's scale.
+/// A decimal of up to 65 digits. One that is written must fit its column without rounding.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Decimal {
-    unscaled: I256,
-    scale: u8,
+    pub(crate) unscaled: I256,
+    pub(crate) scale: u8,
 }
 
 impl Decimal {
@@ -46,6 +46,19 @@ impl Decimal {
 
     pub fn scale(self) -> u8 {
         self.scale
+    }
+
+    /// The same number with `scale` places. `None` if that would round it.
+    pub fn with_scale(self, scale: u8) -> Option<Self> {
+        if scale == self.scale {
+            return Some(self);
+        }
+        let factor = I256::new(10).checked_pow(scale.abs_diff(self.scale).into())?;
+        let unscaled = match scale > self.scale {
+            true => self.unscaled.checked_mul(factor)?,
+            false => (self.unscaled % factor == 0).then(|| self.unscaled / factor)?,
+        };
+        Some(Decimal { unscaled, scale })
     }
 }
 
@@ -68,14 +81,16 @@ impl Kind for Decimal {
     }
 
     fn push(builder: &mut Builder, value: Decimal) {
-        let scaled =
-            matches!(builder.data_type, DataType::Decimal(column) if column.scale == value.scale);
-        match (builder.layout, value.unscaled()) {
-            (Layout::Fixed(32), _) if scaled => builder.push_fixed(&value.unscaled.to_le_bytes()),
-            (_, Some(unscaled)) if scaled => builder.push_fixed(&unscaled.to_le_bytes()),
-            _ => {
-                panic!("a decimal with {} places does not fit {:?}", value.scale, builder.data_type)
+        let scaled = match builder.data_type {
+            DataType::Decimal(column) => value.with_scale(column.scale),
+            _ => None,
+        };
+        match (builder.layout, scaled, scaled.and_then(Decimal::unscaled)) {
+            (Layout::Fixed(32), Some(scaled), _) => {
+                builder.push_fixed(&scaled.unscaled.to_le_bytes())
             }
+            (_, _, Some(unscaled)) => builder.push_fixed(&unscaled.to_le_bytes()),
+            _ => panic!("{value} does not fit {}", builder.data_type),
         }
     }
 }
@@ -126,7 +141,7 @@ impl Kind for Any {
     fn push(builder: &mut Builder, value: Value) {
         fn checked<K: Kind>(builder: &mut Builder, value: K::Value<'_>) {
             let kind = std::any::type_name::<K>();
-            assert!(K::suits(builder.data_type), "{kind} does not fit {:?}", builder.data_type);
+            assert!(K::suits(builder.data_type), "{kind} does not fit {}", builder.data_type);
             K::push(builder, value);
         }
         match value {
@@ -146,17 +161,10 @@ impl Kind for Any {
 }
 
 fn push_integer(builder: &mut Builder, value: i128) {
-    let fits = match *builder.data_type {
-        DataType::Integer(IntegerType { bits, signed: true }) => {
-            matches!(value >> (bits - 1), -1 | 0)
-        }
-        DataType::Integer(IntegerType { bits, .. }) | DataType::Bit(bits) => value >> bits == 0,
-        DataType::Year => value >> 16 == 0,
-        _ => false,
-    };
+    let fits = builder.data_type.integers().is_some_and(|range| range.contains(&value));
     match builder.layout {
         Layout::Fixed(width) if fits => builder.push_fixed(&value.to_le_bytes()[..width]),
-        _ => panic!("an integer does not fit {:?}", builder.data_type),
+        _ => panic!("{value} does not fit {}", builder.data_type),
     }
 }
 

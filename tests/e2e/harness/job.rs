@@ -94,6 +94,15 @@ impl Job {
             .unwrap()
     }
 
+    /// `millrace guest`, with the words of `line`.
+    pub fn guest(&self, line: &str) -> Outcome {
+        self.start_with(&Vec::from_iter(["guest"].into_iter().chain(line.split(' ')))).into()
+    }
+
+    pub fn write(&self, name: &str, content: impl AsRef<[u8]>) {
+        std::fs::write(self.path(name), content).unwrap();
+    }
+
     /// Starts a job that streams.
     pub fn stream(&self) -> Stream {
         Stream(Some(self.start(&["run", "--json"])))

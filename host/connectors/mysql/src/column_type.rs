@@ -2,6 +2,22 @@
 
 use millrace_model::{Encoding, LogicalType, Size};
 
+/// A type as a user writes it, with its text in UTF-8.
+pub fn parse_type(text: &str) -> Option<LogicalType> {
+    let (text, end) = (text.trim(), text.trim().find('(').unwrap_or(text.trim().len()));
+    let spelling = if text.contains('\'') {
+        text[..end].to_lowercase() + &text[end..]
+    } else {
+        text.to_lowercase().replace(", ", ",")
+    };
+    let tail = spelling.rsplit(')').next().unwrap_or_default();
+    match tail.split_once(' ') {
+        _ if spelling == "boolean" => Some(LogicalType::Boolean),
+        Some((_, rest)) if rest != "unsigned" => None,
+        _ => parse(&spelling, Some(Encoding::utf8()), None),
+    }
+}
+
 /// `None` for a type that Millrace does not know.
 pub(crate) fn parse(
     spelling: &str,

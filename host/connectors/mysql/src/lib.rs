@@ -13,6 +13,7 @@ mod literal;
 mod sink;
 mod source;
 
+pub use column_type::parse_type;
 pub use sink::MySqlSink;
 pub use source::MySqlSource;
 

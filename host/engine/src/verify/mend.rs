@@ -143,9 +143,12 @@ impl Branch {
     pub(super) async fn commit_mending(&mut self, accepted: &[TableId]) -> Result<()> {
         let mut stored = State::read(&self.found)?;
         stored.job.sequence = self.state.job.sequence;
-        accepted
-            .iter()
-            .for_each(|id| stored.tables.update(id, |entry| entry.recipe = self.recipe(id)));
+        accepted.iter().for_each(|id| {
+            stored.tables.update(id, |entry| {
+                entry.recipe = self.recipe(id);
+                entry.passed_key = self.wiring.flows.get(id).and_then(|flow| flow.passed_key());
+            })
+        });
         // A job without progress must not come by some here, or it would take itself for begun.
         let entries = if self.found.is_empty() { Default::default() } else { stored.changes()? };
         self.commit_entries(&entries).await

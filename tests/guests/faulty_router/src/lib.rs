@@ -7,6 +7,10 @@ pub struct Faulty(String);
 impl Guest for Faulty {
     type TableRouter = Self;
 
+    fn config_schema() -> String {
+        "{}".into()
+    }
+
     fn plan(config: String, table: TableId, _: Schema) -> Result<RouterPlan, String> {
         let destinations = if config.contains("nowhere") { Vec::new() } else { vec![table] };
         Ok(RouterPlan { reads: Vec::new(), destinations })

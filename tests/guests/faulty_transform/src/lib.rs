@@ -2,15 +2,22 @@
 //! because the SDK would not let it lie.
 
 use std::hint::black_box;
+use std::sync::atomic::{AtomicU8, Ordering};
 
 use millrace_guest::bindings::transform::exports::millrace::guest::transformer::*;
 use millrace_guest::bindings::{host, types};
 use millrace_guest::{DataType, Level};
 
+static CALLS: AtomicU8 = AtomicU8::new(0);
+
 pub struct Faulty(String);
 
 impl Guest for Faulty {
     type TableTransform = Self;
+
+    fn config_schema() -> String {
+        "{}".into()
+    }
 
     fn plan(config: String, _: TableId, input: Schema) -> Result<TransformPlan, String> {
         let id = OutputColumn::Passed(Passed { input: 0, name: input.columns[0].name.clone() });
@@ -24,6 +31,12 @@ impl Guest for Faulty {
             "plan-null-key" => (column.nullable, plan.key) = (true, vec![1]),
             "plan-type" => column.data_type = DataType::Datetime(9),
             "stray-parent" | "unordered-parents" => plan.one_to_one = false,
+            "many-rows" => plan.one_to_one = false,
+            "amplifies" => {
+                plan.one_to_one = false;
+                plan.columns.push(OutputColumn::Passed(Passed { input: 1, name: "big".into() }));
+            }
+            "piecemeal" => column.data_type = DataType::LONGTEXT,
             "same-key" => plan.key = vec![1],
             "bad-json" => column.data_type = DataType::Json,
             "bad-date" => column.data_type = DataType::Date,
@@ -65,6 +78,25 @@ impl GuestTableTransform for Faulty {
                 panic!();
             }
             "logs" => (0..10_000).for_each(|_| millrace_guest::log(Level::Warn, "hello")),
+            "shouts" => loop {
+                millrace_guest::log(Level::Warn, &"a".repeat(1 << 20));
+            },
+            "hoards-handles" => loop {
+                std::mem::forget(TableTransform::new(Faulty(String::new())));
+            },
+            "floods" => array.values = vec![b'a'; 8 << 20],
+            "many-rows" | "amplifies" => {
+                let count = if self.0 == "amplifies" { 5000 } else { 200_000 };
+                (array.offsets, output.parents) = (vec![0; count + 1], Some(vec![0; count]));
+            }
+            // These two need a megabyte for each row.
+            "greedy" => drop(black_box(vec![1_u8; (rows as usize) << 20])),
+            "piecemeal" => *array = repeated(&vec![b'a'; 1 << 20], 1 << 20),
+            "leaks" => _ = black_box(vec![1_u8; 6 << 20]).leak(),
+            "counts-calls" => {
+                *array = repeated(&[b'0' + CALLS.fetch_add(1, Ordering::Relaxed) % 10], 1)
+            }
+            "counts-rows" => *array = repeated(&[b'0' + rows as u8 % 10], 1),
             "stray-offsets" => array.offsets[rows as usize] = 1 << 30,
             "falling-offsets" => array.offsets.swap(1, 2),
             "few-rows" => drop(array.offsets.pop()),

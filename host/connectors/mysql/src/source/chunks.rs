@@ -28,6 +28,8 @@ pub(super) struct Chunks {
     pub(super) tables: Vec<Table>,
     readings: Vec<Reading>,
     rows: u64,
+    /// Ends each query.
+    suffix: String,
     state: Mutex<State>,
 }
 
@@ -85,7 +87,28 @@ impl Chunks {
             tables,
             readings: readings.into(),
             rows,
+            suffix: String::new(),
             state: Mutex::new(State { left, copied: copied.into(), dense_chunks: 0, pause: None }),
+        })
+    }
+
+    /// One chunk, and so of one moment: all of `table`, or its first `limit` rows.
+    pub(super) fn whole(table: &Table, limit: Option<usize>) -> Result<Self> {
+        let parts = RangeKey::of(table).parts.into_iter();
+        let order =
+            Vec::from_iter(parts.map(|(_, column)| {
+                format!("{}.{}", QUOTE.table(&table.id), QUOTE.name(&column.name))
+            }));
+        let suffix = match limit {
+            None => String::new(),
+            Some(limit) if order.is_empty() => format!(" LIMIT {limit}"),
+            Some(limit) => format!(" ORDER BY {} LIMIT {limit}", order.join(", ")),
+        };
+        let mut keyless = SourceTable { table: table.clone(), estimated_rows: 0 };
+        keyless.table.schema.key = None;
+        Ok(Chunks {
+            suffix,
+            ..Chunks::new(&[keyless], &[Reading::default()], &[Copied::Nothing], 1)?
         })
     }
 
@@ -128,7 +151,7 @@ impl Chunks {
                 condition::sql(own, columns)
             );
         }
-        Ok(Some(Chunk { table: index, query }))
+        Ok(Some(Chunk { table: index, query: query + &self.suffix }))
     }
 }
 

@@ -151,6 +151,11 @@ impl Source for MySqlSource {
             .with_context(|| format!("cannot load the character set {name}"))
     }
 
+    async fn first_rows(&mut self, table: &Table, limit: usize) -> Result<Box<dyn BatchReader>> {
+        let chunks = Chunks::whole(table, Some(limit))?;
+        Ok(Box::new(ChunkReader::new(self.log.endpoint.connect().await?, Arc::new(chunks))))
+    }
+
     async fn check_log(&mut self, tables: &[TableId]) -> Result<Vec<String>> {
         checks::check(&self.log, &mut self.conn, tables, self.accept_cascades).await
     }
@@ -213,13 +218,7 @@ impl Source for MySqlSource {
 
 /// Calls `visit` with each row of `table`.
 pub(crate) async fn scan(conn: Conn, table: &Table, visit: &mut Visit<'_>) -> Result<()> {
-    let mut whole = SourceTable { table: table.clone(), estimated_rows: 0 };
-    // Without a key it is one chunk, and so of one moment.
-    whole.table.schema.key = None;
-    let mut reader = ChunkReader::new(
-        conn,
-        Arc::new(Chunks::new(&[whole], &[Reading::default()], &[Copied::Nothing], 1)?),
-    );
+    let mut reader = ChunkReader::new(conn, Arc::new(Chunks::whole(table, None)?));
     while let Some(batch) = reader.next().await? {
         let cells = Cells::of(&batch.rows, &table.schema);
         (0..batch.rows.num_rows())

@@ -1,0 +1,163 @@
+"""The raw buffers of a column as Python values, and back. Nothing is rounded or cut."""
+
+import struct
+from collections.abc import Callable, Sequence
+from datetime import UTC, date, datetime, timedelta
+from decimal import Decimal
+from itertools import accumulate, pairwise
+from typing import Any
+
+from wit_world.imports import types as wit
+
+from ._declare import Reject
+from ._types import BINARIES, TEXTS, Field, kind
+
+DAY = 86_400_000_000
+MICROSECOND = timedelta(microseconds=1)
+EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+ZERO_TIMESTAMP = -(2**63)
+FORMATS = {"bit": "Q", "year": "H", "float": "f", "double": "d", "date": "i"}
+INTEGER_FORMATS = {8: "b", 16: "h", 24: "i", 32: "i", 64: "q"}
+
+
+def number_format(data_type: Any) -> str:
+    if kind(data_type) != "integer":
+        return FORMATS.get(kind(data_type), "q")
+    signed = INTEGER_FORMATS[data_type.value.bits]
+    return signed if data_type.value.signed else signed.upper()
+
+
+def decimal_width(data_type: Any) -> int:
+    return 16 if data_type.value.precision <= 38 else 32
+
+
+def bits(packed: bytes, rows: int) -> list[bool]:
+    return [bool(packed[row >> 3] >> (row & 7) & 1) for row in range(rows)]
+
+
+def pack_bits(flags: Sequence[Any]) -> bytes:
+    digits = "".join("1" if flag else "0" for flag in reversed(flags))
+    return int(digits or "0", 2).to_bytes((len(flags) + 7) // 8, "little")
+
+
+def decode(array: Any, data_type: Any, rows: int) -> list[Any]:
+    """Dates stay numbers, for `date_reader`, since one of them may reject its row."""
+    own, data = kind(data_type), array.values
+    values: list[Any]
+    if own in TEXTS:
+        values = [data[start:end].decode() for start, end in pairwise(array.offsets)]
+    elif own in BINARIES:
+        values = [data[start:end] for start, end in pairwise(array.offsets)]
+    elif own == "boolean":
+        values = bits(data, rows)
+    elif own == "decimal":
+        width, scale = decimal_width(data_type), data_type.value.scale
+        cells = (data[at : at + width] for at in range(0, rows * width, width))
+        values = [Decimal(f"{int.from_bytes(c, 'little', signed=True)}e-{scale}") for c in cells]
+    else:
+        values = list(struct.unpack(f"<{rows}{number_format(data_type)}", data))
+    if array.validity:
+        present = bits(array.validity, rows)
+        values = [value if flag else None for value, flag in zip(values, present, strict=True)]
+    if own == "time":
+        return [None if value is None else value * MICROSECOND for value in values]
+    return values
+
+
+def date_reader(field: Field, data_type: Any) -> Callable[[int], Any]:
+    own = kind(data_type)
+
+    def read(number: int) -> Any:
+        if own == "timestamp" and number != ZERO_TIMESTAMP:
+            instant = EPOCH + number * MICROSECOND
+            return instant.replace(tzinfo=None).isoformat(" ") if field.type is str else instant
+        day, micros = (number, 0) if own == "date" else divmod(max(number, 0), DAY)
+        parts = (day // 10_000, day // 100 % 100, day % 100)
+        if field.type is str:
+            clock = (datetime.min + micros * MICROSECOND).time()
+            return "{:04}-{:02}-{:02}".format(*parts) + ("" if own == "date" else f" {clock}")
+        try:
+            return date(*parts) if own == "date" else datetime(*parts) + micros * MICROSECOND
+        except ValueError:
+            raise Reject(f"`{field.name}` is not in the calendar; read it as `str`") from None
+
+    return read
+
+
+def writer(field: Field, data_type: Any) -> Callable[[Any], Any]:
+    """Turns one value into what `encode` takes, or rejects its row."""
+    own = kind(data_type)
+    detail: Any = getattr(data_type, "value", None)
+    accepted = (float, int) if field.type is float else field.type
+
+    def unscaled(value: Decimal) -> int | None:
+        if not value.is_finite() or abs(value.adjusted()) > 100 and value:
+            return None
+        numerator, denominator = value.as_integer_ratio()
+        whole, rest = divmod(numerator * 10**detail.scale, denominator)
+        return None if rest or abs(whole) >= 10**detail.precision else whole
+
+    def integer(value: int) -> int | None:
+        if own == "year":
+            return value if value == 0 or 1901 <= value <= 2155 else None
+        width, signed = (detail, False) if own == "bit" else (detail.bits, detail.signed)
+        return value if value >> (width - signed) in (0, -signed) else None
+
+    def text(value: str) -> bytes | None:
+        encoded = value.encode()
+        if own != "text":
+            return encoded
+        length = len(encoded if isinstance(detail.size, wit.Size_Large) else value)
+        return encoded if length <= detail.size.value else None
+
+    def day(value: date) -> int:
+        return value.year * 10_000 + value.month * 100 + value.day
+
+    def micros(value: Any) -> int | None:
+        if own != "time" and (value.tzinfo is None) != (own == "datetime"):
+            raise TypeError(f"`{field.name}`: a TIMESTAMP needs a time zone, a DATETIME takes none")
+        if own == "datetime":
+            midnight = value.replace(hour=0, minute=0, second=0, microsecond=0)
+            number = day(value) * DAY + (value - midnight) // MICROSECOND
+        else:
+            number = (value if own == "time" else value - EPOCH) // MICROSECOND
+        return None if number % 10 ** (6 - detail) else number
+
+    converters: dict[type, Callable[[Any], Any]] = {
+        Decimal: unscaled,
+        int: integer,
+        str: text,
+        date: lambda value: None if isinstance(value, datetime) else day(value),
+        datetime: micros,
+        timedelta: micros,
+    }
+    convert = converters.get(field.type, lambda value: value)
+
+    def write(value: Any) -> Any:
+        if value is None and field.nullable:
+            return None
+        if not isinstance(value, accepted):
+            raise TypeError(f"`{field.name}` is {type(value).__name__}, not {field.type.__name__}")
+        converted = convert(value)
+        if converted is None:
+            raise Reject(f"`{field.name}` would be {value!s:.60}, which its type cannot hold")
+        return converted
+
+    return write
+
+
+def encode(values: Sequence[Any], data_type: Any) -> Any:
+    own, offsets = kind(data_type), []
+    validity = pack_bits([value is not None for value in values]) if None in values else b""
+    if own in TEXTS or own in BINARIES:
+        cells = [value or b"" for value in values]
+        offsets, data = [0, *accumulate(map(len, cells))], b"".join(cells)
+    elif own == "boolean":
+        data = pack_bits(values)
+    elif own == "decimal":
+        width = decimal_width(data_type)
+        data = b"".join((value or 0).to_bytes(width, "little", signed=True) for value in values)
+    else:
+        numbers = (0 if value is None else value for value in values)
+        data = struct.pack(f"<{len(values)}{number_format(data_type)}", *numbers)
+    return wit.Array(validity, offsets, data)

@@ -1,0 +1,111 @@
+//! Jobs whose components change between runs, and components that are older than the host.
+
+use std::fs;
+
+use crate::harness::*;
+
+const SQLITE: &str = "type: sqlite, path: out.db";
+
+fn following(database: &str, rules: &str) -> Job {
+    SOURCE.create(database, r#"CREATE TABLE t (id INT PRIMARY KEY, email VARCHAR(20), doc JSON); INSERT INTO t VALUES (1, 'a@b.cd', '{"a": 1, "b": 2}'), (2, 'x', '[7]')"#);
+    Job::following(&SOURCE.keys(), &format!("{database}.t"), SQLITE, rules)
+}
+
+#[test]
+fn a_one_to_one_transform_that_passes_its_key_goes_on_and_says_so() {
+    let job = following(
+        "rekeyed",
+        &rule("transform", "rekeyed.t", "mask", "config: { columns: [email], key: '${KEY}' }"),
+    )
+    .with_variable("KEY", "first-secret");
+    job.run().succeeds();
+    let job = job.with_variable("KEY", "second-secret");
+    SOURCE.sql("INSERT INTO rekeyed.t VALUES (3, 'x', NULL); DELETE FROM rekeyed.t WHERE id = 1");
+    job.run().ends_with(0, &["of rekeyed.t have changed", "each row keeps its key"]);
+    assert_eq!(job.sqlite("SELECT COUNT(*), COUNT(DISTINCT email) FROM rekeyed_t"), "2\t2");
+    assert!(!job.run().succeeds().stderr.contains("have changed"));
+    assert_eq!(job.verify(&["--repair"]).found(0), [0, 0, 1]);
+    assert!(!String::from_utf8_lossy(&fs::read(job.path("out.db")).unwrap()).contains("-secret"));
+
+    job.edit("[email]", "[email, id]");
+    job.run().refuses(&["--resnapshot rekeyed.t", "--accept-changes"]);
+}
+
+#[test]
+fn a_changed_router_needs_a_new_snapshot_or_the_flag() {
+    let job = following(
+        "rerouted",
+        &rule(
+            "route",
+            "rerouted.t",
+            "route_by_column",
+            "config: { column: id, tables: { 1: d.a }, default: d.b }",
+        ),
+    );
+    job.run().succeeds();
+    job.edit("{ 1: d.a }", "{ 2: d.a }");
+    job.run().refuses(&["the routers of rerouted.t have changed"]);
+    job.run_with(&["--resnapshot", "rerouted.t"]).succeeds();
+    assert_eq!(job.sqlite("SELECT a.id, b.id FROM d_a a, d_b b"), "2\t1");
+    job.edit("{ 2: d.a }", "{ 3: d.a }");
+    job.run_with(&["--accept-changes"]).ends_with(0, &["deletes may miss"]);
+    job.run().succeeds();
+}
+
+#[test]
+fn another_component_that_expands_rows_is_refused() {
+    let job = following(
+        "swapped",
+        "transform: [{ source-table: swapped.t, component: c.wasm, config: { column: doc } }]",
+    );
+    SOURCE.sql("DELETE FROM swapped.t WHERE id = 1");
+    let component = fs::read(guest("explode_json")).unwrap();
+    job.write("c.wasm", &component);
+    job.run().succeeds();
+    // An empty custom section gives it another hash.
+    job.write("c.wasm", [&component[..], &[0, 1, 0]].concat());
+    job.run().refuses(&["the components or their config of swapped.t have changed"]);
+}
+
+#[test]
+fn another_output_schema_follows_the_schema_change_behaviour() {
+    let rule = rule(
+        "transform",
+        "widened.t",
+        "flatten_json",
+        "config: { column: doc, fields: [{ name: a, type: INT }] }",
+    );
+    let job = following(
+        "widened",
+        &format!(
+            "{rule}\npipeline: {{ execution.runtime-mode: BATCH, schema.change.behavior: exception }}"
+        ),
+    );
+    job.run().succeeds();
+    job.edit("INT }]", "INT }, { name: b, type: INT }]");
+    SOURCE.sql(r#"INSERT INTO widened.t VALUES (3, NULL, '{"b": 5}')"#);
+    job.run().refuses(&["exception"]);
+    job.edit("exception", "evolve");
+    job.run().succeeds();
+    assert_eq!(job.sqlite("SELECT id, a, b FROM widened_t"), "1\t1\t2\n2\tNULL\tNULL\n3\tNULL\t5");
+}
+
+/// The file is never built again.
+#[test]
+fn a_component_of_the_first_wit_package_still_runs() {
+    let frozen = repository().join("tests/guests/lookup-0.1.0.wasm");
+    let settings =
+        "files: { table: t.csv }, config: { column: id, add: [{ name: word, type: TEXT }] }";
+    let job = following(
+        "frozen",
+        &format!(
+            "transform: [{{ source-table: frozen.t, component: {}, {settings} }}]",
+            frozen.display()
+        ),
+    );
+    job.write("t.csv", "id,word\n2,two\n");
+    job.run().succeeds();
+    assert_eq!(job.sqlite("SELECT id, word FROM frozen_t"), "1\tNULL\n2\ttwo");
+    job.write("t.csv", "id,word\n2,zwei\n");
+    job.run().ends_with(0, &["have changed"]);
+}
