@@ -5,4 +5,7 @@ export default [
   { ignores: ["target", ".tools", "host/author/carried"] },
   js.configs.recommended,
   ...typescript.configs.recommended,
+  // tsc knows the browser's globals.
+  { files: ["host/server/web/*.js"], rules: { "no-undef": "off" } },
+  { files: ["tests/browser.js"], languageOptions: { globals: { process: "readonly" } } },
 ];

@@ -5,7 +5,7 @@ set positional-arguments
 
 examples := "passthrough mask explode_json route_by_column pseudonym redact flatten_json route_by_hash route_by_month lookup"
 test_guests := "faulty_transform faulty_router"
-scripts := "sdk/js sdk/templates/js/*.ts tests/guests/*.ts"
+scripts := "sdk/js sdk/templates/js/*.ts tests/guests/*.ts tests/browser.js host/server/web/*.{js,css,html}"
 python := ".tools/python/bin"
 
 # Source and target differ in time zone and character set, and have defaults that could alter values.
@@ -42,7 +42,7 @@ check *arguments: debug-build (guests "debug" examples + " " + test_guests) (pyt
 build: && (guests "release" examples)
     cargo build --workspace --locked --release
 
-# Measure speed and memory: `bench snapshot`, `binlog`, `tables`, `verify` or `guest`
+# Measure speed and memory: `bench snapshot`, `binlog`, `tables`, `verify`, `guest` or `tenants`
 bench name *arguments: build (python-packages "bench") node-packages
     scripts/with-mysql {{ if name == "snapshot" { snapshot_servers } else { binlog_servers } }} -- \
         scripts/with-postgres {{ bench_postgres }} -- {{ python }}/python bench/{{ name }}.py {{ arguments }}
@@ -50,6 +50,16 @@ bench name *arguments: build (python-packages "bench") node-packages
 # Follow MariaDB's binlog; needs mariadbd
 mariadb: debug-build (python-packages "tests")
     scripts/with-mysql MARIADB@mariadb -- cargo test --workspace --locked --test e2e mariadb -- --ignored
+
+# Drive the web page; needs Chromium. Leaves target/screenshots
+browser: debug-build (guests "debug" examples) (python-packages "tests") node-packages
+    scripts/with-mysql SOURCE -- cargo test --workspace --locked --test e2e outsiders::browser -- --ignored
+
+# Let Flink's own gateway client refresh tables; needs Java and Maven
+interop: debug-build (python-packages "tests")
+    mvn --quiet --batch-mode -f tests/flink-client/pom.xml dependency:copy-dependencies -DoutputDirectory="$PWD/.tools/flink-client"
+    scripts/with-mysql SOURCE -- cargo test --workspace --locked --test e2e outsiders::flinks -- --ignored
+    @echo "Flink's client saw one refresh finish and a broken one fail"
 
 # Run a folder of Flink CDC's expression cases, and print the count that pass
 flink-specs folder: debug-build
@@ -78,6 +88,7 @@ lint: (python-packages "tests") node-packages
     npx prettier --check {{ scripts }}
     npx eslint .
     npx tsc
+    npx tsc -p host/server
 
 format: (python-packages "tests") node-packages
     cargo fmt --all

@@ -23,6 +23,7 @@ mod positions;
 mod postgres;
 mod preview;
 mod save_modes;
+mod serving;
 mod sinks;
 mod snapshot;
 mod tls;

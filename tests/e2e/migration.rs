@@ -7,30 +7,30 @@ const SHOP: &str = "CREATE TABLE order_eu (id INT PRIMARY KEY, paid TINYINT(1) C
 
 #[test]
 fn the_first_transform_and_the_chosen_routes_apply() {
-    SOURCE.create("chosen", SHOP);
+    SOURCE.create("picked", SHOP);
     let rules = r"
 transform:
-  - { source-table: chosen.users, projection: 'id, name', table-options: comment=people }
-  - { source-table: chosen.\.*, projection: id }
+  - { source-table: picked.users, projection: 'id, name', table-options: comment=people }
+  - { source-table: picked.\.*, projection: id }
 route:
-  - { source-table: (chosen).order_(\.*), sink-table: $1.$2_orders }
-  - { source-table: chosen.\.*, sink-table: chosen.ods_<>, replace-symbol: <> }";
-    Job::new(r"chosen.\.*", &TARGET.keys(), rules).run().succeeds();
-    assert_eq!(TARGET.sql("SHOW TABLES IN chosen"), "eu_orders\nods_order_eu\nods_users");
+  - { source-table: (picked).order_(\.*), sink-table: $1.$2_orders }
+  - { source-table: picked.\.*, sink-table: picked.ods_<>, replace-symbol: <> }";
+    Job::new(r"picked.\.*", &TARGET.keys(), rules).run().succeeds();
+    assert_eq!(TARGET.sql("SHOW TABLES IN picked"), "eu_orders\nods_order_eu\nods_users");
     assert_eq!(
-        TARGET.sql("SELECT * FROM chosen.eu_orders, chosen.ods_users u WHERE u.id = 2"),
+        TARGET.sql("SELECT * FROM picked.eu_orders, picked.ods_users u WHERE u.id = 2"),
         "1\t2\tc"
     );
-    assert!(TARGET.sql("SHOW CREATE TABLE chosen.ods_users").contains("COMMENT='people'"));
-    TARGET.drop("chosen");
+    assert!(TARGET.sql("SHOW CREATE TABLE picked.ods_users").contains("COMMENT='people'"));
+    TARGET.drop("picked");
     Job::new(
-        r"chosen.\.*",
+        r"picked.\.*",
         &TARGET.keys(),
         &format!("{rules}\npipeline: {{ route-mode: FIRST_MATCH }}"),
     )
     .run()
     .succeeds();
-    assert_eq!(TARGET.sql("SHOW TABLES IN chosen"), "eu_orders\nods_users");
+    assert_eq!(TARGET.sql("SHOW TABLES IN picked"), "eu_orders\nods_users");
 }
 
 #[test]

@@ -7,9 +7,10 @@ use crate::harness::*;
 const CERTIFICATES: &str = "
     key='-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2'
     for ca in ca other; do openssl req -x509 $key -subj /CN=$ca -keyout $ca.key -out $ca.pem; done
-    for name in server client; do
+    for name in server client local; do
+      test $name = local && host=IP:127.0.0.1 || host=DNS:db.example
       openssl req -x509 $key -subj /CN=$name -CA ca.pem -CAkey ca.key -keyout $name.key -out $name.pem \
-        -addext basicConstraints=CA:FALSE -addext subjectAltName=DNS:db.example
+        -addext basicConstraints=CA:FALSE -addext subjectAltName=$host
     done
     chown -R --reference=.. .";
 

@@ -10,19 +10,20 @@ use anyhow::Result;
 use millrace_engine::{
     Connections, Interrupted, Job, Mending, Outcome, Progress, Purpose, Request, Stage,
 };
-use millrace_model::{Cause, Diagnostic};
+use millrace_model::{Amendments, Diagnostic};
 use millrace_plan::{Pipeline, Startup};
 use millrace_sandbox::Sandbox;
 use tokio_util::sync::CancellationToken;
 
-use crate::errors::Failure;
+use crate::activity::Gauge;
+use crate::errors::{self, Failure};
 use crate::preview::PreviewReport;
 use crate::report::{self, PlanReport, RunReport};
 use crate::status::StatusReport;
 use crate::verification::VerifyReport;
 use crate::{Arguments, JobCommand as Command, LISTED_ROWS, catalog, connectors, progress};
 
-const FAILED: u8 = 1;
+pub(crate) const FAILED: u8 = 1;
 const REFUSED: u8 = 2;
 pub(crate) const DIFFERS: u8 = 3;
 
@@ -30,24 +31,34 @@ pub(crate) struct Invocation<'a> {
     pub(crate) arguments: &'a Arguments,
     /// The pipeline file and its text, once it is read.
     file: PathBuf,
-    text: String,
-    has_written: bool,
+    pub(crate) text: String,
+    /// From a server, in place of the file's content.
+    pub(crate) given: Option<(String, Amendments)>,
+    pub(crate) has_written: bool,
     progress: Arc<Progress>,
+    pub(crate) gauge: Arc<Gauge>,
 }
 
 impl<'a> Invocation<'a> {
     pub(crate) fn new(arguments: &'a Arguments) -> Self {
+        let progress = Arc::<Progress>::default();
         Invocation {
+            gauge: Arc::new(Gauge::new(progress.clone())),
+            given: None,
             arguments,
             file: PathBuf::new(),
             text: String::new(),
             has_written: false,
-            progress: Arc::default(),
+            progress,
         }
     }
 
-    fn read(&mut self, file: &Path) -> Result<()> {
+    pub(crate) fn read(&mut self, file: &Path) -> Result<()> {
         self.file = file.into();
+        if let Some((text, _)) = &self.given {
+            self.text = millrace_plan::decode_file(text.as_bytes())?;
+            return Ok(());
+        }
         let bytes = fs::read(file).map_err(|error| {
             Diagnostic::new(format!("cannot read the pipeline file {}: {error}", file.display()))
         })?;
@@ -55,9 +66,15 @@ impl<'a> Invocation<'a> {
         Ok(())
     }
 
+    /// Lets an error point into a pipeline that a server holds.
+    pub(crate) fn quote(&mut self, name: &str, text: &serde_json::Value) {
+        (self.file, self.text) = (name.into(), text.as_str().unwrap_or_default().into());
+    }
+
     pub(crate) fn pipeline(&mut self, file: &Path) -> Result<Arc<Pipeline>> {
         self.read(file)?;
-        let pipeline = Pipeline::parse(&self.text, self.base())?;
+        let amendments = self.given.as_ref().map(|(_, own)| own.clone()).unwrap_or_default();
+        let pipeline = Pipeline::parse(&self.text, self.base(), amendments)?;
         connectors::check_types(&pipeline)?;
         Ok(Arc::new(pipeline))
     }
@@ -90,7 +107,16 @@ impl<'a> Invocation<'a> {
                     .ok_or(Interrupted)??;
                 report::print(&PreviewReport::new(previews, self.progress.warnings()), json)?;
             }
-            Command::Run { from, to, force, restart, resnapshot, accept_changes, .. } => {
+            Command::Run {
+                from,
+                to,
+                force,
+                restart,
+                resnapshot,
+                accept_changes,
+                metrics_addr,
+                ..
+            } => {
                 if pipeline.startup == Startup::Snapshot
                     && (from.is_some() || to.is_some() || !resnapshot.is_empty())
                 {
@@ -98,6 +124,15 @@ impl<'a> Invocation<'a> {
                     return Err(Diagnostic::new(message)
                         .help("set `scan.startup.mode: initial`")
                         .into());
+                }
+                if let Some(address) = metrics_addr {
+                    let gauge = self.gauge.clone();
+                    let url = millrace_server::serve_metrics(
+                        address,
+                        self.job_name(&pipeline),
+                        Arc::new(move || gauge.read()),
+                    );
+                    log::info!("metrics are at {}/metrics", url.await?);
                 }
                 let request = Request {
                     from,
@@ -159,6 +194,13 @@ impl<'a> Invocation<'a> {
         Ok(ExitCode::SUCCESS)
     }
 
+    fn job_name(&self, pipeline: &Pipeline) -> String {
+        pipeline
+            .name
+            .clone()
+            .unwrap_or_else(|| self.file.file_stem().unwrap_or_default().to_string_lossy().into())
+    }
+
     fn base(&self) -> &Path {
         self.file.parent().unwrap_or(Path::new(""))
     }
@@ -170,7 +212,7 @@ impl<'a> Invocation<'a> {
         limit: usize,
         stop: &CancellationToken,
     ) -> Result<ExitCode> {
-        let estimates = progress::estimates(&job.planned());
+        let estimates = self.gauge.calibrate(&job.planned());
         let verdicts =
             progress::show_during(&estimates, &self.progress, job.verify(mending, limit, stop))
                 .await;
@@ -190,10 +232,7 @@ impl<'a> Invocation<'a> {
         request: &Request,
         stop: &CancellationToken,
     ) -> Result<Job> {
-        let name = pipeline
-            .name
-            .clone()
-            .unwrap_or_else(|| self.file.file_stem().unwrap_or_default().to_string_lossy().into());
+        let name = self.job_name(pipeline);
         let planning = async {
             let source = connectors::source(&pipeline.source).await?;
             let mut sinks = Vec::new();
@@ -225,7 +264,7 @@ impl<'a> Invocation<'a> {
                 Err(error) => error,
                 Ok(job) => {
                     let (estimates, counters) =
-                        (progress::estimates(&job.planned()), &self.progress);
+                        (self.gauge.calibrate(&job.planned()), &self.progress);
                     let result = progress::show_during(&estimates, counters, job.run(stop)).await;
                     self.has_written |= counters.stage() >= Stage::Claimed;
                     if counters.stage() >= Stage::Begun {
@@ -241,12 +280,7 @@ impl<'a> Invocation<'a> {
                     }
                 }
             };
-            // Whatever has been diagnosed will not mend itself, unless it says so.
-            let may_pass = !error.is::<Interrupted>()
-                && error
-                    .downcast_ref::<Diagnostic>()
-                    .is_none_or(|known| known.cause == Cause::Transient);
-            if !may_pass
+            if !errors::may_pass(&error)
                 || pipeline.startup == Startup::Snapshot
                 || failures >= pipeline.restart_attempts
             {
@@ -262,7 +296,8 @@ impl<'a> Invocation<'a> {
 
     pub(crate) fn fail(&self, error: &anyhow::Error) -> ExitCode {
         let status = if self.has_written { FAILED } else { REFUSED };
-        Failure::new(error, &self.file, &self.text, status).print(self.arguments.json);
+        Failure::new(error, &self.file, &self.text, status)
+            .print(self.arguments.json || self.given.is_some());
         status.into()
     }
 }
@@ -276,7 +311,7 @@ pub(crate) fn cache_folder() -> Option<PathBuf> {
 }
 
 /// The first Ctrl-C or SIGTERM stops the job cleanly; a second ends the process at once.
-fn stop_on_signal() -> Result<CancellationToken> {
+pub(crate) fn stop_on_signal() -> Result<CancellationToken> {
     use tokio::signal::unix::{SignalKind, signal};
     let (mut interrupt, mut terminate) =
         (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);

@@ -5,11 +5,11 @@ use std::io::Write;
 use std::path::Path;
 
 use millrace_engine::Interrupted;
-use millrace_model::{Diagnostic, Excerpt, Location};
+use millrace_model::{Cause, Diagnostic, Excerpt, Location};
 use serde::Serialize;
 use unicode_width::UnicodeWidthStr;
 
-use crate::logger::printable;
+use crate::logger::{self, printable};
 
 #[derive(Serialize)]
 pub(crate) struct Failure {
@@ -19,8 +19,16 @@ pub(crate) struct Failure {
     line: Option<usize>,
     column: Option<usize>,
     exit_status: u8,
+    /// Trying again later may help.
+    may_pass: bool,
     #[serde(skip)]
     excerpt: String,
+}
+
+/// Whatever has been diagnosed will not mend itself, unless it says so.
+pub(crate) fn may_pass(error: &anyhow::Error) -> bool {
+    !error.is::<Interrupted>()
+        && error.downcast_ref::<Diagnostic>().is_none_or(|known| known.cause == Cause::Transient)
 }
 
 impl Failure {
@@ -38,6 +46,7 @@ impl Failure {
             line: location.map(|location| location.line),
             column: location.map(|location| location.column),
             exit_status,
+            may_pass: may_pass(error) || diagnostic.is_some_and(|own| own.cause == Cause::Claimed),
             excerpt: location
                 .and_then(|location| excerpt(text, location, diagnostic?.excerpt.as_deref()))
                 .unwrap_or_default(),
@@ -46,7 +55,14 @@ impl Failure {
 
     /// There is nowhere to report a failure to print.
     pub(crate) fn print(&self, json: bool) {
-        let _ = write!(std::io::stderr(), "{self}");
+        if logger::is_json() {
+            let line = self.line.map(|line| line.to_string());
+            let fields = [("help", &self.help), ("line", &line)];
+            let fields = fields.into_iter().filter_map(|(name, own)| Some((name, own.as_deref()?)));
+            logger::write(log::Level::Error, &self.message, &Vec::from_iter(fields));
+        } else {
+            let _ = write!(std::io::stderr(), "{self}");
+        }
         if json {
             let _ = writeln!(std::io::stdout(), "{:#}", serde_json::json!({ "error": self }));
         }

@@ -1,5 +1,6 @@
 //! The `millrace` command. The one place that lists connectors, and the only one that prints.
 
+mod activity;
 mod catalog;
 mod commands;
 mod connectors;
@@ -9,10 +10,14 @@ mod guest;
 mod logger;
 mod preview;
 mod progress;
+mod remote;
 mod report;
+mod serve;
 mod status;
 mod verification;
+mod worker;
 
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -38,6 +43,9 @@ struct Arguments {
     /// Also log what components write at the debug level
     #[arg(long, short, global = true)]
     verbose: bool,
+    /// How log lines are written [default: text, and json for `serve`]
+    #[arg(long, global = true, value_name = "FORMAT")]
+    log_format: Option<logger::Format>,
 }
 
 #[derive(Clone, Subcommand)]
@@ -47,6 +55,14 @@ enum Command {
     /// Start, build, inspect and test components
     #[command(subcommand)]
     Guest(guest::GuestCommand),
+    /// Run the multi-tenant server
+    Serve(serve::Options),
+    #[command(flatten)]
+    Remote(remote::RemoteCommand),
+    /// Refresh a table through a Flink SQL Gateway or a Millrace server, and wait for the job
+    Refresh(remote::refresh::Options),
+    #[command(name = millrace_server::WORKER_COMMAND, hide = true)]
+    Worker,
 }
 
 #[derive(Clone, Subcommand)]
@@ -86,6 +102,9 @@ enum JobCommand {
         /// Go on although components or expressions have changed, and deletes may miss old rows
         #[arg(long)]
         accept_changes: bool,
+        /// Serve Prometheus metrics, /healthz and /readyz here, as in 127.0.0.1:9464
+        #[arg(long, value_name = "ADDRESS")]
+        metrics_addr: Option<SocketAddr>,
     },
     /// Print each table's position and lag
     Status {
@@ -132,12 +151,28 @@ const EXIT_STATUSES: &str = "Exit status: 0 done, 1 failed while running, 2 refu
 fn main() -> ExitCode {
     millrace_sandbox::compile_if_asked();
     let arguments = Arguments::parse();
-    logger::install(arguments.verbose);
-    let mut invocation = commands::Invocation::new(&arguments);
+    let is_server = matches!(arguments.command, Command::Serve(_));
+    let usual_format = if is_server { logger::Format::Json } else { logger::Format::Text };
+    logger::install(arguments.verbose, arguments.log_format.unwrap_or(usual_format));
+    if let Command::Worker = arguments.command {
+        worker::subordinate();
+    }
+    #[expect(
+        deprecated,
+        reason = "it lacks post-quantum key exchange, but is what the MySQL driver has too"
+    )]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    let (mut invocation, json) = (commands::Invocation::new(&arguments), arguments.json);
     let result = tokio::runtime::Runtime::new().map_err(anyhow::Error::from).and_then(|runtime| {
         let result = match &arguments.command {
             Command::Job(command) => runtime.block_on(invocation.execute(command)),
             Command::Guest(command) => runtime.block_on(guest::execute(command, &mut invocation)),
+            Command::Serve(options) => runtime.block_on(serve::execute(options.clone(), json)),
+            Command::Remote(command) => runtime.block_on(remote::execute(command, &mut invocation)),
+            Command::Refresh(options) => {
+                runtime.block_on(remote::refresh::execute(options, &mut invocation))
+            }
+            Command::Worker => runtime.block_on(worker::execute()),
         };
         // The driver drains a dropped connection's rows in the background, however many are left.
         runtime.shutdown_background();

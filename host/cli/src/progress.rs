@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use indicatif::{HumanCount, HumanDuration, ProgressBar, ProgressStyle};
 use millrace_engine::{Count, Progress};
 use millrace_model::TableId;
-use millrace_plan::Plan;
 
+use crate::activity::Estimates;
 use crate::logger::{BARS, printable};
 
 const REDRAW: Duration = Duration::from_millis(200);
@@ -16,14 +16,6 @@ const LOG_INTERVAL: Duration = Duration::from_secs(5);
 const MOST_TABLE_BARS: usize = 6;
 /// A table's bar goes once it has not moved for this long.
 const IDLE: Duration = Duration::from_secs(2);
-
-/// How many rows the source expects in each table.
-type Estimates = HashMap<TableId, u64>;
-
-pub(crate) fn estimates(plan: &Plan) -> Estimates {
-    let flows = plan.sinks.iter().flat_map(|sink| &sink.flows);
-    flows.map(|flow| (flow.id().clone(), flow.source.estimated_rows)).collect()
-}
 
 pub(crate) async fn show_during<T>(
     estimates: &Estimates,

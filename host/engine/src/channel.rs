@@ -11,11 +11,11 @@ use millrace_model::{Cause, Cells, Diagnostic, Limits, Schema, TableId, Unstorab
 use millrace_plan::Flow;
 use millrace_sandbox::Rejection;
 
-use crate::events;
 use crate::progress::Counter;
 use crate::route::{Routes, shape};
 use crate::transform::Transforms;
 use crate::wiring::{Shared, Stored, Wiring};
+use crate::{events, slice};
 
 /// Holds the flow's guest instances.
 pub(crate) struct Channel {
@@ -149,13 +149,14 @@ impl Channel {
         // As one more column, each row's parent follows it through the routes.
         let rows = unnamed(rows.columns().iter().cloned().chain([parents]))?;
         let routed = self.routes.split(&self.context, &rows)?.into_iter().map(|(outlet, rows)| {
-            Ok(Routed {
+            let routed = Routed {
                 columns: shape(&self.context, outlet, &rows)?,
                 stored: outlet.stored.clone(),
                 parents: rows.column(rows.num_columns() - 1).as_primitive().clone(),
-            })
+            };
+            slice::keep(&self.context, routed)
         });
-        routed.collect()
+        routed.filter_map(Result::transpose).collect()
     }
 }
 

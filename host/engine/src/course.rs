@@ -1,9 +1,10 @@
 //! Decides, from a sink's stored progress and the user's wishes, where a run goes on.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use anyhow::Result;
-use millrace_model::{Copied, Diagnostic, Event, Place, Position, Source, TableId};
+use millrace_model::{Cause, Copied, Diagnostic, Event, Place, Position, Source, TableId};
 use millrace_plan::Startup;
 
 use crate::branch::Branch;
@@ -124,6 +125,11 @@ impl Branch {
             let to = locate(source, place).await?;
             self.check_end(&to, from.as_ref(), committed.as_ref().filter(|_| !request.force))?;
             course.to = Some(to);
+        }
+        if let Some((time, committed)) =
+            self.shared.pipeline.amendments.end_time.zip(committed.as_ref())
+        {
+            course.to = Some(end_at(time, committed, source).await?);
         }
         let is_new =
             |id: &TableId| self.state.tables.get(id).is_none_or(|entry| entry.position.is_none());
@@ -392,6 +398,25 @@ impl Branch {
         }
         Ok(())
     }
+}
+
+/// A scheduler's clock may be a little ahead of the source's, and its time may be behind the target.
+async fn end_at(time: i64, committed: &Position, source: &mut dyn Source) -> Result<Position> {
+    let mut patience = 0..120;
+    while committed.time < Some(time) {
+        match source.locate(&Place::Time(time)).await {
+            Err(error)
+                if error
+                    .downcast_ref()
+                    .is_some_and(|own: &Diagnostic| own.cause == Cause::Early)
+                    && patience.next().is_some() =>
+            {
+                tokio::time::sleep(Duration::from_millis(500)).await
+            }
+            located => return Ok(located?.later(Some(committed))),
+        }
+    }
+    Ok(committed.clone())
 }
 
 /// Like [`Position::includes`], but places with no transaction between them are the same.

@@ -29,6 +29,9 @@ pub(crate) struct Letter {
     pub(crate) source: TableId,
     /// Where its transaction starts, or the moment of its copy.
     pub(crate) position: Option<String>,
+    /// Its id on a server.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) run: Option<String>,
     pub(crate) reason: String,
     /// The source's row, before any transform.
     values: Map<String, serde_json::Value>,
@@ -61,6 +64,7 @@ impl Letter {
             sink,
             source,
             position,
+            run: None,
             reason: String::new(),
             values: values.collect(),
         }

@@ -247,6 +247,12 @@ impl<'a> Follower<'a> {
             branch.patience = branch.patience.into_iter().chain(patience).min();
             branch.state.job.sequence += changes.log.len() as u64;
         }
+        if let Some(end) = &changes.end {
+            self.copier
+                .shared
+                .progress
+                .note_applied(end.time.filter(|_| changes.end != self.reached));
+        }
         self.reached = changes.end.clone().or(self.reached.take());
         Ok(())
     }

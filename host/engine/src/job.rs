@@ -128,6 +128,11 @@ impl Job {
             revisions.push(revision);
         }
         check_twins_stay_apart(&branches)?;
+        if let Some(only) = &pipeline.amendments.target
+            && branches.iter().all(|branch| branch.wiring.targets.is_empty())
+        {
+            return Err(Diagnostic::new(format!("the pipeline writes no table {only}")).into());
+        }
         let to = courses.into_iter().find_map(|course| course.to);
         Ok(Job { shared, source, branches, revisions, to })
     }
@@ -199,7 +204,19 @@ impl Branch {
                 );
                 continue;
             };
-            let flow = self.derive(Table { id: id.clone(), schema }, 0)?;
+            let flow =
+                self.derive(Table { id: id.clone(), schema }, 0).map_err(|error| match error
+                    .downcast::<Diagnostic>(
+                ) {
+                    // The new rule may be written for columns that the job has yet to come to.
+                    Ok(known) if known.help.is_none() && entry.recipe != self.recipe(&id) => known
+                        .help(format!(
+                            "these are its columns at the job's position; if it has others now, {}",
+                            Diagnostic::resnapshot(&id)
+                        ))
+                        .into(),
+                    other => other.map_or_else(|error| error, Into::into),
+                })?;
             self.wiring.flows.insert(id.clone(), flow.clone());
             let added: Vec<_> = flow
                 .targets()
@@ -304,6 +321,7 @@ fn describe(step: &Alteration) -> String {
             format!("removes the rows of {}", shard.source)
         }
         Alteration::Clear { .. } => "empties it".into(),
+        Alteration::ClearPartition { .. } => "removes the partition's rows".into(),
         Alteration::Reshape(_) => "alters it".into(),
         Alteration::Fill { column, .. } => format!("fills `{column}`"),
         Alteration::Swap { .. } => "replaces it".into(),

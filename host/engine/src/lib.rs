@@ -36,6 +36,7 @@ mod revise;
 mod route;
 mod run;
 mod saving;
+mod slice;
 mod spill;
 mod state;
 mod status;

@@ -8,11 +8,11 @@ use millrace_model::{Alteration, Diagnostic, Placement, Source, Table, TableId};
 use millrace_plan::{Behavior, Change, Custom, Target};
 
 use crate::branch::Branch;
-use crate::change_log;
 use crate::course::Purpose;
 use crate::reshape::Revised;
 use crate::revise::Move;
 use crate::wiring::Stored;
+use crate::{change_log, slice};
 
 impl Branch {
     /// Plans, checks and makes a change of sources. The next commit records it.
@@ -220,6 +220,11 @@ impl Branch {
         let tables =
             targets.iter().map(|target| self.written(target)).collect::<Result<Vec<_>, _>>()?;
         for (target, placement) in targets.iter().zip(self.sink.place(&tables).await?) {
+            let names = self.shared.pipeline.amendments.partition.keys();
+            let sliced = Vec::from_iter(
+                names.filter_map(|name| placement.table.schema.column(name).cloned()),
+            );
+            self.shared.text.load_for(&sliced, source).await?;
             self.wire(target, placement, None)?;
         }
         let sources: BTreeSet<_> = targets.iter().flat_map(|target| &target.sources).collect();
@@ -254,9 +259,21 @@ impl Branch {
         let (id, progress, settings) =
             (&target.table.id, &self.shared.progress, self.settings(target));
         placement.partition_keys = self.partition_keys(target, &placement)?;
+        let partition = slice::values(&self.shared.pipeline, id, &placement.table.schema)?;
+        let has_no_folder = |column: &usize| {
+            self.sink.abilities().partitions && !placement.partition_keys.contains(column)
+        };
+        if let Some(column) = partition.iter().map(|(column, _)| *column).find(has_no_folder) {
+            let name = &placement.table.schema.columns[column].name;
+            return Err(Diagnostic::new(format!(
+                "the files of {id} are not partitioned by `{name}`"
+            ))
+            .help("add it to `partition-keys`"));
+        }
         progress.warn(placement.warnings.clone());
         let written = progress.target(self.index, id, &target.sources);
         let stored = Stored {
+            partition,
             obstacle,
             ..Stored::new(
                 target.clone(),

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use millrace_model::{Position, TableId};
 
@@ -19,6 +20,8 @@ struct Inner {
     targets: BTreeMap<(usize, TableId), (Arc<Counter>, Vec<TableId>)>,
     stage: Stage,
     position: Option<Position>,
+    /// As of when it was measured.
+    lag: Option<(Duration, Instant)>,
     warnings: Vec<String>,
     known_warnings: BTreeSet<String>,
 }
@@ -83,6 +86,20 @@ impl Progress {
     /// The committed position, once the job reads the log.
     pub fn position(&self) -> Option<Position> {
         self.lock().position.clone()
+    }
+
+    /// How long after their commit the latest changes were applied. It grows while the job is stuck.
+    pub fn lag(&self) -> Option<Duration> {
+        const HEARTBEAT: Duration = Duration::from_secs(2);
+        self.lock().lag.map(|(lag, measured)| lag + measured.elapsed().saturating_sub(HEARTBEAT))
+    }
+
+    /// `time` is that of the commit, in microseconds since 1970; `None` if the log is idle.
+    pub(crate) fn note_applied(&self, time: Option<i64>) {
+        let age = |time: i64| {
+            SystemTime::now().duration_since(UNIX_EPOCH + Duration::from_micros(time as u64)).ok()
+        };
+        self.lock().lag = Some((time.and_then(age).unwrap_or_default(), Instant::now()));
     }
 
     pub fn read(&self) -> Vec<Count> {

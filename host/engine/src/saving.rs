@@ -9,6 +9,7 @@ use serde_json::json;
 
 use crate::branch::Branch;
 use crate::reshape::Revised;
+use crate::slice;
 use crate::state::{Shadow, hash};
 
 /// The table that is loaded beside `id`. It is named like a ghost table, so that no job copies it.
@@ -38,8 +39,11 @@ impl Branch {
             .iter_mut()
             .filter(is_due)
             .filter_map(|own| Some((own.target.as_ref()?, &mut own.saving)));
+        let is_sliced = !self.shared.pipeline.amendments.partition.is_empty();
         let due: Vec<_> = due
-            .filter(|(target, _)| self.settings(target).save_mode != SaveMode::KeepSchemaAndData)
+            .filter(|(target, _)| {
+                is_sliced || self.settings(target).save_mode != SaveMode::KeepSchemaAndData
+            })
             .collect();
         let exist = self
             .sink
@@ -50,6 +54,24 @@ impl Branch {
             let (id, settings) = (&target.table.id, self.settings(target).clone());
             let keeps_schema = settings.save_mode == SaveMode::KeepSchemaDropData;
             match (settings.save_mode, settings.custom) {
+                _ if is_sliced && settings.is_atomic => {
+                    return Err(Diagnostic::new(format!(
+                        "one partition of {id} cannot be replaced atomically"
+                    ))
+                    .help("set `atomic: false`, or refresh the whole table")
+                    .at(settings.location)
+                    .into());
+                }
+                _ if is_sliced => {
+                    let schema = &target.table.schema;
+                    let values = slice::values(&self.shared.pipeline, id, schema)?.into_iter();
+                    let values = values
+                        .map(|(index, value)| (schema.columns[index].name.clone(), value))
+                        .collect();
+                    saving.extend(
+                        exists.then(|| Alteration::ClearPartition { table: id.clone(), values }),
+                    );
+                }
                 (SaveMode::ErrorWhenExists, _)
                     if exists && self.state.altering.get(id) != Some(&true) =>
                 {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use arrow_schema::SchemaRef;
-use millrace_model::{Diagnostic, Placement, Schema, TableId, arrow_schema};
+use millrace_model::{Constant, Diagnostic, Placement, Schema, TableId, arrow_schema};
 use millrace_plan::{Flow, Pipeline, TableSettings, Target};
 use millrace_sandbox::Sandbox;
 
@@ -37,6 +37,7 @@ impl Shared {
         let path = self.dead_letters.path().display();
         self.progress.warn([format!("rows of {} are rejected, and kept in {path}", letter.source)]);
 
+        letter.run.clone_from(&self.pipeline.amendments.run);
         letter.reason.clone_from(&why.message);
         self.dead_letters.add(&letter)
     }
@@ -64,6 +65,8 @@ pub(crate) struct Stored {
     pub(crate) check_keys: bool,
     pub(crate) partitioner: Partitioner,
     pub(crate) written: Arc<Counter>,
+    /// It takes only the rows with these values in these columns.
+    pub(crate) partition: Vec<(usize, Constant)>,
     /// Why it can take no rows: a killed run has altered it for DDL that is still to be read.
     pub(crate) obstacle: Option<Diagnostic>,
 }
@@ -94,6 +97,7 @@ impl Stored {
             check_keys,
             partitioner,
             written,
+            partition: Vec::new(),
             obstacle: None,
         }
     }

@@ -19,6 +19,11 @@ pub enum Alteration {
         table: TableId,
         shard: Option<Shard>,
     },
+    /// Removes the rows that have exactly these values, whatever the columns' collations.
+    ClearPartition {
+        table: TableId,
+        values: Vec<(String, Constant)>,
+    },
     Reshape(Box<Reshape>),
     /// Sets a column in all rows, or in those of one shard.
     Fill {
@@ -74,12 +79,18 @@ pub struct Constant {
 }
 
 impl Alteration {
+    /// It removes rows, and leaves their table.
+    pub fn clears(&self) -> bool {
+        matches!(self, Alteration::Clear { .. } | Alteration::ClearPartition { .. })
+    }
+
     /// The table as it is named afterwards.
     pub fn table(&self) -> &TableId {
         match self {
             Alteration::Rename { to: table, .. }
             | Alteration::Drop(table)
             | Alteration::Clear { table, .. }
+            | Alteration::ClearPartition { table, .. }
             | Alteration::Custom { table, .. }
             | Alteration::Fill { table, .. } => table,
             Alteration::Swap { table, .. } => &table.id,

@@ -42,6 +42,8 @@ pub enum Cause {
     Memory,
     /// Another process has claimed the job.
     Claimed,
+    /// A time has not come yet.
+    Early,
 }
 
 impl Diagnostic {

@@ -3,10 +3,12 @@
 //! Does no I/O and names no connector. Every other crate depends on this one.
 
 mod alteration;
+mod amendments;
 mod batch;
 mod catalog;
 mod cells;
 mod charset;
+mod confinement;
 mod connector;
 mod ddl;
 mod decimal;
@@ -22,10 +24,12 @@ mod types;
 mod widen;
 
 pub use alteration::{Alteration, Constant, Filling, Reshape, Shard};
+pub use amendments::Amendments;
 pub use batch::{Batch, Changes, Operation, arrow_schema, record_batch};
 pub use catalog::{Abilities, Browse, Catalog, Outline, OutlineColumn, Placement, SaveMode};
 pub use cells::{Cells, Value, describe_key, write_key};
 pub use charset::{Charset, Encoding};
+pub use confinement::{Confinement, HostRule};
 pub use connector::{
     BatchReader, ChangeReader, Copied, Cursor, Description, Entries, Load, Sink, Snapshot, Source,
     SourceTable, Visit, Writer, Written,
@@ -34,7 +38,7 @@ pub use ddl::{Ddl, Edit, Edited, Event, Origin};
 pub use decimal::{decimal_array, parse_decimal};
 pub use diagnostic::{Cause, Diagnostic, Excerpt, Location, Unstorable, nearest};
 pub use guest::{Limits, OutputColumn, RouterPlan, TransformPlan};
-pub use options::{Options, Setting};
+pub use options::{Options, Setting, parse_duration};
 pub use parse::parse_column;
 pub use position::{GtidSet, Place, Position};
 pub use reading::{Comparison, Condition, Literal, Reading};

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
-use crate::{Diagnostic, Location, nearest};
+use crate::{Confinement, Diagnostic, Location, nearest};
 
 type Result<T> = std::result::Result<T, Diagnostic>;
 
@@ -136,7 +136,7 @@ impl Options {
 
     /// A path, relative to the pipeline file.
     pub fn path(&self, key: &str) -> Result<PathBuf> {
-        Ok(self.base.join(&self.required(key)?.value))
+        Confinement::join(&self.base, self.required(key)?)
     }
 
     /// The absolute path of a local file or folder that a sink writes.
@@ -176,19 +176,12 @@ impl Options {
         self.choice(key, choices)?.ok_or_else(|| self.missing(key))
     }
 
-    /// A time in Flink's notation, where a bare number is milliseconds.
     pub fn duration(&self, key: &str) -> Result<Option<Duration>> {
-        self.parse(key, "a time such as `500ms`, `30s` or `5min`, of at most a year", |text| {
-            let millis = quantity(text, |unit| match unit {
-                "" | "ms" | "milli" | "millis" | "millisecond" | "milliseconds" => Some(1),
-                "s" | "sec" | "secs" | "second" | "seconds" => Some(1000),
-                "m" | "min" | "minute" | "minutes" => Some(60_000),
-                "h" | "hour" | "hours" => Some(3_600_000),
-                "d" | "day" | "days" => Some(86_400_000),
-                _ => None,
-            })?;
-            (millis <= 366 * 86_400_000).then(|| Duration::from_millis(millis))
-        })
+        self.parse(
+            key,
+            "a time such as `500ms`, `30s` or `5min`, of at most a year",
+            parse_duration,
+        )
     }
 
     /// A size in Flink's notation, where a kilobyte has 1024 bytes.
@@ -214,6 +207,19 @@ impl Options {
         let Some(setting) = self.get(key) else { return Ok(None) };
         parse(setting.value.trim()).map(Some).ok_or_else(|| setting.invalid(expected))
     }
+}
+
+/// A time in Flink's notation of at most a year, where a bare number is milliseconds.
+pub fn parse_duration(text: &str) -> Option<Duration> {
+    let millis = quantity(text, |unit| match unit {
+        "" | "ms" | "milli" | "millis" | "millisecond" | "milliseconds" => Some(1),
+        "s" | "sec" | "secs" | "second" | "seconds" => Some(1000),
+        "m" | "min" | "minute" | "minutes" => Some(60_000),
+        "h" | "hour" | "hours" => Some(3_600_000),
+        "d" | "day" | "days" => Some(86_400_000),
+        _ => None,
+    })?;
+    (millis <= 366 * 86_400_000).then(|| Duration::from_millis(millis))
 }
 
 fn quantity(text: &str, factor: fn(&str) -> Option<u64>) -> Option<u64> {

@@ -1,6 +1,6 @@
 //! `${NAME}` in values. It is expanded after the YAML is parsed, so a variable is only ever text.
 
-use millrace_model::Diagnostic;
+use millrace_model::{Confinement, Diagnostic};
 use serde_json::Value;
 
 /// A component's config as the guest gets it. Has no `Debug`, because it may hold secrets.
@@ -48,17 +48,27 @@ fn expand_noting(text: &str, used: &mut Vec<(String, String)>) -> Result<String,
             return Err(Diagnostic::new("`${` must be followed by a variable's name and `}`")
                 .help("write `$${` for the two characters themselves"));
         };
-        let value = std::env::var(name).map_err(|error| {
-            let state = match error {
-                std::env::VarError::NotPresent => "not set",
-                std::env::VarError::NotUnicode(_) => "not valid UTF-8",
-            };
-            Diagnostic::new(format!("the environment variable {name} is {state}"))
-                .help(format!("run `export {name}=...` first"))
-        })?;
+        let value = variable(name)?;
         expanded.extend([before, &value]);
         used.push((name.into(), value));
         rest = after;
     }
     Ok(expanded + rest)
+}
+
+fn variable(name: &str) -> Result<String, Diagnostic> {
+    if let Some(confinement) = Confinement::current() {
+        return confinement.variables.get(name).cloned().ok_or_else(|| {
+            Diagnostic::new(format!("the tenant has no variable {name}"))
+                .help("save it in a connection of the type `variables`")
+        });
+    }
+    std::env::var(name).map_err(|error| {
+        let state = match error {
+            std::env::VarError::NotPresent => "not set",
+            std::env::VarError::NotUnicode(_) => "not valid UTF-8",
+        };
+        Diagnostic::new(format!("the environment variable {name} is {state}"))
+            .help(format!("run `export {name}=...` first"))
+    })
 }

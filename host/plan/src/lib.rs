@@ -3,6 +3,7 @@
 //! Reads no rows and writes nothing, so it is safe to call in the middle of a job. Knows no
 //! connector and no WebAssembly runtime: components answer through [`Guests`].
 
+mod amend;
 mod derive;
 mod env;
 mod evolve;

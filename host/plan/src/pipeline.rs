@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use millrace_expr::Settings;
-use millrace_model::{Diagnostic, Options};
+use millrace_model::{Amendments, Confinement, Diagnostic, Options};
 
 use crate::flink::{self, Conversions, Newcomers};
 use crate::pattern::Patterns;
@@ -14,7 +14,7 @@ use crate::rules::ComponentRule;
 use crate::section::{File, Section};
 use crate::startup::{self, Startup};
 use crate::transform_rule::{ExpressionRule, TransformRule};
-use crate::{SinkRule, sink, yaml};
+use crate::{SinkRule, amend, sink, yaml};
 
 pub struct Pipeline {
     pub name: Option<String>,
@@ -38,6 +38,7 @@ pub struct Pipeline {
     pub newcomers: Newcomers,
     /// Of the keys that are not needed.
     pub notes: Vec<String>,
+    pub amendments: Amendments,
     /// The file's own, for pointing into it.
     pub(crate) text: String,
     pub(crate) expressions: Vec<ExpressionRule>,
@@ -98,9 +99,11 @@ impl Pipeline {
     ];
 
     /// `base` is the folder that the file's paths are relative to.
-    pub fn parse(text: &str, base: &Path) -> Result<Self, Diagnostic> {
+    pub fn parse(text: &str, base: &Path, amendments: Amendments) -> Result<Self, Diagnostic> {
+        let mut root = yaml::parse(text)?;
+        amend::amend(&mut root, &amendments.overrides)?;
         let base = &File::new(base.into(), text.into());
-        let mut file = Section::new("the pipeline file", yaml::parse(text)?, base)?;
+        let mut file = Section::new("the pipeline file", root, base)?;
         if let Some(location) = file.find(&["unfinished"]) {
             return Err(Diagnostic::new("the import of this job is unfinished")
                 .help("deal with each point that is listed here, then remove the key")
@@ -169,6 +172,9 @@ impl Pipeline {
         let routes = routes.map(|rule| RouteRule::read(rule, &sinks, &mut components));
         let routes = routes.collect::<Result<_, _>>()?;
 
+        if let Some(own) = job.get("dead-letter-path") {
+            Confinement::forbid("`dead-letter-path`", own.key_location)?;
+        }
         let bounded =
             job.choice("execution.runtime-mode", &[("BATCH", true), ("STREAMING", false)])?;
         let startup = Startup::read(&source)?;
@@ -184,7 +190,9 @@ impl Pipeline {
             dead_letter_path: job
                 .get("dead-letter-path")
                 .map(|_| job.output_path("dead-letter-path"))
-                .transpose()?,
+                .transpose()?
+                .or(amendments.dead_letter_path.clone()),
+            amendments,
             restart_attempts: job.number("restart-attempts", 0..=u32::MAX)?.unwrap_or(10),
             newcomers: Newcomers::read(&source)?,
             settings: flink::read_settings(&job, &source)?,

@@ -2,12 +2,12 @@
 
 use std::path::PathBuf;
 
-use millrace_model::{Diagnostic, Limits, Location, Setting, TableId, nearest};
+use millrace_model::{Confinement, Diagnostic, Limits, Location, Setting, TableId, nearest};
 use serde_json::Value;
 
-use crate::SinkRule;
 use crate::pattern::Patterns;
 use crate::section::{Section, to_json};
+use crate::{SinkRule, amend};
 
 type Result<T> = std::result::Result<T, Diagnostic>;
 
@@ -73,6 +73,9 @@ pub(crate) fn read_component(
 ) -> Result<usize> {
     let name = rule.raw("component").unwrap_or_default().to_owned();
     let path = rule.take_text("component")?.ok_or_else(|| rule.missing("component"))?;
+    if name.contains("${") {
+        Confinement::forbid("a variable in a component's name", path.location)?;
+    }
     let config = match rule.take("config").or_else(|| rule.take("options")) {
         Some(node) if !node.is_null() => to_json(&node)?,
         _ => Value::Object(Default::default()),
@@ -84,8 +87,15 @@ pub(crate) fn read_component(
         options("limits", "`limits`")?.map_or(Ok(Limits::default()), |own| Limits::read(&own))?;
     let files =
         options("files", "`files`")?.map(|mut own| own.take_prefixed("")).unwrap_or_default();
-    let files = files.into_iter().map(|own| (own.key, rule.file.base.join(own.value))).collect();
-    let (location, path) = (path.location, rule.file.base.join(path.value));
+    let base = &rule.file.base;
+    let files = files
+        .iter()
+        .map(|own| Ok((own.key.clone(), Confinement::join(base, own)?)))
+        .collect::<Result<_>>()?;
+    let (location, path) = match Confinement::current() {
+        Some(confinement) => (path.location, amend::uploaded_component(confinement, &path)?),
+        None => (path.location, base.join(path.value)),
+    };
     components.push(ComponentRule { name, path, config, files, limits, location });
     Ok(components.len() - 1)
 }

@@ -55,6 +55,7 @@ impl Pipeline {
         warnings.extend(
             selected
                 .extract_if(.., |id| is_unused(id))
+                .filter(|_| self.amendments.target.is_none())
                 .map(|id| format!("no sink's `tables` takes {id}")),
         );
         Ok(selected)
@@ -67,6 +68,9 @@ impl Pipeline {
         names: &[TableId],
         proven: &mut BTreeSet<String>,
     ) -> Result<(), Diagnostic> {
+        if self.amendments.target.is_some() {
+            return Ok(());
+        }
         let rule = &self.sinks[sink];
         for pattern in rule
             .tables
@@ -171,10 +175,9 @@ impl Pipeline {
 
     /// A sink's `tables` may name either end of a route.
     pub(crate) fn takes(&self, sink: usize, source: &TableId, target: &TableId) -> bool {
-        self.sinks[sink]
-            .tables
-            .as_ref()
-            .is_none_or(|tables| tables.matches(source) || tables.matches(target))
+        let tables = self.sinks[sink].tables.as_ref();
+        tables.is_none_or(|tables| tables.matches(source) || tables.matches(target))
+            && self.amendments.target.as_ref().is_none_or(|only| *only == target.to_string())
     }
 
     pub(crate) fn transform_rules<'a>(

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use millrace_model::{Abilities, Diagnostic, Location, Options, SaveMode, TableId};
+use millrace_model::{Abilities, Confinement, Diagnostic, Location, Options, SaveMode, TableId};
 
 use crate::pattern::Patterns;
 use crate::policy::{self, Behavior, Policy};
@@ -80,8 +80,14 @@ impl SinkRule {
                 section.take_patterns("tables")?.ok_or_else(|| section.missing("tables"))?;
             Ok((tables, template.overridden(section)?.0))
         });
-        let overrides = overrides.collect::<Result<_, Diagnostic>>()?;
+        let overrides = overrides.collect::<Result<Vec<_>, Diagnostic>>()?;
         let kind = options.required("type")?.value.trim().to_lowercase();
+        // SQLite's ATTACH and VACUUM INTO reach any file.
+        for own in overrides.iter().map(|(_, own)| own).chain([&template]) {
+            if own.custom.is_some() && kind == "sqlite" {
+                Confinement::forbid("`custom-sql` in SQLite", own.location)?;
+            }
+        }
         let (name, dead_letters) = (
             options.text("name").map_or(kind, String::from),
             read_on_error(&options)?.unwrap_or(dead_letters),
@@ -139,6 +145,9 @@ impl TableSettings {
         let partition_keys = section
             .take_list("partition-keys")?
             .map(|keys| keys.into_iter().map(|key| key.value).collect());
+        if let Some(location) = section.find(&[Abilities::CUSTOM_COMMAND]) {
+            Confinement::forbid("`custom-command`", location)?;
+        }
         // The shell expands a command's variables itself, and takes their values for text.
         let command = section
             .raw(Abilities::CUSTOM_COMMAND)

@@ -146,7 +146,9 @@ function parse(text: string, type: DataType): Cell | undefined {
 /** Checks one value of a written column, and rejects its row if the type cannot hold it. */
 export function toCell(value: unknown, name: string, field: Field<unknown>): Cell {
   if (value === null && field.isNullable) return null;
-  const form = value instanceof Uint8Array ? "bytes" : value === null ? "null" : typeof value;
+  // The host's arrays come from another realm, which `instanceof` does not see across.
+  const isBytes = Object.prototype.toString.call(value) === "[object Uint8Array]";
+  const form = isBytes ? "bytes" : value === null ? "null" : typeof value;
   if (form !== field.form) throw new TypeError(`\`${name}\` is ${form}, not ${field.form}`);
   const type = field.dataType;
   let cell = typeof value === "string" ? parse(value, type) : (value as Cell);

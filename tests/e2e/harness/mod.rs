@@ -1,3 +1,4 @@
+mod hub;
 mod job;
 mod server;
 mod sink;
@@ -5,6 +6,7 @@ mod sink;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+pub use hub::{Hub, Tenant, http};
 pub use job::{Job, Outcome};
 pub use server::{MARIADB, MYSQL9, MYSQL80, PRIMARY, REPLICA, SOURCE, Server, TARGET};
 

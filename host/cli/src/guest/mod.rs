@@ -75,7 +75,7 @@ struct Built {
 }
 
 #[derive(Serialize)]
-struct Inspection {
+pub(crate) struct Inspection {
     world: World,
     version: String,
     imports: Vec<String>,
@@ -106,7 +106,13 @@ pub(crate) async fn execute(
         GuestCommand::Build { path, output } => {
             report::print(&Built { component: build(path, output.as_deref())? }, json)
         }
-        GuestCommand::Inspect { path } => report::print(&inspect(path)?, json),
+        GuestCommand::Inspect { path } => {
+            let path = if path.is_dir() { &Project::open(path)?.component() } else { path };
+            report::print(
+                &inspect(&path.file_name().unwrap_or_default().to_string_lossy(), path)?,
+                json,
+            )
+        }
         GuestCommand::Test(options) => return test::execute(options, invocation).await,
     }?;
     Ok(ExitCode::SUCCESS)
@@ -129,9 +135,8 @@ fn build(path: &Path, output: Option<&Path>) -> Result<PathBuf> {
     }
 }
 
-fn inspect(path: &Path) -> Result<Inspection> {
-    let path = if path.is_dir() { &Project::open(path)?.component() } else { path };
-    let (component, settings) = load(path, "{}".into(), Vec::new(), &[], Limits::default())?;
+pub(crate) fn inspect(name: &str, path: &Path) -> Result<Inspection> {
+    let (component, settings) = load(name, path, "{}".into(), Vec::new(), &[], Limits::default())?;
     let (world, version) = component.world(&settings.name)?;
     let config_schema = component.config_schema(settings)?;
     Ok(Inspection {
@@ -145,22 +150,22 @@ fn inspect(path: &Path) -> Result<Inspection> {
 }
 
 fn load(
+    name: &str,
     path: &Path,
     config: String,
     secrets: Vec<(String, String)>,
     files: &[(String, PathBuf)],
     limits: Limits,
 ) -> Result<(Component, Arc<Settings>)> {
-    let name = path.file_name().unwrap_or_default().to_string_lossy();
     if !path.exists() {
         return Err(Diagnostic::new(format!("there is no {}", path.display()))
             .help("`millrace guest build` makes a project's component")
             .into());
     }
     let mut sandbox = Sandbox::new(cache_folder())?;
-    let component = sandbox.load(&name, path, &limits)?;
+    let component = sandbox.load(name, path, &limits)?;
     sandbox.save_cache();
-    Ok((component, Settings::new(&name, config, secrets, files, limits)?))
+    Ok((component, Settings::new(name, config, secrets, files, limits)?))
 }
 
 impl Display for Created {

@@ -89,8 +89,14 @@ pub(super) async fn execute(
     let (config, sample) = (ExpandedConfig::new(&config)?, options.sample(invocation).await?);
     let files =
         Vec::from_iter(options.files.iter().map(|(name, path)| (name.clone(), path.into())));
-    let (component, settings) =
-        super::load(&options.path, config.json, config.variables, &files, options.limits()?)?;
+    let (component, settings) = super::load(
+        &options.path.file_name().unwrap_or_default().to_string_lossy(),
+        &options.path,
+        config.json,
+        config.variables,
+        &files,
+        options.limits()?,
+    )?;
     let trial = Trial::run(&component, settings, &sample)?;
     let differences =
         options.expected.as_ref().map(|path| millrace_author::compare(&trial, path)).transpose()?;

@@ -1,6 +1,6 @@
 //! The names of a table's folders and files.
 
-use millrace_model::{Cells, Diagnostic, Placement, TableId, Unstorable};
+use millrace_model::{Cells, Diagnostic, Placement, TableId, Unstorable, Value};
 
 const MAX_NAME_BYTES: usize = 255;
 /// Hive's name for NULL.
@@ -59,20 +59,10 @@ pub(crate) fn partition(
     cells: &[Cells],
     row: usize,
 ) -> Result<String, Unstorable> {
-    let is_mark = |character: char| {
-        character.is_ascii() && !character.is_ascii_alphanumeric() && !"-_.".contains(character)
-    };
     let mut path = table.name.clone();
     for &column in &table.partition_keys {
-        let name = encode(table.table.schema.columns[column].name.as_bytes(), |index, own| {
-            is_mark(own) || index == 0 && own == '.'
-        });
-        let value = cells[column].get(row).cell().map_or(NULL_PARTITION.into(), |text| {
-            // Readers take both of these for NULL.
-            let reads_as_null =
-                text == NULL_PARTITION.as_bytes() || text.eq_ignore_ascii_case(b"null");
-            encode(&text, |index, character| is_mark(character) || index == 0 && reads_as_null)
-        });
+        let (name, value) =
+            partition_level(&table.table.schema.columns[column].name, cells[column].get(row));
         if name.len() + value.len() >= MAX_NAME_BYTES {
             return Err(Unstorable::new(
                 column,
@@ -84,6 +74,20 @@ pub(crate) fn partition(
         path += &format!("/{name}={value}");
     }
     Ok(path)
+}
+
+/// What stands on each side of the `=` in a folder's name.
+pub(crate) fn partition_level(column: &str, value: Value) -> (String, String) {
+    let is_mark = |character: char| {
+        character.is_ascii() && !character.is_ascii_alphanumeric() && !"-_.".contains(character)
+    };
+    let name = encode(column.as_bytes(), |index, own| is_mark(own) || index == 0 && own == '.');
+    let value = value.cell().map_or(NULL_PARTITION.into(), |text| {
+        // Readers take both of these for NULL.
+        let reads_as_null = text == NULL_PARTITION.as_bytes() || text.eq_ignore_ascii_case(b"null");
+        encode(&text, |index, character| is_mark(character) || index == 0 && reads_as_null)
+    });
+    (name, value)
 }
 
 /// Without a number, the name of a file that has no rows and only gives readers the columns.

@@ -15,8 +15,8 @@ use anyhow::{Context, Result};
 use async_trait::async_trait;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use millrace_model::{
-    Abilities, Alteration, Browse, Catalog, Diagnostic, Entries, Load, LogicalType, Options,
-    Outline, Placement, SaveMode, Sink, Table, TableId, Visit,
+    Abilities, Alteration, Browse, Catalog, Confinement, Diagnostic, Entries, Load, LogicalType,
+    Options, Outline, Placement, SaveMode, Sink, Table, TableId, Visit,
 };
 use tokio::task::block_in_place;
 
@@ -44,7 +44,7 @@ impl FileSink {
         options: &Options,
         common: &[&str],
     ) -> Result<Self, Diagnostic> {
-        options.allow(&[common, &["path", "file-size"], file_type.keys(), store::S3_KEYS])?;
+        options.allow(&[common, &["path", "file-size"], file_type.keys(), Confinement::S3_KEYS])?;
         let (format, file_bytes) =
             (Format::read(file_type, options)?, options.bytes("file-size")?.unwrap_or(256 << 20));
         Ok(FileSink {

@@ -7,7 +7,7 @@ use millrace_model::{Alteration, Browse, Diagnostic, TableId};
 use tokio::task::block_in_place;
 
 use crate::FileSink;
-use crate::folders::{file_name, folder, is_data, is_ours};
+use crate::folders::{file_name, folder, is_data, is_ours, is_placeholder, partition_level};
 use crate::store::MARKER;
 
 impl FileSink {
@@ -16,16 +16,25 @@ impl FileSink {
         if let Alteration::Custom { .. } = step {
             return Ok(Vec::new());
         }
-        let (id, extension, keeps_folder) =
-            (step.table(), self.format.extension(), matches!(step, Alteration::Clear { .. }));
-        let files = self
-            .store
-            .list(&folder(id)?)
-            .await?
+        let (id, extension) = (step.table(), self.format.extension());
+        let mut files = self.store.list(&folder(id)?).await?;
+        files.retain(|path| !step.clears() || is_data(path, extension));
+        if let Alteration::ClearPartition { values, .. } = step {
+            for (column, constant) in values {
+                let (name, value) = partition_level(column, constant.value());
+                let is_mixed =
+                    |path: &&String| !path.contains(&format!("/{name}=")) && !is_placeholder(path);
+                if let Some(path) = files.iter().find(is_mixed) {
+                    return Err(Diagnostic::new(format!("cannot replace one partition of {id}: {path} is not partitioned by `{column}`"))
+                        .help("replace the whole table once, with `save-mode: drop-schema`")
+                        .into());
+                }
+                files.retain(|path| path.contains(&format!("/{name}={value}/")));
+            }
+        }
+        let (ours, others): (Vec<_>, Vec<_>) = files
             .into_iter()
-            .filter(|path| !keeps_folder || is_data(path, extension));
-        let (ours, others): (Vec<_>, Vec<_>) =
-            files.partition(|path| is_ours(path, extension) || file_name(path) == MARKER);
+            .partition(|path| is_ours(path, extension) || file_name(path) == MARKER);
         match others.first() {
             Some(path) => Err(Diagnostic::new(format!(
                 "cannot replace {id} in {}: it holds {path}, which Millrace has not written",
@@ -40,7 +49,9 @@ impl FileSink {
     pub(crate) async fn take_step(&self, step: &Alteration) -> Result<()> {
         let (name, doomed) = (folder(step.table())?, self.doomed_files(step).await?);
         match step {
-            Alteration::Clear { shard: None, .. } => self.store.remove(&name, doomed, false).await,
+            Alteration::Clear { shard: None, .. } | Alteration::ClearPartition { .. } => {
+                self.store.remove(&name, doomed, false).await
+            }
             Alteration::Drop(_) => self.store.remove(&name, doomed, true).await,
             Alteration::Swap { shadow, .. } => {
                 self.store.exchange(&folder(shadow)?, &name).await?;

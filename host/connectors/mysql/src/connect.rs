@@ -53,12 +53,13 @@ impl Endpoint {
     }
 
     pub(crate) async fn connect(&self) -> Result<Conn> {
+        let options = self.options.clone().resolved_ips(self.address.admitted().await?);
         let attempt = || async {
-            let mut conn = match Conn::new(self.options.clone()).await {
+            let mut conn = match Conn::new(options.clone()).await {
                 Err(Error::Driver(DriverError::NoClientSslFlagFromServer))
                     if self.address.ssl_mode == SslMode::Preferred =>
                 {
-                    Conn::new(self.options.clone().ssl_opts(None)).await?
+                    Conn::new(options.clone().ssl_opts(None)).await?
                 }
                 other => other?,
             };

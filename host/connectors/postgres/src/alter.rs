@@ -61,6 +61,18 @@ pub(crate) async fn statements(
         (Alteration::Clear { shard, .. }, ..) => {
             vec![format!("DELETE FROM {name}{}", only(shard)?)]
         }
+        (Alteration::ClearPartition { values, .. }, ..) => {
+            let equals = |(column, constant): &(String, Constant)| {
+                let exactly = if let Value::Text(_) = constant.value() {
+                    r#"::text COLLATE "C""#
+                } else {
+                    ""
+                };
+                Ok(format!("{}{exactly} = {}", layout.quoted(column), layout.constant(constant)?))
+            };
+            let conditions = values.iter().map(equals).collect::<Result<Vec<_>>>()?;
+            vec![format!("DELETE FROM {name} WHERE {}", conditions.join(" AND "))]
+        }
         (Alteration::Fill { column, with, shard, .. }, ..) => {
             let value = match with {
                 Filling::Constant(constant) => layout.constant(constant)?,

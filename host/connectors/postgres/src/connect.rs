@@ -2,6 +2,7 @@
 
 use std::error::Error as _;
 use std::fmt;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -17,14 +18,17 @@ const SESSION: &str = "SET statement_timeout = 0; SET lock_timeout = 0; SET idle
 
 /// How to reach one database. Has no `Debug`, because it holds the password.
 #[derive(Clone)]
-pub(crate) struct Endpoint {
+pub struct Endpoint {
     address: Address,
     database: String,
     tls: MakeRustlsConnect,
 }
 
 impl Endpoint {
-    pub(crate) fn new(options: &Options) -> Result<Self, Diagnostic> {
+    /// With `database`, those that it reads.
+    pub const KEYS: &[&str] = Address::KEYS;
+
+    pub fn new(options: &Options) -> Result<Self, Diagnostic> {
         let (address, database) =
             (Address::read(options, 5432)?, options.required("database")?.value.clone());
         let tls = crate::tls::config(&address)
@@ -32,8 +36,9 @@ impl Endpoint {
         Ok(Endpoint { address, database, tls: MakeRustlsConnect::new(tls) })
     }
 
-    pub(crate) async fn connect(&self) -> Result<Client> {
-        let failure = match tokio::time::timeout(self.address.timeout, self.attempt()).await {
+    pub async fn connect(&self) -> Result<Client> {
+        let attempt = self.attempt(self.address.admitted().await?);
+        let failure = match tokio::time::timeout(self.address.timeout, attempt).await {
             Ok(Ok(client)) => return Ok(client),
             Ok(Err(error)) => {
                 let driver = error.downcast_ref::<Error>();
@@ -47,7 +52,7 @@ impl Endpoint {
         Err(self.address.unreachable(&self.to_string(), failure).into())
     }
 
-    async fn attempt(&self) -> Result<Client> {
+    async fn attempt(&self, admitted: Option<Vec<IpAddr>>) -> Result<Client> {
         let (address, mut config) = (&self.address, Config::new());
         config
             .port(address.port)
@@ -61,11 +66,14 @@ impl Endpoint {
         });
         address.password.iter().for_each(|password| _ = config.password(password));
         // The driver checks the certificate against the host, and connects to its address if it has one.
-        match &address.ssl_server_name {
-            Some(name) => tokio::net::lookup_host((&*address.hostname, address.port))
+        match (admitted, &address.ssl_server_name) {
+            (Some(admitted), name) => admitted.into_iter().for_each(|own| {
+                _ = config.host(name.as_ref().unwrap_or(&address.hostname)).hostaddr(own)
+            }),
+            (None, Some(name)) => tokio::net::lookup_host((&*address.hostname, address.port))
                 .await?
                 .for_each(|found| _ = config.host(name).hostaddr(found.ip())),
-            None => _ = config.host(&address.hostname),
+            (None, None) => _ = config.host(&address.hostname),
         }
         let (client, connection) = config.connect(self.tls.clone()).await?;
         // Its errors reach whoever uses the client.

@@ -21,7 +21,8 @@ use millrace_model::{
 use millrace_sql::Address;
 use tokio_postgres::Client;
 
-use self::connect::{Endpoint, Plainly};
+pub use self::connect::Endpoint;
+use self::connect::Plainly;
 use self::layout::Layout;
 use self::progress::Claim;
 
@@ -214,10 +215,8 @@ impl Catalog for PostgresSink {
         let ids: Vec<_> = removals.iter().map(|step| self.layout.stored_id(step.table())).collect();
         let (found, mut remade) = (catalog::relations(&self.client, &ids).await?, Vec::new());
         for (step, id) in removals.into_iter().zip(ids) {
-            let keeps_schema = matches!(
-                step,
-                Alteration::Clear { .. } | Alteration::Swap { keeps_schema: true, .. }
-            );
+            let keeps_schema =
+                step.clears() || matches!(step, Alteration::Swap { keeps_schema: true, .. });
             if let Some(problem) =
                 found.get(&id).and_then(|relation| relation.obstacle(keeps_schema))
             {
@@ -228,7 +227,7 @@ impl Catalog for PostgresSink {
                     "mend that, or choose another `save-mode` for the table",
                 ));
             }
-            remade.extend((!matches!(step, Alteration::Clear { .. })).then_some(id));
+            remade.extend((!step.clears()).then_some(id));
         }
         self.check_creation(&remade).await
     }

@@ -1,8 +1,9 @@
 //! The keys that say how to reach a database server.
 
+use std::net::IpAddr;
 use std::time::Duration;
 
-use millrace_model::{Diagnostic, Location, Options};
+use millrace_model::{Confinement, Diagnostic, Location, Options};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum SslMode {
@@ -74,6 +75,9 @@ impl Address {
             .at(idle.key_location));
         }
         let read = |key: &str| {
+            if let Some(pem) = options.text(key).filter(|text| text.contains("-----BEGIN ")) {
+                return Ok(pem.into());
+            }
             let (path, location) = (options.path(key)?, options.required(key)?.location);
             std::fs::read(&path).map_err(|error| {
                 Diagnostic::new(format!("cannot read {}: {error}", path.display())).at(location)
@@ -93,6 +97,20 @@ impl Address {
             timeout: options.duration("connect.timeout")?.unwrap_or(Duration::from_secs(30)),
             location: options.location(),
         })
+    }
+
+    /// In a confined process, the only addresses to connect to. The driver must not look the name
+    /// up again, since the answer may have changed.
+    pub async fn admitted(&self) -> Result<Option<Vec<IpAddr>>, Diagnostic> {
+        let Some(confinement) = Confinement::current() else { return Ok(None) };
+        let found =
+            tokio::net::lookup_host((&*self.hostname, self.port)).await.map_err(|error| {
+                self.unreachable(&self.hostname, Some((error.to_string(), "check `hostname`")))
+            })?;
+        let admitted = confinement
+            .admit(&self.hostname, self.port, found)
+            .map_err(|error| error.at(self.location))?;
+        Ok(Some(admitted.iter().map(|address| address.ip()).collect()))
     }
 
     /// `failure` is the driver's reason with advice; `None` if the time ran out.

@@ -42,6 +42,17 @@ impl Layout {
             _ if !exists => return Ok(()),
             Alteration::Drop(_) => format!("DROP TABLE {name}"),
             Alteration::Clear { shard, .. } => format!("DELETE FROM {name}{}", only(shard)),
+            Alteration::ClearPartition { values, .. } => {
+                let equals = |(column, constant): &(String, Constant)| {
+                    Ok(format!(
+                        "{} = {} COLLATE BINARY",
+                        QUOTE.name(column),
+                        self.literal(constant)?
+                    ))
+                };
+                let conditions = values.iter().map(equals).collect::<Result<Vec<_>>>()?;
+                format!("DELETE FROM {name} WHERE {}", conditions.join(" AND "))
+            }
             Alteration::Fill { column, with, shard, .. } => {
                 let value = match with {
                     Filling::Constant(constant) => self.literal(constant)?,

@@ -1,5 +1,6 @@
 //! Where files are kept. All paths are below the sink's, with `/` between their parts.
 
+mod confined;
 mod local;
 mod s3;
 mod staging;
@@ -11,11 +12,9 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
-use millrace_model::{Diagnostic, Entries, Options};
+use millrace_model::{Confinement, Diagnostic, Entries, Options};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-
-pub(crate) use self::s3::KEYS as S3_KEYS;
 
 pub(crate) const JOBS: &str = ".millrace-jobs";
 /// A file without content in a table's folder. Spark and Hive pass over names that start so.
@@ -92,7 +91,7 @@ pub(crate) fn open(options: &Options) -> Result<Arc<dyn Store>, Diagnostic> {
     {
         return Ok(Arc::new(s3::S3::new(path, options)?));
     }
-    if let Some(idle) = S3_KEYS.iter().find_map(|key| options.get(key)) {
+    if let Some(idle) = Confinement::S3_KEYS.iter().find_map(|key| options.get(key)) {
         return Err(Diagnostic::new(format!("`{}` has no effect on a local path", idle.key))
             .help("write `path: s3://bucket/prefix`")
             .at(idle.key_location));

@@ -14,7 +14,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use anyhow::{Context, Result, bail};
 use async_trait::async_trait;
 use futures_util::{StreamExt, TryStreamExt, stream};
-use millrace_model::{Diagnostic, Entries, Options};
+use millrace_model::{Confinement, Diagnostic, Entries, Options};
 use object_store::aws::AmazonS3Builder;
 use object_store::path::Path;
 use object_store::{
@@ -24,14 +24,13 @@ use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 use tokio::sync::{Mutex, OnceCell};
 
+use super::confined::Confined;
 use super::{
     FORMAT_VERSION, JOBS, MANIFEST, MARKER, Rename, STAGING, Session, Store, new_run,
     parse_manifest,
 };
 use crate::CONCURRENCY;
 
-pub(crate) const KEYS: &[&str] =
-    &["s3.endpoint", "s3.region", "s3.access-key", "s3.secret-key", "s3.path.style.access"];
 const PART_BYTES: u64 = 8 << 20;
 /// Nothing tells a dead run from a slow one but the age of its uploads.
 const ABANDONED_AFTER: Duration = Duration::from_secs(7 * 86_400);
@@ -100,7 +99,13 @@ impl S3 {
         {
             builder = builder.with_region(region);
         }
-        if options.get("s3.access-key").or(options.get("s3.secret-key")).is_some() {
+        if let Some(confinement) = Confinement::current() {
+            builder = builder.with_http_connector(Confined::new(confinement));
+        }
+        // Without keys, the machine's own role would be used.
+        if options.get("s3.access-key").or(options.get("s3.secret-key")).is_some()
+            || Confinement::current().is_some()
+        {
             let (key, secret) =
                 (options.required("s3.access-key")?, options.required("s3.secret-key")?);
             builder = builder

@@ -1,7 +1,7 @@
 //! Finds places in the log, by reading it from the start of a file.
 
 use anyhow::{Context, Result};
-use millrace_model::{Diagnostic, GtidSet, Place, Position};
+use millrace_model::{Cause, Diagnostic, GtidSet, Place, Position};
 use mysql_async::binlog::events::Event;
 use mysql_async::prelude::Queryable;
 use mysql_async::{Conn, Row};
@@ -115,7 +115,11 @@ impl Log {
                 return refuse("the source has not run every transaction of that GTID set, or has `gtid_mode` off".into());
             }
             Place::Time(time) if *time > now => {
-                return refuse("that time is still to come on the source's clock".into());
+                let early = Diagnostic::new("that time is still to come on the source's clock");
+                return Err(early
+                    .help(format!("the binlog ends at {end}"))
+                    .because(Cause::Early)
+                    .into());
             }
             Place::Gtids(_) | Place::Time(_) => files.iter().rev().map(|(name, _)| name).collect(),
         };

@@ -2,7 +2,7 @@
 
 use millrace_model::{
     Alteration, Column, Constant, Filling, Index, IndexKind, Reshape, Schema, Shard, Table,
-    TableId, holds,
+    TableId, Value, holds,
 };
 
 use super::{ddl, limits};
@@ -46,6 +46,23 @@ pub(super) fn statements(alteration: &Alteration, actual: Option<&Schema>) -> Ve
         (Alteration::Clear { shard: None, .. }, _) => vec![format!("TRUNCATE TABLE {name}").into()],
         (Alteration::Clear { shard, .. }, _) => {
             vec![format!("DELETE FROM {name}{}", only(shard)).into()]
+        }
+        (Alteration::ClearPartition { values, .. }, _) => {
+            let mut sql = format!("DELETE FROM {name} WHERE TRUE").into_bytes();
+            for (column, constant) in values {
+                let column = QUOTE.name(column);
+                sql.extend(
+                    match constant.value() {
+                        Value::Text(_) => {
+                            format!(" AND CAST(CONVERT({column} USING utf8mb4) AS BINARY) = ")
+                        }
+                        _ => format!(" AND {column} = "),
+                    }
+                    .bytes(),
+                );
+                literal::write_value(&mut sql, constant.value());
+            }
+            vec![sql]
         }
         (Alteration::Fill { column, with, shard, .. }, _) => {
             let mut sql = format!("UPDATE {name} SET {} = ", QUOTE.name(column)).into_bytes();

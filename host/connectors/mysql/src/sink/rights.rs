@@ -31,14 +31,15 @@ impl MySqlSink {
     }
 
     pub(super) async fn check_removals(&mut self, steps: &[Alteration]) -> Result<()> {
-        let removals: Vec<_> =
+        let mut removals: Vec<_> =
             steps.iter().filter(|step| !matches!(step, Alteration::Custom { .. })).collect();
         if removals.is_empty() {
             return Ok(());
         }
-        let tables =
-            removals.iter().map(|step| (step.table(), matches!(step, Alteration::Clear { .. })));
+        let tables = removals.iter().map(|step| (step.table(), step.clears()));
         self.check_writes(tables.collect()).await?;
+        // That is a plain DELETE.
+        removals.retain(|step| !matches!(step, Alteration::ClearPartition { .. }));
         self.check_drops(removals.iter().map(|step| step.table()).collect()).await?;
         // Only MySQL's own tables can be emptied or dropped, and only while no other refers to them.
         let query = "SELECT UNIQUE_CONSTRAINT_SCHEMA, REFERENCED_TABLE_NAME, CONCAT('the foreign key `', CONSTRAINT_NAME, '` of ', TABLE_NAME, ' refers to it') \

@@ -1,0 +1,171 @@
+//! A tenant's pipelines.
+
+use axum::Json;
+use axum::extract::Path;
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use jiff::Timestamp;
+use serde::Deserialize;
+use utoipa::ToSchema;
+use utoipa_axum::routes;
+
+use super::tenants::remove_folder;
+use super::{Input, Routes};
+use crate::Task;
+use crate::access::{Caller, Reader, Writer};
+use crate::app::lock;
+use crate::error::{ApiError, Result};
+use crate::records::{Mode, Pipeline, Traits, check_name};
+use crate::schedule::Schedule;
+
+pub(super) fn routes() -> Routes {
+    Routes::new()
+        .routes(routes!(list_pipelines))
+        .routes(routes!(get_pipeline, save_pipeline, delete_pipeline))
+        .routes(routes!(check_pipeline))
+        .routes(routes!(plan_pipeline))
+        .routes(routes!(preview_pipeline))
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct PipelineText {
+    /// The pipeline file.
+    text: String,
+}
+
+#[derive(Default, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+struct PlanRequest {
+    /// A draft, in place of the saved text.
+    text: Option<String>,
+    /// Answer with text for a terminal.
+    as_text: bool,
+}
+
+#[derive(Default, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+struct PreviewRequest {
+    /// A draft, in place of the saved text.
+    text: Option<String>,
+    /// Answer with text for a terminal.
+    as_text: bool,
+    /// Of each table; 10 by default.
+    #[schema(value_type = Option<u16>, minimum = 1, maximum = 65535)]
+    rows: Option<std::num::NonZeroU16>,
+}
+
+async fn check(caller: &Caller, name: &str, text: &str) -> Result<Traits> {
+    check_name("pipeline", name)?;
+    caller.ask(&caller.order(Task::Check, name, text).await?).await
+}
+
+/// What a command prints for a draft, or for the saved text.
+async fn report(
+    caller: &Caller,
+    name: &str,
+    draft: Option<String>,
+    arguments: Vec<String>,
+    is_text: bool,
+) -> Result<Response> {
+    check_name("pipeline", name)?;
+    let text = match draft {
+        Some(text) => text,
+        None => caller.get::<Pipeline>(name).await?.text,
+    };
+    let output = caller
+        .errand(&caller.order(Task::Command { arguments, is_text }, name, &text).await?)
+        .await?;
+    let kind = if is_text { "text/plain; charset=utf-8" } else { "application/json" };
+    Ok(([(header::CONTENT_TYPE, kind)], output).into_response())
+}
+
+/// The pipelines
+#[utoipa::path(get, path = "/v1/tenants/{tenant}/pipelines", responses((status = 200, body = Vec<Pipeline>)))]
+async fn list_pipelines(caller: Reader) -> Result<Json<Vec<Pipeline>>> {
+    caller.all().await.map(Json)
+}
+
+/// One pipeline
+#[utoipa::path(get, path = "/v1/tenants/{tenant}/pipelines/{name}", responses((status = 200, body = Pipeline)))]
+async fn get_pipeline(
+    caller: Reader,
+    Path((_, name)): Path<(String, String)>,
+) -> Result<Json<Pipeline>> {
+    caller.get(&name).await.map(Json)
+}
+
+/// Check a pipeline and save it. Runs that have been asked for keep their text
+#[utoipa::path(put, path = "/v1/tenants/{tenant}/pipelines/{name}", request_body = PipelineText, responses((status = 200, body = Pipeline)))]
+async fn save_pipeline(
+    caller: Writer,
+    Path((_, name)): Path<(String, String)>,
+    Input(PipelineText { text }): Input<PipelineText>,
+) -> Result<Json<Pipeline>> {
+    let (traits, _editing) = (check(&caller, &name, &text).await?, caller.tenant.edit().await?);
+    if traits.mode == Mode::Streaming && lock(&caller.tenant.schedules).contains_key(&name) {
+        return Err(ApiError::conflict(format!("`{name}` has a schedule, so it cannot stream"))
+            .help("remove the schedule first"));
+    }
+    let pipeline = Pipeline { name, text, traits, targets: None, saved_at: Timestamp::now() };
+    caller.commit("pipeline.save", &pipeline.name, vec![caller.put(&pipeline)?]).await?;
+    Ok(Json(pipeline))
+}
+
+/// Remove a pipeline with its schedule and its rejected rows. Its targets stay
+#[utoipa::path(delete, path = "/v1/tenants/{tenant}/pipelines/{name}", responses((status = 204)))]
+async fn delete_pipeline(
+    caller: Writer,
+    Path((_, name)): Path<(String, String)>,
+) -> Result<StatusCode> {
+    let _editing = caller.tenant.edit().await?;
+    caller.get::<Pipeline>(&name).await?;
+    if caller.app.queue.has_run_of(&caller.tenant, &name) {
+        return Err(ApiError::conflict(format!("`{name}` has a run that has not ended"))
+            .help("cancel it first"));
+    }
+    caller
+        .commit(
+            "pipeline.delete",
+            &name,
+            vec![caller.remove::<Pipeline>(&name), caller.remove::<Schedule>(&name)],
+        )
+        .await?;
+    lock(&caller.tenant.schedules).remove(&name);
+    remove_folder(&caller.tenant.state(&name)).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Check a text as saving does, without connecting to anything
+#[utoipa::path(post, path = "/v1/tenants/{tenant}/pipelines/{name}/check", request_body = PipelineText, responses((status = 200, body = Traits)))]
+async fn check_pipeline(
+    caller: Writer,
+    Path((_, name)): Path<(String, String)>,
+    Input(PipelineText { text }): Input<PipelineText>,
+) -> Result<Json<Traits>> {
+    check(&caller, &name, &text).await.map(Json)
+}
+
+/// What `millrace plan` prints
+#[utoipa::path(post, path = "/v1/tenants/{tenant}/pipelines/{name}/plan", request_body = PlanRequest,
+    responses((status = 200, content((Object = "application/json"), (String = "text/plain")))))]
+async fn plan_pipeline(
+    caller: Writer,
+    Path((_, name)): Path<(String, String)>,
+    Input(request): Input<PlanRequest>,
+) -> Result<Response> {
+    report(&caller, &name, request.text, vec!["plan".into()], request.as_text).await
+}
+
+/// What `millrace preview` prints
+#[utoipa::path(post, path = "/v1/tenants/{tenant}/pipelines/{name}/preview", request_body = PreviewRequest,
+    responses((status = 200, content((Object = "application/json"), (String = "text/plain")))))]
+async fn preview_pipeline(
+    caller: Writer,
+    Path((_, name)): Path<(String, String)>,
+    Input(request): Input<PreviewRequest>,
+) -> Result<Response> {
+    let arguments =
+        ["preview".into()].into_iter().chain(request.rows.map(|rows| format!("--rows={rows}")));
+    report(&caller, &name, request.text, arguments.collect(), request.as_text).await
+}

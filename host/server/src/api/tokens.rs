@@ -1,0 +1,124 @@
+//! Making, listing and revoking tokens.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::{Path, State};
+use axum::http::StatusCode;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+use utoipa_axum::routes;
+
+use super::{Input, Routes};
+use crate::access::{Caller, HashedToken, Role, Token};
+use crate::app::{App, lock};
+use crate::error::{ApiError, Result};
+use crate::records::check_name;
+use crate::store::{Change, SERVER};
+
+pub(super) fn routes() -> Routes {
+    Routes::new()
+        .routes(routes!(describe_own_token))
+        .routes(routes!(list_tokens, create_token))
+        .routes(routes!(revoke_token))
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct TokenRequest {
+    name: String,
+    role: Role,
+    /// By default that of the request's own token.
+    tenant: Option<String>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct NewToken {
+    #[serde(flatten)]
+    description: Token,
+    /// It is not shown again.
+    token: String,
+}
+
+/// Those that `admin` may see and revoke, with their hashes.
+fn managed(app: &App, admin: &Token) -> Result<Vec<(String, Token)>> {
+    admin.require(Role::Admin as u8)?;
+    let tokens = lock(&app.tokens);
+    let own =
+        tokens.iter().filter(|(_, token)| admin.tenant.is_none() || admin.tenant == token.tenant);
+    Ok(own.map(|(hash, token)| (hash.clone(), token.clone())).collect())
+}
+
+/// The request's own token
+#[utoipa::path(get, path = "/v1/whoami", responses((status = 200, body = Token)))]
+async fn describe_own_token(token: Token) -> Json<Token> {
+    Json(token)
+}
+
+/// The tokens of the admin's tenant, or of the whole server
+#[utoipa::path(get, path = "/v1/tokens", responses((status = 200, body = Vec<Token>)))]
+async fn list_tokens(admin: Token, State(app): State<Arc<App>>) -> Result<Json<Vec<Token>>> {
+    let mut tokens = Vec::from_iter(managed(&app, &admin)?.into_iter().map(|(_, token)| token));
+    tokens.sort_by_key(|token| token.created_at);
+    Ok(Json(tokens))
+}
+
+/// Make a token
+#[utoipa::path(post, path = "/v1/tokens", request_body = TokenRequest, responses((status = 200, body = NewToken)))]
+async fn create_token(
+    admin: Token,
+    State(app): State<Arc<App>>,
+    request: Result<Input<TokenRequest>>,
+) -> Result<Json<NewToken>> {
+    admin.require(Role::Admin as u8)?;
+    let (TokenRequest { name, role, tenant }, _turn) = (request?.0, app.administering.lock().await);
+    check_name("token", &name)?;
+    let tenant = tenant.or(admin.tenant.clone());
+    match &tenant {
+        Some(tenant) => drop(Caller::new(&app, &admin, tenant)?),
+        None if role == Role::Admin => {}
+        None => return Err(ApiError::invalid("a token that is no admin needs a tenant")),
+    }
+    let (hashed, secret) = HashedToken::new(name, tenant.clone(), role)?;
+    let changes = vec![Change::put(SERVER, &hashed)?];
+    app.commit(
+        tenant.as_deref().unwrap_or(SERVER),
+        &admin.actor(),
+        "token.create",
+        &hashed.token.actor(),
+        changes,
+    )
+    .await?;
+    lock(&app.tokens).insert(hashed.sha256, hashed.token.clone());
+    Ok(Json(NewToken { description: hashed.token, token: secret }))
+}
+
+/// Revoke a token, and with it its gateway sessions
+#[utoipa::path(delete, path = "/v1/tokens/{id}", responses((status = 204)))]
+async fn revoke_token(
+    admin: Token,
+    State(app): State<Arc<App>>,
+    Path(id): Path<String>,
+) -> Result<StatusCode> {
+    let (_turn, tokens) = (app.administering.lock().await, managed(&app, &admin)?);
+    let (hash, token) = tokens
+        .iter()
+        .find(|(_, own)| own.id == id)
+        .ok_or_else(|| ApiError::missing("token", &id))?;
+    if token.tenant.is_none() && tokens.iter().filter(|(_, own)| own.tenant.is_none()).count() == 1
+    {
+        return Err(ApiError::conflict("that is the server's last admin token")
+            .help("make another one first"));
+    }
+    let changes = vec![Change::remove::<HashedToken>(SERVER, &id)];
+    app.commit(
+        token.tenant.as_deref().unwrap_or(SERVER),
+        &admin.actor(),
+        "token.revoke",
+        &token.actor(),
+        changes,
+    )
+    .await?;
+    lock(&app.tokens).remove(hash);
+    Ok(StatusCode::NO_CONTENT)
+}

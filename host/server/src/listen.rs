@@ -1,0 +1,93 @@
+//! Accepts connections, with TLS or without.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use axum::Router;
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use millrace_model::Diagnostic;
+use rustls::crypto::CryptoProvider;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpListener;
+use tokio_rustls::TlsAcceptor;
+
+/// For a handshake, and for a request's head.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+pub(crate) struct Listener {
+    socket: TcpListener,
+    tls: Option<TlsAcceptor>,
+}
+
+impl Listener {
+    pub(crate) async fn bind(
+        address: SocketAddr,
+        tls: Option<&(PathBuf, PathBuf)>,
+    ) -> Result<Self> {
+        let tls = tls.map(acceptor).transpose()?;
+        let socket = TcpListener::bind(address).await.map_err(|error| {
+            Diagnostic::new(format!("cannot listen on {address}: {error}"))
+                .help("choose another address or port")
+        })?;
+        Ok(Listener { socket, tls })
+    }
+
+    pub(crate) fn url(&self) -> Result<String> {
+        let scheme = if self.tls.is_some() { "https" } else { "http" };
+        Ok(format!("{scheme}://{}", self.socket.local_addr()?))
+    }
+
+    /// Never returns.
+    pub(crate) async fn serve(&self, router: Router) {
+        loop {
+            let stream = match self.socket.accept().await {
+                Ok((stream, _)) => stream,
+                Err(error) => {
+                    log::warn!("cannot accept a connection: {error}");
+                    tokio::time::sleep(Duration::from_millis(200)).await;
+                    continue;
+                }
+            };
+            let (router, tls) = (router.clone(), self.tls.clone());
+            let _ = stream.set_nodelay(true);
+            tokio::spawn(async move {
+                let Some(tls) = tls else { return converse(stream, router).await };
+                if let Ok(Ok(stream)) = tokio::time::timeout(PATIENCE, tls.accept(stream)).await {
+                    converse(stream, router).await;
+                }
+            });
+        }
+    }
+}
+
+async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin, router: Router) {
+    let mut http = http1::Builder::new();
+    http.timer(TokioTimer::new()).header_read_timeout(PATIENCE);
+    // A client that breaks off is its own affair.
+    let _ = http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router)).await;
+}
+
+fn acceptor((chain, key): &(PathBuf, PathBuf)) -> Result<TlsAcceptor> {
+    let certificates = CertificateDer::pem_file_iter(chain)
+        .and_then(Iterator::collect)
+        .with_context(|| format!("cannot read certificates in PEM from {}", chain.display()))?;
+    // The parser's own error may quote the key.
+    let key = PrivateKeyDer::from_pem_file(key)
+        .ok()
+        .with_context(|| format!("cannot read a key in PEM from {}", key.display()))?;
+    let provider =
+        CryptoProvider::get_default().context("the program has chosen no TLS provider")?;
+    let config = rustls::ServerConfig::builder_with_provider(provider.clone())
+        .with_safe_default_protocol_versions()?
+        .with_no_client_auth()
+        .with_single_cert(certificates, key)
+        .context("`--tls-cert` and `--tls-key` do not go together")?;
+    Ok(Arc::new(config).into())
+}

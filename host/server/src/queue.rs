@@ -1,0 +1,99 @@
+//! The runs that have not ended, and whose turn it is.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::{Arc, Mutex};
+
+use jiff::Timestamp;
+use tokio::sync::Notify;
+use tokio_util::sync::CancellationToken;
+
+use crate::app::lock;
+use crate::run::{Assignment, Run, State, Trace};
+use crate::tenant::Tenant;
+
+pub(crate) struct Entry {
+    pub(crate) tenant: Arc<Tenant>,
+    pub(crate) pipeline: String,
+    pub(crate) live: Mutex<Live>,
+    /// Tells its worker to stop.
+    pub(crate) stop: CancellationToken,
+    /// Held while it is stored, so that an older state never overwrites a newer one.
+    pub(crate) saving: tokio::sync::Mutex<()>,
+}
+
+pub(crate) struct Live {
+    pub(crate) run: Run,
+    pub(crate) assignment: Assignment,
+    pub(crate) trace: Trace,
+    pub(crate) not_before: Timestamp,
+    /// How often it may still fail for a reason that may pass.
+    pub(crate) retries: u32,
+}
+
+#[derive(Default)]
+pub(crate) struct Queue {
+    /// By id, which is by age.
+    entries: Mutex<BTreeMap<String, Arc<Entry>>>,
+    /// When each tenant last had a run started.
+    served: Mutex<HashMap<String, Timestamp>>,
+    pub(crate) changed: Notify,
+}
+
+impl Queue {
+    pub(crate) fn add(&self, tenant: Arc<Tenant>, live: Live, stop: CancellationToken) {
+        let (id, pipeline) = (live.run.id.clone(), live.run.pipeline.clone());
+        let entry = Entry { tenant, pipeline, live: live.into(), stop, saving: Default::default() };
+        lock(&self.entries).insert(id, entry.into());
+        self.changed.notify_one();
+    }
+
+    pub(crate) fn remove(&self, id: &str) {
+        lock(&self.entries).remove(id);
+        self.changed.notify_one();
+    }
+
+    pub(crate) fn get(&self, tenant: &Tenant, id: &str) -> Option<Arc<Entry>> {
+        lock(&self.entries).get(id).filter(|entry| entry.tenant.name == tenant.name).cloned()
+    }
+
+    pub(crate) fn of(&self, tenant: &Tenant) -> Vec<Arc<Entry>> {
+        lock(&self.entries)
+            .values()
+            .filter(|entry| entry.tenant.name == tenant.name)
+            .cloned()
+            .collect()
+    }
+
+    pub(crate) fn has_run_of(&self, tenant: &Tenant, pipeline: &str) -> bool {
+        self.of(tenant).iter().any(|entry| entry.pipeline == pipeline)
+    }
+
+    /// Marks as running the oldest ready run of the tenant that has the fewest running; of equals,
+    /// the one that has waited longest. A pipeline's runs keep their order, and never overlap.
+    pub(crate) fn take_next(&self) -> Option<Arc<Entry>> {
+        let (entries, mut served, now) =
+            (lock(&self.entries), lock(&self.served), Timestamp::now());
+        let (mut running, mut pipelines, mut ready) =
+            (HashMap::<_, u32>::new(), HashSet::new(), Vec::new());
+        for entry in entries.values() {
+            let (live, is_first) =
+                (lock(&entry.live), pipelines.insert((&entry.tenant.name, &entry.pipeline)));
+            match live.run.state {
+                State::Running => *running.entry(&entry.tenant.name).or_default() += 1,
+                State::Queued if is_first && live.not_before <= now => ready.push(entry),
+                _ => {}
+            }
+        }
+        let count = |entry: &Entry| running.get(&entry.tenant.name).copied().unwrap_or(0);
+        let allowed = ready.into_iter().filter(|entry| count(entry) < entry.tenant.quotas().runs);
+        let next =
+            allowed.min_by_key(|entry| (count(entry), served.get(&entry.tenant.name).copied()))?;
+        served.insert(next.tenant.name.clone(), now);
+        let run = &mut lock(&next.live).run;
+        // A cancellation may have come between.
+        (run.state == State::Queued).then(|| {
+            run.state = State::Running;
+            next.clone()
+        })
+    }
+}

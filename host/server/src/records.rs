@@ -1,0 +1,140 @@
+//! What a tenant stores, apart from runs and schedules.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use utoipa::ToSchema;
+
+use crate::error::{ApiError, Result};
+
+/// Implements [`crate::store::Record`] for a type, with its kind and the field that names it.
+macro_rules! record {
+    ($type:ty, $kind:literal, $($name:ident).+) => {
+        impl crate::store::Record for $type {
+            const KIND: &'static str = $kind;
+
+            fn name(&self) -> &str {
+                &self.$($name).+
+            }
+        }
+    };
+}
+pub(crate) use record;
+
+/// A name is safe in a path and in a URL.
+pub(crate) fn check_name(what: &str, name: &str) -> Result<()> {
+    let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
+    if is_plain && name.len() <= 64 && name.starts_with(|first: char| first.is_ascii_alphanumeric())
+    {
+        return Ok(());
+    }
+    Err(ApiError::invalid(format!("`{name:.100}` cannot be the name of a {what}"))
+        .help("use up to 64 letters, digits, `-`, `_` and `.`, and start with a letter or digit"))
+}
+
+/// Settings as people write them, with numbers and booleans too.
+pub(crate) fn as_texts(
+    settings: impl IntoIterator<Item = (String, Value)>,
+) -> Result<BTreeMap<String, String>> {
+    let text = |(key, value)| match value {
+        Value::String(text) => Ok((key, text)),
+        Value::Number(_) | Value::Bool(_) => Ok((key, value.to_string())),
+        _ => Err(ApiError::invalid(format!("`{key:.100}` must be text, a number or a boolean"))),
+    };
+    settings.into_iter().map(text).collect()
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub(crate) struct Component {
+    pub(crate) name: String,
+    /// The latest upload is last.
+    pub(crate) versions: Vec<ComponentVersion>,
+}
+record!(Component, "component", name);
+
+#[derive(Clone, Serialize, Deserialize, ToSchema)]
+pub(crate) struct ComponentVersion {
+    /// `name@version`, where the version is the start of the hash.
+    pub(crate) reference: String,
+    pub(crate) sha256: String,
+    pub(crate) size: u64,
+    /// `transform`, `router` or `function`.
+    pub(crate) world: String,
+    pub(crate) config_schema: Value,
+    #[schema(value_type = String)]
+    pub(crate) uploaded_at: Timestamp,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum ConnectionType {
+    Mysql,
+    Postgres,
+    S3,
+    /// What `${NAME}` stands for in the tenant's pipelines.
+    Variables,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub(crate) struct Connection {
+    pub(crate) name: String,
+    pub(crate) r#type: ConnectionType,
+    /// Those that are not secret.
+    pub(crate) settings: BTreeMap<String, String>,
+    /// The keys of the others.
+    pub(crate) secrets: Vec<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct SealedConnection {
+    pub(crate) public: Connection,
+    /// Every setting, so that no change to the store can send a password to another host.
+    pub(crate) sealed: String,
+}
+record!(SealedConnection, "connection", public.name);
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Mode {
+    /// Copies the tables, and ends.
+    Snapshot,
+    /// Applies what has changed since the last run, and ends.
+    Increment,
+    Streaming,
+}
+
+/// What a worker has found in a pipeline's text.
+#[derive(Clone, Serialize, Deserialize, ToSchema)]
+pub(crate) struct Traits {
+    pub(crate) mode: Mode,
+    /// As the text refers to them.
+    pub(crate) components: Vec<String>,
+}
+
+#[derive(Clone, Serialize, Deserialize, ToSchema)]
+pub(crate) struct Pipeline {
+    pub(crate) name: String,
+    pub(crate) text: String,
+    #[serde(flatten)]
+    pub(crate) traits: Traits,
+    /// The target tables, once this text has been planned.
+    pub(crate) targets: Option<Vec<String>>,
+    #[schema(value_type = String)]
+    pub(crate) saved_at: Timestamp,
+}
+record!(Pipeline, "pipeline", name);
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub(crate) struct AuditEntry {
+    pub(crate) id: String,
+    #[schema(value_type = String)]
+    pub(crate) time: Timestamp,
+    /// A token's name and id, or `schedule`.
+    pub(crate) actor: String,
+    /// As in `pipeline.save`.
+    pub(crate) action: String,
+    pub(crate) subject: String,
+}
+record!(AuditEntry, "audit", id);

@@ -1,0 +1,192 @@
+//! How runs come into the queue, and leave the history.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::http::StatusCode;
+use jiff::Timestamp;
+use millrace_model::{Amendments, Confinement};
+use tokio::task::JoinSet;
+
+use crate::access::Caller;
+use crate::app::{App, lock};
+use crate::error::{ApiError, Result};
+use crate::execution::{self, RETRIES};
+use crate::queue::Live;
+use crate::records::Pipeline;
+use crate::run::{Assignment, Refresh, Run, RunRequest, State, Trace};
+use crate::secrets::new_id;
+use crate::store::Change;
+use crate::tenant::Tenant;
+
+const MOST_WAITING: usize = 200;
+
+impl Caller {
+    /// A run that is not stored yet.
+    pub(crate) async fn prepare(
+        &self,
+        pipeline: &Pipeline,
+        request: RunRequest,
+        amendments: Amendments,
+    ) -> Result<Live> {
+        if self.app.queue.of(&self.tenant).len()
+            >= self.tenant.quotas().runs as usize + MOST_WAITING
+        {
+            let message = format!("the tenant has {MOST_WAITING} runs waiting");
+            return Err(
+                ApiError::new(StatusCode::TOO_MANY_REQUESTS, message).help("wait, or cancel some")
+            );
+        }
+        let (id, now, mut components) =
+            (new_id()?, Timestamp::now(), self.component_hashes().await?);
+        components.retain(|name, _| {
+            pipeline.traits.components.iter().any(|own| Confinement::reference(own).0 == name)
+        });
+        Ok(Live {
+            run: Run {
+                id: id.clone(),
+                pipeline: pipeline.name.clone(),
+                action: request.action,
+                state: State::Queued,
+                started_by: self.actor.clone(),
+                created_at: now,
+                started_at: None,
+                ended_at: None,
+                attempts: 0,
+                rows_read: 0,
+                rows_written: 0,
+                error: None,
+            },
+            trace: Trace { id: id.clone(), ..Trace::default() },
+            assignment: Assignment {
+                id,
+                request,
+                text: pipeline.text.clone(),
+                components,
+                amendments,
+                mode: pipeline.traits.mode,
+                is_canceled: false,
+            },
+            not_before: now,
+            retries: 0,
+        })
+    }
+
+    /// Stores a run together with `changes`, and queues it.
+    pub(crate) async fn submit(&self, live: Live, mut changes: Vec<Change>) -> Result<Run> {
+        let run = live.run.clone();
+        changes.extend([self.put(&run)?, self.put(&live.assignment)?, self.put(&live.trace)?]);
+        self.commit("run.start", &format!("{} {}", run.pipeline, run.id), changes).await?;
+        self.app.queue.add(self.tenant.clone(), live, self.app.stop.child_token());
+        Ok(run)
+    }
+
+    pub(crate) async fn run(&self, id: &str) -> Result<Run> {
+        match self.app.queue.get(&self.tenant, id) {
+            Some(entry) => Ok(lock(&entry.live).run.clone()),
+            None => self.get(id).await,
+        }
+    }
+
+    /// Reads a run's log or course.
+    pub(crate) async fn trace<T>(&self, id: &str, read: impl FnOnce(&Trace) -> T) -> Result<T> {
+        match self.app.queue.get(&self.tenant, id) {
+            Some(entry) => Ok(read(&lock(&entry.live).trace)),
+            None => Ok(read(&self.find(id).await?.ok_or_else(|| ApiError::missing("run", id))?)),
+        }
+    }
+
+    /// A running job commits first, so its state follows a moment later.
+    pub(crate) async fn cancel(&self, id: &str) -> Result<Run> {
+        if let Some(entry) = self.app.queue.get(&self.tenant, id) {
+            let was_waiting = {
+                let Live { run, assignment, .. } = &mut *lock(&entry.live);
+                assignment.is_canceled = true;
+                let was_waiting = run.state == State::Queued;
+                if was_waiting {
+                    (run.state, run.ended_at) = (State::Canceled, Some(Timestamp::now()));
+                }
+                was_waiting
+            };
+            entry.stop.cancel();
+            let saved = execution::save(&self.app, &entry).await;
+            if was_waiting {
+                self.app.queue.remove(id);
+            }
+            saved?;
+            self.commit("run.cancel", &format!("{} {id}", entry.pipeline), Vec::new()).await?;
+        }
+        self.run(id).await
+    }
+}
+
+/// Queues the runs that had not ended when the server last did.
+pub(crate) async fn recover(app: &Arc<App>, tenant: &Arc<Tenant>) -> anyhow::Result<()> {
+    for assignment in app.store.all::<Assignment>(&tenant.name).await? {
+        let (run, trace) = (
+            app.store.get::<Run>(&tenant.name, &assignment.id),
+            app.store.get::<Trace>(&tenant.name, &assignment.id),
+        );
+        let (Some(mut run), Some(mut trace)) = (run.await?, trace.await?) else {
+            anyhow::bail!("the store has lost part of the run {}", assignment.id);
+        };
+        if run.attempts > 0 {
+            trace.log("warning", "the server has started again, and the run goes on".into());
+        }
+        run.state = State::Queued;
+        let live = Live { run, assignment, trace, not_before: Timestamp::now(), retries: RETRIES };
+        app.queue.add(tenant.clone(), live, app.stop.child_token());
+    }
+    Ok(())
+}
+
+/// Starts runs as their turns come. Returns once the server is told to stop and they have.
+pub(crate) async fn dispatch(app: &Arc<App>) {
+    let mut running = JoinSet::new();
+    while !app.stop.is_cancelled() {
+        while running.len() < app.settings.most_runs
+            && let Some(entry) = app.queue.take_next()
+        {
+            running.spawn(execution::execute(app.clone(), entry));
+        }
+        tokio::select! {
+            () = app.queue.changed.notified() => {}
+            Some(_) = running.join_next() => {}
+            () = tokio::time::sleep(Duration::from_millis(250)) => {}
+        }
+    }
+    while running.join_next().await.is_some() {}
+}
+
+/// Forgets old runs, once an hour. Never returns.
+pub(crate) async fn prune(app: &App) {
+    loop {
+        for tenant in app.all_tenants() {
+            if let Err(error) = prune_tenant(app, &tenant.name).await {
+                log::error!("cannot remove old runs: {error:#}");
+            }
+        }
+        tokio::time::sleep(Duration::from_secs(3600)).await;
+    }
+}
+
+async fn prune_tenant(app: &App, tenant: &str) -> anyhow::Result<()> {
+    let limit = Timestamp::now().checked_sub(app.settings.history)?;
+    let before = format!("{:013x}", limit.as_microsecond());
+    let runs = app.store.page::<Run>(tenant, Some(&before), u32::MAX).await?;
+    let old = runs.iter().filter(|run| run.ended_at.is_some_and(|end| end < limit));
+    let old = std::collections::HashSet::<_>::from_iter(old.map(|run| &run.id));
+    if old.is_empty() {
+        return Ok(());
+    }
+    let refreshes = app.store.all::<Refresh>(tenant).await?;
+    let refreshes = refreshes.iter().filter(|own| old.contains(&own.run));
+    let mut changes =
+        Vec::from_iter(refreshes.map(|own| Change::remove::<Refresh>(tenant, &own.request)));
+    changes.extend(
+        old.iter().flat_map(|id| {
+            [Change::remove::<Run>(tenant, id), Change::remove::<Trace>(tenant, id)]
+        }),
+    );
+    app.store.write(changes).await
+}

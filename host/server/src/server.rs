@@ -1,0 +1,154 @@
+//! Starting and stopping.
+
+use std::fs::{DirBuilder, File};
+use std::net::SocketAddr;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use millrace_model::Diagnostic;
+use serde::{Deserialize, Serialize};
+use tokio_util::sync::CancellationToken;
+
+use crate::access::{HashedToken, Role};
+use crate::app::{App, lock};
+use crate::listen::Listener;
+use crate::records::record;
+use crate::schedule::Schedule;
+use crate::secrets::Vault;
+use crate::store::{Change, SERVER, Store, in_use};
+use crate::tenant::Terms;
+use crate::{api, governor, runs, schedule};
+
+/// Writes one log line, with named fields.
+pub type Journal = fn(log::Level, &str, &[(&str, &str)]);
+
+/// Has no `Debug`, because it holds secrets.
+pub struct Settings {
+    /// Absolute.
+    pub folder: PathBuf,
+    pub address: SocketAddr,
+    /// The files of the certificate chain and of its key.
+    pub tls: Option<(PathBuf, PathBuf)>,
+    /// A PostgreSQL URL, in place of the embedded store.
+    pub store: Option<String>,
+    pub secret_key: Option<String>,
+    /// Of all tenants together.
+    pub most_runs: usize,
+    /// How long a run that has ended is kept.
+    pub history: Duration,
+    pub new_admin_token: bool,
+    pub journal: Journal,
+}
+
+/// Tells whether the key is the one that the store's secrets were sealed with.
+#[derive(Serialize, Deserialize)]
+struct KeyProof {
+    name: String,
+    sealed: String,
+}
+record!(KeyProof, "proof", name);
+
+const KEY: &str = "the key";
+
+pub struct Server {
+    app: Arc<App>,
+    listener: Listener,
+    /// Made by this start. It cannot be shown again.
+    pub admin_token: Option<String>,
+    _folder_lock: File,
+}
+
+impl Server {
+    /// Opens the store and the port. No job starts yet.
+    pub async fn open(settings: Settings, stop: CancellationToken) -> Result<Self> {
+        let folder = &settings.folder;
+        let folder_lock = DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(folder)
+            .and_then(|()| File::create(folder.join("lock")))
+            .with_context(|| format!("cannot use the data folder {}", folder.display()))?;
+        folder_lock.try_lock().map_err(|_| in_use(&folder.display().to_string()))?;
+        let listener = Listener::bind(settings.address, settings.tls.as_ref()).await?;
+        let store = Store::open(settings.store.as_deref(), folder).await?;
+        let vault = open_vault(&settings, &store).await?;
+        let (tenants, tokens, administering, queue, governor, sessions, requests) =
+            Default::default();
+        let app = Arc::new(App {
+            settings,
+            store,
+            vault,
+            tenants,
+            tokens,
+            administering,
+            queue,
+            governor,
+            sessions,
+            requests,
+            stop,
+        });
+
+        for terms in app.store.all::<Terms>(SERVER).await? {
+            let tenant = app.add_tenant(terms);
+            let schedules = app.store.all::<Schedule>(&tenant.name).await?;
+            lock(&tenant.schedules)
+                .extend(schedules.into_iter().map(|own| (own.pipeline.clone(), own)));
+            runs::recover(&app, &tenant).await?;
+        }
+        let mut tokens = app.store.all::<HashedToken>(SERVER).await?;
+        let mut admin_token = None;
+        if app.settings.new_admin_token || tokens.iter().all(|own| own.token.tenant.is_some()) {
+            let (token, secret) = HashedToken::new("admin".into(), None, Role::Admin)?;
+            let changes = vec![Change::put(SERVER, &token)?];
+            app.commit(SERVER, "millrace serve", "token.create", &token.token.actor(), changes)
+                .await?;
+            admin_token = Some(secret);
+            tokens.push(token);
+        }
+        lock(&app.tokens).extend(tokens.into_iter().map(|own| (own.sha256, own.token)));
+        Ok(Server { app, listener, admin_token, _folder_lock: folder_lock })
+    }
+
+    pub fn url(&self) -> Result<String> {
+        self.listener.url()
+    }
+
+    /// Once told to stop, it waits for the jobs to commit. The next start goes on with them.
+    pub async fn run(self) -> Result<()> {
+        let app = &self.app;
+        let governed = app.clone();
+        std::thread::Builder::new()
+            .name("governor".into())
+            .spawn(move || governor::govern(&governed))?;
+        tokio::select! {
+            () = self.listener.serve(api::router(app.clone())) => {}
+            () = schedule::keep(app) => {}
+            () = runs::prune(app) => {}
+            () = runs::dispatch(app) => {}
+        }
+        Ok(())
+    }
+}
+
+async fn open_vault(settings: &Settings, store: &Store) -> Result<Vault> {
+    let proof = store.get::<KeyProof>(SERVER, KEY).await?;
+    let vault = Vault::open(
+        settings.secret_key.as_deref(),
+        &settings.folder.join("secret.key"),
+        proof.is_none(),
+    )?;
+    match proof {
+        Some(proof) => drop(vault.unseal(KEY, &proof.sealed).map_err(|_| {
+            Diagnostic::new("the secret key is not the one that this store was made with")
+                .help("restore secret.key in the data folder, or MILLRACE_SECRET_KEY")
+        })?),
+        None => {
+            let proof = KeyProof { name: KEY.into(), sealed: vault.seal(KEY, Vec::new())? };
+            store.write(vec![Change::put(SERVER, &proof)?]).await?;
+        }
+    }
+    Ok(vault)
+}

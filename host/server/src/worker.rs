@@ -1,0 +1,204 @@
+//! Starts a worker process for a tenant, and collects what it says.
+
+use std::collections::BTreeMap;
+use std::os::unix::process::ExitStatusExt;
+use std::path::PathBuf;
+use std::process::Stdio;
+use std::time::Duration;
+
+use anyhow::Context;
+use millrace_model::{Amendments, Confinement};
+use rustix::process::{Pid, Signal};
+use serde::de::DeserializeOwned;
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::process::Command;
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
+
+use crate::access::Caller;
+use crate::app::lock;
+use crate::error::{ApiError, Failure, Problem, Result};
+use crate::records::{Component, ConnectionType, SealedConnection};
+use crate::{Order, Task, WORKER_COMMAND};
+
+const MOST_RESULT_BYTES: u64 = 32 << 20;
+const MOST_LINE_BYTES: u64 = 4 << 20;
+/// How long a worker that is told to stop may take to commit.
+const GRACE: Duration = Duration::from_secs(20);
+/// Compiling a large component takes minutes of a small CPU quota.
+const ERRAND_TIME: Duration = Duration::from_secs(600);
+/// All that a worker gets of the server's environment. A pipeline can read none of it.
+const INHERITED: [&str; 3] = ["TZ", "SSL_CERT_FILE", "SSL_CERT_DIR"];
+
+/// What a worker has printed as its result, and why it has failed if it has.
+pub(crate) struct Ending {
+    pub(crate) output: String,
+    pub(crate) problem: Option<Problem>,
+}
+
+impl Caller {
+    /// Each component's hashes, the latest last.
+    pub(crate) async fn component_hashes(&self) -> Result<BTreeMap<String, Vec<String>>> {
+        let hashes = |own: Component| {
+            (own.name, own.versions.into_iter().map(|version| version.sha256).collect())
+        };
+        Ok(self.all().await?.into_iter().map(hashes).collect())
+    }
+
+    pub(crate) fn secret_owner(&self, connection: &str) -> String {
+        format!("{}/{connection}", self.tenant.name)
+    }
+
+    /// An order for the pipeline `name`, with all that the tenant may use.
+    pub(crate) async fn order(&self, task: Task, name: &str, text: &str) -> Result<Order> {
+        let tenant = &self.tenant;
+        let hosts = lock(&tenant.terms).allowed_hosts.clone();
+        let mut confinement = Confinement {
+            hosts,
+            components: self.component_hashes().await?,
+            component_folder: tenant.components(),
+            ..Confinement::default()
+        };
+        for SealedConnection { public, sealed } in self.all().await? {
+            let plain = self.app.vault.unseal(&self.secret_owner(&public.name), &sealed)?;
+            let settings: BTreeMap<_, _> =
+                serde_json::from_slice(&plain).ok().context("a connection is damaged")?;
+            match public.r#type {
+                ConnectionType::Variables => confinement.variables.extend(settings),
+                _ => drop(confinement.connections.insert(public.name, settings)),
+            }
+        }
+        Ok(Order {
+            task,
+            file: tenant.files().join(format!("{name}.yaml")),
+            text: text.into(),
+            state: tenant.state(name),
+            amendments: Amendments {
+                dead_letter_path: Some(tenant.dead_letters(name)),
+                ..Amendments::default()
+            },
+            confinement,
+        })
+    }
+
+    /// Work that a request waits for.
+    pub(crate) async fn errand(&self, order: &Order) -> Result<String> {
+        let work = async {
+            let _turn = self.tenant.errands.acquire().await;
+            self.work(order, &self.app.stop, |_| ()).await
+        };
+        let late = |_| ApiError::invalid(format!("that took longer than {ERRAND_TIME:?}"));
+        let Ending { output, problem } = timeout(ERRAND_TIME, work).await.map_err(late)??;
+        problem.map_or(Ok(output), |problem| Err(problem.into()))
+    }
+
+    pub(crate) async fn ask<T: DeserializeOwned>(&self, order: &Order) -> Result<T> {
+        Ok(serde_json::from_str(&self.errand(order).await?)
+            .context("a worker's result is damaged")?)
+    }
+
+    /// `hear` gets each line of the worker's log. Dropping the future kills the worker.
+    pub(crate) async fn work(
+        &self,
+        order: &Order,
+        stop: &CancellationToken,
+        mut hear: impl FnMut(&str),
+    ) -> anyhow::Result<Ending> {
+        let (tenant, scratch) = (&self.tenant, self.tenant.folder.join("tmp"));
+        for folder in [&scratch, &tenant.files()] {
+            tokio::fs::create_dir_all(folder).await?;
+        }
+        // This one stays the same program when its file is replaced.
+        let program = Some(PathBuf::from("/proc/self/exe")).filter(|own| own.exists());
+        let mut child = Command::new(program.map_or_else(std::env::current_exe, Ok)?)
+            .arg0("millrace")
+            .args([WORKER_COMMAND, "--json", "--log-format=json"])
+            .env_clear()
+            .envs(INHERITED.iter().filter_map(|name| Some((name, std::env::var_os(name)?))))
+            .env("TMPDIR", scratch)
+            .env("MILLRACE_CACHE_DIR", tenant.folder.join("cache"))
+            .current_dir(tenant.files())
+            .process_group(0)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .kill_on_drop(true)
+            .spawn()
+            .context("cannot start a worker")?;
+        let group = child.id().and_then(|id| Pid::from_raw(id as i32));
+        let (Some(group), Some(mut input), Some(output), Some(log)) =
+            (group, child.stdin.take(), child.stdout.take(), child.stderr.take())
+        else {
+            anyhow::bail!("a worker has no pipes");
+        };
+        let watch = self.app.governor.watch(group, tenant.clone());
+
+        // Where the server keeps its data is none of the tenant's business.
+        let folders =
+            [tenant.files(), tenant.folder.clone()].map(|own| format!("{}/", own.display()));
+        let relative = |bytes: &[u8]| {
+            String::from_utf8_lossy(bytes).replace(&folders[0], "").replace(&folders[1], "../")
+        };
+        let line = serde_json::to_string(order)? + "\n";
+        let conversation = async {
+            let listen = read_lines(log, |line| hear(&relative(line)));
+            // A worker that ends before it has read its order says why by itself.
+            let (_, output, heard) =
+                tokio::join!(input.write_all(line.as_bytes()), read_result(output), listen);
+            heard.and(output)
+        };
+        let ending = async {
+            stop.cancelled().await;
+            watch.signal(Signal::TERM);
+            tokio::time::sleep(GRACE).await;
+            watch.signal(Signal::KILL);
+            std::future::pending().await
+        };
+        let output =
+            relative(&tokio::select! { output = conversation => output, never = ending => never }?);
+        let verdict = watch.verdict();
+        // Once the process is reaped, its id may be another's.
+        drop(watch);
+        let status = child.wait().await?;
+        let problem = match (status.code(), serde_json::from_str(&output)) {
+            (Some(0), _) if output.len() as u64 >= MOST_RESULT_BYTES => {
+                Some(Problem::new("the result is too large").help("ask for fewer rows or tables"))
+            }
+            (Some(0), _) => None,
+            (_, Ok(Failure { error })) => Some(error),
+            _ if verdict.is_some() => verdict,
+            (Some(3), _) => Some(Problem::new("rows differ").help("the run's result lists them")),
+            _ => Some(Problem {
+                may_pass: status.signal().is_some(),
+                ..Problem::new(format!("the job's process has ended with {status}"))
+            }),
+        };
+        Ok(Ending { output, problem })
+    }
+}
+
+async fn read_result(mut output: impl AsyncRead + Unpin) -> std::io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    (&mut output).take(MOST_RESULT_BYTES).read_to_end(&mut bytes).await?;
+    tokio::io::copy(&mut output, &mut tokio::io::sink()).await?;
+    Ok(bytes)
+}
+
+/// A worker that floods its log waits for its own reader, and costs the server little.
+async fn read_lines(
+    log: impl AsyncRead + Unpin,
+    mut hear: impl FnMut(&[u8]),
+) -> std::io::Result<()> {
+    const BYTES_A_PAUSE: usize = 64 << 10;
+    let (mut log, mut line, mut bytes) = (BufReader::new(log), Vec::new(), 0);
+    while (&mut log).take(MOST_LINE_BYTES).read_until(b'\n', &mut line).await? > 0 {
+        hear(line.trim_ascii_end());
+        bytes += line.len();
+        line.clear();
+        if bytes >= BYTES_A_PAUSE {
+            tokio::time::sleep(Duration::from_millis(50) * (bytes / BYTES_A_PAUSE) as u32).await;
+            bytes = 0;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,76 @@
+// Saving and listing connections.
+
+import { api, session } from "./api.js";
+import { button, card, field, fill, header, html, table } from "./dom.js";
+
+/** @type {Record<string, string[]>} */
+const KEYS = {
+  mysql: ["hostname", "port", "username", "password", "ssl-mode"],
+  postgres: ["hostname", "port", "database", "username", "password", "ssl-mode"],
+  s3: ["s3.endpoint", "s3.region", "s3.access-key", "s3.secret-key"],
+};
+
+export async function connectionsPage() {
+  const [outlet, list, inputs] = [html("div"), html("div"), html("div", { class: "fields" })];
+
+  async function update() {
+    const rows = (await api("GET", ["connections"])).map(
+      (/** @type {any} */ { name, type, settings, secrets }) => [
+        html("strong", {}, name),
+        type,
+        Object.entries(settings).map(([key, value]) =>
+          html("code", { class: "chip" }, `${key}: ${value.slice(0, 60)}`),
+        ),
+        secrets.join(", ") || "–",
+        session.mayWrite &&
+          button(
+            "Delete",
+            outlet,
+            () => confirm(`Delete ${name}?`) && api("DELETE", ["connections", name]).then(update),
+            "quiet",
+          ),
+      ],
+    );
+    fill(list, table(["Name", "Type", "Settings", "Secrets", "#"], rows, "No connections yet."));
+  }
+
+  const name = html("input");
+  const type = html(
+    "select",
+    {},
+    Object.keys(KEYS).map((own) => html("option", {}, own)),
+  );
+  const input = (/** @type {string} */ key) =>
+    html("input", {
+      name: key,
+      type: /password|-key/.test(key) ? "password" : "text",
+      autocomplete: "off",
+    });
+  const reset = () =>
+    fill(
+      inputs,
+      field("Name", name),
+      field("Type", type),
+      KEYS[type.value].map((key) => field(key, input(key))),
+    );
+  type.onchange = reset;
+  reset();
+
+  async function save() {
+    if (!name.value) throw { message: "the connection needs a name" };
+    const given = [...inputs.querySelectorAll("input")].filter((own) => own.name && own.value);
+    const settings = Object.fromEntries(given.map((own) => [own.name, own.value]));
+    await api("PUT", ["connections", name.value], { type: type.value, settings });
+    reset();
+    await update();
+  }
+
+  await update();
+  const hint = html(
+    "p",
+    { class: "note" },
+    "Secrets are encrypted, and never shown again. A connection of the same name is replaced whole.",
+  );
+  const form = card("Save a connection", inputs, hint, button("Save", outlet, save, "primary"));
+  return html("div", {}, header("Connections"), outlet, card(null, list), session.mayWrite && form);
+}
