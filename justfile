@@ -43,7 +43,7 @@ build: && (guests "release" examples)
     cargo build --workspace --locked --release
 
 # Measure speed and memory: `bench snapshot`, `binlog`, `tables`, `verify`, `guest` or `tenants`
-bench name *arguments: build (python-packages "bench") node-packages
+bench name *arguments: build (guests "release" test_guests) (python-packages "bench") node-packages
     scripts/with-mysql {{ if name == "snapshot" { snapshot_servers } else { binlog_servers } }} -- \
         scripts/with-postgres {{ bench_postgres }} -- {{ python }}/python bench/{{ name }}.py {{ arguments }}
 

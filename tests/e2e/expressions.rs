@@ -26,7 +26,7 @@ fn assert_rows(table: &str, query: &str) {
 
 #[test]
 fn computed_columns_equal_those_of_mysql() {
-    SOURCE.create("computed", PEOPLE);
+    SOURCE.create("derived", PEOPLE);
     let pairs = [
         ("UPPER(TRIM(name))", "UPPER(TRIM(name))"),
         ("CHAR_LENGTH(city)", "CHAR_LENGTH(city)"),
@@ -56,12 +56,12 @@ fn computed_columns_equal_those_of_mysql() {
         pairs.iter().enumerate().map(|(index, own)| format!(", {} AS c{index}", own.0)),
     );
     let job =
-        snapshot("computed", &[&format!("projection: id{ours}")], "local-time-zone: Asia/Kolkata");
+        snapshot("derived", &[&format!("projection: id{ours}")], "local-time-zone: Asia/Kolkata");
     job.run().succeeds();
     assert_rows(
-        "computed.t",
+        "derived.t",
         &format!(
-            "SELECT id{} FROM computed.t",
+            "SELECT id{} FROM derived.t",
             String::from_iter(pairs.map(|own| format!(", {}", own.1)))
         ),
     );

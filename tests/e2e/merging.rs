@@ -135,16 +135,16 @@ fn shards_without_a_common_type_or_key_are_refused_by_name() {
         ("DATETIME", "TIMESTAMP"),
         ("DECIMAL(65,0)", "DECIMAL(2,1)"),
     ] {
-        SOURCE.create("apart", &format!("CREATE TABLE a (id INT PRIMARY KEY, v {a}); CREATE TABLE b (id INT PRIMARY KEY, v {b})"));
-        merge("apart", &TARGET.keys(), "")
+        SOURCE.create("unmergeable", &format!("CREATE TABLE a (id INT PRIMARY KEY, v {a}); CREATE TABLE b (id INT PRIMARY KEY, v {b})"));
+        merge("unmergeable", &TARGET.keys(), "")
             .run()
-            .refuses(&["`v`", &format!("{a} in apart.a and {b} in apart.b")]);
+            .refuses(&["`v`", &format!("{a} in unmergeable.a and {b} in unmergeable.b")]);
     }
-    SOURCE.create("apart", "CREATE TABLE a (id INT PRIMARY KEY, v INT); CREATE TABLE b (id INT, v INT, PRIMARY KEY (id, v))");
-    merge("apart", &TARGET.keys(), "")
+    SOURCE.create("unmergeable", "CREATE TABLE a (id INT PRIMARY KEY, v INT); CREATE TABLE b (id INT, v INT, PRIMARY KEY (id, v))");
+    merge("unmergeable", &TARGET.keys(), "")
         .run()
-        .refuses(&["apart.a has key (id), but apart.b has key (id, v)"]);
-    assert!(!TARGET.has_database("apart"));
+        .refuses(&["unmergeable.a has key (id), but unmergeable.b has key (id, v)"]);
+    assert!(!TARGET.has_database("unmergeable"));
 }
 
 #[test]

@@ -11,7 +11,7 @@ fn under_a_live_writer_only_true_differences_show() {
         "CREATE TABLE t (id INT PRIMARY KEY, v INT); CREATE TABLE bag (v INT); {}",
         fill("t", 20_000, "i, 0")
     );
-    let job = copied("busy", &tables, "evolve", "", "");
+    let job = copied("churning", &tables, "evolve", "", "");
     job.edit("BATCH", "STREAMING");
     let (stream, done) = (job.stream(), AtomicBool::new(false));
     let outcomes = std::thread::scope(|scope| {
@@ -36,7 +36,7 @@ fn under_a_live_writer_only_true_differences_show() {
         [first.found(0), second.found(0), damaged.found(3), repaired.found(0), after.found(0)];
     assert_eq!(found, [[0; 3], [0; 3], [1; 3], [1; 3], [0; 3]]);
     let mut stream = stream;
-    stream.wait_until_equal(TARGET, SOURCE, "busy");
+    stream.wait_until_equal(TARGET, SOURCE, "churning");
 }
 
 #[test]

@@ -97,9 +97,9 @@ fn a_component_of_the_first_wit_package_still_runs() {
     let settings =
         "files: { table: t.csv }, config: { column: id, add: [{ name: word, type: TEXT }] }";
     let job = following(
-        "frozen",
+        "first_wit",
         &format!(
-            "transform: [{{ source-table: frozen.t, component: {}, {settings} }}]",
+            "transform: [{{ source-table: first_wit.t, component: {}, {settings} }}]",
             frozen.display()
         ),
     );

@@ -36,7 +36,10 @@ public class Refresh {
       try {
         System.out.println(refresh(identifier));
       } catch (ExecutionException failure) {
-        System.out.println("refused: " + ((RestClientException) failure.getCause()).getMessage());
+        if (!(failure.getCause() instanceof RestClientException refusal)) {
+          throw failure;
+        }
+        System.out.println("refused: " + refusal.getMessage());
       }
     }
     send(CloseSessionHeaders.getInstance(), new SessionMessageParameters(session), EmptyRequestBody.getInstance());

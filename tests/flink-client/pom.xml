@@ -19,5 +19,15 @@
       <artifactId>flink-table-common</artifactId>
       <version>2.1.0</version>
     </dependency>
+    <dependency>
+      <groupId>org.apache.flink</groupId>
+      <artifactId>flink-json</artifactId>
+      <version>2.1.0</version>
+    </dependency>
+    <dependency>
+      <groupId>org.apache.flink</groupId>
+      <artifactId>flink-table-runtime</artifactId>
+      <version>2.1.0</version>
+    </dependency>
   </dependencies>
 </project>

@@ -64,7 +64,7 @@ pub(crate) fn compile(name: &str, bytes: &[u8], limits: &Limits) -> Result<Vec<u
         [0, b'a', b's', b'm', ..] => {}
         _ => {
             return Err(Diagnostic::new(format!("{name} is not a WebAssembly file"))
-                .help("`component` takes the path of a built .wasm component"));
+                .help("give the .wasm file that `millrace guest build` makes"));
         }
     }
     let (end, code, complaint) = supervise(bytes, limits).map_err(|error| {

@@ -14,7 +14,7 @@ use millrace_model::Diagnostic;
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, BufReader};
 use tokio::net::TcpListener;
 use tokio_rustls::TlsAcceptor;
 
@@ -68,6 +68,17 @@ impl Listener {
 }
 
 async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin, router: Router) {
+    // Flink's client leaves an identifier's backticks unescaped, which hyper refuses. It sends one
+    // request on each connection, so only the first line needs mending.
+    let ((reader, writer), mut line) = (tokio::io::split(stream), Vec::new());
+    let mut reader = BufReader::new(reader);
+    let mut head = (&mut reader).take(8192);
+    let Ok(Ok(_)) = tokio::time::timeout(PATIENCE, head.read_until(b'\n', &mut line)).await else {
+        return;
+    };
+    let line = Vec::from_iter(line.split(|byte| *byte == b'`')).join(&b"%60"[..]);
+    let stream = tokio::io::join(std::io::Cursor::new(line).chain(reader), writer);
+
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(PATIENCE);
     // A client that breaks off is its own affair.

@@ -46,8 +46,9 @@ export function planView(plan, preview) {
 
 /** @param {any[]} allSources @param {any[]} targets @param {any} chosen @param {(target: any) => void} choose */
 function draw(allSources, targets, chosen, choose) {
-  const feeding = new Set(targets.flatMap((target) => target.sources));
-  const sources = allSources.filter((source) => feeding.has(source.table)).slice(0, MOST_SOURCES);
+  // In their targets' order, so that few edges cross.
+  const feeding = [...new Set(targets.flatMap((target) => target.sources))].slice(0, MOST_SOURCES);
+  const sources = feeding.flatMap((name) => allSources.filter((source) => source.table === name));
   const chainOf = (/** @type {any} */ source) => source.components.join(" → ");
   const chains = [...new Set(sources.map(chainOf).filter(Boolean))];
   const rows = Math.max(sources.length, targets.length);
@@ -98,7 +99,7 @@ function draw(allSources, targets, chosen, choose) {
         0,
         sourceY(source),
         source.table,
-        `about ${count(source.estimated_rows)} rows`,
+        source.estimated_rows ? `about ${count(source.estimated_rows)} rows` : "source table",
         "source",
       ),
     ),
@@ -109,7 +110,7 @@ function draw(allSources, targets, chosen, choose) {
 
 /** @param {number} column @param {number} y @param {string} name @param {string} detail @param {string} kind */
 function node(column, y, name, detail, kind) {
-  const short = (/** @type {string} */ text) => (text.length > 32 ? `${text.slice(0, 31)}…` : text);
+  const short = (/** @type {string} */ text) => (text.length > 28 ? `${text.slice(0, 27)}…` : text);
   return svg(
     "g",
     { class: kind, transform: `translate(${column * PITCH} ${y})` },
