@@ -36,7 +36,7 @@ test *arguments: lint (check arguments)
 # The tests without the lints
 check *arguments: debug-build (guests "debug" examples + " " + test_guests) (python-packages "tests") node-packages
     scripts/with-mysql {{ test_servers }} -- scripts/with-postgres {{ test_postgres }} -- scripts/with-s3 -- \
-        cargo test --workspace --locked {{ arguments }}
+        scripts/with-kafka -- scripts/with-stand-ins -- cargo test --workspace --locked {{ arguments }}
 
 # Leave target/release/millrace and target/guests/NAME.wasm
 build: && (guests "release" examples)
@@ -57,7 +57,7 @@ browser: debug-build (guests "debug" examples) (python-packages "tests") node-pa
 
 # Let Flink's own gateway client refresh tables; needs Java and Maven
 interop: debug-build (python-packages "tests")
-    mvn --quiet --batch-mode -f tests/flink-client/pom.xml dependency:copy-dependencies -DoutputDirectory="$PWD/.tools/flink-client"
+    scripts/java-packages tests/flink-client
     scripts/with-mysql SOURCE -- cargo test --workspace --locked --test e2e outsiders::flinks -- --ignored
     @echo "Flink's client saw one refresh finish and a broken one fail"
 

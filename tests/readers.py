@@ -3,10 +3,12 @@
 readers.py query KIND PATH SQL             prints rows, separated by tabs
 readers.py rows KIND PATH DB T COLS KEY    prints a table's present rows
 readers.py compare KIND PATH PORT DB...    fails unless each DB's tables match those in PATH
+readers.py messages kafka PATH TOPIC       prints each message's partition, headers, key and value
 readers.py objects PREFIX                  prints the names in the S3 bucket
 readers.py bucket                          makes that bucket
 
-KIND is sqlite, postgres (PATH is unused), parquet, csv, jsonl or s3 (Parquet below PATH).
+KIND is sqlite, parquet, csv, jsonl, s3 (Parquet below PATH) or iceberg; or with PATH unused, postgres,
+kafka, rest (Iceberg in S3), doris or starrocks. `compare` leaves out the tables that EXCLUDED lists.
 """
 
 import base64
@@ -25,6 +27,8 @@ from decimal import Decimal
 from functools import cache
 from pathlib import Path
 from typing import Any
+
+import clients
 
 BYTES = ("binary", "blob", "geom", "point", "linestring", "polygon", "vector")
 BUCKET = "lake"
@@ -69,6 +73,8 @@ def query(kind: str, path: str, sql: str) -> list[Row]:
     if kind == "sqlite":
         with sqlite3.connect(path) as database:
             return database.execute(sql).fetchall()
+    if kind in ("doris", "starrocks"):
+        return clients.warehouse_query(kind, sql)
     if kind == "postgres":
         import psycopg
         from psycopg.types.string import TextLoader
@@ -115,8 +121,17 @@ def present_rows(
         relation = f'"{database}_{table}"' if kind == "sqlite" else f'"{database}"."{table}"'
         names = ", ".join(f'own."{column}"' for column in columns)
         return query(kind, path, f"SELECT {names} FROM {relation} own")
+    if kind in ("doris", "starrocks"):
+        return query(kind, path, f"SELECT `{'`, `'.join(columns)}` FROM `{database}`.`{table}`")
+    if kind in ("iceberg", "rest"):
+        return [tuple(row[name] for name in columns) for row in clients.iceberg_rows(kind, path, database, table)]
+    if kind == "kafka":
+        return [row for log in clients.change_logs(database, table) for row in replay(log, columns, key)]
     entries = list(file_rows(kind, Path(path, database, table)))
-    entries.sort(key=lambda entry: int(str(entry.get("_sequence", 0))))
+    return replay(sorted(entries, key=lambda entry: int(str(entry.get("_sequence", 0)))), columns, key)
+
+
+def replay(entries: list[dict[str, object]], columns: list[str], key: list[str]) -> list[Row]:
     rows: dict[Row, list[Row]] = {}
     for entry in entries:
         alike = rows.setdefault(tuple(entry.get(name) for name in key or columns), [])
@@ -159,7 +174,7 @@ def canonical(value: object, data_type: str) -> object:
     if data_type in ("decimal", "year") or data_type.endswith("int"):
         return Decimal(text)
     if isinstance(value, datetime | time) or data_type in ("datetime", "timestamp", "time"):
-        text = text.removesuffix("+00")
+        text = text.removesuffix("+00").removesuffix("Z")
         return text.rstrip("0").rstrip(".") if "." in text else text
     return text
 
@@ -179,6 +194,8 @@ def compare(kind: str, path: str, port: str, database: str) -> None:
     if not tables:
         sys.exit(f"{database} has no tables")
     for table, columns in tables.items():
+        if table in os.environ.get("EXCLUDED", "").split():
+            continue
         types = [data_type for _, data_type in columns]
         selected = ", ".join(as_hex(*column) for column in columns)
         source = [
@@ -211,6 +228,12 @@ def main(verb: str, arguments: list[str], scratch: str) -> list[Row]:
         kind, path = "parquet", download(path, scratch)
     if verb == "query":
         return query(kind, path, *rest)
+    if verb == "messages":
+        return [
+            (own.partition(), ",".join(f"{name}={value.decode()}" for name, value in own.headers() or []), own.key().decode(), own.value() and own.value().decode())
+            for partition in clients.messages(rest[0])
+            for own in partition
+        ]
     if verb == "rows":
         columns, key = (names.replace(",", " ").split() for names in rest[2:])
         return present_rows(kind, path, rest[0], rest[1], columns, key)

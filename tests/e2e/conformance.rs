@@ -5,17 +5,30 @@ use crate::harness::*;
 const TABLE: &str =
     "CREATE TABLE t (id INT PRIMARY KEY, v INT); INSERT INTO t VALUES (1, 1), (2, 2);";
 
+/// The tables of the cases that have no key, at least at first.
+const KEYLESS: [&str; 4] = ["log", "one_column", "keyless_twins", "bag"];
+
+/// Doris and StarRocks hold no value of over 1 MB.
+fn cases(sink: Sink) -> impl Iterator<Item = Case> {
+    Case::all().filter(move |case| !sink.is_warehouse() || !case.name.contains("binary"))
+}
+
 /// All cases in one job: copied, changed through the binlog with their DDL, and replayed.
 fn types_changes_evolution_and_replay(sink: Sink) {
     let cases: Vec<_> =
-        Case::all().map(|case| (sink.database(&format!("all_{}", case.name)), case)).collect();
+        cases(sink).map(|case| (sink.database(&format!("all_{}", case.name)), case)).collect();
     cases.iter().for_each(|(database, case)| case.create(SOURCE, database));
     let databases: Vec<_> = cases.iter().map(|(database, _)| database.clone()).collect();
-    let job = sink.following(
+    let mut job = sink.following(
         &format!(r"({}).\.*", databases.join("|")),
         &sink.exact_options().join(", "),
         "",
     );
+    if sink.needs_keys() {
+        job.run().refuses(&["has no key", "`primary-keys`"]);
+        job.edit("tables:", &format!(r"tables.exclude: '\.*.({})', tables:", KEYLESS.join("|")));
+        job = job.with_variable("EXCLUDED", &KEYLESS.join(" "));
+    }
     let from = job.run().end();
     sink.assert_equals(&job, SOURCE, &databases);
     cases.iter().for_each(|(database, case)| case.change(SOURCE, database));
@@ -23,20 +36,26 @@ fn types_changes_evolution_and_replay(sink: Sink) {
     sink.assert_equals(&job, SOURCE, &databases);
     job.run_with(&["--from", &from, "--to", &to]).succeeds();
     sink.assert_equals(&job, SOURCE, &databases);
-    job.verify(&[]).found(0);
+    if sink != Sink::Kafka {
+        job.verify(&[]).found(0);
+    }
 }
 
 /// With its default options, a sink holds a case or names the option that settles it.
 fn exact_or_refused(sink: Sink) {
-    for case in Case::all() {
+    for case in cases(sink) {
         let database = sink.database(&format!("exact_{}", case.name));
         case.create(SOURCE, &database);
         case.change(SOURCE, &database);
         let job = sink.snapshot(&format!(r"{database}.\.*"), "save-mode: drop-schema", "");
         let mut options = sink.exact_options().to_vec();
         while let Some(refusal) = Some(job.run()).filter(|outcome| outcome.status != Some(0)) {
-            let named =
-                options.iter().position(|option| refusal.stderr.contains(&format!("`{option}`")));
+            let is_named = |option: &&str| {
+                [*option, option.trim_end_matches(": 90000000")]
+                    .iter()
+                    .any(|own| refusal.stderr.contains(&format!("`{own}`")))
+            };
+            let named = options.iter().position(is_named);
             let option =
                 options.remove(named.unwrap_or_else(|| panic!("{database}: {}", refusal.stderr)));
             job.edit("save-mode:", &format!("{option}, save-mode:"));
@@ -71,6 +90,13 @@ fn save_modes(sink: Sink) {
     assert_eq!(rows(), "4 x");
 
     let (custom, expected) = match sink {
+        Sink::Kafka | Sink::Iceberg | Sink::Rest => {
+            job.edit("DROP_SCHEMA", "custom-processing, custom-sql: a");
+            return drop(job.run().refuses(&["does not support `save-mode: custom-processing`"]));
+        }
+        Sink::Doris | Sink::StarRocks => {
+            (format!("custom-sql: 'DELETE FROM {database}.t WHERE id = 4'"), "4 x")
+        }
         Sink::Sqlite => (
             format!(
                 "custom-sql: 'UPDATE {database}_t SET id = 5; UPDATE {database}_t SET id = id + 1'"
@@ -128,7 +154,7 @@ fn an_atomic_load_shows_the_old_rows_until_it_ends(sink: Sink) {
         } else {
             sink.snapshot(&tables, &options, "")
         };
-        if sink == Sink::S3 {
+        if matches!(sink, Sink::S3 | Sink::Kafka | Sink::Iceberg | Sink::Rest | Sink::StarRocks) {
             job.run().refuses(&["does not support `atomic`"]);
             continue;
         }
@@ -172,11 +198,18 @@ fn verify_finds_and_repairs(sink: Sink) {
         } else {
             sink.snapshot(&pattern, options, "")
         };
+        if follows && sink.needs_keys() {
+            SOURCE
+                .sql(&format!("ALTER TABLE {database}.bag ADD id INT AUTO_INCREMENT PRIMARY KEY"));
+        }
         job.run().succeeds();
+        if sink == Sink::Kafka {
+            return drop(job.verify(&[]).ends_with(1, &[]));
+        }
         assert_eq!(job.verify(&[]).found(0), [0, 0, 0]);
         SOURCE.sql(&format!(
             "USE {database}; SET sql_log_bin = 0; UPDATE t SET b = x'00fe' WHERE k = 'a'; UPDATE t SET k = 'B' WHERE k = 'b'; \
-             DELETE FROM bag WHERE f < 1 LIMIT 1; INSERT INTO bag VALUES (2), (2)"
+             DELETE FROM bag WHERE f < 1 LIMIT 1; INSERT INTO bag (f) VALUES (2), (2)"
         ));
         let report = job.command(&["verify"]).ends_with(3, &[]).stdout;
         assert!(
@@ -212,6 +245,9 @@ fn the_catalog_lists_and_describes(sink: Sink) {
         serde_json::json!({ listed_in: [listed_as] })
     );
     let described = &catalog(&table).succeeds().json()["ends"][0]["table"];
+    if sink == Sink::Kafka {
+        return;
+    }
     assert_eq!([&described["columns"][0]["name"], &described["columns"][1]["name"]], ["id", "v"]);
     assert_eq!(described["key"].as_array().unwrap().len(), usize::from(!sink.is_files()));
 }
@@ -245,3 +281,8 @@ conforms!(parquet, Sink::Parquet);
 conforms!(csv, Sink::Csv);
 conforms!(jsonl, Sink::Jsonl);
 conforms!(s3, Sink::S3);
+conforms!(kafka, Sink::Kafka);
+conforms!(iceberg, Sink::Iceberg);
+conforms!(rest, Sink::Rest);
+conforms!(doris, Sink::Doris);
+conforms!(starrocks, Sink::StarRocks);

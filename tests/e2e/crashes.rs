@@ -108,6 +108,10 @@ pub fn survive_kills(stem: &str, sinks: &[Sink]) {
     let mut job =
         Job::following(&SOURCE.keys(), &format!(r"{database}.\.*"), "SINKS", &rules.join("\n"));
     job.edit("{ SINKS }", &format!("[{}]", keys.join(", ")));
+    let needs_keys = sinks.iter().any(|sink| sink.needs_keys());
+    if needs_keys {
+        job.edit("tables: '", &format!("tables.exclude: {database}.bag, tables: '"));
+    }
     let (mut random, done) = (SmallRng::seed_from_u64(seed), AtomicBool::new(false));
     let with = |job: Job, mode: &str, lanes: u32| {
         job.with_variable("MODE", mode).with_variable("LANES", &lanes.to_string())
@@ -173,8 +177,10 @@ pub fn survive_kills(stem: &str, sinks: &[Sink]) {
         "USE {database}; INSERT IGNORE INTO side VALUES (100, 0); INSERT IGNORE INTO bag VALUES (0)"
     ));
     job.run().succeeds();
-    for ((table, columns, key, query), sink) in
-        expectations(&shifty).iter().flat_map(|own| sinks.iter().map(move |sink| (own, sink)))
+    for ((table, columns, key, query), sink) in expectations(&shifty)
+        .iter()
+        .filter(|own| own.0 != "bag" || !needs_keys)
+        .flat_map(|own| sinks.iter().map(move |sink| (own, sink)))
     {
         // Files of different times give a number the places that it had then.
         let plain = |lines: Vec<String>| sorted(&lines.join("\n").replace(".00", ""));
@@ -185,7 +191,9 @@ pub fn survive_kills(stem: &str, sinks: &[Sink]) {
             "{table} differs in {sink:?}"
         );
     }
-    job.verify(&[]).found(0);
+    if sinks != [Sink::Kafka] {
+        job.verify(&[]).found(0);
+    }
 }
 
 #[test]

@@ -99,7 +99,7 @@ fn a_mistake_is_shown_at_its_line_and_without_secrets() {
         ("  username: typist\n", String::new()),
         ("  username", "\tusername".into()),
         ("  type: sqlite", "  type: sqlite\n  type: parquet".into()),
-        ("type: sqlite", "type: doris".into()),
+        ("type: sqlite", "type: paimon".into()),
         ("type: sqlite", "type: “sqlite”".into()),
         ("path: out.db", "path: s3://bucket/out.db".into()),
         ("path: out.db", "path: out.db\n  save-mode: drop".into()),

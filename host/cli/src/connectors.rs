@@ -20,9 +20,15 @@ enum SinkType {
     Sqlite,
     Files(FileType),
     Values,
+    #[cfg(feature = "kafka")]
+    Kafka,
+    #[cfg(feature = "iceberg")]
+    Iceberg,
+    #[cfg(feature = "doris")]
+    Doris(millrace_doris::Dialect),
 }
 
-const SINK_TYPES: [(&str, SinkType); 7] = [
+const SINK_TYPES: &[(&str, SinkType)] = &[
     ("mysql", SinkType::MySql),
     ("postgres", SinkType::Postgres),
     ("sqlite", SinkType::Sqlite),
@@ -30,6 +36,14 @@ const SINK_TYPES: [(&str, SinkType); 7] = [
     ("csv", SinkType::Files(FileType::Csv)),
     ("jsonl", SinkType::Files(FileType::Jsonl)),
     ("values", SinkType::Values),
+    #[cfg(feature = "kafka")]
+    ("kafka", SinkType::Kafka),
+    #[cfg(feature = "iceberg")]
+    ("iceberg", SinkType::Iceberg),
+    #[cfg(feature = "doris")]
+    ("doris", SinkType::Doris(millrace_doris::Dialect::Doris)),
+    #[cfg(feature = "doris")]
+    ("starrocks", SinkType::Doris(millrace_doris::Dialect::StarRocks)),
 ];
 
 /// Needs no connection, so it comes before any.
@@ -38,7 +52,7 @@ pub(crate) fn check_types(pipeline: &Pipeline) -> Result<()> {
     Ok(pipeline
         .sinks
         .iter()
-        .try_for_each(|sink| sink.options.required_choice("type", &SINK_TYPES).map(drop))?)
+        .try_for_each(|sink| sink.options.required_choice("type", SINK_TYPES).map(drop))?)
 }
 
 pub(crate) async fn source(options: &Options) -> Result<Box<dyn Source>> {
@@ -48,11 +62,21 @@ pub(crate) async fn source(options: &Options) -> Result<Box<dyn Source>> {
 /// With `json`, standard output is the result's alone.
 pub(crate) async fn sink(options: &Options, json: bool) -> Result<Box<dyn Sink>> {
     let common = Pipeline::SINK_KEYS;
-    Ok(match options.required_choice("type", &SINK_TYPES)? {
+    Ok(match options.required_choice("type", SINK_TYPES)? {
         SinkType::MySql => Box::new(MySqlSink::connect(options, common).await?),
         SinkType::Sqlite => Box::new(SqliteSink::new(options, common)?),
         SinkType::Postgres => Box::new(PostgresSink::connect(options, common).await?),
         SinkType::Files(file_type) => Box::new(FileSink::new(file_type, options, common)?),
+        #[cfg(feature = "kafka")]
+        SinkType::Kafka => Box::new(millrace_kafka::KafkaSink::connect(options, common).await?),
+        #[cfg(feature = "iceberg")]
+        SinkType::Iceberg => {
+            Box::new(millrace_iceberg::IcebergSink::connect(options, common).await?)
+        }
+        #[cfg(feature = "doris")]
+        SinkType::Doris(dialect) => {
+            Box::new(millrace_doris::DorisSink::connect(dialect, options, common).await?)
+        }
         SinkType::Values => {
             let print: Print = if json {
                 |lines| print(io::stderr(), lines)

@@ -25,8 +25,6 @@ use crate::wiring::{Shared, Stored, Wiring};
 use crate::write::{comparable_key, delete, key_cells, write};
 use crate::{change_log, events, fold};
 
-/// Each commit to a change log makes files.
-const APPEND_COMMIT: Duration = Duration::from_secs(30);
 /// Each open flow holds guest instances.
 const MOST_OPEN_FLOWS: usize = 64;
 
@@ -44,6 +42,8 @@ pub(crate) struct Stretch<'a> {
     pub(crate) wiring: &'a Wiring,
     pub(crate) state: &'a State,
     pub(crate) appends: bool,
+    /// The sink's own.
+    pub(crate) commit_interval: Duration,
     /// The targets may have later changes already.
     pub(crate) replays: bool,
 }
@@ -62,11 +62,7 @@ impl Applier {
 
     /// Returns how long the changes may wait for their commit; `None` if there were none.
     pub(crate) async fn apply(&mut self, stretch: &Stretch<'_>) -> Result<Option<Duration>> {
-        let usual = self.shared.pipeline.commit_interval.unwrap_or(if stretch.appends {
-            APPEND_COMMIT
-        } else {
-            Duration::ZERO
-        });
+        let usual = self.shared.pipeline.commit_interval.unwrap_or(stretch.commit_interval);
         let targets = block_in_place(|| self.gather(stretch))?;
         let patience =
             targets.values().map(|own| own.stored.settings.flush_interval.unwrap_or(usual)).min();

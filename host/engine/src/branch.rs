@@ -116,6 +116,16 @@ impl Branch {
             _ if flow.output().key.is_some() || self.job.is_none() || self.appends() => {
                 return Ok(());
             }
+            _ if !self.sink.abilities().commits_whole => {
+                let message = format!(
+                    "{} has no key, without which the sink `{}` cannot take its changes",
+                    flow.id(),
+                    self.name()
+                );
+                return Err(Diagnostic::new(message).help(
+                    "give it one with `primary-keys`, or leave it out with `tables.exclude`",
+                ));
+            }
             Some(column) => format!("`{}` differs between runs", column.name),
             None if flow.keeps_rows() => "its rule keeps rows that the source has deleted".into(),
             None => return Ok(()),
@@ -160,6 +170,7 @@ impl Branch {
     /// Without a job, the run writes beside whichever has it.
     pub(crate) async fn open(&mut self, job: Option<String>) -> Result<()> {
         let load = self.load.insert(self.sink.open(job.as_deref()).await?);
+        self.state.start().iter().for_each(|position| load.note_position(position));
         self.applier = Some(Applier::new(self.shared.clone(), load.atomic_writer().await?));
         Ok(())
     }
@@ -178,6 +189,9 @@ impl Branch {
         let committed = async {
             if let Some(applier) = &mut self.applier {
                 applier.writer.flush().await?;
+            }
+            if let Some(position) = self.state.start().cloned() {
+                self.load()?.note_position(&position);
             }
             self.load()?.commit(entries).await
         };

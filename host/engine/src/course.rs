@@ -96,6 +96,9 @@ impl Branch {
         self.park_and_return();
         self.forget_what_is_void().await?;
         self.resume(source).await?;
+        if self.state.job.is_unsettled {
+            self.state.job.boundary = Some(source.log_end().await?);
+        }
 
         let (committed, mut course) = (self.state.start().cloned(), Course::default());
         let locate = async |source: &mut dyn Source, place: &Place| match (place, &committed) {

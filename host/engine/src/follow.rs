@@ -238,6 +238,7 @@ impl<'a> Follower<'a> {
                     .map(|(subscription, rows, images)| (&subscription.table.id, rows, images))
                     .collect(),
                 appends: branch.appends(),
+                commit_interval: branch.sink.abilities().commit_interval,
                 replays: branch.state.replays(self.reached.as_ref()),
                 wiring: &branch.wiring,
                 state: &branch.state,

@@ -62,6 +62,7 @@ impl Job {
             let prepared = branch.carry_out(&revision, self.source.as_mut());
             copier.stop.run_until_cancelled(prepared).await.ok_or(Interrupted)??;
             if branch.job.is_some() {
+                branch.state.job.is_unsettled = !branch.sink.abilities().commits_whole;
                 branch.commit().await?;
                 branch.tighten(self.source.as_mut()).await?;
             }
@@ -70,7 +71,15 @@ impl Job {
         if self.branches.iter().all(|branch| branch.job.is_none()) {
             return self.snapshot(copier).await;
         }
-        Follower::new(copier, self.source.as_mut(), &mut self.branches, self.to.take()).run().await
+        let outcome =
+            Follower::new(copier, self.source.as_mut(), &mut self.branches, self.to.take())
+                .run()
+                .await?;
+        for branch in self.branches.iter_mut().filter(|branch| branch.state.job.is_unsettled) {
+            branch.state.job.is_unsettled = false;
+            branch.commit().await?;
+        }
+        Ok(outcome)
     }
 
     async fn snapshot(&mut self, copier: Copier<'_>) -> Result<Outcome> {

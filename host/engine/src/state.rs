@@ -41,6 +41,9 @@ pub(crate) struct JobEntry {
     pub(crate) seen: Option<Position>,
     /// The replay boundary: the targets may hold the effect of changes up to here.
     pub(crate) boundary: Option<Position>,
+    /// A run has not ended in order, and its sink may hold changes beyond `position`.
+    #[serde(default)]
+    pub(crate) is_unsettled: bool,
     /// How many row images a change log has numbered.
     pub(crate) sequence: u64,
 }

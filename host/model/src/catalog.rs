@@ -1,6 +1,7 @@
 //! Looking at, making and emptying the tables of a connector.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use anyhow::Result;
 use async_trait::async_trait;
@@ -149,6 +150,11 @@ pub struct Abilities {
     pub partitions: bool,
     /// Two sinks can write to its location at once.
     pub shares_location: bool,
+    /// Changes become durable together with the progress. Otherwise they may before it, and then
+    /// come again after a crash, which only a table with a key can bear.
+    pub commits_whole: bool,
+    /// How long changes wait for their commit, unless the pipeline says.
+    pub commit_interval: Duration,
 }
 
 impl Abilities {
@@ -163,5 +169,7 @@ impl Abilities {
         swaps: true,
         partitions: false,
         shares_location: true,
+        commits_whole: true,
+        commit_interval: Duration::ZERO,
     };
 }

@@ -41,7 +41,7 @@ enum Host {
 }
 
 impl Confinement {
-    pub const S3_KEYS: &[&str] =
+    pub const S3_KEYS: &[&str; 5] =
         &["s3.endpoint", "s3.region", "s3.access-key", "s3.secret-key", "s3.path.style.access"];
 
     /// Confines this process for good. Only the first call counts.
@@ -54,7 +54,18 @@ impl Confinement {
     }
 
     pub fn is_secret(key: &str) -> bool {
-        ["password", "ssl-key", "access-key", "secret-key"].iter().any(|end| key.ends_with(end))
+        const ENDS: [&str; 9] = [
+            "password",
+            "ssl-key",
+            "access-key",
+            "secret-key",
+            "access-key-id",
+            "jaas.config",
+            "keystore.key",
+            "token",
+            "credential",
+        ];
+        ENDS.iter().any(|end| key.ends_with(end))
     }
 
     /// Fails in a confined process.

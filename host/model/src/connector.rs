@@ -154,8 +154,11 @@ pub trait Load: Send {
     /// may become visible before the commit.
     async fn writers(&mut self, parallelism: usize) -> Result<Vec<Box<dyn Writer>>>;
 
-    /// A writer whose work becomes visible with the next commit, or never.
+    /// A writer whose work becomes visible with the next commit or never, if the sink commits whole.
     async fn atomic_writer(&mut self) -> Result<Box<dyn Writer>>;
+
+    /// Tells where in the log the job is: on opening, and before each commit.
+    fn note_position(&mut self, _position: &Position) {}
 
     /// Makes all that flushed writers wrote durable together with `progress`, whose entries replace
     /// those of the same names; an empty one removes its namesake. Writing may go on afterwards.

@@ -81,12 +81,19 @@ fn connect(entries: &mut Vec<Entry>, confinement: &Confinement) -> Result<()> {
             || settings.get("type").is_none_or(|own| !own.eq_ignore_ascii_case(text(entry)))
     });
     // Any of these could send the connection's secrets elsewhere.
-    let redirects = |key: &str| {
-        ["hostname", "port"].contains(&key)
-            || key.starts_with("ssl-")
-            || key.starts_with("s3.")
-            || key.starts_with("jdbc.")
-    };
+    let starts = [
+        "hostname",
+        "port",
+        "ssl-",
+        "s3.",
+        "jdbc",
+        "properties.",
+        "catalog.properties.",
+        "fenodes",
+        "benodes",
+        "load-url",
+    ];
+    let redirects = |key: &str| starts.iter().any(|start| key.starts_with(start));
     if let Some(own) =
         entries.iter().find(|own| redirects(&own.key) || settings.contains_key(&own.key))
     {

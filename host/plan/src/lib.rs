@@ -12,7 +12,6 @@ mod flink;
 mod ghost;
 mod lineage;
 mod merge;
-mod pattern;
 mod pipeline;
 mod plan;
 mod policy;

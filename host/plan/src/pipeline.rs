@@ -7,7 +7,6 @@ use millrace_expr::Settings;
 use millrace_model::{Amendments, Confinement, Diagnostic, Options};
 
 use crate::flink::{self, Conversions, Newcomers};
-use crate::pattern::Patterns;
 use crate::policy::{self, Behavior};
 use crate::route_rule::RouteRule;
 use crate::rules::ComponentRule;
@@ -15,6 +14,7 @@ use crate::section::{File, Section};
 use crate::startup::{self, Startup};
 use crate::transform_rule::{ExpressionRule, TransformRule};
 use crate::{SinkRule, amend, sink, yaml};
+use millrace_model::Patterns;
 
 pub struct Pipeline {
     pub name: Option<String>,

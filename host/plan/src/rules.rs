@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use millrace_model::{Confinement, Diagnostic, Limits, Location, Setting, TableId, nearest};
 use serde_json::Value;
 
-use crate::pattern::Patterns;
 use crate::section::{Section, to_json};
 use crate::{SinkRule, amend};
+use millrace_model::Patterns;
 
 type Result<T> = std::result::Result<T, Diagnostic>;
 

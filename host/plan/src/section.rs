@@ -7,9 +7,9 @@ use millrace_model::{Diagnostic, Location, Options, Setting};
 use serde_json::Value;
 
 use crate::env;
-use crate::pattern::Patterns;
 use crate::written::Written;
 use crate::yaml::{Content, Entry, Node};
+use millrace_model::Patterns;
 
 type Result<T> = std::result::Result<T, Diagnostic>;
 

@@ -5,10 +5,10 @@ use std::collections::BTreeSet;
 use millrace_model::{Diagnostic, TableId};
 use serde_json::{Value, json};
 
-use crate::pattern::Patterns;
 use crate::route_rule::{Destination, RouteRule};
 use crate::transform_rule::{StepRule, TransformRule};
 use crate::{Pipeline, ghost};
+use millrace_model::Patterns;
 
 impl Pipeline {
     /// Those of `all` that the pipeline copies, in order. A pattern that matches none of them is an

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use millrace_model::{Abilities, Confinement, Diagnostic, Location, Options, SaveMode, TableId};
 
-use crate::pattern::Patterns;
 use crate::policy::{self, Behavior, Policy};
 use crate::section::Section;
+use millrace_model::Patterns;
 
 pub(crate) const ON_ERROR: &str = "on-error";
 /// The keys that `overrides` may set.

@@ -15,6 +15,7 @@ macro_rules! record {
         impl crate::store::Record for $type {
             const KIND: &'static str = $kind;
 
+            #[allow(clippy::misnamed_getters)]
             fn name(&self) -> &str {
                 &self.$($name).+
             }
@@ -72,6 +73,10 @@ pub(crate) struct ComponentVersion {
 pub(crate) enum ConnectionType {
     Mysql,
     Postgres,
+    Kafka,
+    Iceberg,
+    Doris,
+    Starrocks,
     S3,
     /// What `${NAME}` stands for in the tenant's pipelines.
     Variables,

@@ -163,6 +163,7 @@ impl Job {
             .args([verb].into_iter().chain(Some(&*kind).filter(|_| verb != "objects")))
             .arg(path)
             .args(arguments)
+            .envs(self.variables.clone())
             .output()
             .unwrap();
         assert!(

@@ -14,6 +14,12 @@ pub enum Sink {
     Jsonl,
     /// Parquet in a bucket.
     S3,
+    Kafka,
+    Iceberg,
+    /// Iceberg in a bucket, behind a REST catalog.
+    Rest,
+    Doris,
+    StarRocks,
 }
 
 /// Rows on lines, columns separated by spaces.
@@ -68,6 +74,32 @@ impl Sink {
                 "type: parquet, path: 's3://lake/${{JOB}}', s3.endpoint: 'http://127.0.0.1:{}', s3.access-key: millrace, s3.secret-key: millrace-secret",
                 variable("S3_PORT")
             ),
+            Sink::Kafka => format!(
+                "type: kafka, properties.bootstrap.servers: '127.0.0.1:{}', partition.strategy: hash-by-key, topic.partitions: 2",
+                variable("KAFKA_PORT")
+            ),
+            Sink::Iceberg => {
+                "type: iceberg, catalog.properties.type: sql, catalog.properties.warehouse: lake"
+                    .into()
+            }
+            Sink::Rest => format!(
+                "type: iceberg, catalog.properties.type: rest, catalog.properties.uri: 'http://127.0.0.1:{}', \
+                 catalog.properties.credential: 'me:s&cret', catalog.properties.s3.endpoint: 'http://127.0.0.1:{}', \
+                 catalog.properties.s3.access-key-id: millrace, catalog.properties.s3.secret-access-key: millrace-secret",
+                variable("CATALOG_PORT"),
+                variable("S3_PORT")
+            ),
+            Sink::Doris | Sink::StarRocks => {
+                let (kind, key) = if self == Sink::Doris {
+                    ("DORIS", "fenodes")
+                } else {
+                    ("STARROCKS", "load-url")
+                };
+                let [query, http] = ["QUERY", "HTTP"].map(|end| variable(&format!("{kind}_{end}")));
+                format!(
+                    "type: {kind}, {key}: '{http}', jdbc-url: 'jdbc:mysql://{query}', username: root, table.create.properties.replication_num: 1"
+                )
+            }
         }
     }
 
@@ -77,12 +109,27 @@ impl Sink {
             Sink::Postgres => &["zero-dates: text", "times: interval", "nul-bytes: bytea"],
             Sink::Sqlite => &["big-unsigned: text"],
             Sink::Parquet | Sink::S3 => &["zero-dates: text", "times: text"],
+            Sink::Kafka => &["properties.max.request.size: 90000000"],
+            Sink::Iceberg | Sink::Rest | Sink::Doris | Sink::StarRocks => &["zero-dates: text"],
             Sink::MySql | Sink::Csv | Sink::Jsonl => &[],
         }
     }
 
     pub fn is_files(self) -> bool {
-        !matches!(self, Sink::MySql | Sink::Postgres | Sink::Sqlite)
+        matches!(self, Sink::Parquet | Sink::Csv | Sink::Jsonl | Sink::S3)
+    }
+
+    pub fn is_iceberg(self) -> bool {
+        matches!(self, Sink::Iceberg | Sink::Rest)
+    }
+
+    pub fn is_warehouse(self) -> bool {
+        matches!(self, Sink::Doris | Sink::StarRocks)
+    }
+
+    /// It refuses the changes of a table without a key.
+    pub fn needs_keys(self) -> bool {
+        self.is_iceberg() || self.is_warehouse()
     }
 
     /// A name for a database that no other sink's test uses, and that is gone from the target.
@@ -91,6 +138,10 @@ impl Sink {
         match self {
             Sink::MySql => TARGET.drop(&name),
             Sink::Postgres => drop(psql(&format!("DROP SCHEMA IF EXISTS {name} CASCADE"))),
+            // These keep what earlier tests have left, so the name is a new one.
+            Sink::Kafka | Sink::Rest | Sink::Doris | Sink::StarRocks => {
+                return format!("{name}{}", std::process::id());
+            }
             _ => {}
         }
         name

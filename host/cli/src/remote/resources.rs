@@ -64,7 +64,7 @@ pub(crate) enum ConnectionCommand {
     /// Create a connection, or replace it whole
     Save {
         name: String,
-        #[arg(long, value_parser = ["mysql", "postgres", "s3", "variables"])]
+        #[arg(long, value_parser = ["mysql", "postgres", "kafka", "iceberg", "doris", "starrocks", "s3", "variables"])]
         r#type: String,
         /// With the keys of a pipeline file, as in hostname=db.example.com
         #[arg(value_name = "KEY=VALUE", value_parser = key_and_value)]

@@ -10,6 +10,7 @@ mod writer;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::{Arc, PoisonError};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use async_trait::async_trait;
@@ -183,7 +184,9 @@ impl Sink for FileSink {
             custom_key: Abilities::CUSTOM_COMMAND,
             swaps: self.store.can_exchange(),
             partitions: true,
-            shares_location: true,
+            // Each commit makes files.
+            commit_interval: Duration::from_secs(30),
+            ..Abilities::DATABASE
         }
     }
 

@@ -25,7 +25,7 @@ struct Rules {
     event_column: Option<usize>,
     is_log: bool,
     /// Files without a change log, from which no row can be removed.
-    is_plain_files: bool,
+    cannot_delete: bool,
 }
 
 impl Rules {
@@ -46,6 +46,7 @@ impl Rules {
             && soft().count() == sources.len()
             && entry.sources.len() <= sources.len()
             && branch.policy().allows(Change::TruncateTable);
+        let abilities = branch.sink.abilities();
         Rules {
             event_column: marks.into_iter().flatten().next().filter(|_| is_marked),
             identity: subject.identity(),
@@ -59,7 +60,8 @@ impl Rules {
                 .map(|column| entry.retired.contains(&column.name.to_lowercase()))
                 .collect(),
             is_log: branch.appends(),
-            is_plain_files: branch.sink.abilities().appends && !branch.appends(),
+            cannot_delete: abilities.appends && !branch.appends()
+                || !abilities.commits_whole && stored.is_keyless(),
         }
     }
 
@@ -132,7 +134,7 @@ impl Subject {
             };
             actual.swap_remove(twin);
             self.verdict.equal += 1;
-            if self.is_mended && rules.is_plain_files {
+            if self.is_mended && rules.cannot_delete {
                 remedies.writes.add(&Record { role: Role::Right, ..row })?;
             }
         }
@@ -143,7 +145,7 @@ impl Subject {
             } else {
                 &mut self.verdict.missing
             } += 1;
-            self.is_rewritten |= other.is_some() && rules.is_plain_files;
+            self.is_rewritten |= other.is_some() && rules.cannot_delete;
             self.note(
                 if other.is_some() { "differing" } else { "missing" },
                 (&row, other.as_ref()),
@@ -158,9 +160,9 @@ impl Subject {
                 continue;
             }
             self.verdict.extra += 1;
-            self.is_rewritten |= rules.is_plain_files;
+            self.is_rewritten |= rules.cannot_delete;
             self.note("extra", (&row, None), rules, limit);
-            (self.is_mended && !rules.is_plain_files)
+            (self.is_mended && !rules.cannot_delete)
                 .then(|| remedies.deletes.add(&row))
                 .transpose()?;
         }

@@ -40,7 +40,12 @@ fn check_keys(kind: ConnectionType, settings: &BTreeMap<String, String>) -> Resu
         ConnectionType::Postgres => {
             ([Endpoint::KEYS, &["database"]].concat(), &["hostname", "username", "database"])
         }
-        ConnectionType::S3 => (Confinement::S3_KEYS.into(), &["s3.access-key", "s3.secret-key"]),
+        ConnectionType::S3 => (Confinement::S3_KEYS.to_vec(), &["s3.access-key", "s3.secret-key"]),
+        // Their keys are many, and their connectors check them when a pipeline is planned.
+        ConnectionType::Kafka
+        | ConnectionType::Iceberg
+        | ConnectionType::Doris
+        | ConnectionType::Starrocks => return Ok(()),
         ConnectionType::Variables => {
             let is_name = |name: &&String| {
                 !name.is_empty()
@@ -100,10 +105,8 @@ async fn save_connection(
             )));
         }
     }
-    match r#type {
-        ConnectionType::Mysql => drop(all.insert("type".into(), "mysql".into())),
-        ConnectionType::Postgres => drop(all.insert("type".into(), "postgres".into())),
-        ConnectionType::S3 | ConnectionType::Variables => {}
+    if !matches!(r#type, ConnectionType::S3 | ConnectionType::Variables) {
+        all.extend(json!(r#type).as_str().map(|name| ("type".into(), name.into())));
     }
     let sealed =
         caller.app.vault.seal(&caller.secret_owner(&name), json!(all).to_string().into())?;

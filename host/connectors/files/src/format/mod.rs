@@ -1,6 +1,5 @@
 //! The file formats.
 
-mod columns;
 mod csv;
 mod jsonl;
 mod parquet;
@@ -108,7 +107,7 @@ impl Format {
             OutlineColumn { name: column.name.clone(), r#type: kind, nullable: column.nullable }
         };
         let columns = match self {
-            Format::Parquet(parquet) => columns::outline(&parquet.mapping.schema(schema)),
+            Format::Parquet(parquet) => millrace_columnar::outline(&parquet.mapping.schema(schema)),
             Format::Csv(_) | Format::Jsonl => schema.columns.iter().map(in_text).collect(),
         };
         let lines = columns.iter().map(|own| {
@@ -172,10 +171,8 @@ impl Format {
     }
 
     pub(crate) fn as_stored(&self, data_type: &LogicalType, text: &mut Option<Vec<u8>>) {
-        if matches!(self, Format::Parquet(parquet) if parquet.mapping.zero_dates == columns::ZeroDates::Null)
-            && data_type.has_date()
-        {
-            text.take_if(|text| millrace_model::temporal::is_zero_date(text));
+        if let Format::Parquet(parquet) = self {
+            parquet.mapping.as_stored(data_type, text);
         }
     }
 }

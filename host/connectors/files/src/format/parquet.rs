@@ -4,6 +4,7 @@ use std::fs::File;
 
 use anyhow::{Context, Result};
 use arrow_array::{Array, RecordBatch};
+use millrace_columnar::{Mapping, Times};
 use millrace_model::{Cells, Diagnostic, Options, OutlineColumn, Schema, Visit, record_batch};
 use parquet::arrow::ArrowWriter;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
@@ -12,7 +13,6 @@ use parquet::file::metadata::KeyValue;
 use parquet::file::properties::WriterProperties;
 
 use super::Appender;
-use super::columns::{self, Mapping, Times, ZeroDates};
 
 /// A column with more distinct values than fit here is written plainly. Filling a larger
 /// dictionary for each row group costs more time than compressing.
@@ -32,17 +32,11 @@ impl Parquet {
             ("zstd", Compression::ZSTD(Default::default())),
             ("none", Compression::UNCOMPRESSED),
         ];
-        let zero_dates =
-            [("error", ZeroDates::Error), ("null", ZeroDates::Null), ("text", ZeroDates::Text)];
-        let times = [("time", Times::OfDay), ("micros", Times::Micros), ("text", Times::Text)];
         Ok(Parquet {
             compression: options
                 .choice("compression", &compressions)?
                 .unwrap_or(Compression::SNAPPY),
-            mapping: Mapping {
-                zero_dates: options.choice("zero-dates", &zero_dates)?.unwrap_or(ZeroDates::Error),
-                times: options.choice("times", &times)?.unwrap_or(Times::OfDay),
-            },
+            mapping: Mapping::read(options, Times::OfDay)?,
         })
     }
 
@@ -72,7 +66,7 @@ impl Parquet {
 }
 
 pub(super) fn outline(file: File) -> Result<Vec<OutlineColumn>> {
-    Ok(columns::outline(ParquetRecordBatchReaderBuilder::try_new(file)?.schema()))
+    Ok(millrace_columnar::outline(ParquetRecordBatchReaderBuilder::try_new(file)?.schema()))
 }
 
 pub(super) fn scan(file: File, schema: &Schema, visit: &mut Visit<'_>) -> Result<()> {
@@ -82,7 +76,7 @@ pub(super) fn scan(file: File, schema: &Schema, visit: &mut Visit<'_>) -> Result
             let index =
                 rows.schema_ref().fields().iter().position(|field| column.is_named(field.name()));
             let restore = |index| {
-                columns::restore(rows.column(index), &column.data_type)
+                millrace_columnar::restore(rows.column(index), &column.data_type)
                     .with_context(|| format!("`{}` has a foreign type", column.name))
             };
             index.map(restore).transpose()

@@ -1,6 +1,5 @@
 //! Where files are kept. All paths are below the sink's, with `/` between their parts.
 
-mod confined;
 mod local;
 mod s3;
 mod staging;

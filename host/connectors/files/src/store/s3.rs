@@ -15,16 +15,12 @@ use anyhow::{Context, Result, bail};
 use async_trait::async_trait;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use millrace_model::{Confinement, Diagnostic, Entries, Options};
-use object_store::aws::AmazonS3Builder;
 use object_store::path::Path;
-use object_store::{
-    Error, ObjectStore, ObjectStoreExt, PutMode, RetryConfig, UpdateVersion, WriteMultipart,
-};
+use object_store::{Error, ObjectStore, ObjectStoreExt, PutMode, UpdateVersion, WriteMultipart};
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 use tokio::sync::{Mutex, OnceCell};
 
-use super::confined::Confined;
 use super::{
     FORMAT_VERSION, JOBS, MANIFEST, MARKER, Rename, STAGING, Session, Store, new_run,
     parse_manifest,
@@ -73,56 +69,7 @@ impl S3 {
             .ok()
             .filter(|_| is_name)
             .ok_or_else(|| setting.invalid("of the form `s3://bucket/prefix`"))?;
-        let retry = RetryConfig {
-            max_retries: 5,
-            retry_timeout: Duration::from_secs(60),
-            ..RetryConfig::default()
-        };
-        let mut builder = AmazonS3Builder::from_env().with_bucket_name(name).with_retry(retry);
-        let is_url = |text: &str| {
-            (text.starts_with("http://") || text.starts_with("https://"))
-                && !text.contains('@')
-                && reqwest::Url::parse(text).is_ok()
-        };
-        if let Some(endpoint) =
-            options.parse("s3.endpoint", "a URL such as `https://s3.example.com`", |text| {
-                is_url(text).then(|| text.to_owned())
-            })?
-        {
-            builder =
-                builder.with_allow_http(endpoint.starts_with("http://")).with_endpoint(endpoint);
-        }
-        if let Some(region) =
-            options.parse("s3.region", "a region such as `eu-west-1`", |text| {
-                text.chars().all(|c| c.is_ascii_graphic()).then(|| text.to_owned())
-            })?
-        {
-            builder = builder.with_region(region);
-        }
-        if let Some(confinement) = Confinement::current() {
-            builder = builder.with_http_connector(Confined::new(confinement));
-        }
-        // Without keys, the machine's own role would be used.
-        if options.get("s3.access-key").or(options.get("s3.secret-key")).is_some()
-            || Confinement::current().is_some()
-        {
-            let (key, secret) =
-                (options.required("s3.access-key")?, options.required("s3.secret-key")?);
-            builder = builder
-                .with_access_key_id(key.value.trim())
-                .with_secret_access_key(secret.value.trim());
-        }
-        if let Some(in_path) =
-            options.choice("s3.path.style.access", &[("true", true), ("false", false)])?
-        {
-            builder = builder.with_virtual_hosted_style_request(!in_path);
-        }
-        // Fails only if a provider is installed already.
-        #[expect(
-            deprecated,
-            reason = "it lacks post-quantum key exchange, but is what the MySQL driver has too"
-        )]
-        let _ = rustls::crypto::ring::default_provider().install_default();
+        let builder = millrace_net::s3(options, Confinement::S3_KEYS)?.with_bucket_name(name);
         let bucket = builder.build().map_err(|error| {
             Diagnostic::new(format!("cannot use S3: {error}")).at(options.location())
         })?;

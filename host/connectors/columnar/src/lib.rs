@@ -1,4 +1,4 @@
-//! Which Parquet type stores each column, and the conversion to it.
+//! Which Parquet type stores each column, and the conversion to it. Writes no file.
 
 use std::sync::Arc;
 
@@ -10,39 +10,62 @@ use arrow_array::types::{
 use arrow_array::{Array, ArrayRef, ArrowPrimitiveType, PrimitiveArray};
 use arrow_schema::{DataType, Field, SchemaRef, TimeUnit};
 use millrace_model::temporal::{self, DAY, ZERO_TIMESTAMP};
-use millrace_model::{Cells, Column, LogicalType, OutlineColumn, Schema, Unstorable, Value};
+use millrace_model::{
+    Cells, Column, Diagnostic, LogicalType, Options, OutlineColumn, Schema, Unstorable, Value,
+};
 
 /// DuckDB reads wider decimals as doubles, and Spark not at all, so they are written as text.
 const MAX_DECIMAL_PRECISION: u8 = 38;
 
 #[derive(Clone, Copy)]
-pub(crate) struct Mapping {
-    pub(crate) zero_dates: ZeroDates,
-    pub(crate) times: Times,
+pub struct Mapping {
+    zero_dates: ZeroDates,
+    times: Times,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum ZeroDates {
+enum ZeroDates {
     Error,
     Null,
     Text,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Times {
+pub enum Times {
     OfDay,
     Micros,
     Text,
 }
 
 impl Mapping {
-    pub(crate) fn schema(self, schema: &Schema) -> SchemaRef {
+    pub const KEYS: &[&str] = &["zero-dates", "times"];
+
+    pub fn read(options: &Options, usual_times: Times) -> Result<Self, Diagnostic> {
+        let zero_dates =
+            [("error", ZeroDates::Error), ("null", ZeroDates::Null), ("text", ZeroDates::Text)];
+        let times = [("time", Times::OfDay), ("micros", Times::Micros), ("text", Times::Text)];
+        Ok(Mapping {
+            zero_dates: options.choice("zero-dates", &zero_dates)?.unwrap_or(ZeroDates::Error),
+            times: options.choice("times", &times)?.unwrap_or(usual_times),
+        })
+    }
+
+    /// Changes a value's text as writing it would.
+    pub fn as_stored(self, data_type: &LogicalType, text: &mut Option<Vec<u8>>) {
+        text.take_if(|text| {
+            self.zero_dates == ZeroDates::Null
+                && data_type.has_date()
+                && temporal::is_zero_date(text)
+        });
+    }
+
+    pub fn schema(self, schema: &Schema) -> SchemaRef {
         Arc::new(arrow_schema::Schema::new(
             schema.columns.iter().map(|column| self.field(column)).collect::<Vec<_>>(),
         ))
     }
 
-    fn field(self, column: &Column) -> Field {
+    pub fn field(self, column: &Column) -> Field {
         use LogicalType::*;
         let is_date = column.data_type.has_date();
         let data_type = match column.data_type {
@@ -63,7 +86,7 @@ impl Mapping {
     }
 
     /// Column `index` of a batch as the type `to`. Dates that became NULL are the new NULLs in it.
-    pub(crate) fn convert(
+    pub fn convert(
         self,
         array: &ArrayRef,
         from: &LogicalType,
@@ -105,7 +128,7 @@ impl Mapping {
     }
 }
 
-pub(super) fn outline(schema: &SchemaRef) -> Vec<OutlineColumn> {
+pub fn outline(schema: &SchemaRef) -> Vec<OutlineColumn> {
     let columns = schema.fields().iter().map(|field| {
         let name = match field.data_type() {
             DataType::Utf8 => "STRING".into(),
@@ -123,7 +146,7 @@ pub(super) fn outline(schema: &SchemaRef) -> Vec<OutlineColumn> {
 
 /// A file's column as an array of some logical type: the reverse of [`Mapping::convert`].
 /// `wanted` is the column's type today. `None` for a type that Millrace does not write.
-pub(super) fn restore(array: &ArrayRef, wanted: &LogicalType) -> Option<(ArrayRef, LogicalType)> {
+pub fn restore(array: &ArrayRef, wanted: &LogicalType) -> Option<(ArrayRef, LogicalType)> {
     use DataType::*;
     let (long, precision) = (&Int64, 6);
     Some(match array.data_type() {

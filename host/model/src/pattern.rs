@@ -3,9 +3,10 @@
 
 use std::cell::Cell;
 
-use millrace_model::{Diagnostic, Location, TableId, nearest};
 use regex_automata::meta::{self, Regex};
 use regex_automata::util::syntax;
+
+use crate::{Diagnostic, Location, TableId, nearest};
 
 const MAX_CHARS: usize = 10_000;
 const MAX_COMPILED_BYTES: usize = 4 << 20;
@@ -13,11 +14,11 @@ const MAX_COMPILED_BYTES: usize = 4 << 20;
 const MAX_TOTAL_BYTES: usize = 16 << 20;
 
 #[derive(Default)]
-pub(crate) struct Patterns(Vec<Pattern>);
+pub struct Patterns(Vec<Pattern>);
 
-pub(crate) struct Pattern {
-    pub(crate) text: String,
-    pub(crate) location: Location,
+pub struct Pattern {
+    pub text: String,
+    pub location: Location,
     database: Name,
     table: Name,
 }
@@ -30,7 +31,7 @@ enum Name {
 
 impl Patterns {
     /// `total` counts the memory of the file's patterns.
-    pub(crate) fn add(
+    pub fn add(
         &mut self,
         list: &str,
         location: Location,
@@ -61,22 +62,22 @@ impl Patterns {
         Ok(())
     }
 
-    pub(crate) fn matches(&self, table: &TableId) -> bool {
+    pub fn matches(&self, table: &TableId) -> bool {
         self.0.iter().any(|pattern| pattern.matches(table))
     }
 
     /// Whether a pattern spells the table's own name out.
-    pub(crate) fn names(&self, table: &TableId) -> bool {
+    pub fn names(&self, table: &TableId) -> bool {
         let spells =
             |pattern: &Pattern| split(&pattern.text, '.')[1].eq_ignore_ascii_case(&table.table);
         self.0.iter().any(|pattern| pattern.matches(table) && spells(pattern))
     }
 
-    pub(crate) fn matches_database(&self, name: &str) -> bool {
+    pub fn matches_database(&self, name: &str) -> bool {
         self.0.iter().any(|pattern| pattern.database.matches(name))
     }
 
-    pub(crate) fn group_count(&self) -> usize {
+    pub fn group_count(&self) -> usize {
         self.0
             .iter()
             .map(|pattern| pattern.database.group_count() + pattern.table.group_count())
@@ -84,7 +85,7 @@ impl Patterns {
     }
 
     /// The text of each group, numbered through the whole list. Only those of the first pattern that matches have any.
-    pub(crate) fn groups<'a>(&self, id: &'a TableId) -> Vec<&'a str> {
+    pub fn groups<'a>(&self, id: &'a TableId) -> Vec<&'a str> {
         let first = self.0.iter().position(|pattern| pattern.matches(id));
         let groups = self.0.iter().enumerate().flat_map(|(index, pattern)| {
             let groups =
@@ -94,18 +95,18 @@ impl Patterns {
         groups.collect()
     }
 
-    pub(crate) fn iter(&self) -> impl Iterator<Item = &Pattern> {
+    pub fn iter(&self) -> impl Iterator<Item = &Pattern> {
         self.0.iter()
     }
 }
 
 impl Pattern {
-    pub(crate) fn matches_any(&self, tables: &[TableId]) -> bool {
+    pub fn matches_any(&self, tables: &[TableId]) -> bool {
         tables.iter().any(|table| self.matches(table))
     }
 
     /// `among` describes `tables`.
-    pub(crate) fn unmatched(&self, tables: &[TableId], among: &str) -> Diagnostic {
+    pub fn unmatched(&self, tables: &[TableId], among: &str) -> Diagnostic {
         let help = match nearest(&self.text, tables.iter().map(TableId::to_string), 5) {
             names if names.is_empty() => {
                 "there are none at all; check the pattern and the user's grants".into()

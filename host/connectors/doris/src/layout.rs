@@ -1,0 +1,298 @@
+//! How a table is stored.
+
+use millrace_model::temporal::is_zero_date;
+use millrace_model::{Column, Diagnostic, LogicalType, Size, Table, TableId, Value};
+use millrace_sql::Differences;
+
+use crate::kind::{self, Kind, LONGEST_TEXT, literal};
+use crate::{Dialect, QUOTE};
+
+const DORIS_VARCHAR_BYTES: u32 = 65533;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum ZeroDates {
+    Error,
+    Null,
+    Text,
+}
+
+pub(crate) struct Layout {
+    pub(crate) dialect: Dialect,
+    pub(crate) zero_dates: ZeroDates,
+    pub(crate) buckets: Option<u32>,
+    pub(crate) properties: Vec<(String, String)>,
+}
+
+/// A table as the server has it, or will.
+#[derive(Clone)]
+pub(crate) struct Stored {
+    /// The key's come first.
+    pub(crate) columns: Vec<Field>,
+    /// It sums or otherwise merges rows of the same key.
+    pub(crate) aggregates: bool,
+}
+
+#[derive(Clone)]
+pub(crate) struct Field {
+    pub(crate) name: String,
+    pub(crate) kind: Kind,
+    pub(crate) declared: String,
+    pub(crate) nullable: bool,
+    pub(crate) is_key: bool,
+    pub(crate) comment: String,
+}
+
+impl Stored {
+    pub(crate) fn field(&self, name: &str) -> Option<&Field> {
+        self.columns.iter().find(|own| own.name.to_lowercase() == name.to_lowercase())
+    }
+
+    pub(crate) fn key(&self) -> Vec<String> {
+        self.columns.iter().filter(|own| own.is_key).map(|own| own.name.clone()).collect()
+    }
+
+    pub(crate) fn has_key_of(&self, other: &Stored) -> bool {
+        self.key().len() == other.key().len()
+            && other.key().iter().all(|name| self.field(name).is_some_and(|own| own.is_key))
+    }
+}
+
+impl Field {
+    pub(crate) fn new(name: &str, kind: Kind, is_key: bool) -> Self {
+        Field {
+            name: name.into(),
+            kind,
+            declared: kind.to_string(),
+            nullable: !is_key,
+            is_key,
+            comment: String::new(),
+        }
+    }
+
+    /// A condition. A number in quotes could be compared as a double.
+    pub(crate) fn equals(&self, text: Option<&str>) -> String {
+        let is_number = matches!(self.kind, Kind::Boolean | Kind::Int(_) | Kind::Decimal(..));
+        let bare = text.filter(|text| {
+            is_number && text.bytes().all(|byte| byte.is_ascii_digit() || b"-.".contains(&byte))
+        });
+        format!("{} = {}", QUOTE.name(&self.name), bare.map_or_else(|| literal(text), String::from))
+    }
+
+    pub(crate) fn definition(&self, default: Option<&str>) -> String {
+        let default =
+            default.map(|text| format!(" DEFAULT {}", literal(Some(text)))).unwrap_or_default();
+        let comment = if self.comment.is_empty() {
+            String::new()
+        } else {
+            format!(" COMMENT {}", literal(Some(&self.comment)))
+        };
+        format!(
+            "{} {} {}NULL{default}{comment}",
+            QUOTE.name(&self.name),
+            self.declared,
+            if self.nullable { "" } else { "NOT " }
+        )
+    }
+}
+
+impl Layout {
+    pub(crate) fn nulls_zero_dates(&self) -> bool {
+        self.zero_dates == ZeroDates::Null
+    }
+
+    /// Lengths are in bytes, of which a character takes up to four.
+    pub(crate) fn text_kind(&self, bytes: u64, is_key: bool) -> Kind {
+        match self.dialect {
+            Dialect::Doris if bytes > DORIS_VARCHAR_BYTES.into() && !is_key => Kind::String,
+            Dialect::Doris => Kind::Text(bytes.clamp(1, DORIS_VARCHAR_BYTES.into()) as u32),
+            Dialect::StarRocks => Kind::Text(bytes.clamp(1, LONGEST_TEXT.into()) as u32),
+        }
+    }
+
+    fn kind(&self, data_type: &LogicalType, is_key: bool) -> Kind {
+        use LogicalType::*;
+        let (text, is_doris) =
+            (|bytes: u64| self.text_kind(bytes, is_key), self.dialect == Dialect::Doris);
+        match *data_type {
+            _ if data_type.has_date() && self.zero_dates == ZeroDates::Text => text(26),
+            Boolean => Kind::Boolean,
+            Int { bits, signed } => Kind::Int((bits + u8::from(!signed)).next_power_of_two()),
+            Bit { width } => Kind::Int((width + 1).next_power_of_two().max(8)),
+            Year => Kind::Int(16),
+            // No key can have these types.
+            Float | Double if is_key => text(400),
+            Decimal { precision, .. } if precision > 38 || is_key && !is_doris => {
+                text(u64::from(precision) + 3)
+            }
+            Float => Kind::Float,
+            Double => Kind::Double,
+            Decimal { precision, scale } => Kind::Decimal(precision, scale),
+            Date => Kind::Date,
+            DateTime { precision } | Timestamp { precision } => {
+                Kind::DateTime(if is_doris { precision } else { 6 })
+            }
+            Time { .. } => text(17),
+            Text {
+                size: Size::Fixed(length) | Size::Varying(length) | Size::Large(length),
+                ..
+            } => text(4 * u64::from(length)),
+            Binary { size } => text(4 * u64::from(size.length()).div_ceil(3)),
+            Enum { ref members, .. } => {
+                text(members.iter().map(|own| own.len() as u64).max().unwrap_or(1))
+            }
+            Set { ref members, .. } => text(members.iter().map(|own| own.len() as u64 + 1).sum()),
+            Json | Geometry { .. } | Vector { .. } => text(u64::MAX),
+        }
+    }
+
+    pub(crate) fn field(&self, column: &Column, is_key: bool) -> Field {
+        let mut field = Field {
+            comment: column.comment.clone(),
+            ..Field::new(&column.name, self.kind(&column.data_type, is_key), is_key)
+        };
+        if self.dialect == Dialect::StarRocks && matches!(field.kind, Kind::DateTime(_)) {
+            field.declared = "DATETIME".into();
+        }
+        field
+    }
+
+    pub(crate) fn design(&self, Table { id, schema }: &Table) -> Result<Stored, Diagnostic> {
+        if let Some(column) =
+            schema.columns.iter().find(|own| own.name == "__op" || own.name.starts_with("__DORIS_"))
+        {
+            return Err(Diagnostic::new(format!(
+                "{id} has a column `{}`, whose name the server keeps for itself",
+                column.name
+            ))
+            .help("rename it with a transform"));
+        }
+        let key = schema.key_columns();
+        let rest = (0..schema.columns.len()).filter(|index| !key.contains(index));
+        let columns = key
+            .iter()
+            .copied()
+            .chain(rest)
+            .map(|index| self.field(&schema.columns[index], key.contains(&index)));
+        Ok(Stored { columns: columns.collect(), aggregates: false })
+    }
+
+    pub(crate) fn create(&self, id: &TableId, table: &Stored) -> String {
+        self.create_with(id, table, self.properties.iter())
+    }
+
+    pub(crate) fn create_with<'a>(
+        &self,
+        id: &TableId,
+        table: &Stored,
+        properties: impl Iterator<Item = &'a (String, String)>,
+    ) -> String {
+        let (key, is_doris) = (QUOTE.list(table.key()), self.dialect == Dialect::Doris);
+        let mut properties = Vec::from_iter(properties.map(|(key, value)| (&**key, &**value)));
+        let mut clauses = match (key.is_empty(), is_doris) {
+            (true, _) => "\nDISTRIBUTED BY RANDOM".into(),
+            (false, true) => format!("\nUNIQUE KEY({key})\nDISTRIBUTED BY HASH({key})"),
+            (false, false) => format!("\nPRIMARY KEY({key})\nDISTRIBUTED BY HASH({key})"),
+        };
+        clauses.extend(
+            self.buckets
+                .map(|count| format!(" BUCKETS {count}"))
+                .or(is_doris.then(|| " BUCKETS AUTO".into())),
+        );
+        let model = if key.is_empty() {
+            "enable_duplicate_without_keys_by_default"
+        } else {
+            "enable_unique_key_merge_on_write"
+        };
+        for usual in [model, "light_schema_change"].into_iter().filter(|_| is_doris) {
+            properties
+                .extend(properties.iter().all(|(own, _)| *own != usual).then_some((usual, "true")));
+        }
+        let properties = Vec::from_iter(
+            properties
+                .iter()
+                .map(|(key, value)| format!("{} = {}", literal(Some(key)), literal(Some(value)))),
+        );
+        clauses.extend(
+            (!properties.is_empty()).then(|| format!("\nPROPERTIES ({})", properties.join(", "))),
+        );
+        millrace_sql::create_table(
+            &QUOTE.table(id),
+            &Vec::from_iter(table.columns.iter().map(|own| own.definition(None))),
+            &clauses,
+        )
+    }
+
+    /// Refuses a table that cannot hold the rows, and otherwise gives warnings. Text is measured as it comes.
+    pub(crate) fn adopt(
+        &self,
+        planned: &Table,
+        actual: &Stored,
+        location: &str,
+    ) -> Result<Vec<String>, Diagnostic> {
+        let (needed, mut differences) = (self.design(planned)?, Differences::default());
+        for field in &needed.columns {
+            let may_be_null =
+                planned.schema.column(&field.name).is_some_and(|column| column.nullable);
+            match actual.field(&field.name) {
+                None => differences.missing_column(&field.name),
+                Some(own)
+                    if !own.kind.holds(field.kind)
+                        && own.kind.most_bytes().and(field.kind.most_bytes()).is_none() =>
+                {
+                    differences.wrong_type(&own.name, &own.declared, &field.declared)
+                }
+                Some(own) if may_be_null && !own.nullable => differences.not_nullable(&own.name),
+                Some(_) => {}
+            }
+        }
+        if actual.aggregates {
+            differences.add("it aggregates rows".into());
+        } else if !actual.has_key_of(&needed) {
+            differences.add(format!(
+                "it has key ({}), but the rows have ({})",
+                actual.key().join(", "),
+                needed.key().join(", ")
+            ));
+        }
+        let mut warnings = Vec::new();
+        for own in actual.columns.iter().filter(|own| needed.field(&own.name).is_none()) {
+            match own.nullable {
+                true => warnings.push(format!("{} has a column `{}` of its own, which is NULL in each row that the job writes", planned.id, own.name)),
+                false => differences.unfilled_column(&own.name),
+            }
+        }
+        differences.refuse_if_any(&format!("{} in {location}", planned.id)).map(|()| warnings)
+    }
+
+    /// A value's text for `field`, or why there is none with advice.
+    pub(crate) fn cell(
+        &self,
+        value: Value,
+        field: &Field,
+    ) -> Result<Option<String>, (String, &'static str)> {
+        let Some(text) = kind::text(value) else { return Ok(None) };
+        match (field.kind, value) {
+            (Kind::Date | Kind::DateTime(_), _) if is_zero_date(text.as_bytes()) => {
+                match self.nulls_zero_dates() && field.nullable {
+                    true => Ok(None),
+                    false => Err((
+                        "the server cannot store".into(),
+                        "set `zero-dates: text` on the sink, or outside keys `zero-dates: null`",
+                    )),
+                }
+            }
+            (_, Value::Float(float)) if !float.is_finite() => {
+                Err(("the server cannot store".into(), "have the component write NULL instead"))
+            }
+            (kind, _) if kind.most_bytes().is_some_and(|most| text.len() > most as usize) => Err((
+                format!(
+                    "takes {} bytes, more than the target's {} holds",
+                    text.len(),
+                    field.declared
+                ),
+                millrace_sql::MAKE_ROOM,
+            )),
+            _ => Ok(Some(text)),
+        }
+    }
+}

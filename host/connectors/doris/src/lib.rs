@@ -1,0 +1,201 @@
+//! Doris and StarRocks as sinks. Tables are made and read over the MySQL protocol, and rows go in by
+//! Stream Load. A commit loads each table's rows, and then the job's progress.
+
+mod alter;
+mod frontend;
+mod kind;
+mod layout;
+mod progress;
+mod settings;
+mod stream_load;
+mod writer;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use async_trait::async_trait;
+use millrace_model::{
+    Abilities, Alteration, Browse, Catalog, Entries, Load, LogicalType, Options, Outline,
+    OutlineColumn, Placement, Sink, Table, TableId, Visit,
+};
+use millrace_sql::Quote;
+
+use self::frontend::Frontend;
+use self::layout::Layout;
+use self::settings::Settings;
+use self::stream_load::Loader;
+use self::writer::DorisLoad;
+
+const QUOTE: Quote = Quote('`');
+
+/// StarRocks began as a fork of Doris, and they still differ only in details.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Dialect {
+    Doris,
+    StarRocks,
+}
+
+/// What all of a sink's parts share.
+struct Cluster {
+    frontend: Frontend,
+    loader: Loader,
+    layout: Layout,
+    settings: Settings,
+}
+
+pub struct DorisSink(Arc<Cluster>);
+
+impl DorisSink {
+    /// `common` are the keys of `options` that are not the connector's.
+    pub async fn connect(dialect: Dialect, options: &Options, common: &[&str]) -> Result<Self> {
+        let (settings, layout) = settings::read(dialect, options.clone(), common)?;
+        let (frontend, loader) =
+            (Frontend::connect(&settings).await?, Loader::new(&settings).await?);
+        Ok(DorisSink(Cluster { frontend, loader, layout, settings }.into()))
+    }
+}
+
+#[async_trait]
+impl Browse for DorisSink {
+    fn location(&self) -> String {
+        self.0.frontend.location.clone()
+    }
+
+    async fn list(&mut self) -> Result<BTreeMap<String, Vec<String>>> {
+        let mut databases = BTreeMap::new();
+        for name in self.0.frontend.databases().await? {
+            databases.insert(name.clone(), self.0.frontend.tables(&name).await?);
+        }
+        Ok(databases)
+    }
+
+    async fn outline(&mut self, table: &TableId) -> Result<Option<Outline>> {
+        Ok(self.0.frontend.find(table).await?.map(|found| Outline {
+            key: found.key(),
+            columns: found
+                .columns
+                .into_iter()
+                .map(|own| OutlineColumn {
+                    name: own.name,
+                    r#type: own.declared,
+                    nullable: own.nullable,
+                })
+                .collect(),
+        }))
+    }
+}
+
+#[async_trait]
+impl Catalog for DorisSink {
+    async fn exist(&mut self, tables: &[TableId]) -> Result<Vec<bool>> {
+        self.0.frontend.exist(tables).await
+    }
+
+    async fn have_rows(&mut self, tables: &[TableId]) -> Result<Vec<bool>> {
+        let mut answers = Vec::new();
+        for id in tables {
+            answers.push(
+                !self
+                    .0
+                    .frontend
+                    .query(&format!("SELECT 1 FROM {} LIMIT 1", QUOTE.table(id)))
+                    .await?
+                    .is_empty(),
+            );
+        }
+        Ok(answers)
+    }
+
+    fn design(&self, table: &Table) -> Result<Placement> {
+        let create = self.0.layout.create(&table.id, &self.0.layout.design(table)?);
+        let ddl = vec![
+            format!("CREATE DATABASE IF NOT EXISTS {}", QUOTE.name(&table.id.database)),
+            create,
+        ];
+        Ok(Placement::new(table.in_unicode(), table.id.to_string(), ddl))
+    }
+
+    async fn place(&mut self, tables: &[Table]) -> Result<Vec<Placement>> {
+        let exist =
+            self.exist(&Vec::from_iter(tables.iter().map(|table| table.id.clone()))).await?;
+        let mut placements = Vec::new();
+        for (table, exists) in tables.iter().zip(exist) {
+            let mut placement = Placement { exists, ..self.design(table)? };
+            if exists {
+                let actual = self.0.frontend.describe(&table.id).await?;
+                placement.warnings = self.0.layout.adopt(table, &actual, &self.location())?;
+            }
+            placements.push(placement);
+        }
+        Ok(placements)
+    }
+
+    async fn create(&mut self, placements: &[Placement]) -> Result<()> {
+        for placement in placements.iter().filter(|own| !own.exists) {
+            for statement in &placement.ddl {
+                self.0.frontend.change(&placement.table.id, statement).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Neither server can be asked what a statement would do.
+    async fn check(&mut self, _: &[Alteration]) -> Result<()> {
+        Ok(())
+    }
+
+    async fn alter(&mut self, alteration: &Alteration) -> Result<()> {
+        self.0.take_step(alteration).await
+    }
+}
+
+#[async_trait]
+impl Sink for DorisSink {
+    fn abilities(&self) -> Abilities {
+        Abilities {
+            // StarRocks can only exchange two tables, which a run after a crash would undo.
+            swaps: self.0.settings.dialect == Dialect::Doris,
+            commits_whole: false,
+            commit_interval: self.0.settings.commit_interval,
+            ..Abilities::DATABASE
+        }
+    }
+
+    async fn scan(
+        &mut self,
+        Placement { table, .. }: &Placement,
+        visit: &mut Visit<'_>,
+    ) -> Result<()> {
+        let query =
+            format!("SELECT {} FROM {}", QUOTE.columns(&table.schema), QUOTE.table(&table.id));
+        let restore = |cells: Vec<Option<Vec<u8>>>| {
+            let restored = cells
+                .into_iter()
+                .zip(&table.schema.columns)
+                .map(|(cell, column)| Some(kind::restore(cell?, &column.data_type)));
+            visit(restored.collect())
+        };
+        self.0
+            .frontend
+            .stream(&query, restore)
+            .await
+            .with_context(|| format!("cannot read {}", table.id))
+    }
+
+    fn as_stored(&self, data_type: &LogicalType, text: &mut Option<Vec<u8>>) {
+        text.take_if(|text| {
+            self.0.layout.nulls_zero_dates()
+                && data_type.has_date()
+                && millrace_model::temporal::is_zero_date(text)
+        });
+    }
+
+    async fn progress(&mut self, job: &str) -> Result<Entries> {
+        progress::read(&self.0, job).await
+    }
+
+    async fn open(&mut self, job: Option<&str>) -> Result<Box<dyn Load>> {
+        Ok(Box::new(DorisLoad::open(self.0.clone(), job).await?))
+    }
+}

@@ -1,0 +1,271 @@
+//! One job's writing: rows gathered by key, and loaded in batches.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use anyhow::{Context, Result, ensure};
+use arrow_array::RecordBatch;
+use async_trait::async_trait;
+use millrace_model::{
+    Cells, Entries, Load, Placement, Position, TableId, Unstorable, Value, Writer, Written,
+};
+
+use crate::kind::Kind;
+use crate::layout::Stored;
+use crate::stream_load::Batch;
+use crate::{Cluster, QUOTE, progress};
+
+/// How many keys one query looks for.
+const KEYS_A_QUERY: usize = 200;
+
+#[derive(Clone)]
+pub(crate) struct DorisLoad(Arc<Run>);
+
+struct Run {
+    cluster: Arc<Cluster>,
+    job: Option<String>,
+    id: String,
+    position: Mutex<String>,
+    loads: AtomicU64,
+}
+
+impl Run {
+    /// It names the run too. A later run cuts its batches differently, and must have none passed over.
+    fn label(&self) -> String {
+        let (position, number) = (
+            self.position.lock().unwrap_or_else(PoisonError::into_inner),
+            self.loads.fetch_add(1, Ordering::Relaxed),
+        );
+        format!("{}_{position:.50}_{}_{number}", self.cluster.settings.label_prefix, self.id)
+    }
+
+    async fn check(&self) -> Result<()> {
+        match &self.job {
+            Some(job) => progress::check(&self.cluster, job, &self.id).await,
+            None => Ok(()),
+        }
+    }
+}
+
+impl DorisLoad {
+    pub(crate) async fn open(cluster: Arc<Cluster>, job: Option<&str>) -> Result<Self> {
+        let id = format!("{:016x}", uuid::Uuid::new_v4().as_u64_pair().1);
+        let run = Run {
+            cluster,
+            job: job.map(String::from),
+            id,
+            position: Mutex::new("start".into()),
+            loads: AtomicU64::new(0),
+        };
+        if let Some(job) = job {
+            progress::claim(&run.cluster, job, &run.id, run.label()).await?;
+        }
+        Ok(DorisLoad(run.into()))
+    }
+
+    fn writer(&self) -> Box<dyn Writer> {
+        Box::new(DorisWriter { run: self.0.clone(), tables: HashMap::new(), bytes: 0, rows: 0 })
+    }
+}
+
+#[async_trait]
+impl Load for DorisLoad {
+    async fn writers(&mut self, parallelism: usize) -> Result<Vec<Box<dyn Writer>>> {
+        Ok((0..parallelism).map(|_| self.writer()).collect())
+    }
+
+    async fn atomic_writer(&mut self) -> Result<Box<dyn Writer>> {
+        Ok(self.writer())
+    }
+
+    fn note_position(&mut self, position: &Position) {
+        let plain = position.to_string().replace(|own: char| !own.is_ascii_alphanumeric(), "-");
+        *self.0.position.lock().unwrap_or_else(PoisonError::into_inner) = plain;
+    }
+
+    async fn commit(&mut self, entries: &Entries) -> Result<()> {
+        let Some(job) = self.0.job.as_ref().filter(|_| !entries.is_empty()) else { return Ok(()) };
+        self.0.check().await?;
+        progress::store(&self.0.cluster, job, entries, self.0.label()).await
+    }
+
+    async fn close(self: Box<Self>) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// The texts of a key's columns.
+type Key = Vec<Option<String>>;
+
+/// A row's key, and its JSON object.
+type Encoded = (Key, Vec<u8>);
+
+/// One table's rows since the last flush.
+struct Gathered {
+    stored: Stored,
+    /// As JSON objects, each with whether it deletes.
+    rows: Vec<(Vec<u8>, bool)>,
+    /// The servers promise no order within a load, so a key is there once.
+    places: HashMap<Key, usize>,
+}
+
+struct DorisWriter {
+    run: Arc<Run>,
+    tables: HashMap<TableId, Gathered>,
+    bytes: usize,
+    rows: usize,
+}
+
+/// With how many values became NULL. A delete needs only its key to be right.
+fn encode(
+    cluster: &Cluster,
+    stored: &Stored,
+    placement: &Placement,
+    rows: &RecordBatch,
+    deletes: bool,
+) -> Result<(Vec<Encoded>, u64)> {
+    let (schema, mut encoded, mut altered) = (&placement.table.schema, Vec::new(), 0);
+    let cells = Cells::of(rows, schema);
+    let fields = Vec::from_iter(stored.columns.iter().map(|field| {
+        (field, serde_json::json!(field.name).to_string(), schema.position(&field.name))
+    }));
+    for row in 0..rows.num_rows() {
+        let (mut key, mut json) = (Key::new(), b"{".to_vec());
+        for (field, name, index) in &fields {
+            let value = index.map_or(Value::Null, |index| cells[index].get(row));
+            let text = match cluster.layout.cell(value, field) {
+                Ok(text) => text,
+                Err(_) if deletes && !field.is_key => None,
+                Err((reason, help)) => {
+                    return Err(Unstorable::new(index.unwrap_or(0), row, reason, help).into());
+                }
+            };
+            altered += u64::from(text.is_none() && value != Value::Null);
+            json.extend(name.bytes().chain([b':']));
+            match (&text, field.kind) {
+                // As a JSON number, a decimal or a large integer would pass through a double.
+                (Some(text), Kind::Boolean | Kind::Int(..=32)) => json.extend(text.bytes()),
+                _ => serde_json::to_writer(&mut json, &text)?,
+            }
+            json.push(b',');
+            key.extend(field.is_key.then_some(text));
+        }
+        match key.is_empty() {
+            true => drop(json.pop()),
+            false => json.extend(
+                format!(r#""{}":{}"#, cluster.settings.dialect.sign(), u8::from(deletes)).bytes(),
+            ),
+        }
+        json.push(b'}');
+        encoded.push((key, json));
+    }
+    Ok((encoded, altered))
+}
+
+impl DorisWriter {
+    async fn gathered(&mut self, id: &TableId) -> Result<&mut Gathered> {
+        if !self.tables.contains_key(id) {
+            let stored = self.run.cluster.frontend.describe(id).await?;
+            self.tables
+                .insert(id.clone(), Gathered { stored, rows: Vec::new(), places: HashMap::new() });
+        }
+        self.tables.get_mut(id).context("the table is not open")
+    }
+
+    async fn add(
+        &mut self,
+        placement: &Placement,
+        rows: &RecordBatch,
+        deletes: bool,
+    ) -> Result<Written> {
+        let (cluster, id) = (self.run.cluster.clone(), &placement.table.id);
+        let (encoded, altered_values) =
+            encode(&cluster, &self.gathered(id).await?.stored, placement, rows, deletes)?;
+        for (key, json) in encoded {
+            ensure!(!key.is_empty() || !deletes, "a row without a key cannot be deleted");
+            (self.bytes, self.rows) = (self.bytes + json.len(), self.rows + 1);
+            let Gathered { rows, places, .. } = self.gathered(id).await?;
+            let place =
+                if key.is_empty() { rows.len() } else { *places.entry(key).or_insert(rows.len()) };
+            match rows.get_mut(place) {
+                Some(earlier) => *earlier = (json, deletes),
+                None => rows.push((json, deletes)),
+            }
+            if self.bytes >= cluster.settings.batch_bytes
+                || self.rows >= cluster.settings.batch_rows
+            {
+                self.flush().await?;
+            }
+        }
+        Ok(Written { altered_values })
+    }
+}
+
+#[async_trait]
+impl Writer for DorisWriter {
+    async fn write(&mut self, placement: &Placement, rows: &RecordBatch) -> Result<Written> {
+        self.add(placement, rows, false).await
+    }
+
+    /// A load does not say which of them the table had, so all are counted.
+    async fn delete(&mut self, placement: &Placement, rows: &RecordBatch) -> Result<u64> {
+        self.add(placement, rows, true).await.map(|_| rows.num_rows() as u64)
+    }
+
+    async fn has_any(&mut self, placement: &Placement, rows: &RecordBatch) -> Result<bool> {
+        let cluster = self.run.cluster.clone();
+        let (gathered, mut conditions) = (self.gathered(&placement.table.id).await?, Vec::new());
+        for (key, _) in encode(&cluster, &gathered.stored, placement, rows, true)?.0 {
+            match gathered.places.get(&key).map(|&place| gathered.rows[place].1) {
+                Some(false) => return Ok(true),
+                Some(true) => {}
+                None => {
+                    let fields = gathered.stored.columns.iter().filter(|field| field.is_key);
+                    conditions.push(format!(
+                        "({})",
+                        Vec::from_iter(
+                            fields.zip(&key).map(|(field, text)| field.equals(text.as_deref()))
+                        )
+                        .join(" AND ")
+                    ));
+                }
+            }
+        }
+        for some in conditions.chunks(KEYS_A_QUERY) {
+            let query = format!(
+                "SELECT 1 FROM {} WHERE {} LIMIT 1",
+                QUOTE.table(&placement.table.id),
+                some.join(" OR ")
+            );
+            if !cluster.frontend.query(&query).await?.is_empty() {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    async fn flush(&mut self) -> Result<()> {
+        (self.bytes, self.rows) = (0, 0);
+        for (id, Gathered { rows, places, .. }) in
+            std::mem::take(&mut self.tables).iter().filter(|(_, own)| !own.rows.is_empty())
+        {
+            let mut body = Vec::new();
+            for (index, (json, _)) in rows.iter().enumerate() {
+                body.push(if index == 0 { b'[' } else { b',' });
+                body.extend_from_slice(json);
+            }
+            body.push(b']');
+            self.run.check().await?;
+            let batch = Batch {
+                table: id,
+                label: self.run.label(),
+                body: body.into(),
+                rows: rows.len(),
+                has_signs: !places.is_empty(),
+            };
+            self.run.cluster.load(&batch).await?;
+        }
+        Ok(())
+    }
+}

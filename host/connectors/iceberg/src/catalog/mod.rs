@@ -1,0 +1,110 @@
+//! What knows each table's current metadata.
+
+mod rest;
+mod sql;
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use anyhow::Result;
+use async_trait::async_trait;
+use iceberg::spec::{
+    Schema, TableMetadata, TableMetadataBuildResult, TableMetadataBuilder, UnboundPartitionSpec,
+};
+use millrace_model::{Diagnostic, Options, TableId};
+
+use crate::storage::Storage;
+
+const TYPE: &str = "catalog.properties.type";
+const URI: &str = "catalog.properties.uri";
+const WAREHOUSE: &str = "catalog.properties.warehouse";
+pub(crate) const KEYS: &[&str] = &[TYPE, URI, WAREHOUSE];
+
+/// A table as it was when it was read.
+#[derive(Clone)]
+pub(crate) struct Loaded {
+    pub(crate) id: TableId,
+    pub(crate) metadata: TableMetadata,
+    pub(crate) file: Option<String>,
+}
+
+impl Loaded {
+    pub(crate) fn change(&self) -> TableMetadataBuilder {
+        self.metadata.clone().into_builder(self.file.clone())
+    }
+}
+
+#[async_trait]
+pub(crate) trait Metastore: Send + Sync {
+    fn location(&self) -> String;
+
+    async fn list(&self) -> Result<BTreeMap<String, Vec<String>>>;
+
+    async fn load(&self, id: &TableId) -> Result<Option<Loaded>>;
+
+    /// With its namespace. A table that is there stays as it is.
+    async fn create(
+        &self,
+        id: &TableId,
+        schema: Schema,
+        spec: UnboundPartitionSpec,
+        properties: HashMap<String, String>,
+    ) -> Result<()>;
+
+    /// False if another writer has come first. After an error, it may have taken effect.
+    async fn commit(&self, base: &Loaded, change: TableMetadataBuildResult) -> Result<bool>;
+
+    /// Leaves its files.
+    async fn remove(&self, id: &TableId) -> Result<()>;
+
+    async fn rename(&self, from: &TableId, to: &TableId) -> Result<()>;
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Kind {
+    Sql,
+    Rest,
+}
+
+pub(crate) fn read_kind(options: &Options) -> Result<Kind, Diagnostic> {
+    let named = options.get("catalog.properties.catalog-impl").or(options.get(TYPE));
+    let kinds = [("rest", Kind::Rest), ("sql", Kind::Sql), ("jdbc", Kind::Sql)];
+    let Some(named) = named.filter(|own| own.key != TYPE || options.choice(TYPE, &kinds).is_err())
+    else {
+        return options.required_choice(TYPE, &kinds);
+    };
+    let name = named.value.to_lowercase();
+    let advice = match () {
+        _ if name.contains("hive") => {
+            "turn on the metastore's Iceberg REST service, and use `rest`"
+        }
+        _ if name.contains("glue") => {
+            "use `rest`, through a catalog or a signing proxy in front of Glue"
+        }
+        _ if name.contains("hadoop") => {
+            "use `sql`, which needs no server either and makes commits safe"
+        }
+        _ => "use `rest` or `sql`",
+    };
+    Err(Diagnostic::new(format!("the catalog `{:.100}` is not supported", named.value))
+        .help(format!("for `{TYPE}`, {advice}"))
+        .at(named.location))
+}
+
+pub(crate) fn keys(kind: Kind) -> &'static [&'static str] {
+    match kind {
+        Kind::Sql => sql::KEYS,
+        Kind::Rest => rest::KEYS,
+    }
+}
+
+pub(crate) async fn open(
+    kind: Kind,
+    options: &Options,
+    storage: Arc<Storage>,
+) -> Result<Box<dyn Metastore>> {
+    Ok(match kind {
+        Kind::Sql => Box::new(sql::Sql::new(options, storage)?),
+        Kind::Rest => Box::new(rest::Rest::connect(options).await?),
+    })
+}

@@ -1,0 +1,106 @@
+//! Forgets old snapshots, and removes the files that only they have.
+
+use std::collections::HashSet;
+use std::iter::successors;
+
+use anyhow::Result;
+use iceberg::spec::{MAIN_BRANCH, ManifestStatus, Snapshot, TableMetadata};
+
+use crate::contents::{entries, manifests};
+use crate::rows::number;
+use crate::storage::Storage;
+
+/// The oldest snapshot that stays, and then its ancestors, which go.
+#[derive(Default)]
+pub(crate) struct Expiry(Vec<Snapshot>);
+
+impl Expiry {
+    pub(crate) fn plan(metadata: &TableMetadata, new: &Snapshot) -> Result<Self> {
+        let properties = metadata.properties();
+        let oldest = new.timestamp_ms().saturating_sub_unsigned(number(
+            properties,
+            "history.expire.max-snapshot-age-ms",
+            5 * 86_400_000,
+        )?);
+        let least = number(properties, "history.expire.min-snapshots-to-keep", 1)?.max(1) as usize;
+        let most = number(properties, "millrace.max-snapshots", 120)? as usize;
+        let line = Vec::from_iter(successors(Some(new), |own| {
+            metadata.snapshot_by_id(own.parent_snapshot_id()?).map(AsRef::as_ref)
+        }));
+        let kept = line
+            .iter()
+            .take(most)
+            .take_while(|own| own.timestamp_ms() >= oldest)
+            .count()
+            .max(least);
+        if kept >= line.len() || properties.get("gc.enabled").is_some_and(|own| own == "false") {
+            return Ok(Expiry::default());
+        }
+        // With a tag, a branch or a rollback, a file that this line has dropped may live on elsewhere.
+        let has_other_refs = serde_json::to_value(metadata)?["refs"]
+            .as_object()
+            .is_some_and(|refs| refs.keys().any(|name| name != MAIN_BRANCH));
+        if has_other_refs || metadata.snapshots().len() >= line.len() {
+            log::debug!(
+                "the snapshots at {} do not form one line, so none is expired",
+                metadata.location()
+            );
+            return Ok(Expiry::default());
+        }
+        Ok(Expiry(line[kept - 1..].iter().copied().cloned().collect()))
+    }
+
+    pub(crate) fn ids(&self) -> Vec<i64> {
+        self.0.iter().skip(1).map(Snapshot::snapshot_id).collect()
+    }
+
+    pub(crate) async fn remove_files(&self, storage: &Storage) {
+        match self.files(storage).await {
+            Ok(files) => storage.discard(files).await,
+            Err(error) => log::warn!("cannot remove the files of expired snapshots: {error:#}"),
+        }
+    }
+
+    async fn files(&self, storage: &Storage) -> Result<Vec<String>> {
+        let mut files = Vec::new();
+        for pair in self.0.windows(2) {
+            let ([child, parent], own) =
+                ([&pair[0], &pair[1]], manifests(storage, &pair[0]).await?);
+            let mut dropped = HashSet::new();
+            for manifest in own.iter().filter(|own| {
+                own.added_snapshot_id == child.snapshot_id() && own.has_deleted_files()
+            }) {
+                let entries = entries(storage, manifest).await?.into_iter();
+                dropped.extend(
+                    entries
+                        .filter(|own| own.status == ManifestStatus::Deleted)
+                        .map(|own| own.file_path().to_owned()),
+                );
+            }
+            let older = manifests(storage, parent).await?.into_iter().map(|own| own.manifest_path);
+            files.extend(older.filter(|path| own.iter().all(|own| own.manifest_path != *path)));
+            files.extend(dropped.into_iter().chain([parent.manifest_list().into()]));
+        }
+        Ok(files)
+    }
+}
+
+/// Every file that a table's metadata leads to.
+pub(crate) async fn all_files(
+    storage: &Storage,
+    metadata: &TableMetadata,
+) -> Result<HashSet<String>> {
+    let mut files =
+        HashSet::from_iter(metadata.metadata_log().iter().map(|log| log.metadata_file.clone()));
+    for snapshot in metadata.snapshots() {
+        for manifest in manifests(storage, snapshot).await? {
+            if files.insert(manifest.manifest_path.clone()) {
+                files.extend(
+                    entries(storage, &manifest).await?.iter().map(|own| own.file_path().to_owned()),
+                );
+            }
+        }
+        files.insert(snapshot.manifest_list().into());
+    }
+    Ok(files)
+}

@@ -1,0 +1,264 @@
+//! Reads and writes a table's Parquet files.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use arrow_array::{BooleanArray, RecordBatch, new_null_array};
+use arrow_select::filter::filter_record_batch;
+use futures_util::TryStreamExt;
+use iceberg::arrow::{ArrowFileReader, RecordBatchPartitionSplitter, schema_to_arrow_schema};
+use iceberg::spec::{
+    DataContentType, DataFile, DataFileBuilder, NestedFieldRef, PartitionSpecRef, Schema,
+    SchemaRef, Struct, TableMetadata,
+};
+use iceberg::writer::CurrentFileStatus;
+use iceberg::writer::file_writer::{
+    FileWriter, FileWriterBuilder, ParquetWriter, ParquetWriterBuilder,
+};
+use millrace_model::{Diagnostic, record_batch};
+use parquet::arrow::async_reader::ParquetRecordBatchStream;
+use parquet::arrow::{ParquetRecordBatchStreamBuilder, ProjectionMask};
+use parquet::basic::Compression;
+use parquet::file::properties::WriterProperties;
+use roaring::RoaringTreemap;
+use uuid::Uuid;
+
+use crate::layout::cast;
+use crate::storage::{Draft, Storage};
+
+/// Each holds a row group in memory.
+const MOST_OPEN_FILES: usize = 32;
+const ROW_GROUP_BYTES: usize = 16 << 20;
+/// Filling a larger dictionary for each row group costs more time than compressing.
+const DICTIONARY_BYTES: usize = 64 << 10;
+
+/// How a table's properties have its files written, and up to which size.
+pub(crate) fn settings(
+    properties: &HashMap<String, String>,
+) -> Result<(WriterProperties, u64), Diagnostic> {
+    let compression = match properties
+        .get("write.parquet.compression-codec")
+        .map(|own| own.to_lowercase())
+        .as_deref()
+    {
+        None | Some("zstd") => Compression::ZSTD(Default::default()),
+        Some("snappy") => Compression::SNAPPY,
+        Some("gzip") => Compression::GZIP(Default::default()),
+        Some("uncompressed") => Compression::UNCOMPRESSED,
+        Some(_) => {
+            return Err(Diagnostic::new(
+                "`write.parquet.compression-codec` must be `snappy`, `zstd`, `gzip` or `uncompressed`",
+            ));
+        }
+    };
+    let builder = WriterProperties::builder()
+        .set_compression(compression)
+        .set_dictionary_page_size_limit(DICTIONARY_BYTES);
+    Ok((
+        builder.set_max_row_group_bytes(Some(ROW_GROUP_BYTES)).build(),
+        number(properties, "write.target-file-size-bytes", 512 << 20)?,
+    ))
+}
+
+pub(crate) fn number(
+    properties: &HashMap<String, String>,
+    key: &str,
+    usual: u64,
+) -> Result<u64, Diagnostic> {
+    properties.get(key).map_or(Ok(usual), |own| {
+        own.parse().map_err(|_| {
+            Diagnostic::new(format!("the table property `{key}` must be a whole number"))
+        })
+    })
+}
+
+pub(crate) fn arrow_schema(fields: &[NestedFieldRef]) -> Result<arrow_schema::SchemaRef> {
+    Ok(schema_to_arrow_schema(&Schema::builder().with_fields(fields.iter().cloned()).build()?)?
+        .into())
+}
+
+/// One file's rows in today's fields.
+pub(crate) struct Reader {
+    batches: ParquetRecordBatchStream<ArrowFileReader>,
+    arrow: arrow_schema::SchemaRef,
+    /// For each field, its place among the columns that are read.
+    places: Vec<Option<usize>>,
+    /// In the file, of the next row.
+    pub(crate) position: u64,
+}
+
+impl Reader {
+    pub(crate) async fn open(
+        storage: &Storage,
+        file: &DataFile,
+        fields: &[NestedFieldRef],
+    ) -> Result<Self> {
+        let open = async {
+            let builder = ParquetRecordBatchStreamBuilder::new(
+                storage.parquet(file.file_path(), file.file_size_in_bytes()).await?,
+            )
+            .await?;
+            let infos = builder
+                .parquet_schema()
+                .root_schema()
+                .get_fields()
+                .iter()
+                .map(|own| own.get_basic_info());
+            ensure!(
+                infos.clone().all(|own| own.has_id()),
+                Diagnostic::new("it has no field ids").help("rewrite the table's data files")
+            );
+            let read = Vec::from_iter(
+                infos
+                    .map(|own| own.id())
+                    .enumerate()
+                    .filter(|(_, id)| fields.iter().any(|own| own.id == *id)),
+            );
+            let places = fields
+                .iter()
+                .map(|field| read.iter().position(|(_, id)| *id == field.id))
+                .collect();
+            let mask = ProjectionMask::roots(
+                builder.parquet_schema(),
+                read.iter().map(|(index, _)| *index),
+            );
+            let batches = builder.with_projection(mask).with_batch_size(8192).build()?;
+            Ok(Reader { batches, arrow: arrow_schema(fields)?, places, position: 0 })
+        };
+        open.await.with_context(|| format!("cannot read {}", file.file_path()))
+    }
+
+    pub(crate) async fn next(&mut self) -> Result<Option<RecordBatch>> {
+        let Some(rows) = self.batches.try_next().await? else { return Ok(None) };
+        let columns =
+            self.arrow.fields().iter().zip(&self.places).map(|(field, place)| match place {
+                Some(index) => cast(rows.column(*index), field.data_type()),
+                None => Ok(new_null_array(field.data_type(), rows.num_rows())),
+            });
+        self.position += rows.num_rows() as u64;
+        record_batch(&self.arrow, columns.collect::<Result<_>>()?, rows.num_rows()).map(Some)
+    }
+
+    pub(crate) async fn next_alive(
+        &mut self,
+        deleted: &RoaringTreemap,
+    ) -> Result<Option<RecordBatch>> {
+        let (start, Some(rows)) = (self.position, self.next().await?) else { return Ok(None) };
+        let alive = BooleanArray::from_iter(
+            (start..self.position).map(|position| Some(!deleted.contains(position))),
+        );
+        Ok(Some(filter_record_batch(&rows, &alive)?))
+    }
+}
+
+pub(crate) struct OpenFile {
+    pub(crate) parquet: ParquetWriter,
+    draft: Draft,
+}
+
+impl OpenFile {
+    pub(crate) async fn start(
+        storage: &Storage,
+        table: &str,
+        builder: &ParquetWriterBuilder,
+    ) -> Result<Self> {
+        let (draft, output) = storage.draft(format!("{table}/data/{}.parquet", Uuid::new_v4()))?;
+        Ok(OpenFile { parquet: builder.build(output).await?, draft })
+    }
+
+    /// It has rows.
+    pub(crate) async fn finish(
+        self,
+        content: DataContentType,
+        spec: i32,
+        partition: Struct,
+    ) -> Result<DataFileBuilder> {
+        let mut file = self.parquet.close().await?.pop().context("a file has no rows")?;
+        file.file_path(self.draft.publish().await?)
+            .content(content)
+            .partition_spec_id(spec)
+            .partition(partition);
+        Ok(file)
+    }
+}
+
+/// Spreads rows over files by the table's partitions.
+pub(crate) struct DataWriter {
+    pub(crate) arrow: arrow_schema::SchemaRef,
+    storage: Arc<Storage>,
+    table: String,
+    spec: PartitionSpecRef,
+    splitter: Option<RecordBatchPartitionSplitter>,
+    builder: ParquetWriterBuilder,
+    file_bytes: u64,
+    /// The one that was last written to is last.
+    open: Vec<(Struct, OpenFile)>,
+    done: Vec<DataFile>,
+}
+
+impl DataWriter {
+    pub(crate) fn new(
+        storage: &Arc<Storage>,
+        metadata: &TableMetadata,
+        schema: &SchemaRef,
+    ) -> Result<Self> {
+        let (spec, (properties, file_bytes)) =
+            (metadata.default_partition_spec().clone(), settings(metadata.properties())?);
+        let splitter = || {
+            RecordBatchPartitionSplitter::try_new_with_computed_values(schema.clone(), spec.clone())
+        };
+        Ok(DataWriter {
+            arrow: schema_to_arrow_schema(schema)?.into(),
+            storage: storage.clone(),
+            table: metadata.location().into(),
+            splitter: (!spec.fields().is_empty()).then(splitter).transpose()?,
+            spec,
+            builder: ParquetWriterBuilder::new(properties, schema.clone()),
+            file_bytes,
+            open: Vec::new(),
+            done: Vec::new(),
+        })
+    }
+
+    pub(crate) async fn write(&mut self, rows: RecordBatch) -> Result<()> {
+        let parts = match &self.splitter {
+            _ if rows.num_rows() == 0 => return Ok(()),
+            Some(splitter) => splitter
+                .split(&rows)?
+                .into_iter()
+                .map(|(key, rows)| (key.data().clone(), rows))
+                .collect(),
+            None => vec![(Struct::empty(), rows)],
+        };
+        for (partition, rows) in parts {
+            let found = self.open.iter().position(|(own, _)| *own == partition);
+            let mut file = match found {
+                Some(index) => self.open.remove(index).1,
+                None => OpenFile::start(&self.storage, &self.table, &self.builder).await?,
+            };
+            file.parquet.write(&rows).await?;
+            let is_full = file.parquet.current_written_size() as u64 >= self.file_bytes;
+            self.open.push((partition, file));
+            if is_full || self.open.len() > MOST_OPEN_FILES {
+                self.close(if is_full { self.open.len() - 1 } else { 0 }).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn close(&mut self, index: usize) -> Result<()> {
+        let (partition, file) = self.open.remove(index);
+        self.done.push(
+            file.finish(DataContentType::Data, self.spec.spec_id(), partition).await?.build()?,
+        );
+        Ok(())
+    }
+
+    pub(crate) async fn finish(mut self) -> Result<Vec<DataFile>> {
+        while !self.open.is_empty() {
+            self.close(0).await?;
+        }
+        Ok(self.done)
+    }
+}

@@ -1,0 +1,217 @@
+//! Files by their locations, on a local disk or in S3.
+
+use std::collections::HashMap;
+use std::fs::{self, File};
+use std::io::{ErrorKind, Read};
+use std::ops::Range;
+use std::path::{Component, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use anyhow::{Context, Result};
+use async_trait::async_trait;
+use bytes::Bytes;
+use iceberg::arrow::ArrowFileReader;
+use iceberg::io::{FileIO, FileMetadata, FileRead, OutputFile};
+use millrace_model::{Confinement, Diagnostic, Options};
+use object_store::aws::AmazonS3Builder;
+use object_store::path::Path;
+use object_store::{ObjectStore, ObjectStoreExt, WriteMultipart};
+use tempfile::{NamedTempFile, TempPath};
+use tokio::task::block_in_place;
+
+pub(crate) const KEYS: &[&str; 5] = &[
+    "catalog.properties.s3.endpoint",
+    "catalog.properties.client.region",
+    "catalog.properties.s3.access-key-id",
+    "catalog.properties.s3.secret-access-key",
+    "catalog.properties.s3.path-style-access",
+];
+const PART_BYTES: u64 = 8 << 20;
+
+pub(crate) struct Storage {
+    /// Its error matters only once a location is in S3.
+    s3: Result<AmazonS3Builder, Diagnostic>,
+    buckets: Mutex<HashMap<String, Arc<dyn ObjectStore>>>,
+    /// A catalog may name any location, so a tenant's local ones must be below this.
+    fence: Option<PathBuf>,
+    local: FileIO,
+}
+
+enum Place {
+    Local(PathBuf),
+    Object(Object),
+}
+
+struct Object(Arc<dyn ObjectStore>, Path);
+
+/// A file that is being written. One for S3 is in a scratch file until it is published.
+pub(crate) struct Draft {
+    pub(crate) location: String,
+    place: Place,
+    scratch: Option<TempPath>,
+}
+
+pub(crate) fn s3_path(location: &str) -> Option<&str> {
+    ["s3://", "s3a://", "s3n://"].iter().find_map(|scheme| location.strip_prefix(scheme))
+}
+
+pub(crate) fn local_path(location: &str) -> &str {
+    location.strip_prefix("file://").or(location.strip_prefix("file:")).unwrap_or(location)
+}
+
+impl Storage {
+    pub(crate) fn new(options: &Options) -> Result<Self> {
+        let s3 = match millrace_net::s3(options, KEYS) {
+            Err(error) if KEYS.iter().any(|key| options.get(key).is_some()) => {
+                return Err(error.into());
+            }
+            s3 => s3,
+        };
+        let fence =
+            Confinement::current().map(|_| std::path::absolute(options.base())).transpose()?;
+        Ok(Storage { s3, buckets: Mutex::default(), fence, local: FileIO::new_with_fs() })
+    }
+
+    fn place(&self, location: &str) -> Result<Place> {
+        if let Some(path) = s3_path(location) {
+            let (name, key) = path.split_once('/').unwrap_or((path, ""));
+            let mut buckets = self.buckets.lock().unwrap_or_else(PoisonError::into_inner);
+            if !buckets.contains_key(name) {
+                let is_name = !name.is_empty()
+                    && name
+                        .bytes()
+                        .all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte));
+                anyhow::ensure!(is_name, Diagnostic::new(format!("{location} names no bucket")));
+                buckets.insert(
+                    name.into(),
+                    Arc::new(self.s3.clone()?.with_bucket_name(name).build()?),
+                );
+            }
+            return Ok(Place::Object(Object(buckets[name].clone(), Path::parse(key)?)));
+        }
+        let path = PathBuf::from(local_path(location));
+        let is_within = |fence: &PathBuf| {
+            path.starts_with(fence) && path.components().all(|part| part != Component::ParentDir)
+        };
+        match () {
+            _ if !path.is_absolute() => Err(Diagnostic::new(format!("cannot reach {location}"))
+                .help("tables must be local or in S3")
+                .into()),
+            _ if !self.fence.as_ref().is_none_or(is_within) => {
+                Err(Diagnostic::new(format!("{location} is outside the tenant's folder")).into())
+            }
+            _ => Ok(Place::Local(path)),
+        }
+    }
+
+    pub(crate) async fn read(&self, location: &str) -> Result<Bytes> {
+        let read = async |place| match place {
+            Place::Local(path) => anyhow::Ok(block_in_place(|| fs::read(path))?.into()),
+            Place::Object(Object(bucket, path)) => Ok(bucket.get(&path).await?.bytes().await?),
+        };
+        read(self.place(location)?).await.with_context(|| format!("cannot read {location}"))
+    }
+
+    pub(crate) async fn parquet(&self, location: &str, size: u64) -> Result<ArrowFileReader> {
+        let ranges: Box<dyn FileRead> = match self.place(location)? {
+            Place::Local(path) => self.local.new_input(path.to_string_lossy())?.reader().await?,
+            Place::Object(object) => Box::new(object),
+        };
+        Ok(ArrowFileReader::new(FileMetadata { size }, ranges))
+    }
+
+    pub(crate) fn draft(&self, location: String) -> Result<(Draft, OutputFile)> {
+        let place = self.place(&location)?;
+        let (path, scratch) = match &place {
+            Place::Local(path) => (path.clone(), None),
+            Place::Object(_) => NamedTempFile::new()
+                .map(|file| (file.path().into(), Some(file.into_temp_path())))?,
+        };
+        Ok((Draft { location, place, scratch }, self.local.new_output(path.to_string_lossy())?))
+    }
+
+    pub(crate) async fn write(&self, location: &str, bytes: Vec<u8>) -> Result<()> {
+        let (draft, output) = self.draft(location.into())?;
+        output.write(bytes.into()).await?;
+        draft.publish().await.map(drop)
+    }
+
+    /// What is left behind wastes space, and does no other harm.
+    pub(crate) async fn discard(&self, locations: Vec<String>) {
+        for location in locations {
+            let removed = async {
+                match self.place(&location)? {
+                    Place::Local(path) => fs::remove_file(path).or_else(|error| {
+                        if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) }
+                    })?,
+                    Place::Object(Object(bucket, path)) => bucket.delete(&path).await?,
+                }
+                anyhow::Ok(())
+            };
+            removed.await.unwrap_or_else(|error| log::warn!("cannot remove {location}: {error:#}"));
+        }
+    }
+
+    /// Of a dropped table, whose files are gone.
+    pub(crate) fn tidy(&self, table: &str) {
+        if let Ok(Place::Local(folder)) = self.place(table) {
+            // Each fails unless it is empty.
+            [folder.join("data"), folder.join("metadata"), folder]
+                .iter()
+                .for_each(|own| _ = fs::remove_dir(own));
+        }
+    }
+}
+
+impl Draft {
+    /// Makes it durable at its location, and gives that.
+    pub(crate) async fn publish(self) -> Result<String> {
+        let published = async {
+            match (&self.place, &self.scratch) {
+                // With the folders up to the namespace's, which may be new.
+                (Place::Local(path), _) => block_in_place(|| {
+                    path.ancestors().take(4).try_for_each(|own| File::open(own)?.sync_all())
+                })?,
+                (Place::Object(object), Some(scratch)) => {
+                    object.upload(File::open(scratch)?).await?
+                }
+                (Place::Object(_), None) => {}
+            }
+            anyhow::Ok(())
+        };
+        published.await.with_context(|| format!("cannot write {}", self.location))?;
+        Ok(self.location)
+    }
+}
+
+impl Object {
+    async fn upload(&self, file: File) -> Result<()> {
+        let part = || -> std::io::Result<_> {
+            let mut bytes = Vec::new();
+            (&file).take(PART_BYTES).read_to_end(&mut bytes).map(|_| bytes)
+        };
+        if file.metadata()?.len() <= PART_BYTES {
+            return Ok(self.0.put(&self.1, part()?.into()).await.map(drop)?);
+        }
+        let mut upload = WriteMultipart::new_with_chunk_size(
+            self.0.put_multipart(&self.1).await?,
+            PART_BYTES as usize,
+        );
+        while let Some(bytes) = Some(block_in_place(part)?).filter(|bytes| !bytes.is_empty()) {
+            upload.wait_for_capacity(2).await?;
+            upload.put(bytes.into());
+        }
+        Ok(upload.finish().await.map(drop)?)
+    }
+}
+
+#[async_trait]
+impl FileRead for Object {
+    async fn read(&self, range: Range<u64>) -> iceberg::Result<Bytes> {
+        let failed = |error| {
+            iceberg::Error::new(iceberg::ErrorKind::Unexpected, "cannot read from S3")
+                .with_source(error)
+        };
+        self.0.get_range(&self.1, range).await.map_err(failed)
+    }
+}

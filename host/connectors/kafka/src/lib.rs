@@ -1,0 +1,198 @@
+//! Kafka as a sink. A table's changes are messages in Debezium's or Canal's JSON, and a job's
+//! progress is in a topic of its own, written in the same transaction.
+
+mod client;
+mod cluster;
+mod gate;
+mod message;
+mod progress;
+mod routing;
+mod value;
+mod writer;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use async_trait::async_trait;
+use millrace_model::{
+    Abilities, Alteration, Browse, Catalog, Diagnostic, Entries, Load, Options, Outline, Placement,
+    SaveMode, Sink, Table, TableId, Visit,
+};
+
+use self::cluster::Cluster;
+use self::message::Style;
+use self::routing::Routing;
+use self::writer::KafkaLoad;
+
+const NEEDLESS: [(&str, &str); 1] =
+    [("sink.delivery-guarantee", "a job that reads the binlog writes each change once")];
+
+pub struct KafkaSink {
+    cluster: Cluster,
+    routing: Arc<Routing>,
+    style: Style,
+}
+
+impl KafkaSink {
+    /// `common` are the keys of `options` that are not the connector's.
+    pub async fn connect(options: &Options, common: &[&str]) -> Result<Self> {
+        options.allow(&[
+            common,
+            client::KEYS,
+            Cluster::KEYS,
+            Routing::KEYS,
+            Style::KEYS,
+            &NEEDLESS.map(|(key, _)| key),
+        ])?;
+        options.needless(&NEEDLESS).iter().for_each(|note| log::warn!("{note}"));
+        let (routing, style) = (Routing::read(options)?.into(), Style::read(options)?);
+        Ok(KafkaSink { cluster: Cluster::connect(options).await?, routing, style })
+    }
+
+    fn topics(&self, tables: &[TableId]) -> Vec<String> {
+        tables.iter().map(|id| self.routing.topic(id)).collect()
+    }
+}
+
+#[async_trait]
+impl Browse for KafkaSink {
+    fn location(&self) -> String {
+        self.cluster.location.clone()
+    }
+
+    async fn list(&mut self) -> Result<BTreeMap<String, Vec<String>>> {
+        let mut databases = BTreeMap::<_, Vec<_>>::new();
+        for topic in
+            self.cluster.list().await?.iter().filter(|topic| !topic.starts_with(progress::PREFIX))
+        {
+            let (database, table) = topic.split_once('.').unwrap_or(("", topic));
+            databases.entry(database.into()).or_default().push(table.into());
+        }
+        Ok(databases)
+    }
+
+    /// A topic has no columns.
+    async fn outline(&mut self, table: &TableId) -> Result<Option<Outline>> {
+        Ok(self.exist(std::slice::from_ref(table)).await?[0].then(Outline::default))
+    }
+}
+
+#[async_trait]
+impl Catalog for KafkaSink {
+    async fn exist(&mut self, tables: &[TableId]) -> Result<Vec<bool>> {
+        Ok(self
+            .cluster
+            .partitions(&self.topics(tables))
+            .await?
+            .iter()
+            .map(|count| *count > 0)
+            .collect())
+    }
+
+    /// What a shared topic holds may be other tables'.
+    async fn have_rows(&mut self, tables: &[TableId]) -> Result<Vec<bool>> {
+        let mut answers = Vec::new();
+        for id in tables {
+            answers.push(
+                self.routing.shared_topic(id).is_none()
+                    && self.cluster.has_messages(&self.routing.topic(id)).await?,
+            );
+        }
+        Ok(answers)
+    }
+
+    fn design(&self, table: &Table) -> Result<Placement> {
+        let topic = self.routing.topic(&table.id);
+        if topic.len() > routing::LONGEST_TOPIC {
+            let message = format!("{} is too long for the name of a topic", table.id);
+            return Err(Diagnostic::new(message).help("give it another name with a route").into());
+        }
+        let name = self
+            .routing
+            .shared_topic(&table.id)
+            .map_or(topic.clone(), |_| format!("{} in {topic}", table.id));
+        Ok(Placement::new(
+            table.in_unicode(),
+            name,
+            vec![format!("topic {topic}, in {}", self.style.name())],
+        ))
+    }
+
+    async fn place(&mut self, tables: &[Table]) -> Result<Vec<Placement>> {
+        let exist =
+            self.exist(&Vec::from_iter(tables.iter().map(|table| table.id.clone()))).await?;
+        tables
+            .iter()
+            .zip(exist)
+            .map(|(table, exists)| Ok(Placement { exists, ..self.design(table)? }))
+            .collect()
+    }
+
+    async fn create(&mut self, placements: &[Placement]) -> Result<()> {
+        let missing = placements
+            .iter()
+            .filter(|own| !own.exists)
+            .map(|own| self.routing.topic(&own.table.id));
+        self.cluster.create(missing.collect(), false).await
+    }
+
+    async fn check(&mut self, steps: &[Alteration]) -> Result<()> {
+        for step in steps {
+            let problem = match (step, self.routing.shared_topic(step.table())) {
+                (Alteration::ClearPartition { .. }, _) => {
+                    "a topic has no partitions by value".into()
+                }
+                (_, Some(topic)) => format!("other tables may share its topic {topic}"),
+                _ => continue,
+            };
+            let message =
+                format!("cannot replace {} in {}: {problem}", step.table(), self.location());
+            return Err(Diagnostic::new(message)
+                .help("use `save-mode: keep-schema-and-data`")
+                .into());
+        }
+        Ok(())
+    }
+
+    async fn alter(&mut self, alteration: &Alteration) -> Result<()> {
+        self.check(std::slice::from_ref(alteration)).await?;
+        match alteration {
+            Alteration::Drop(id) => self.cluster.delete(&self.routing.topic(id)).await,
+            Alteration::Clear { table, shard: None } => {
+                self.cluster.empty(&self.routing.topic(table)).await
+            }
+            _ => bail!("topics are only appended to"),
+        }
+    }
+}
+
+#[async_trait]
+impl Sink for KafkaSink {
+    fn abilities(&self) -> Abilities {
+        use SaveMode::*;
+        Abilities {
+            appends: true,
+            keeps_rows: false,
+            save_modes: &[DropSchema, KeepSchemaDropData, KeepSchemaAndData, ErrorWhenExists],
+            swaps: false,
+            commit_interval: Duration::from_millis(100),
+            ..Abilities::DATABASE
+        }
+    }
+
+    async fn scan(&mut self, _: &Placement, _: &mut Visit<'_>) -> Result<()> {
+        bail!("a topic need not keep its messages")
+    }
+
+    async fn progress(&mut self, job: &str) -> Result<Entries> {
+        progress::read(&self.cluster, job).await
+    }
+
+    async fn open(&mut self, job: Option<&str>) -> Result<Box<dyn Load>> {
+        Ok(Box::new(
+            KafkaLoad::open(self.cluster.clone(), self.routing.clone(), self.style, job).await?,
+        ))
+    }
+}

@@ -1,0 +1,303 @@
+//! A table's rows as keys and values. Does no I/O.
+
+use std::ops::Range;
+
+use arrow_array::RecordBatch;
+use bytes::Bytes;
+use millrace_model::{Cells, Diagnostic, Options, Table, Unstorable, Value};
+use serde_json::json;
+
+use crate::value::{self, Form, ZeroDates};
+
+const WITH_SCHEMA: [&str; 2] =
+    ["debezium-json.include-schema.enabled", "sink.debezium-json.include-schema.enabled"];
+
+#[derive(Clone, Copy, PartialEq)]
+enum Format {
+    Debezium,
+    DebeziumWithSchema,
+    Canal,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Style {
+    format: Format,
+    has_csv_keys: bool,
+    zero_dates: ZeroDates,
+    pub(crate) has_tombstones: bool,
+}
+
+impl Style {
+    pub(crate) const KEYS: &[&str] = &[
+        "value.format",
+        "key.format",
+        "zero-dates",
+        "tombstones.on.delete",
+        WITH_SCHEMA[0],
+        WITH_SCHEMA[1],
+    ];
+
+    pub(crate) fn read(options: &Options) -> Result<Self, Diagnostic> {
+        let formats = [("debezium-json", Format::Debezium), ("canal-json", Format::Canal)];
+        let mut format = options.choice("value.format", &formats)?.unwrap_or(Format::Debezium);
+        for key in WITH_SCHEMA {
+            match (options.flag(key)?, format) {
+                (Some(true), Format::Canal) => {
+                    return Err(options.required(key)?.invalid("false for `canal-json`"));
+                }
+                (Some(true), _) => format = Format::DebeziumWithSchema,
+                _ => {}
+            }
+        }
+        if let Some(idle) =
+            options.get("zero-dates").filter(|_| format != Format::DebeziumWithSchema)
+        {
+            return Err(idle.invalid("left out without a schema, where every date is text"));
+        }
+        let zero_dates =
+            [("error", ZeroDates::Error), ("null", ZeroDates::Null), ("text", ZeroDates::Text)];
+        Ok(Style {
+            format,
+            has_csv_keys: options
+                .choice("key.format", &[("json", false), ("csv", true)])?
+                .unwrap_or(false),
+            zero_dates: options.choice("zero-dates", &zero_dates)?.unwrap_or(ZeroDates::Error),
+            has_tombstones: options.flag("tombstones.on.delete")?.unwrap_or(false),
+        })
+    }
+
+    pub(crate) fn name(self) -> &'static str {
+        match self.format {
+            Format::Debezium => "debezium-json",
+            Format::DebeziumWithSchema => "debezium-json with its schema",
+            Format::Canal => "canal-json",
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Verb {
+    Read,
+    Insert,
+    Update,
+    Delete,
+    Truncate,
+}
+
+/// A row as its key and as a JSON object.
+#[derive(Clone)]
+pub(crate) struct Image {
+    pub(crate) key: Bytes,
+    pub(crate) row: Bytes,
+}
+
+pub(crate) struct Encoder {
+    pub(crate) table: Table,
+    style: Style,
+    /// Without those of a change log. Each with its name and a colon.
+    columns: Vec<(Vec<u8>, Form)>,
+    key: Vec<usize>,
+    /// What all its keys start with, and all its values; and what follows the operation.
+    key_head: Vec<u8>,
+    head: String,
+    middle: String,
+}
+
+fn write_csv(out: &mut Vec<u8>, text: &[u8]) {
+    if !text.iter().any(|byte| b",\"\r\n".contains(byte)) {
+        return out.extend_from_slice(text);
+    }
+    out.extend(
+        [b"\"", &Vec::from_iter(text.split(|byte| *byte == b'"')).join(&b"\"\""[..])[..], b"\""]
+            .concat(),
+    );
+}
+
+impl Encoder {
+    /// `width` is how many columns are the row's own.
+    pub(crate) fn new(table: &Table, width: usize, style: Style) -> Self {
+        let (id, has_schema) = (&table.id, style.format == Format::DebeziumWithSchema);
+        let (mut columns, mut fields) = (Vec::new(), Vec::new());
+        for column in &table.schema.columns[..width] {
+            let (form, mut field) = value::debezium_form(&column.data_type, style.zero_dates);
+            (field["optional"], field["field"]) = (true.into(), column.name.as_str().into());
+            columns.push((
+                format!("{}:", json!(column.name)).into(),
+                if has_schema { form } else { value::plain_form(&column.data_type) },
+            ));
+            fields.push(field);
+        }
+        let mut key_head = Vec::new();
+        match style.has_csv_keys {
+            true => write_csv(&mut key_head, id.to_string().as_bytes()),
+            false => key_head.extend(format!(r#"{{"TableId":{}"#, json!(id.to_string())).bytes()),
+        }
+        let (database, name) = (json!(id.database), json!(id.table));
+        let middle = match style.format {
+            Format::Canal => format!(
+                r#"","database":{database},"table":{name},"pkNames":{}"#,
+                json!(table.schema.key_names())
+            ),
+            _ => format!(r#"","source":{{"db":{database},"table":{name}"#),
+        };
+        let head = if has_schema {
+            format!(r#"{{"schema":{},"payload":"#, envelope(table, &fields))
+        } else {
+            String::new()
+        };
+        Encoder {
+            table: table.clone(),
+            style,
+            columns,
+            key: table.schema.key_columns(),
+            key_head,
+            head,
+            middle,
+        }
+    }
+
+    /// With how many values became NULL. No message of one of them is larger than `most_bytes`.
+    pub(crate) fn images(
+        &self,
+        rows: &RecordBatch,
+        most_bytes: impl Fn(usize) -> usize,
+    ) -> Result<(Vec<Image>, u64), Unstorable> {
+        let (cells, mut out, mut altered) = (Cells::of(rows, &self.table.schema), Vec::new(), 0);
+        let mut spans: Vec<[Range<usize>; 2]> = Vec::with_capacity(rows.num_rows());
+        for row in 0..rows.num_rows() {
+            let start = out.len();
+            out.push(b'{');
+            for (index, ((name, form), cells)) in self.columns.iter().zip(&cells).enumerate() {
+                out.extend_from_slice(name);
+                let own = cells.get(row);
+                if value::write(&mut out, own, *form).is_none() {
+                    let is_date = matches!(own, Value::Date(_) | Value::DateTime { .. });
+                    if !is_date
+                        || self.style.zero_dates != ZeroDates::Null
+                        || self.key.contains(&index)
+                    {
+                        let help = if is_date {
+                            "set `zero-dates: text` on the sink, or outside keys `zero-dates: null`"
+                        } else {
+                            "have the component write NULL instead"
+                        };
+                        return Err(Unstorable::new(index, row, "this format cannot store", help));
+                    }
+                    out.extend_from_slice(b"null");
+                    altered += 1;
+                }
+                out.push(b',');
+            }
+            out.pop();
+            out.push(b'}');
+            let middle = out.len();
+            self.write_key(&mut out, &cells, row);
+            if out.len() - start + self.head.len() + self.middle.len() > most_bytes(row) {
+                let help = "set `properties.max.request.size` higher, and `max.message.bytes` of a topic that exists".into();
+                return Err(Unstorable {
+                    column: None,
+                    row: Some(row),
+                    reason: "is too large for a message".into(),
+                    help,
+                });
+            }
+            spans.push([start..middle, middle..out.len()]);
+        }
+        let out = Bytes::from(out);
+        Ok((
+            spans
+                .into_iter()
+                .map(|[row, key]| Image { key: out.slice(key), row: out.slice(row) })
+                .collect(),
+            altered,
+        ))
+    }
+
+    /// As Flink CDC's keys: the table's name, and then the key's columns.
+    fn write_key(&self, out: &mut Vec<u8>, cells: &[Cells], row: usize) {
+        out.extend_from_slice(&self.key_head);
+        for &index in &self.key {
+            let (own, form) = (
+                cells[index].get(row),
+                value::plain_form(&self.table.schema.columns[index].data_type),
+            );
+            out.push(b',');
+            match own {
+                _ if !self.style.has_csv_keys => out.extend_from_slice(&self.columns[index].0),
+                Value::Text(text) => {
+                    write_csv(out, text.as_bytes());
+                    continue;
+                }
+                _ => {}
+            }
+            // The row's own value has been written, so this one can be.
+            let _ = value::write(out, own, form);
+        }
+        out.extend((!self.style.has_csv_keys).then_some(b'}'));
+    }
+
+    /// `position` is where the change's transaction starts, and `now` is in milliseconds.
+    pub(crate) fn write_value(
+        &self,
+        out: &mut Vec<u8>,
+        verb: Verb,
+        [before, after]: [Option<&[u8]>; 2],
+        position: &str,
+        now: u64,
+    ) {
+        let mut put = |parts: &[&[u8]]| parts.iter().for_each(|part| out.extend_from_slice(part));
+        if self.style.format == Format::Canal {
+            let (old, data) = if after.is_some() { (before, after) } else { (None, before) };
+            for (name, row) in [(&br#"{"old":"#[..], old), (br#","data":"#, data)] {
+                put(&[name]);
+                match row {
+                    Some(row) => put(&[b"[", row, b"]"]),
+                    None => put(&[b"null"]),
+                }
+            }
+            let verb = ["INSERT", "INSERT", "UPDATE", "DELETE", "TRUNCATE"][verb as usize];
+            return put(&[br#","type":""#, verb.as_bytes(), self.middle.as_bytes(), b"}"]);
+        }
+        let [before, after] = [before, after].map(|row| row.unwrap_or(b"null"));
+        let verb = &b"rcudt"[verb as usize..][..1];
+        put(&[
+            self.head.as_bytes(),
+            br#"{"before":"#,
+            before,
+            br#","after":"#,
+            after,
+            br#","op":""#,
+            verb,
+            self.middle.as_bytes(),
+        ]);
+        if let Some((file, offset)) = position.rsplit_once(':') {
+            out.extend_from_slice(br#","file":"#);
+            value::write_string(out, file);
+            out.extend_from_slice(br#","pos":"#);
+            out.extend_from_slice(offset.as_bytes());
+        }
+        out.extend_from_slice(br#"},"ts_ms":"#);
+        out.extend_from_slice(itoa::Buffer::new().format(now).as_bytes());
+        out.extend_from_slice(if self.head.is_empty() { b"}" } else { b"}}" });
+    }
+}
+
+/// The schema of a table's messages, for Kafka Connect's JSON converter.
+fn envelope(table: &Table, fields: &[serde_json::Value]) -> serde_json::Value {
+    let field = |name: &str, kind: &str| json!({ "type": kind, "optional": true, "field": name });
+    let record = |name: &str, kind: String, fields: &[serde_json::Value]| json!({ "type": "struct", "fields": fields, "optional": true, "name": kind, "field": name });
+    let source = [
+        field("db", "string"),
+        field("table", "string"),
+        field("file", "string"),
+        field("pos", "int64"),
+    ];
+    let parts = [
+        record("before", format!("{}.Value", table.id), fields),
+        record("after", format!("{}.Value", table.id), fields),
+        field("op", "string"),
+        record("source", "io.debezium.connector.mysql.Source".into(), &source),
+        field("ts_ms", "int64"),
+    ];
+    json!({ "type": "struct", "fields": parts, "optional": false, "name": format!("{}.Envelope", table.id) })
+}

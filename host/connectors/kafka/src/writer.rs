@@ -1,0 +1,318 @@
+//! One job's writing: its transactions, and the pairing of a change log's rows into messages.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use anyhow::{Result, bail};
+use arrow_array::RecordBatch;
+use arrow_array::cast::AsArray;
+use arrow_array::types::Int64Type;
+use async_trait::async_trait;
+use bytes::Bytes;
+use krafka::producer::{DeliveryHandle, Producer, TransactionalProducer};
+use krafka::{KrafkaError, Record};
+use millrace_model::{Diagnostic, Entries, Load, Placement, TableId, Writer, Written};
+
+use crate::cluster::Cluster;
+use crate::message::{Encoder, Image, Style, Verb};
+use crate::progress;
+use crate::routing::{self, Routing};
+
+/// `_op`, `_position` and `_sequence`.
+const LOG_COLUMNS: usize = 3;
+/// Of a message, beside its row, key and headers.
+const OVERHEAD_BYTES: usize = 600;
+const MOST_UNCONFIRMED: usize = 100_000;
+
+/// A job that keeps no progress needs no transaction, and so is not bound by their time limit.
+enum Sender {
+    Plain(Producer),
+    /// With the topic of the job's progress.
+    Transactional(TransactionalProducer, String),
+}
+
+#[derive(Clone)]
+pub(crate) struct KafkaLoad {
+    cluster: Cluster,
+    routing: Arc<Routing>,
+    style: Style,
+    sender: Arc<Sender>,
+}
+
+impl KafkaLoad {
+    /// Fences the job's earlier run, and ends that one's transaction.
+    pub(crate) async fn open(
+        cluster: Cluster,
+        routing: Arc<Routing>,
+        style: Style,
+        job: Option<&str>,
+    ) -> Result<Self> {
+        let builder = cluster.tuning.producer(&cluster.kafka);
+        let refused = |error: KrafkaError| {
+            let refusal = Diagnostic::new(format!("cannot write to {}: {error}", cluster.location));
+            if error.is_retriable() {
+                refusal.transient()
+            } else {
+                refusal.help("check `properties.*`, and the user's rights")
+            }
+        };
+        let sender = match job.map(progress::topic) {
+            None => Sender::Plain(builder.build().await.map_err(refused)?),
+            Some(topic) => {
+                if cluster.partitions(std::slice::from_ref(&topic)).await? == [0] {
+                    cluster.create([topic.clone()].into(), true).await?;
+                }
+                let builder = builder.transaction_timeout(cluster.tuning.transaction_timeout);
+                let producer = builder.build_transactional(&topic).await.map_err(refused)?;
+                producer.begin()?;
+                Sender::Transactional(producer, topic)
+            }
+        };
+        Ok(KafkaLoad { cluster, routing, style, sender: sender.into() })
+    }
+
+    fn explain(&self, error: KrafkaError) -> anyhow::Error {
+        let KrafkaError::Fenced { .. } = error else { return error.into() };
+        let limit = self.cluster.tuning.transaction_timeout;
+        Diagnostic::taken_over()
+            .help(format!("unless its transaction took over {limit:?}: then raise `properties.transaction.timeout.ms`, and the brokers' `transaction.max.timeout.ms`"))
+            .into()
+    }
+
+    async fn send(&self, record: Record) -> Result<DeliveryHandle> {
+        let sent = match &*self.sender {
+            Sender::Plain(producer) => producer.enqueue(record).await,
+            Sender::Transactional(producer, _) => producer.enqueue(record).await,
+        };
+        sent.map_err(|error| self.explain(error))
+    }
+
+    fn writer(&self) -> Box<dyn Writer> {
+        Box::new(KafkaWriter {
+            load: self.clone(),
+            outlets: HashMap::new(),
+            unconfirmed: VecDeque::new(),
+        })
+    }
+}
+
+#[async_trait]
+impl Load for KafkaLoad {
+    async fn writers(&mut self, parallelism: usize) -> Result<Vec<Box<dyn Writer>>> {
+        Ok((0..parallelism).map(|_| self.writer()).collect())
+    }
+
+    async fn atomic_writer(&mut self) -> Result<Box<dyn Writer>> {
+        Ok(self.writer())
+    }
+
+    async fn commit(&mut self, entries: &Entries) -> Result<()> {
+        let Sender::Transactional(producer, topic) = &*self.sender else { return Ok(()) };
+        for record in progress::records(topic, entries) {
+            // A transaction with a failed message cannot commit.
+            drop(self.send(record).await?);
+        }
+        producer.commit().await.and_then(|()| producer.begin()).map_err(|error| self.explain(error))
+    }
+
+    async fn close(self: Box<Self>) -> Result<()> {
+        match &*self.sender {
+            Sender::Plain(producer) => Ok(producer.close().await?),
+            Sender::Transactional(producer, _) => match producer.abort().await {
+                Ok(()) => Ok(producer.close().await?),
+                // The failure that has ended the run is reported, and the next run ends the transaction.
+                Err(_) => Ok(()),
+            },
+        }
+    }
+}
+
+struct KafkaWriter {
+    load: KafkaLoad,
+    outlets: HashMap<TableId, Outlet>,
+    unconfirmed: VecDeque<DeliveryHandle>,
+}
+
+/// One table's way into its topic.
+struct Outlet {
+    encoder: Encoder,
+    topic: String,
+    spread: i32,
+    headers: Vec<(String, String)>,
+    has_tombstones: bool,
+    /// What one update has removed, until it shows whether it brings the same keys back.
+    removed: VecDeque<Image>,
+    /// That update's number and position.
+    update: (i64, String),
+    /// The messages that are not sent yet, each without its value, which ends there in `values`.
+    ready: Vec<(Record, usize)>,
+    values: Vec<u8>,
+    now: u64,
+}
+
+impl Outlet {
+    fn emit(&mut self, verb: Verb, key: &Bytes, rows: [Option<&[u8]>; 2], position: &str) {
+        let own = routing::partition(key, self.spread);
+        for partition in if verb == Verb::Truncate { 0..self.spread } else { own..own + 1 } {
+            let mut record =
+                Record::tombstone(self.topic.clone(), key.clone()).partition(partition);
+            for (name, value) in &self.headers {
+                record = record.header(name.clone(), value.clone());
+            }
+            let tombstone = (verb == Verb::Delete && self.has_tombstones).then(|| record.clone());
+            self.encoder.write_value(&mut self.values, verb, rows, position, self.now);
+            self.ready.extend(
+                [record].into_iter().chain(tombstone).map(|record| (record, self.values.len())),
+            );
+        }
+    }
+
+    /// The keys that an update has not brought back are deleted.
+    fn settle(&mut self) {
+        while let Some(Image { key, row }) = self.removed.pop_front() {
+            self.emit(Verb::Delete, &key, [Some(&row), None], &self.update.1.clone());
+        }
+    }
+
+    fn take(&mut self, operation: &str, position: &str, sequence: i64, image: Image) {
+        let is_same_update = match operation {
+            "update_before" => sequence == self.update.0,
+            "update_after" => {
+                sequence == self.update.0 + 1
+                    && self.removed.front().is_some_and(|old| old.key == image.key)
+            }
+            _ => false,
+        };
+        if !is_same_update {
+            self.settle();
+        }
+        let (key, row) = (&image.key, Some(&image.row[..]));
+        match operation {
+            "update_before" => {
+                self.update.0 = sequence;
+                position.clone_into(&mut self.update.1);
+                self.removed.push_back(image);
+            }
+            "update_after" if let Some(old) = self.removed.pop_front() => {
+                self.emit(Verb::Update, key, [Some(&old.row), row], position)
+            }
+            "insert" | "update_after" => self.emit(Verb::Insert, key, [None, row], position),
+            "delete" => self.emit(Verb::Delete, key, [row, None], position),
+            // For one shard of a merged table, the row has the shard's name and nothing else.
+            "truncate" => self.emit(
+                Verb::Truncate,
+                key,
+                [row.filter(|row| row.windows(3).any(|own| own == br#"":""#)), None],
+                position,
+            ),
+            _ => self.emit(Verb::Read, key, [None, row], position),
+        }
+    }
+
+    fn drain(&mut self) -> impl Iterator<Item = Record> + use<> {
+        let (values, mut start) = (Bytes::from(std::mem::take(&mut self.values)), 0);
+        std::mem::take(&mut self.ready).into_iter().map(move |(mut record, end)| {
+            record.value = (end > start).then(|| values.slice(start..end));
+            start = end;
+            record
+        })
+    }
+}
+
+impl KafkaWriter {
+    /// Waits for the oldest messages until no more than `most` are under way.
+    async fn confirm(&mut self, most: usize) -> Result<()> {
+        while self.unconfirmed.len() > most
+            && let Some(delivery) = self.unconfirmed.pop_front()
+        {
+            let _ = delivery.await.map_err(|error| self.load.explain(error))?;
+        }
+        Ok(())
+    }
+
+    async fn open_outlet(
+        &mut self,
+        Placement { table, .. }: &Placement,
+        width: usize,
+    ) -> Result<Outlet> {
+        let KafkaLoad { cluster, routing, style, .. } = &self.load;
+        let topic = routing.topic(&table.id);
+        Ok(Outlet {
+            encoder: Encoder::new(table, width, *style),
+            spread: routing.spread(cluster.partitions(std::slice::from_ref(&topic)).await?[0]),
+            topic,
+            headers: routing.headers(&table.id),
+            has_tombstones: style.has_tombstones,
+            removed: VecDeque::new(),
+            update: Default::default(),
+            ready: Vec::new(),
+            values: Vec::new(),
+            now: 0,
+        })
+    }
+}
+
+#[async_trait]
+impl Writer for KafkaWriter {
+    async fn write(&mut self, placement: &Placement, rows: &RecordBatch) -> Result<Written> {
+        let (id, is_log) =
+            (&placement.table.id, matches!(*self.load.sender, Sender::Transactional(..)));
+        let width = rows.num_columns() - if is_log { LOG_COLUMNS } else { 0 };
+        // A commit, and so a flush, comes before any change of a schema.
+        if self.outlets.get(id).is_none_or(|outlet| outlet.encoder.table != placement.table) {
+            let outlet = self.open_outlet(placement, width).await?;
+            self.outlets.insert(id.clone(), outlet);
+        }
+        let Some(outlet) = self.outlets.get_mut(id) else { bail!("{id} has no topic") };
+        let log = is_log.then(|| {
+            let [operations, positions] =
+                [0, 1].map(|index| rows.column(width + index).as_string::<i32>());
+            (operations, positions, rows.column(width + 2).as_primitive::<Int64Type>())
+        });
+        let label = |row| {
+            log.map_or(("snapshot", "", 0), |(a, b, c)| (a.value(row), b.value(row), c.value(row)))
+        };
+        let header_bytes: usize =
+            outlet.headers.iter().map(|(name, value)| name.len() + value.len() + 8).sum();
+        let room = self
+            .load
+            .cluster
+            .tuning
+            .largest_message()
+            .saturating_sub(OVERHEAD_BYTES + header_bytes);
+        // An update's message has two rows.
+        let (images, altered_values) = outlet
+            .encoder
+            .images(rows, |row| if label(row).0.starts_with("update") { room / 2 } else { room })?;
+
+        outlet.now = SystemTime::now().duration_since(UNIX_EPOCH)?.as_millis() as u64;
+        for (row, image) in images.into_iter().enumerate() {
+            let (operation, position, sequence) = label(row);
+            outlet.take(operation, position, sequence, image);
+        }
+        for record in outlet.drain() {
+            self.unconfirmed.push_back(self.load.send(record).await?);
+        }
+        self.confirm(MOST_UNCONFIRMED).await?;
+        Ok(Written { altered_values })
+    }
+
+    async fn delete(&mut self, _: &Placement, _: &RecordBatch) -> Result<u64> {
+        bail!("topics are only appended to")
+    }
+
+    async fn has_any(&mut self, _: &Placement, _: &RecordBatch) -> Result<bool> {
+        Ok(false)
+    }
+
+    async fn flush(&mut self) -> Result<()> {
+        for outlet in self.outlets.values_mut() {
+            outlet.settle();
+            for record in outlet.drain() {
+                self.unconfirmed.push_back(self.load.send(record).await?);
+            }
+        }
+        self.confirm(0).await
+    }
+}

@@ -1,0 +1,194 @@
+"""The statements that the sinks use, and no others."""
+
+import re
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import count
+from typing import Any
+
+import sqlglot
+from sqlglot import exp
+from tables import Column, Row, Table
+
+NAME = r"`((?:[^`]|``)+)`"
+TABLE = rf"{NAME}\.{NAME}"
+TEXT = r"'(?:[^'\\]|\\.)*'"
+DEFINITION = rf"{NAME} (\w+)(?:\(([\d,]+)\))? (NOT )?NULL(?: DEFAULT ({TEXT}))?(?: COMMENT {TEXT})?"
+Result = tuple[list[tuple[object, ...]], list[str]] | None
+JOB_IDS = count(1)
+
+
+def names(text: str) -> list[str]:
+    return [name.replace("``", "`") for name in re.findall(NAME, text)]
+
+
+def column(match: re.Match[str]) -> Column:
+    numbers = tuple(map(int, match[3].split(","))) if match[3] else ()
+    return Column(match[1].replace("``", "`"), match[2].upper(), numbers, not match[4])
+
+
+def evaluate(node: Any, table: Table, row: Row) -> Any:
+    def value(own: Any) -> Any:
+        return evaluate(own, table, row)
+
+    match node:
+        case exp.Column():
+            return row[table.column(node.name).name]
+        case exp.Literal() | exp.Null():
+            return node.this
+        case exp.Neg():
+            return f"-{value(node.this)}"
+        case exp.Paren() | exp.Where():
+            return value(node.this)
+        case exp.EQ() if isinstance(node.this, exp.Column):
+            return value(node.this) == table.column(node.this.name).take(value(node.expression), table.dialect)
+        case exp.EQ():
+            return value(node.this) == value(node.expression)
+        case exp.And() | exp.Or():
+            return (all if isinstance(node, exp.And) else any)(map(value, node.flatten()))
+        case exp.If():
+            return value(node.args["true" if value(node.this) else "false"])
+        case exp.Length():
+            return str(len(value(node.this) or ""))
+        case exp.Concat():
+            return "".join(map(value, node.expressions))
+    raise ValueError(f"cannot evaluate {node}")
+
+
+class Cluster:
+    def __init__(self, dialect: str) -> None:
+        self.dialect = dialect
+        self.databases: dict[str, dict[str, Table]] = {}
+        # Each ends a schema change, once its time has come.
+        self.pending: list[tuple[float, Callable[[], None]]] = []
+
+    def advance(self) -> None:
+        while self.pending and self.pending[0][0] < time.monotonic():
+            self.pending.pop(0)[1]()
+
+    def table(self, node: Any) -> Table:
+        return self.databases[node.db][node.name]
+
+    def select(self, query: Any) -> list[tuple[object, ...]]:
+        table, where = self.table(query.find(exp.Table)), query.args.get("where")
+        rows = (row for row in table.rows.values() if not where or evaluate(where, table, row))
+        return [tuple(evaluate(own, table, row) for own in query.expressions) for row in rows]
+
+    def execute(self, sql: str) -> Result:
+        self.advance()
+        if re.match("SELECT|INSERT|UPDATE|DELETE", sql):
+            results = [self.run(own) for own in sqlglot.parse(sql, self.dialect)]
+            return results[-1]
+        if re.fullmatch(r"SET (query_timeout = \d+|NAMES \w+)", sql):
+            return None
+        if sql == "SHOW DATABASES":
+            return [(name,) for name in self.databases], ["Database"]
+        database, *rest = names(sql)
+        match re.sub(NAME, "N", sql).split()[:6]:
+            case ["CREATE", "DATABASE", "IF", "NOT", "EXISTS", "N"]:
+                self.databases.setdefault(database, {})
+            case ["DROP", "DATABASE", "IF", "EXISTS", "N"]:
+                self.databases.pop(database, None)
+            case ["SHOW", "TABLES", "FROM", "N"]:
+                return [(name,) for name in self.databases[database]], ["Tables"]
+            case ["SHOW", "ALTER", "TABLE", "COLUMN", "FROM", "N"]:
+                jobs = self.databases[database][sqlglot.parse_one(sql.split(" = ", 1)[1], self.dialect).this].jobs
+                return [tuple(job.values()) for job in jobs], ["JobId", "State", "Msg"]
+            case ["SHOW", "CREATE", "TABLE", "N.N"]:
+                return [(self.databases[database][rest[0]].properties,)], ["Properties"]
+            case ["DESC", "N.N", "ALL"]:
+                return self.describe(self.databases[database][rest[0]])
+            case ["CREATE", "TABLE", "IF", "NOT", "EXISTS", "N.N"]:
+                self.databases[database].setdefault(rest[0], self.create(sql))
+            case ["DROP", "TABLE", "IF", "EXISTS", "N.N"]:
+                self.databases[database].pop(rest[0], None)
+            case ["TRUNCATE", "TABLE", "N.N"]:
+                self.databases[database][rest[0]].rows = {}
+            case ["ALTER", "TABLE", "N.N", *_]:
+                self.alter(self.databases[database], rest[0], re.sub(f"^ALTER TABLE {TABLE} ", "", sql))
+            case _:
+                raise ValueError(f"unknown statement {sql:.80}")
+        return None
+
+    def run(self, statement: Any) -> Result:
+        if isinstance(statement, exp.Select):
+            return self.select(statement), [own.name for own in statement.expressions]
+        table = self.table(statement.find(exp.Table, bfs=False))
+        if isinstance(statement, exp.Insert):
+            columns = [table.column(own.name).name for own in statement.this.expressions]
+            rows = [table.take(dict(zip(columns, own, strict=True))) for own in self.select(statement.expression)]
+            table.rows = {} if statement.args.get("overwrite") else table.rows
+            table.put(rows)
+            return None
+        changes = {table.column(own.this.name).name: own.expression for own in statement.expressions}
+        if changes and (not table.key or set(changes) & set(table.key)):
+            raise ValueError("only value columns of a table with a key can be updated")
+        for key, row in list(table.rows.items()):
+            if evaluate(statement.args["where"], table, row):
+                del table.rows[key]
+                if changes:
+                    table.rows[key] = table.take(row | {name: evaluate(own, table, row) for name, own in changes.items()})
+        return None
+
+    def describe(self, table: Table) -> Result:
+        model = "DUP_KEYS" if not table.key else "UNIQUE_KEYS" if self.dialect == "doris" else "PRIMARY_KEYS"
+        rows: list[tuple[object, ...]] = [
+            (
+                "" if index else model,
+                own.name,
+                {"STRING": "text"}.get(own.type, own.type.lower()) + (f"({','.join(map(str, own.numbers))})" if own.numbers else ""),
+                "YES" if own.nullable else "NO",
+                # A table without a key has one for sorting.
+                "true" if own.name in table.key or not index else "false",
+            )
+            for index, own in enumerate(table.columns)
+        ]
+        return rows, ["IndexKeysType", "Field", "Type", "Null", "Key"]
+
+    def create(self, sql: str) -> Table:
+        word = "UNIQUE" if self.dialect == "doris" else "PRIMARY"
+        clauses = rf"\n\)(?:\n{word} KEY\((.*)\)\nDISTRIBUTED BY HASH\(\1\)|\nDISTRIBUTED BY RANDOM)(?: BUCKETS \w+)?(?:\nPROPERTIES \((.*)\))?$"
+        found = re.search(clauses, sql)
+        if not found or "'replication_num' = '1'" not in (found[2] or ""):
+            raise ValueError("replication num should be less than the number of available backends")
+        return Table(self.dialect, list(map(column, re.finditer(f"\n  {DEFINITION}", sql))), names(found[1] or ""), found[2])
+
+    def alter(self, database: dict[str, Table], name: str, clause: str) -> None:
+        table, named = database[name], names(clause)
+        if any(job["State"] == "RUNNING" for job in table.jobs):
+            raise ValueError("the table's state is SCHEMA_CHANGE, and not NORMAL")
+        match self.dialect, re.sub(NAME, "N", clause).split():
+            case _, ["RENAME", "N"] if named[0] not in database:
+                database[named[0]] = database.pop(name)
+            case "doris", ["REPLACE", "WITH", "TABLE", "N", "PROPERTIES", "('swap'", "=", "'false')"]:
+                database[name] = database.pop(named[0])
+            case "starrocks", ["SWAP", "WITH", "N"]:
+                database[name], database[named[0]] = database[named[0]], table
+            case ("doris", ["RENAME", "COLUMN", "N", "N"]) | ("starrocks", ["RENAME", "COLUMN", "N", "TO", "N"]):
+                old = table.column(named[0])
+                table.key = [named[1] if own == old.name else own for own in table.key]
+                columns = [replace(own, name=named[1]) if own == old else own for own in table.columns]
+                table.reshape(columns, [row | {named[1]: row[old.name]} for row in table.rows.values()])
+            case _, ["ADD" | "MODIFY" | "DROP", "COLUMN", "N", *_] if named[0] not in table.key:
+                job = {"JobId": str(next(JOB_IDS)), "State": "RUNNING", "Msg": ""}
+                table.jobs.append(job)
+                self.pending.append((time.monotonic() + 0.05, lambda: self.change_column(table, clause, job)))
+            case _:
+                raise ValueError(f"cannot alter it: {clause:.80}")
+
+    def change_column(self, table: Table, clause: str, job: dict[str, str]) -> None:
+        [name, *_], found, rows = names(clause), re.search(DEFINITION, clause), list(table.rows.values())
+        try:
+            if name == "cancelled":
+                raise ValueError("a tablet is short of replicas")
+            if not found:
+                table.reshape([own for own in table.columns if own != table.column(name)], rows)
+            elif clause.startswith("ADD"):
+                default = found[5] and sqlglot.parse_one(found[5], self.dialect).this
+                table.reshape([*table.columns, column(found)], [row | {name: default} for row in rows])
+            else:
+                table.reshape([column(found) if own == table.column(name) else own for own in table.columns], rows)
+            job["State"] = "FINISHED"
+        except ValueError as error:
+            job.update(State="CANCELLED", Msg=str(error))
