@@ -45,7 +45,8 @@ build: && (guests "release" examples)
 # Measure speed and memory: `bench snapshot`, `binlog`, `tables`, `verify`, `guest` or `tenants`
 bench name *arguments: build (guests "release" test_guests) (python-packages "bench") node-packages
     scripts/with-mysql {{ if name == "snapshot" { snapshot_servers } else { binlog_servers } }} -- \
-        scripts/with-postgres {{ bench_postgres }} -- {{ python }}/python bench/{{ name }}.py {{ arguments }}
+        scripts/with-postgres {{ bench_postgres }} -- {{ if name == "binlog" { "scripts/with-kafka --" } else { "" } }} \
+        {{ python }}/python bench/{{ name }}.py {{ arguments }}
 
 # Follow MariaDB's binlog; needs mariadbd
 mariadb: debug-build (python-packages "tests")
@@ -55,11 +56,16 @@ mariadb: debug-build (python-packages "tests")
 browser: debug-build (guests "debug" examples) (python-packages "tests") node-packages
     scripts/with-mysql SOURCE -- cargo test --workspace --locked --test e2e outsiders::browser -- --ignored
 
-# Let Flink's own gateway client refresh tables; needs Java and Maven
-interop: debug-build (python-packages "tests")
-    scripts/java-packages tests/flink-client
-    scripts/with-mysql SOURCE -- cargo test --workspace --locked --test e2e outsiders::flinks -- --ignored
-    @echo "Flink's client saw one refresh finish and a broken one fail"
+# Let Flink's gateway client refresh tables and Spark read Iceberg, and compare messages with Debezium's
+interop: debug-build (python-packages "tests") (python-packages "tests/spark")
+    for peer in tests/flink-client tests/spark bench/debezium; do scripts/java-packages $peer; done
+    scripts/with-mysql SOURCE -- cargo test --workspace --locked --test e2e -- --ignored outsiders::flinks iceberg::spark
+    scripts/with-mysql SOURCE -- scripts/with-kafka -- {{ python }}/python tests/debezium.py
+    @echo "Flink's client, Spark and Debezium agree, but for tests/debezium-differences.txt"
+
+# Run the conformance suite on a real `doris` or `starrocks`, as `root` with no password. It leaves its databases there
+cluster kind query_address http_address:
+    {{ uppercase(kind) }}_QUERY="$2" {{ uppercase(kind) }}_HTTP="$3" just check "conformance::$1"
 
 # Run a folder of Flink CDC's expression cases, and print the count that pass
 flink-specs folder: debug-build
@@ -73,7 +79,7 @@ flink-definitions folder: debug-build
 soak:
     SOAK_KILLS=200 just check -- survives_kills several_sinks_survive_kills --skip mysql::
     SOAK_KILLS=200 SOAK_CRASH_SERVERS=1 just check mysql::survives_kills
-    @echo "1,600 kills and 8 server crashes: no differing row"
+    @echo "2,600 kills and 8 server crashes: no differing row"
 
 # Feed our decoders and parsers random input, with overflow checks on
 fuzz rounds="20000000":

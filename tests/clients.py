@@ -65,10 +65,41 @@ def catalog(kind: str, warehouse: str) -> Any:
     return load_catalog("rest", type="rest", uri=f"http://127.0.0.1:{os.environ['CATALOG_PORT']}", token="pass", **bucket)
 
 
+@cache
+def spark(warehouse: str) -> Any:
+    from pyspark.sql import SparkSession
+
+    lake = "spark.sql.catalog.default"
+    settings = {
+        "spark.driver.extraClassPath": f"{Path(__file__).parents[1]}/.tools/spark/*",
+        "spark.driver.host": "127.0.0.1",
+        "spark.ui.enabled": "false",
+        "spark.sql.session.timeZone": "UTC",
+        lake: "org.apache.iceberg.spark.SparkCatalog",
+        f"{lake}.type": "jdbc",
+        f"{lake}.uri": f"jdbc:sqlite:{warehouse}/catalog.db",
+        f"{lake}.warehouse": warehouse,
+    }
+    return SparkSession.builder.master("local[1]").config(map=settings).getOrCreate()
+
+
+def iceberg_facts(warehouse: str, database: str, table: str) -> dict[str, object]:
+    own = catalog("iceberg", warehouse).load_table((database, table))
+    return {
+        "format": own.format_version,
+        "summaries": [snapshot.summary.model_dump() for snapshot in own.snapshots()],
+        "files": len(list(own.scan().plan_files())),
+        "partitions": sorted({str(list(task.file.partition)) for task in own.scan().plan_files()}),
+    }
+
+
 def iceberg_rows(kind: str, warehouse: str, database: str, table: str) -> list[dict[str, Any]]:
     import pyarrow
 
-    rows = catalog(kind, warehouse).load_table((database, table)).scan().to_arrow()
+    if os.environ.get("READER") == "spark":
+        rows = spark(warehouse).table(f"default.`{database}`.`{table}`").toArrow()
+    else:
+        rows = catalog(kind, warehouse).load_table((database, table)).scan().to_arrow()
     for index, field in enumerate(rows.schema):
         if pyarrow.types.is_timestamp(field.type):
             rows = rows.set_column(index, field.name, rows[index].cast(pyarrow.timestamp("us")))

@@ -4,6 +4,7 @@ readers.py query KIND PATH SQL             prints rows, separated by tabs
 readers.py rows KIND PATH DB T COLS KEY    prints a table's present rows
 readers.py compare KIND PATH PORT DB...    fails unless each DB's tables match those in PATH
 readers.py messages kafka PATH TOPIC       prints each message's partition, headers, key and value
+readers.py facts iceberg PATH DB T         prints a table's snapshots and partitions as JSON
 readers.py objects PREFIX                  prints the names in the S3 bucket
 readers.py bucket                          makes that bucket
 
@@ -228,6 +229,8 @@ def main(verb: str, arguments: list[str], scratch: str) -> list[Row]:
         kind, path = "parquet", download(path, scratch)
     if verb == "query":
         return query(kind, path, *rest)
+    if verb == "facts":
+        return [(json.dumps(clients.iceberg_facts(path, *rest)),)]
     if verb == "messages":
         return [
             (own.partition(), ",".join(f"{name}={value.decode()}" for name, value in own.headers() or []), own.key().decode(), own.value() and own.value().decode())

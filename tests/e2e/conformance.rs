@@ -5,9 +5,6 @@ use crate::harness::*;
 const TABLE: &str =
     "CREATE TABLE t (id INT PRIMARY KEY, v INT); INSERT INTO t VALUES (1, 1), (2, 2);";
 
-/// The tables of the cases that have no key, at least at first.
-const KEYLESS: [&str; 4] = ["log", "one_column", "keyless_twins", "bag"];
-
 /// Doris and StarRocks hold no value of over 1 MB.
 fn cases(sink: Sink) -> impl Iterator<Item = Case> {
     Case::all().filter(move |case| !sink.is_warehouse() || !case.name.contains("binary"))
@@ -283,6 +280,14 @@ conforms!(jsonl, Sink::Jsonl);
 conforms!(s3, Sink::S3);
 conforms!(kafka, Sink::Kafka);
 conforms!(iceberg, Sink::Iceberg);
-conforms!(rest, Sink::Rest);
+// Only what depends on the catalog or the storage.
+conforms!(
+    rest,
+    Sink::Rest,
+    types_changes_evolution_and_replay,
+    save_modes,
+    the_catalog_lists_and_describes,
+    survives_kills
+);
 conforms!(doris, Sink::Doris);
 conforms!(starrocks, Sink::StarRocks);

@@ -12,6 +12,9 @@ pub use server::{MARIADB, MYSQL9, MYSQL80, PRIMARY, REPLICA, SOURCE, Server, TAR
 
 pub use sink::{Sink, psql, sorted, variable};
 
+/// The tables of the cases that have no key, at least at first.
+pub const KEYLESS: [&str; 4] = ["log", "one_column", "keyless_twins", "bag"];
+
 /// A file of `tests/cases`.
 pub struct Case {
     /// As in `01_integer_extremes`.

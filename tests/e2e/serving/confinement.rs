@@ -56,6 +56,13 @@ fn only_allowed_addresses_are_connected_to() {
         format!("type: mysql, hostname: '::ffff:127.0.0.1', port: {port}, username: u"),
         format!("type: postgres, hostname: '2130706433', port: {port}, username: u, database: d"),
         "type: parquet, path: 's3://lake/a', connection: lake".into(),
+        format!("type: kafka, properties.bootstrap.servers: 'localhost:{port}'"),
+        format!(
+            "type: iceberg, catalog.properties.type: rest, catalog.properties.uri: 'http://localhost:{port}'"
+        ),
+        format!(
+            "type: doris, fenodes: 'localhost:{port}', jdbc-url: 'jdbc:mysql://localhost:{port}', username: u"
+        ),
     ] {
         acme.save("p", "snapshot", "fenced.t", &sink, "");
         acme.cli("pipeline plan p").refuses(&["not among the hosts"]);
@@ -85,6 +92,29 @@ fn only_allowed_addresses_are_connected_to() {
         acme.cli("runs start p --action verify --wait").succeeds();
     }
     assert_eq!(psql("SELECT COUNT(*) FROM fenced.t"), "2");
+}
+
+#[test]
+fn an_allowed_server_cannot_send_a_tenant_on_to_another() {
+    let database = Sink::Kafka.database("sent_on");
+    numbers(&database, 2);
+    let (hub, tables) = (Hub::start(&[]), format!("{database}.t"));
+    let [broker, query, http] = ["KAFKA_PORT", "DORIS_QUERY", "DORIS_HTTP"].map(variable);
+    let acme = hub.tenant(
+        "acme",
+        &format!("--allow-host 127.0.0.1:{broker} --allow-host {query} --allow-host {http}"),
+    );
+    acme.cli(&format!(
+        "connection save queue --type kafka properties.bootstrap.servers=127.0.0.1:{broker}"
+    ))
+    .succeeds();
+    acme.save("p", "BATCH", &tables, "connection: queue", "");
+    acme.cli("runs start p --wait").succeeds();
+    assert_eq!(Sink::Kafka.rows(&hub.reader(&acme), (&database, "t"), "id", "id"), ["1", "2"]);
+
+    // The frontend redirects to a backend on another port.
+    acme.save("q", "snapshot", &tables, &Sink::Doris.keys(), "");
+    acme.cli("runs start q --wait").fails(&["not among the hosts"]);
 }
 
 #[test]

@@ -239,15 +239,19 @@ impl Frontend {
         // An empty line comes before the columns of each rollup.
         let columns =
             records.iter().take_while(|record| !get(record, "Field").is_empty()).map(|record| {
+                let shown = get(record, "Type");
+                // `DESC` has spellings that `CREATE` need not take.
+                let (kind, declared) = match Kind::parse(&shown) {
+                    Kind::DateTime(_) if self.dialect == Dialect::StarRocks => {
+                        (Kind::DateTime(6), "DATETIME".into())
+                    }
+                    Kind::Other => (Kind::Other, shown),
+                    kind => (kind, kind.to_string()),
+                };
                 Field {
                     name: get(record, "Field"),
-                    kind: match Kind::parse(&get(record, "Type")) {
-                        Kind::DateTime(_) if self.dialect == Dialect::StarRocks => {
-                            Kind::DateTime(6)
-                        }
-                        kind => kind,
-                    },
-                    declared: get(record, "Type"),
+                    kind,
+                    declared,
                     nullable: is_yes(get(record, "Null")),
                     is_key: is_yes(get(record, "Key")) && model != "DUP_KEYS",
                     comment: String::new(),

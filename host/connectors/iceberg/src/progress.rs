@@ -73,9 +73,12 @@ impl Claim {
             entries.iter().map(|(name, value)| (format!("{ENTRY}{name}"), value.clone()));
         let (removed, set): (HashMap<_, _>, _) =
             properties.partition(|(_, value)| value.is_empty());
-        let (removed, mut attempts) = (Vec::from_iter(removed.into_keys()), 0);
+        let mut attempts = 0;
         loop {
             let table = self.check(lake).await?;
+            // Some catalogs refuse to remove what is not there.
+            let is_stored = |key: &&String| table.metadata.properties().contains_key(*key);
+            let removed = Vec::from_iter(removed.keys().filter(is_stored).cloned());
             let change =
                 table.change().set_properties(set.clone())?.remove_properties(&removed)?.build()?;
             if change.metadata.properties() == table.metadata.properties()

@@ -1,0 +1,133 @@
+//! What Kafka has beyond the conformance suite. The expected messages follow the manuals of
+//! Flink CDC, Debezium and Canal.
+
+use serde_json::{Value, json};
+
+use crate::harness::*;
+
+const TABLE: &str = "CREATE TABLE t (id INT PRIMARY KEY, d DECIMAL(5,2), at DATE); INSERT INTO t VALUES (1, -1.5, '1970-01-03');";
+const CHANGES: &str = "UPDATE t SET d = 2; UPDATE t SET id = 7; DELETE FROM t";
+
+/// Each as its partition, headers, key and value.
+fn messages(job: &Job, topic: &str) -> Vec<(String, String, String, Value)> {
+    let message = |line: &str| {
+        let [partition, headers, key, value] = *Vec::from_iter(line.split('\t')) else {
+            panic!("{line}")
+        };
+        (
+            partition.into(),
+            headers.into(),
+            key.into(),
+            serde_json::from_str(value).unwrap_or_default(),
+        )
+    };
+    job.read("messages", Sink::Kafka, &[topic]).lines().map(message).collect()
+}
+
+/// The values of a copy and of `CHANGES`.
+fn values(stem: &str, options: &str) -> (String, Vec<Value>) {
+    let database = Sink::Kafka.database(stem);
+    SOURCE.create(&database, TABLE);
+    let job = Sink::Kafka.following(&format!("{database}.t"), options, "");
+    job.edit("hash-by-key", "all-to-zero");
+    job.run().succeeds();
+    SOURCE.sql(&format!("USE {database}; {CHANGES}"));
+    job.run().succeeds();
+    let all = messages(&job, &format!("{database}.t"));
+    assert_eq!(all[0].2, format!(r#"{{"TableId":"{database}.t","id":1}}"#));
+    assert!(all.iter().all(|own| own.0 == "0"));
+    (database, all.into_iter().map(|own| own.3).collect())
+}
+
+#[test]
+fn a_key_change_is_a_delete_and_an_insert() {
+    let (database, values) = values("debezium", "tombstones.on.delete: true");
+    let row = |id: u8, d: f64| json!({ "id": id, "d": d, "at": "1970-01-03" });
+    assert_eq!(
+        Value::from_iter(values.iter().map(|own| json!([own["op"], own["before"], own["after"]]))),
+        json!([
+            ["r", null, row(1, -1.5)],
+            ["u", row(1, -1.5), row(1, 2.)],
+            ["d", row(1, 2.), null],
+            [null, null, null],
+            ["c", null, row(7, 2.)],
+            ["d", row(7, 2.), null],
+            [null, null, null]
+        ])
+    );
+    assert_eq!([&values[1]["source"]["db"], &values[1]["source"]["table"]], [&*database, "t"]);
+}
+
+#[test]
+fn beside_a_schema_values_are_kafka_connects() {
+    let (_, values) = values("with_schema", "debezium-json.include-schema.enabled: true");
+    // -150 is 0xFF6A.
+    assert_eq!(values[0]["payload"]["after"], json!({ "id": 1, "d": "/2o=", "at": 2 }));
+    let fields = &values[0]["schema"]["fields"][1]["fields"];
+    assert_eq!(
+        [&fields[1]["parameters"]["scale"], &fields[2]["name"]],
+        ["2", "io.debezium.time.Date"]
+    );
+}
+
+#[test]
+fn canal_json() {
+    let (database, values) = values("canal", "value.format: canal-json");
+    assert_eq!(
+        Vec::from_iter(values.iter().map(|own| &own["type"])),
+        ["INSERT", "UPDATE", "DELETE", "INSERT", "DELETE"]
+    );
+    let rows = |d: f64| json!([{ "id": 1, "d": d, "at": "1970-01-03" }]);
+    assert_eq!(
+        values[1],
+        json!({ "old": rows(-1.5), "data": rows(2.), "type": "UPDATE", "database": database, "table": "t", "pkNames": ["id"] })
+    );
+    assert_eq!([&values[2]["old"], &values[2]["data"]], [&Value::Null, &rows(2.)]);
+}
+
+#[test]
+fn topics_by_mapping_with_headers_and_csv_keys() {
+    let database = Sink::Kafka.database("mapped");
+    SOURCE.create(&database, &format!("{TABLE} CREATE TABLE u (k CHAR(5) PRIMARY KEY); INSERT INTO u VALUES ('a,\"b'); CREATE TABLE v LIKE t; {}", fill("v", 50, "i, 0, NULL")));
+    let options = format!(
+        "key.format: csv, sink.tableId-to-topic.mapping: '{database}.[tu]:{database}', sink.add-tableId-to-header-enabled: true, sink.custom-header: 'a:b'"
+    );
+    let job = Sink::Kafka.snapshot(&format!(r"{database}.\.*"), &options, "");
+    job.run().succeeds();
+    let mut shared = Vec::from_iter(
+        messages(&job, &database).into_iter().map(|own| format!("{} {}", own.1, own.2)),
+    );
+    shared.sort();
+    let expected = |table: &str, key: &str| {
+        format!("namespace=,schemaName={database},tableName={table},a=b {database}.{table},{key}")
+    };
+    assert_eq!(shared, [expected("t", "1"), expected("u", r#""a,""b""#)]);
+    let own = messages(&job, &format!("{database}.v"));
+    assert_eq!((own.len(), &*own[0].0, &*own[49].0), (50, "0", "1"));
+
+    job.edit("key.format", "save-mode: drop-schema, key.format");
+    job.run().refuses(&["other tables may share its topic"]);
+}
+
+#[test]
+fn tls_and_sasl() {
+    let (database, keys) = (Sink::Kafka.database("secured"), variable("KAFKA_DATA"));
+    SOURCE.create(&database, TABLE);
+    let options = format!(
+        "type: kafka, properties.bootstrap.servers: '127.0.0.1:{}', properties.security.protocol: SASL_SSL, properties.sasl.mechanism: PLAIN, \
+         properties.sasl.jaas.config: 'a.Module required username=\"millrace\" password=\"se\\\"cret\";', properties.request.timeout.ms: 9000, \
+         properties.ssl.truststore.location: {keys}/ca.pem, properties.ssl.keystore.location: {keys}/store.pem",
+        variable("KAFKA_SECURE_PORT")
+    );
+    let job = Job::new(&format!("{database}.t"), &options, "pipeline: { restart-attempts: 0 }");
+    job.run().succeeds();
+    job.edit("PLAIN", "SCRAM-SHA-512");
+    job.run().succeeds();
+    assert_eq!(messages(&job, &format!("{database}.t")).len(), 2);
+
+    job.edit("cret", "cret-not");
+    assert!(!job.plan().refuses(&["cannot connect to Kafka"]).stderr.contains("cret"));
+    job.edit("cret-not", "cret");
+    job.edit(&format!("properties.ssl.truststore.location: {keys}/ca.pem,"), "");
+    job.plan().refuses(&["cannot connect to Kafka"]);
+}
