@@ -12,11 +12,13 @@ from pathlib import Path
 
 import duckdb
 import pymysql
+from confluent_kafka import Consumer, TopicPartition
 from measure import (
     SOURCE,
     TARGET,
     Contender,
     Figures,
+    Server,
     connection,
     judge,
     measure,
@@ -24,8 +26,11 @@ from measure import (
     require_equal,
 )
 
+COPIED = 2_000_000
 CHANGES = 1_000_000
 STREAM_SECONDS = 15
+KAFKA = Server("KAFKA")
+BROKER = f"127.0.0.1:{KAFKA.port}"
 
 
 def job(
@@ -42,13 +47,25 @@ def job(
     return ["target/release/millrace", "run", str(folder / f"{name}.yaml")]
 
 
-def debezium(folder: Path, count: int) -> list[str]:
-    classpath = folder / "classpath"
-    if not classpath.exists():
-        maven = ["mvn", "-q", "-B", "-f", "bench/debezium/pom.xml", "dependency:build-classpath"]
-        subprocess.run([*maven, f"-Dmdep.outputFile={classpath}"], check=True)
-    program = ["bench/debezium/Discard.java", SOURCE.port, str(folder), str(count)]
-    return ["java", "-XX:+UseParallelGC", "-cp", classpath.read_text(), *program]
+def debezium(folder: Path, count: int, *broker: str) -> list[str]:
+    subprocess.run(["scripts/java-packages", "bench/debezium"], check=True)
+    program = ["bench/debezium/Follow.java", SOURCE.port, str(folder), str(count), *broker]
+    return ["java", "-XX:+UseParallelGC", "-cp", ".tools/debezium/*", *program]
+
+
+def count_changes(topic: str, earlier: int) -> None:
+    """Counts what is committed after the topic's first `earlier` offsets."""
+    settings = {
+        "isolation.level": "read_committed",
+        "enable.partition.eof": True,
+        "group.id": "bench",
+    }
+    consumer, count = Consumer({"bootstrap.servers": BROKER, **settings}), 0
+    consumer.assign([TopicPartition(topic, 0, earlier)])
+    while not (message := consumer.poll()).error():
+        count += b'"op":"r"' not in message.value()
+    consumer.close()
+    require_equal(str(count), str(CHANGES))
 
 
 def prepare_replica() -> None:
@@ -120,9 +137,11 @@ def streaming_p99_ms(folder: Path) -> float:
 def run(folder: Path) -> None:
     results: dict[str, Figures] = {}
 
-    def time_once(name: str, command: list[str], check: Callable[[], object]) -> Figures:
+    def time_once(
+        name: str, command: list[str], check: Callable[[], object], target: Server = TARGET
+    ) -> Figures:
         results[name] = measure(
-            Contender(name, [command], lambda: None, check), folder / "time.txt"
+            Contender(name, [command], lambda: None, check, target), folder / "time.txt"
         )
         print(f"{name}: {results[name].wall_seconds:.2f} s", flush=True)
         return results[name]
@@ -136,7 +155,10 @@ def run(folder: Path) -> None:
     SOURCE.sql("CREATE DATABASE bench; USE bench;\n" + Path("bench/orders.sql").read_text())
     to_parquet = job(folder, "lake", "orders", {"type": "parquet", "path": "lake"})
     to_mysql = job(folder, "mysql", "orders", connection(TARGET))
-    for command in (debezium(folder, 0), to_parquet, to_mysql):
+    to_kafka = job(
+        folder, "kafka", "orders", {"type": "kafka", "properties.bootstrap.servers": BROKER}
+    )
+    for command in (debezium(folder, 0), to_parquet, to_mysql, to_kafka):
         subprocess.run(command, check=True, capture_output=True)
     prepare_replica()
     SOURCE.sql("USE bench;\n" + Path("bench/changes.sql").read_text())
@@ -144,6 +166,16 @@ def run(folder: Path) -> None:
     lake = time_once("Parquet: Millrace", to_parquet, check_log)
     time_once("Discarded: Debezium, whole process", debezium(folder, CHANGES), lambda: None)
     warm = float((folder / "seconds").read_text()) / 0.9
+    queue = time_once(
+        "Kafka: Millrace", to_kafka, lambda: count_changes("copy.orders", COPIED), KAFKA
+    )
+    time_once(
+        "Kafka: Debezium, whole process",
+        debezium(folder, CHANGES, BROKER),
+        lambda: count_changes("debezium", 0),
+        KAFKA,
+    )
+    sending = float((folder / "seconds").read_text()) / 0.9
     ours = time_once("MySQL: Millrace", to_mysql, equals_source("bench.orders", "copy.orders"))
     native = time_once("MySQL: replica", replicate(), equals_source("bench.orders", "bench.orders"))
     p99 = streaming_p99_ms(folder)
@@ -162,11 +194,15 @@ def run(folder: Path) -> None:
     )
 
     print_figures(results)
-    print(f"\nDebezium, warmed up: {warm:.1f} s for {CHANGES:,} changes")
+    print(
+        f"\nDebezium, warmed up: {warm:.1f} s for {CHANGES:,} changes, {sending:.1f} s into Kafka"
+    )
+    kafka = sending / queue.wall_seconds
     parquet, mysql = warm / lake.wall_seconds, native.wall_seconds / ours.wall_seconds
     judge(
         [
             ("To Parquet: 10x Debezium", f"{parquet:.1f}x", parquet >= 10),
+            ("To Kafka: 5x Debezium", f"{kafka:.1f}x", kafka >= 5),
             ("To MySQL: 2x a native replica", f"{mysql:.1f}x", mysql >= 2),
             ("Streaming: p99 under 200 ms", f"{p99:.0f} ms", p99 < 200),
             (

@@ -71,10 +71,16 @@ def parquet_contenders(folder: Path) -> list[Contender]:
         return [[sys.executable, "bench/peers.py", name, SOURCE.port, f"{lake}/peer.parquet"]]
 
     sink: dict[str, object] = {"type": "parquet", "path": str(lake)}
+    iceberg: dict[str, object] = {
+        "type": "iceberg",
+        "catalog.properties.type": "sql",
+        "catalog.properties.warehouse": str(lake),
+    }
     commands = {
         "Parquet: Millrace": millrace(folder / "plain.yaml", sink),
         "Parquet: Millrace with mask": millrace(folder / "masked.yaml", sink, MASKING),
         "Parquet: Millrace with expressions": millrace(folder / "computed.yaml", sink, COMPUTING),
+        "Iceberg: Millrace": millrace(folder / "iceberg.yaml", iceberg),
         "Parquet: connectorx + pyarrow": peer("connectorx"),
         "Parquet: DuckDB": peer("duckdb"),
     }
@@ -154,12 +160,14 @@ def run(folder: Path, runs: int) -> None:
     postgres = speedup("PostgreSQL: Millrace", ["PostgreSQL: DuckDB"])
     masking = speedup("Parquet: Millrace", ["Parquet: Millrace with mask"]) - 1
     computing = speedup("Parquet: Millrace", ["Parquet: Millrace with expressions"]) - 1
+    iceberg = speedup("Parquet: Millrace", ["Iceberg: Millrace"]) - 1
     peaks = [max(results[name].peak_megabytes for name in large) for results in (small, large)]
     judge(
         [
             ("To Parquet: 1.5x the faster peer", f"{parquet:.2f}x", parquet >= 1.5),
             ("To MySQL: 1.5x mydumper + myloader", f"{mysql:.2f}x", mysql >= 1.5),
             ("To PostgreSQL: 2x DuckDB", f"{postgres:.2f}x", postgres >= 2),
+            ("To Iceberg: within 20% of Parquet", f"{iceberg:+.0%}", iceberg <= 0.2),
             ("A Parquet job with mask: within 15%", f"{masking:+.0%}", masking <= 0.15),
             (
                 "Five computed columns and a filter: within 10%",

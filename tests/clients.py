@@ -13,7 +13,12 @@ def consumer() -> Any:
     from confluent_kafka import Consumer
 
     address = f"127.0.0.1:{os.environ['KAFKA_PORT']}"
-    settings = {"isolation.level": "read_committed", "enable.partition.eof": True, "enable.auto.commit": False, "fetch.wait.max.ms": 10}
+    settings = {
+        "isolation.level": "read_committed",
+        "enable.partition.eof": True,
+        "enable.auto.commit": False,
+        "fetch.wait.max.ms": 10,
+    }
     return Consumer({"bootstrap.servers": address, "group.id": "tests", **settings})
 
 
@@ -36,7 +41,10 @@ def messages(topic: str) -> list[list[Any]]:
 
 def change_logs(database: str, table: str) -> list[list[dict[str, Any]]]:
     """Each partition's Debezium messages as the entries of a change log."""
-    plain = (own if own.isascii() and own.isalnum() or own in ".-" else "_" for own in f"{database}.{table}")
+    plain = (
+        own if own.isascii() and own.isalnum() or own in ".-" else "_"
+        for own in f"{database}.{table}"
+    )
     logs = []
     for partition in messages("".join(plain)):
         log = []
@@ -55,14 +63,25 @@ def catalog(kind: str, warehouse: str) -> Any:
     from pyiceberg.catalog import load_catalog
 
     if kind == "iceberg":
-        return load_catalog("default", type="sql", uri=f"sqlite:///{Path(warehouse, 'catalog.db')}", warehouse=f"file://{warehouse}")
+        return load_catalog(
+            "default",
+            type="sql",
+            uri=f"sqlite:///{Path(warehouse, 'catalog.db')}",
+            warehouse=f"file://{warehouse}",
+        )
     bucket = {
         "s3.endpoint": f"http://127.0.0.1:{os.environ['S3_PORT']}",
         "s3.region": "us-east-1",
         "s3.access-key-id": "millrace",
         "s3.secret-access-key": "millrace-secret",
     }
-    return load_catalog("rest", type="rest", uri=f"http://127.0.0.1:{os.environ['CATALOG_PORT']}", token="pass", **bucket)
+    return load_catalog(
+        "rest",
+        type="rest",
+        uri=f"http://127.0.0.1:{os.environ['CATALOG_PORT']}",
+        token="pass",
+        **bucket,
+    )
 
 
 @cache
@@ -110,7 +129,9 @@ def warehouse_query(kind: str, sql: str) -> list[tuple[object, ...]]:
     import pymysql
 
     host, port = os.environ[f"{kind.upper()}_QUERY"].split(":")
-    client = pymysql.connect(host=host, port=int(port), user="root", conv={}, autocommit=None, ssl_disabled=True)
+    client = pymysql.connect(
+        host=host, port=int(port), user="root", conv={}, autocommit=None, ssl_disabled=True
+    )
     with client, client.cursor() as cursor:
         cursor.execute(sql)
         return list(cursor.fetchall())

@@ -125,11 +125,18 @@ def present_rows(
     if kind in ("doris", "starrocks"):
         return query(kind, path, f"SELECT `{'`, `'.join(columns)}` FROM `{database}`.`{table}`")
     if kind in ("iceberg", "rest"):
-        return [tuple(row[name] for name in columns) for row in clients.iceberg_rows(kind, path, database, table)]
+        return [
+            tuple(row[name] for name in columns)
+            for row in clients.iceberg_rows(kind, path, database, table)
+        ]
     if kind == "kafka":
-        return [row for log in clients.change_logs(database, table) for row in replay(log, columns, key)]
+        return [
+            row for log in clients.change_logs(database, table) for row in replay(log, columns, key)
+        ]
     entries = list(file_rows(kind, Path(path, database, table)))
-    return replay(sorted(entries, key=lambda entry: int(str(entry.get("_sequence", 0)))), columns, key)
+    return replay(
+        sorted(entries, key=lambda entry: int(str(entry.get("_sequence", 0)))), columns, key
+    )
 
 
 def replay(entries: list[dict[str, object]], columns: list[str], key: list[str]) -> list[Row]:
@@ -233,7 +240,12 @@ def main(verb: str, arguments: list[str], scratch: str) -> list[Row]:
         return [(json.dumps(clients.iceberg_facts(path, *rest)),)]
     if verb == "messages":
         return [
-            (own.partition(), ",".join(f"{name}={value.decode()}" for name, value in own.headers() or []), own.key().decode(), own.value() and own.value().decode())
+            (
+                own.partition(),
+                ",".join(f"{name}={value.decode()}" for name, value in own.headers() or []),
+                own.key().decode(),
+                own.value() and own.value().decode(),
+            )
             for partition in clients.messages(rest[0])
             for own in partition
         ]

@@ -110,7 +110,7 @@ pub fn survive_kills(stem: &str, sinks: &[Sink]) {
     job.edit("{ SINKS }", &format!("[{}]", keys.join(", ")));
     let needs_keys = sinks.iter().any(|sink| sink.needs_keys());
     if needs_keys {
-        job.edit("tables: '", &format!("tables.exclude: {database}.bag, tables: '"));
+        job.edit("tables: '", &format!("tables.exclude: {database}.(bag|extra), tables: '"));
     }
     let (mut random, done) = (SmallRng::seed_from_u64(seed), AtomicBool::new(false));
     let with = |job: Job, mode: &str, lanes: u32| {

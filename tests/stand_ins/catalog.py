@@ -30,11 +30,18 @@ CATALOG = SqlCatalog(
 )
 LOCK = threading.Lock()
 MISSING = (exceptions.NoSuchTableError, exceptions.NoSuchNamespaceError)
-CONFLICTS = (exceptions.CommitFailedException, exceptions.TableAlreadyExistsError, exceptions.NamespaceAlreadyExistsError)
+CONFLICTS = (
+    exceptions.CommitFailedException,
+    exceptions.TableAlreadyExistsError,
+    exceptions.NamespaceAlreadyExistsError,
+)
 
 
 def described(table: Any) -> dict[str, Any]:
-    return {"metadata-location": table.metadata_location, "metadata": json.loads(table.metadata.model_dump_json())}
+    return {
+        "metadata-location": table.metadata_location,
+        "metadata": json.loads(table.metadata.model_dump_json()),
+    }
 
 
 def answer(method: str, path: list[str], body: Any) -> Any:
@@ -48,23 +55,37 @@ def answer(method: str, path: list[str], body: Any) -> Any:
         case "GET", ["main", "namespaces", space]:
             return {"namespace": [space], "properties": CATALOG.load_namespace_properties((space,))}
         case "GET", ["main", "namespaces", space, "tables"]:
-            return {"identifiers": [{"namespace": [space], "name": own[-1]} for own in CATALOG.list_tables((space,))]}
+            return {
+                "identifiers": [
+                    {"namespace": [space], "name": own[-1]} for own in CATALOG.list_tables((space,))
+                ]
+            }
         case "POST", ["main", "namespaces", space, "tables"]:
             for number, field in enumerate(body["partition-spec"]["fields"], 1000):
                 field["field-id"] = field.get("field-id") or number
             spec = PartitionSpec.model_validate({"fields": body["partition-spec"]["fields"]})
             place = f"s3://lake/iceberg/{os.urandom(8).hex()}"
             schema = Schema.model_validate(body["schema"])
-            return described(CATALOG.create_table((space, body["name"]), schema, place, spec, properties=body["properties"]))
+            return described(
+                CATALOG.create_table(
+                    (space, body["name"]), schema, place, spec, properties=body["properties"]
+                )
+            )
         case "GET", ["main", "namespaces", space, "tables", name]:
             return described(CATALOG.load_table((space, name)))
         case "POST", ["main", "namespaces", space, "tables", name]:
             request = CommitTableRequest.model_validate(body)
-            return described(CATALOG.commit_table(CATALOG.load_table((space, name)), request.requirements, request.updates))
+            return described(
+                CATALOG.commit_table(
+                    CATALOG.load_table((space, name)), request.requirements, request.updates
+                )
+            )
         case "DELETE", ["main", "namespaces", space, "tables", name]:
             CATALOG.drop_table((space, name))
         case "POST", ["main", "tables", "rename"]:
-            CATALOG.rename_table(*((*body[end]["namespace"], body[end]["name"]) for end in ("source", "destination")))
+            CATALOG.rename_table(
+                *((*body[end]["namespace"], body[end]["name"]) for end in ("source", "destination"))
+            )
         case _:
             raise ValueError("no such route")
     return {}
@@ -76,15 +97,21 @@ class Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("content-length", 0))).decode()
         if path == ["oauth", "tokens"]:
             is_known = parse_qs(body).get("client_secret") == ["s&cret"]
-            return (200, {"access_token": "pass", "token_type": "bearer"}) if is_known else (401, {})
+            return (
+                (200, {"access_token": "pass", "token_type": "bearer"}) if is_known else (401, {})
+            )
         if self.headers["authorization"] != "Bearer pass":
             return 401, {}
         try:
             with LOCK:
                 return 200, answer(self.command, path, json.loads(body or "{}"))
         except Exception as error:
-            status = 404 if isinstance(error, MISSING) else 409 if isinstance(error, CONFLICTS) else 400
-            return status, {"error": {"message": str(error), "type": type(error).__name__, "code": status}}
+            status = (
+                404 if isinstance(error, MISSING) else 409 if isinstance(error, CONFLICTS) else 400
+            )
+            return status, {
+                "error": {"message": str(error), "type": type(error).__name__, "code": status}
+            }
 
     def do_GET(self) -> None:
         status, body = self.respond()

@@ -42,7 +42,9 @@ def evaluate(node: Any, table: Table, row: Row) -> Any:
         case exp.Paren() | exp.Where():
             return value(node.this)
         case exp.EQ() if isinstance(node.this, exp.Column):
-            return value(node.this) == table.column(node.this.name).take(value(node.expression), table.dialect)
+            return value(node.this) == table.column(node.this.name).take(
+                value(node.expression), table.dialect
+            )
         case exp.EQ():
             return value(node.this) == value(node.expression)
         case exp.And() | exp.Or():
@@ -93,7 +95,9 @@ class Cluster:
             case ["SHOW", "TABLES", "FROM", "N"]:
                 return [(name,) for name in self.databases[database]], ["Tables"]
             case ["SHOW", "ALTER", "TABLE", "COLUMN", "FROM", "N"]:
-                jobs = self.databases[database][sqlglot.parse_one(sql.split(" = ", 1)[1], self.dialect).this].jobs
+                jobs = self.databases[database][
+                    sqlglot.parse_one(sql.split(" = ", 1)[1], self.dialect).this
+                ].jobs
                 return [tuple(job.values()) for job in jobs], ["JobId", "State", "Msg"]
             case ["SHOW", "CREATE", "TABLE", "N.N"]:
                 return [(self.databases[database][rest[0]].properties,)], ["Properties"]
@@ -106,7 +110,9 @@ class Cluster:
             case ["TRUNCATE", "TABLE", "N.N"]:
                 self.databases[database][rest[0]].rows = {}
             case ["ALTER", "TABLE", "N.N", *_]:
-                self.alter(self.databases[database], rest[0], re.sub(f"^ALTER TABLE {TABLE} ", "", sql))
+                self.alter(
+                    self.databases[database], rest[0], re.sub(f"^ALTER TABLE {TABLE} ", "", sql)
+                )
             case _:
                 raise ValueError(f"unknown statement {sql:.80}")
         return None
@@ -117,27 +123,41 @@ class Cluster:
         table = self.table(statement.find(exp.Table, bfs=False))
         if isinstance(statement, exp.Insert):
             columns = [table.column(own.name).name for own in statement.this.expressions]
-            rows = [table.take(dict(zip(columns, own, strict=True))) for own in self.select(statement.expression)]
+            rows = [
+                table.take(dict(zip(columns, own, strict=True)))
+                for own in self.select(statement.expression)
+            ]
             table.rows = {} if statement.args.get("overwrite") else table.rows
             table.put(rows)
             return None
-        changes = {table.column(own.this.name).name: own.expression for own in statement.expressions}
+        changes = {
+            table.column(own.this.name).name: own.expression for own in statement.expressions
+        }
         if changes and (not table.key or set(changes) & set(table.key)):
             raise ValueError("only value columns of a table with a key can be updated")
         for key, row in list(table.rows.items()):
             if evaluate(statement.args["where"], table, row):
                 del table.rows[key]
                 if changes:
-                    table.rows[key] = table.take(row | {name: evaluate(own, table, row) for name, own in changes.items()})
+                    table.rows[key] = table.take(
+                        row | {name: evaluate(own, table, row) for name, own in changes.items()}
+                    )
         return None
 
     def describe(self, table: Table) -> Result:
-        model = "DUP_KEYS" if not table.key else "UNIQUE_KEYS" if self.dialect == "doris" else "PRIMARY_KEYS"
+        model = (
+            "DUP_KEYS"
+            if not table.key
+            else "UNIQUE_KEYS"
+            if self.dialect == "doris"
+            else "PRIMARY_KEYS"
+        )
         rows: list[tuple[object, ...]] = [
             (
                 "" if index else model,
                 own.name,
-                {"STRING": "text"}.get(own.type, own.type.lower()) + (f"({','.join(map(str, own.numbers))})" if own.numbers else ""),
+                {"STRING": "text"}.get(own.type, own.type.lower())
+                + (f"({','.join(map(str, own.numbers))})" if own.numbers else ""),
                 "YES" if own.nullable else "NO",
                 # A table without a key has one for sorting.
                 "true" if own.name in table.key or not index else "false",
@@ -152,7 +172,12 @@ class Cluster:
         found = re.search(clauses, sql)
         if not found or "'replication_num' = '1'" not in (found[2] or ""):
             raise ValueError("replication num should be less than the number of available backends")
-        return Table(self.dialect, list(map(column, re.finditer(f"\n  {DEFINITION}", sql))), names(found[1] or ""), found[2])
+        return Table(
+            self.dialect,
+            list(map(column, re.finditer(f"\n  {DEFINITION}", sql))),
+            names(found[1] or ""),
+            found[2],
+        )
 
     def alter(self, database: dict[str, Table], name: str, clause: str) -> None:
         table, named = database[name], names(clause)
@@ -161,24 +186,46 @@ class Cluster:
         match self.dialect, re.sub(NAME, "N", clause).split():
             case _, ["RENAME", "N"] if named[0] not in database:
                 database[named[0]] = database.pop(name)
-            case "doris", ["REPLACE", "WITH", "TABLE", "N", "PROPERTIES", "('swap'", "=", "'false')"]:
+            case "doris", [
+                "REPLACE",
+                "WITH",
+                "TABLE",
+                "N",
+                "PROPERTIES",
+                "('swap'",
+                "=",
+                "'false')",
+            ]:
                 database[name] = database.pop(named[0])
             case "starrocks", ["SWAP", "WITH", "N"]:
                 database[name], database[named[0]] = database[named[0]], table
-            case ("doris", ["RENAME", "COLUMN", "N", "N"]) | ("starrocks", ["RENAME", "COLUMN", "N", "TO", "N"]):
+            case ("doris", ["RENAME", "COLUMN", "N", "N"]) | (
+                "starrocks",
+                ["RENAME", "COLUMN", "N", "TO", "N"],
+            ):
                 old = table.column(named[0])
                 table.key = [named[1] if own == old.name else own for own in table.key]
-                columns = [replace(own, name=named[1]) if own == old else own for own in table.columns]
-                table.reshape(columns, [row | {named[1]: row[old.name]} for row in table.rows.values()])
+                columns = [
+                    replace(own, name=named[1]) if own == old else own for own in table.columns
+                ]
+                table.reshape(
+                    columns, [row | {named[1]: row[old.name]} for row in table.rows.values()]
+                )
             case _, ["ADD" | "MODIFY" | "DROP", "COLUMN", "N", *_] if named[0] not in table.key:
                 job = {"JobId": str(next(JOB_IDS)), "State": "RUNNING", "Msg": ""}
                 table.jobs.append(job)
-                self.pending.append((time.monotonic() + 0.05, lambda: self.change_column(table, clause, job)))
+                self.pending.append(
+                    (time.monotonic() + 0.05, lambda: self.change_column(table, clause, job))
+                )
             case _:
                 raise ValueError(f"cannot alter it: {clause:.80}")
 
     def change_column(self, table: Table, clause: str, job: dict[str, str]) -> None:
-        [name, *_], found, rows = names(clause), re.search(DEFINITION, clause), list(table.rows.values())
+        [name, *_], found, rows = (
+            names(clause),
+            re.search(DEFINITION, clause),
+            list(table.rows.values()),
+        )
         try:
             if name == "cancelled":
                 raise ValueError("a tablet is short of replicas")
@@ -186,9 +233,14 @@ class Cluster:
                 table.reshape([own for own in table.columns if own != table.column(name)], rows)
             elif clause.startswith("ADD"):
                 default = found[5] and sqlglot.parse_one(found[5], self.dialect).this
-                table.reshape([*table.columns, column(found)], [row | {name: default} for row in rows])
+                table.reshape(
+                    [*table.columns, column(found)], [row | {name: default} for row in rows]
+                )
             else:
-                table.reshape([column(found) if own == table.column(name) else own for own in table.columns], rows)
+                table.reshape(
+                    [column(found) if own == table.column(name) else own for own in table.columns],
+                    rows,
+                )
             job["State"] = "FINISHED"
         except ValueError as error:
             job.update(State="CANCELLED", Msg=str(error))

@@ -43,14 +43,23 @@ class Column:
         text = str(value)
         match self.type:
             case "FLOAT" | "DOUBLE":
-                return f"{array('f', [float(text)])[0]:.9g}" if self.type == "FLOAT" else repr(float(text))
+                return (
+                    f"{array('f', [float(text)])[0]:.9g}"
+                    if self.type == "FLOAT"
+                    else repr(float(text))
+                )
             case "DECIMAL" if Decimal(text).copy_abs() < 10 ** (self.numbers[0] - self.numbers[1]):
                 return f"{Decimal(text):.{self.numbers[1]}f}"
             case "DATE" | "DATETIME":
                 # Year 0 is valid there, and a leap year like 2000.
-                time = datetime.fromisoformat(re.sub("^0000", "2000", text)).isoformat(" ", "microseconds")
+                time = datetime.fromisoformat(re.sub("^0000", "2000", text)).isoformat(
+                    " ", "microseconds"
+                )
                 digits = self.numbers[0] if self.numbers else 0 if dialect == "doris" else 6
-                return text[:4] + time[4 : 10 if self.type == "DATE" else 20 + digits if digits else 19]
+                return (
+                    text[:4]
+                    + time[4 : 10 if self.type == "DATE" else 20 + digits if digits else 19]
+                )
             case "VARCHAR" | "STRING" if len(text.encode()) <= (*self.numbers, 1 << 20)[0]:
                 return text
             case name if name in BITS and -(1 << BITS[name] - 1) <= int(text) < 1 << BITS[name] - 1:

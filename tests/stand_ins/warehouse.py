@@ -36,7 +36,9 @@ class Statements(Session):  # type: ignore[misc]
             raise MysqlError(f"errCode = 2, detailMessage = {error}") from error
 
 
-def load(name: str, table: Table, headers: Any, records: list[dict[str, object]]) -> dict[str, object] | None:
+def load(
+    name: str, table: Table, headers: Any, records: list[dict[str, object]]
+) -> dict[str, object] | None:
     label = headers["label"]
     if STATES.get(label) in ("COMMITTED", "VISIBLE"):
         return {"Status": "Label Already Exists", "ExistingJobStatus": "FINISHED"}
@@ -51,7 +53,12 @@ def load(name: str, table: Table, headers: Any, records: list[dict[str, object]]
         except (ValueError, ArithmeticError):
             filtered += 1
     if filtered and headers["strict_mode"] == "true" and headers["max_filter_ratio"] == "0":
-        return {"Status": "Fail", "Message": "too many filtered rows", "NumberFilteredRows": filtered, "ErrorURL": "http://backend/errors"}
+        return {
+            "Status": "Fail",
+            "Message": "too many filtered rows",
+            "NumberFilteredRows": filtered,
+            "ErrorURL": "http://backend/errors",
+        }
 
     def publish() -> None:
         STATES[label] = "VISIBLE"
@@ -65,7 +72,11 @@ def load(name: str, table: Table, headers: Any, records: list[dict[str, object]]
     else:
         publish()
     status = "Publish Timeout" if name == "late_publish" else "Success"
-    return None if name == "lost_reply" else {"Status": status, "NumberLoadedRows": len(rows), "NumberFilteredRows": filtered}
+    return (
+        None
+        if name == "lost_reply"
+        else {"Status": status, "NumberLoadedRows": len(rows), "NumberFilteredRows": filtered}
+    )
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -90,7 +101,9 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(401, {})
         if self.server is FRONTEND:
             if self.headers["expect"] != "100-continue":
-                return self.reply(200, {"status": "FAILED", "msg": "There is no 100-continue header"})
+                return self.reply(
+                    200, {"status": "FAILED", "msg": "There is no 100-continue header"}
+                )
             return self.reply(307, {}, f"http://root:@127.0.0.1:{BACKEND.server_port}{self.path}")
         database, name = map(unquote, self.path.split("/")[2:4])
         with LOCK:
@@ -114,4 +127,6 @@ FRONTEND, BACKEND = (Server(("127.0.0.1", port), Handler) for port in (HTTP_PORT
 for server in (FRONTEND, BACKEND):
     threading.Thread(target=server.serve_forever, daemon=True).start()
 logging.disable()
-asyncio.run(MysqlServer(session_factory=Statements).serve_forever(host="127.0.0.1", port=QUERY_PORT))
+asyncio.run(
+    MysqlServer(session_factory=Statements).serve_forever(host="127.0.0.1", port=QUERY_PORT)
+)
