@@ -11,6 +11,8 @@ import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import cache
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +38,17 @@ def sql(script: str) -> None:
         "--max-allowed-packet=1G",
     ]
     subprocess.run(client, input=script, text=True, check=True, stdout=subprocess.DEVNULL)
+
+
+def parse(text: bytes) -> Message:
+    """Messages of one table share their schema, which is most of their size."""
+    schema, payload = text.split(b',"payload":', 1)
+    return {"schema": parse_schema(schema), "payload": json.loads(payload.rstrip()[:-1])}
+
+
+@cache
+def parse_schema(head: bytes) -> Any:
+    return json.loads(head + b"}")["schema"]
 
 
 def start_debezium(folder: str) -> subprocess.Popen[bytes]:
@@ -92,7 +105,7 @@ def collect(folder: str, debezium: subprocess.Popen[bytes]) -> list[Message]:
 
     def read_to_marker() -> None:
         for line in debezium.stdout or []:
-            message = json.loads(line)
+            message = parse(line)
             if message["payload"]["source"]["db"] == "marker":
                 return
             theirs.append(message)
@@ -140,7 +153,8 @@ def fields(message: Message) -> Iterator[tuple[str, object]]:
 def differences(ours: list[Message], theirs: list[Message]) -> Iterator[str]:
     operations = ["".join(own["payload"]["op"] for own in side) for side in (ours, theirs)]
     if operations[0] != operations[1]:
-        yield "operations: {:.60}, Debezium {:.60}".format(*(own or "none" for own in operations))
+        runs = (" ".join(f"{len([*run])}{op}" for op, run in groupby(own)) for own in operations)
+        yield "operations: {}, Debezium {}".format(*(own or "none" for own in runs))
     common = len(os.path.commonprefix(operations))
     for pair in zip(ours[:common], theirs[:common], strict=True):
         own, other = (dict(fields(message)) for message in pair)
@@ -155,16 +169,15 @@ def differences(ours: list[Message], theirs: list[Message]) -> Iterator[str]:
 
 def main(folder: str) -> None:
     for database, text in CASES.items():
-        sql(f"CREATE DATABASE {database}; USE {database};{text.split('-- @changes')[0]}")
-    sql(
-        "CREATE DATABASE marker; CREATE TABLE marker.t (id INT PRIMARY KEY); INSERT INTO marker.t VALUES (1)"
-    )
+        sql(f"CREATE DATABASE {database}; USE {database};\n{text.split('-- @changes')[0]}")
+    sql("CREATE DATABASE marker; CREATE TABLE marker.t (id INT PRIMARY KEY)")
+    sql("INSERT INTO marker.t VALUES (1)")
     debezium = start_debezium(folder)
     try:
         theirs = by_table(collect(folder, debezium))
     finally:
         debezium.kill()
-    ours = by_table([json.loads(own.value()) for own in clients.messages("ours")[0]])
+    ours = by_table([parse(own.value()) for own in clients.messages("ours")[0]])
     lines = (
         f"{table} {line}\n"
         for table in sorted(ours | theirs)

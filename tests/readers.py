@@ -8,8 +8,9 @@ readers.py facts iceberg PATH DB T         prints a table's snapshots and partit
 readers.py objects PREFIX                  prints the names in the S3 bucket
 readers.py bucket                          makes that bucket
 
-KIND is sqlite, parquet, csv, jsonl, s3 (Parquet below PATH) or iceberg; or with PATH unused, postgres,
-kafka, rest (Iceberg in S3), doris or starrocks. `compare` leaves out the tables that EXCLUDED lists.
+KIND is sqlite, parquet, csv, jsonl, s3 (Parquet below PATH) or iceberg; or with PATH unused,
+postgres, kafka, rest (Iceberg in S3), doris or starrocks. `compare` leaves out the tables that
+EXCLUDED lists. With READER=spark, Spark reads Iceberg in place of pyiceberg.
 """
 
 import base64

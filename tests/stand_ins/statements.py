@@ -9,7 +9,7 @@ from typing import Any
 
 import sqlglot
 from sqlglot import exp
-from tables import Column, Row, Table
+from storage import Column, Row, Table
 
 NAME = r"`((?:[^`]|``)+)`"
 TABLE = rf"{NAME}\.{NAME}"
@@ -168,7 +168,8 @@ class Cluster:
 
     def create(self, sql: str) -> Table:
         word = "UNIQUE" if self.dialect == "doris" else "PRIMARY"
-        clauses = rf"\n\)(?:\n{word} KEY\((.*)\)\nDISTRIBUTED BY HASH\(\1\)|\nDISTRIBUTED BY RANDOM)(?: BUCKETS \w+)?(?:\nPROPERTIES \((.*)\))?$"
+        layout = rf"\n{word} KEY\((.*)\)\nDISTRIBUTED BY HASH\(\1\)|\nDISTRIBUTED BY RANDOM"
+        clauses = rf"\n\)(?:{layout})(?: BUCKETS \w+)?(?:\nPROPERTIES \((.*)\))?$"
         found = re.search(clauses, sql)
         if not found or "'replication_num' = '1'" not in (found[2] or ""):
             raise ValueError("replication num should be less than the number of available backends")

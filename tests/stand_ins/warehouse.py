@@ -17,7 +17,7 @@ from urllib.parse import parse_qs, unquote, urlsplit
 from mysql_mimic import MysqlServer, Session
 from mysql_mimic.errors import MysqlError
 from statements import Cluster
-from tables import Table
+from storage import Table
 
 QUERY_PORT, HTTP_PORT, DIALECT = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
 CLUSTER, LOCK = Cluster(DIALECT), threading.Lock()

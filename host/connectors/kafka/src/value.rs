@@ -19,6 +19,8 @@ pub(crate) enum Form {
     /// A number as a number, bytes in Base64, and all else as MySQL's text.
     Plain,
     Boolean,
+    /// With just the digits that tell it from other numbers of 32 bits.
+    Float,
     /// MySQL's text in UTC, and a `Z`.
     Instant,
     Days,
@@ -36,6 +38,7 @@ pub(crate) enum Form {
 pub(crate) fn plain_form(data_type: &LogicalType) -> Form {
     match data_type {
         LogicalType::Boolean => Form::Boolean,
+        LogicalType::Float => Form::Float,
         LogicalType::Timestamp { .. } => Form::Instant,
         _ => Form::Plain,
     }
@@ -63,13 +66,6 @@ pub(crate) fn debezium_form(
             json!({ "type": "bytes", "name": name, "version": 1, "parameters": parameters }),
         )
     };
-    let labels = |name, members: &[String]| {
-        with(
-            named(Form::Plain, "string", name),
-            "parameters",
-            json!({ "allowed": members.join(",") }),
-        )
-    };
     match *data_type {
         _ if data_type.has_date() && zero_dates == ZeroDates::Text => bare("string"),
         Boolean | Bit { width: 1 } => (Form::Boolean, json!({ "type": "boolean" })),
@@ -83,7 +79,7 @@ pub(crate) fn debezium_form(
             json!({ "length": width.to_string() }),
         ),
         Year => named(Form::Plain, "int32", "time.Year"),
-        Float => bare("float"),
+        Float => (Form::Float, json!({ "type": "float" })),
         Double => bare("double"),
         Decimal { precision, scale } => decimal(precision, scale),
         Date => named(Form::Days, "int32", "time.Date"),
@@ -91,10 +87,8 @@ pub(crate) fn debezium_form(
         DateTime { .. } => named(Form::Micros, "int64", "time.MicroTimestamp"),
         Timestamp { .. } => named(Form::Iso, "string", "time.ZonedTimestamp"),
         Time { .. } => named(Form::Micros, "int64", "time.MicroTime"),
-        Text { .. } => bare("string"),
+        Text { .. } | Enum { .. } | Set { .. } => bare("string"),
         Binary { .. } => bare("bytes"),
-        Enum { ref members, .. } => labels("data.Enum", members),
-        Set { ref members, .. } => labels("data.EnumSet", members),
         Json => named(Form::Plain, "string", "data.Json"),
         Geometry { .. } => {
             let fields = json!([{ "type": "bytes", "optional": false, "field": "wkb" }, { "type": "int32", "optional": true, "field": "srid" }]);
@@ -137,6 +131,7 @@ pub(crate) fn write(out: &mut Vec<u8>, value: Value, form: Form) -> Option<()> {
         (Value::Null, _) => out.extend_from_slice(b"null"),
         (Value::Text(text), _) => write_string(out, text),
         (Value::Float(float), _) if !float.is_finite() => return None,
+        (Value::Float(float), Form::Float) => serde_json::to_writer(out, &(float as f32)).ok()?,
         (_, Form::Boolean) => {
             out.extend_from_slice(if value.integer()? == 0 { b"false" } else { b"true" })
         }
