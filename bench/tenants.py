@@ -125,7 +125,7 @@ def crowd(admin: Client) -> tuple[int, float, list[float]]:
 
 
 def seconds_of_a_copy(tenant: Client) -> float:
-    runs = [tenant.run("p") for _ in range(5)]
+    runs = [tenant.run("p") for _ in range(3)]
     if any(run["rows_written"] != LARGE_ROWS for run in runs):
         raise SystemExit(f"a copy is incomplete: {runs}")
     return float(statistics.median(run["result"]["seconds"] for run in runs))

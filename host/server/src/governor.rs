@@ -22,6 +22,9 @@ const BURST: f64 = 0.25;
 /// A process is paused only once it has itself used this many seconds of its tenant's debt. One
 /// that merely waits may be holding a lock in its source.
 const BUSY: f64 = 0.03;
+/// A tenant is taken to want this many times what it uses. The kernel shares cores out by thread,
+/// so beside a tenant with dozens of them, one gets a tenth of what it wants.
+const HEADROOM: f64 = 15.0;
 
 #[derive(Default)]
 pub(crate) struct Governor(Mutex<Ledger>);
@@ -155,8 +158,7 @@ impl Ledger {
             account.total.cpu_seconds += used;
             account.credit -= used;
             account.pace += (used / seconds - account.pace) * seconds.min(1.0);
-            // One that the others crowd out shows less than it wants, so it gets room to grow.
-            let demand = if account.credit < 0.0 { f64::MAX } else { 3.0 * account.pace };
+            let demand = if account.credit < 0.0 { f64::MAX } else { HEADROOM * account.pace };
             demands.push(demand.min(workers[0].1.tenant.quotas().cpu));
         }
         let share = fair_share(demands, cores);

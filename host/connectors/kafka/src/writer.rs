@@ -26,6 +26,7 @@ const OVERHEAD_BYTES: usize = 600;
 const MOST_UNCONFIRMED: usize = 100_000;
 
 /// A job that keeps no progress needs no transaction, and so is not bound by their time limit.
+#[expect(clippy::large_enum_variant, reason = "a run has one, in an `Arc`")]
 enum Sender {
     Plain(Producer),
     /// With the topic of the job's progress.

@@ -24,7 +24,7 @@ struct Rules {
     /// The column whose `-` marks a row that is softly deleted, if the target keeps no others.
     event_column: Option<usize>,
     is_log: bool,
-    /// Files without a change log, from which no row can be removed.
+    /// Files without a change log, or a keyless table in a sink that deletes only by key.
     cannot_delete: bool,
 }
 
