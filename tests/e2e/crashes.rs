@@ -128,6 +128,10 @@ pub fn survive_kills(stem: &str, sinks: &[Sink]) {
                     .wait_with_output()
                     .unwrap();
                 assert!(client.status.success() || crashes_servers, "{client:?}");
+                // These sinks take a second for a schema change, and a run would never catch up.
+                if needs_keys {
+                    std::thread::sleep(Duration::from_millis(700));
+                }
                 if random.random_ratio(1, 4) {
                     let _ =
                         SOURCE.try_sql(&format!("USE {database}; {}", schema_change(&mut random)));

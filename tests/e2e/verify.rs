@@ -18,14 +18,14 @@ fn under_a_live_writer_only_true_differences_show() {
         scope.spawn(|| {
             for round in (0..2000).take_while(|_| !done.load(Ordering::Relaxed)) {
                 SOURCE.sql(&format!(
-                    "USE busy; UPDATE t SET v = v + 1 WHERE id > 9 AND id % 500 = {}; REPLACE INTO t VALUES (-{round}, 1); DELETE FROM t WHERE id = {round} + 10; \
+                    "USE churning; UPDATE t SET v = v + 1 WHERE id > 9 AND id % 500 = {}; REPLACE INTO t VALUES (-{round}, 1); DELETE FROM t WHERE id = {round} + 10; \
                      INSERT INTO bag VALUES ({round} % 9); DELETE FROM bag WHERE v = {round} % 7 LIMIT 1",
                     round % 500
                 ));
             }
         });
         let clean = [job.verify(&[]), job.verify(&[])];
-        TARGET.sql("USE busy; UPDATE t SET v = -1 WHERE id = 1; DELETE FROM t WHERE id = 2; INSERT INTO t VALUES (99999, 0)");
+        TARGET.sql("USE churning; UPDATE t SET v = -1 WHERE id = 1; DELETE FROM t WHERE id = 2; INSERT INTO t VALUES (99999, 0)");
         let damaged = [job.verify(&[]), job.verify(&["--repair"]), job.verify(&[])];
         done.store(true, Ordering::Relaxed);
         (clean, damaged)
