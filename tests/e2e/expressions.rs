@@ -50,7 +50,7 @@ fn computed_columns_equal_those_of_mysql() {
             "DATE_FORMAT(seen, 'yyyy/MM/dd HH:mm:ss.SSS')",
             "LEFT(DATE_FORMAT(CONVERT_TZ(seen, '+00:00', '+05:30'), '%Y/%m/%d %H:%i:%s.%f'), 23)",
         ),
-        ("__schema_name__ || '/' || __table_name__", "'computed/t'"),
+        ("__schema_name__ || '/' || __table_name__", "'derived/t'"),
     ];
     let ours = String::from_iter(
         pairs.iter().enumerate().map(|(index, own)| format!(", {} AS c{index}", own.0)),

@@ -105,7 +105,7 @@ fn a_component_of_the_first_wit_package_still_runs() {
     );
     job.write("t.csv", "id,word\n2,two\n");
     job.run().succeeds();
-    assert_eq!(job.sqlite("SELECT id, word FROM frozen_t"), "1\tNULL\n2\ttwo");
+    assert_eq!(job.sqlite("SELECT id, word FROM first_wit_t"), "1\tNULL\n2\ttwo");
     job.write("t.csv", "id,word\n2,zwei\n");
     job.run().ends_with(0, &["have changed"]);
 }
