@@ -42,7 +42,7 @@ fn integers(values: &[i64]) -> ArrayRef {
 
 /// One for each word.
 fn texts(words: &str) -> ArrayRef {
-    Arc::new(StringArray::from_iter_values(words.split(' ')))
+    Arc::new(StringArray::from(Vec::from_iter(words.split(' '))))
 }
 
 /// A length of 0 is NULL.
