@@ -253,11 +253,16 @@ fn survives_kills(sink: Sink) {
     crate::crashes::survive_kills("killed", &[sink]);
 }
 
+fn splits_into_tasks(sink: Sink) {
+    crate::split::tasks_run_twice_duplicate_nothing(sink);
+}
+
 macro_rules! conforms {
     ($module:ident, $sink:expr) => {
         conforms!(
             $module, $sink, types_changes_evolution_and_replay, exact_or_refused, save_modes, a_save_mode_runs_once,
-            an_atomic_load_shows_the_old_rows_until_it_ends, verify_finds_and_repairs, the_catalog_lists_and_describes, survives_kills
+            an_atomic_load_shows_the_old_rows_until_it_ends, verify_finds_and_repairs, the_catalog_lists_and_describes, survives_kills,
+            splits_into_tasks
         );
     };
     ($module:ident, $sink:expr, $($test:ident),+) => {

@@ -190,7 +190,7 @@ fn s3_takes_large_files_says_what_is_wrong_and_fences_an_old_run() {
     );
     let job = Sink::S3.following("bucketed.t", "partition-keys: p, flush-interval: 0s", "");
     for (from, to, words) in [
-        ("millrace-secret", "wrong-secret", "SignatureDoesNotMatch"),
+        ("${S3_SECRET}", "wrong-secret", "SignatureDoesNotMatch"),
         ("s3://lake", "s3://no-lake", "the bucket exists"),
     ] {
         job.edit(from, to);

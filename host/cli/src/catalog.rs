@@ -35,7 +35,14 @@ pub(crate) async fn browse(
 ) -> Result<CatalogReport> {
     let (is_wanted, mut ends) = (|end: &str| only.is_none_or(|only| only == end), Vec::new());
     if is_wanted(SOURCE) {
-        ends.push(look(SOURCE, connectors::source(&pipeline.source).await?.as_mut(), name).await?);
+        ends.push(
+            look(
+                SOURCE,
+                connectors::source(&pipeline.source, Default::default()).await?.as_mut(),
+                name,
+            )
+            .await?,
+        );
     }
     for sink in pipeline.sinks.iter().filter(|sink| is_wanted(&sink.name)) {
         ends.push(

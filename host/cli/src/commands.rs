@@ -3,20 +3,18 @@
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 use std::{env, fs};
 
 use anyhow::Result;
-use millrace_engine::{
-    Connections, Interrupted, Job, Mending, Outcome, Progress, Purpose, Request, Stage,
-};
-use millrace_model::{Amendments, Diagnostic};
-use millrace_plan::{Pipeline, Startup};
+use millrace_engine::{Connections, Interrupted, Job, Mending, Progress, Purpose, Request, Stage};
+use millrace_model::{Amendments, Diagnostic, Worker};
+use millrace_plan::Pipeline;
 use millrace_sandbox::Sandbox;
 use tokio_util::sync::CancellationToken;
 
 use crate::activity::Gauge;
-use crate::errors::{self, Failure};
+use crate::errors::Failure;
 use crate::preview::PreviewReport;
 use crate::report::{self, PlanReport, RunReport};
 use crate::status::StatusReport;
@@ -30,12 +28,14 @@ pub(crate) const DIFFERS: u8 = 3;
 pub(crate) struct Invocation<'a> {
     pub(crate) arguments: &'a Arguments,
     /// The pipeline file and its text, once it is read.
-    file: PathBuf,
+    pub(crate) file: PathBuf,
     pub(crate) text: String,
+    /// The job's own folder, if it is not the usual one.
+    pub(crate) state: Option<PathBuf>,
     /// From a server, in place of the file's content.
     pub(crate) given: Option<(String, Amendments)>,
     pub(crate) has_written: bool,
-    progress: Arc<Progress>,
+    pub(crate) progress: Arc<Progress>,
     pub(crate) gauge: Arc<Gauge>,
 }
 
@@ -45,6 +45,7 @@ impl<'a> Invocation<'a> {
         Invocation {
             gauge: Arc::new(Gauge::new(progress.clone())),
             given: None,
+            state: arguments.state.clone(),
             arguments,
             file: PathBuf::new(),
             text: String::new(),
@@ -107,44 +108,12 @@ impl<'a> Invocation<'a> {
                     .ok_or(Interrupted)??;
                 report::print(&PreviewReport::new(previews, self.progress.warnings()), json)?;
             }
-            Command::Run {
-                from,
-                to,
-                force,
-                restart,
-                resnapshot,
-                accept_changes,
-                metrics_addr,
-                ..
-            } => {
-                if pipeline.startup == Startup::Snapshot
-                    && (from.is_some() || to.is_some() || !resnapshot.is_empty())
-                {
-                    let message = "a `snapshot` job does not read the binlog, so it takes no `--from`, `--to` or `--resnapshot`";
-                    return Err(Diagnostic::new(message)
-                        .help("set `scan.startup.mode: initial`")
-                        .into());
-                }
-                if let Some(address) = metrics_addr {
-                    let gauge = self.gauge.clone();
-                    let url = millrace_server::serve_metrics(
-                        address,
-                        self.job_name(&pipeline),
-                        Arc::new(move || gauge.read()),
-                    );
-                    log::info!("metrics are at {}/metrics", url.await?);
-                }
-                let request = Request {
-                    from,
-                    to,
-                    force,
-                    restart,
-                    resnapshot,
-                    accept_changes,
-                    purpose: Purpose::Run,
-                };
-                let job = self.plan(&pipeline, &request, &stop).await?;
-                let outcome = self.run(job, &pipeline, request, &stop).await?;
+            Command::Run { options, .. } => {
+                let request = options.request(&pipeline)?;
+                self.serve_metrics(&options.watch, self.job_name(&pipeline)).await?;
+                let outcome = self
+                    .persist(&pipeline, request, &stop, async |job| job.run(&stop).await)
+                    .await?;
                 report::print(
                     &RunReport::new(&pipeline, &self.progress, outcome, started.elapsed()),
                     json,
@@ -194,14 +163,18 @@ impl<'a> Invocation<'a> {
         Ok(ExitCode::SUCCESS)
     }
 
-    fn job_name(&self, pipeline: &Pipeline) -> String {
+    pub(crate) fn job_name(&self, pipeline: &Pipeline) -> String {
         pipeline
             .name
             .clone()
             .unwrap_or_else(|| self.file.file_stem().unwrap_or_default().to_string_lossy().into())
     }
 
-    fn base(&self) -> &Path {
+    pub(crate) fn folder(&self) -> PathBuf {
+        self.state.clone().unwrap_or_else(|| self.base().join(".millrace"))
+    }
+
+    pub(crate) fn base(&self) -> &Path {
         self.file.parent().unwrap_or(Path::new(""))
     }
 
@@ -226,7 +199,18 @@ impl<'a> Invocation<'a> {
         })
     }
 
-    async fn plan(
+    pub(crate) async fn connect(&self, pipeline: &Pipeline, worker: Worker) -> Result<Connections> {
+        let source = connectors::source(&pipeline.source, worker).await?;
+        let mut sinks = Vec::new();
+        for sink in &pipeline.sinks {
+            sinks.push(connectors::sink(&sink.options, self.arguments.json).await?);
+        }
+        let (sandbox, folder) =
+            (Sandbox::new(cache_folder())?, std::path::absolute(self.folder())?);
+        Ok(Connections { source, sinks, sandbox, folder })
+    }
+
+    pub(crate) async fn plan(
         &self,
         pipeline: &Arc<Pipeline>,
         request: &Request,
@@ -234,64 +218,10 @@ impl<'a> Invocation<'a> {
     ) -> Result<Job> {
         let name = self.job_name(pipeline);
         let planning = async {
-            let source = connectors::source(&pipeline.source).await?;
-            let mut sinks = Vec::new();
-            for sink in &pipeline.sinks {
-                sinks.push(connectors::sink(&sink.options, self.arguments.json).await?);
-            }
-            let folder = std::path::absolute(
-                self.arguments.state.clone().unwrap_or_else(|| self.base().join(".millrace")),
-            )?;
-            let connections =
-                Connections { source, sinks, sandbox: Sandbox::new(cache_folder())?, folder };
+            let connections = self.connect(pipeline, request.worker).await?;
             Job::plan(pipeline.clone(), &name, request, connections, self.progress.clone()).await
         };
         stop.run_until_cancelled(planning).await.ok_or(Interrupted)?
-    }
-
-    /// After a fault that may pass, a job that reads the log starts again whole, from what its
-    /// sink has committed.
-    async fn run(
-        &mut self,
-        job: Job,
-        pipeline: &Arc<Pipeline>,
-        mut request: Request,
-        stop: &CancellationToken,
-    ) -> Result<Outcome> {
-        let (mut planned, mut failures) = (Ok(job), 0);
-        loop {
-            let error: anyhow::Error = match planned {
-                Err(error) => error,
-                Ok(job) => {
-                    let (estimates, counters) =
-                        (self.gauge.calibrate(&job.planned()), &self.progress);
-                    let result = progress::show_during(&estimates, counters, job.run(stop)).await;
-                    self.has_written |= counters.stage() >= Stage::Claimed;
-                    if counters.stage() >= Stage::Begun {
-                        (request.from, request.restart) = (None, false);
-                        request.resnapshot.clear();
-                    }
-                    if counters.stage() == Stage::Committed {
-                        failures = 0;
-                    }
-                    match result {
-                        Ok(outcome) => return Ok(outcome),
-                        Err(error) => error,
-                    }
-                }
-            };
-            if !errors::may_pass(&error)
-                || pipeline.startup == Startup::Snapshot
-                || failures >= pipeline.restart_attempts
-            {
-                return Err(error);
-            }
-            let pause = Duration::from_millis(500 << failures.min(6));
-            log::warn!("{error:#}; starting again in {pause:?}");
-            failures += 1;
-            stop.run_until_cancelled(tokio::time::sleep(pause)).await.ok_or(Interrupted)?;
-            planned = self.plan(pipeline, &request, stop).await;
-        }
     }
 
     pub(crate) fn fail(&self, error: &anyhow::Error) -> ExitCode {

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use anyhow::Result;
 use millrace_files::{FileSink, FileType};
-use millrace_model::{Options, Sink, Source};
+use millrace_model::{Options, Sink, Source, Worker};
 use millrace_mysql::{MySqlSink, MySqlSource};
 use millrace_plan::Pipeline;
 use millrace_postgres::PostgresSink;
@@ -55,8 +55,8 @@ pub(crate) fn check_types(pipeline: &Pipeline) -> Result<()> {
         .try_for_each(|sink| sink.options.required_choice("type", SINK_TYPES).map(drop))?)
 }
 
-pub(crate) async fn source(options: &Options) -> Result<Box<dyn Source>> {
-    Ok(Box::new(MySqlSource::connect(options, Pipeline::SOURCE_KEYS).await?))
+pub(crate) async fn source(options: &Options, worker: Worker) -> Result<Box<dyn Source>> {
+    Ok(Box::new(MySqlSource::connect(options, Pipeline::SOURCE_KEYS, worker).await?))
 }
 
 /// With `json`, standard output is the result's alone.

@@ -4,6 +4,7 @@ mod activity;
 mod catalog;
 mod commands;
 mod connectors;
+mod deploy;
 mod errors;
 mod grid;
 mod guest;
@@ -12,17 +13,17 @@ mod preview;
 mod progress;
 mod remote;
 mod report;
+mod running;
 mod serve;
+mod split;
 mod status;
 mod verification;
 mod worker;
 
-use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use millrace_model::Place;
 
 /// The driver allocates for every row and text cell, so small allocations must be cheap.
 #[global_allocator]
@@ -52,6 +53,11 @@ struct Arguments {
 enum Command {
     #[command(flatten)]
     Job(JobCommand),
+    #[command(flatten)]
+    Split(split::SplitCommand),
+    /// Print what runs a pipeline on a cluster
+    #[command(subcommand)]
+    Deploy(deploy::Platform),
     /// Start, build, inspect and test components
     #[command(subcommand)]
     Guest(guest::GuestCommand),
@@ -84,27 +90,8 @@ enum JobCommand {
     Run {
         /// The pipeline file
         file: PathBuf,
-        /// Read the binlog from here: binlog.000003:157, a GTID set or an RFC 3339 time
-        #[arg(long, value_name = "POS")]
-        from: Option<Place>,
-        /// End here, between two transactions
-        #[arg(long, value_name = "POS")]
-        to: Option<Place>,
-        /// Allow a --from that leaves a gap, or a --to before the committed position
-        #[arg(long)]
-        force: bool,
-        /// Forget the job's progress, and start as on the first run
-        #[arg(long)]
-        restart: bool,
-        /// Remove this source table's rows from its targets, and copy it again as it is now
-        #[arg(long, value_name = "DB.TABLE")]
-        resnapshot: Vec<String>,
-        /// Go on although components or expressions have changed, and deletes may miss old rows
-        #[arg(long)]
-        accept_changes: bool,
-        /// Serve Prometheus metrics, /healthz and /readyz here, as in 127.0.0.1:9464
-        #[arg(long, value_name = "ADDRESS")]
-        metrics_addr: Option<SocketAddr>,
+        #[command(flatten)]
+        options: running::RunOptions,
     },
     /// Print each table's position and lag
     Status {
@@ -166,6 +153,8 @@ fn main() -> ExitCode {
     let result = tokio::runtime::Runtime::new().map_err(anyhow::Error::from).and_then(|runtime| {
         let result = match &arguments.command {
             Command::Job(command) => runtime.block_on(invocation.execute(command)),
+            Command::Split(command) => runtime.block_on(split::execute(command, &mut invocation)),
+            Command::Deploy(platform) => deploy::execute(platform, &mut invocation),
             Command::Guest(command) => runtime.block_on(guest::execute(command, &mut invocation)),
             Command::Serve(options) => runtime.block_on(serve::execute(options.clone(), json)),
             Command::Remote(command) => runtime.block_on(remote::execute(command, &mut invocation)),

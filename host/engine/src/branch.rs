@@ -6,11 +6,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use millrace_model::{Diagnostic, Entries, Load, Sink, SourceTable, Table, TableId};
-use millrace_plan::{Flow, Policy};
+use millrace_plan::{Flow, Policy, Startup};
 
 use crate::apply::Applier;
-use crate::course::Purpose;
-use crate::state::{State, TableEntry};
+use crate::course::{Purpose, Request};
+use crate::crew::Crew;
+use crate::state::{SplitNote, State, TableEntry};
 use crate::wiring::{Shared, Wiring};
 
 pub(crate) struct Branch {
@@ -22,8 +23,11 @@ pub(crate) struct Branch {
     pub(crate) is_at_source: bool,
     /// The name of the job's progress; `None` for a job that does not read the log.
     pub(crate) job: Option<String>,
-    /// What the sink held when the job was planned.
+    /// What the sink held when the job was planned, with what this worker inherits from others.
     pub(crate) found: Entries,
+    pub(crate) crew: Crew,
+    /// A split whose tasks this run overrides.
+    pub(crate) abandoned: Option<SplitNote>,
     pub(crate) state: State,
     pub(crate) wiring: Wiring,
     pub(crate) purpose: Purpose,
@@ -46,7 +50,7 @@ impl Branch {
         sink: Box<dyn Sink>,
         source: &str,
         job: Option<&str>,
-        purpose: Purpose,
+        request: &Request,
     ) -> Self {
         let rule = &shared.pipeline.sinks[index];
         let wiring = Wiring {
@@ -60,7 +64,9 @@ impl Branch {
             shared,
             index,
             sink,
-            purpose,
+            purpose: request.purpose,
+            crew: Crew::new(request.worker),
+            abandoned: None,
             found: Entries::new(),
             state: State::default(),
             wiring,
@@ -83,11 +89,16 @@ impl Branch {
 
     /// Whether the sink gets a change log.
     pub(crate) fn appends(&self) -> bool {
-        self.job.is_some() && self.sink.abilities().appends
+        self.job.is_some() && self.sink.abilities().appends && !self.is_plain()
+    }
+
+    /// Whether the sink gets a snapshot's rows, and can take no change to them.
+    pub(crate) fn is_plain(&self) -> bool {
+        self.sink.abilities().appends && self.shared.pipeline.startup == Startup::Snapshot
     }
 
     pub(crate) fn selects(&self, id: &TableId) -> bool {
-        self.shared.pipeline.feeds(self.index, id)
+        self.shared.pipeline.feeds(self.index, id) && self.is_share_of(self.crew.worker, id)
     }
 
     pub(crate) fn derive(&self, table: Table, estimated_rows: u64) -> Result<Arc<Flow>> {
@@ -113,7 +124,10 @@ impl Branch {
     /// A database finds a row without a key by all its values.
     fn check_keyless(&self, flow: &Flow) -> Result<(), Diagnostic> {
         let problem = match flow.output().columns.iter().find(|column| flow.varies(&column.name)) {
-            _ if flow.output().key.is_some() || self.job.is_none() || self.appends() => {
+            _ if flow.output().key.is_some()
+                || self.job.is_none()
+                || self.sink.abilities().appends =>
+            {
                 return Ok(());
             }
             _ if !self.sink.abilities().commits_whole => {
@@ -157,12 +171,11 @@ impl Branch {
     }
 
     pub(crate) async fn claim(&mut self) -> Result<()> {
+        self.check_inheritance()?;
         self.open(self.job.clone()).await?;
-        if let Some(job) = &self.job {
-            anyhow::ensure!(
-                self.sink.progress(job).await? == self.found,
-                "another run has just moved the job on"
-            );
+        if self.job.is_some() {
+            self.join_crew().await?;
+            self.abandon_split().await?;
         }
         Ok(())
     }

@@ -33,6 +33,15 @@ impl Components {
         self.0[index].2.clone()
     }
 
+    pub(crate) fn versions(&self) -> Vec<Version> {
+        self.0.iter().map(|(.., version)| version.clone()).collect()
+    }
+
+    /// The first component that is not as in `versions`.
+    pub(crate) fn first_change(&self, versions: &[Version]) -> Option<usize> {
+        (0..self.0.len()).find(|&index| versions.get(index) != Some(&self.0[index].2))
+    }
+
     pub(crate) fn name(&self, index: usize) -> &str {
         &self.0[index].1.name
     }

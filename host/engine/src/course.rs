@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use anyhow::Result;
-use millrace_model::{Cause, Copied, Diagnostic, Event, Place, Position, Source, TableId};
+use millrace_model::{Cause, Copied, Diagnostic, Event, Place, Position, Source, TableId, Worker};
 use millrace_plan::Startup;
 
 use crate::branch::Branch;
@@ -24,6 +24,18 @@ pub struct Request {
     /// Source tables, as `database.table`, whose target rows are removed and copied again.
     pub resnapshot: Vec<String>,
     pub purpose: Purpose,
+    pub worker: Worker,
+    pub role: Role,
+}
+
+/// A run's part in a job that is split into tasks.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Role {
+    #[default]
+    Whole,
+    Split,
+    /// A task, or the commit.
+    Part,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -51,7 +63,7 @@ impl Branch {
     /// its progress, so that a sink keeps that when it is renamed or gets a twin.
     pub(crate) async fn read_state(
         &mut self,
-        restart: bool,
+        request: &Request,
         twins: &[(usize, String)],
     ) -> Result<()> {
         let Some(plain) = self.job.clone() else { return Ok(()) };
@@ -62,7 +74,7 @@ impl Branch {
         } else {
             Default::default()
         };
-        let is_anothers = match State::owner(&shared) {
+        let is_anothers = match State::notes(&shared).map(|notes| notes.sink) {
             Some(owner) if owner == self.name() => false,
             owner => twins
                 .iter()
@@ -72,8 +84,23 @@ impl Branch {
             true => self.found = shared,
             false => self.job = Some(own),
         }
-        self.state =
-            if restart { State::replacing(&self.found) } else { State::read(&self.found) }?;
+        self.read_crew(request.restart).await?;
+        let split = State::notes(&self.found).and_then(|notes| notes.split);
+        let pending = split.filter(|split| !split.is_committed);
+        // Each split of a `snapshot` job starts over, as each of its runs does.
+        let is_new = request.role == Role::Split
+            && self.shared.pipeline.startup == Startup::Snapshot
+            && pending.is_none();
+        if request.restart || is_new {
+            (self.state, self.abandoned) = (State::replacing(&self.found)?, pending);
+        } else if pending.is_some()
+            && (request.role, request.purpose) == (Role::Whole, Purpose::Run)
+        {
+            return Err(crate::split::unfinished().into());
+        } else {
+            self.state = State::read(&self.found)?;
+        }
+        self.crew.lead(&mut self.state, request.restart || self.found.is_empty());
         self.state.notes.sink = self.name().into();
         Ok(())
     }
@@ -85,6 +112,7 @@ impl Branch {
         request: &Request,
         source: &mut dyn Source,
     ) -> Result<Course> {
+        self.check_shares(selected)?;
         let selected: Vec<_> = selected.iter().filter(|id| self.selects(id)).cloned().collect();
         if self.job.is_none() {
             return Ok(Course { new: selected, ..Course::default() });
@@ -409,9 +437,7 @@ async fn end_at(time: i64, committed: &Position, source: &mut dyn Source) -> Res
     while committed.time < Some(time) {
         match source.locate(&Place::Time(time)).await {
             Err(error)
-                if error
-                    .downcast_ref()
-                    .is_some_and(|own: &Diagnostic| own.cause == Cause::Early)
+                if Diagnostic::cause_of(&error) == Some(Cause::Early)
                     && patience.next().is_some() =>
             {
                 tokio::time::sleep(Duration::from_millis(500)).await

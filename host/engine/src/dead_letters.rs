@@ -90,14 +90,19 @@ impl DeadLetters {
     }
 
     pub(crate) fn add(&self, letter: &Letter) -> Result<()> {
-        let (mut slot, mut line) = (self.lock(), serde_json::to_vec(letter)?);
+        let mut line = serde_json::to_vec(letter)?;
         line.push(b'\n');
+        self.add_lines(&line)
+    }
+
+    pub(crate) fn add_lines(&self, lines: &[u8]) -> Result<()> {
+        let mut slot = self.lock();
         let (file, is_fresh) = match &mut *slot {
             Some(open) => open,
             none => none.insert((open(&self.path).with_context(|| self.failure())?, true)),
         };
         *is_fresh = true;
-        file.write_all(&line).with_context(|| self.failure())
+        file.write_all(lines).with_context(|| self.failure())
     }
 
     /// Comes before each commit, which would otherwise pass over rows that are kept nowhere.

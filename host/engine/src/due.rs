@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use millrace_model::{
-    Copied, Diagnostic, Origin, Position, Snapshot, Source, SourceTable, TableId,
+    Copied, Diagnostic, Origin, Position, Snapshot, Source, SourceTable, TableId, Timing,
 };
 
 use crate::branch::Branch;
@@ -41,7 +41,7 @@ impl Follower<'_> {
             &readings,
             &progress,
             self.copier.shared.pipeline.parallelism,
-            true,
+            Timing::FromPosition,
         );
         let mut snapshot =
             self.copier.stop.run_until_cancelled(begin).await.ok_or(Interrupted)??;
@@ -53,7 +53,6 @@ impl Follower<'_> {
         if !self.reach(&moment, &copied).await? {
             return Ok(());
         }
-        // A table that was created while the first copy began is in neither it nor the log to come.
         let is_first = self.branches.iter().any(|branch| branch.state.job.seen.is_none());
         let listed = if is_first { self.source.list_tables().await? } else { Vec::new() };
         for branch in self.branches.iter_mut() {
@@ -64,15 +63,7 @@ impl Follower<'_> {
             branch.state.job.boundary = boundary
                 .map(|own| own.clone().later(branch.state.job.boundary.as_ref()))
                 .or(branch.state.job.boundary.take());
-            if branch.state.job.seen.is_none() {
-                for id in listed
-                    .iter()
-                    .filter(|id| branch.selects(id) && branch.state.tables.get(id).is_none())
-                    .collect::<Vec<_>>()
-                {
-                    branch.state.tables.insert(id.clone(), TableEntry::default());
-                }
-            }
+            branch.note_latecomers(&listed);
         }
         self.copy(snapshot, ids, &moment).await
     }
@@ -193,6 +184,18 @@ impl Branch {
         }
     }
 
+    /// A table that was created while the first copy began is in neither it nor the log to come.
+    pub(crate) fn note_latecomers(&mut self, listed: &[TableId]) {
+        for id in listed {
+            if self.state.job.seen.is_none()
+                && self.selects(id)
+                && self.state.tables.get(id).is_none()
+            {
+                self.state.tables.insert(id.clone(), TableEntry::default());
+            }
+        }
+    }
+
     /// Gives up on due tables that the source does not list, although the log has not removed them.
     fn forget_missing(&mut self, listed: &[TableId]) -> Result<(), Diagnostic> {
         let missing = self.state.due().filter(|(id, _)| listed.binary_search(id).is_err());
@@ -266,7 +269,7 @@ impl Branch {
         Ok(())
     }
 
-    fn begin_copy(
+    pub(crate) fn begin_copy(
         &mut self,
         ids: &[TableId],
         moment: &Position,
@@ -277,12 +280,7 @@ impl Branch {
                 .filter(|id| self.wiring.flows.contains_key(id) && !self.state.is_complete(id)),
         ) {
             if !is_exact && self.wiring.targets_of(id).any(|stored| stored.is_keyless()) {
-                let message = format!(
-                    "{id} has no key, so its copy needs an exact place in the binlog, which only the lock gives"
-                );
-                return Err(Diagnostic::new(message).help(
-                    "grant RELOAD, raise `scan.snapshot.lock-timeout`, or exclude the table",
-                ));
+                return Err(needs_lock(id));
             }
             // Rows with a key may show before the commit. From then on the log must be applied to them.
             if !self.appends() && self.wiring.targets_of(id).any(|stored| !stored.is_keyless()) {
@@ -308,7 +306,12 @@ impl Branch {
     }
 
     /// Gives the table a position if it has none.
-    fn track(&mut self, id: &TableId, moment: &Position, update: impl FnOnce(&mut TableEntry)) {
+    pub(crate) fn track(
+        &mut self,
+        id: &TableId,
+        moment: &Position,
+        update: impl FnOnce(&mut TableEntry),
+    ) {
         let Some((flow, entry)) = self.wiring.flows.get(id).zip(self.state.tables.get_mut(id))
         else {
             return;
@@ -329,4 +332,11 @@ impl Branch {
                 .targets_of(id)
                 .any(|stored| stored.check_keys || stored.is_keyless() && is_chunked)
     }
+}
+
+pub(crate) fn needs_lock(id: &TableId) -> Diagnostic {
+    Diagnostic::new(format!(
+        "{id} has no key, so its copy needs an exact place in the binlog, which only the lock gives"
+    ))
+    .help("grant RELOAD, raise `scan.snapshot.lock-timeout`, or exclude the table")
 }

@@ -66,16 +66,15 @@ impl<'a> Follower<'a> {
     }
 
     /// Goes on up to the run's end, or until told to stop.
-    pub(crate) async fn run(mut self) -> Result<Outcome> {
+    pub(crate) async fn run(mut self, is_bounded: bool) -> Result<Outcome> {
         if self.reached.is_none() {
             self.copy_due().await?;
         }
         let start = self.reached.clone();
         while !self.copier.stop.is_cancelled() {
             // A copy waits until the job has caught up, so that the log need not be read back to it.
-            let is_bounded = self.copier.shared.pipeline.bounded || self.has_due();
             let end = match self.to.clone() {
-                None if is_bounded => Some(self.source.log_end().await?),
+                None if is_bounded || self.has_due() => Some(self.source.log_end().await?),
                 to => to,
             };
             self.read(end.as_ref()).await?;
@@ -86,7 +85,7 @@ impl<'a> Follower<'a> {
             if has_due {
                 self.copy_due().await?;
             }
-            if self.to.is_some() || self.copier.shared.pipeline.bounded && !has_due {
+            if self.to.is_some() || is_bounded && !has_due {
                 break;
             }
         }

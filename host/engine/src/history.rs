@@ -69,7 +69,8 @@ impl Branch {
             || !self.selects(id)
             || match &fate.origin {
                 Some(origin) if origin == id => newcomers.at_start && newcomers.in_log,
-                origin => newcomers.in_log || origin.as_ref().is_some_and(is_known),
+                Some(origin) => newcomers.in_log || is_known(origin) || self.is_anothers(origin),
+                None => newcomers.in_log,
             }
     }
 
@@ -80,8 +81,7 @@ impl Branch {
             || self.selects(id) || self.ghost_base(id).is_some(),
             |entry| entry.standing != Standing::Parked,
         );
-        let position =
-            entry.and_then(|entry| self.state.position(entry)).or(self.state.job.seen.as_ref());
+        let position = entry.and_then(|entry| self.state.position(entry)).or_else(|| self.seen(id));
         is_followed && position.is_some_and(|position| !ddl.is_before(position))
     }
 }

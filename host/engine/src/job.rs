@@ -14,7 +14,7 @@ use millrace_sandbox::Sandbox;
 use crate::Progress;
 use crate::branch::Branch;
 use crate::components::Components;
-use crate::course::{Course, Request};
+use crate::course::{Course, Request, Role};
 use crate::dead_letters::DeadLetters;
 use crate::reshape::Revised;
 use crate::revise::{Move, Rows};
@@ -43,15 +43,15 @@ pub struct Connections {
 }
 
 impl Job {
-    /// Reads no rows and writes nothing. `name` is that of the job's progress in its sinks.
-    pub async fn plan(
+    /// Loads the components and each sink's progress, and plans no table.
+    pub(crate) async fn open(
         pipeline: Arc<Pipeline>,
         name: &str,
         request: &Request,
         connections: Connections,
         progress: Arc<Progress>,
     ) -> Result<Job> {
-        let Connections { mut source, sinks, mut sandbox, folder } = connections;
+        let Connections { source, sinks, mut sandbox, folder } = connections;
         let letters = || {
             folder.join(format!(
                 "{}.rejected.jsonl",
@@ -76,7 +76,11 @@ impl Job {
                 .function(index)
                 .map_err(|error| error.at(pipeline.components[index].location))?;
         }
-        let job = (pipeline.startup != Startup::Snapshot).then_some(name);
+        let job = match (&pipeline.startup, request.role) {
+            (Startup::Snapshot, Role::Whole) => None,
+            (Startup::Snapshot, _) => Some(format!("{name}@snapshot")),
+            _ => Some(name.to_owned()),
+        };
         let branches = sinks.into_iter().enumerate().map(|(index, sink)| {
             pipeline.sinks[index].check(sink.abilities())?;
             Ok(Branch::new(
@@ -84,21 +88,33 @@ impl Job {
                 index,
                 sink,
                 source.server_identity(),
-                job,
-                request.purpose,
+                job.as_deref(),
+                request,
             ))
         });
         let mut branches = branches.collect::<Result<Vec<_>>>()?;
         for index in 0..branches.len() {
             let twins = twins(&branches, index)?;
-            branches[index].read_state(request.restart, &twins).await?;
+            branches[index].read_state(request, &twins).await?;
         }
+        Ok(Job { shared, source, branches, revisions: Vec::new(), to: None })
+    }
 
+    /// Reads no rows and writes nothing. `name` is that of the job's progress in its sinks.
+    pub async fn plan(
+        pipeline: Arc<Pipeline>,
+        name: &str,
+        request: &Request,
+        connections: Connections,
+        progress: Arc<Progress>,
+    ) -> Result<Job> {
+        let Job { shared, mut source, mut branches, .. } =
+            Job::open(pipeline.clone(), name, request, connections, progress).await?;
         let mut proven =
             branches.iter().flat_map(|branch| branch.state.notes.patterns.clone()).collect();
         let mut warnings = pipeline.notes.clone();
         let selected = pipeline.select(&source.list_tables().await?, &mut proven, &mut warnings)?;
-        if job.is_some() {
+        if branches.iter().any(|branch| branch.job.is_some()) {
             warnings.extend(source.check_log(&selected).await?);
         }
         let mut courses = Vec::new();
@@ -122,7 +138,15 @@ impl Job {
             let arriving =
                 moves.iter().flat_map(|step| &step.after).flat_map(|flow| flow.targets());
             let names = Vec::from_iter(selected.iter().chain(&targets).chain(arriving).cloned());
-            pipeline.check_sink_patterns(branch.index, &names, &mut branch.state.notes.patterns)?;
+            // A worker does not know the targets of the others.
+            if request.worker.count == 1 {
+                pipeline.check_sink_patterns(
+                    branch.index,
+                    &names,
+                    &mut branch.state.notes.patterns,
+                )?;
+            }
+            branch.check_siblings(targets.clone()).await?;
             let mut revision = branch.revise(&moves, targets)?;
             branch.preview(&mut revision, source.as_mut()).await?;
             revisions.push(revision);
@@ -303,8 +327,9 @@ fn check_resnapshots(
     branches: &[Branch],
     selected: &[TableId],
 ) -> Result<(), Diagnostic> {
-    let known: Vec<_> =
-        branches.iter().flat_map(|branch| &branch.resnapshot).map(ToString::to_string).collect();
+    // Another worker may have it.
+    let known = branches.iter().flat_map(|branch| &branch.resnapshot).chain(selected);
+    let known = Vec::from_iter(known.map(ToString::to_string));
     let Some(name) = request.resnapshot.iter().find(|name| !known.contains(name)) else {
         return Ok(());
     };

@@ -48,6 +48,8 @@ impl Branch {
         source: &mut dyn Source,
     ) -> Result<()> {
         if self.purpose == Purpose::Run {
+            let new = revision.iter().filter(|own| own.is_new && own.target.is_some());
+            self.check_siblings(new.map(|own| own.id.clone()).collect()).await?;
             self.plan_saving(revision).await?;
         }
         let (mut unaltered, mut untouched) = (Vec::new(), Vec::new());
@@ -216,7 +218,11 @@ impl Branch {
         Ok(table)
     }
 
-    async fn place(&mut self, targets: &[&Target], source: &mut dyn Source) -> Result<()> {
+    pub(crate) async fn place(
+        &mut self,
+        targets: &[&Target],
+        source: &mut dyn Source,
+    ) -> Result<()> {
         let tables =
             targets.iter().map(|target| self.written(target)).collect::<Result<Vec<_>, _>>()?;
         for (target, placement) in targets.iter().zip(self.sink.place(&tables).await?) {

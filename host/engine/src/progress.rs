@@ -19,6 +19,8 @@ struct Inner {
     /// By sink and table, each with its sources.
     targets: BTreeMap<(usize, TableId), (Arc<Counter>, Vec<TableId>)>,
     stage: Stage,
+    /// The sinks in which this process has made itself known as a worker.
+    joined: BTreeSet<usize>,
     position: Option<Position>,
     /// As of when it was measured.
     lag: Option<(Duration, Instant)>,
@@ -132,6 +134,15 @@ impl Progress {
                 inner.warnings.push(warning);
             }
         }
+    }
+
+    /// Says whether this is the first time.
+    pub(crate) fn join(&self, sink: usize) -> bool {
+        self.lock().joined.insert(sink)
+    }
+
+    pub(crate) fn has_joined(&self, sink: usize) -> bool {
+        self.lock().joined.contains(&sink)
     }
 
     pub(crate) fn reach(&self, stage: Stage) {

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use std::sync::{Arc, PoisonError};
+use std::sync::Arc;
 
 use anyhow::Result;
-use millrace_model::{Copied, Position};
+use millrace_model::{Copied, Position, Timing};
 use tokio_util::sync::CancellationToken;
 
 use crate::copy::{Copier, readings};
@@ -36,14 +36,16 @@ impl Job {
     /// and ends the reading of the log with a commit.
     pub async fn run(mut self, stop: &CancellationToken) -> Result<Outcome> {
         let shared = self.shared.clone();
-        shared.sandbox.lock().unwrap_or_else(PoisonError::into_inner).save_cache();
-        shared.progress.reach(Stage::Planned);
         let result = self.work(Copier { shared: &shared, stop }).await;
+        self.close(result).await
+    }
+
+    pub(crate) async fn close<T>(&mut self, result: Result<T>) -> Result<T> {
         for branch in &mut self.branches {
             branch.close().await;
             if result.is_err()
                 && branch.job.is_none()
-                && shared.progress.stage() >= Stage::Claimed
+                && self.shared.progress.stage() >= Stage::Claimed
                 && let Err(error) = branch.drop_shadows().await
             {
                 log::warn!("cannot clean up in {}: {error:#}", branch.sink.location());
@@ -53,28 +55,47 @@ impl Job {
     }
 
     async fn work(&mut self, copier: Copier<'_>) -> Result<Outcome> {
+        self.claim().await?;
+        self.begin(copier.stop).await?;
+        match self.branches.iter().all(|branch| branch.job.is_none()) {
+            true => self.snapshot(copier).await,
+            false => self.follow(copier, copier.shared.pipeline.bounded).await,
+        }
+    }
+
+    pub(crate) async fn claim(&mut self) -> Result<()> {
+        self.shared.save_components();
+        self.shared.progress.reach(Stage::Planned);
         for branch in &mut self.branches {
             branch.claim().await?;
         }
-        copier.shared.progress.reach(Stage::Claimed);
+        self.shared.progress.reach(Stage::Claimed);
+        Ok(())
+    }
+
+    /// Runs the save modes, creates every target, and commits where the run starts.
+    pub(crate) async fn begin(&mut self, stop: &CancellationToken) -> Result<()> {
         for (branch, revision) in self.branches.iter_mut().zip(std::mem::take(&mut self.revisions))
         {
             let prepared = branch.carry_out(&revision, self.source.as_mut());
-            copier.stop.run_until_cancelled(prepared).await.ok_or(Interrupted)??;
+            stop.run_until_cancelled(prepared).await.ok_or(Interrupted)??;
             if branch.job.is_some() {
                 branch.state.job.is_unsettled = !branch.sink.abilities().commits_whole;
                 branch.commit().await?;
+                // Another worker may have begun at the same moment.
+                branch.check_siblings(branch.wiring.targets.keys().cloned().collect()).await?;
                 branch.tighten(self.source.as_mut()).await?;
             }
         }
-        copier.shared.progress.reach(Stage::Begun);
-        if self.branches.iter().all(|branch| branch.job.is_none()) {
-            return self.snapshot(copier).await;
-        }
-        let outcome =
-            Follower::new(copier, self.source.as_mut(), &mut self.branches, self.to.take())
-                .run()
-                .await?;
+        self.shared.progress.reach(Stage::Begun);
+        Ok(())
+    }
+
+    /// If `is_bounded`, ends once it has caught up.
+    pub(crate) async fn follow(&mut self, copier: Copier<'_>, is_bounded: bool) -> Result<Outcome> {
+        let follower =
+            Follower::new(copier, self.source.as_mut(), &mut self.branches, self.to.take());
+        let outcome = follower.run(is_bounded).await?;
         for branch in self.branches.iter_mut().filter(|branch| branch.state.job.is_unsettled) {
             branch.state.job.is_unsettled = false;
             branch.commit().await?;
@@ -94,7 +115,7 @@ impl Job {
             &readings,
             &copied,
             copier.shared.pipeline.parallelism,
-            false,
+            Timing::OneMoment,
         );
         let mut snapshot = copier.stop.run_until_cancelled(begin).await.ok_or(Interrupted)??;
         let shares = self

@@ -107,6 +107,14 @@ impl Branch {
                     if custom.key == Abilities::CUSTOM_COMMAND
                         || self.state.notes.custom_sql.insert(hash(&json!(custom.raw))) =>
                 {
+                    if custom.key == Abilities::CUSTOM_SQL && self.crew.worker.count > 1 {
+                        return Err(Diagnostic::new(
+                            "`custom-sql` must run once, and each worker would run it",
+                        )
+                        .help("make the first run without `--worker`, or with `millrace split`")
+                        .at(settings.location)
+                        .into());
+                    }
                     saving.push(Alteration::Custom { table: id.clone(), text: custom.text });
                 }
                 _ => {}

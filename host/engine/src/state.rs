@@ -12,7 +12,8 @@ use xxhash_rust::xxh3::xxh3_128;
 
 use crate::recipe::Recipe;
 
-const FORMAT_VERSION: u64 = 1;
+/// Written only while a split job's tasks are at work, which a reader of version 1 would disturb.
+const FORMAT_VERSION: u64 = 2;
 const JOB: &str = "job";
 const NOTES: &str = "notes";
 const ALTERING: &str = "altering";
@@ -46,6 +47,9 @@ pub(crate) struct JobEntry {
     pub(crate) is_unsettled: bool,
     /// How many row images a change log has numbered.
     pub(crate) sequence: u64,
+    /// Higher than that of every worker whose tables this one has taken over.
+    #[serde(default)]
+    pub(crate) generation: u64,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -58,6 +62,16 @@ pub(crate) struct Notes {
     pub(crate) custom_sql: BTreeSet<String>,
     /// The name of the sink whose progress this is.
     pub(crate) sink: String,
+    /// The last one.
+    #[serde(default)]
+    pub(crate) split: Option<SplitNote>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct SplitNote {
+    pub(crate) id: String,
+    pub(crate) tasks: usize,
+    pub(crate) is_committed: bool,
 }
 
 /// A source table.
@@ -194,23 +208,23 @@ impl State {
     /// For a job that starts over. A change log's numbers go on, and a newer format is still refused.
     pub(crate) fn replacing(entries: &Entries) -> Result<State, Diagnostic> {
         check_format(entries)?;
-        let sequence = parse::<JobEntry>(entries, JOB).map_or(0, |job| job.sequence);
+        let JobEntry { sequence, generation, .. } = parse(entries, JOB).unwrap_or_default();
         let committed = entries.keys().map(|name| (name.clone(), "obsolete".into())).collect();
         Ok(State {
-            job: JobEntry { sequence, ..JobEntry::default() },
+            job: JobEntry { sequence, generation, ..JobEntry::default() },
             committed,
             ..State::default()
         })
     }
 
-    /// The name of the sink that has stored `entries`.
-    pub(crate) fn owner(entries: &Entries) -> Option<String> {
-        entries.get(NOTES).and_then(|_| parse::<Notes>(entries, NOTES).ok()).map(|notes| notes.sink)
+    /// Only the notes, if they can be read.
+    pub(crate) fn notes(entries: &Entries) -> Option<Notes> {
+        entries.get(NOTES).and_then(|_| parse(entries, NOTES).ok())
     }
 
     /// What the next commit must write.
     pub(crate) fn changes(&mut self) -> Result<Entries> {
-        self.job.format_version = FORMAT_VERSION;
+        self.job.format_version = if self.pending_split().is_some() { FORMAT_VERSION } else { 1 };
         let loose = Entries::from([
             (NOTES.into(), serde_json::to_string(&self.notes)?),
             self.altering_entry()?,
@@ -236,6 +250,12 @@ impl State {
         let entries = Entries::from([self.altering_entry()?]);
         self.committed.extend(entries.clone());
         Ok(entries)
+    }
+
+    /// What makes the sink forget the old notes, for a commit ahead of the rest.
+    pub(crate) fn without_notes(&self) -> Result<Entries> {
+        let notes = Notes { sink: self.notes.sink.clone(), ..Notes::default() };
+        Ok(Entries::from([(NOTES.into(), serde_json::to_string(&notes)?)]))
     }
 
     fn altering_entry(&self) -> Result<(String, String)> {
@@ -283,6 +303,10 @@ impl State {
         self.tables.iter().filter(|(_, table)| {
             table.standing == Standing::Followed && table.copied != Copied::All
         })
+    }
+
+    pub(crate) fn pending_split(&self) -> Option<&SplitNote> {
+        self.notes.split.as_ref().filter(|split| !split.is_committed)
     }
 
     pub(crate) fn is_complete(&self, id: &TableId) -> bool {

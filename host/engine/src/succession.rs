@@ -142,7 +142,7 @@ impl Succession<'_> {
     fn check_transform(&self, from: &TableId, to: &TableId) -> Result<(), Diagnostic> {
         let (branch, real) =
             (&self.branch, self.branch.ghost_base(from).unwrap_or_else(|| from.clone()));
-        if !branch.selects(&real)
+        if !branch.shared.pipeline.feeds(branch.index, &real)
             || branch.resnapshot.contains(to)
             || branch.shared.pipeline.has_same_transform(branch.index, &real, to)
         {
@@ -185,7 +185,9 @@ impl Succession<'_> {
         let may_rename = policy.mirrors()
             && policy.allows(Change::DropTable)
             && policy.allows(Change::CreateTable)
-            && !self.branch.appends();
+            && !self.branch.appends()
+            // After a crash in between, the two names could be with different workers.
+            && self.branch.crew.worker.count == 1;
         let mut arrivals = Vec::new();
         for ((from, old_shard), (to, shard)) in old.iter().zip(&new) {
             let is_movable = may_rename

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use arrow_schema::SchemaRef;
 use millrace_model::{Constant, Diagnostic, Placement, Schema, TableId, arrow_schema};
@@ -31,6 +31,11 @@ pub(crate) struct Shared {
 }
 
 impl Shared {
+    /// Keeps the compiled components for the next run, which only planning must not.
+    pub(crate) fn save_components(&self) {
+        self.sandbox.lock().unwrap_or_else(PoisonError::into_inner).save_cache();
+    }
+
     /// Keeps a refused row, for a sink that goes on without it.
     pub(crate) fn reject(&self, mut letter: Letter, why: &Diagnostic) -> anyhow::Result<()> {
         self.progress.source(&letter.source).reject();

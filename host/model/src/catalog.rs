@@ -52,7 +52,11 @@ pub trait Catalog: Browse {
     fn design(&self, table: &Table) -> Result<Placement>;
 
     /// Says how each table would be stored, or refuses one that cannot be. Writes nothing.
-    async fn place(&mut self, tables: &[Table]) -> Result<Vec<Placement>>;
+    async fn place(&mut self, tables: &[Table]) -> Result<Vec<Placement>> {
+        let ids = Vec::from_iter(tables.iter().map(|table| table.id.clone()));
+        let found = tables.iter().zip(self.exist(&ids).await?);
+        found.map(|(table, exists)| Ok(Placement { exists, ..self.design(table)? })).collect()
+    }
 
     /// Creates the tables that are missing.
     async fn create(&mut self, placements: &[Placement]) -> Result<()>;
@@ -142,6 +146,7 @@ pub struct Abilities {
     pub appends: bool,
     /// What is written can be read back.
     pub keeps_rows: bool,
+    pub keeps_progress: bool,
     pub save_modes: &'static [SaveMode],
     /// The key that holds the text of [`SaveMode::CustomProcessing`].
     pub custom_key: &'static str,
@@ -164,6 +169,7 @@ impl Abilities {
     pub const DATABASE: Abilities = Abilities {
         appends: false,
         keeps_rows: true,
+        keeps_progress: true,
         save_modes: &SaveMode::ALL,
         custom_key: Self::CUSTOM_SQL,
         swaps: true,

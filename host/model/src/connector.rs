@@ -31,16 +31,20 @@ pub trait Source: Browse {
     async fn charset(&mut self, name: &str) -> Result<Charset>;
 
     /// Opens up to `parallelism` readers that between them give once each row of `tables` that is
-    /// not `copied` yet, or as much of it as its `readings` ask for. Fails if a schema is no longer the one given. The rows are as of one
-    /// moment, unless the log follows (`then_log`) and will even them out.
+    /// not `copied` yet, or as much of it as its `readings` ask for. Fails if a schema is no longer
+    /// the one given.
     async fn snapshot(
         &mut self,
         tables: &[SourceTable],
         readings: &[Reading],
         copied: &[Copied],
         parallelism: usize,
-        then_log: bool,
+        timing: Timing,
     ) -> Result<Snapshot>;
+
+    /// The keys that end pieces of about these numbers of rows. Fewer if the table ends before, and
+    /// none if it cannot be read in ranges.
+    async fn cut(&mut self, table: &SourceTable, rows: &[u64]) -> Result<Vec<Vec<String>>>;
 
     /// Up to `limit` rows from the start of a table's key. Takes no lock.
     async fn first_rows(&mut self, table: &Table, limit: usize) -> Result<Box<dyn BatchReader>>;
@@ -63,6 +67,16 @@ pub trait Source: Browse {
 
     /// The DDL between two positions, found by reading the log without its rows.
     async fn ddl_between(&mut self, start: &Position, end: &Position) -> Result<Vec<Ddl>>;
+}
+
+/// As of when a snapshot's rows must be.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Timing {
+    OneMoment,
+    /// A known place in the log or later. The log follows, and will even them out.
+    FromPosition,
+    /// Now or later, which takes no lock.
+    FromNow,
 }
 
 /// How much of a table a snapshot has read.
@@ -145,6 +159,35 @@ pub trait Sink: Catalog {
     /// Starts writing. With a `job`, this becomes its only writer: it fails while another is
     /// alive, and one that was taken for dead can commit nothing afterwards.
     async fn open(&mut self, job: Option<&str>) -> Result<Box<dyn Load>>;
+
+    /// Sees to it that whoever has `job` now can commit nothing more. Fails as [`Sink::open`] does
+    /// where a live run cannot be put out.
+    async fn fence(&mut self, job: &str) -> Result<()> {
+        self.open(Some(job)).await?.close().await
+    }
+
+    /// Commits entries of a job that no run keeps. May fail while another process does the same.
+    async fn post(&mut self, job: &str, entries: &Entries) -> Result<()> {
+        let mut load = self.open(Some(job)).await?;
+        let committed = load.commit(entries).await;
+        load.close().await.and(committed)
+    }
+
+    /// Publishes or discards what was committed under [`Load::hold`]. Is safe to do again.
+    async fn release(&mut self, _hold: &str, _publishes: bool) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// A place that every process of a split job can reach. Names have `/` between their parts.
+#[async_trait]
+pub trait Shelf: Send + Sync {
+    fn location(&self) -> String;
+
+    /// Readers get the old content or the new, never a part.
+    async fn put(&self, name: &str, content: Vec<u8>) -> Result<()>;
+
+    async fn get(&self, name: &str) -> Result<Option<Vec<u8>>>;
 }
 
 /// One job's writing to one sink.
@@ -159,6 +202,10 @@ pub trait Load: Send {
 
     /// Tells where in the log the job is: on opening, and before each commit.
     fn note_position(&mut self, _position: &Position) {}
+
+    /// Asks that what is committed stay hidden from readers until [`Sink::release`], if the sink
+    /// can. The name has only letters and digits.
+    fn hold(&mut self, _name: &str) {}
 
     /// Makes all that flushed writers wrote durable together with `progress`, whose entries replace
     /// those of the same names; an empty one removes its namesake. Writing may go on afterwards.

@@ -42,7 +42,9 @@ pub enum Cause {
     Memory,
     /// Another process has claimed the job.
     Claimed,
-    /// A time has not come yet.
+    /// Another process has taken the job from this one.
+    Superseded,
+    /// A time has not come yet, or a step that must come first.
     Early,
 }
 
@@ -90,7 +92,14 @@ impl Diagnostic {
 
     /// This run was taken for dead, and another has claimed the job.
     pub fn taken_over() -> Self {
-        Diagnostic::new("another run has taken this job over").help("leave it to that run")
+        Diagnostic::new("another run has taken this job over")
+            .help("leave it to that run")
+            .because(Cause::Superseded)
+    }
+
+    /// `None` for an error that is no diagnostic.
+    pub fn cause_of(error: &anyhow::Error) -> Option<Cause> {
+        error.downcast_ref::<Diagnostic>().map(|own| own.cause)
     }
 
     pub fn at(self, location: Location) -> Self {

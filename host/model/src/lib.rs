@@ -23,6 +23,7 @@ mod table;
 pub mod temporal;
 mod types;
 mod widen;
+mod worker;
 
 pub use alteration::{Alteration, Constant, Filling, Reshape, Shard};
 pub use amendments::Amendments;
@@ -32,8 +33,8 @@ pub use cells::{Cells, Value, describe_key, write_key};
 pub use charset::{Charset, Encoding};
 pub use confinement::{Confinement, HostRule};
 pub use connector::{
-    BatchReader, ChangeReader, Copied, Cursor, Description, Entries, Load, Sink, Snapshot, Source,
-    SourceTable, Visit, Writer, Written,
+    BatchReader, ChangeReader, Copied, Cursor, Description, Entries, Load, Shelf, Sink, Snapshot,
+    Source, SourceTable, Timing, Visit, Writer, Written,
 };
 pub use ddl::{Ddl, Edit, Edited, Event, Origin};
 pub use decimal::{decimal_array, parse_decimal};
@@ -47,3 +48,4 @@ pub use reading::{Comparison, Condition, Literal, Reading};
 pub use table::{Automatic, Column, Index, IndexKind, IndexPart, Schema, Table, TableId};
 pub use types::{LogicalType, Size};
 pub use widen::{holds, widest};
+pub use worker::Worker;

@@ -8,6 +8,8 @@ pub struct Reading {
     pub unused: Vec<usize>,
     /// Rows that fail it may be left out.
     pub condition: Option<Condition>,
+    /// Rows after this key, in the source's own notation, must be left out.
+    pub through: Option<Vec<String>>,
 }
 
 /// Is true or false, never unknown: a comparison with NULL is false. Numbers are columns' indices.
@@ -50,6 +52,6 @@ impl Reading {
         self.unused.retain(|column| other.unused.contains(column));
         let condition =
             self.condition.zip(other.condition).map(|(a, b)| Condition::Any(vec![a, b]));
-        Reading { unused: self.unused, condition }
+        Reading { unused: self.unused, condition, through: None }
     }
 }

@@ -34,6 +34,13 @@ pub(crate) fn expand(text: &str) -> Result<String, Diagnostic> {
 }
 
 fn expand_noting(text: &str, used: &mut Vec<(String, String)>) -> Result<String, Diagnostic> {
+    substitute(text, |name| variable(name).inspect(|value| used.push((name.into(), value.clone()))))
+}
+
+pub(crate) fn substitute(
+    text: &str,
+    mut value_of: impl FnMut(&str) -> Result<String, Diagnostic>,
+) -> Result<String, Diagnostic> {
     let (mut expanded, mut rest) = (String::new(), text);
     while let Some((before, after)) = rest.split_once("${") {
         if let Some(before) = before.strip_suffix('$') {
@@ -48,9 +55,7 @@ fn expand_noting(text: &str, used: &mut Vec<(String, String)>) -> Result<String,
             return Err(Diagnostic::new("`${` must be followed by a variable's name and `}`")
                 .help("write `$${` for the two characters themselves"));
         };
-        let value = variable(name)?;
-        expanded.extend([before, &value]);
-        used.push((name.into(), value));
+        expanded.extend([before, &value_of(name)?]);
         rest = after;
     }
     Ok(expanded + rest)

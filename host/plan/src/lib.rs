@@ -20,6 +20,7 @@ mod route_rule;
 mod rules;
 mod section;
 mod select;
+mod shipping;
 mod sink;
 mod startup;
 mod transform_rule;
@@ -39,6 +40,7 @@ pub use plan::{
 };
 pub use policy::{Behavior, Change, Policy};
 pub use rules::ComponentRule;
+pub use shipping::{Shipment, refuse_secrets};
 pub use sink::{Custom, SinkRule, TableSettings};
 pub use startup::Startup;
 pub use yaml::decode_file;

@@ -39,8 +39,8 @@ pub struct Pipeline {
     /// Of the keys that are not needed.
     pub notes: Vec<String>,
     pub amendments: Amendments,
-    /// The file's own, for pointing into it.
-    pub(crate) text: String,
+    /// The file's own, with `${ENV}` unexpanded.
+    pub text: String,
     pub(crate) expressions: Vec<ExpressionRule>,
     pub(crate) settings: Settings,
     /// Each with its index into `components`.
@@ -102,6 +102,15 @@ impl Pipeline {
     pub fn parse(text: &str, base: &Path, amendments: Amendments) -> Result<Self, Diagnostic> {
         let mut root = yaml::parse(text)?;
         amend::amend(&mut root, &amendments.overrides)?;
+        Pipeline::read(root, text, base, amendments)
+    }
+
+    pub(crate) fn read(
+        root: yaml::Node,
+        text: &str,
+        base: &Path,
+        amendments: Amendments,
+    ) -> Result<Self, Diagnostic> {
         let base = &File::new(base.into(), text.into());
         let mut file = Section::new("the pipeline file", root, base)?;
         if let Some(location) = file.find(&["unfinished"]) {

@@ -23,6 +23,7 @@ impl Flow {
                 .filter(|column| !used.contains(column))
                 .collect(),
             condition: (!conditions.is_empty()).then_some(Condition::All(conditions)),
+            through: None,
         }
     }
 

@@ -57,6 +57,17 @@ impl RouteRule {
         Ok(RouteRule { scope, destination, shard_column, location })
     }
 
+    /// The lower, the likelier it is that other tables have the same target.
+    pub(crate) fn spread(&self) -> u8 {
+        let Destination::Named(names) = &self.destination else { return 1 };
+        let spread = |piece: &Piece| match piece {
+            Piece::Text(_) => 0,
+            Piece::Group(_) => 2,
+            Piece::SourceTable => 3,
+        };
+        names.iter().flatten().map(spread).max().unwrap_or(0)
+    }
+
     /// The target of `source`, unless a router chooses it.
     pub(crate) fn named_target(&self, source: &TableId) -> Option<TableId> {
         let Destination::Named(names) = &self.destination else { return None };

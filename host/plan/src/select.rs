@@ -98,6 +98,27 @@ impl Pipeline {
             && (self.takes(sink, id, id) || self.route_rules(sink, id).any(may_reach))
     }
 
+    /// The name that decides which worker has a source table: that of the target which it is likeliest
+    /// to share. A router's targets are not known from names, so all routed tables stay together.
+    /// Stored progress relies on it, so it must stay the same between versions.
+    pub fn anchor(&self, sink: usize, id: &TableId) -> String {
+        let targets = self.route_rules(sink, id).map(|rule| (rule.spread(), rule.named_target(id)));
+        let target = targets.min().map_or_else(|| Some(id.clone()), |(_, target)| target);
+        target.map(|target| target.to_string().to_lowercase()).unwrap_or_default()
+    }
+
+    /// The targets of a source table, but for those that a router chooses.
+    pub fn named_targets(&self, sink: usize, id: &TableId) -> Vec<TableId> {
+        let rules = Vec::from_iter(self.route_rules(sink, id));
+        let named = rules.iter().filter_map(|rule| rule.named_target(id));
+        let targets = named.chain(rules.is_empty().then(|| id.clone()));
+        targets.filter(|target| self.takes(sink, id, target)).collect()
+    }
+
+    pub fn has_routes(&self) -> bool {
+        !self.routes.is_empty()
+    }
+
     pub fn may_select_in(&self, database: &str) -> bool {
         self.tables.matches_database(database)
     }

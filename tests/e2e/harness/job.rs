@@ -65,6 +65,11 @@ impl Job {
         self
     }
 
+    /// For a file that takes these from `${MODE}` and `${LANES}`.
+    pub fn in_mode(self, mode: &str, lanes: u32) -> Self {
+        self.with_variable("MODE", mode).with_variable("LANES", &lanes.to_string())
+    }
+
     pub fn path(&self, name: &str) -> PathBuf {
         self.folder.path().join(name)
     }
@@ -87,6 +92,7 @@ impl Job {
             .current_dir(self.folder.path())
             .env("MILLRACE_CACHE_DIR", repository().join("target/component-cache"))
             .env("JOB", self.name())
+            .env("S3_SECRET", "millrace-secret")
             .envs(self.variables.clone())
             .stdout(Stdio::piped())
             .stderr(Stdio::piped())
@@ -96,7 +102,7 @@ impl Job {
 
     /// `millrace guest`, with the words of `line`.
     pub fn guest(&self, line: &str) -> Outcome {
-        self.start_with(&Vec::from_iter(["guest"].into_iter().chain(line.split(' ')))).into()
+        self.step(&format!("guest {line}"))
     }
 
     pub fn write(&self, name: &str, content: impl AsRef<[u8]>) {
@@ -105,7 +111,16 @@ impl Job {
 
     /// Starts a job that streams.
     pub fn stream(&self) -> Stream {
-        Stream(Some(self.start(&["run", "--json"])))
+        self.stream_with(&["run", "--json", "job.yaml"])
+    }
+
+    pub fn stream_with(&self, arguments: &[&str]) -> Stream {
+        Stream(Some(self.start_with(arguments)))
+    }
+
+    /// `millrace` with the words of `line`, which names the file if there is one.
+    pub fn step(&self, line: &str) -> Outcome {
+        self.start_with(&Vec::from_iter(line.split(' '))).into()
     }
 
     pub fn command(&self, arguments: &[&str]) -> Outcome {
@@ -198,10 +213,23 @@ impl Stream {
         });
     }
 
-    pub fn stop(mut self) -> Outcome {
-        let child = self.0.take().unwrap();
-        super::signal(child.id(), "-TERM");
-        child.into()
+    pub fn signal(&self, name: &str) {
+        super::signal(self.0.as_ref().unwrap().id(), name);
+    }
+
+    pub fn stop(self) -> Outcome {
+        self.signal("-TERM");
+        self.end()
+    }
+
+    pub fn kill(self) -> Outcome {
+        self.signal("-KILL");
+        self.end()
+    }
+
+    /// Waits for it to end by itself.
+    pub fn end(mut self) -> Outcome {
+        self.0.take().unwrap().into()
     }
 }
 

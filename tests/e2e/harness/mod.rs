@@ -1,5 +1,6 @@
 mod hub;
 mod job;
+mod ordeal;
 mod server;
 mod sink;
 
@@ -7,7 +8,8 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 pub use hub::{Hub, Tenant, http};
-pub use job::{Job, Outcome};
+pub use job::{Job, Outcome, Stream};
+pub use ordeal::{Ordeal, rounds};
 pub use server::{MARIADB, MYSQL9, MYSQL80, PRIMARY, REPLICA, SOURCE, Server, TARGET};
 
 pub use sink::{Sink, psql, sorted, variable};

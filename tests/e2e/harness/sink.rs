@@ -71,7 +71,7 @@ impl Sink {
             Sink::Csv => "type: csv, path: lake, null-text: <null>".into(),
             Sink::Jsonl => "type: jsonl, path: lake".into(),
             Sink::S3 => format!(
-                "type: parquet, path: 's3://lake/${{JOB}}', s3.endpoint: 'http://127.0.0.1:{}', s3.access-key: millrace, s3.secret-key: millrace-secret",
+                "type: parquet, path: 's3://lake/${{JOB}}', s3.endpoint: 'http://127.0.0.1:{}', s3.access-key: millrace, s3.secret-key: '${{S3_SECRET}}'",
                 variable("S3_PORT")
             ),
             Sink::Kafka => format!(
@@ -85,7 +85,7 @@ impl Sink {
             Sink::Rest => format!(
                 "type: iceberg, catalog.properties.type: rest, catalog.properties.uri: 'http://127.0.0.1:{}', \
                  catalog.properties.credential: 'me:s&cret', catalog.properties.s3.endpoint: 'http://127.0.0.1:{}', \
-                 catalog.properties.s3.access-key-id: millrace, catalog.properties.s3.secret-access-key: millrace-secret",
+                 catalog.properties.s3.access-key-id: millrace, catalog.properties.s3.secret-access-key: '${{S3_SECRET}}'",
                 variable("CATALOG_PORT"),
                 variable("S3_PORT")
             ),

@@ -142,7 +142,8 @@ impl Options {
         })?;
         let id = TableId::new(database, table);
         let sample = if let Some(file) = &self.source {
-            let mut source = connectors::source(&invocation.pipeline(file)?.source).await?;
+            let mut source =
+                connectors::source(&invocation.pipeline(file)?.source, Default::default()).await?;
             let tables = source.list_tables().await?;
             if !tables.contains(&id) {
                 let nearest = nearest(name, tables.iter().map(ToString::to_string), 3).join(", ");

@@ -12,6 +12,7 @@ use super::client::problem;
 use super::{Answer, Client, Page};
 use crate::commands::{DIFFERS, Invocation};
 use crate::errors::may_pass;
+use crate::running::Overrides;
 use crate::{logger, report};
 
 const STATUS: &[&str] = &[
@@ -45,14 +46,8 @@ pub(crate) enum RunsCommand {
         from: Option<String>,
         #[arg(long, value_name = "POS")]
         to: Option<String>,
-        #[arg(long)]
-        force: bool,
-        #[arg(long)]
-        restart: bool,
-        #[arg(long, value_name = "DB.TABLE")]
-        resnapshot: Vec<String>,
-        #[arg(long)]
-        accept_changes: bool,
+        #[command(flatten)]
+        overrides: Overrides,
     },
     /// List the runs, the latest first
     List(Page),
@@ -80,21 +75,15 @@ impl RunsCommand {
         invocation: &mut Invocation<'_>,
     ) -> Result<ExitCode> {
         let (value, fields) = match self {
-            RunsCommand::Start {
-                pipeline,
-                wait,
-                action,
-                from,
-                to,
-                force,
-                restart,
-                resnapshot,
-                accept_changes,
-            } => {
-                let request = json!({
-                    "pipeline": pipeline, "action": action, "from": from, "to": to, "force": force,
-                    "restart": restart, "resnapshot": resnapshot, "accept_changes": accept_changes,
-                });
+            RunsCommand::Start { pipeline, wait, action, from, to, overrides } => {
+                let mut request = json!(overrides);
+                let named = [
+                    ("pipeline", json!(pipeline)),
+                    ("action", json!(action)),
+                    ("from", json!(from)),
+                    ("to", json!(to)),
+                ];
+                named.into_iter().for_each(|(key, value)| request[key] = value);
                 let run = runs.post(&request).await?;
                 if *wait {
                     return follow(runs.at(&[run["id"].as_str().unwrap_or_default()])?, invocation)

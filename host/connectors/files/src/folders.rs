@@ -98,6 +98,20 @@ pub(crate) fn data_file(run: &str, number: Option<usize>, extension: &str) -> St
     )
 }
 
+/// Where the files of a split job wait. Sinks of different formats may share a path.
+pub(crate) fn held_folder(hold: &str, extension: &str) -> String {
+    format!(".millrace-held-{hold}-{extension}")
+}
+
+/// Without the format's extension, so that a reader's `**/*.parquet` does not find it.
+pub(crate) fn held(folder: &str, path: &str) -> String {
+    format!("{folder}/{path}.held")
+}
+
+pub(crate) fn released<'a>(folder: &str, held: &'a str) -> Option<&'a str> {
+    held.strip_prefix(folder)?.strip_prefix('/')?.strip_suffix(".held")
+}
+
 pub(crate) fn file_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
 }

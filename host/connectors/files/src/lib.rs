@@ -4,6 +4,7 @@
 mod folders;
 mod format;
 mod saving;
+mod shelf;
 mod store;
 mod writer;
 
@@ -17,13 +18,14 @@ use async_trait::async_trait;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use millrace_model::{
     Abilities, Alteration, Browse, Catalog, Confinement, Diagnostic, Entries, Load, LogicalType,
-    Options, Outline, Placement, SaveMode, Sink, Table, TableId, Visit,
+    Options, Outline, Placement, Sink, Table, TableId, Visit,
 };
 use tokio::task::block_in_place;
 
 pub use self::format::FileType;
 use self::format::Format;
-use self::store::Store;
+pub use self::shelf::open_shelf;
+use self::store::{Rename, Store};
 use self::writer::{Created, FileLoad};
 
 /// How many requests go to a store at once.
@@ -107,6 +109,7 @@ impl Browse for FileSink {
 #[async_trait]
 impl Catalog for FileSink {
     async fn exist(&mut self, tables: &[TableId]) -> Result<Vec<bool>> {
+        self.store.check().await?;
         let folders = tables.iter().map(folders::folder).collect::<Result<Vec<_>, _>>()?;
         let store = &self.store;
         stream::iter(folders)
@@ -133,17 +136,6 @@ impl Catalog for FileSink {
         let (name, table) = (folders::folder(&table.id)?, table.in_unicode());
         let layout = self.format.describe(&table.schema);
         Ok(Placement::new(table, name, vec![layout]))
-    }
-
-    async fn place(&mut self, tables: &[Table]) -> Result<Vec<Placement>> {
-        self.store.check().await?;
-        let exist =
-            self.exist(&Vec::from_iter(tables.iter().map(|table| table.id.clone()))).await?;
-        tables
-            .iter()
-            .zip(exist)
-            .map(|(table, exists)| Ok(Placement { exists, ..self.design(table)? }))
-            .collect()
     }
 
     async fn create(&mut self, placements: &[Placement]) -> Result<()> {
@@ -179,8 +171,6 @@ impl Sink for FileSink {
     fn abilities(&self) -> Abilities {
         Abilities {
             appends: true,
-            keeps_rows: true,
-            save_modes: &SaveMode::ALL,
             custom_key: Abilities::CUSTOM_COMMAND,
             swaps: self.store.can_exchange(),
             partitions: true,
@@ -216,5 +206,17 @@ impl Sink for FileSink {
             self.file_bytes,
             self.created.clone(),
         )))
+    }
+
+    async fn release(&mut self, hold: &str, publishes: bool) -> Result<()> {
+        let folder = folders::held_folder(hold, self.format.extension());
+        let mut files = self.store.list(&folder).await?;
+        if publishes {
+            let renames = files.drain(..).filter_map(|from| {
+                Some(Rename { to: folders::released(&folder, &from)?.into(), from })
+            });
+            self.store.rename(renames.collect()).await?;
+        }
+        self.store.remove(&folder, files, true).await
     }
 }

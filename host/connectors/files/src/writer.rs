@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use anyhow::{Result, bail};
 use arrow_array::{RecordBatch, UInt32Array};
@@ -32,6 +32,8 @@ struct Output {
     created: Created,
     started: AtomicUsize,
     staged: Mutex<Vec<Rename>>,
+    /// The folder in which committed files wait.
+    hold: OnceLock<String>,
 }
 
 pub(crate) struct FileLoad(Arc<Output>);
@@ -66,6 +68,7 @@ impl FileLoad {
             created,
             started: AtomicUsize::new(0),
             staged: Mutex::default(),
+            hold: OnceLock::new(),
         }))
     }
 
@@ -204,6 +207,10 @@ impl Load for FileLoad {
         Ok(self.writer())
     }
 
+    fn hold(&mut self, name: &str) {
+        self.0.hold.get_or_init(|| folders::held_folder(name, self.0.format.extension()));
+    }
+
     async fn commit(&mut self, progress: &Entries) -> Result<()> {
         let output = &self.0;
         let take_staged =
@@ -226,6 +233,9 @@ impl Load for FileLoad {
                 .await?;
         }
         renames.extend(take_staged());
+        if let Some(folder) = output.hold.get() {
+            renames.iter_mut().for_each(|rename| rename.to = folders::held(folder, &rename.to));
+        }
         output.session.commit(renames, progress).await
     }
 

@@ -120,16 +120,6 @@ impl Catalog for KafkaSink {
         ))
     }
 
-    async fn place(&mut self, tables: &[Table]) -> Result<Vec<Placement>> {
-        let exist =
-            self.exist(&Vec::from_iter(tables.iter().map(|table| table.id.clone()))).await?;
-        tables
-            .iter()
-            .zip(exist)
-            .map(|(table, exists)| Ok(Placement { exists, ..self.design(table)? }))
-            .collect()
-    }
-
     async fn create(&mut self, placements: &[Placement]) -> Result<()> {
         let missing = placements
             .iter()

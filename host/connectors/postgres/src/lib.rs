@@ -303,4 +303,12 @@ impl Sink for PostgresSink {
         };
         Ok(Box::new(writer::PostgresLoad::open(self.endpoint.clone(), self.layout, claim).await?))
     }
+
+    async fn fence(&mut self, job: &str) -> Result<()> {
+        progress::fence(self, job).await
+    }
+
+    async fn post(&mut self, job: &str, entries: &Entries) -> Result<()> {
+        progress::post(self, job, entries).await
+    }
 }

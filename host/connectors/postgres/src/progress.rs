@@ -12,6 +12,7 @@ use crate::{BEGIN_CREATING, PostgresSink, QUOTE, catalog};
 
 /// The server notices a killed run only once its last statement has ended.
 const CLAIM_TIME: Duration = Duration::from_secs(3);
+const FENCE_TIME: Duration = Duration::from_secs(60);
 
 /// The right to commit for a job. A lock keeps a second run out for as long as this one's
 /// connection lives, and the epoch keeps this one out once another has taken over.
@@ -35,6 +36,66 @@ pub(crate) async fn read(client: &Client, table: &TableId, job: &str) -> Result<
         .collect()
 }
 
+async fn create(sink: &PostgresSink) -> Result<()> {
+    let (client, table) = (&sink.client, QUOTE.table(&sink.progress));
+    // Even IF NOT EXISTS needs the right to create.
+    if catalog::relations(client, std::slice::from_ref(&sink.progress)).await?.is_empty() {
+        let schema = Some(&sink.progress.database).filter(|name| !sink.schemas.contains(*name));
+        let schema = schema
+            .map(|name| format!("CREATE SCHEMA IF NOT EXISTS {}", QUOTE.name(name)))
+            .unwrap_or_default();
+        let create = format!(
+            "CREATE TABLE IF NOT EXISTS {table} (job text, name text, value text NOT NULL, PRIMARY KEY (job, name))"
+        );
+        sink.transact(&format!("{BEGIN_CREATING}; {schema}; {create}")).await.plainly()?;
+    }
+    Ok(())
+}
+
+async fn raise_epoch(sink: &PostgresSink, job: &str) -> Result<String> {
+    let table = QUOTE.table(&sink.progress);
+    let next = format!(
+        "INSERT INTO {table} AS own VALUES ($1, 'epoch', '1') ON CONFLICT (job, name) \
+             DO UPDATE SET value = (own.value::bigint + 1)::text RETURNING value"
+    );
+    Ok(sink.client.query_one(&next, &[&job]).await.plainly()?.try_get(0)?)
+}
+
+/// The epoch alone keeps the old run's rows out. Ending its connections stops its DDL too, and
+/// frees the rows that it has locked, which a paused run would never do.
+pub(crate) async fn fence(sink: &PostgresSink, job: &str) -> Result<()> {
+    let (client, table, started) = (&sink.client, QUOTE.table(&sink.progress), Instant::now());
+    create(sink).await?;
+    let holders = async || -> Result<Vec<i32>> {
+        let query = "SELECT pid FROM pg_locks WHERE locktype = 'advisory' AND granted AND pid <> pg_backend_pid() \
+            AND database = (SELECT oid FROM pg_database WHERE datname = current_database()) AND objsubid = 1 \
+            AND (classid::bigint << 32 | objid::bigint) IN \
+            (SELECT hashtextextended($1::text || $2::text, seed) FROM generate_series(0, 1) seed)";
+        let rows = client.query(query, &[&table, &job]).await.plainly()?;
+        rows.iter().map(|row| Ok(row.try_get(0)?)).collect()
+    };
+    let mut ended = Vec::new();
+    for holder in holders().await? {
+        // It may be another role's.
+        ended.extend(
+            client.execute("SELECT pg_terminate_backend($1)", &[&holder]).await.map(|_| holder),
+        );
+    }
+    while !ended.is_empty() {
+        anyhow::ensure!(started.elapsed() < FENCE_TIME, "the last run of `{job}` is slow to end");
+        tokio::time::sleep(Duration::from_millis(10)).await;
+        let left = holders().await?;
+        ended.retain(|holder| left.contains(holder));
+    }
+    raise_epoch(sink, job).await.map(drop)
+}
+
+pub(crate) async fn post(sink: &PostgresSink, job: &str, entries: &Entries) -> Result<()> {
+    create(sink).await?;
+    let (table, job, epoch) = (QUOTE.table(&sink.progress), job.into(), String::new());
+    Claim { table, job, epoch }.store(&sink.client, entries).await.map(drop)
+}
+
 impl Claim {
     pub(crate) async fn take(sink: &PostgresSink, job: &str) -> Result<Claim> {
         let (client, table, started) = (&sink.client, QUOTE.table(&sink.progress), Instant::now());
@@ -45,27 +106,27 @@ impl Claim {
             }
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
-        // Even IF NOT EXISTS needs the right to create.
-        if catalog::relations(client, std::slice::from_ref(&sink.progress)).await?.is_empty() {
-            let schema = Some(&sink.progress.database).filter(|name| !sink.schemas.contains(*name));
-            let schema = schema
-                .map(|name| format!("CREATE SCHEMA IF NOT EXISTS {}", QUOTE.name(name)))
-                .unwrap_or_default();
-            let create = format!(
-                "CREATE TABLE IF NOT EXISTS {table} (job text, name text, value text NOT NULL, PRIMARY KEY (job, name))"
-            );
-            sink.transact(&format!("{BEGIN_CREATING}; {schema}; {create}")).await.plainly()?;
-        }
-        let next = format!(
-            "INSERT INTO {table} AS own VALUES ($1, 'epoch', '1') ON CONFLICT (job, name) \
-             DO UPDATE SET value = (own.value::bigint + 1)::text RETURNING value"
-        );
-        let epoch = client.query_one(&next, &[&job]).await.plainly()?.try_get(0)?;
+        create(sink).await?;
+        let epoch = raise_epoch(sink, job).await?;
         Ok(Claim { table, job: job.into(), epoch })
+    }
+
+    /// Marks a connection as the job's, so that [`fence`] finds it.
+    pub(crate) async fn enlist(&self, client: &Client) -> Result<()> {
+        let lock = "SELECT pg_advisory_lock_shared(hashtextextended($1::text || $2::text, 1))";
+        client.execute(lock, &[&self.table, &self.job]).await.plainly().map(drop)
     }
 
     /// Writes `entries` in the open transaction, and holds the epoch until that ends.
     pub(crate) async fn write(&self, client: &Client, entries: &Entries) -> Result<()> {
+        match self.store(client, entries).await? {
+            true => Ok(()),
+            false => Err(Diagnostic::taken_over().into()),
+        }
+    }
+
+    /// Says whether the epoch is still the job's.
+    async fn store(&self, client: &Client, entries: &Entries) -> Result<bool> {
         let Claim { table, job, epoch } = self;
         let (names, values): (Vec<_>, Vec<_>) = entries.iter().unzip();
         let sql = format!(
@@ -81,9 +142,6 @@ impl Claim {
             (&names as _, Type::TEXT_ARRAY),
             (&values as _, Type::TEXT_ARRAY),
         ];
-        match client.execute_typed(&sql, &parameters).await.plainly()? {
-            0 => Err(Diagnostic::taken_over().into()),
-            _ => Ok(()),
-        }
+        Ok(client.execute_typed(&sql, &parameters).await.plainly()? > 0)
     }
 }

@@ -43,13 +43,21 @@ struct PostgresWriter {
     occupied: HashSet<String>,
 }
 
+async fn connect(endpoint: &Endpoint, claim: Option<&Claim>) -> Result<Client> {
+    let client = endpoint.connect().await?;
+    if let Some(claim) = claim {
+        claim.enlist(&client).await?;
+    }
+    Ok(client)
+}
+
 impl PostgresLoad {
     pub(crate) async fn open(
         endpoint: Endpoint,
         layout: Layout,
         claim: Option<Claim>,
     ) -> Result<Self> {
-        let atomic = Mutex::new(endpoint.connect().await?);
+        let atomic = Mutex::new(connect(&endpoint, claim.as_ref()).await?);
         Ok(PostgresLoad(Arc::new(Shared {
             endpoint,
             layout,
@@ -269,7 +277,8 @@ impl Load for PostgresLoad {
     async fn writers(&mut self, parallelism: usize) -> Result<Vec<Box<dyn Writer>>> {
         let mut writers = Vec::new();
         for _ in 0..parallelism {
-            writers.push(self.writer(Some(self.0.endpoint.connect().await?)));
+            writers
+                .push(self.writer(Some(connect(&self.0.endpoint, self.0.claim.as_ref()).await?)));
         }
         Ok(writers)
     }

@@ -124,6 +124,7 @@ impl Sink for ValuesSink {
         Abilities {
             appends: true,
             keeps_rows: false,
+            keeps_progress: false,
             save_modes: &[SaveMode::KeepSchemaAndData],
             swaps: false,
             ..Abilities::DATABASE

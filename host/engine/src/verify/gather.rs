@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use arrow_array::RecordBatch;
 use millrace_model::{
-    Batch, Cells, Copied, Position, Reading, Schema, SourceTable, Table, TableId,
+    Batch, Cells, Copied, Position, Reading, Schema, SourceTable, Table, TableId, Timing,
 };
 use tokio::task::block_in_place;
 
@@ -55,7 +55,7 @@ impl Verifier<'_> {
                 &vec![Reading::default(); tables.len()],
                 &vec![Copied::Nothing; tables.len()],
                 1,
-                false,
+                Timing::OneMoment,
             )
             .await?;
         let (moment, mut open) =

@@ -171,12 +171,7 @@ impl Verifier<'_> {
         for (branch, revision) in self.job.branches.iter_mut().zip(&self.job.revisions) {
             let may_share = self.mending == Mending::Repair && !branch.appends();
             match branch.claim().await {
-                Err(error)
-                    if may_share
-                        && error
-                            .downcast_ref::<Diagnostic>()
-                            .is_some_and(|own| own.cause == Cause::Claimed) =>
-                {
+                Err(error) if may_share && Diagnostic::cause_of(&error) == Some(Cause::Claimed) => {
                     branch.open(None).await?;
                     is_alone = false;
                 }

@@ -129,6 +129,13 @@ impl Store for Local {
         removed.with_context(|| format!("cannot remove the files in {}", folder.display()))
     }
 
+    async fn rename(&self, renames: Vec<Rename>) -> Result<()> {
+        if let Some(late) = renames.iter().find(|rename| !self.0.join(&rename.from).exists()) {
+            anyhow::bail!("a task is still moving {} into place", late.from);
+        }
+        block_in_place(|| staging::publish(&self.0, &self.0, &renames))
+    }
+
     fn can_exchange(&self) -> bool {
         true
     }

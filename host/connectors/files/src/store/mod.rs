@@ -1,7 +1,7 @@
 //! Where files are kept. All paths are below the sink's, with `/` between their parts.
 
 mod local;
-mod s3;
+pub(crate) mod s3;
 mod staging;
 
 use std::fs::File;
@@ -44,6 +44,9 @@ pub(crate) trait Store: Send + Sync {
     /// Removes `files` and the folders that they leave empty below `folder`, and perhaps that too.
     async fn remove(&self, folder: &str, files: Vec<String>, with_folder: bool) -> Result<()>;
 
+    /// Moves files, whose paths are both below the sink's. Is safe to do again.
+    async fn rename(&self, renames: Vec<Rename>) -> Result<()>;
+
     fn can_exchange(&self) -> bool;
 
     /// Gives `folder` the files of `shadow` in one step, and `shadow` the old ones. Does nothing
@@ -84,10 +87,13 @@ pub(crate) struct Rename {
     pub(crate) to: String,
 }
 
+/// The bucket and prefix of a path in S3.
+pub(crate) fn in_s3(path: &str) -> Option<&str> {
+    ["s3://", "s3a://"].iter().find_map(|scheme| path.strip_prefix(scheme))
+}
+
 pub(crate) fn open(options: &Options) -> Result<Arc<dyn Store>, Diagnostic> {
-    if let Some(path) =
-        ["s3://", "s3a://"].iter().find_map(|scheme| options.text("path")?.strip_prefix(scheme))
-    {
+    if let Some(path) = options.text("path").and_then(in_s3) {
         return Ok(Arc::new(s3::S3::new(path, options)?));
     }
     if let Some(idle) = Confinement::S3_KEYS.iter().find_map(|key| options.get(key)) {

@@ -32,8 +32,8 @@ const PART_BYTES: u64 = 8 << 20;
 const ABANDONED_AFTER: Duration = Duration::from_secs(7 * 86_400);
 
 #[derive(Clone)]
-pub(super) struct S3 {
-    bucket: Arc<dyn ObjectStore>,
+pub(crate) struct S3 {
+    pub(crate) bucket: Arc<dyn ObjectStore>,
     name: String,
     /// Empty, or ends in `/`.
     prefix: String,
@@ -60,7 +60,7 @@ struct S3Session {
 
 impl S3 {
     /// `path` is the bucket and the prefix.
-    pub(super) fn new(path: &str, options: &Options) -> Result<Self, Diagnostic> {
+    pub(crate) fn new(path: &str, options: &Options) -> Result<Self, Diagnostic> {
         let (setting, (name, prefix)) =
             (options.required("path")?, path.split_once('/').unwrap_or((path, "")));
         let is_name = !name.is_empty()
@@ -77,7 +77,7 @@ impl S3 {
         Ok(S3 { bucket: Arc::new(bucket), name: name.into(), prefix, unpublished: Arc::default() })
     }
 
-    fn path(&self, path: &str) -> Result<Path> {
+    pub(crate) fn path(&self, path: &str) -> Result<Path> {
         Ok(Path::parse(format!("{}{path}", self.prefix))?)
     }
 
@@ -163,28 +163,11 @@ impl S3 {
 
     /// Safe to do twice, and by two runs at once.
     async fn publish(&self, manifest: &Manifest) -> Result<()> {
-        let rename = |rename: Rename| async move {
-            match self
-                .bucket
-                .rename(
-                    &self.path(&staged_file(&manifest.run, &rename.from))?,
-                    &self.path(&rename.to)?,
-                )
-                .await
-            {
-                Err(error)
-                    if self.bucket.head(&self.path(&rename.to)?).await.is_err()
-                        && !matches!(error, Error::NotFound { .. }) =>
-                {
-                    Err(error).with_context(|| format!("cannot publish {}", rename.to))
-                }
-                _ => Ok(()),
-            }
-        };
-        stream::iter(manifest.renames.clone())
-            .map(Ok)
-            .try_for_each_concurrent(CONCURRENCY, rename)
-            .await
+        let renames = manifest.renames.iter().map(|Rename { from, to }| Rename {
+            from: staged_file(&manifest.run, from),
+            to: to.clone(),
+        });
+        self.rename(renames.collect()).await
     }
 
     async fn delete(&self, files: impl Iterator<Item = String>) -> Result<()> {
@@ -277,6 +260,22 @@ impl Store for S3 {
 
     async fn remove(&self, _: &str, files: Vec<String>, _: bool) -> Result<()> {
         self.delete(files.into_iter()).await
+    }
+
+    async fn rename(&self, renames: Vec<Rename>) -> Result<()> {
+        let rename = |Rename { from, to }| async move {
+            let destination = self.path(&to)?;
+            match self.bucket.rename(&self.path(&from)?, &destination).await {
+                Err(error)
+                    if self.bucket.head(&destination).await.is_err()
+                        && !matches!(error, Error::NotFound { .. }) =>
+                {
+                    Err(error).with_context(|| format!("cannot publish {to}"))
+                }
+                _ => Ok(()),
+            }
+        };
+        stream::iter(renames).map(Ok).try_for_each_concurrent(CONCURRENCY, rename).await
     }
 
     fn can_exchange(&self) -> bool {

@@ -54,7 +54,7 @@ impl Staging {
         file.sync_all()?;
         fs::rename(draft, self.folder.join(MANIFEST))?;
         self.folder.ancestors().take(3).try_for_each(sync)?;
-        publish(&self.root, &self.folder, &manifest)?;
+        publish(&self.root, &self.folder, &manifest.renames)?;
         Ok(fs::remove_file(self.folder.join(MANIFEST))?)
     }
 
@@ -96,7 +96,7 @@ fn recover(root: &Path, folder: &Path) -> Result<()> {
     }
     if let Some(manifest) = read_manifest(folder)? {
         log::info!("publishing the files that an interrupted job committed in {}", root.display());
-        publish(root, folder, &manifest)?;
+        publish(root, folder, &manifest.renames)?;
     }
     Ok(fs::remove_dir_all(folder)?)
 }
@@ -111,9 +111,9 @@ fn read_manifest(folder: &Path) -> Result<Option<Manifest>> {
         .map(Some)
 }
 
-fn publish(root: &Path, folder: &Path, manifest: &Manifest) -> Result<()> {
+pub(super) fn publish(root: &Path, folder: &Path, renames: &[Rename]) -> Result<()> {
     let mut changed = BTreeSet::new();
-    for Rename { from, to } in &manifest.renames {
+    for Rename { from, to } in renames {
         let (from, to) = (folder.join(from), root.join(to));
         if from.exists() {
             to.parent().map(fs::create_dir_all).transpose()?;

@@ -222,7 +222,13 @@ fn options(server: &str) -> Options {
 /// The one row of a table, with numbers and times free of the zeros that their types print.
 async fn only_row(source: &mut MySqlSource, table: &SourceTable) -> Option<Vec<Option<String>>> {
     let mut snapshot = source
-        .snapshot(std::slice::from_ref(table), &[Default::default()], &[Copied::Nothing], 1, false)
+        .snapshot(
+            std::slice::from_ref(table),
+            &[Default::default()],
+            &[Copied::Nothing],
+            1,
+            millrace_model::Timing::OneMoment,
+        )
         .await
         .unwrap();
     let rows = snapshot.readers[0].next().await.ok()??.rows;
@@ -266,7 +272,7 @@ fn comparable(mut schema: Schema) -> Schema {
 async fn tracks_random_ddl(server: &str, seed: u64) {
     let rounds = std::env::var("DDL_ROUNDS").map_or(700, |rounds| rounds.parse().unwrap());
     let (mut dice, id) = (Dice(SmallRng::seed_from_u64(seed)), TableId::new("random_ddl", "t"));
-    let mut source = MySqlSource::connect(&options(server), &[]).await.unwrap();
+    let mut source = MySqlSource::connect(&options(server), &[], Default::default()).await.unwrap();
     let mut conn = Endpoint::new(&options(server)).unwrap().connect().await.unwrap();
     conn.query_drop("DROP DATABASE IF EXISTS random_ddl").await.unwrap();
     let mut reader = {

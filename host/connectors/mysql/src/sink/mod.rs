@@ -288,4 +288,12 @@ impl Sink for MySqlSink {
         };
         Ok(Box::new(MySqlLoad::new(self.endpoint.clone(), self.server.clone(), claim)))
     }
+
+    async fn fence(&mut self, job: &str) -> Result<()> {
+        progress::fence(&mut self.conn, &self.progress, job).await
+    }
+
+    async fn post(&mut self, job: &str, entries: &Entries) -> Result<()> {
+        progress::post(&mut self.conn, &self.progress, job, entries).await
+    }
 }

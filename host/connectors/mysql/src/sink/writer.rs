@@ -68,7 +68,7 @@ impl Shared {
         let mut slot = self.atomic.lock().await;
         let conn = match slot.take() {
             Some(conn) => conn,
-            None => self.connect().await?,
+            None => self.connect(0).await?,
         };
         Ok(MutexGuard::map(slot, |slot| slot.insert(conn)))
     }
@@ -80,13 +80,16 @@ impl Shared {
         conn.query_drop("COMMIT").await.plainly()
     }
 
-    async fn connect(&self) -> Result<Conn> {
+    async fn connect(&self, writer: usize) -> Result<Conn> {
         let mut conn = self.endpoint.connect().await?;
         // Rows arrive in any order, and replacing one must not cascade. READ COMMITTED takes no gap
         // locks, but a statement-format binlog forbids it.
         let session = "SET autocommit = 0, foreign_key_checks = 0, unique_checks = 1, transaction_isolation = \
             IF(@@binlog_format = 'STATEMENT', 'REPEATABLE-READ', 'READ-COMMITTED')";
         conn.query_drop(session).await.plainly()?;
+        if let Some(claim) = &self.claim {
+            claim.enlist(&mut conn, writer).await?;
+        }
         Ok(conn)
     }
 
@@ -266,10 +269,10 @@ impl Writer for MySqlWriter {
 impl Load for MySqlLoad {
     async fn writers(&mut self, parallelism: usize) -> Result<Vec<Box<dyn Writer>>> {
         let mut writers = Vec::<Box<dyn Writer>>::new();
-        for _ in 0..parallelism {
+        for writer in 1..=parallelism {
             writers.push(Box::new(MySqlWriter {
                 shared: self.0.clone(),
-                conn: Some(self.0.connect().await?),
+                conn: Some(self.0.connect(writer).await?),
             }));
         }
         Ok(writers)

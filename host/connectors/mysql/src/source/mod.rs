@@ -6,6 +6,7 @@ pub(crate) mod columns;
 mod condition;
 mod flink;
 mod moment;
+mod range_key;
 mod reader;
 
 use std::collections::BTreeMap;
@@ -17,11 +18,12 @@ use async_trait::async_trait;
 use millrace_model::{
     BatchReader, Browse, Cells, ChangeReader, Charset, Copied, Ddl, Description, Diagnostic,
     Encoding, Options, Outline, Place, Position, Reading, Snapshot, Source, SourceTable, Table,
-    TableId, Visit,
+    TableId, Timing, Visit, Worker,
 };
 use mysql_async::Conn;
 
 use self::chunks::Chunks;
+use self::range_key::RangeKey;
 use self::reader::ChunkReader;
 use crate::binlog::{checks, reader::Reader, stream::Log};
 use crate::catalog::{self, Described};
@@ -45,7 +47,7 @@ pub struct MySqlSource {
 
 impl MySqlSource {
     /// `common` are the keys of `options` that are not the connector's.
-    pub async fn connect(options: &Options, common: &[&str]) -> Result<Self> {
+    pub async fn connect(options: &Options, common: &[&str], worker: Worker) -> Result<Self> {
         let mut options = options.clone();
         let notes = flink::settle(&mut options)?;
         options.allow(&[
@@ -60,18 +62,19 @@ impl MySqlSource {
         let lock_timeout = options.duration(LOCK_TIMEOUT)?.unwrap_or(Duration::from_secs(5));
         let accept_cascades =
             options.choice(CASCADES, &[("error", false), ("ignore", true)])?.unwrap_or(false);
-        // Flink CDC takes a range, for its many readers.
-        let server_id = options.parse(
-            "server-id",
-            "a number from 1 to 4294967295, or a range of them",
-            |text| {
-                let (first, last) = text.split_once('-').unwrap_or((text, text));
-                first
-                    .parse()
-                    .ok()
-                    .filter(|first| last.parse().is_ok_and(|last| (1..=last).contains(first)))
-            },
-        )?;
+        // As in Flink CDC, each reader of the log takes its own from a range.
+        let expected = match worker.count {
+            1 => "a number from 1 to 4294967295, or a range of them".into(),
+            count => {
+                format!("a range with a number for each of the {count} workers, or be left out")
+            }
+        };
+        let server_id = options.parse("server-id", expected, |text| {
+            let (first, last) = text.split_once('-').unwrap_or((text, text));
+            let (first, last) = (first.parse::<u32>().ok()?, last.parse::<u32>().ok()?);
+            (first > 0 && last.checked_sub(first)? >= worker.count - 1)
+                .then(|| first + worker.index)
+        })?;
         let mut conn = endpoint.connect().await?;
         let identity = connect::server_identity(&mut conn).await?;
         let log = Log::new(endpoint, &mut conn, server_id).await?;
@@ -156,6 +159,12 @@ impl Source for MySqlSource {
         Ok(Box::new(ChunkReader::new(self.log.endpoint.connect().await?, Arc::new(chunks))))
     }
 
+    async fn cut(&mut self, source: &SourceTable, rows: &[u64]) -> Result<Vec<Vec<String>>> {
+        let ends =
+            RangeKey::of(&source.table).cut(&mut self.conn, source.estimated_rows, rows).await;
+        ends.with_context(|| format!("cannot read {}", source.table.id))
+    }
+
     async fn check_log(&mut self, tables: &[TableId]) -> Result<Vec<String>> {
         checks::check(&self.log, &mut self.conn, tables, self.accept_cascades).await
     }
@@ -190,10 +199,10 @@ impl Source for MySqlSource {
         readings: &[Reading],
         copied: &[Copied],
         parallelism: usize,
-        then_log: bool,
+        timing: Timing,
     ) -> Result<Snapshot> {
         let moment =
-            moment::open(&self.log, &mut self.conn, parallelism, self.lock_timeout, then_log).await;
+            moment::open(&self.log, &mut self.conn, parallelism, self.lock_timeout, timing).await;
         let moment =
             moment.with_context(|| format!("cannot start a snapshot of {}", self.log.endpoint))?;
         let ids: Vec<_> = tables.iter().map(|source| source.table.id.clone()).collect();

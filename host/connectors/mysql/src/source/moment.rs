@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use futures_util::future::try_join_all;
-use millrace_model::{Diagnostic, Place, Position};
+use millrace_model::{Diagnostic, Place, Position, Timing};
 use mysql_async::Conn;
 use mysql_async::prelude::Queryable;
 
@@ -30,9 +30,14 @@ pub(super) async fn open(
     control: &mut Conn,
     wanted: usize,
     timeout: Duration,
-    then_log: bool,
+    timing: Timing,
 ) -> Result<Moment> {
     let mut connections = try_join_all((0..wanted).map(|_| log.endpoint.connect())).await?;
+    if timing == Timing::FromNow {
+        try_join_all(connections.iter_mut().map(begin)).await?;
+        return Ok(Moment { connections, position: None, exact: false });
+    }
+    let then_log = timing == Timing::FromPosition;
     let Err(why) = lock(control, timeout).await? else {
         let begun = try_join_all(connections.iter_mut().map(begin)).await;
         let position = log.end(control).await;

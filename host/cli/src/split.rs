@@ -1,0 +1,302 @@
+//! `millrace split`, `task` and `commit`.
+
+use std::fmt::{self, Display};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use clap::{Args, Subcommand};
+use indicatif::HumanCount;
+use millrace_engine::{Connections, Interrupted, Job, Outcome, Request, Role, Split, Stage, Task};
+use millrace_model::{Cause, Diagnostic, Shelf, TableId, Worker, parse_duration};
+use millrace_plan::Pipeline;
+use serde::Serialize;
+use tempfile::TempDir;
+use tokio_util::sync::CancellationToken;
+
+use crate::commands::{Invocation, stop_on_signal};
+use crate::report::{self, RunReport};
+use crate::running::{Watch, back_off, pause};
+use crate::{connectors, progress};
+
+const POLL: Duration = Duration::from_secs(1);
+/// How long an attempt whose share another has taken waits to see it done.
+const PATIENCE: Duration = Duration::from_secs(600);
+
+#[derive(Clone, Subcommand)]
+pub(crate) enum SplitCommand {
+    /// Run the save modes, and store the job's copy as tasks for other machines
+    Split {
+        /// The pipeline file
+        file: PathBuf,
+        /// How many shares there are
+        #[arg(long, default_value_t = 8, value_parser = clap::value_parser!(u16).range(1..=10_000))]
+        tasks: u16,
+        /// Forget the job's progress, and any split that is not committed
+        #[arg(long)]
+        restart: bool,
+        #[command(flatten)]
+        place: Place,
+    },
+    /// Copy one share of a split job; doing so twice is harmless
+    Task {
+        /// Which one, counting from 0
+        #[arg(long, value_name = "I")]
+        index: usize,
+        #[command(flatten)]
+        part: Part,
+    },
+    /// Publish a split job's output, and catch up through the binlog
+    Commit {
+        /// Publish a `snapshot` job's files although their tables have changed meanwhile
+        #[arg(long)]
+        force: bool,
+        #[command(flatten)]
+        part: Part,
+    },
+}
+
+#[derive(Args, Clone)]
+pub(crate) struct Place {
+    /// A folder or s3://bucket/prefix that every step can reach [default: plan/ in the job's own folder]
+    #[arg(long, value_name = "PLACE", env = "MILLRACE_PLAN")]
+    plan: Option<String>,
+    #[command(flatten)]
+    watch: Watch,
+}
+
+#[derive(Args, Clone)]
+pub(crate) struct Part {
+    #[command(flatten)]
+    place: Place,
+    /// Wait this long for the steps before, as in 30min
+    #[arg(long, value_name = "TIME", default_value = "0s", value_parser = duration)]
+    wait: Duration,
+}
+
+fn duration(text: &str) -> Result<Duration, &'static str> {
+    parse_duration(text).ok_or("write a time such as 90s, 30min or 12h")
+}
+
+#[derive(Serialize)]
+struct SplitReport {
+    name: String,
+    plan: String,
+    tasks: usize,
+    start_position: String,
+    shares: Vec<Vec<SharedTable>>,
+    warnings: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct SharedTable {
+    table: String,
+    estimated_rows: u64,
+}
+
+impl Display for SplitReport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "task  tables  {:>15}", "estimated rows")?;
+        for (index, share) in self.shares.iter().enumerate() {
+            let rows = HumanCount(share.iter().map(|own| own.estimated_rows).sum()).to_string();
+            writeln!(f, "{index:>4}  {:>6}  {rows:>15}", share.len())?;
+        }
+        writeln!(f, "The plan is in {}, as of {}.", self.plan, self.start_position)?;
+        writeln!(
+            f,
+            "Next: `millrace task --index I` for I from 0 to {}, then `millrace commit`.",
+            self.tasks - 1
+        )
+    }
+}
+
+pub(crate) async fn execute(
+    command: &SplitCommand,
+    invocation: &mut Invocation<'_>,
+) -> Result<ExitCode> {
+    let (started, stop, json) = (Instant::now(), &stop_on_signal()?, invocation.arguments.json);
+    let (pipeline, outcome) = match command {
+        SplitCommand::Split { file, tasks, restart, place } => {
+            let request = Request { restart: *restart, role: Role::Split, ..Request::default() };
+            report::print(
+                &split(invocation, file, (*tasks).into(), request, place, stop).await?,
+                json,
+            )?;
+            return Ok(ExitCode::SUCCESS);
+        }
+        SplitCommand::Task { index, part } => {
+            let mut step = Step::open(invocation, part, true, stop).await?;
+            (step.pipeline.clone(), step.task(invocation, *index).await?)
+        }
+        SplitCommand::Commit { force, part } => {
+            let mut step = Step::open(invocation, part, false, stop).await?;
+            (step.pipeline.clone(), step.commit(invocation, *force).await?)
+        }
+    };
+    report::print(
+        &RunReport::new(&pipeline, &invocation.progress, outcome, started.elapsed()),
+        json,
+    )?;
+    Ok(ExitCode::SUCCESS)
+}
+
+async fn split(
+    invocation: &mut Invocation<'_>,
+    file: &Path,
+    tasks: usize,
+    request: Request,
+    place: &Place,
+    stop: &CancellationToken,
+) -> Result<SplitReport> {
+    let pipeline = invocation.pipeline(file)?;
+    millrace_plan::refuse_secrets(&pipeline.text)?;
+    let (shelf, name) = (place.open(invocation)?, invocation.job_name(&pipeline));
+    invocation.serve_metrics(&place.watch, name.clone()).await?;
+    let work = async |job: Job| job.split((&name, file), tasks, shelf.as_ref(), stop).await;
+    let split = invocation.persist(&pipeline, request, stop, work).await?;
+    let table = |(id, estimated_rows): (TableId, u64)| SharedTable {
+        table: id.to_string(),
+        estimated_rows,
+    };
+    Ok(SplitReport {
+        name,
+        plan: shelf.location(),
+        tasks,
+        start_position: split.position.to_string(),
+        shares: (0..tasks).map(|index| split.share(index).map(table).collect()).collect(),
+        warnings: invocation.progress.warnings(),
+    })
+}
+
+impl Place {
+    fn open(&self, invocation: &Invocation) -> Result<Box<dyn Shelf>> {
+        let usual = || invocation.folder().join("plan").to_string_lossy().into();
+        millrace_files::open_shelf(&self.plan.clone().unwrap_or_else(usual))
+    }
+}
+
+/// Waits for the steps that must come first.
+struct Waiting<'a> {
+    until: Instant,
+    /// The last reason that was logged.
+    reason: String,
+    stop: &'a CancellationToken,
+}
+
+impl Waiting<'_> {
+    /// Gives the error back, unless it is worth waiting.
+    async fn bear(&mut self, error: anyhow::Error) -> Result<()> {
+        if Diagnostic::cause_of(&error) != Some(Cause::Early) || Instant::now() >= self.until {
+            return Err(error);
+        }
+        self.wait(error.to_string()).await
+    }
+
+    async fn wait(&mut self, reason: String) -> Result<()> {
+        if self.reason != reason {
+            log::info!("waiting: {reason}");
+            self.reason = reason;
+        }
+        pause(POLL, self.stop).await
+    }
+}
+
+/// A task or the commit, with its plan fetched.
+struct Step<'a> {
+    shelf: Box<dyn Shelf>,
+    split: Split,
+    pipeline: Arc<Pipeline>,
+    /// Holds the components.
+    scratch: TempDir,
+    waiting: Waiting<'a>,
+}
+
+impl<'a> Step<'a> {
+    async fn open(
+        invocation: &mut Invocation<'_>,
+        part: &Part,
+        is_task: bool,
+        stop: &'a CancellationToken,
+    ) -> Result<Self> {
+        let mut waiting =
+            Waiting { until: Instant::now() + part.wait, reason: String::new(), stop };
+        let shelf = part.place.open(invocation)?;
+        let scratch = tempfile::tempdir().context("cannot make a scratch folder; set TMPDIR")?;
+        let (mut watch, mut found) = (Some(&part.place.watch), Split::read(shelf.as_ref()).await);
+        let split = loop {
+            // A probe must be answered while the step waits.
+            if let Some(watch) = watch.take() {
+                let name = found.as_ref().map(|split| split.name.clone()).unwrap_or_default();
+                invocation.serve_metrics(watch, name).await?;
+            }
+            match found {
+                Ok(split) => break split,
+                Err(error) => waiting.bear(error).await?,
+            }
+            found = Split::read(shelf.as_ref()).await;
+        };
+        (invocation.file, invocation.text) = (split.file.clone(), split.text.clone());
+        invocation.state.get_or_insert_with(|| split.folder.clone());
+        let mut pipeline = split.pipeline(shelf.as_ref(), scratch.path()).await?;
+        connectors::check_types(&pipeline)?;
+        // A task hands its rejected rows to the commit.
+        pipeline.dead_letter_path.take_if(|_| is_task);
+        Ok(Step { shelf, split, pipeline: Arc::new(pipeline), scratch, waiting })
+    }
+
+    async fn commit(&mut self, invocation: &mut Invocation<'_>, force: bool) -> Result<Outcome> {
+        let Step { shelf, split, pipeline, waiting, .. } = self;
+        let (request, stop) = (Request { role: Role::Part, ..Request::default() }, waiting.stop);
+        loop {
+            let work = async |job: Job| job.commit(split, force, shelf.as_ref(), stop).await;
+            match invocation.persist(pipeline, request.clone(), stop, work).await {
+                Ok(outcome) => return Ok(outcome),
+                Err(error) => waiting.bear(error).await?,
+            }
+        }
+    }
+
+    /// The latest attempt takes the share over, and the one that it has put out waits for it.
+    async fn task(&mut self, invocation: &mut Invocation<'_>, index: usize) -> Result<Outcome> {
+        let Step { shelf, split, pipeline, scratch, waiting } = self;
+        let (mut takes_over, mut gave_way, mut failures) = (true, None::<Instant>, 0);
+        let (stop, counters) = (waiting.stop, invocation.progress.clone());
+        let estimates = split.share(index).collect();
+        loop {
+            let attempt = async {
+                let folder = tempfile::tempdir_in(&*scratch)?;
+                let opening = async {
+                    let connections = invocation.connect(pipeline, Worker::ALONE).await?;
+                    let connections = Connections { folder: folder.path().into(), ..connections };
+                    Task::open(pipeline.clone(), split, index, connections, counters.clone()).await
+                };
+                let task = stop.run_until_cancelled(opening).await.ok_or(Interrupted)??;
+                if task.is_done() {
+                    log::info!("task {index} is done already");
+                    return Ok(Outcome { start: Some(split.position.clone()), end: None });
+                }
+                anyhow::ensure!(gave_way.is_none(), Diagnostic::taken_over());
+                let work = task.run(std::mem::take(&mut takes_over), shelf.as_ref(), stop);
+                progress::show_during(&estimates, &counters, work).await
+            };
+            let error = match attempt.await {
+                Ok(outcome) => return Ok(outcome),
+                Err(error) => error,
+            };
+            invocation.has_written |= counters.stage() >= Stage::Begun;
+            let reason = format!("another attempt has task {index}");
+            match Diagnostic::cause_of(&error) {
+                Some(Cause::Claimed) => waiting.wait(reason).await?,
+                Some(Cause::Superseded)
+                    if gave_way.get_or_insert_with(Instant::now).elapsed() < PATIENCE =>
+                {
+                    waiting.wait(reason).await?
+                }
+                Some(Cause::Early) => waiting.bear(error).await?,
+                _ => back_off(error, &mut failures, pipeline.restart_attempts, stop).await?,
+            }
+        }
+    }
+}

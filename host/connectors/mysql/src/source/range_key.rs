@@ -1,0 +1,175 @@
+//! Ranges of a table's key, in SQL.
+//!
+//! The server finds each boundary by skipping rows along the key, so skew, collations and
+//! composite keys need no arithmetic here, and the pages are in its cache when the range is read.
+
+use anyhow::{Context, Result};
+use millrace_model::{Cells, Column, IndexPart, LogicalType, Table, Value};
+use mysql_async::prelude::Queryable;
+use mysql_async::{Conn, Row};
+
+use super::columns::ColumnBuilder;
+use crate::connect::{Plainly, select_one};
+use crate::{QUOTE, literal};
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Side {
+    After,
+    Through,
+}
+
+/// The leading parts of a table's key that compare as they sort. A table with none is read whole.
+pub(super) struct RangeKey<'a> {
+    table: &'a Table,
+    pub(super) parts: Vec<(&'a IndexPart, &'a Column)>,
+}
+
+impl<'a> RangeKey<'a> {
+    pub(super) fn of(table: &'a Table) -> Self {
+        use LogicalType::{Bit, Enum, Set};
+        let parts = table.schema.key_parts().iter().map_while(|part| {
+            let column = table.schema.column(&part.column)?;
+            let usable = part.prefix.is_none()
+                && !matches!(column.data_type, Enum { .. } | Set { .. } | Bit { .. });
+            usable.then_some((part, column))
+        });
+        RangeKey { table, parts: parts.collect() }
+    }
+
+    /// The table with a WHERE clause. Left to its statistics, the server may scan all of it.
+    pub(super) fn range(&self, conditions: &[String]) -> String {
+        let table = QUOTE.table(&self.table.id);
+        match (&self.table.schema.key, conditions) {
+            (Some(key), [_, ..]) => {
+                format!(
+                    "{table} FORCE INDEX ({}) WHERE {}",
+                    QUOTE.name(&key.name),
+                    conditions.join(" AND ")
+                )
+            }
+            _ => table,
+        }
+    }
+
+    /// Spelled out with OR, since MySQL uses no index range for `(a, b) > (1, 2)`.
+    pub(super) fn compare(&self, bound: &[String], side: Side) -> String {
+        let mut equal = String::new();
+        let terms =
+            self.parts.iter().zip(bound).enumerate().map(|(index, ((part, column), value))| {
+                let name = QUOTE.name(&column.name);
+                let operator = if (side == Side::After) != part.descending { ">" } else { "<" };
+                let inclusive =
+                    if side == Side::Through && index + 1 == bound.len() { "=" } else { "" };
+                let term = format!("{equal}{name} {operator}{inclusive} {value}");
+                equal += &format!("{name} = {value} AND ");
+                term
+            });
+        format!("({})", terms.collect::<Vec<_>>().join(" OR "))
+    }
+
+    /// The key's column, if it is one ascending integer, with its highest value.
+    fn integer(&self) -> Option<(&Column, i128)> {
+        let ([(part, column)], 1) = (&self.parts[..], self.table.schema.key_parts().len()) else {
+            return None;
+        };
+        let (_, highest) = column.data_type.integer_range().filter(|_| !part.descending)?;
+        Some((column, highest))
+    }
+
+    /// The integer key `rows` after `bound`, unless that is beyond `limit`.
+    pub(super) fn advance(
+        &self,
+        bound: Option<&[String]>,
+        rows: u64,
+        limit: Option<&[String]>,
+    ) -> Option<Vec<String>> {
+        let number = |key: &[String]| key.first()?.parse::<i128>().ok();
+        let ((_, highest), key) = (self.integer()?, number(bound?)? + i128::from(rows));
+        (key <= limit.map_or(Some(highest), number)?).then(|| vec![key.to_string()])
+    }
+
+    /// The keys that end pieces of these sizes. Skipping rows reads the whole table, so integers
+    /// that fill at least half of their range are divided by arithmetic.
+    pub(super) async fn cut(
+        &self,
+        conn: &mut Conn,
+        estimated_rows: u64,
+        sizes: &[u64],
+    ) -> Result<Vec<Vec<String>>> {
+        if let Some((column, _)) = self.integer() {
+            let (name, table) = (QUOTE.name(&column.name), QUOTE.table(&self.table.id));
+            let query = format!("SELECT MIN({name}), MAX({name}) FROM {table}");
+            let (total, mut passed) = (i128::from(estimated_rows), 0);
+            if let (Some::<i128>(low), Some::<i128>(high)) = select_one(conn, &query).await?
+                && high - low < 2 * total
+            {
+                let ends = sizes.iter().map(|&rows| {
+                    passed += i128::from(rows);
+                    vec![(low + (high - low) * passed.min(total) / total).to_string()]
+                });
+                return Ok(ends.collect());
+            }
+        }
+        let mut ends: Vec<Vec<String>> = Vec::new();
+        for &rows in sizes {
+            let lower = Vec::from_iter(ends.last().map(|bound| self.compare(bound, Side::After)));
+            let Some(end) = self.boundary(conn, &lower, rows.max(1)).await? else { break };
+            ends.push(end);
+        }
+        Ok(ends)
+    }
+
+    /// The key of the `rows`th row that meets `conditions`, if there are that many.
+    pub(super) async fn boundary(
+        &self,
+        conn: &mut Conn,
+        conditions: &[String],
+        rows: u64,
+    ) -> Result<Option<Vec<String>>> {
+        if self.parts.is_empty() {
+            return Ok(None);
+        }
+        let order = self.parts.iter().map(|(part, column)| {
+            QUOTE.name(&column.name) + if part.descending { " DESC" } else { "" }
+        });
+        let query = format!(
+            "SELECT {} FROM {} ORDER BY {} LIMIT 1 OFFSET {}",
+            QUOTE.list(self.parts.iter().map(|(_, column)| &column.name)),
+            self.range(&[conditions, &["TRUE".into()]].concat()),
+            order.collect::<Vec<_>>().join(", "),
+            rows - 1
+        );
+        let statement = conn.prep(query).await.plainly()?;
+        let row: Option<Row> = conn.exec_first(&statement, ()).await.plainly()?;
+        conn.close(statement).await.plainly()?;
+        let literals = row.map(|row| {
+            self.parts
+                .iter()
+                .zip(row.unwrap())
+                .map(|((_, column), value)| key_literal(column, value))
+                .collect()
+        });
+        literals.transpose()
+    }
+}
+
+fn key_literal(column: &Column, value: mysql_async::Value) -> Result<String> {
+    if let (Some(encoding), mysql_async::Value::Bytes(bytes)) =
+        (column.data_type.encoding(), &value)
+    {
+        return Ok(format!("_{} x'{}'", encoding.charset, literal::hexadecimal(bytes)));
+    }
+    let mut builder = ColumnBuilder::new(&column.data_type, 1, 0);
+    builder
+        .push(&value)
+        .with_context(|| format!("`{}` has a value of another type", column.name))?;
+    let array = builder.finish()?;
+    Ok(match Cells::new(&array, &column.data_type).get(0) {
+        Value::Bytes(bytes) => format!("x'{}'", literal::hexadecimal(bytes)),
+        value => {
+            let mut text = Vec::new();
+            literal::write_value(&mut text, value);
+            String::from_utf8(text)?
+        }
+    })
+}
