@@ -42,9 +42,9 @@ check *arguments: debug-build (guests "debug" examples + " " + test_guests) (pyt
 build: && (guests "release" examples)
     cargo build --workspace --locked --release
 
-# Measure speed and memory: `bench snapshot`, `binlog`, `tables`, `verify`, `guest` or `tenants`
+# Measure speed and memory: `bench snapshot`, `shapes`, `binlog`, `scale`, `tables`, `verify`, `guest` or `tenants`
 bench name *arguments: build (guests "release" test_guests) (python-packages "bench") node-packages
-    scripts/with-mysql {{ if name == "snapshot" { snapshot_servers } else { binlog_servers } }} -- \
+    scripts/with-mysql {{ if name =~ "snapshot|shapes" { snapshot_servers } else { binlog_servers } }} -- \
         scripts/with-postgres {{ bench_postgres }} -- {{ if name == "binlog" { "scripts/with-kafka --" } else { "" } }} \
         {{ python }}/python bench/{{ name }}.py {{ arguments }}
 
@@ -56,12 +56,14 @@ mariadb: debug-build (python-packages "tests")
 browser: debug-build (guests "debug" examples) (python-packages "tests") node-packages
     scripts/with-mysql SOURCE -- cargo test --workspace --locked --test e2e outsiders::browser -- --ignored
 
-# Let Flink's gateway client refresh tables and Spark read Iceberg, and compare messages with Debezium's
-interop: debug-build (python-packages "tests") (python-packages "tests/spark")
+# Check Millrace against Flink's gateway client, Spark, Kubernetes and Debezium
+interop: debug-build (guests "debug" examples) (python-packages "tests") (python-packages "tests/spark")
     for peer in tests/flink-client tests/spark bench/debezium; do scripts/java-packages $peer; done
     scripts/with-mysql SOURCE -- cargo test --workspace --locked --test e2e -- --ignored outsiders::flinks iceberg::spark
+    scripts/with-mysql SOURCE TARGET -- scripts/with-postgres -- scripts/with-kubernetes -- \
+        cargo test --workspace --locked --test e2e clusters:: -- --ignored
     scripts/with-mysql SOURCE -- scripts/with-kafka -- {{ python }}/python tests/debezium.py
-    @echo "Flink's client, Spark and Debezium agree, but for tests/debezium-differences.txt"
+    @echo "Flink's client, Spark, Kubernetes and Debezium agree, but for tests/debezium-differences.txt"
 
 # Run the conformance suite on a real `doris` or `starrocks`, as `root` with no password. It leaves its databases there
 cluster kind query_address http_address:
@@ -75,11 +77,15 @@ flink-specs folder: debug-build
 flink-definitions folder: debug-build
     FLINK_DEFINITIONS="$(realpath "$1")" cargo test --workspace --locked --test e2e flink_cdcs_definitions -- --ignored --nocapture
 
-# Kill jobs 200 times under live writes and DDL for each sink, and crash both servers; fails on a differing row
-soak:
-    SOAK_KILLS=200 just check -- survives_kills several_sinks_survive_kills --skip mysql::
-    SOAK_KILLS=200 SOAK_CRASH_SERVERS=1 just check mysql::survives_kills
-    @echo "2,600 kills and 8 server crashes: no differing row"
+# Harm jobs under live writes and DDL: kills, rescaling, bad connections, full disks. Fails on a differing row
+soak kills="200":
+    SOAK_KILLS=$1 just check -- --include-ignored survives_kills survive_kills rescaling faults:: --skip mysql::survives_kills
+    SOAK_KILLS=$1 SOAK_CRASH_SERVERS=1 just check mysql::survives_kills
+    @echo "$1 kills for each sink, with rescaling, server crashes and faults: no differing row"
+
+# Check licences and advisories, package every crate, and run the demo with the packaged CLI
+package: debug-build (guests "debug" examples) (python-packages "tests")
+    scripts/package
 
 # Feed our decoders and parsers random input, with overflow checks on
 fuzz rounds="20000000":

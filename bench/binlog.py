@@ -164,7 +164,7 @@ def run(folder: Path) -> None:
     SOURCE.sql("USE bench;\n" + Path("bench/changes.sql").read_text())
 
     lake = time_once("Parquet: Millrace", to_parquet, check_log)
-    time_once("Discarded: Debezium, whole process", debezium(folder, CHANGES), lambda: None)
+    peer = time_once("Discarded: Debezium, whole process", debezium(folder, CHANGES), lambda: None)
     warm = float((folder / "seconds").read_text()) / 0.9
     queue = time_once(
         "Kafka: Millrace", to_kafka, lambda: count_changes("copy.orders", COPIED), KAFKA
@@ -197,13 +197,14 @@ def run(folder: Path) -> None:
     print(
         f"\nDebezium, warmed up: {warm:.1f} s for {CHANGES:,} changes, {sending:.1f} s into Kafka"
     )
-    kafka = sending / queue.wall_seconds
+    kafka, memory = sending / queue.wall_seconds, lake.peak_megabytes / peer.peak_megabytes
     parquet, mysql = warm / lake.wall_seconds, native.wall_seconds / ours.wall_seconds
     judge(
         [
-            ("To Parquet: 10x Debezium", f"{parquet:.1f}x", parquet >= 10),
+            ("To Parquet: 15x Debezium", f"{parquet:.1f}x", parquet >= 15),
+            ("In a third of its memory", f"{memory:.1%}", memory <= 1 / 3),
             ("To Kafka: 5x Debezium", f"{kafka:.1f}x", kafka >= 5),
-            ("To MySQL: 2x a native replica", f"{mysql:.1f}x", mysql >= 2),
+            ("To MySQL: 3x a native replica", f"{mysql:.1f}x", mysql >= 3),
             ("Streaming: p99 under 200 ms", f"{p99:.0f} ms", p99 < 200),
             (
                 "5M rows at once: under 512 MB",

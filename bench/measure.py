@@ -114,11 +114,14 @@ def alternate(contenders: Sequence[Contender], runs: int, folder: Path) -> dict[
     }
 
 
-def print_figures(results: dict[str, Figures]) -> None:
-    print("\n| Work | Wall s | Own CPU s | Source CPU s | Target CPU s | Peak MB |")
+def print_figures(results: dict[str, Figures], rows: int | None = None) -> None:
+    """With the number of `rows`, CPU time is for each million of them."""
+    unit, millions = ("s/M", rows / 1e6) if rows else ("s", 1.0)
+    print(f"\n| Work | Wall s | Own CPU {unit} | Source {unit} | Target {unit} | Peak MB |")
     print("|---|---|---|---|---|---|")
     for name, figures in results.items():
-        *seconds, megabytes = astuple(figures)
+        wall, *cpu, megabytes = astuple(figures)
+        seconds = [wall, *(own / millions for own in cpu)]
         print(f"| {name} | {' | '.join(f'{s:.2f}' for s in seconds)} | {megabytes:.0f} |")
 
 

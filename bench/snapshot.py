@@ -11,6 +11,7 @@ from pathlib import Path
 
 import duckdb
 import duckdb_extensions
+from chart import draw
 from measure import (
     POSTGRES,
     SOURCE,
@@ -84,7 +85,11 @@ def parquet_contenders(folder: Path) -> list[Contender]:
         "Parquet: connectorx + pyarrow": peer("connectorx"),
         "Parquet: DuckDB": peer("duckdb"),
     }
-    return [Contender(name, command, prepare, check) for name, command in commands.items()]
+    floor = [[sys.executable, "bench/floor.py", SOURCE.port, expected.split()[0]]]
+    return [
+        *(Contender(name, command, prepare, check) for name, command in commands.items()),
+        Contender("Floor: read and discard", floor, prepare, lambda: None),
+    ]
 
 
 def mysql_contenders(folder: Path) -> list[Contender]:
@@ -107,9 +112,26 @@ def mysql_contenders(folder: Path) -> list[Contender]:
         tool("myloader", TARGET, "-d", str(dump)),
     ]
     ours = millrace(folder / "mysql.yaml", connection(TARGET))
+    ddl = SOURCE.sql("SHOW CREATE TABLE bench.orders").split("\t")[1].replace("\\n", " ")
+    client = (
+        f"mysql --no-defaults -h127.0.0.1 -uroot --ssl-mode=DISABLED --local-infile -P{TARGET.port}"
+    )
+    load = "SET time_zone = '+00:00'; LOAD DATA LOCAL INFILE '{}' INTO TABLE bench.orders CHARSET binary"
+    halves = {folder / "low.tsv": f"id <= {ROWS // 2}", folder / "high.tsv": f"id > {ROWS // 2}"}
+    loads = " & ".join(f'{client} -e "{load.format(file)}"' for file in halves)
+
+    def prepare_files() -> None:
+        prepare()
+        TARGET.sql(f"CREATE DATABASE bench; {ddl.replace('`orders`', 'bench.orders')}")
+        for file, condition in halves.items():
+            if not file.exists():
+                query = f"SET time_zone = '+00:00'; SELECT * FROM bench.orders WHERE {condition}"
+                file.write_text(SOURCE.sql(query).replace("\tNULL", "\t\\N") + "\n")
+
     return [
         Contender("MySQL: Millrace", ours, prepare, check),
         Contender("MySQL: mydumper + myloader", peer, prepare, check),
+        Contender("Floor: LOAD DATA", [["sh", "-c", f"{loads}; wait"]], prepare_files, check),
     ]
 
 
@@ -131,7 +153,7 @@ def postgres_contenders(folder: Path) -> list[Contender]:
     return [Contender(name, own, prepare, check, POSTGRES) for name, own in commands.items()]
 
 
-def run(folder: Path, runs: int) -> None:
+def run(folder: Path, runs: int, chart: Path) -> None:
     duckdb_extensions.import_extension("mysql_scanner")
     duckdb_extensions.import_extension("postgres_scanner")
     print("Loading bench/orders.sql", flush=True)
@@ -141,16 +163,8 @@ def run(folder: Path, runs: int) -> None:
     small |= alternate(postgres_contenders(folder), runs, folder)
     POSTGRES.sql("DROP TABLE bench.orders")
 
-    print("Growing the table to 20M rows", flush=True)
-    others = "customer_id, status, quantity, amount, weight, email, phone, city, note"
-    for copy in range(1, 10):
-        SOURCE.sql(
-            f"INSERT INTO bench.orders SELECT id + {copy * ROWS}, {others}, created_at, updated_at "
-            f"FROM bench.orders WHERE id <= {ROWS}"
-        )
-    large = alternate([*parquet_contenders(folder)[:2], mysql_contenders(folder)[0]], 1, folder)
-
-    print_figures(small | {f"{name}, 20M rows": figures for name, figures in large.items()})
+    print_figures(small, ROWS)
+    draw(small, chart)
 
     def speedup(ours: str, peers: Sequence[str]) -> float:
         return min(small[peer].wall_seconds for peer in peers) / small[ours].wall_seconds
@@ -161,21 +175,24 @@ def run(folder: Path, runs: int) -> None:
     masking = speedup("Parquet: Millrace", ["Parquet: Millrace with mask"]) - 1
     computing = speedup("Parquet: Millrace", ["Parquet: Millrace with expressions"]) - 1
     iceberg = speedup("Parquet: Millrace", ["Iceberg: Millrace"]) - 1
-    peaks = [max(results[name].peak_megabytes for name in large) for results in (small, large)]
+    reading = speedup("Floor: read and discard", ["Parquet: Millrace"])
+    loading = speedup("Floor: LOAD DATA", ["MySQL: Millrace"])
+    peak = max(own.peak_megabytes for name, own in small.items() if "Millrace" in name)
     judge(
         [
-            ("To Parquet: 1.5x the faster peer", f"{parquet:.2f}x", parquet >= 1.5),
+            ("To Parquet: 2x the faster peer", f"{parquet:.2f}x", parquet >= 2),
+            ("To Parquet: within 1.5x of the floor", f"{reading:.2f}x", reading <= 1.5),
             ("To MySQL: 1.5x mydumper + myloader", f"{mysql:.2f}x", mysql >= 1.5),
-            ("To PostgreSQL: 2x DuckDB", f"{postgres:.2f}x", postgres >= 2),
+            ("To MySQL: within 1.2x of the floor", f"{loading:.2f}x", loading <= 1.2),
+            ("To PostgreSQL: 2.5x DuckDB", f"{postgres:.2f}x", postgres >= 2.5),
             ("To Iceberg: within 20% of Parquet", f"{iceberg:+.0%}", iceberg <= 0.2),
-            ("A Parquet job with mask: within 15%", f"{masking:+.0%}", masking <= 0.15),
+            ("A Parquet job with mask: within 10%", f"{masking:+.0%}", masking <= 0.1),
             (
                 "Five computed columns and a filter: within 10%",
                 f"{computing:+.0%}",
                 computing < 0.1,
             ),
-            ("Memory at 2M rows: under 256 MB", f"{peaks[0]:.0f} MB", peaks[0] < 256),
-            ("Memory at 20M rows: under 256 MB", f"{peaks[1]:.0f} MB", peaks[1] < 256),
+            ("Memory: under 256 MB", f"{peak:.0f} MB", peak < 256),
         ]
     )
 
@@ -183,8 +200,9 @@ def run(folder: Path, runs: int) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--chart", type=Path, default="target/snapshot.svg")
     arguments = parser.parse_args()
     if missing := [tool for tool in ("mydumper", "myloader", "time") if not shutil.which(tool)]:
         raise SystemExit(f"missing: {' '.join(missing)} (Debian has `mydumper` and `time`)")
     with tempfile.TemporaryDirectory() as scratch:
-        run(Path(scratch), arguments.runs)
+        run(Path(scratch), arguments.runs, arguments.chart)

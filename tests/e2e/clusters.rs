@@ -100,7 +100,10 @@ fn kubernetes_accepts_the_manifests_and_their_pods() {
     kubectl("create namespace strict", "").succeeds();
     kubectl("label namespace strict pod-security.kubernetes.io/enforce=restricted", "").succeeds();
     let apply = |text: &str| {
-        kubectl("apply --validate=strict --warnings-as-errors --output=json --filename=-", text)
+        kubectl(
+            "apply --server-side --validate=strict --warnings-as-errors --output=json --filename=-",
+            text,
+        )
     };
     for (startup, mode, flags) in [
         ("snapshot", "BATCH", "--tasks 20"),
@@ -202,7 +205,13 @@ fn spark_copies_a_live_database_although_a_worker_dies() {
         drop(doomed);
         Outcome::from(submit)
     });
-    assert_eq!(outcome.ends_with(0, &["Lost task"]).json()["tasks"], 4);
+    assert_eq!(outcome.ends_with(0, &["Lost executor"]).json()["tasks"], 4);
+    // Each attempt fences, and then claims.
+    let retried = format!(
+        "SELECT MAX(value + 0) > 2 FROM _millrace._millrace_progress WHERE job LIKE '{}@task-%' AND name = 'epoch'",
+        job.name()
+    );
+    assert_eq!(TARGET.sql(&retried), "1");
     job.edit("scan.rate-limit: 600, ", "");
     ordeal.check(&job, || drop(job.run().succeeds()));
 }

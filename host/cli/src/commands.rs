@@ -19,7 +19,9 @@ use crate::preview::PreviewReport;
 use crate::report::{self, PlanReport, RunReport};
 use crate::status::StatusReport;
 use crate::verification::VerifyReport;
-use crate::{Arguments, JobCommand as Command, LISTED_ROWS, catalog, connectors, progress};
+use crate::{
+    Arguments, JobCommand as Command, LISTED_ROWS, catalog, connectors, progress, watchdog,
+};
 
 pub(crate) const FAILED: u8 = 1;
 const REFUSED: u8 = 2;
@@ -221,6 +223,7 @@ impl<'a> Invocation<'a> {
             let connections = self.connect(pipeline, request.worker).await?;
             Job::plan(pipeline.clone(), &name, request, connections, self.progress.clone()).await
         };
+        let planning = watchdog::watch(&self.progress, pipeline.stall_timeout, planning);
         stop.run_until_cancelled(planning).await.ok_or(Interrupted)?
     }
 

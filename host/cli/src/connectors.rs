@@ -46,6 +46,74 @@ const SINK_TYPES: &[(&str, SinkType)] = &[
     ("starrocks", SinkType::Doris(millrace_doris::Dialect::StarRocks)),
 ];
 
+impl SinkType {
+    fn keys(self) -> Vec<&'static str> {
+        match self {
+            SinkType::MySql => MySqlSink::keys(),
+            SinkType::Postgres => PostgresSink::keys(),
+            SinkType::Sqlite => SqliteSink::keys(),
+            SinkType::Files(file_type) => FileSink::keys(file_type),
+            SinkType::Values => ValuesSink::keys(),
+            #[cfg(feature = "kafka")]
+            SinkType::Kafka => millrace_kafka::KafkaSink::keys(),
+            #[cfg(feature = "iceberg")]
+            SinkType::Iceberg => millrace_iceberg::IcebergSink::keys(),
+            #[cfg(feature = "doris")]
+            SinkType::Doris(dialect) => dialect.keys(),
+        }
+    }
+
+    /// The keys that it cannot do without, each with a likely value.
+    fn essentials(self) -> &'static [(&'static str, &'static str)] {
+        match self {
+            SinkType::MySql => MYSQL_ESSENTIALS,
+            SinkType::Postgres => &[
+                ("hostname", "127.0.0.1"),
+                ("port", "5432"),
+                ("username", "postgres"),
+                ("password", ""),
+                ("database", "postgres"),
+            ],
+            SinkType::Sqlite => &[("path", "copy.db")],
+            SinkType::Files(_) => &[("path", "lake")],
+            SinkType::Values => &[],
+            #[cfg(feature = "kafka")]
+            SinkType::Kafka => &[("properties.bootstrap.servers", "127.0.0.1:9092")],
+            #[cfg(feature = "iceberg")]
+            SinkType::Iceberg => {
+                &[("catalog.properties.type", "sql"), ("catalog.properties.warehouse", "lake")]
+            }
+            #[cfg(feature = "doris")]
+            SinkType::Doris(millrace_doris::Dialect::Doris) => &[
+                ("fenodes", "127.0.0.1:8030"),
+                ("jdbc-url", "jdbc:mysql://127.0.0.1:9030"),
+                ("username", "root"),
+                ("password", ""),
+            ],
+            #[cfg(feature = "doris")]
+            SinkType::Doris(_) => &[
+                ("load-url", "127.0.0.1:8030"),
+                ("jdbc-url", "jdbc:mysql://127.0.0.1:9030"),
+                ("username", "root"),
+                ("password", ""),
+            ],
+        }
+    }
+}
+
+pub(crate) const MYSQL_ESSENTIALS: &[(&str, &str)] =
+    &[("hostname", "127.0.0.1"), ("port", "3306"), ("username", "root"), ("password", "")];
+
+/// Each type of sink with its [`SinkType::essentials`].
+pub(crate) fn sink_essentials() -> Vec<(&'static str, &'static [(&'static str, &'static str)])> {
+    SINK_TYPES.iter().map(|(name, own)| (*name, own.essentials())).collect()
+}
+
+pub(crate) fn json_schema() -> serde_json::Value {
+    let sinks = Vec::from_iter(SINK_TYPES.iter().map(|(name, own)| (*name, own.keys())));
+    millrace_plan::json_schema(&MySqlSource::keys(), &sinks)
+}
+
 /// Needs no connection, so it comes before any.
 pub(crate) fn check_types(pipeline: &Pipeline) -> Result<()> {
     pipeline.source.required_choice("type", &[("mysql", ())])?;

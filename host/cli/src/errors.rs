@@ -10,6 +10,7 @@ use serde::Serialize;
 use unicode_width::UnicodeWidthStr;
 
 use crate::logger::{self, printable};
+use crate::watchdog::Stalled;
 
 #[derive(Serialize)]
 pub(crate) struct Failure {
@@ -36,6 +37,7 @@ impl Failure {
         let diagnostic = error.downcast_ref::<Diagnostic>();
         let location = diagnostic.and_then(|diagnostic| diagnostic.location);
         let resume = error.is::<Interrupted>().then(|| "nothing is lost: run the job again".into());
+        let resume = resume.or_else(|| error.is::<Stalled>().then(|| Stalled::HELP.into()));
         // Wrappers often repeat their cause's words.
         let mut causes: Vec<String> = error.chain().map(ToString::to_string).collect();
         causes.dedup_by(|cause, wrapper| wrapper.contains(cause.as_str()));

@@ -8,6 +8,7 @@ mod deploy;
 mod errors;
 mod grid;
 mod guest;
+mod init;
 mod logger;
 mod preview;
 mod progress;
@@ -18,14 +19,15 @@ mod serve;
 mod split;
 mod status;
 mod verification;
+mod watchdog;
 mod worker;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
-/// The driver allocates for every row and text cell, so small allocations must be cheap.
+/// Batches come and go between threads, and the system's allocator hands their pages back each time.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
@@ -51,6 +53,12 @@ struct Arguments {
 
 #[derive(Clone, Subcommand)]
 enum Command {
+    /// Ask for a source and a sink, and write a pipeline file
+    Init {
+        /// The file to write
+        #[arg(default_value = "job.yaml")]
+        file: PathBuf,
+    },
     #[command(flatten)]
     Job(JobCommand),
     #[command(flatten)]
@@ -67,6 +75,10 @@ enum Command {
     Remote(remote::RemoteCommand),
     /// Refresh a table through a Flink SQL Gateway or a Millrace server, and wait for the job
     Refresh(remote::refresh::Options),
+    /// Print the JSON Schema of the pipeline file, for editors
+    Schema,
+    /// Print a script that completes these commands in a shell
+    Completions { shell: clap_complete::Shell },
     #[command(name = millrace_server::WORKER_COMMAND, hide = true)]
     Worker,
 }
@@ -152,6 +164,11 @@ fn main() -> ExitCode {
     let (mut invocation, json) = (commands::Invocation::new(&arguments), arguments.json);
     let result = tokio::runtime::Runtime::new().map_err(anyhow::Error::from).and_then(|runtime| {
         let result = match &arguments.command {
+            Command::Init { file } => init::execute(file, json),
+            Command::Schema => {
+                report::print(&connectors::json_schema(), true).map(|()| ExitCode::SUCCESS)
+            }
+            Command::Completions { shell } => print_completions(*shell, json),
             Command::Job(command) => runtime.block_on(invocation.execute(command)),
             Command::Split(command) => runtime.block_on(split::execute(command, &mut invocation)),
             Command::Deploy(platform) => deploy::execute(platform, &mut invocation),
@@ -168,4 +185,10 @@ fn main() -> ExitCode {
         result
     });
     result.unwrap_or_else(|error| invocation.fail(&error))
+}
+
+fn print_completions(shell: clap_complete::Shell, json: bool) -> anyhow::Result<ExitCode> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Arguments::command(), "millrace", &mut script);
+    report::print(&String::from_utf8(script)?, json).map(|()| ExitCode::SUCCESS)
 }

@@ -13,6 +13,7 @@ use serde::Serialize;
 use tokio_util::sync::CancellationToken;
 
 use crate::commands::Invocation;
+use crate::watchdog::{Stalled, watch};
 use crate::{errors, progress};
 
 /// How often in a row a run plans again at once because it has found other workers further on.
@@ -117,7 +118,10 @@ impl Invocation<'_> {
                 Ok(job) => {
                     let (estimates, counters) =
                         (self.gauge.calibrate(&job.planned()), &self.progress);
-                    let result = progress::show_during(&estimates, counters, work(job)).await;
+                    let work = watch(counters, pipeline.stall_timeout, work(job));
+                    let result = progress::show_during(&estimates, counters, work).await;
+                    request.is_after_stall =
+                        result.as_ref().is_err_and(|error| error.is::<Stalled>());
                     self.has_written |= counters.stage() >= Stage::Claimed;
                     if counters.stage() >= Stage::Begun {
                         (request.from, request.restart) = (None, false);

@@ -19,6 +19,7 @@ use tokio_util::sync::CancellationToken;
 use crate::commands::{Invocation, stop_on_signal};
 use crate::report::{self, RunReport};
 use crate::running::{Watch, back_off, pause};
+use crate::watchdog::{Stalled, watch};
 use crate::{connectors, progress};
 
 const POLL: Duration = Duration::from_secs(1);
@@ -281,11 +282,12 @@ impl<'a> Step<'a> {
                 let work = task.run(std::mem::take(&mut takes_over), shelf.as_ref(), stop);
                 progress::show_during(&estimates, &counters, work).await
             };
-            let error = match attempt.await {
+            let error = match watch(&counters, pipeline.stall_timeout, attempt).await {
                 Ok(outcome) => return Ok(outcome),
                 Err(error) => error,
             };
             invocation.has_written |= counters.stage() >= Stage::Begun;
+            takes_over |= error.is::<Stalled>();
             let reason = format!("another attempt has task {index}");
             match Diagnostic::cause_of(&error) {
                 Some(Cause::Claimed) => waiting.wait(reason).await?,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use millrace_model::{Diagnostic, Entries, Load, Sink, SourceTable, Table, TableId};
+use millrace_model::{Alteration, Diagnostic, Entries, Load, Sink, SourceTable, Table, TableId};
 use millrace_plan::{Flow, Policy, Startup};
 
 use crate::apply::Applier;
@@ -31,6 +31,7 @@ pub(crate) struct Branch {
     pub(crate) state: State,
     pub(crate) wiring: Wiring,
     pub(crate) purpose: Purpose,
+    is_after_stall: bool,
     /// The tables that this run has been told to copy again.
     pub(crate) resnapshot: BTreeSet<TableId>,
     /// Targets that get their exact schema once their rows are complete.
@@ -65,6 +66,7 @@ impl Branch {
             index,
             sink,
             purpose: request.purpose,
+            is_after_stall: request.is_after_stall,
             crew: Crew::new(request.worker),
             abandoned: None,
             found: Entries::new(),
@@ -172,6 +174,9 @@ impl Branch {
 
     pub(crate) async fn claim(&mut self) -> Result<()> {
         self.check_inheritance()?;
+        if let Some(job) = self.job.clone().filter(|_| self.is_after_stall) {
+            self.fence(&job).await?;
+        }
         self.open(self.job.clone()).await?;
         if self.job.is_some() {
             self.join_crew().await?;
@@ -210,7 +215,12 @@ impl Branch {
         };
         committed.await.with_context(|| format!("cannot commit to {}", self.sink.location()))?;
         (self.patience, self.last_commit) = (None, Instant::now());
+        self.shared.progress.beat();
         Ok(())
+    }
+
+    pub(crate) async fn take_step(&mut self, step: &Alteration) -> Result<()> {
+        self.shared.progress.however_long(self.sink.alter(step)).await
     }
 
     pub(crate) async fn close(&mut self) {

@@ -80,7 +80,7 @@ impl Copier<'_> {
                 let ((sender, batches), shared) = (mpsc::channel(LANE_QUEUE), self.shared.clone());
                 tasks.spawn(async move {
                     while let Some(batch) = reader.next().await? {
-                        shared.throttle.pay(batch.rows.num_rows()).await;
+                        shared.throttle.pay(batch.rows.num_rows(), &shared.progress).await;
                         if sender.send(batch).await.is_err() {
                             break;
                         }

@@ -26,6 +26,8 @@ pub struct Request {
     pub purpose: Purpose,
     pub worker: Worker,
     pub role: Role,
+    /// The sink may still have the connections that this process has given up on, with their locks.
+    pub is_after_stall: bool,
 }
 
 /// A run's part in a job that is split into tasks.

@@ -163,7 +163,10 @@ impl<'a> Follower<'a> {
             let log = changes.iter().flatten().flat_map(|changes| &changes.log);
             shared
                 .throttle
-                .pay(log.filter(|(operation, _)| *operation != Operation::UpdateBefore).count())
+                .pay(
+                    log.filter(|(operation, _)| *operation != Operation::UpdateBefore).count(),
+                    &shared.progress,
+                )
                 .await;
             (reader, changes)
         })

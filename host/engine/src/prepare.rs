@@ -112,7 +112,7 @@ impl Branch {
         let mut altered = Vec::new();
         for revised in revision {
             for step in &revised.saving {
-                self.sink.alter(step).await?;
+                self.take_step(step).await?;
             }
             match self.appends() {
                 true => self.mark_removals(revised).await?,
@@ -136,7 +136,7 @@ impl Branch {
         }
         touched.keys().for_each(|id| _ = self.state.altering.remove(id));
         self.applier.iter_mut().for_each(|applier| applier.open.clear());
-        self.sink.create(&placements).await
+        self.shared.progress.however_long(self.sink.create(&placements)).await
     }
 
     /// Commits which tables are about to change, so that a run after a crash does not take them
@@ -152,7 +152,7 @@ impl Branch {
 
     async fn alter(&mut self, revised: &Revised) -> Result<()> {
         for (index, step) in revised.steps.iter().enumerate() {
-            let Err(error) = self.sink.alter(step).await else { continue };
+            let Err(error) = self.take_step(step).await else { continue };
             if self.policy().behavior != Behavior::TryEvolve
                 || revised.is_forced
                 || !error.is::<Diagnostic>()

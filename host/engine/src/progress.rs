@@ -19,6 +19,10 @@ struct Inner {
     /// By sink and table, each with its sources.
     targets: BTreeMap<(usize, TableId), (Arc<Counter>, Vec<TableId>)>,
     stage: Stage,
+    /// Counts what shows that the job is alive, beside its rows.
+    beats: u64,
+    /// How many steps are under way that may rightly take any time.
+    long_steps: usize,
     /// The sinks in which this process has made itself known as a worker.
     joined: BTreeSet<usize>,
     position: Option<Position>,
@@ -102,6 +106,33 @@ impl Progress {
             SystemTime::now().duration_since(UNIX_EPOCH + Duration::from_micros(time as u64)).ok()
         };
         self.lock().lag = Some((time.and_then(age).unwrap_or_default(), Instant::now()));
+        self.beat();
+    }
+
+    /// Changes whenever the job gets anywhere. `None` during a step that may take any time.
+    pub fn pulse(&self) -> Option<u64> {
+        let inner = self.lock();
+        let counters = inner.sources.values().chain(inner.targets.values().map(|(own, _)| own));
+        let rows = counters.map(|counter| counter.rows.load(Relaxed));
+        (inner.long_steps == 0).then(|| inner.beats + rows.sum::<u64>())
+    }
+
+    pub(crate) fn beat(&self) {
+        self.lock().beats += 1;
+    }
+
+    /// For DDL, the user's own statements, and waiting on purpose.
+    pub(crate) async fn however_long<T>(&self, step: impl Future<Output = T>) -> T {
+        struct Underway<'a>(&'a Progress);
+        impl Drop for Underway<'_> {
+            fn drop(&mut self) {
+                let mut inner = self.0.lock();
+                (inner.long_steps, inner.beats) = (inner.long_steps - 1, inner.beats + 1);
+            }
+        }
+        self.lock().long_steps += 1;
+        let _underway = Underway(self);
+        step.await
     }
 
     pub fn read(&self) -> Vec<Count> {

@@ -140,7 +140,7 @@ impl Branch {
         for (stored, Shadow { keeps_schema }) in shadowed {
             self.state.targets.update(stored.id(), |entry| entry.shadow = None);
             let (shadow, table) = (shadow_of(stored.id()), self.written(&stored.target)?);
-            self.sink.alter(&Alteration::Swap { shadow, table, keeps_schema }).await?;
+            self.take_step(&Alteration::Swap { shadow, table, keeps_schema }).await?;
             self.state.altering.remove(stored.id());
         }
         Ok(ids)
@@ -148,8 +148,9 @@ impl Branch {
 
     /// After a run that keeps no progress has failed, nothing will go on with these.
     pub(crate) async fn drop_shadows(&mut self) -> Result<()> {
-        for (id, _) in self.state.targets.iter().filter(|(_, entry)| entry.shadow.is_some()) {
-            self.sink.alter(&Alteration::Drop(shadow_of(id))).await?;
+        let shadowed = self.state.targets.iter().filter(|(_, entry)| entry.shadow.is_some());
+        for shadow in Vec::from_iter(shadowed.map(|(id, _)| shadow_of(id))) {
+            self.take_step(&Alteration::Drop(shadow)).await?;
         }
         Ok(())
     }

@@ -3,6 +3,8 @@
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
+use crate::Progress;
+
 pub(crate) struct Throttle {
     rows_a_second: Option<u64>,
     /// When the rows read so far will have been paid for.
@@ -14,13 +16,13 @@ impl Throttle {
         Throttle { rows_a_second, paid: Mutex::new(Instant::now()) }
     }
 
-    pub(crate) async fn pay(&self, rows: usize) {
+    pub(crate) async fn pay(&self, rows: usize, progress: &Progress) {
         let Some(rate) = self.rows_a_second else { return };
         let until = {
             let mut paid = self.paid.lock().unwrap_or_else(PoisonError::into_inner);
             *paid = Instant::now().max(*paid) + Duration::from_secs_f64(rows as f64 / rate as f64);
             *paid
         };
-        tokio::time::sleep_until(until.into()).await;
+        progress.however_long(tokio::time::sleep_until(until.into())).await;
     }
 }

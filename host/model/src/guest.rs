@@ -66,18 +66,20 @@ impl Default for Limits {
 }
 
 impl Limits {
+    pub const KEYS: &[&str] = &[
+        "memory",
+        "timeout",
+        "output",
+        "rows",
+        "log-lines",
+        "size",
+        "compile-timeout",
+        "compile-memory",
+    ];
+
     /// Reads a rule's `limits`.
     pub fn read(options: &Options) -> Result<Self, Diagnostic> {
-        options.allow(&[&[
-            "memory",
-            "timeout",
-            "output",
-            "rows",
-            "log-lines",
-            "size",
-            "compile-timeout",
-            "compile-memory",
-        ]])?;
+        options.allow(&[Self::KEYS])?;
         let default = Limits::default();
         Ok(Limits {
             memory_bytes: options.bytes("memory")?.unwrap_or(default.memory_bytes),

@@ -24,6 +24,7 @@ pub mod temporal;
 mod types;
 mod widen;
 mod worker;
+mod zero_dates;
 
 pub use alteration::{Alteration, Constant, Filling, Reshape, Shard};
 pub use amendments::Amendments;
@@ -49,3 +50,4 @@ pub use table::{Automatic, Column, Index, IndexKind, IndexPart, Schema, Table, T
 pub use types::{LogicalType, Size};
 pub use widen::{holds, widest};
 pub use worker::Worker;
+pub use zero_dates::ZeroDates;

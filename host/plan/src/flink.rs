@@ -96,6 +96,10 @@ pub(crate) fn read_settings(job: &Options, source: &Options) -> Result<Settings>
     })
 }
 
+pub(crate) fn function_keys() -> Vec<&'static str> {
+    [&["name", "description", "options"][..], &COMPONENT_KEYS].concat()
+}
+
 /// Each function's name, with its index into `components`.
 pub(crate) fn read_functions(
     job: &mut Section,
@@ -115,7 +119,7 @@ pub(crate) fn read_functions(
                     .at(location));
             }
         }
-        entry.allow(&[&["name", "description", "options"][..], &COMPONENT_KEYS].concat())?;
+        entry.allow(&function_keys())?;
         if let Some(location) = entry.find(&["config"]).and(entry.find(&["options"])) {
             return Err(Diagnostic::new("`options` is another name for `config`")
                 .help("keep one of the two")

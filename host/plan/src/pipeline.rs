@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use millrace_expr::Settings;
-use millrace_model::{Amendments, Confinement, Diagnostic, Options};
+use millrace_model::{Amendments, Confinement, Diagnostic, Options, parse_duration};
 
 use crate::flink::{self, Conversions, Newcomers};
 use crate::policy::{self, Behavior};
@@ -29,6 +29,8 @@ pub struct Pipeline {
     pub commit_interval: Option<Duration>,
     /// How often in a row a job that reads the log starts again after a fault.
     pub restart_attempts: u32,
+    /// How long a job may get nowhere before that counts as a fault.
+    pub stall_timeout: Duration,
     /// The file for rejected rows, if not in the job's own folder.
     pub dead_letter_path: Option<PathBuf>,
     /// The source's settings; its connector must allow [`Pipeline::SOURCE_KEYS`] too.
@@ -98,6 +100,28 @@ impl Pipeline {
         policy::EXCLUDE,
     ];
 
+    pub(crate) const SECTIONS: &[&str] =
+        &["source", "transform", "route", "sink", "pipeline", flink::FLINK_CONF];
+
+    /// Those under `pipeline`.
+    pub(crate) fn job_keys() -> Vec<&'static str> {
+        let own = [
+            "route-mode",
+            "name",
+            "parallelism",
+            "execution.runtime-mode",
+            "unmapped-text",
+            "commit-interval",
+            "restart-attempts",
+            "stall-timeout",
+            "dead-letter-path",
+            sink::ON_ERROR,
+            policy::BEHAVIOR,
+        ];
+        let needless = flink::NEEDLESS_IN_PIPELINE.iter().map(|(key, _)| *key);
+        flink::PIPELINE_KEYS.iter().copied().chain(needless).chain(own).collect()
+    }
+
     /// `base` is the folder that the file's paths are relative to.
     pub fn parse(text: &str, base: &Path, amendments: Amendments) -> Result<Self, Diagnostic> {
         let mut root = yaml::parse(text)?;
@@ -118,7 +142,7 @@ impl Pipeline {
                 .help("deal with each point that is listed here, then remove the key")
                 .at(location));
         }
-        file.allow(&["source", "transform", "route", "sink", "pipeline", flink::FLINK_CONF])?;
+        file.allow(Self::SECTIONS)?;
         let (source, mut components) =
             (file.take("source").ok_or_else(|| file.missing("source"))?, Vec::new());
         let mut job = Section::new(
@@ -135,24 +159,7 @@ impl Pipeline {
         let tables = tables.ok_or_else(|| source.missing("tables"))?;
         let (source, job) = (source.into_options()?, job.into_options()?);
 
-        let needless = Vec::from_iter(flink::NEEDLESS_IN_PIPELINE.iter().map(|(key, _)| *key));
-        job.allow(&[
-            flink::PIPELINE_KEYS,
-            &needless,
-            &[
-                "route-mode",
-                "name",
-                "parallelism",
-                "execution.runtime-mode",
-                "unmapped-text",
-                "commit-interval",
-                "restart-attempts",
-                "dead-letter-path",
-                sink::ON_ERROR,
-                policy::BEHAVIOR,
-            ],
-        ])?;
-
+        job.allow(&[&Self::job_keys()])?;
         let mut notes = job.needless(flink::NEEDLESS_IN_PIPELINE);
         notes.extend(has_flink_conf.then(|| "`flink-conf` is not needed: there is no cluster, and progress is committed with the rows".into()));
 
@@ -203,6 +210,11 @@ impl Pipeline {
                 .or(amendments.dead_letter_path.clone()),
             amendments,
             restart_attempts: job.number("restart-attempts", 0..=u32::MAX)?.unwrap_or(10),
+            stall_timeout: job
+                .parse("stall-timeout", "a time from `3s` to a year, such as `30min`", |text| {
+                    parse_duration(text).filter(|time| *time >= Duration::from_secs(3))
+                })?
+                .unwrap_or(Duration::from_secs(900)),
             newcomers: Newcomers::read(&source)?,
             settings: flink::read_settings(&job, &source)?,
             conversions: Conversions::read(&source)?,

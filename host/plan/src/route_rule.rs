@@ -8,6 +8,8 @@ use crate::section::Section;
 
 type Result<T> = std::result::Result<T, Diagnostic>;
 
+const NAMING_KEYS: [&str; 2] = ["sink-table", "replace-symbol"];
+
 pub(crate) struct RouteRule {
     pub(crate) scope: Scope,
     pub(crate) destination: Destination,
@@ -29,14 +31,21 @@ pub(crate) enum Piece {
 }
 
 impl RouteRule {
+    pub(crate) fn keys() -> Vec<&'static str> {
+        [
+            &["source-table", "sinks", "description", "shard-column"][..],
+            &NAMING_KEYS,
+            &COMPONENT_KEYS,
+        ]
+        .concat()
+    }
+
     pub(crate) fn read(
         mut rule: Section,
         sinks: &[SinkRule],
         components: &mut Vec<ComponentRule>,
     ) -> Result<Self> {
-        const NAMING_KEYS: [&str; 2] = ["sink-table", "replace-symbol"];
-        let common = ["source-table", "sinks", "description", "shard-column"];
-        rule.allow(&[&common[..], &NAMING_KEYS, &COMPONENT_KEYS].concat())?;
+        rule.allow(&Self::keys())?;
         let scope = Scope::read(&mut rule, sinks)?;
         let location = rule.location;
         let shard_column = rule.take_text("shard-column")?.map(|setting| setting.value);

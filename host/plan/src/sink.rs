@@ -61,6 +61,10 @@ pub(crate) fn read_on_error(options: &Options) -> Result<Option<bool>, Diagnosti
 }
 
 impl SinkRule {
+    pub(crate) fn override_keys() -> Vec<&'static str> {
+        [&["tables", "description"][..], &TABLE_KEYS].concat()
+    }
+
     pub(crate) fn read(
         mut section: Section,
         behavior: Behavior,
@@ -75,7 +79,7 @@ impl SinkRule {
         let listed = Section::list("an override", section.take("overrides"), section.file)?;
         let (template, options) = TableSettings::default().overridden(section)?;
         let overrides = listed.into_iter().map(|mut section| {
-            section.allow(&[&["tables", "description"][..], &TABLE_KEYS].concat())?;
+            section.allow(&Self::override_keys())?;
             let tables =
                 section.take_patterns("tables")?.ok_or_else(|| section.missing("tables"))?;
             Ok((tables, template.overridden(section)?.0))

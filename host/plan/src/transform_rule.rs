@@ -38,15 +38,12 @@ pub(crate) struct ExpressionRule {
 }
 
 impl TransformRule {
-    pub(crate) fn read(
-        mut rule: Section,
-        sinks: &[SinkRule],
-        components: &mut Vec<ComponentRule>,
-        expressions: &mut Vec<ExpressionRule>,
-    ) -> Result<Self> {
-        let step_keys =
-            [&["description", PRIMARY_KEYS][..], &EXPRESSION_KEYS, &COMPONENT_KEYS].concat();
-        let own_keys = [
+    pub(crate) fn step_keys() -> Vec<&'static str> {
+        [&["description", PRIMARY_KEYS][..], &EXPRESSION_KEYS, &COMPONENT_KEYS].concat()
+    }
+
+    pub(crate) fn keys() -> Vec<&'static str> {
+        let own = [
             "source-table",
             "sinks",
             "steps",
@@ -55,7 +52,16 @@ impl TransformRule {
             "table-options.delimiter",
             CONVERTER,
         ];
-        rule.allow(&[&step_keys[..], &own_keys].concat())?;
+        [&Self::step_keys()[..], &own].concat()
+    }
+
+    pub(crate) fn read(
+        mut rule: Section,
+        sinks: &[SinkRule],
+        components: &mut Vec<ComponentRule>,
+        expressions: &mut Vec<ExpressionRule>,
+    ) -> Result<Self> {
+        rule.allow(&Self::keys())?;
         let (scope, location) = (Scope::read(&mut rule, sinks)?, rule.location);
         let partition_keys = Vec::from_iter(
             rule.take_list("partition-keys")?.into_iter().flatten().map(|key| key.value),
@@ -83,7 +89,7 @@ impl TransformRule {
             .at(location));
         }
         for step in listed {
-            step.allow(&step_keys)?;
+            step.allow(&Self::step_keys())?;
             let (location, own) = (step.location, read_step(step, components, expressions)?);
             if own.is_empty() {
                 return Err(Diagnostic::new("this step does nothing")

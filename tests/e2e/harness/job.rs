@@ -74,9 +74,13 @@ impl Job {
         self.folder.path().join(name)
     }
 
+    pub fn text(&self) -> String {
+        std::fs::read_to_string(self.path("job.yaml")).unwrap()
+    }
+
     /// Replaces text in the pipeline file.
     pub fn edit(&self, from: &str, to: &str) {
-        let text = std::fs::read_to_string(self.path("job.yaml")).unwrap();
+        let text = self.text();
         assert!(text.contains(from), "the file has no {from}");
         std::fs::write(self.path("job.yaml"), text.replace(from, to)).unwrap();
     }

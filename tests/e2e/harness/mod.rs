@@ -1,6 +1,7 @@
 mod hub;
 mod job;
 mod ordeal;
+mod proxy;
 mod server;
 mod sink;
 
@@ -10,6 +11,7 @@ use std::time::{Duration, Instant};
 pub use hub::{Hub, Tenant, http};
 pub use job::{Job, Outcome, Stream};
 pub use ordeal::{Ordeal, rounds};
+pub use proxy::{Harm, Proxy};
 pub use server::{MARIADB, MYSQL9, MYSQL80, PRIMARY, REPLICA, SOURCE, Server, TARGET};
 
 pub use sink::{Sink, psql, sorted, variable};

@@ -12,6 +12,7 @@ use arrow_schema::{DataType, Field, SchemaRef, TimeUnit};
 use millrace_model::temporal::{self, DAY, ZERO_TIMESTAMP};
 use millrace_model::{
     Cells, Column, Diagnostic, LogicalType, Options, OutlineColumn, Schema, Unstorable, Value,
+    ZeroDates,
 };
 
 /// DuckDB reads wider decimals as doubles, and Spark not at all, so they are written as text.
@@ -21,13 +22,6 @@ const MAX_DECIMAL_PRECISION: u8 = 38;
 pub struct Mapping {
     zero_dates: ZeroDates,
     times: Times,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum ZeroDates {
-    Error,
-    Null,
-    Text,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -41,22 +35,16 @@ impl Mapping {
     pub const KEYS: &[&str] = &["zero-dates", "times"];
 
     pub fn read(options: &Options, usual_times: Times) -> Result<Self, Diagnostic> {
-        let zero_dates =
-            [("error", ZeroDates::Error), ("null", ZeroDates::Null), ("text", ZeroDates::Text)];
         let times = [("time", Times::OfDay), ("micros", Times::Micros), ("text", Times::Text)];
         Ok(Mapping {
-            zero_dates: options.choice("zero-dates", &zero_dates)?.unwrap_or(ZeroDates::Error),
+            zero_dates: ZeroDates::read(options)?,
             times: options.choice("times", &times)?.unwrap_or(usual_times),
         })
     }
 
     /// Changes a value's text as writing it would.
     pub fn as_stored(self, data_type: &LogicalType, text: &mut Option<Vec<u8>>) {
-        text.take_if(|text| {
-            self.zero_dates == ZeroDates::Null
-                && data_type.has_date()
-                && temporal::is_zero_date(text)
-        });
+        self.zero_dates.as_stored(data_type, text);
     }
 
     pub fn schema(self, schema: &Schema) -> SchemaRef {

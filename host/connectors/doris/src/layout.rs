@@ -1,20 +1,13 @@
 //! How a table is stored.
 
 use millrace_model::temporal::is_zero_date;
-use millrace_model::{Column, Diagnostic, LogicalType, Size, Table, TableId, Value};
+use millrace_model::{Column, Diagnostic, LogicalType, Size, Table, TableId, Value, ZeroDates};
 use millrace_sql::Differences;
 
 use crate::kind::{self, Kind, LONGEST_TEXT, literal};
 use crate::{Dialect, QUOTE};
 
 const DORIS_VARCHAR_BYTES: u32 = 65533;
-
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum ZeroDates {
-    Error,
-    Null,
-    Text,
-}
 
 pub(crate) struct Layout {
     pub(crate) dialect: Dialect,

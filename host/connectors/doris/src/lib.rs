@@ -184,11 +184,7 @@ impl Sink for DorisSink {
     }
 
     fn as_stored(&self, data_type: &LogicalType, text: &mut Option<Vec<u8>>) {
-        text.take_if(|text| {
-            self.0.layout.nulls_zero_dates()
-                && data_type.has_date()
-                && millrace_model::temporal::is_zero_date(text)
-        });
+        self.0.layout.zero_dates.as_stored(data_type, text);
     }
 
     async fn progress(&mut self, job: &str) -> Result<Entries> {

@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use millrace_model::{Diagnostic, Location, Options, Setting};
+use millrace_model::{Diagnostic, Location, Options, Setting, ZeroDates};
 use reqwest::Url;
 use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
 
 use crate::Dialect;
-use crate::layout::{Layout, ZeroDates};
+use crate::layout::Layout;
 
 type Result<T> = std::result::Result<T, Diagnostic>;
 
@@ -150,6 +150,21 @@ fn headers(settings: Vec<Setting>) -> Result<HeaderMap> {
     Ok(headers)
 }
 
+impl Dialect {
+    pub fn keys(self) -> Vec<&'static str> {
+        let passed_on = ["sink.properties.*", "table.create.properties.*"];
+        [KEYS, self.own_keys(), &passed_on, &NEEDLESS.map(|(key, _)| key)].concat()
+    }
+
+    /// The first names the frontends.
+    fn own_keys(self) -> &'static [&'static str] {
+        match self {
+            Dialect::Doris => &["fenodes", "benodes", "sink.enable-delete"],
+            Dialect::StarRocks => &["load-url"],
+        }
+    }
+}
+
 pub(crate) fn read(
     dialect: Dialect,
     mut options: Options,
@@ -158,18 +173,13 @@ pub(crate) fn read(
     const PROPERTIES: &str = "table.create.properties.";
     let (headers, properties) =
         (headers(options.take_prefixed("sink.properties."))?, options.take_prefixed(PROPERTIES));
-    let own: &[&str] = if dialect == Dialect::Doris {
-        &["fenodes", "benodes", "sink.enable-delete"]
-    } else {
-        &["load-url"]
-    };
-    options.allow(&[common, KEYS, own, &NEEDLESS.map(|(key, _)| key)])?;
+    options.allow(&[common, &dialect.keys()])?;
     options.needless(&NEEDLESS).iter().for_each(|note| log::warn!("{note}"));
     options.choice("sink.enable-delete", &[("true", ())]).map_err(|error| {
         error.help("`converter-after-transform: SOFT_DELETE` keeps deleted rows")
     })?;
 
-    let frontends = urls(options.required(own[0])?)?;
+    let frontends = urls(options.required(dialect.own_keys()[0])?)?;
     let query_servers = match options.get("jdbc-url") {
         None if dialect == Dialect::Doris => {
             frontends.iter().filter_map(|url| Some((url.host_str()?.into(), 9030))).collect()
@@ -220,11 +230,9 @@ pub(crate) fn read(
             .number("sink.buffer-flush.max-rows", 1..=u32::MAX as usize)?
             .unwrap_or(500_000),
     };
-    let zero_dates =
-        [("error", ZeroDates::Error), ("null", ZeroDates::Null), ("text", ZeroDates::Text)];
     let layout = Layout {
         dialect,
-        zero_dates: options.choice("zero-dates", &zero_dates)?.unwrap_or(ZeroDates::Error),
+        zero_dates: ZeroDates::read(&options)?,
         buckets: options.number("table.create.num-buckets", 1..=100_000)?,
         properties: properties
             .into_iter()

@@ -41,13 +41,17 @@ pub struct FileSink {
 }
 
 impl FileSink {
+    pub fn keys(file_type: FileType) -> Vec<&'static str> {
+        [&["path", "file-size"], file_type.keys(), Confinement::S3_KEYS].concat()
+    }
+
     /// `common` are the keys of `options` that are not the connector's.
     pub fn new(
         file_type: FileType,
         options: &Options,
         common: &[&str],
     ) -> Result<Self, Diagnostic> {
-        options.allow(&[common, &["path", "file-size"], file_type.keys(), Confinement::S3_KEYS])?;
+        options.allow(&[common, &Self::keys(file_type)])?;
         let (format, file_bytes) =
             (Format::read(file_type, options)?, options.bytes("file-size")?.unwrap_or(256 << 20));
         Ok(FileSink {

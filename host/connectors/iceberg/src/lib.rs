@@ -71,18 +71,21 @@ pub struct IcebergSink {
 }
 
 impl IcebergSink {
+    /// Those of every kind of catalog.
+    pub fn keys() -> Vec<&'static str> {
+        [Self::keys_for(catalog::Kind::Sql), Self::keys_for(catalog::Kind::Rest)].concat()
+    }
+
+    fn keys_for(kind: catalog::Kind) -> Vec<&'static str> {
+        let own = [storage::KEYS, Mapping::KEYS, Partitions::KEYS, &["table.properties.*"]];
+        [catalog::keys(kind), catalog::KEYS, &own.concat()].concat()
+    }
+
     /// `common` are the keys of `options` that are not the connector's.
     pub async fn connect(options: &Options, common: &[&str]) -> Result<Self> {
         let (kind, mut options) = (catalog::read_kind(options)?, options.clone());
         let layout = Layout::read(&mut options)?;
-        options.allow(&[
-            common,
-            catalog::keys(kind),
-            storage::KEYS,
-            Mapping::KEYS,
-            Partitions::KEYS,
-            catalog::KEYS,
-        ])?;
+        options.allow(&[common, &Self::keys_for(kind)])?;
         let (storage, partitions) =
             (Arc::new(Storage::new(&options)?), Partitions::read(&options)?);
         let catalog = catalog::open(kind, &options, storage.clone()).await?;

@@ -36,16 +36,14 @@ pub struct KafkaSink {
 }
 
 impl KafkaSink {
+    pub fn keys() -> Vec<&'static str> {
+        [client::KEYS, Cluster::KEYS, Routing::KEYS, Style::KEYS, &NEEDLESS.map(|(key, _)| key)]
+            .concat()
+    }
+
     /// `common` are the keys of `options` that are not the connector's.
     pub async fn connect(options: &Options, common: &[&str]) -> Result<Self> {
-        options.allow(&[
-            common,
-            client::KEYS,
-            Cluster::KEYS,
-            Routing::KEYS,
-            Style::KEYS,
-            &NEEDLESS.map(|(key, _)| key),
-        ])?;
+        options.allow(&[common, &Self::keys()])?;
         options.needless(&NEEDLESS).iter().for_each(|note| log::warn!("{note}"));
         let (routing, style) = (Routing::read(options)?.into(), Style::read(options)?);
         Ok(KafkaSink { cluster: Cluster::connect(options).await?, routing, style })

@@ -4,10 +4,10 @@ use std::ops::Range;
 
 use arrow_array::RecordBatch;
 use bytes::Bytes;
-use millrace_model::{Cells, Diagnostic, Options, Table, Unstorable, Value};
+use millrace_model::{Cells, Diagnostic, Options, Table, Unstorable, Value, ZeroDates};
 use serde_json::json;
 
-use crate::value::{self, Form, ZeroDates};
+use crate::value::{self, Form};
 
 const WITH_SCHEMA: [&str; 2] =
     ["debezium-json.include-schema.enabled", "sink.debezium-json.include-schema.enabled"];
@@ -54,14 +54,12 @@ impl Style {
         {
             return Err(idle.invalid("left out without a schema, where every date is text"));
         }
-        let zero_dates =
-            [("error", ZeroDates::Error), ("null", ZeroDates::Null), ("text", ZeroDates::Text)];
         Ok(Style {
             format,
             has_csv_keys: options
                 .choice("key.format", &[("json", false), ("csv", true)])?
                 .unwrap_or(false),
-            zero_dates: options.choice("zero-dates", &zero_dates)?.unwrap_or(ZeroDates::Error),
+            zero_dates: ZeroDates::read(options)?,
             has_tombstones: options.flag("tombstones.on.delete")?.unwrap_or(false),
         })
     }

@@ -3,15 +3,8 @@
 use arrow_buffer::i256;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use millrace_model::temporal::{epoch_days, epoch_micros};
-use millrace_model::{LogicalType, Value};
+use millrace_model::{LogicalType, Value, ZeroDates};
 use serde_json::json;
-
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum ZeroDates {
-    Error,
-    Null,
-    Text,
-}
 
 /// How a column's values are written.
 #[derive(Clone, Copy, PartialEq)]

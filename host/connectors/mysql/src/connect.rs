@@ -1,6 +1,7 @@
 //! Connection settings, TLS, and the session that every connection starts with.
 
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -8,9 +9,12 @@ use millrace_model::{Diagnostic, Options};
 use millrace_sql::{Address, SslMode};
 use mysql_async::prelude::{FromRow, Queryable};
 use mysql_async::{ClientIdentity, Conn, DriverError, Error, IoError, OptsBuilder, Row, SslOpts};
+use tokio_rustls::rustls::ClientConfig;
+
+use crate::wire::Wire;
 
 /// The protocol's own limit, so that only the server's setting matters.
-const MAX_PACKET_BYTES: usize = 1 << 30;
+pub(crate) const MAX_PACKET_BYTES: usize = 1 << 30;
 
 /// Undoes each server default that could change, cut or time out what is read or written.
 /// A reader may wait long for a slow sink, hence the timeouts.
@@ -27,6 +31,7 @@ const SESSION: &str = "SET NAMES utf8mb4, character_set_results = NULL, time_zon
 pub(crate) struct Endpoint {
     options: OptsBuilder,
     address: Address,
+    tls: Arc<ClientConfig>,
     /// How often it is tried again when the server does not answer.
     retries: u32,
 }
@@ -45,7 +50,7 @@ impl Endpoint {
             .max_allowed_packet(Some(MAX_PACKET_BYTES))
             .tcp_keepalive(Some(Duration::from_secs(60)))
             .connect_attribute("program_name", "millrace");
-        Ok(Endpoint { options: builder, address, retries: 0 })
+        Ok(Endpoint { options: builder, tls: address.tls()?.into(), address, retries: 0 })
     }
 
     pub(crate) fn with_retries(self, retries: u32) -> Self {
@@ -54,7 +59,7 @@ impl Endpoint {
 
     pub(crate) async fn connect(&self) -> Result<Conn> {
         let options = self.options.clone().resolved_ips(self.address.admitted().await?);
-        let attempt = || async {
+        self.persist(|| async {
             let mut conn = match Conn::new(options.clone()).await {
                 Err(Error::Driver(DriverError::NoClientSslFlagFromServer))
                     if self.address.ssl_mode == SslMode::Preferred =>
@@ -65,7 +70,23 @@ impl Endpoint {
             };
             conn.query_drop(SESSION).await?;
             Ok(conn)
-        };
+        })
+        .await
+    }
+
+    pub(crate) async fn wire(&self) -> Result<Wire> {
+        let admitted = self.address.admitted().await?;
+        self.persist(|| async {
+            let mut wire = Wire::connect(&self.address, admitted.as_deref(), &self.tls).await?;
+            wire.execute(SESSION).await.map(|()| wire)
+        })
+        .await
+    }
+
+    async fn persist<T, F: Future<Output = Result<T, Error>>>(
+        &self,
+        attempt: impl Fn() -> F,
+    ) -> Result<T> {
         let mut retries = 0..self.retries;
         let failure = loop {
             match tokio::time::timeout(self.address.timeout, attempt()).await {

@@ -12,6 +12,7 @@ mod json_double;
 mod literal;
 mod sink;
 mod source;
+mod wire;
 
 pub use column_type::parse_type;
 pub use sink::MySqlSink;

@@ -31,9 +31,7 @@ impl Endpoint {
     pub fn new(options: &Options) -> Result<Self, Diagnostic> {
         let (address, database) =
             (Address::read(options, 5432)?, options.required("database")?.value.clone());
-        let tls = crate::tls::config(&address)
-            .map_err(|error| Diagnostic::new(format!("{error:#}")).at(options.location()))?;
-        Ok(Endpoint { address, database, tls: MakeRustlsConnect::new(tls) })
+        Ok(Endpoint { tls: MakeRustlsConnect::new(address.tls()?), address, database })
     }
 
     pub async fn connect(&self) -> Result<Client> {

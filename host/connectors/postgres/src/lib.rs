@@ -7,7 +7,6 @@ mod encode;
 mod layout;
 mod progress;
 mod scan;
-mod tls;
 mod writer;
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
@@ -41,9 +40,13 @@ pub struct PostgresSink {
 }
 
 impl PostgresSink {
+    pub fn keys() -> Vec<&'static str> {
+        [Address::KEYS, Layout::KEYS, &["database", "progress-schema"]].concat()
+    }
+
     /// `common` are the keys of `options` that are not the connector's.
     pub async fn connect(options: &Options, common: &[&str]) -> Result<Self> {
-        options.allow(&[common, Address::KEYS, Layout::KEYS, &["database", "progress-schema"]])?;
+        options.allow(&[common, &Self::keys()])?;
         let (layout, endpoint) = (Layout::read(options)?, Endpoint::new(options)?);
         let client = endpoint.connect().await?;
         let row = client.query_one("SELECT current_setting('transaction_read_only')::bool, ARRAY(SELECT nspname::text FROM pg_namespace)", &[]);

@@ -3,6 +3,7 @@
 //! Knows no driver. An identifier reaches a statement only through [`Quote::name`].
 
 mod address;
+mod tls;
 
 use millrace_model::{Diagnostic, Index, Schema, TableId};
 

@@ -35,9 +35,13 @@ pub struct SqliteSink {
 }
 
 impl SqliteSink {
+    pub fn keys() -> Vec<&'static str> {
+        vec!["path", "big-unsigned"]
+    }
+
     /// `common` are the keys of `options` that are not the connector's.
     pub fn new(options: &Options, common: &[&str]) -> Result<Self, Diagnostic> {
-        options.allow(&[common, &["path", "big-unsigned"]])?;
+        options.allow(&[common, &Self::keys()])?;
         let as_text = options.choice("big-unsigned", &[("error", false), ("text", true)])?;
         // Absolute, so that SQLite takes no name for a URI or for `:memory:`.
         let path = options.output_path("path")?;

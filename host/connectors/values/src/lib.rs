@@ -30,14 +30,19 @@ struct Printer {
     before: Vec<String>,
 }
 
+const NEEDLESS: [(&str, &str); 2] = [
+    ("sink.api", "there is one way to print"),
+    ("materialized.in.memory", "nothing could read the rows there"),
+];
+
 impl ValuesSink {
+    pub fn keys() -> Vec<&'static str> {
+        [&["print.enabled"][..], &NEEDLESS.map(|(key, _)| key)].concat()
+    }
+
     /// `common` are the keys of `options` that are not the connector's.
     pub fn new(options: &Options, common: &[&str], print: Print) -> Result<Self, Diagnostic> {
-        const NEEDLESS: [(&str, &str); 2] = [
-            ("sink.api", "there is one way to print"),
-            ("materialized.in.memory", "nothing could read the rows there"),
-        ];
-        options.allow(&[common, &["print.enabled"], &NEEDLESS.map(|(key, _)| key)])?;
+        options.allow(&[common, &Self::keys()])?;
         options.needless(&NEEDLESS).iter().for_each(|note| log::warn!("{note}"));
         let print: Print =
             if options.flag("print.enabled")? == Some(false) { |_| Ok(()) } else { print };

@@ -145,7 +145,12 @@ impl Job {
             let sizes = Vec::from_iter(dealt[..dealt.len() - 1].iter().map(|(_, rows)| *rows));
             let ends = match sizes.is_empty() {
                 true => Vec::new(),
-                false => self.source.cut(&tables[table], &sizes).await?,
+                false => {
+                    self.shared
+                        .progress
+                        .however_long(self.source.cut(&tables[table], &sizes))
+                        .await?
+                }
             };
             let starts = [None].into_iter().chain(ends.iter().cloned().map(Some));
             let ranges = starts.zip(ends.iter().cloned().map(Some).chain([None]));

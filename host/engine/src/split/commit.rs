@@ -169,6 +169,7 @@ impl Branch {
             tables.iter().map(|&table| (Arc::new(table.clone()), start.clone())).collect(),
         );
         while let Some(changes) = reader.next(Some(end)).await? {
+            self.shared.progress.beat();
             let written = changes.batches.first().map(|(batch, _)| &tables[batch.table]);
             let altered = || {
                 tables

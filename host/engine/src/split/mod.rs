@@ -23,9 +23,11 @@ use self::shares::Piece;
 pub use self::task::Task;
 use crate::branch::Branch;
 use crate::recipe::Version;
+use crate::state::hash;
 
 const FORMAT_VERSION: u64 = 1;
 const PLAN: &str = "plan.json";
+const CHECKSUM: &str = "checksum";
 const RECEIPT: &str = "receipt";
 
 /// All that a task needs, apart from the variables and the files that lie beside this on the shelf.
@@ -70,13 +72,12 @@ impl Split {
         let Some(bytes) = fetch(shelf, PLAN).await? else { return Ok(None) };
         let what = format!("the plan in {}", shelf.location());
         let damaged = || Diagnostic::new(format!("{what} is damaged")).help(SPLIT_AGAIN);
-        let json: serde_json::Value = serde_json::from_slice(&bytes).with_context(damaged)?;
+        let mut json: serde_json::Value = serde_json::from_slice(&bytes).with_context(damaged)?;
         Diagnostic::check_format(&what, json["format_version"].as_u64(), FORMAT_VERSION)?;
-        let split: Split = serde_json::from_value(json).with_context(damaged)?;
-        let is_whole = split.shares.iter().flatten().all(|piece| piece.table < split.tables.len())
-            && !split.id.is_empty()
-            && split.id.bytes().all(|byte| byte.is_ascii_alphanumeric());
-        is_whole.then_some(Some(split)).with_context(damaged)
+        // One wrong digit in a key would leave rows to no task.
+        let stored = json.as_object_mut().and_then(|own| own.shift_remove(CHECKSUM));
+        let is_intact = stored.is_some_and(|stored| stored == hash(&json));
+        serde_json::from_value(json).ok().filter(|_| is_intact).map(Some).with_context(damaged)
     }
 
     pub async fn read(shelf: &dyn Shelf) -> Result<Split> {
@@ -123,7 +124,9 @@ impl Split {
                 store(shelf, &component_file(index, number), content).await?;
             }
         }
-        store(shelf, PLAN, serde_json::to_vec(self)?).await
+        let mut json = serde_json::to_value(self)?;
+        json[CHECKSUM] = hash(&json).into();
+        store(shelf, PLAN, serde_json::to_vec(&json)?).await
     }
 
     /// Whether the sink still waits for this split's tasks.

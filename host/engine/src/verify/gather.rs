@@ -68,7 +68,7 @@ impl Verifier<'_> {
                     None => open.insert((table, self.passages(&wirings, id, None)?)),
                 };
                 self.job.shared.progress.source(id).add(rows.num_rows(), 0);
-                self.job.shared.throttle.pay(rows.num_rows()).await;
+                self.job.shared.throttle.pay(rows.num_rows(), &self.job.shared.progress).await;
                 block_in_place(|| {
                     self.pass(passages, &rows, Role::Expected, moment.as_deref(), sorter)
                 })?;

@@ -14,6 +14,9 @@ use tokio::task::block_in_place;
 use super::staging::{self, Staging, sync};
 use super::{JOBS, MARKER, Rename, Session, Store};
 
+/// An entry of a job's file, since one wrong digit there would skip changes. A file may lack it.
+const CHECKSUM: &str = "crc32";
+
 pub(super) struct Local(pub(super) PathBuf);
 
 struct LocalSession {
@@ -59,13 +62,25 @@ fn open(root: &Path, path: &str) -> Result<io::Result<File>> {
 }
 
 fn read_progress(root: &Path, job_file: &str) -> Result<Entries> {
-    match open(root, job_file)? {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(Entries::new()),
-        file => serde_json::from_reader(io::BufReader::new(file?)).with_context(|| {
-            Diagnostic::new(format!("{} is damaged", root.join(job_file).display()))
-                .help("remove it and the job's tables to start over")
-        }),
-    }
+    let damaged = || {
+        Diagnostic::new(format!("{} is damaged", root.join(job_file).display()))
+            .help("remove it and the job's tables to start over")
+    };
+    let mut entries: Entries = match open(root, job_file)? {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Entries::new()),
+        file => serde_json::from_reader(io::BufReader::new(file?)).with_context(damaged)?,
+    };
+    let is_intact = entries.remove(CHECKSUM).is_none_or(|stored| stored == checksum(&entries));
+    is_intact.then_some(entries).with_context(damaged)
+}
+
+fn checksum(entries: &Entries) -> String {
+    let mut hasher = crc32fast::Hasher::new();
+    entries
+        .iter()
+        .flat_map(|(name, value)| [name, value])
+        .for_each(|own| hasher.update(own.as_bytes()));
+    hasher.finalize().to_string()
 }
 
 #[async_trait]
@@ -193,6 +208,7 @@ impl Session for LocalSession {
                 let (mut entries, from) =
                     (read_progress(&self.staging.root, job_file)?, "progress.staged".to_owned());
                 super::apply(&mut entries, progress);
+                entries.insert(CHECKSUM.into(), checksum(&entries));
                 let mut file = File::create(self.staging.folder.join(&from))?;
                 file.write_all(&serde_json::to_vec_pretty(&entries)?)?;
                 file.sync_all()?;

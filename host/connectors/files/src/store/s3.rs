@@ -264,15 +264,13 @@ impl Store for S3 {
 
     async fn rename(&self, renames: Vec<Rename>) -> Result<()> {
         let rename = |Rename { from, to }| async move {
-            let destination = self.path(&to)?;
-            match self.bucket.rename(&self.path(&from)?, &destination).await {
-                Err(error)
-                    if self.bucket.head(&destination).await.is_err()
-                        && !matches!(error, Error::NotFound { .. }) =>
-                {
-                    Err(error).with_context(|| format!("cannot publish {to}"))
+            let from = self.path(&from)?;
+            match self.bucket.rename(&from, &self.path(&to)?).await {
+                // Servers differ in how they refuse to copy what has been moved before.
+                Err(_) if matches!(self.bucket.head(&from).await, Err(Error::NotFound { .. })) => {
+                    Ok(())
                 }
-                _ => Ok(()),
+                renamed => renamed.with_context(|| format!("cannot publish {to}")),
             }
         };
         stream::iter(renames).map(Ok).try_for_each_concurrent(CONCURRENCY, rename).await

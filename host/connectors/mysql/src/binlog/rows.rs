@@ -107,7 +107,7 @@ impl<'a> Image<'a> {
                 Some(value) => {
                     values::push(builder, value, stored, &self.schema.columns[column].data_type)?
                 }
-                None => drop(builder.push(&mysql_async::Value::NULL)?),
+                None => builder.push_null(),
             }
         }
         for (index, column) in hidden.enumerate() {

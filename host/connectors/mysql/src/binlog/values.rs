@@ -8,6 +8,7 @@ use super::bytes::Bytes;
 use super::json::Json;
 use super::table_map::Stored;
 use crate::source::columns::ColumnBuilder;
+use crate::wire::Cell;
 
 /// The bytes of a group of up to nine decimal digits.
 const GROUP_BYTES: [usize; 10] = [0, 1, 1, 2, 2, 3, 3, 4, 4, 4];
@@ -59,8 +60,8 @@ pub(super) fn push(
             builder.push_word((little()? as i64) << unused >> unused)
         }
         (Stored::Integer { .. }, _) => builder.push_word(little()? as i64),
-        (Stored::Float, _) => builder.push(&f32::from_bits(little()? as u32).into()).map(drop),
-        (Stored::Double, _) => builder.push(&f64::from_bits(little()?).into()).map(drop),
+        (Stored::Float, _) => builder.push(Cell::Float(f32::from_bits(little()? as u32))),
+        (Stored::Double, _) => builder.push(Cell::Double(f64::from_bits(little()?))),
         (Stored::Year, _) => {
             builder.push_word(little().map(|year| if year == 0 { 0 } else { year as i64 + 1900 })?)
         }

@@ -50,9 +50,13 @@ struct Server {
 }
 
 impl MySqlSink {
+    pub fn keys() -> Vec<&'static str> {
+        [millrace_sql::Address::KEYS, &["progress-database"]].concat()
+    }
+
     /// `common` are the keys of `options` that are not the connector's.
     pub async fn connect(options: &Options, common: &[&str]) -> Result<Self> {
-        options.allow(&[common, millrace_sql::Address::KEYS, &["progress-database"]])?;
+        options.allow(&[common, &Self::keys()])?;
         let progress = TableId::new(
             options.text("progress-database").unwrap_or("_millrace"),
             "_millrace_progress",
@@ -261,7 +265,7 @@ impl Sink for MySqlSink {
     }
 
     async fn scan(&mut self, placement: &Placement, visit: &mut Visit<'_>) -> Result<()> {
-        crate::source::scan(self.endpoint.connect().await?, &placement.table, visit).await
+        crate::source::scan(&self.endpoint, &placement.table, visit).await
     }
 
     async fn progress(&mut self, job: &str) -> Result<Entries> {

@@ -5,13 +5,13 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
 use millrace_model::{Copied, Cursor, Diagnostic, Reading, SourceTable, Table};
-use mysql_async::Conn;
 use tokio::sync::Mutex;
 
 use super::columns::select_list;
 use super::condition;
 use super::range_key::{RangeKey, Side};
 use crate::QUOTE;
+use crate::wire::Wire;
 
 /// Skipping rows costs the server a seventh of what sending them does. Where a chunk of integer
 /// keys had no gap, this many more are counted off; none can then have too many rows.
@@ -107,7 +107,7 @@ impl Chunks {
         })
     }
 
-    pub(super) async fn next(&self, conn: &mut Conn) -> Result<Option<Chunk>> {
+    pub(super) async fn next(&self, wire: &mut Wire) -> Result<Option<Chunk>> {
         let mut state = self.state.lock().await;
         let paused = state.pause.is_some_and(|deadline| Instant::now() >= deadline);
         let Some(&index) = state.left.last().filter(|_| !paused) else { return Ok(None) };
@@ -128,7 +128,7 @@ impl Chunks {
         let (end, dense_chunks) = if state.dense_chunks > 0 && counted.is_some() {
             (counted, state.dense_chunks - 1)
         } else {
-            let end = key.boundary(conn, &between(through.as_ref()), self.rows).await;
+            let end = key.boundary(wire, &between(through.as_ref()), self.rows).await;
             let end = end.with_context(|| format!("cannot read {}", table.id))?;
             let is_dense = counted.is_some() && counted == end;
             (end, if is_dense { DENSE_CHUNKS } else { 0 })

@@ -15,9 +15,9 @@ use millrace_model::{
     Column, Diagnostic, LogicalType, Table, arrow_schema, decimal_array, describe_key,
     parse_decimal, record_batch, temporal,
 };
-use mysql_async::Value;
 
 use crate::QUOTE;
+use crate::wire::Cell;
 
 /// The expressions that select `columns` as [`ColumnBuilder`] takes them.
 pub(crate) fn select_list(columns: &[Column], unused: &[usize]) -> String {
@@ -116,27 +116,37 @@ impl ColumnBuilder {
         ColumnBuilder { arrow: data_type.arrow(), nulls: NullBufferBuilder::new(rows), values }
     }
 
-    /// Returns about how many bytes the value takes, or `None` if it is not of the column's type.
-    #[inline]
-    pub(crate) fn push(&mut self, value: &Value) -> Option<usize> {
-        if let (Values::Bytes { .. }, Value::Bytes(value)) = (&self.values, value) {
-            return self.push_bytes(value).map(|()| value.len() + 4);
-        }
-        self.nulls.append(!matches!(value, Value::NULL));
-        match (&mut self.values, value) {
-            (Values::Bytes { offsets, bytes }, Value::NULL) => offsets.push(bytes.len() as i32),
-            (Values::Words(word, words), value) => words.push(word.read(value)?),
-            (Values::Float(floats), Value::Float(value)) => floats.push(*value),
-            (Values::Float(floats), Value::NULL) => floats.push(0.0),
-            (Values::Double(doubles), Value::Double(value)) => doubles.push(*value),
-            (Values::Double(doubles), Value::NULL) => doubles.push(0.0),
-            (Values::Decimal(scale, decimals), Value::Bytes(text)) => {
+    /// `None` if the value is not of the column's type.
+    #[inline(always)]
+    pub(crate) fn push(&mut self, cell: Cell) -> Option<()> {
+        match (&mut self.values, cell) {
+            (_, Cell::Null) => {
+                self.push_null();
+                return Some(());
+            }
+            (Values::Bytes { .. }, Cell::Bytes(value)) => return self.push_bytes(value),
+            (Values::Words(word, words), cell) => words.push(word.read(cell)?),
+            (Values::Float(floats), Cell::Float(value)) => floats.push(value),
+            (Values::Double(doubles), Cell::Double(value)) => doubles.push(value),
+            (Values::Decimal(scale, decimals), Cell::Bytes(text)) => {
                 decimals.push(parse_decimal(text, *scale)?)
             }
-            (Values::Decimal(_, decimals), Value::NULL) => decimals.push(i256::ZERO),
             _ => return None,
         }
-        Some(8)
+        self.nulls.append_non_null();
+        Some(())
+    }
+
+    #[inline]
+    pub(crate) fn push_null(&mut self) {
+        match &mut self.values {
+            Values::Bytes { offsets, bytes } => offsets.push(bytes.len() as i32),
+            Values::Words(_, words) => words.push(0),
+            Values::Float(floats) => floats.push(0.0),
+            Values::Double(doubles) => doubles.push(0.0),
+            Values::Decimal(_, decimals) => decimals.push(i256::ZERO),
+        }
+        self.nulls.append_null();
     }
 
     /// This and the next two take a value that is decoded already.
@@ -202,36 +212,41 @@ impl ColumnBuilder {
 }
 
 impl Word {
-    #[inline]
-    fn read(self, value: &Value) -> Option<i64> {
-        Some(match (self, value) {
-            (_, Value::NULL) => 0,
-            (Word::Integer { low, high }, &Value::Int(value))
+    #[inline(always)]
+    fn read(self, cell: Cell) -> Option<i64> {
+        Some(match (self, cell) {
+            (Word::Integer { low, high }, Cell::Int(value))
                 if value >= low && (value < 0 || value as u64 <= high) =>
             {
                 value
             }
-            (Word::Integer { high, .. }, &Value::UInt(value)) if value <= high => value as i64,
-            (Word::Bits, Value::Bytes(bytes)) if bytes.len() <= 8 => {
+            (Word::Integer { high, .. }, Cell::UInt(value)) if value <= high => value as i64,
+            (Word::Bits, Cell::Bytes(bytes)) if bytes.len() <= 8 => {
                 bytes.iter().fold(0, |bits, &byte| bits << 8 | i64::from(byte))
             }
-            (Word::Date, &Value::Date(year, month, day, 0, 0, 0, 0)) => {
+            (Word::Date, Cell::Date((year, month, day), (0, 0, 0, 0))) => {
                 temporal::date(year, month, day).into()
             }
-            (Word::Timestamp, Value::Date(0, 0, 0, 0, 0, 0, 0)) => temporal::ZERO_TIMESTAMP,
+            (Word::Timestamp, Cell::Date((0, 0, 0), (0, 0, 0, 0))) => temporal::ZERO_TIMESTAMP,
             (
                 Word::DateTime | Word::Timestamp,
-                &Value::Date(year @ ..=9999, month, day, hour, minute, second, micros),
+                Cell::Date((year @ ..=9999, month, day), (hour, minute, second, micros)),
             ) => {
-                let clock = temporal::clock(hour.into(), minute, second, micros);
-                let datetime = temporal::datetime(temporal::date(year, month, day), clock);
-                if matches!(self, Word::Timestamp) {
-                    temporal::epoch_micros(datetime)?
-                } else {
-                    datetime
+                let (date, clock) = (
+                    temporal::date(year, month, day),
+                    temporal::clock(hour.into(), minute, second, micros),
+                );
+                match self {
+                    Word::Timestamp => {
+                        i64::from(temporal::epoch_days(date)?) * temporal::DAY + clock
+                    }
+                    _ => temporal::datetime(date, clock),
                 }
             }
-            (Word::Time, &Value::Time(negative, days @ ..=35, hours, minutes, seconds, micros)) => {
+            (
+                Word::Time,
+                Cell::Time((negative, days @ ..=35), (hours, minutes, seconds, micros)),
+            ) => {
                 let time = temporal::clock(days * 24 + u32::from(hours), minutes, seconds, micros);
                 if negative { -time } else { time }
             }

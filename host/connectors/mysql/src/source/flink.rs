@@ -55,7 +55,12 @@ const HARMLESS_IN_DEBEZIUM: [&str; 17] = [
 ];
 
 pub(super) fn keys() -> Vec<&'static str> {
-    NEEDLESS.iter().map(|(key, _)| *key).chain(SKIPS).chain([SNAPSHOT_FILTERS]).collect()
+    NEEDLESS
+        .iter()
+        .map(|(key, _)| *key)
+        .chain(SKIPS)
+        .chain([SNAPSHOT_FILTERS, "jdbc.properties.*", "debezium.*"])
+        .collect()
 }
 
 /// Turns the keys that have an equivalent into that, and refuses those that would change rows.

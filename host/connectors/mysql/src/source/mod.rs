@@ -46,16 +46,20 @@ pub struct MySqlSource {
 }
 
 impl MySqlSource {
+    pub fn keys() -> Vec<&'static str> {
+        [
+            &flink::keys(),
+            millrace_sql::Address::KEYS,
+            &[CHUNK_ROWS, LOCK_TIMEOUT, CASCADES, RETRIES, "server-id"],
+        ]
+        .concat()
+    }
+
     /// `common` are the keys of `options` that are not the connector's.
     pub async fn connect(options: &Options, common: &[&str], worker: Worker) -> Result<Self> {
         let mut options = options.clone();
         let notes = flink::settle(&mut options)?;
-        options.allow(&[
-            common,
-            &flink::keys(),
-            millrace_sql::Address::KEYS,
-            &[CHUNK_ROWS, LOCK_TIMEOUT, CASCADES, RETRIES, "server-id"],
-        ])?;
+        options.allow(&[common, &Self::keys()])?;
         let endpoint =
             Endpoint::new(&options)?.with_retries(options.number(RETRIES, 0..=1000)?.unwrap_or(0));
         let chunk_rows = options.number(CHUNK_ROWS, 1..=u64::from(u32::MAX))?.unwrap_or(100_000);
@@ -156,12 +160,13 @@ impl Source for MySqlSource {
 
     async fn first_rows(&mut self, table: &Table, limit: usize) -> Result<Box<dyn BatchReader>> {
         let chunks = Chunks::whole(table, Some(limit))?;
-        Ok(Box::new(ChunkReader::new(self.log.endpoint.connect().await?, Arc::new(chunks))))
+        Ok(Box::new(ChunkReader::new(self.log.endpoint.wire().await?, Arc::new(chunks))))
     }
 
     async fn cut(&mut self, source: &SourceTable, rows: &[u64]) -> Result<Vec<Vec<String>>> {
-        let ends =
-            RangeKey::of(&source.table).cut(&mut self.conn, source.estimated_rows, rows).await;
+        let ends = RangeKey::of(&source.table)
+            .cut(&mut self.conn, &self.log.endpoint, source.estimated_rows, rows)
+            .await;
         ends.with_context(|| format!("cannot read {}", source.table.id))
     }
 
@@ -226,8 +231,9 @@ impl Source for MySqlSource {
 }
 
 /// Calls `visit` with each row of `table`.
-pub(crate) async fn scan(conn: Conn, table: &Table, visit: &mut Visit<'_>) -> Result<()> {
-    let mut reader = ChunkReader::new(conn, Arc::new(Chunks::whole(table, None)?));
+pub(crate) async fn scan(endpoint: &Endpoint, table: &Table, visit: &mut Visit<'_>) -> Result<()> {
+    let mut reader =
+        ChunkReader::new(endpoint.wire().await?, Arc::new(Chunks::whole(table, None)?));
     while let Some(batch) = reader.next().await? {
         let cells = Cells::of(&batch.rows, &table.schema);
         (0..batch.rows.num_rows())

@@ -14,11 +14,12 @@ use mysql_async::prelude::Queryable;
 
 use crate::binlog::stream::Log;
 use crate::connect::{Plainly, error_code, is_denied, reason, select_one};
+use crate::wire::Wire;
 
 const LOCK_WAIT_TIMEOUT: u16 = 1205;
 
 pub(super) struct Moment {
-    pub(super) connections: Vec<Conn>,
+    pub(super) connections: Vec<Wire>,
     pub(super) position: Option<Position>,
     pub(super) exact: bool,
 }
@@ -32,7 +33,7 @@ pub(super) async fn open(
     timeout: Duration,
     timing: Timing,
 ) -> Result<Moment> {
-    let mut connections = try_join_all((0..wanted).map(|_| log.endpoint.connect())).await?;
+    let mut connections = try_join_all((0..wanted).map(|_| log.endpoint.wire())).await?;
     if timing == Timing::FromNow {
         try_join_all(connections.iter_mut().map(begin)).await?;
         return Ok(Moment { connections, position: None, exact: false });
@@ -58,17 +59,15 @@ pub(super) async fn open(
         position = Some(log.locate(control, &Place::Gtids(gtids)).await?);
     } else if wanted > 1 {
         log::warn!("reading over one connection instead of {wanted}, because {why}");
-        for spare in connections.split_off(1) {
-            spare.disconnect().await.plainly()?;
-        }
+        connections.truncate(1);
     }
     try_join_all(connections.iter_mut().map(begin)).await?;
     Ok(Moment { connections, position, exact: false })
 }
 
-async fn begin(conn: &mut Conn) -> Result<()> {
-    conn.query_drop("SET SESSION TRANSACTION ISOLATION LEVEL REPEATABLE READ").await.plainly()?;
-    conn.query_drop("START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY").await.plainly()
+async fn begin(wire: &mut Wire) -> Result<()> {
+    wire.execute("SET SESSION TRANSACTION ISOLATION LEVEL REPEATABLE READ").await.plainly()?;
+    wire.execute("START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY").await.plainly()
 }
 
 /// The inner error says why there is no lock.

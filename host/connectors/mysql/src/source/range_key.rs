@@ -3,13 +3,13 @@
 //! The server finds each boundary by skipping rows along the key, so skew, collations and
 //! composite keys need no arithmetic here, and the pages are in its cache when the range is read.
 
-use anyhow::{Context, Result};
+use anyhow::{Result, anyhow};
 use millrace_model::{Cells, Column, IndexPart, LogicalType, Table, Value};
-use mysql_async::prelude::Queryable;
-use mysql_async::{Conn, Row};
+use mysql_async::Conn;
 
 use super::columns::ColumnBuilder;
-use crate::connect::{Plainly, select_one};
+use crate::connect::{Endpoint, Plainly, select_one};
+use crate::wire::{Cell, Wire};
 use crate::{QUOTE, literal};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -93,6 +93,7 @@ impl<'a> RangeKey<'a> {
     pub(super) async fn cut(
         &self,
         conn: &mut Conn,
+        endpoint: &Endpoint,
         estimated_rows: u64,
         sizes: &[u64],
     ) -> Result<Vec<Vec<String>>> {
@@ -110,10 +111,10 @@ impl<'a> RangeKey<'a> {
                 return Ok(ends.collect());
             }
         }
-        let mut ends: Vec<Vec<String>> = Vec::new();
+        let (mut ends, mut wire) = (Vec::<Vec<String>>::new(), endpoint.wire().await?);
         for &rows in sizes {
             let lower = Vec::from_iter(ends.last().map(|bound| self.compare(bound, Side::After)));
-            let Some(end) = self.boundary(conn, &lower, rows.max(1)).await? else { break };
+            let Some(end) = self.boundary(&mut wire, &lower, rows.max(1)).await? else { break };
             ends.push(end);
         }
         Ok(ends)
@@ -122,7 +123,7 @@ impl<'a> RangeKey<'a> {
     /// The key of the `rows`th row that meets `conditions`, if there are that many.
     pub(super) async fn boundary(
         &self,
-        conn: &mut Conn,
+        wire: &mut Wire,
         conditions: &[String],
         rows: u64,
     ) -> Result<Option<Vec<String>>> {
@@ -139,37 +140,33 @@ impl<'a> RangeKey<'a> {
             order.collect::<Vec<_>>().join(", "),
             rows - 1
         );
-        let statement = conn.prep(query).await.plainly()?;
-        let row: Option<Row> = conn.exec_first(&statement, ()).await.plainly()?;
-        conn.close(statement).await.plainly()?;
-        let literals = row.map(|row| {
-            self.parts
-                .iter()
-                .zip(row.unwrap())
-                .map(|((_, column), value)| key_literal(column, value))
-                .collect()
-        });
-        literals.transpose()
+        wire.query(&query).await.plainly()?;
+        let mut key = None;
+        while let Some(row) = wire.row().await.plainly()? {
+            let (literals, columns) =
+                (key.insert(Vec::new()), self.parts.iter().map(|(_, column)| *column));
+            row.read(columns, |column, cell| {
+                key_literal(column, cell).map(|own| literals.push(own))
+            })
+            .map_err(|part| anyhow!("`{}` has a value of another type", self.parts[part].1.name))?;
+        }
+        Ok(key)
     }
 }
 
-fn key_literal(column: &Column, value: mysql_async::Value) -> Result<String> {
-    if let (Some(encoding), mysql_async::Value::Bytes(bytes)) =
-        (column.data_type.encoding(), &value)
-    {
-        return Ok(format!("_{} x'{}'", encoding.charset, literal::hexadecimal(bytes)));
+fn key_literal(column: &Column, cell: Cell) -> Option<String> {
+    if let (Some(encoding), Cell::Bytes(bytes)) = (column.data_type.encoding(), cell) {
+        return Some(format!("_{} x'{}'", encoding.charset, literal::hexadecimal(bytes)));
     }
     let mut builder = ColumnBuilder::new(&column.data_type, 1, 0);
-    builder
-        .push(&value)
-        .with_context(|| format!("`{}` has a value of another type", column.name))?;
-    let array = builder.finish()?;
-    Ok(match Cells::new(&array, &column.data_type).get(0) {
+    builder.push(cell)?;
+    let array = builder.finish().ok()?;
+    Some(match Cells::new(&array, &column.data_type).get(0) {
         Value::Bytes(bytes) => format!("x'{}'", literal::hexadecimal(bytes)),
         value => {
             let mut text = Vec::new();
             literal::write_value(&mut text, value);
-            String::from_utf8(text)?
+            String::from_utf8(text).ok()?
         }
     })
 }

@@ -5,45 +5,32 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail};
 use arrow_array::RecordBatch;
 use async_trait::async_trait;
-use millrace_model::{Batch, BatchReader, Table};
-use mysql_async::prelude::Queryable;
-use mysql_async::{BinaryProtocol, Conn, QueryResult, Statement};
+use millrace_model::{Batch, BatchReader, Column, Table};
 
 use super::chunks::Chunks;
 use super::columns::{ColumnBuilder, finish_batch};
 use crate::connect::Plainly;
+use crate::wire::Wire;
 
 const BATCH_ROWS: usize = 8192;
 /// A batch ends with the row that takes it past this.
 const BATCH_BYTES: usize = 2 << 20;
 
 pub(super) struct ChunkReader {
-    conn: Conn,
+    wire: Wire,
     chunks: Arc<Chunks>,
-    /// The table and statement whose rows are still arriving.
-    current: Option<(usize, Statement)>,
+    /// The table whose rows are still arriving.
+    current: Option<usize>,
     /// The rows, and each column's bytes, of the last full batch. The next will be much the same.
     expected: (usize, Vec<usize>),
 }
 
 impl ChunkReader {
-    pub(super) fn new(conn: Conn, chunks: Arc<Chunks>) -> Self {
-        ChunkReader { conn, chunks, current: None, expected: Default::default() }
+    pub(super) fn new(wire: Wire, chunks: Arc<Chunks>) -> Self {
+        ChunkReader { wire, chunks, current: None, expected: Default::default() }
     }
 
-    async fn start(&mut self, query: String) -> mysql_async::Result<Statement> {
-        let statement = self.conn.prep(query).await?;
-        // The rows stay on the connection, for `read` to pick up.
-        self.conn.exec_iter(&statement, ()).await?;
-        Ok(statement)
-    }
-
-    async fn read(
-        &mut self,
-        index: usize,
-        table: &Table,
-        statement: Statement,
-    ) -> Result<RecordBatch> {
+    async fn read(&mut self, index: usize, table: &Table) -> Result<RecordBatch> {
         let columns = &table.schema.columns;
         let sizes =
             self.expected.1.iter().map(|bytes| bytes + bytes / 8).chain(std::iter::repeat(0));
@@ -53,26 +40,15 @@ impl ChunkReader {
             .map(|(column, bytes)| ColumnBuilder::new(&column.data_type, self.expected.0, bytes));
         let mut builders: Vec<_> = builders.collect();
         let (mut rows, mut bytes) = (0, 0);
-        let mut result = QueryResult::<BinaryProtocol>::new(&mut self.conn);
-        loop {
-            let Some(row) = result.next().await.plainly()? else {
-                self.conn.close(statement).await.plainly()?;
-                break;
-            };
-            for (position, builder) in builders.iter_mut().enumerate() {
-                let Some(size) = row.as_ref(position).and_then(|value| builder.push(value)) else {
-                    let column = &columns[position];
-                    bail!(
-                        "`{}` has a value that is no {}; was the table altered?",
-                        column.name,
-                        column.data_type
-                    );
-                };
-                bytes += size;
+        while let Some(row) = self.wire.row().await.plainly()? {
+            if let Err(position) = row.read(builders.iter_mut(), ColumnBuilder::push) {
+                let Column { name, data_type, .. } = &columns[position.min(columns.len() - 1)];
+                bail!("`{name}` has a value that is no {data_type}; was the table altered?");
             }
-            rows += 1;
+            // A small number or a NULL takes more room in its column than in the packet.
+            (rows, bytes) = (rows + 1, bytes + row.bytes().max(8 * columns.len()));
             if rows == BATCH_ROWS || bytes >= BATCH_BYTES {
-                self.current = Some((index, statement));
+                self.current = Some(index);
                 self.expected =
                     (rows, builders.iter().map(|b| b.value_bytes().min(BATCH_BYTES)).collect());
                 break;
@@ -88,23 +64,20 @@ impl BatchReader for ChunkReader {
         let chunks = self.chunks.clone();
         let context = |index: usize| format!("cannot read {}", chunks.tables[index].id);
         loop {
-            let (index, statement) = match self.current.take() {
+            let index = match self.current.take() {
                 Some(current) => current,
                 None => {
-                    let Some(chunk) = chunks.next(&mut self.conn).await? else { return Ok(None) };
-                    (
-                        chunk.table,
-                        self.start(chunk.query)
-                            .await
-                            .plainly()
-                            .with_context(|| context(chunk.table))?,
-                    )
+                    let Some(chunk) = chunks.next(&mut self.wire).await? else { return Ok(None) };
+                    self.wire
+                        .query(&chunk.query)
+                        .await
+                        .plainly()
+                        .with_context(|| context(chunk.table))?;
+                    chunk.table
                 }
             };
-            let rows = self
-                .read(index, &chunks.tables[index], statement)
-                .await
-                .with_context(|| context(index))?;
+            let rows =
+                self.read(index, &chunks.tables[index]).await.with_context(|| context(index))?;
             if rows.num_rows() > 0 {
                 return Ok(Some(Batch { table: index, rows }));
             }

@@ -3,14 +3,22 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use millrace_sql::{Address, SslMode};
+use millrace_model::Diagnostic;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::{CryptoProvider, verify_tls12_signature, verify_tls13_signature};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use rustls::{ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
 
-pub(crate) fn config(address: &Address) -> Result<ClientConfig> {
+use crate::{Address, SslMode};
+
+impl Address {
+    pub fn tls(&self) -> Result<ClientConfig, Diagnostic> {
+        config(self).map_err(|error| Diagnostic::new(format!("{error:#}")).at(self.location))
+    }
+}
+
+fn config(address: &Address) -> Result<ClientConfig> {
     #[expect(
         deprecated,
         reason = "it lacks post-quantum key exchange, but is what the MySQL driver has too"

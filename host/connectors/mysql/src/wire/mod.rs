@@ -1,0 +1,102 @@
+//! A connection that only reads tables. The driver allocates for every row and text value, and
+//! gives no access to its packets; this one decodes them where they lie.
+
+mod login;
+mod packets;
+mod row;
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use millrace_sql::Address;
+use mysql_async::Result;
+use tokio_rustls::rustls::ClientConfig;
+
+use self::packets::{Packets, malformed};
+use self::row::Form;
+pub(crate) use self::row::{Cell, Row};
+
+const QUIT: u8 = 0x01;
+const QUERY: u8 = 0x03;
+const PREPARE: u8 = 0x16;
+const EXECUTE: u8 = 0x17;
+const CLOSE: u8 = 0x19;
+const OK: u8 = 0x00;
+const END: u8 = 0xFE;
+
+/// After an error or a cancelled call, it is of no more use.
+pub(crate) struct Wire {
+    packets: Packets,
+    /// Those of the last query.
+    forms: Vec<Form>,
+    statement: Option<[u8; 4]>,
+    /// It has no rows waiting, so a farewell would be heard.
+    is_idle: bool,
+}
+
+impl Wire {
+    pub(crate) async fn connect(
+        address: &Address,
+        admitted: Option<&[IpAddr]>,
+        tls: &Arc<ClientConfig>,
+    ) -> Result<Wire> {
+        let packets = login::log_in(address, admitted, tls).await?;
+        Ok(Wire { packets, forms: Vec::new(), statement: None, is_idle: true })
+    }
+
+    /// For a statement that gives no rows.
+    pub(crate) async fn execute(&mut self, statement: &str) -> Result<()> {
+        self.packets.command(QUERY, statement.as_bytes()).await?;
+        if self.packets.next().await?.first() == Some(&OK) { Ok(()) } else { Err(malformed()) }
+    }
+
+    /// Its rows must all be read before the next call.
+    pub(crate) async fn query(&mut self, query: &str) -> Result<()> {
+        self.is_idle = false;
+        if let Some(statement) = self.statement.take() {
+            self.packets.command(CLOSE, &statement).await?;
+        }
+        self.packets.command(PREPARE, query.as_bytes()).await?;
+        let &[OK, a, b, c, d, low, high, 0, 0, ..] = self.packets.next().await? else {
+            return Err(malformed());
+        };
+        self.statement = Some([a, b, c, d]);
+        self.read_forms(u16::from_le_bytes([low, high]).into()).await?;
+        // No cursor, and one iteration.
+        self.packets.command(EXECUTE, &[a, b, c, d, 0, 1, 0, 0, 0]).await?;
+        let columns = row::number(&mut self.packets.next().await?).ok_or_else(malformed)?;
+        self.read_forms(columns).await
+    }
+
+    async fn read_forms(&mut self, columns: usize) -> Result<()> {
+        self.forms.clear();
+        for _ in 0..columns {
+            self.forms.push(Form::read(self.packets.next().await?).ok_or_else(malformed)?);
+        }
+        let is_whole = columns > 0 && self.packets.next().await?.first() == Some(&END);
+        if is_whole { Ok(()) } else { Err(malformed()) }
+    }
+
+    #[inline]
+    pub(crate) async fn row(&mut self) -> Result<Option<Row<'_>>> {
+        match self.packets.next().await? {
+            payload @ [OK, ..] => Ok(Some(Row { forms: &self.forms, payload })),
+            [END, ..] => {
+                self.is_idle = true;
+                Ok(None)
+            }
+            _ => Err(malformed()),
+        }
+    }
+}
+
+/// Without a farewell, the server logs an aborted connection.
+impl Drop for Wire {
+    fn drop(&mut self) {
+        if self.is_idle {
+            let _ = futures_util::FutureExt::now_or_never(tokio::task::unconstrained(
+                self.packets.command(QUIT, &[]),
+            ));
+        }
+    }
+}

@@ -1,0 +1,114 @@
+//! The protocol's packets, read in place from one large buffer.
+
+use std::io;
+
+use mysql_async::{Error, Result, ServerError};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+
+/// A payload of this length goes on in the next packet.
+const FULL: usize = 0xFF_FFFF;
+const HEADER: usize = 4;
+const BUFFER_BYTES: usize = 256 << 10;
+const ERROR: u8 = 0xFF;
+
+pub(super) trait Socket: AsyncRead + AsyncWrite + Unpin + Send {}
+
+impl<T: AsyncRead + AsyncWrite + Unpin + Send> Socket for T {}
+
+pub(super) struct Packets {
+    pub(super) socket: Box<dyn Socket>,
+    buffer: Vec<u8>,
+    /// The bytes that have come and are not taken yet.
+    start: usize,
+    end: usize,
+    pub(super) sequence: u8,
+    /// A payload of several packets.
+    joined: Vec<u8>,
+}
+
+pub(super) fn malformed() -> Error {
+    io::Error::new(io::ErrorKind::InvalidData, "the server has sent a malformed packet").into()
+}
+
+impl Packets {
+    pub(super) fn new(socket: Box<dyn Socket>) -> Self {
+        let buffer = vec![0; BUFFER_BYTES];
+        Packets { socket, buffer, start: 0, end: 0, sequence: 0, joined: Vec::new() }
+    }
+
+    /// The next payload. One that reports an error becomes that error.
+    #[inline]
+    pub(super) async fn next(&mut self) -> Result<&[u8]> {
+        self.joined.clear();
+        let (payload, is_in_order) = loop {
+            if self.end - self.start < HEADER {
+                self.fill(HEADER).await?;
+            }
+            let header = &self.buffer[self.start..][..HEADER];
+            let length = u32::from_le_bytes([header[0], header[1], header[2], 0]) as usize;
+            let is_in_order = header[3] == self.sequence;
+            if self.end - self.start < HEADER + length {
+                self.fill(HEADER + length).await?;
+            }
+            let payload = self.start + HEADER..self.start + HEADER + length;
+            (self.start, self.sequence) = (payload.end, self.sequence.wrapping_add(1));
+            if length < FULL && self.joined.is_empty() {
+                break (&self.buffer[payload], is_in_order);
+            }
+            self.joined.extend_from_slice(&self.buffer[payload]);
+            if length < FULL || !is_in_order {
+                break (&self.joined[..], is_in_order);
+            }
+        };
+        match payload {
+            // A server that closes the connection says why out of turn.
+            [ERROR, low, high, rest @ ..] => {
+                let message =
+                    if let [b'#', _, _, _, _, _, message @ ..] = rest { message } else { rest };
+                let (code, message) =
+                    (u16::from_le_bytes([*low, *high]), String::from_utf8_lossy(message));
+                Err(Error::Server(ServerError {
+                    code,
+                    message: message.into(),
+                    state: String::new(),
+                }))
+            }
+            _ if is_in_order => Ok(payload),
+            _ => Err(malformed()),
+        }
+    }
+
+    /// Reads until at least `wanted` bytes wait.
+    async fn fill(&mut self, wanted: usize) -> io::Result<()> {
+        self.buffer.copy_within(self.start..self.end, 0);
+        (self.start, self.end) = (0, self.end - self.start);
+        self.buffer.resize(self.buffer.len().max(wanted), 0);
+        while self.end < wanted {
+            match self.socket.read(&mut self.buffer[self.end..]).await? {
+                0 => return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "connection closed")),
+                count => self.end += count,
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) async fn send(&mut self, payload: &[u8]) -> Result<()> {
+        let mut bytes = Vec::with_capacity(payload.len() + HEADER);
+        for part in
+            payload.chunks(FULL).chain(payload.len().is_multiple_of(FULL).then_some(&[][..]))
+        {
+            bytes.extend_from_slice(
+                &(part.len() as u32 | u32::from(self.sequence) << 24).to_le_bytes(),
+            );
+            bytes.extend_from_slice(part);
+            self.sequence = self.sequence.wrapping_add(1);
+        }
+        self.socket.write_all(&bytes).await?;
+        Ok(self.socket.flush().await?)
+    }
+
+    pub(super) async fn command(&mut self, code: u8, argument: &[u8]) -> Result<()> {
+        self.sequence = 0;
+        self.send(&[&[code], argument].concat()).await
+    }
+}

@@ -1,0 +1,195 @@
+//! The rows of the binary protocol.
+
+/// One value, which borrows from its packet.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Cell<'a> {
+    Null,
+    Int(i64),
+    UInt(u64),
+    Float(f32),
+    Double(f64),
+    Bytes(&'a [u8]),
+    /// Year, month and day; then hour, minute, second and microsecond.
+    Date((u16, u8, u8), (u8, u8, u8, u32)),
+    /// Whether it is negative, and days; then as in a date.
+    Time((bool, u32), (u8, u8, u8, u32)),
+}
+
+/// How a column's values are sent.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Form {
+    /// With its number of bytes.
+    Signed(u8),
+    Unsigned(u8),
+    Float,
+    Double,
+    Date,
+    Time,
+    Bytes,
+}
+
+impl Form {
+    /// From the column's definition packet.
+    pub(super) fn read(mut definition: &[u8]) -> Option<Form> {
+        const UNSIGNED: u8 = 0x20;
+        // The catalog, the database, and two names each of the table and the column.
+        (0..6).try_for_each(|_| counted(&mut definition).map(drop))?;
+        let &[_, _, _, _, _, _, kind, flags, ..] = counted(&mut definition)? else { return None };
+        let integer = if flags & UNSIGNED == 0 { Form::Signed } else { Form::Unsigned };
+        Some(match kind {
+            1 => integer(1),
+            2 | 13 => integer(2),
+            3 | 9 => integer(4),
+            8 => integer(8),
+            4 => Form::Float,
+            5 => Form::Double,
+            7 | 10 | 12 => Form::Date,
+            11 => Form::Time,
+            _ => Form::Bytes,
+        })
+    }
+
+    #[inline(always)]
+    fn take<'a>(self, rest: &mut &'a [u8]) -> Option<Cell<'a>> {
+        Some(match self {
+            Form::Signed(1) => Cell::Int(i8::from_le_bytes(fixed(rest)?).into()),
+            Form::Signed(2) => Cell::Int(i16::from_le_bytes(fixed(rest)?).into()),
+            Form::Signed(4) => Cell::Int(i32::from_le_bytes(fixed(rest)?).into()),
+            Form::Signed(_) => Cell::Int(i64::from_le_bytes(fixed(rest)?)),
+            Form::Unsigned(1) => Cell::UInt(u8::from_le_bytes(fixed(rest)?).into()),
+            Form::Unsigned(2) => Cell::UInt(u16::from_le_bytes(fixed(rest)?).into()),
+            Form::Unsigned(4) => Cell::UInt(u32::from_le_bytes(fixed(rest)?).into()),
+            Form::Unsigned(_) => Cell::UInt(u64::from_le_bytes(fixed(rest)?)),
+            Form::Float => Cell::Float(f32::from_le_bytes(fixed(rest)?)),
+            Form::Double => Cell::Double(f64::from_le_bytes(fixed(rest)?)),
+            Form::Bytes => Cell::Bytes(counted(rest)?),
+            // Parts that are zero are left off the end.
+            Form::Date => match *counted(rest)? {
+                [] => Cell::Date((0, 0, 0), (0, 0, 0, 0)),
+                [low, high, month, day, ref time @ ..] => {
+                    Cell::Date((u16::from_le_bytes([low, high]), month, day), clock(time)?)
+                }
+                _ => return None,
+            },
+            Form::Time => match *counted(rest)? {
+                [] => Cell::Time((false, 0), (0, 0, 0, 0)),
+                [sign, a, b, c, d, ref time @ ..] => {
+                    Cell::Time((sign == 1, u32::from_le_bytes([a, b, c, d])), clock(time)?)
+                }
+                _ => return None,
+            },
+        })
+    }
+}
+
+pub(crate) struct Row<'a> {
+    pub(super) forms: &'a [Form],
+    pub(super) payload: &'a [u8],
+}
+
+impl<'a> Row<'a> {
+    pub(crate) fn bytes(&self) -> usize {
+        self.payload.len()
+    }
+
+    /// Hands each value to `take`, with the next of `takers`. Fails with the index of a column
+    /// that is malformed, or that `take` refuses.
+    #[inline(always)]
+    pub(crate) fn read<T>(
+        &self,
+        takers: impl ExactSizeIterator<Item = T>,
+        mut take: impl FnMut(T, Cell<'a>) -> Option<()>,
+    ) -> Result<(), usize> {
+        // After the first byte and two unused bits, a bit for each column says whether it is NULL.
+        let split = self.payload.split_at_checked(1 + (self.forms.len() + 2).div_ceil(8));
+        let (nulls, mut rest) =
+            split.filter(|_| takers.len() == self.forms.len()).ok_or(0_usize)?;
+        for (index, (form, taker)) in self.forms.iter().zip(takers).enumerate() {
+            let is_null = nulls[1 + (index + 2) / 8] >> ((index + 2) % 8) & 1 == 1;
+            let cell = if is_null { Some(Cell::Null) } else { form.take(&mut rest) };
+            cell.and_then(|cell| take(taker, cell)).ok_or(index)?;
+        }
+        if rest.is_empty() { Ok(()) } else { Err(self.forms.len().saturating_sub(1)) }
+    }
+}
+
+#[inline(always)]
+fn clock(bytes: &[u8]) -> Option<(u8, u8, u8, u32)> {
+    match *bytes {
+        [] => Some((0, 0, 0, 0)),
+        [hour, minute, second] => Some((hour, minute, second, 0)),
+        [hour, minute, second, a, b, c, d] => {
+            Some((hour, minute, second, u32::from_le_bytes([a, b, c, d])))
+        }
+        _ => None,
+    }
+}
+
+#[inline(always)]
+fn fixed<const N: usize>(rest: &mut &[u8]) -> Option<[u8; N]> {
+    let (bytes, after) = rest.split_first_chunk()?;
+    *rest = after;
+    Some(*bytes)
+}
+
+#[inline(always)]
+pub(super) fn number(rest: &mut &[u8]) -> Option<usize> {
+    match fixed(rest)? {
+        [small @ ..=250] => Some(small.into()),
+        [252] => Some(u16::from_le_bytes(fixed(rest)?).into()),
+        [253] => fixed(rest).map(|[a, b, c]| u32::from_le_bytes([a, b, c, 0]) as usize),
+        [254] => u64::from_le_bytes(fixed(rest)?).try_into().ok(),
+        _ => None,
+    }
+}
+
+/// Bytes that follow their number.
+#[inline(always)]
+fn counted<'a>(rest: &mut &'a [u8]) -> Option<&'a [u8]> {
+    let length = number(rest)?;
+    rest.split_off(..length)
+}
+
+#[cfg(test)]
+mod tests {
+    use millrace_model::LogicalType;
+    use rand::rngs::SmallRng;
+    use rand::{Rng, SeedableRng};
+
+    use super::*;
+    use crate::source::columns::ColumnBuilder;
+
+    #[test]
+    fn fuzz_rows() {
+        let mut random = SmallRng::seed_from_u64(7);
+        let columns = [
+            (Form::Signed(2), LogicalType::Int { bits: 8, signed: true }),
+            (Form::Unsigned(8), LogicalType::Year),
+            (Form::Date, LogicalType::Date),
+            (Form::Date, LogicalType::Timestamp { precision: 6 }),
+            (Form::Time, LogicalType::Time { precision: 6 }),
+            (Form::Bytes, LogicalType::Decimal { precision: 9, scale: 2 }),
+            (Form::Bytes, LogicalType::Json),
+        ];
+        let (rounds, mut accepted) =
+            (std::env::var("FUZZ_ROUNDS").map_or(50_000, |own| own.parse().unwrap()), 0);
+        for _ in 0..rounds {
+            let (form, data_type) = &columns[random.random_range(0..columns.len())];
+            let mut payload = Vec::from_iter(
+                (0..random.random_range(0..16))
+                    .map(|_| random.random::<u8>() >> random.random_range(0..8)),
+            );
+            let length = payload.len();
+            if length > 2 && random.random() {
+                payload[2] = length as u8 - 3;
+            }
+            Form::read(&payload);
+            let mut builder = ColumnBuilder::new(data_type, 0, 0);
+            let row = Row { forms: &[*form], payload: &payload };
+            if row.read([&mut builder].into_iter(), ColumnBuilder::push).is_ok() {
+                accepted += builder.finish().map_or(0, |array| array.len());
+            }
+        }
+        assert!(accepted > rounds / 100 && accepted < rounds / 2, "{accepted}");
+    }
+}

@@ -1,0 +1,96 @@
+//! A JSON Schema of the pipeline file, from the lists of keys that its readers check.
+//!
+//! It leaves values open, since any may be a variable and words may be in any case.
+
+use millrace_model::{Limits, SaveMode};
+use serde_json::{Map, Value, json};
+
+use crate::route_rule::RouteRule;
+use crate::transform_rule::TransformRule;
+use crate::{Pipeline, SinkRule, flink, policy};
+
+/// `source` and each type of the `sinks` come with their connector's keys, where a last `*` stands for anything.
+pub fn json_schema(source: &[&str], sinks: &[(&str, Vec<&str>)]) -> Value {
+    // On a server, a saved connection gives the type and its keys.
+    let end =
+        |common: &[&str], own: &[&str]| section(&[common, own, &["connection"]].concat(), &[]);
+    let by_type = sinks.iter().map(|(name, keys)| {
+        let spellings = String::from_iter(name.chars().map(|own| format!("[{own}{}]", own.to_ascii_uppercase())));
+        let is_type = json!({ "properties": { "type": { "pattern": format!("^{spellings}$") } }, "required": ["type"] });
+        json!({ "if": is_type, "then": end(Pipeline::SINK_KEYS, keys) })
+    });
+    let types = Vec::from_iter(sinks.iter().map(|(name, _)| *name));
+    let mut source = end(Pipeline::SOURCE_KEYS, source);
+    (source["required"], source["properties"]["type"]) = (json!(["tables"]), word(&["mysql"]));
+    let mut schema = section(Pipeline::SECTIONS, &["source", "sink"]);
+    schema["$schema"] = json!("http://json-schema.org/draft-07/schema#");
+    schema["title"] = json!("A Millrace pipeline file");
+    schema["definitions"] = json!({
+        "value": { "type": ["string", "number", "boolean", "null"] },
+        "source": source,
+        "transform": section(&TransformRule::keys(), &["source-table"]),
+        "steps": section(&TransformRule::step_keys(), &[]),
+        "route": section(&RouteRule::keys(), &["source-table"]),
+        "sink": { "type": "object", "properties": { "type": word(&types) }, "allOf": Vec::from_iter(by_type) },
+        "overrides": section(&SinkRule::override_keys(), &["tables"]),
+        "pipeline": section(&Pipeline::job_keys(), &[]),
+        "limits": section(Limits::KEYS, &[]),
+        flink::FUNCTIONS: section(&flink::function_keys(), &["name", "component"]),
+    });
+    schema
+}
+
+fn section(keys: &[&str], required: &[&str]) -> Value {
+    let (mut named, mut prefixed) = (Map::new(), Map::new());
+    for key in keys {
+        match key.strip_suffix('*') {
+            Some(prefix) => {
+                prefixed.insert(format!("^{}", prefix.replace('.', r"\.")), definition("value"))
+            }
+            None => named.insert((*key).into(), content(key)),
+        };
+    }
+    let mut section =
+        json!({ "type": "object", "properties": named, "additionalProperties": false });
+    if !prefixed.is_empty() {
+        section["patternProperties"] = prefixed.into();
+    }
+    if !required.is_empty() {
+        section["required"] = json!(required);
+    }
+    section
+}
+
+fn content(key: &str) -> Value {
+    let or_list =
+        |one: Value| json!({ "anyOf": [one, { "type": ["array", "null"], "items": one }] });
+    match key {
+        "source" => definition(key),
+        "pipeline" | "limits" => json!({ "anyOf": [definition(key), { "type": "null" }] }),
+        "transform" | "steps" | "route" | "sink" | "overrides" | flink::FUNCTIONS => {
+            or_list(definition(key))
+        }
+        "tables"
+        | "tables.exclude"
+        | "source-table"
+        | "sinks"
+        | "primary-keys"
+        | "partition-keys"
+        | "converter-after-transform"
+        | policy::INCLUDE
+        | policy::EXCLUDE => or_list(definition("value")),
+        "config" | "options" | "files" | flink::FLINK_CONF => json!(true),
+        "save-mode" => word(&SaveMode::ALL.map(SaveMode::name)),
+        "execution.runtime-mode" => word(&["BATCH", "STREAMING"]),
+        _ => definition("value"),
+    }
+}
+
+fn definition(name: &str) -> Value {
+    json!({ "$ref": format!("#/definitions/{name}") })
+}
+
+/// Editors offer the examples.
+fn word(examples: &[&str]) -> Value {
+    json!({ "type": "string", "examples": examples })
+}

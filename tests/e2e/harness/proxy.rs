@@ -1,0 +1,107 @@
+//! Stands between a job and one of the test's servers, and harms one connection when told to.
+
+use std::io::{Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::sync::{Arc, Mutex};
+
+#[derive(Clone, Copy, Debug)]
+pub enum Harm {
+    /// Both come in the middle of the first write of at least this many bytes.
+    Cut(usize),
+    /// Nothing more passes, and neither end hears of that.
+    Stall(usize),
+    /// The server gets the request that has this text, and its client does not get the reply.
+    LoseReply(&'static str),
+}
+
+pub struct Proxy {
+    pub port: u16,
+    pending: Arc<Mutex<Option<Harm>>>,
+}
+
+/// What has become of one connection.
+#[derive(Clone, Copy, PartialEq)]
+enum Line {
+    Open,
+    Stalled,
+    Deaf,
+}
+
+impl Proxy {
+    pub fn to(port: &str) -> Proxy {
+        let (listener, server) =
+            (TcpListener::bind("127.0.0.1:0").unwrap(), format!("127.0.0.1:{port}"));
+        let proxy = Proxy { port: listener.local_addr().unwrap().port(), pending: Arc::default() };
+        let pending = proxy.pending.clone();
+        std::thread::spawn(move || {
+            for client in listener.incoming().flatten() {
+                let (server, line) =
+                    (TcpStream::connect(&server).unwrap(), Arc::new(Mutex::new(Line::Open)));
+                for (from, to, is_reply) in [(&client, &server, false), (&server, &client, true)] {
+                    let (ends, pending, line) = (
+                        [from, to].map(|own| own.try_clone().unwrap()),
+                        pending.clone(),
+                        line.clone(),
+                    );
+                    to.set_nodelay(true).unwrap();
+                    std::thread::spawn(move || pass(ends, is_reply, &pending, &line));
+                }
+            }
+        });
+        proxy
+    }
+
+    pub fn arm(&self, harm: Harm) {
+        *self.pending.lock().unwrap() = Some(harm);
+    }
+
+    pub fn has_struck(&self) -> bool {
+        self.pending.lock().unwrap().is_none()
+    }
+}
+
+fn pass(
+    [mut from, mut to]: [TcpStream; 2],
+    is_reply: bool,
+    pending: &Mutex<Option<Harm>>,
+    line: &Mutex<Line>,
+) {
+    let mut buffer = vec![0; 1 << 16];
+    loop {
+        let count = from.read(&mut buffer).unwrap_or(0);
+        let (bytes, state) = (&buffer[..count], *line.lock().unwrap());
+        if state == Line::Stalled {
+            // Both sockets stay open for as long as the tests run.
+            return std::mem::forget((from, to));
+        }
+        if count == 0 || is_reply && state == Line::Deaf {
+            break;
+        }
+        let harm = pending.lock().unwrap().take_if(|harm| match *harm {
+            Harm::Cut(least) | Harm::Stall(least) => count >= least,
+            Harm::LoseReply(text) => {
+                !is_reply && bytes.windows(text.len()).any(|own| own == text.as_bytes())
+            }
+        });
+        *line.lock().unwrap() = match harm {
+            Some(Harm::Stall(_)) => Line::Stalled,
+            Some(Harm::LoseReply(_)) => Line::Deaf,
+            _ => {
+                let is_cut = harm.is_some();
+                if to.write_all(&bytes[..if is_cut { count / 2 } else { count }]).is_err() || is_cut
+                {
+                    break;
+                }
+                continue;
+            }
+        };
+        let _ = to.write_all(if matches!(harm, Some(Harm::Stall(_))) {
+            &bytes[..count / 2]
+        } else {
+            bytes
+        });
+    }
+    for end in [from, to] {
+        let _ = end.shutdown(Shutdown::Both);
+    }
+}

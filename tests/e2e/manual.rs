@@ -1,0 +1,76 @@
+//! What a new user meets first: `init`, the schema, completions, and the examples in the docs.
+
+use std::io::Write;
+use std::process::{Command, Stdio};
+
+use crate::harness::*;
+
+fn init(job: &Job, file: &str, answers: &str) -> Outcome {
+    let mut command = Command::new(repository().join("target/debug/millrace"));
+    command.args(["init", file]).current_dir(job.path(""));
+    let mut child = command
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
+    // It may have ended before it has read them.
+    let _ = child.stdin.take().unwrap().write_all(answers.as_bytes());
+    child.into()
+}
+
+#[test]
+fn init_writes_a_file_that_runs() {
+    SOURCE.create("begun", "CREATE TABLE t (id INT PRIMARY KEY); INSERT INTO t VALUES (1), (2)");
+    SOURCE.sql("DROP USER IF EXISTS `no`; CREATE USER `no` IDENTIFIED BY 'a: #b'; GRANT ALL ON *.* TO `no`");
+    SOURCE.drop("begun_copy");
+    let (job, port) = (Job::from_file("").with_variable("SOURCE_PASSWORD", "a: #b"), SOURCE.port());
+    let source = format!("\n{port}\nno\n\nbegun.\\.*\n");
+    init(&job, "job.yaml", "").refuses(&["exists already"]);
+    init(&job, "a.yaml", &source).refuses(&["no valid answer to `type"]);
+    init(&job, "a.yaml", "\n\n\n\nbegun.*\n").refuses(&[r"`begun.\.*`"]);
+    assert!(
+        init(&job, "a.yaml", &format!("{source}sq\nout.db\n\n"))
+            .succeeds()
+            .stdout
+            .contains("export SOURCE_PASSWORD=")
+    );
+    job.step("run a.yaml").succeeds();
+    job.assert_output_equals("sqlite", SOURCE, "begun");
+    init(
+        &job,
+        "b.yaml",
+        &format!("{source}mysql\r\n\r\n{port}\r\n\r\nno\r\nbegun_copy\r\nsnapshot\r\n"),
+    )
+    .succeeds();
+    job.step("run b.yaml").succeeds();
+    assert_eq!(SOURCE.sql("SELECT SUM(id) FROM begun_copy.t"), "3");
+}
+
+#[test]
+fn bash_completes_commands_and_flags() {
+    let job = Job::from_file("");
+    job.write("script", job.step("completions bash").succeeds().stdout);
+    let script = r#". ./script; COMP_WORDS=(millrace run --wo); COMP_CWORD=2; _millrace millrace --wo run; echo "${COMPREPLY[@]}""#;
+    let output =
+        Command::new("bash").args(["-c", script]).current_dir(job.path("")).output().unwrap();
+    assert_eq!(String::from_utf8_lossy(&output.stdout).trim(), "--worker");
+}
+
+#[test]
+fn the_shipped_schema_is_the_binarys() {
+    let shipped = std::fs::read_to_string(repository().join("docs/pipeline.schema.json")).unwrap();
+    let printed = Job::from_file("").step("schema").succeeds().stdout;
+    assert!(shipped == printed, "run `millrace schema > docs/pipeline.schema.json`");
+}
+
+#[test]
+fn the_docs_examples_fit_the_schema_and_run() {
+    MYSQL9.sql(&std::fs::read_to_string(repository().join("tests/manual.sql")).unwrap());
+    let output = Command::new(repository().join(".tools/python/bin/python"))
+        .arg("tests/manual.py")
+        .current_dir(repository())
+        .output()
+        .unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+}
