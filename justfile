@@ -33,10 +33,11 @@ demo: debug-build (guests "debug" examples) (python-packages "tests")
 # Lint, then run every test against real servers; arguments go to `cargo test`
 test *arguments: lint (check arguments)
 
-# The tests without the lints
+# The tests without the lints. One more runs at a time than there are cores, since many wait
 check *arguments: debug-build (guests "debug" examples + " " + test_guests) (python-packages "tests") node-packages
     scripts/with-mysql {{ test_servers }} -- scripts/with-postgres {{ test_postgres }} -- scripts/with-s3 -- \
-        scripts/with-kafka -- scripts/with-stand-ins -- cargo test --workspace --locked {{ arguments }}
+        scripts/with-kafka -- scripts/with-stand-ins -- env RUST_TEST_THREADS="${RUST_TEST_THREADS:-$(($(nproc) + 1))}" \
+        cargo test --workspace --locked {{ arguments }}
 
 # Leave target/release/millrace and target/guests/NAME.wasm
 build: && (guests "release" examples)
@@ -84,8 +85,8 @@ soak kills="200":
     @echo "$1 kills for each sink, with rescaling, server crashes and faults: no differing row"
 
 # Check licences and advisories, package every crate, and run the demo with the packaged CLI
-package: debug-build (guests "debug" examples) (python-packages "tests")
-    scripts/package
+package *arguments: debug-build (guests "debug" examples) (python-packages "tests")
+    scripts/package "$@"
 
 # Feed our decoders and parsers random input, with overflow checks on
 fuzz rounds="20000000":

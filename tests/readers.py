@@ -157,7 +157,7 @@ def replay(entries: list[dict[str, object]], columns: list[str], key: list[str])
 
 def mysql(port: str, sql: str) -> list[list[str]]:
     client = ["mysql", "--no-defaults", "-h127.0.0.1", f"-P{port}", "-uroot", "-NB"]
-    options = ["--default-character-set=utf8mb4", "--max-allowed-packet=1G"]
+    options = ["--default-character-set=utf8mb4", "--max-allowed-packet=1G", "--ssl-mode=DISABLED"]
     session = "SET NAMES utf8mb4, time_zone = '+00:00', sql_mode = '';"
     output = subprocess.check_output([*client, *options, "-e", session + sql], text=True)
     return [line.split("\t") for line in output.splitlines()]

@@ -16,7 +16,7 @@ use crate::write::WriterTask;
 
 /// Batches that wait for a lane, and for a writer. Full queues are what slows the source.
 const LANE_QUEUE: usize = 1;
-const WRITER_QUEUE: usize = 6;
+const WRITER_QUEUE: usize = 4;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Copier<'a> {

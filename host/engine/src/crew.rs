@@ -186,7 +186,7 @@ impl Branch {
     /// Follows the claim of the worker's own progress.
     pub(crate) async fn join_crew(&mut self) -> Result<()> {
         let (me, mut roster) = (self.crew.worker, self.read_roster().await?);
-        if self.shared.progress.join(self.index) && (me.count > 1 || !roster.is_empty()) {
+        if !self.shared.progress.has_joined(self.index) && (me.count > 1 || !roster.is_empty()) {
             let ticket = roster.values().max().map_or(1, |last| last + 1);
             let (name, entry) = (self.crew.roster(), [(me.to_string(), ticket.to_string())].into());
             let started = Instant::now();
@@ -195,6 +195,7 @@ impl Branch {
             }
             roster = self.read_roster().await?;
         }
+        self.shared.progress.join(self.index);
         self.check_turn(&roster)?;
         let workers = BTreeSet::from_iter(roster.into_keys().chain([Worker::ALONE]));
         let mut is_overtaken = false;

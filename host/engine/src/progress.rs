@@ -167,9 +167,8 @@ impl Progress {
         }
     }
 
-    /// Says whether this is the first time.
-    pub(crate) fn join(&self, sink: usize) -> bool {
-        self.lock().joined.insert(sink)
+    pub(crate) fn join(&self, sink: usize) {
+        self.lock().joined.insert(sink);
     }
 
     pub(crate) fn has_joined(&self, sink: usize) -> bool {

@@ -242,7 +242,7 @@ impl Draft<'_> {
             && self.branch.policy().allows(Change::CreateTable)
             && self.branch.policy().allows(Change::AddColumn);
         let position =
-            self.branch.state.start().filter(|_| is_allowed && (would_lose || would_clash))?;
+            (is_allowed && (would_lose || would_clash)).then(|| self.branch.state.start())??;
         let file = position.file.rsplit('.').next().unwrap_or_default();
         Some(TableId::new(
             &id.database,
@@ -261,7 +261,7 @@ impl Draft<'_> {
         let (id, state) = (&planned.id, &self.branch.state);
         let stored_id = self.branch.stored_id(id);
         let is_incomplete = self.feeders(id).iter().any(|flow| !state.is_complete(flow.id()));
-        let is_loose = !is_empty && (is_incomplete || state.replays(state.start()));
+        let is_loose = !is_empty && (is_incomplete || self.replays);
         let fills = if is_empty { &[][..] } else { &work.fills };
         let filled = work.defaults.iter().map(|(name, _)| name.to_lowercase()).collect();
         let evolution = Evolution {

@@ -83,6 +83,8 @@ pub(crate) struct Draft<'a> {
     pub(crate) stale: BTreeSet<TableId>,
     pub(crate) replaced: BTreeSet<TableId>,
     pub(crate) warnings: Vec<String>,
+    /// The targets may hold changes that the job has yet to read.
+    pub(crate) replays: bool,
 }
 
 impl Branch {
@@ -108,8 +110,18 @@ impl Branch {
         }
         let work = others.into_iter().map(|id| (id, Work::default())).collect();
         let (traces, arrivals, stale, replaced, warnings) = Default::default();
-        let mut draft =
-            Draft { branch: self, feeders, work, traces, arrivals, stale, replaced, warnings };
+        let replays = self.state.replays(self.state.start());
+        let mut draft = Draft {
+            branch: self,
+            feeders,
+            work,
+            traces,
+            arrivals,
+            stale,
+            replaced,
+            warnings,
+            replays,
+        };
         moves.iter().try_for_each(|step| draft.follow_columns(step))?;
         draft.note_merges();
         moves.iter().try_for_each(|step| draft.follow_rows(step))?;

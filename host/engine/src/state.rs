@@ -252,9 +252,11 @@ impl State {
         Ok(entries)
     }
 
-    /// What makes the sink forget the old notes, for a commit ahead of the rest.
-    pub(crate) fn without_notes(&self) -> Result<Entries> {
-        let notes = Notes { sink: self.notes.sink.clone(), ..Notes::default() };
+    /// Notes of a split that is nobody's, for a commit ahead of the rest. Its tasks then find that
+    /// they are not wanted, and a run after a crash that it must still start over.
+    pub(crate) fn disowning(&self, split: &SplitNote) -> Result<Entries> {
+        let split = Some(SplitNote { id: String::new(), ..*split });
+        let notes = Notes { sink: self.notes.sink.clone(), split, ..Notes::default() };
         Ok(Entries::from([(NOTES.into(), serde_json::to_string(&notes)?)]))
     }
 

@@ -17,9 +17,13 @@ pub fn json_schema(source: &[&str], sinks: &[(&str, Vec<&str>)]) -> Value {
     let by_type = sinks.iter().map(|(name, keys)| {
         let spellings = String::from_iter(name.chars().map(|own| format!("[{own}{}]", own.to_ascii_uppercase())));
         let is_type = json!({ "properties": { "type": { "pattern": format!("^{spellings}$") } }, "required": ["type"] });
-        json!({ "if": is_type, "then": end(Pipeline::SINK_KEYS, keys) })
+        let mut own = end(&[], keys);
+        Pipeline::SINK_KEYS.iter().for_each(|key| own["properties"][key] = json!(true));
+        json!({ "if": is_type, "then": own })
     });
     let types = Vec::from_iter(sinks.iter().map(|(name, _)| *name));
+    let mut sink = Value::from_iter(Pipeline::SINK_KEYS.iter().map(|key| (*key, content(key))));
+    sink["type"] = word(&types);
     let mut source = end(Pipeline::SOURCE_KEYS, source);
     (source["required"], source["properties"]["type"]) = (json!(["tables"]), word(&["mysql"]));
     let mut schema = section(Pipeline::SECTIONS, &["source", "sink"]);
@@ -31,7 +35,7 @@ pub fn json_schema(source: &[&str], sinks: &[(&str, Vec<&str>)]) -> Value {
         "transform": section(&TransformRule::keys(), &["source-table"]),
         "steps": section(&TransformRule::step_keys(), &[]),
         "route": section(&RouteRule::keys(), &["source-table"]),
-        "sink": { "type": "object", "properties": { "type": word(&types) }, "allOf": Vec::from_iter(by_type) },
+        "sink": { "type": "object", "properties": sink, "allOf": Vec::from_iter(by_type) },
         "overrides": section(&SinkRule::override_keys(), &["tables"]),
         "pipeline": section(&Pipeline::job_keys(), &[]),
         "limits": section(Limits::KEYS, &[]),

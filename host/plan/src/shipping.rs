@@ -47,11 +47,21 @@ impl Shipment {
 
 /// Fails if the file spells out what a key's name shows to be a secret.
 pub fn refuse_secrets(text: &str) -> Result<(), Diagnostic> {
-    const SECRETS: [&str; 7] =
-        ["password", "secret", "credential", "token", "jaas", "keystore.key", "authorization"];
+    const ENDINGS: [&str; 9] = [
+        "password",
+        "secret",
+        "secret-key",
+        "secret-access-key",
+        "credential",
+        "token",
+        "jaas.config",
+        "keystore.key",
+        "authorization",
+    ];
     visit(&mut yaml::parse(text)?, &mut Vec::new(), &mut |keys, text| {
         let (Some(key), value) = (keys.last(), text.to_lowercase()) else { return Ok(()) };
-        let is_named = SECRETS.iter().any(|word| key.to_lowercase().contains(word));
+        let is_named =
+            ENDINGS.iter().any(|word| key.to_lowercase().replace('_', "-").ends_with(word));
         let shows = value.contains("://") && value.contains("password=")
             || value.contains("private key-----");
         let is_setting = keys.len() == 2 || keys.len() == 3 && keys[1] == "config";

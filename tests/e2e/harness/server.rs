@@ -43,6 +43,8 @@ impl Server {
                 "-h127.0.0.1",
                 "-uroot",
                 "-NBn",
+                // A handshake would take longer than most statements.
+                "--ssl-mode=DISABLED",
                 "--comments",
                 "--default-character-set=utf8mb4",
             ])

@@ -189,8 +189,7 @@ impl Branch {
     /// Its tasks must not write into a job that has started over.
     pub(crate) async fn abandon_split(&mut self) -> Result<()> {
         let Some(note) = self.abandoned.take() else { return Ok(()) };
-        // From here on, a task that starts finds that it is not wanted.
-        let entries = self.state.without_notes()?;
+        let entries = self.state.disowning(&note)?;
         self.load()?.commit(&entries).await?;
         for index in 0..note.tasks {
             self.fence(&self.task(index)).await?;

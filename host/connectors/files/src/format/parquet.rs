@@ -17,6 +17,8 @@ use super::Appender;
 /// A column with more distinct values than fit here is written plainly. Filling a larger
 /// dictionary for each row group costs more time than compressing.
 const DICTIONARY_BYTES: usize = 64 << 10;
+/// Small enough to stay in the processor's cache while it is filled and compressed.
+const PAGE_BYTES: usize = 128 << 10;
 const FORMAT_VERSION: &str = "1";
 
 #[derive(Clone, Copy)]
@@ -44,6 +46,7 @@ impl Parquet {
         let version = KeyValue::new("millrace.format_version".into(), FORMAT_VERSION.to_owned());
         let properties = WriterProperties::builder()
             .set_compression(self.compression)
+            .set_data_page_size_limit(PAGE_BYTES)
             .set_dictionary_page_size_limit(DICTIONARY_BYTES)
             .set_key_value_metadata(Some(vec![version]));
         Ok(ArrowWriter::try_new(file, self.mapping.schema(schema), Some(properties.build()))?)

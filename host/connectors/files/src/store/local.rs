@@ -68,7 +68,8 @@ fn read_progress(root: &Path, job_file: &str) -> Result<Entries> {
     };
     let mut entries: Entries = match open(root, job_file)? {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Entries::new()),
-        file => serde_json::from_reader(io::BufReader::new(file?)).with_context(damaged)?,
+        file => serde_json::from_str(&io::read_to_string(file?).with_context(damaged)?)
+            .with_context(damaged)?,
     };
     let is_intact = entries.remove(CHECKSUM).is_none_or(|stored| stored == checksum(&entries));
     is_intact.then_some(entries).with_context(damaged)

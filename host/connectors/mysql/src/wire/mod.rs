@@ -100,3 +100,65 @@ impl Drop for Wire {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use millrace_model::{Options, Setting};
+    use mysql_async::prelude::Queryable;
+
+    use super::*;
+    use crate::connect::Endpoint;
+
+    fn endpoint(user: &str, password: &str, ssl_mode: &str) -> Endpoint {
+        let port = std::env::var("MYSQL80_PORT").expect("run the tests with ./dev test");
+        let keys = [
+            ("hostname", "127.0.0.1"),
+            ("port", &port),
+            ("username", user),
+            ("password", password),
+            ("ssl-mode", ssl_mode),
+        ];
+        let location = Default::default();
+        let settings = keys.map(|(key, value)| Setting {
+            key: key.into(),
+            value: value.into(),
+            key_location: location,
+            location,
+        });
+        Endpoint::new(&Options::new("the source", location, Default::default(), settings.into()))
+            .unwrap()
+    }
+
+    /// In a job the driver logs in first, after which the server asks for less.
+    #[tokio::test]
+    async fn logs_in_as_a_user_that_the_server_has_not_cached() {
+        const PASSWORD: &str = "a password that is longer than the nonce";
+        let mut root = endpoint("root", "", "disabled").connect().await.unwrap();
+        for plugin in ["caching_sha2_password", "mysql_native_password"] {
+            for ssl_mode in ["disabled", "required"] {
+                let create = format!(
+                    "DROP USER IF EXISTS wired; CREATE USER wired IDENTIFIED WITH {plugin} BY '{PASSWORD}'"
+                );
+                root.query_drop(create).await.unwrap();
+                let refusal = endpoint("wired", "wrong", ssl_mode).wire().await.err().unwrap();
+                assert!(refusal.to_string().contains("Access denied"), "{refusal}");
+                for _ in 0..2 {
+                    endpoint("wired", PASSWORD, ssl_mode).wire().await.unwrap();
+                }
+            }
+        }
+    }
+
+    /// A payload of exactly one full packet is followed by an empty one.
+    #[tokio::test]
+    async fn joins_the_packets_of_a_large_row() {
+        let mut wire = endpoint("root", "", "disabled").wire().await.unwrap();
+        for length in (0xFF_FFF7..0xFF_FFFC).chain([0x200_0000]) {
+            wire.query(&format!("SELECT REPEAT('x', {length})")).await.unwrap();
+            let is_whole =
+                |(), cell| matches!(cell, Cell::Bytes(own) if own.len() == length).then_some(());
+            wire.row().await.unwrap().unwrap().read([()].into_iter(), is_whole).unwrap();
+            assert!(wire.row().await.unwrap().is_none());
+        }
+    }
+}
