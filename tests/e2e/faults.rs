@@ -45,7 +45,8 @@ fn survive_bad_connections(sink: Sink, port: String) {
         (1, Harm::LoseReply(commit)),
     ];
     harms.extend(later.into_iter().cycle().take(rounds(20) as usize / 10));
-    ends[0].arm(harms[0].1);
+    // A job that cannot even be planned is refused, and not started again.
+    ends[0].arm_after("FORCE INDEX", harms[0].1);
     let mut stream = job.stream();
     ordeal.during(|random| {
         for (index, (end, harm)) in harms.into_iter().enumerate() {
@@ -56,7 +57,7 @@ fn survive_bad_connections(sink: Sink, port: String) {
                 // A large transaction gives the proxy a large write, once the copy is over.
                 SOURCE
                     .try_sql(&format!(
-                        "UPDATE {}.plain SET v = v + 1 WHERE id % 500 > 1 AND id < 1500",
+                        "UPDATE {}.plain SET v = v + 1 WHERE id BETWEEN 100 AND 450",
                         ordeal.database
                     ))
                     .ok();
@@ -174,7 +175,9 @@ impl Drop for Disk {
 #[ignore = "`just soak` runs it"]
 fn files_survive_a_full_disk() {
     for sink in [Sink::Parquet, Sink::Jsonl] {
-        let (ordeal, job) = Ordeal::new("full", &[sink]);
+        let (mut ordeal, job) = Ordeal::new("full", &[sink]);
+        // DDL during a copy takes a second attempt.
+        ordeal.has_ddl = false;
         job.edit("commit-interval", "restart-attempts: 0, commit-interval");
         let (disk, mut failures) = (Disk::new(&job, "lake"), 0);
         ordeal.during(|random| {

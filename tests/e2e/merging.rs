@@ -153,7 +153,7 @@ fn columns_are_united_and_unique_keys_become_plain() {
         "united",
         "CREATE TABLE a (id INT PRIMARY KEY, email VARCHAR(9) NOT NULL UNIQUE, old INT NOT NULL);
          CREATE TABLE b (EMAIL VARCHAR(9) NOT NULL UNIQUE, id INT PRIMARY KEY, new DATE NOT NULL);
-         INSERT INTO a VALUES (1, 'same', 5); INSERT INTO b VALUES ('same', 2, '2025-01-01')",
+         INSERT INTO a VALUES (1, 'same', 5); INSERT INTO b VALUES ('same', 2, '2025-01-01'); ANALYZE TABLE a, b",
     );
     let job = merge("united", &TARGET.keys(), "");
     insta::assert_snapshot!(job.plan().succeeds().stdout.replace(&TARGET.port(), "PORT"));

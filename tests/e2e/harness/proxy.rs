@@ -16,7 +16,8 @@ pub enum Harm {
 
 pub struct Proxy {
     pub port: u16,
-    pending: Arc<Mutex<Option<Harm>>>,
+    /// With the text that must pass before it, if any.
+    pending: Arc<Mutex<Option<(Harm, &'static str)>>>,
 }
 
 /// What has become of one connection.
@@ -52,7 +53,11 @@ impl Proxy {
     }
 
     pub fn arm(&self, harm: Harm) {
-        *self.pending.lock().unwrap() = Some(harm);
+        self.arm_after("", harm);
+    }
+
+    pub fn arm_after(&self, text: &'static str, harm: Harm) {
+        *self.pending.lock().unwrap() = Some((harm, text));
     }
 
     pub fn has_struck(&self) -> bool {
@@ -63,7 +68,7 @@ impl Proxy {
 fn pass(
     [mut from, mut to]: [TcpStream; 2],
     is_reply: bool,
-    pending: &Mutex<Option<Harm>>,
+    pending: &Mutex<Option<(Harm, &'static str)>>,
     line: &Mutex<Line>,
 ) {
     let mut buffer = vec![0; 1 << 16];
@@ -77,12 +82,16 @@ fn pass(
         if count == 0 || is_reply && state == Line::Deaf {
             break;
         }
-        let harm = pending.lock().unwrap().take_if(|harm| match *harm {
-            Harm::Cut(least) | Harm::Stall(least) => count >= least,
-            Harm::LoseReply(text) => {
-                !is_reply && bytes.windows(text.len()).any(|own| own == text.as_bytes())
+        let has = |text: &str| bytes.windows(text.len()).any(|own| own == text.as_bytes());
+        let due = pending.lock().unwrap().take_if(|(harm, before)| match *harm {
+            _ if !before.is_empty() => {
+                *before = if has(before) { "" } else { before };
+                false
             }
+            Harm::Cut(least) | Harm::Stall(least) => count >= least,
+            Harm::LoseReply(text) => !is_reply && has(text),
         });
+        let harm = due.map(|(harm, _)| harm);
         *line.lock().unwrap() = match harm {
             Some(Harm::Stall(_)) => Line::Stalled,
             Some(Harm::LoseReply(_)) => Line::Deaf,

@@ -177,7 +177,12 @@ pub(crate) trait Plainly<T> {
 
 impl<T> Plainly<T> for Result<T, Error> {
     fn plainly(self) -> Result<T> {
-        self.map_err(|error| anyhow::Error::msg(reason(&error)))
+        self.map_err(|error| match error {
+            Error::Io(_) => {
+                anyhow::anyhow!("the connection to MySQL has broken: {}", reason(&error))
+            }
+            _ => anyhow::Error::msg(reason(&error)),
+        })
     }
 }
 
