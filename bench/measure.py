@@ -5,6 +5,7 @@ import statistics
 import subprocess
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import astuple, dataclass
 from pathlib import Path
 
@@ -25,9 +26,14 @@ class Server:
         return subprocess.check_output(client, input=script, text=True).strip()
 
     def cpu_seconds(self) -> float:
-        fields = Path(f"/proc/{os.environ[f'{self.name}_PID']}/stat").read_text().split()
-        # With the children that have ended, which PostgreSQL has one of for each connection.
-        return sum(map(int, fields[13:17])) / os.sysconf("SC_CLK_TCK")
+        server, ticks = os.environ[f"{self.name}_PID"], 0
+        # With its children, ended or not: PostgreSQL has one for each connection.
+        children = Path(f"/proc/{server}/task/{server}/children").read_text().split()
+        for process in [*children, server]:
+            with suppress(FileNotFoundError, ProcessLookupError):
+                fields = Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()
+                ticks += sum(map(int, fields[11:15]))
+        return ticks / os.sysconf("SC_CLK_TCK")
 
 
 class Postgres(Server):
@@ -95,6 +101,8 @@ def measure(contender: Contender, report: Path) -> Figures:
         cpu_seconds += user + system
         peak_kilobytes = max(peak_kilobytes, kilobytes)
     wall_seconds = time.monotonic() - started
+    # A child that ends while it is counted could be counted twice.
+    time.sleep(0.2)
     source, target = SOURCE.cpu_seconds() - source, contender.target.cpu_seconds() - target
     contender.check()
     return Figures(wall_seconds, cpu_seconds, source, target, peak_kilobytes / 1024)

@@ -49,15 +49,6 @@ pub(crate) enum Encoder {
 /// Opens its file for each write, so that thousands of tables need no more descriptors than one.
 pub(crate) struct Appender(PathBuf);
 
-impl Appender {
-    /// So that the disk works beside the copy, and the commit has little left to wait for.
-    fn start_writing_back(&self) {
-        #[cfg(target_os = "linux")]
-        let _ = File::open(&self.0)
-            .map(|file| rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed));
-    }
-}
-
 impl Write for Appender {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         OpenOptions::new().append(true).open(&self.0)?.write(bytes)
@@ -211,11 +202,7 @@ impl Encoder {
     }
 
     pub(crate) fn flush(&mut self) -> Result<()> {
-        if let Encoder::Parquet(writer) = self {
-            writer.flush()?;
-            writer.inner().start_writing_back();
-        }
-        Ok(())
+        if let Encoder::Parquet(writer) = self { Ok(writer.flush()?) } else { Ok(()) }
     }
 
     pub(crate) fn finish(self) -> Result<()> {

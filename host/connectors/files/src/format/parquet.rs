@@ -17,7 +17,7 @@ use super::Appender;
 /// A column with more distinct values than fit here is written plainly. Filling a larger
 /// dictionary for each row group costs more time than compressing.
 const DICTIONARY_BYTES: usize = 64 << 10;
-/// Small enough to stay in the processor's cache while it is filled and compressed.
+/// Each column holds a page while it is filled, and another while that is compressed.
 const PAGE_BYTES: usize = 128 << 10;
 const FORMAT_VERSION: &str = "1";
 
