@@ -105,7 +105,8 @@ def run(folder: Path) -> None:
         )
     pairs[name] = rows, few, copy(name, "orders", "SUM(customer_id)", folder, 1)
 
-    targets, figures = [], {}
+    targets = []
+    figures: dict[str, Figures] = {}
     for name, (rows, few, many) in pairs.items():
         figures |= {f"{name}, {rows:,} rows": few, f"{name}, {10 * rows:,} rows": many}
         time = many.wall_seconds / few.wall_seconds

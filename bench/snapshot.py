@@ -116,7 +116,8 @@ def mysql_contenders(folder: Path) -> list[Contender]:
     client = (
         f"mysql --no-defaults -h127.0.0.1 -uroot --ssl-mode=DISABLED --local-infile -P{TARGET.port}"
     )
-    load = "SET time_zone = '+00:00'; LOAD DATA LOCAL INFILE '{}' INTO TABLE bench.orders CHARSET binary"
+    load = "SET time_zone = '+00:00'; LOAD DATA LOCAL INFILE '{}' "
+    load += "INTO TABLE bench.orders CHARSET binary"
     halves = {folder / "low.tsv": f"id <= {ROWS // 2}", folder / "high.tsv": f"id > {ROWS // 2}"}
     loads = " & ".join(f'{client} -e "{load.format(file)}"' for file in halves)
 
