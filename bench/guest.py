@@ -31,7 +31,9 @@ def build_templates(folder: Path) -> None:
 def run(folder: Path) -> None:
     shutil.copytree("target/guests", folder, dirs_exist_ok=True)
     build_templates(folder)
-    lines = subprocess.check_output(["target/release/millrace-bench-calls", folder]).splitlines()
+    build = ["cargo", "build", "--workspace", "--locked", "--release", "--example", "calls"]
+    subprocess.run(build, check=True)
+    lines = subprocess.check_output(["target/release/examples/calls", folder]).splitlines()
     ratios, starts, speed = {}, {}, 0.0
     print("| Component | ns a row | Native | Ratio | First start, ms | Cached start, ms |")
     print("|---|---|---|---|---|---|")
