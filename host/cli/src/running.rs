@@ -16,8 +16,8 @@ use crate::commands::Invocation;
 use crate::watchdog::{Stalled, watch};
 use crate::{errors, progress};
 
-/// How often in a row a run plans again at once because it has found other workers further on.
-const MOST_HANDOVERS: u32 = 20;
+/// How often a run whose plan is overtaken plans again without a pause.
+const QUICK_ATTEMPTS: u32 = 20;
 
 #[derive(Args, Clone)]
 pub(crate) struct RunOptions {
@@ -110,8 +110,11 @@ impl Invocation<'_> {
         work: impl AsyncFn(Job) -> Result<T>,
     ) -> Result<T> {
         let keeps_progress = pipeline.startup != Startup::Snapshot || request.role != Role::Whole;
-        let mut planned = Ok(self.plan(pipeline, &request, stop).await?);
-        let (mut failures, mut handovers) = (0, 0..MOST_HANDOVERS);
+        let mut planned = match self.plan(pipeline, &request, stop).await {
+            Err(error) if !error.is::<Overtaken>() => return Err(error),
+            planned => planned,
+        };
+        let (mut failures, mut quick_attempts) = (0, 0..QUICK_ATTEMPTS);
         loop {
             let error: anyhow::Error = match planned {
                 Err(error) => error,
@@ -136,7 +139,7 @@ impl Invocation<'_> {
                     }
                 }
             };
-            if !(error.is::<Overtaken>() && handovers.next().is_some()) {
+            if !(error.is::<Overtaken>() && quick_attempts.next().is_some()) {
                 back_off(
                     error,
                     &mut failures,

@@ -6,16 +6,15 @@
 //! at least one finds the other in the roster, so that one is either read or cannot commit.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use millrace_model::{Cause, Diagnostic, Entries, Position, TableId, Worker};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::Purpose;
 use crate::branch::Branch;
 use crate::state::{Standing, State};
+use crate::{Overtaken, Purpose};
 
 /// How long workers that start together may get in each other's way.
 const CONTENTION: Duration = Duration::from_secs(8);
@@ -40,19 +39,6 @@ pub(crate) struct Crew {
     /// The generation of the latest worker of another number.
     rivals: Option<u64>,
 }
-
-/// The workers whose tables a run takes over have moved on since it was planned. They are fenced
-/// now, so the next plan will hold.
-#[derive(Debug)]
-pub struct Overtaken;
-
-impl fmt::Display for Overtaken {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("other workers have just moved the job on")
-    }
-}
-
-impl std::error::Error for Overtaken {}
 
 impl Crew {
     pub(crate) fn new(worker: Worker) -> Self {

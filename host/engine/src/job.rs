@@ -6,12 +6,12 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
 use millrace_model::{
-    Alteration, Copied, Diagnostic, Position, Sink, Source, SourceTable, Table, TableId, nearest,
+    Alteration, Cause, Copied, Diagnostic, Position, Sink, Source, SourceTable, Table, TableId,
+    nearest,
 };
 use millrace_plan::{ComponentUse, Guests, Pipeline, Plan, PlannedTarget, SinkPlan, Startup};
 use millrace_sandbox::Sandbox;
 
-use crate::Progress;
 use crate::branch::Branch;
 use crate::components::Components;
 use crate::course::{Course, Request, Role};
@@ -22,6 +22,7 @@ use crate::state::{Standing, TableEntry};
 use crate::text::Text;
 use crate::throttle::Throttle;
 use crate::wiring::Shared;
+use crate::{Overtaken, Progress};
 
 /// A checked plan, with the connections and components that will run it.
 pub struct Job {
@@ -126,7 +127,10 @@ impl Job {
         let new = Vec::from_iter(
             courses.iter().flat_map(|course| &course.new).cloned().collect::<BTreeSet<_>>(),
         );
-        let description = source.describe(&new).await?;
+        let description = source.describe(&new).await.map_err(|error| {
+            let is_race = Diagnostic::cause_of(&error) == Some(Cause::Transient);
+            if is_race { error.context(Overtaken) } else { error }
+        })?;
         shared.progress.warn(warnings.into_iter().chain(description.warnings));
         let described: BTreeMap<_, _> = new.into_iter().zip(description.tables).collect();
 

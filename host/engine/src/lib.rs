@@ -52,11 +52,10 @@ mod wiring;
 mod write;
 
 pub use course::{Purpose, Request, Role};
-pub use crew::Overtaken;
 pub use job::{Connections, Job};
 pub use preview::{Preview, sample};
 pub use progress::{Count, Progress, Stage};
-pub use run::{Interrupted, Outcome};
+pub use run::{Interrupted, Outcome, Overtaken};
 pub use split::{Split, Task};
 pub use status::{Status, TableStatus};
 pub use verify::{ColumnDifference, Difference, Mending, Verdict};

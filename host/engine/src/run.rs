@@ -31,6 +31,19 @@ impl fmt::Display for Interrupted {
 
 impl std::error::Error for Interrupted {}
 
+/// A plan has gone stale at once: a table has been dropped, or the workers whose tables the run
+/// takes over have moved on before they were fenced. The next one is likely to hold.
+#[derive(Debug)]
+pub struct Overtaken;
+
+impl fmt::Display for Overtaken {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("things have changed while the job was planned")
+    }
+}
+
+impl std::error::Error for Overtaken {}
+
 impl Job {
     /// Runs the save modes, creates every target, then moves the rows. `stop` interrupts a copy,
     /// and ends the reading of the log with a commit.
