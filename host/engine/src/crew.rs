@@ -207,6 +207,18 @@ impl Branch {
         Ok(())
     }
 
+    /// Whether one of the workers that are still at it has changed a table since it was read. A
+    /// plan may then have found that table other than its entry says.
+    pub(crate) async fn have_workers_altered(&mut self) -> Result<bool> {
+        for (worker, before) in self.crew.stored.iter().filter(|_| self.crew.stored.len() > 1) {
+            let now = self.sink.progress(&self.crew.home(*worker)).await?;
+            if !State::about_tables(before).eq(State::about_tables(&now)) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
     async fn has_moved_on(&mut self, worker: Worker) -> Result<bool> {
         let now = self.sink.progress(&self.crew.home(worker)).await?;
         Ok(self.crew.stored.get(&worker).map_or(!now.is_empty(), |before| *before != now))

@@ -109,8 +109,19 @@ impl Job {
         connections: Connections,
         progress: Arc<Progress>,
     ) -> Result<Job> {
-        let Job { shared, mut source, mut branches, .. } =
-            Job::open(pipeline.clone(), name, request, connections, progress).await?;
+        let mut job = Job::open(pipeline, name, request, connections, progress).await?;
+        let Err(error) = job.plan_tables(request).await else { return Ok(job) };
+        for branch in &mut job.branches {
+            if branch.have_workers_altered().await.unwrap_or(false) {
+                return Err(error.context(Overtaken));
+            }
+        }
+        Err(error)
+    }
+
+    async fn plan_tables(&mut self, request: &Request) -> Result<()> {
+        let Job { shared, source, branches, revisions, to } = self;
+        let pipeline = &shared.pipeline;
         let mut proven =
             branches.iter().flat_map(|branch| branch.state.notes.patterns.clone()).collect();
         let mut warnings = pipeline.notes.clone();
@@ -119,11 +130,11 @@ impl Job {
             warnings.extend(source.check_log(&selected).await?);
         }
         let mut courses = Vec::new();
-        for branch in &mut branches {
+        for branch in branches.iter_mut() {
             branch.state.notes.patterns.clone_from(&proven);
             courses.push(branch.decide(&selected, request, source.as_mut()).await?);
         }
-        check_resnapshots(request, &branches, &selected)?;
+        check_resnapshots(request, branches, &selected)?;
         let new = Vec::from_iter(
             courses.iter().flat_map(|course| &course.new).cloned().collect::<BTreeSet<_>>(),
         );
@@ -134,7 +145,6 @@ impl Job {
         shared.progress.warn(warnings.into_iter().chain(description.warnings));
         let described: BTreeMap<_, _> = new.into_iter().zip(description.tables).collect();
 
-        let mut revisions = Vec::new();
         for (branch, course) in branches.iter_mut().zip(&courses) {
             let moves = branch.derive_all(course, &described, request.accept_changes)?;
             let targets: BTreeSet<_> =
@@ -155,14 +165,14 @@ impl Job {
             branch.preview(&mut revision, source.as_mut()).await?;
             revisions.push(revision);
         }
-        check_twins_stay_apart(&branches)?;
+        check_twins_stay_apart(branches)?;
         if let Some(only) = &pipeline.amendments.target
             && branches.iter().all(|branch| branch.wiring.targets.is_empty())
         {
             return Err(Diagnostic::new(format!("the pipeline writes no table {only}")).into());
         }
-        let to = courses.into_iter().find_map(|course| course.to);
-        Ok(Job { shared, source, branches, revisions, to })
+        *to = courses.into_iter().find_map(|course| course.to);
+        Ok(())
     }
 
     pub fn planned(&self) -> Plan {

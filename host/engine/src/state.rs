@@ -217,6 +217,11 @@ impl State {
         })
     }
 
+    /// Those of the entries that a commit of mere rows leaves alone.
+    pub(crate) fn about_tables(entries: &Entries) -> impl Iterator<Item = (&String, &String)> {
+        entries.iter().filter(|(name, _)| *name != JOB)
+    }
+
     /// Only the notes, if they can be read.
     pub(crate) fn notes(entries: &Entries) -> Option<Notes> {
         entries.get(NOTES).and_then(|_| parse(entries, NOTES).ok())
