@@ -82,3 +82,24 @@ fn verify_runs_no_save_mode_and_starts_no_job() {
     job.run().succeeds();
     assert_eq!(job.sqlite("SELECT * FROM unbegun_t"), "1");
 }
+
+/// A table keeps its wider types while it is copied again, and files are never altered.
+#[test]
+fn values_that_files_hold_in_an_earlier_wider_type_are_equal() {
+    let table = "CREATE TABLE t (id INT PRIMARY KEY, a DECIMAL(12,2), b DOUBLE, c DOUBLE, d DATETIME(3), e TIME(3), f DECIMAL(9,4), g BIT(20)); \
+        INSERT INTO t VALUES (10, -40, 2e9, 0.5, '2020-10-20', '10:00:00', 1.5, 3), (0, 0, 0, 0, NULL, NULL, 0, 0)";
+    for sink in [Sink::Parquet, Sink::Csv, Sink::Jsonl] {
+        let job = copied("narrowed", table, "evolve", &sink.keys(), "");
+        SOURCE.sql(
+            "ALTER TABLE narrowed.t MODIFY a INT, MODIFY b INT, MODIFY c FLOAT, MODIFY d DATE, \
+             MODIFY e TIME, MODIFY f DECIMAL(4,1), MODIFY g BIT(2)",
+        );
+        job.run().succeeds();
+        job.verify(&[]).found(0);
+        SOURCE.sql(
+            "SET sql_log_bin = 0; UPDATE narrowed.t SET a = -4, b = 2, d = '2020-10-02' WHERE id = 10",
+        );
+        let columns = &job.verify(&[]).json()["tables"][0]["differences"][0]["columns"];
+        assert_eq!([0, 1, 2].map(|index| &columns[index]["column"]), ["a", "b", "d"]);
+    }
+}

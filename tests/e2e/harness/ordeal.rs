@@ -177,7 +177,9 @@ impl Ordeal {
         let written = in_source(&String::from_iter((0..15).map(|_| transaction(random))));
         assert!(written.is_ok() || self.crashes_servers, "{written:?}");
         // These sinks take a second for a schema change, and a run would never catch up.
-        std::thread::sleep(Duration::from_millis(if self.needs_keys() { 700 } else { 20 }));
+        if self.needs_keys() {
+            std::thread::sleep(Duration::from_millis(700));
+        }
         if self.has_ddl && random.random_ratio(1, 4) {
             let _ = in_source(&schema_change(random));
         }

@@ -83,16 +83,35 @@ fn read_number(input: &mut impl Read) -> io::Result<u32> {
     input.read_exact(&mut bytes).map(|()| u32::from_le_bytes(bytes))
 }
 
-/// A sink may spell a value in its own way. One that is no value of the type stays as it is.
+/// A sink may spell a value in its own way, or in a wider type that the column once had.
+/// One that is no value of the type stays as it is.
 pub(super) fn respell(cell: &mut Cell, data_type: &LogicalType) {
     use LogicalType::*;
-    if matches!(
-        data_type,
-        Float | Double | Decimal { .. } | Date | DateTime { .. } | Timestamp { .. } | Time { .. }
-    ) && let Some(array) = parse_column(data_type, &[cell.as_deref()])
-    {
-        *cell = Cells::new(&array, data_type).get(0).cell();
+    let parse = |data_type: &LogicalType, text: &Cell| {
+        let array = parse_column(data_type, &[text.as_deref()])?;
+        Cells::new(&array, data_type).get(0).cell()
+    };
+    let respelt = match data_type {
+        Boolean | Int { .. } => cell.as_deref().and_then(whole_number),
+        Date => parse(&DateTime { precision: 0 }, cell)
+            .and_then(|text| Some(text.strip_suffix(b" 00:00:00")?.to_vec())),
+        Float | Double | Decimal { .. } | DateTime { .. } | Timestamp { .. } | Time { .. } => {
+            parse(data_type, cell)
+        }
+        _ => None,
+    };
+    *cell = respelt.or(cell.take());
+}
+
+/// The digits of a decimal or a float that has no fraction.
+fn whole_number(text: &[u8]) -> Option<Vec<u8>> {
+    let text = str::from_utf8(text).ok()?;
+    if text.contains('e') {
+        let float = text.parse::<f64>().ok().filter(|float| float.fract() == 0.0)?;
+        return Some((float as i128).to_string().into());
     }
+    let (whole, fraction) = text.split_once('.')?;
+    fraction.bytes().all(|digit| digit == b'0').then(|| whole.into())
 }
 
 fn scratch_error(folder: &Path) -> String {
