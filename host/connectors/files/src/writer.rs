@@ -17,7 +17,10 @@ use crate::store::{Rename, Session};
 use crate::{CONCURRENCY, folders};
 
 /// What one writer's unfinished row groups may take together.
-const BUFFER_BYTES: usize = 16 << 20;
+const BUFFER_BYTES: usize = 14 << 20;
+/// And for each column of its widest table. A column's tables and pages take much of this when they
+/// are empty, so a wide table would otherwise get a row group for each batch.
+const COLUMN_BYTES: usize = 160 << 10;
 /// Each holds its footer in memory.
 const MOST_OPEN_FILES: usize = 512;
 
@@ -51,6 +54,7 @@ struct FileWriter {
     /// By folder.
     files: HashMap<String, OpenFile>,
     buffered_bytes: usize,
+    most_columns: usize,
     writes: u64,
 }
 
@@ -77,25 +81,27 @@ impl FileLoad {
             output: self.0.clone(),
             files: HashMap::new(),
             buffered_bytes: 0,
+            most_columns: 0,
             writes: 0,
         })
     }
 }
 
 impl Output {
-    fn start_file(&self, folder: &str, schema: &Schema, has_rows: bool) -> Result<OpenFile> {
+    fn start_file(
+        &self,
+        folder: &str,
+        schema: &Schema,
+        first: Option<&Prepared>,
+    ) -> Result<OpenFile> {
         let number = self.started.fetch_add(1, Ordering::Relaxed);
         // Without the format's extension, so that a reader's `**/*.parquet` does not find it.
         let from = format!("{number}.staged");
         let to = format!(
             "{folder}/{}",
-            folders::data_file(
-                self.session.run(),
-                has_rows.then_some(number),
-                self.format.extension()
-            )
+            folders::data_file(self.session.run(), first.map(|_| number), self.format.extension())
         );
-        let encoder = self.format.start(self.session.scratch().join(&from), schema)?;
+        let encoder = self.format.start(self.session.scratch().join(&from), schema, first)?;
         Ok(OpenFile { encoder, rename: Rename { from, to }, buffered_bytes: 0, last_write: 0 })
     }
 
@@ -143,8 +149,9 @@ impl FileWriter {
         schema: &Schema,
         rows: &Prepared,
     ) -> Result<Option<OpenFile>> {
-        let mut file =
-            self.take(&folder).map_or_else(|| self.output.start_file(&folder, schema, true), Ok)?;
+        let mut file = self
+            .take(&folder)
+            .map_or_else(|| self.output.start_file(&folder, schema, Some(rows)), Ok)?;
         file.encoder.append(rows)?;
         if file.encoder.size() >= self.output.file_bytes {
             return Ok(Some(file));
@@ -153,7 +160,8 @@ impl FileWriter {
         (file.buffered_bytes, file.last_write) = (file.encoder.buffered_bytes(), self.writes);
         self.buffered_bytes += file.buffered_bytes;
         self.files.insert(folder, file);
-        while self.buffered_bytes > BUFFER_BYTES
+        self.most_columns = self.most_columns.max(schema.columns.len());
+        while self.buffered_bytes > BUFFER_BYTES + COLUMN_BYTES * self.most_columns
             && let Some(largest) = self.files.values_mut().max_by_key(|file| file.buffered_bytes)
         {
             largest.encoder.flush()?;
@@ -228,9 +236,7 @@ impl Load for FileLoad {
             .iter()
             .filter(|table| table.partition_keys.is_empty() && !filled.contains(&table.name))
         {
-            output
-                .finish(vec![output.start_file(&table.name, &table.table.schema, false)?])
-                .await?;
+            output.finish(vec![output.start_file(&table.name, &table.table.schema, None)?]).await?;
         }
         renames.extend(take_staged());
         if let Some(folder) = output.hold.get() {

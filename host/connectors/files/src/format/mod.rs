@@ -1,11 +1,12 @@
 //! The file formats.
 
+mod appender;
 mod csv;
 mod jsonl;
 mod parquet;
 
-use std::fs::{File, OpenOptions};
-use std::io::{self, BufReader, Write};
+use std::fs::File;
+use std::io::{BufReader, Write};
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -17,6 +18,7 @@ use millrace_model::{
     Column, Diagnostic, LogicalType, Options, OutlineColumn, Schema, Value, Visit,
 };
 
+use self::appender::Appender;
 use self::csv::Csv;
 use self::parquet::Parquet;
 
@@ -44,19 +46,6 @@ pub(crate) enum Prepared {
 pub(crate) enum Encoder {
     Parquet(Box<::parquet::arrow::ArrowWriter<Appender>>),
     Text { file: Appender, bytes: usize },
-}
-
-/// Opens its file for each write, so that thousands of tables need no more descriptors than one.
-pub(crate) struct Appender(PathBuf);
-
-impl Write for Appender {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        OpenOptions::new().append(true).open(&self.0)?.write(bytes)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
 }
 
 impl FileType {
@@ -116,17 +105,25 @@ impl Format {
         lines.collect::<Vec<_>>().join("\n")
     }
 
-    pub(crate) fn start(&self, path: PathBuf, schema: &Schema) -> Result<Encoder> {
-        File::create_new(&path)?;
-        let (mut file, mut header) = (Appender(path), Vec::new());
+    /// `first` are the rows that it will begin with.
+    pub(crate) fn start(
+        &self,
+        path: PathBuf,
+        schema: &Schema,
+        first: Option<&Prepared>,
+    ) -> Result<Encoder> {
+        let (mut file, mut header) = (Appender::create(path)?, Vec::new());
         match self {
             Format::Parquet(parquet) => {
-                return Ok(Encoder::Parquet(Box::new(parquet.start(file, schema)?)));
+                let sample =
+                    if let Some(Prepared::Columns(rows)) = first { Some(rows) } else { None };
+                return Ok(Encoder::Parquet(Box::new(parquet.start(file, schema, sample)?)));
             }
             Format::Csv(csv) => header = csv.header(schema),
             Format::Jsonl => {}
         }
         file.write_all(&header)?;
+        file.close()?;
         Ok(Encoder::Text { file, bytes: header.len() })
     }
 
@@ -179,14 +176,21 @@ impl Format {
 
 impl Encoder {
     pub(crate) fn append(&mut self, rows: &Prepared) -> Result<()> {
-        match (self, rows) {
+        match (&mut *self, rows) {
             (Encoder::Parquet(writer), Prepared::Columns(rows)) => writer.write(rows)?,
             (Encoder::Text { file, bytes }, Prepared::Text(text)) => {
                 *bytes += file.write_all(text).map(|()| text.len())?
             }
             _ => anyhow::bail!("the rows are in another format than their file"),
         }
-        Ok(())
+        Ok(self.file().close()?)
+    }
+
+    fn file(&mut self) -> &mut Appender {
+        match self {
+            Encoder::Parquet(writer) => writer.inner_mut(),
+            Encoder::Text { file, .. } => file,
+        }
     }
 
     /// About how large the file would be if it ended here.
@@ -202,15 +206,18 @@ impl Encoder {
     }
 
     pub(crate) fn flush(&mut self) -> Result<()> {
-        if let Encoder::Parquet(writer) = self { Ok(writer.flush()?) } else { Ok(()) }
+        if let Encoder::Parquet(writer) = self {
+            writer.flush()?;
+        }
+        Ok(self.file().close()?)
     }
 
     pub(crate) fn finish(self) -> Result<()> {
-        if let Encoder::Parquet(writer) = self {
-            Ok(writer.into_inner().map(drop)?)
-        } else {
-            Ok(())
-        }
+        let mut file = match self {
+            Encoder::Parquet(writer) => writer.into_inner()?,
+            Encoder::Text { file, .. } => file,
+        };
+        Ok(file.close()?)
     }
 }
 

@@ -10,7 +10,8 @@ use parquet::arrow::ArrowWriter;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 use parquet::basic::Compression;
 use parquet::file::metadata::KeyValue;
-use parquet::file::properties::WriterProperties;
+use parquet::file::properties::{EnabledStatistics, WriterProperties};
+use parquet::schema::types::ColumnPath;
 
 use super::Appender;
 
@@ -19,6 +20,8 @@ use super::Appender;
 const DICTIONARY_BYTES: usize = 64 << 10;
 /// Each column holds a page while it is filled, and another while that is compressed.
 const PAGE_BYTES: usize = 128 << 10;
+/// Values this large get no dictionary and no statistics, which would each hold copies of them.
+const BULKY_BYTES: usize = 64 << 10;
 const FORMAT_VERSION: &str = "1";
 
 #[derive(Clone, Copy)]
@@ -42,13 +45,26 @@ impl Parquet {
         })
     }
 
-    pub(super) fn start(self, file: Appender, schema: &Schema) -> Result<ArrowWriter<Appender>> {
+    pub(super) fn start(
+        self,
+        file: Appender,
+        schema: &Schema,
+        sample: Option<&RecordBatch>,
+    ) -> Result<ArrowWriter<Appender>> {
         let version = KeyValue::new("millrace.format_version".into(), FORMAT_VERSION.to_owned());
-        let properties = WriterProperties::builder()
+        let mut properties = WriterProperties::builder()
             .set_compression(self.compression)
             .set_data_page_size_limit(PAGE_BYTES)
             .set_dictionary_page_size_limit(DICTIONARY_BYTES)
             .set_key_value_metadata(Some(vec![version]));
+        for (array, column) in sample.iter().flat_map(|rows| rows.columns()).zip(&schema.columns) {
+            if array.to_data().get_slice_memory_size()? > BULKY_BYTES * array.len() {
+                let path = ColumnPath::from(column.name.as_str());
+                properties = properties
+                    .set_column_dictionary_enabled(path.clone(), false)
+                    .set_column_statistics_enabled(path, EnabledStatistics::None);
+            }
+        }
         Ok(ArrowWriter::try_new(file, self.mapping.schema(schema), Some(properties.build()))?)
     }
 
