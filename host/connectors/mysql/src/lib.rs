@@ -4,6 +4,7 @@
 
 mod binlog;
 mod browse;
+mod bytes;
 mod catalog;
 mod column_type;
 mod connect;

@@ -5,8 +5,8 @@ use std::fmt::{self, Display, Write};
 use base64::Engine;
 use millrace_model::{Value, temporal};
 
-use super::bytes::Bytes;
 use super::values;
+use crate::bytes::Bytes;
 use crate::json_double;
 
 /// The server allows 100.

@@ -4,7 +4,6 @@
 //! stream (events, checksums, positions) -> reader (transactions) -> rows -> values, json
 //! ```
 
-mod bytes;
 pub(crate) mod checks;
 mod definitions;
 mod json;

@@ -9,12 +9,12 @@ use async_trait::async_trait;
 use millrace_model::{Batch, ChangeReader, Changes, Diagnostic, Position, Table, TableId};
 use mysql_async::binlog::events::Event;
 
-use super::bytes::Bytes;
 use super::rows::{self, Fault};
 use super::statement::Statement;
 use super::stream::{Item, Log, Stream};
 use super::table_map::{self, Stored};
-use crate::source::columns::{ColumnBuilder, finish_batch};
+use crate::bytes::Bytes;
+use crate::source::columns::{ColumnBuilder, Extent, finish_batch};
 
 /// A stretch ends at the first boundary after this many bytes of rows, or at twice as many.
 const STRETCH_BYTES: usize = 4 << 20;
@@ -38,6 +38,8 @@ pub(crate) struct Reader {
     held: Held,
     prepared: HashMap<String, Vec<Event>>,
     stretch: Stretch,
+    /// Those of the last stretch's tables.
+    expected: HashMap<usize, Extent>,
 }
 
 #[derive(Default)]
@@ -104,6 +106,7 @@ impl Reader {
             held: Held::default(),
             prepared: HashMap::new(),
             stretch: Stretch::default(),
+            expected: HashMap::new(),
         })
     }
 
@@ -232,9 +235,8 @@ impl Reader {
                 changes.transactions.push(at.to_string());
             }
             let (builders, order) = tables.entry(index).or_insert_with(|| {
-                let builders =
-                    schema.columns.iter().map(|column| ColumnBuilder::new(&column.data_type, 0, 0));
-                (builders.collect(), Vec::new())
+                let expected = self.expected.remove(&index).unwrap_or_default();
+                (expected.builders(&schema.columns), Vec::new())
             });
             *bytes += event.len();
             let note = |operation| {
@@ -282,6 +284,8 @@ impl ChangeReader for Reader {
         while self.stretch.changes.ddl.is_none() {
             let item = if self.stream.in_transaction() || first_boundary.is_none() {
                 self.stream.next().await?
+            } else if let Some(item) = self.stream.waiting() {
+                item?
             } else {
                 let Ok(item) = tokio::time::timeout(LULL, self.stream.next()).await else { break };
                 item?
@@ -300,7 +304,9 @@ impl ChangeReader for Reader {
             }
         }
         let Stretch { tables, mut changes, .. } = std::mem::take(&mut self.stretch);
+        self.expected.clear();
         for (table, (builders, order)) in tables {
+            self.expected.insert(table, Extent::of(&builders, order.len() + order.len() / 8));
             let rows = finish_batch(&self.tables[table].0, builders, order.len())
                 .context("cannot read the binlog")?;
             changes.batches.push((Batch { table, rows }, order));

@@ -2,10 +2,10 @@
 
 use millrace_model::{Operation, Schema};
 
-use super::bytes::{Bytes, bit};
 use super::json::Json;
 use super::table_map::Stored;
 use super::values;
+use crate::bytes::{Bytes, bit};
 use crate::source::columns::ColumnBuilder;
 
 const PARTIAL_UPDATE: u8 = 39;

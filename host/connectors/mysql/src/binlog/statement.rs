@@ -2,7 +2,7 @@
 
 use millrace_model::TableId;
 
-use super::bytes::Bytes;
+use crate::bytes::Bytes;
 use crate::ddl::session::Settings;
 use crate::ddl::tokens::{Token, tokens};
 

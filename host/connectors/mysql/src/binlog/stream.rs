@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
-use futures_util::StreamExt;
+use futures_util::{FutureExt, StreamExt};
 use millrace_model::temporal::SECOND;
 use millrace_model::{Diagnostic, GtidSet, Position};
 use mysql_async::binlog::BinlogChecksumAlg;
@@ -13,9 +13,9 @@ use mysql_async::binlog::events::{Event, EventData};
 use mysql_async::prelude::Queryable;
 use mysql_async::{BinlogStream, BinlogStreamRequest};
 
-use super::bytes::Bytes;
 use super::definitions::Logged;
 use super::statement::{self, Statement};
+use crate::bytes::Bytes;
 use crate::connect::{Endpoint, Plainly, error_code, reason, select};
 use crate::ddl::session::Dialect;
 use crate::literal;
@@ -153,9 +153,23 @@ impl Stream {
 
     /// Safe to cancel.
     pub(super) async fn next(&mut self) -> Result<Item> {
-        let event = match tokio::time::timeout(SILENCE, self.events.next()).await {
-            Ok(Some(Ok(event))) => event,
-            Ok(Some(Err(error))) if error_code(&error) == Some(LOG_READ_ERROR) => {
+        if let Some(item) = self.waiting() {
+            return item;
+        }
+        let event = tokio::time::timeout(SILENCE, self.events.next()).await;
+        self.receive(event.map_err(|_| anyhow!("the source has sent nothing for {SILENCE:?}"))?)
+    }
+
+    /// An item that has arrived already, and so needs no timer.
+    pub(super) fn waiting(&mut self) -> Option<Result<Item>> {
+        let event = self.events.next().now_or_never()?;
+        Some(self.receive(event))
+    }
+
+    fn receive(&mut self, event: Option<mysql_async::Result<Event>>) -> Result<Item> {
+        let event = match event {
+            Some(Ok(event)) => event,
+            Some(Err(error)) if error_code(&error) == Some(LOG_READ_ERROR) => {
                 return Err(Diagnostic::new(format!(
                     "cannot read the binlog after {}: {}",
                     self.position,
@@ -164,9 +178,8 @@ impl Stream {
                 .help("if that part has been purged, empty the targets and run with `--restart`")
                 .into());
             }
-            Ok(Some(Err(error))) => bail!("the binlog stream broke: {}", reason(&error)),
-            Ok(None) => bail!("the source ended the binlog stream"),
-            Err(_) => bail!("the source has sent nothing for {SILENCE:?}"),
+            Some(Err(error)) => bail!("the binlog stream broke: {}", reason(&error)),
+            None => bail!("the source ended the binlog stream"),
         };
         self.read(event).with_context(|| format!("cannot read the binlog after {}", self.position))
     }

@@ -2,7 +2,7 @@
 
 use millrace_model::{LogicalType, Schema, Size, TableId};
 
-use super::bytes::{Bytes, bit};
+use crate::bytes::{Bytes, bit};
 
 /// How a column's values lie in a row image.
 #[derive(Clone, Copy, Debug, PartialEq)]

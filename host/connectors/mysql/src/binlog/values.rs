@@ -4,9 +4,9 @@ use arrow_buffer::i256;
 use millrace_model::temporal::{self, SECOND, ZERO_TIMESTAMP};
 use millrace_model::{LogicalType, Size};
 
-use super::bytes::Bytes;
 use super::json::Json;
 use super::table_map::Stored;
+use crate::bytes::Bytes;
 use crate::source::columns::ColumnBuilder;
 use crate::wire::Cell;
 
@@ -14,7 +14,7 @@ use crate::wire::Cell;
 const GROUP_BYTES: [usize; 10] = [0, 1, 1, 2, 2, 3, 3, 4, 4, 4];
 
 /// Takes one value's bytes, without any length before them.
-#[inline]
+#[inline(always)]
 pub(super) fn take<'a>(bytes: &mut Bytes<'a>, stored: Stored) -> Option<&'a [u8]> {
     let fraction = |precision: u8| usize::from(precision.div_ceil(2));
     let length = match stored {
@@ -31,14 +31,16 @@ pub(super) fn take<'a>(bytes: &mut Bytes<'a>, stored: Stored) -> Option<&'a [u8]
         Stored::Timestamp { precision } => 4 + fraction(precision),
         Stored::DateTime { precision } => 5 + fraction(precision),
         Stored::Decimal { precision, scale } => {
-            digit_groups(precision, scale).map(|digits| GROUP_BYTES[digits]).sum()
+            let bytes =
+                |digits: u8| usize::from(digits / 9) * 4 + GROUP_BYTES[usize::from(digits % 9)];
+            bytes(precision.saturating_sub(scale)) + bytes(scale)
         }
     };
     bytes.take(length)
 }
 
 /// `value` is what [`take`] gave. `None` if it is no value of the type.
-#[inline]
+#[inline(always)]
 pub(super) fn push(
     builder: &mut ColumnBuilder,
     value: &[u8],
@@ -146,24 +148,36 @@ pub(super) fn datetime(whole: u64, micros: i64) -> Option<i64> {
     Some(temporal::datetime(date(months / 13, months % 13, whole >> 17 & 31)?, clock))
 }
 
-/// How many digits each stored group has: nines, with the remainders at both ends.
-fn digit_groups(precision: u8, scale: u8) -> impl Iterator<Item = usize> {
-    let (whole, scale) = (usize::from(precision.saturating_sub(scale)), usize::from(scale));
-    let nines = std::iter::repeat_n(9, whole / 9 + scale / 9);
-    [whole % 9].into_iter().chain(nines).chain([scale % 9]).filter(|digits| *digits > 0)
-}
-
-/// The unscaled value. The first bit is set for a positive number; a negative one is inverted.
+/// The unscaled value. Its digits come in groups of nine, with the remainders at both ends.
+/// The first bit is set for a positive number; a negative one is inverted.
 pub(super) fn decimal(value: &[u8], precision: u8, scale: u8) -> Option<i256> {
+    const POWERS: [u32; 10] =
+        [1, 10, 100, 1000, 10_000, 100_000, 1_000_000, 10_000_000, 100_000_000, 1_000_000_000];
     let negative = value.first()? & 0x80 == 0;
-    let (mut bytes, mut unscaled) = (Bytes(value), i256::ZERO);
-    for (index, digits) in digit_groups(precision, scale).enumerate() {
-        let bits = 8 * GROUP_BYTES[digits];
-        let sign = if index == 0 { 1 << (bits - 1) } else { 0 };
+    let (whole, scale) = (usize::from(precision.saturating_sub(scale)), usize::from(scale));
+    let (nines, mut bytes) = (whole / 9 + scale / 9, Bytes(value));
+    // Only one of them is used; most decimals fit the faster one.
+    let (mut short, mut long) = (0_i64, i256::ZERO);
+    for group in 0..nines + 2 {
+        let digits = if group == 0 {
+            whole % 9
+        } else if group <= nines {
+            9
+        } else {
+            scale % 9
+        };
+        if digits == 0 {
+            continue;
+        }
+        let (bits, base) = (8 * GROUP_BYTES[digits], i64::from(POWERS[digits]));
+        let sign = u64::from(bytes.0.len() == value.len()) << (bits - 1);
         let group = bytes.big(bits / 8)? ^ sign ^ if negative { (1 << bits) - 1 } else { 0 };
-        let base = 10_i64.pow(digits as u32);
         let group = Some(group as i64).filter(|group| *group < base)?;
-        unscaled = unscaled.wrapping_mul(base.into()).wrapping_add(group.into());
+        match whole + scale {
+            ..=18 => short = short * base + group,
+            _ => long = long.wrapping_mul(base.into()).wrapping_add(group.into()),
+        }
     }
+    let unscaled = long.wrapping_add(short.into());
     Some(if negative { unscaled.wrapping_neg() } else { unscaled })
 }

@@ -90,6 +90,33 @@ impl std::fmt::Display for InvalidText {
 
 impl std::error::Error for InvalidText {}
 
+/// How large a batch was. The next will be much the same, so its builders need not grow.
+#[derive(Default)]
+pub(crate) struct Extent {
+    rows: usize,
+    /// For each column.
+    bytes: Vec<usize>,
+}
+
+impl Extent {
+    pub(crate) fn of(builders: &[ColumnBuilder], rows: usize) -> Self {
+        // One large value says nothing of the next.
+        const MOST_BYTES: usize = 4 << 20;
+        Extent {
+            rows,
+            bytes: builders.iter().map(|own| own.value_bytes().min(MOST_BYTES)).collect(),
+        }
+    }
+
+    pub(crate) fn builders(&self, columns: &[Column]) -> Vec<ColumnBuilder> {
+        let sizes = self.bytes.iter().map(|bytes| bytes + bytes / 8).chain(std::iter::repeat(0));
+        let columns = columns.iter().zip(sizes);
+        columns
+            .map(|(column, bytes)| ColumnBuilder::new(&column.data_type, self.rows, bytes))
+            .collect()
+    }
+}
+
 impl ColumnBuilder {
     /// Has room for `rows` values, and for `bytes` if they are text or binary.
     pub(crate) fn new(data_type: &LogicalType, rows: usize, bytes: usize) -> Self {
@@ -137,7 +164,7 @@ impl ColumnBuilder {
         Some(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn push_null(&mut self) {
         match &mut self.values {
             Values::Bytes { offsets, bytes } => offsets.push(bytes.len() as i32),
@@ -150,7 +177,7 @@ impl ColumnBuilder {
     }
 
     /// This and the next two take a value that is decoded already.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn push_word(&mut self, word: i64) -> Option<()> {
         let Values::Words(_, words) = &mut self.values else { return None };
         words.push(word);
@@ -165,7 +192,7 @@ impl ColumnBuilder {
         Some(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn push_bytes(&mut self, value: &[u8]) -> Option<()> {
         let Values::Bytes { offsets, bytes } = &mut self.values else { return None };
         bytes.extend_from_slice(value);
@@ -174,7 +201,7 @@ impl ColumnBuilder {
         Some(())
     }
 
-    pub(crate) fn value_bytes(&self) -> usize {
+    fn value_bytes(&self) -> usize {
         if let Values::Bytes { bytes, .. } = &self.values { bytes.len() } else { 0 }
     }
 

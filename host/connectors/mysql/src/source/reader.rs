@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use millrace_model::{Batch, BatchReader, Column, Table};
 
 use super::chunks::Chunks;
-use super::columns::{ColumnBuilder, finish_batch};
+use super::columns::{ColumnBuilder, Extent, finish_batch};
 use crate::connect::Plainly;
 use crate::wire::Wire;
 
@@ -21,8 +21,8 @@ pub(super) struct ChunkReader {
     chunks: Arc<Chunks>,
     /// The table whose rows are still arriving.
     current: Option<usize>,
-    /// The rows, and each column's bytes, of the last full batch. The next will be much the same.
-    expected: (usize, Vec<usize>),
+    /// That of the last full batch.
+    expected: Extent,
 }
 
 impl ChunkReader {
@@ -32,13 +32,7 @@ impl ChunkReader {
 
     async fn read(&mut self, index: usize, table: &Table) -> Result<RecordBatch> {
         let columns = &table.schema.columns;
-        let sizes =
-            self.expected.1.iter().map(|bytes| bytes + bytes / 8).chain(std::iter::repeat(0));
-        let builders = columns
-            .iter()
-            .zip(sizes)
-            .map(|(column, bytes)| ColumnBuilder::new(&column.data_type, self.expected.0, bytes));
-        let mut builders: Vec<_> = builders.collect();
+        let mut builders = self.expected.builders(columns);
         let (mut rows, mut bytes) = (0, 0);
         while let Some(row) = self.wire.row().await.plainly()? {
             if let Err(position) = row.read(builders.iter_mut(), ColumnBuilder::push) {
@@ -49,8 +43,7 @@ impl ChunkReader {
             (rows, bytes) = (rows + 1, bytes + row.bytes().max(8 * columns.len()));
             if rows == BATCH_ROWS || bytes >= BATCH_BYTES {
                 self.current = Some(index);
-                self.expected =
-                    (rows, builders.iter().map(|b| b.value_bytes().min(BATCH_BYTES)).collect());
+                self.expected = Extent::of(&builders, rows);
                 break;
             }
         }

@@ -15,6 +15,7 @@ use tokio_rustls::rustls::ClientConfig;
 use self::packets::{Packets, malformed};
 use self::row::Form;
 pub(crate) use self::row::{Cell, Row};
+use crate::bytes::Bytes;
 
 const QUIT: u8 = 0x01;
 const QUERY: u8 = 0x03;
@@ -64,7 +65,7 @@ impl Wire {
         self.read_forms(u16::from_le_bytes([low, high]).into()).await?;
         // No cursor, and one iteration.
         self.packets.command(EXECUTE, &[a, b, c, d, 0, 1, 0, 0, 0]).await?;
-        let columns = row::number(&mut self.packets.next().await?).ok_or_else(malformed)?;
+        let columns = Bytes(self.packets.next().await?).packed().ok_or_else(malformed)?;
         self.read_forms(columns).await
     }
 

@@ -1,5 +1,7 @@
 //! The rows of the binary protocol.
 
+use crate::bytes::Bytes;
+
 /// One value, which borrows from its packet.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Cell<'a> {
@@ -30,11 +32,14 @@ pub(super) enum Form {
 
 impl Form {
     /// From the column's definition packet.
-    pub(super) fn read(mut definition: &[u8]) -> Option<Form> {
+    pub(super) fn read(definition: &[u8]) -> Option<Form> {
         const UNSIGNED: u8 = 0x20;
+        let mut definition = Bytes(definition);
         // The catalog, the database, and two names each of the table and the column.
-        (0..6).try_for_each(|_| counted(&mut definition).map(drop))?;
-        let &[_, _, _, _, _, _, kind, flags, ..] = counted(&mut definition)? else { return None };
+        (0..6).try_for_each(|_| definition.packed_prefixed().map(drop))?;
+        let &[_, _, _, _, _, _, kind, flags, ..] = definition.packed_prefixed()? else {
+            return None;
+        };
         let integer = if flags & UNSIGNED == 0 { Form::Signed } else { Form::Unsigned };
         Some(match kind {
             1 => integer(1),
@@ -50,28 +55,28 @@ impl Form {
     }
 
     #[inline(always)]
-    fn take<'a>(self, rest: &mut &'a [u8]) -> Option<Cell<'a>> {
+    fn take<'a>(self, rest: &mut Bytes<'a>) -> Option<Cell<'a>> {
         Some(match self {
-            Form::Signed(1) => Cell::Int(i8::from_le_bytes(fixed(rest)?).into()),
-            Form::Signed(2) => Cell::Int(i16::from_le_bytes(fixed(rest)?).into()),
-            Form::Signed(4) => Cell::Int(i32::from_le_bytes(fixed(rest)?).into()),
-            Form::Signed(_) => Cell::Int(i64::from_le_bytes(fixed(rest)?)),
-            Form::Unsigned(1) => Cell::UInt(u8::from_le_bytes(fixed(rest)?).into()),
-            Form::Unsigned(2) => Cell::UInt(u16::from_le_bytes(fixed(rest)?).into()),
-            Form::Unsigned(4) => Cell::UInt(u32::from_le_bytes(fixed(rest)?).into()),
-            Form::Unsigned(_) => Cell::UInt(u64::from_le_bytes(fixed(rest)?)),
-            Form::Float => Cell::Float(f32::from_le_bytes(fixed(rest)?)),
-            Form::Double => Cell::Double(f64::from_le_bytes(fixed(rest)?)),
-            Form::Bytes => Cell::Bytes(counted(rest)?),
+            Form::Signed(1) => Cell::Int(i8::from_le_bytes(rest.fixed()?).into()),
+            Form::Signed(2) => Cell::Int(i16::from_le_bytes(rest.fixed()?).into()),
+            Form::Signed(4) => Cell::Int(i32::from_le_bytes(rest.fixed()?).into()),
+            Form::Signed(_) => Cell::Int(i64::from_le_bytes(rest.fixed()?)),
+            Form::Unsigned(1) => Cell::UInt(u8::from_le_bytes(rest.fixed()?).into()),
+            Form::Unsigned(2) => Cell::UInt(u16::from_le_bytes(rest.fixed()?).into()),
+            Form::Unsigned(4) => Cell::UInt(u32::from_le_bytes(rest.fixed()?).into()),
+            Form::Unsigned(_) => Cell::UInt(u64::from_le_bytes(rest.fixed()?)),
+            Form::Float => Cell::Float(f32::from_le_bytes(rest.fixed()?)),
+            Form::Double => Cell::Double(f64::from_le_bytes(rest.fixed()?)),
+            Form::Bytes => Cell::Bytes(rest.packed_prefixed()?),
             // Parts that are zero are left off the end.
-            Form::Date => match *counted(rest)? {
+            Form::Date => match *rest.packed_prefixed()? {
                 [] => Cell::Date((0, 0, 0), (0, 0, 0, 0)),
                 [low, high, month, day, ref time @ ..] => {
                     Cell::Date((u16::from_le_bytes([low, high]), month, day), clock(time)?)
                 }
                 _ => return None,
             },
-            Form::Time => match *counted(rest)? {
+            Form::Time => match *rest.packed_prefixed()? {
                 [] => Cell::Time((false, 0), (0, 0, 0, 0)),
                 [sign, a, b, c, d, ref time @ ..] => {
                     Cell::Time((sign == 1, u32::from_le_bytes([a, b, c, d])), clock(time)?)
@@ -102,14 +107,14 @@ impl<'a> Row<'a> {
     ) -> Result<(), usize> {
         // After the first byte and two unused bits, a bit for each column says whether it is NULL.
         let split = self.payload.split_at_checked(1 + (self.forms.len() + 2).div_ceil(8));
-        let (nulls, mut rest) =
-            split.filter(|_| takers.len() == self.forms.len()).ok_or(0_usize)?;
+        let (nulls, rest) = split.filter(|_| takers.len() == self.forms.len()).ok_or(0_usize)?;
+        let mut rest = Bytes(rest);
         for (index, (form, taker)) in self.forms.iter().zip(takers).enumerate() {
             let is_null = nulls[1 + (index + 2) / 8] >> ((index + 2) % 8) & 1 == 1;
             let cell = if is_null { Some(Cell::Null) } else { form.take(&mut rest) };
             cell.and_then(|cell| take(taker, cell)).ok_or(index)?;
         }
-        if rest.is_empty() { Ok(()) } else { Err(self.forms.len().saturating_sub(1)) }
+        if rest.0.is_empty() { Ok(()) } else { Err(self.forms.len().saturating_sub(1)) }
     }
 }
 
@@ -123,31 +128,6 @@ fn clock(bytes: &[u8]) -> Option<(u8, u8, u8, u32)> {
         }
         _ => None,
     }
-}
-
-#[inline(always)]
-fn fixed<const N: usize>(rest: &mut &[u8]) -> Option<[u8; N]> {
-    let (bytes, after) = rest.split_first_chunk()?;
-    *rest = after;
-    Some(*bytes)
-}
-
-#[inline(always)]
-pub(super) fn number(rest: &mut &[u8]) -> Option<usize> {
-    match fixed(rest)? {
-        [small @ ..=250] => Some(small.into()),
-        [252] => Some(u16::from_le_bytes(fixed(rest)?).into()),
-        [253] => fixed(rest).map(|[a, b, c]| u32::from_le_bytes([a, b, c, 0]) as usize),
-        [254] => u64::from_le_bytes(fixed(rest)?).try_into().ok(),
-        _ => None,
-    }
-}
-
-/// Bytes that follow their number.
-#[inline(always)]
-fn counted<'a>(rest: &mut &'a [u8]) -> Option<&'a [u8]> {
-    let length = number(rest)?;
-    rest.split_off(..length)
 }
 
 #[cfg(test)]
