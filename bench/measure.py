@@ -1,10 +1,11 @@
 """Runs a command and measures it, together with the MySQL servers that it keeps busy."""
 
+import json
 import os
 import statistics
 import subprocess
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import astuple, dataclass
 from pathlib import Path
@@ -79,6 +80,30 @@ def connection(server: Server) -> dict[str, object]:
 def postgres_connection() -> dict[str, object]:
     keys = {"type": "postgres", "username": "postgres", "database": "postgres"}
     return {**connection(POSTGRES), **keys}
+
+
+def snapshot_job(
+    file: Path, table: str, sink: Mapping[str, object], rule: Mapping[str, object] | None = None
+) -> list[list[str]]:
+    """Writes a pipeline that copies one table, and gives the commands that run it."""
+    pipeline = {
+        "source": {**connection(SOURCE), "tables": table, "scan.startup.mode": "snapshot"},
+        "transform": [{"source-table": table, **rule}] if rule else [],
+        "sink": sink,
+        "pipeline": {"parallelism": 2},
+    }
+    file.write_text(json.dumps(pipeline))
+    return [["target/release/millrace", "run", str(file)]]
+
+
+def growth(name: str, few: Figures, many: Figures) -> list[tuple[str, str, bool]]:
+    """What ten times the rows may cost."""
+    time, memory = many.wall_seconds / few.wall_seconds, many.peak_megabytes / few.peak_megabytes
+    return [
+        (f"{name}: at most 12.5 times the time", f"{time:.1f}x", time <= 12.5),
+        (f"{name}: at most 1.5 times the memory", f"{memory:.2f}x", memory <= 1.5),
+        (f"{name}: under 256 MB", f"{many.peak_megabytes:.0f} MB", many.peak_megabytes < 256),
+    ]
 
 
 def require_equal(actual: str, expected: str) -> None:

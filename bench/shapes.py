@@ -1,6 +1,5 @@
 """Copies tables of odd shapes, and then ten times their rows. Run it with `./dev bench shapes`."""
 
-import json
 import shutil
 import tempfile
 from dataclasses import dataclass
@@ -12,10 +11,11 @@ from measure import (
     Contender,
     Figures,
     alternate,
-    connection,
+    growth,
     judge,
     print_figures,
     require_equal,
+    snapshot_job,
 )
 
 
@@ -32,7 +32,6 @@ class Shape:
 
 
 WIDE = [("INT", "i * 7 + #"), ("VARCHAR(20)", "CONCAT('v', i % 5000 + #)"), ("DOUBLE", "i / 3e0")]
-USUAL = "status, quantity, amount, weight, email, phone, city, note, created_at, updated_at"
 SHAPES = [
     Shape(
         "200 columns",
@@ -61,20 +60,17 @@ SHAPES = [
 ]
 
 
-def copy(label: str, table: str, total: str, folder: Path, runs: int = 3) -> Figures:
-    lake, file = folder / "lake", folder / "job.yaml"
-    source = {**connection(SOURCE), "tables": f"bench.{table}", "scan.startup.mode": "snapshot"}
-    sink = {"type": "parquet", "path": str(lake)}
-    file.write_text(json.dumps({"source": source, "sink": sink, "pipeline": {"parallelism": 2}}))
-    expected = SOURCE.sql(f"SELECT COUNT(*), {total} FROM bench.{table}")
+def copy(shape: Shape, folder: Path) -> Figures:
+    lake, table, totals = folder / "lake", f"bench.{shape.table}", f"COUNT(*), {shape.total}"
+    expected = SOURCE.sql(f"SELECT {totals} FROM {table}")
 
     def check() -> None:
-        [row] = duckdb.sql(f"SELECT COUNT(*), {total} FROM '{lake}/**/*.parquet'").fetchall()
+        [row] = duckdb.sql(f"SELECT {totals} FROM '{lake}/**/*.parquet'").fetchall()
         require_equal("\t".join(map(str, row)), expected)
 
-    command = [["target/release/millrace", "run", str(file)]]
-    contender = Contender(label, command, lambda: shutil.rmtree(lake, ignore_errors=True), check)
-    return alternate([contender], runs, folder)[label]
+    job = snapshot_job(folder / "job.yaml", table, {"type": "parquet", "path": str(lake)})
+    contender = Contender(shape.name, job, lambda: shutil.rmtree(lake, ignore_errors=True), check)
+    return alternate([contender], 3, folder)[shape.name]
 
 
 def grow(shape: Shape, start: int, end: int) -> None:
@@ -87,32 +83,16 @@ def grow(shape: Shape, start: int, end: int) -> None:
 
 def run(folder: Path) -> None:
     SOURCE.sql("CREATE DATABASE bench")
-    pairs: dict[str, tuple[int, Figures, Figures]] = {}
+    figures: dict[str, Figures] = {}
+    targets = []
     for shape in SHAPES:
         SOURCE.sql(f"CREATE TABLE bench.{shape.table} ({shape.columns})")
         grow(shape, 0, shape.rows)
-        few = copy(shape.name, shape.table, shape.total, folder)
+        few = figures[f"{shape.name}, {shape.rows:,} rows"] = copy(shape, folder)
         grow(shape, shape.rows, 10 * shape.rows)
-        pairs[shape.name] = shape.rows, few, copy(shape.name, shape.table, shape.total, folder)
+        many = figures[f"{shape.name}, {10 * shape.rows:,} rows"] = copy(shape, folder)
+        targets += growth(shape.name, few, many)
         SOURCE.sql(f"DROP TABLE bench.{shape.table}")
-    name, rows = "The usual table", 2_000_000
-    SOURCE.sql("USE bench;\n" + Path("bench/orders.sql").read_text())
-    few = copy(name, "orders", "SUM(customer_id)", folder)
-    for turn in range(1, 10):
-        SOURCE.sql(
-            f"INSERT INTO bench.orders SELECT id + {turn * rows}, customer_id, {USUAL} "
-            f"FROM bench.orders WHERE id <= {rows}"
-        )
-    pairs[name] = rows, few, copy(name, "orders", "SUM(customer_id)", folder, 1)
-
-    targets = []
-    figures: dict[str, Figures] = {}
-    for name, (rows, few, many) in pairs.items():
-        figures |= {f"{name}, {rows:,} rows": few, f"{name}, {10 * rows:,} rows": many}
-        time = many.wall_seconds / few.wall_seconds
-        memory = many.peak_megabytes / few.peak_megabytes
-        targets.append((f"{name}: at most 12.5 times the time", f"{time:.1f}x", time <= 12.5))
-        targets.append((f"{name}: at most 1.5 times the memory", f"{memory:.2f}x", memory <= 1.5))
     print_figures(figures)
     judge(targets)
 

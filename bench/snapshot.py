@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import duckdb
@@ -20,12 +20,15 @@ from measure import (
     Server,
     alternate,
     connection,
+    growth,
     judge,
     postgres_connection,
     print_figures,
     require_equal,
+    snapshot_job,
 )
 
+TABLE = "bench.orders"
 ROWS = 2_000_000
 MASK = str(Path("target/guests/mask.wasm").resolve())
 SUMS = "COUNT(*), SUM(id), SUM(amount), COUNT(note)"
@@ -39,19 +42,6 @@ COMPUTING = {
     "CASE WHEN quantity > 5 THEN 'bulk' ELSE 'single' END AS size, customer_id % 16 AS bucket",
     "filter": "quantity + 1 > 0 AND CHAR_LENGTH(email) > 3",
 }
-
-
-def millrace(
-    file: Path, sink: dict[str, object], rule: Mapping[str, object] | None = None
-) -> list[list[str]]:
-    pipeline = {
-        "source": {**connection(SOURCE), "tables": "bench.orders", "scan.startup.mode": "snapshot"},
-        "transform": [{"source-table": "bench.orders", **rule}] if rule else [],
-        "sink": sink,
-        "pipeline": {"parallelism": 2},
-    }
-    file.write_text(json.dumps(pipeline))
-    return [["target/release/millrace", "run", str(file)]]
 
 
 def parquet_contenders(folder: Path) -> list[Contender]:
@@ -78,10 +68,12 @@ def parquet_contenders(folder: Path) -> list[Contender]:
         "catalog.properties.warehouse": str(lake),
     }
     commands = {
-        "Parquet: Millrace": millrace(folder / "plain.yaml", sink),
-        "Parquet: Millrace with mask": millrace(folder / "masked.yaml", sink, MASKING),
-        "Parquet: Millrace with expressions": millrace(folder / "computed.yaml", sink, COMPUTING),
-        "Iceberg: Millrace": millrace(folder / "iceberg.yaml", iceberg),
+        "Parquet: Millrace": snapshot_job(folder / "plain.yaml", TABLE, sink),
+        "Parquet: Millrace with mask": snapshot_job(folder / "masked.yaml", TABLE, sink, MASKING),
+        "Parquet: Millrace with expressions": snapshot_job(
+            folder / "computed.yaml", TABLE, sink, COMPUTING
+        ),
+        "Iceberg: Millrace": snapshot_job(folder / "iceberg.yaml", TABLE, iceberg),
         "Parquet: connectorx + pyarrow": peer("connectorx"),
         "Parquet: DuckDB": peer("duckdb"),
     }
@@ -111,7 +103,7 @@ def mysql_contenders(folder: Path) -> list[Contender]:
         tool("mydumper", SOURCE, "-B", "bench", "-r", "250000", "-o", str(dump)),
         tool("myloader", TARGET, "-d", str(dump)),
     ]
-    ours = millrace(folder / "mysql.yaml", connection(TARGET))
+    ours = snapshot_job(folder / "mysql.yaml", TABLE, connection(TARGET))
     ddl = SOURCE.sql("SHOW CREATE TABLE bench.orders").split("\t")[1].replace("\\n", " ")
     client = (
         f"mysql --no-defaults -h127.0.0.1 -uroot --ssl-mode=DISABLED --local-infile -P{TARGET.port}"
@@ -139,7 +131,7 @@ def mysql_contenders(folder: Path) -> list[Contender]:
 def postgres_contenders(folder: Path) -> list[Contender]:
     """Both fill the same empty table, with its key in place."""
     expected = SOURCE.sql(f"SELECT {SUMS} FROM bench.orders")
-    ours = millrace(folder / "postgres.yaml", postgres_connection())
+    ours = snapshot_job(folder / "postgres.yaml", TABLE, postgres_connection())
     plan = json.loads(subprocess.check_output([ours[0][0], "plan", "--json", ours[0][2]]))
     ddl = ";".join(plan["tables"][0]["ddl"])
 
@@ -154,6 +146,16 @@ def postgres_contenders(folder: Path) -> list[Contender]:
     return [Contender(name, own, prepare, check, POSTGRES) for name, own in commands.items()]
 
 
+def multiply_rows() -> None:
+    print("Growing the table to 20M rows", flush=True)
+    others = "customer_id, status, quantity, amount, weight, email, phone, city, note"
+    for turn in range(1, 10):
+        SOURCE.sql(
+            f"INSERT INTO bench.orders SELECT id + {turn * ROWS}, {others}, created_at, updated_at "
+            f"FROM bench.orders WHERE id <= {ROWS}"
+        )
+
+
 def run(folder: Path, runs: int, chart: Path) -> None:
     duckdb_extensions.import_extension("mysql_scanner")
     duckdb_extensions.import_extension("postgres_scanner")
@@ -162,9 +164,11 @@ def run(folder: Path, runs: int, chart: Path) -> None:
     small = alternate(parquet_contenders(folder), runs, folder)
     small |= alternate(mysql_contenders(folder), runs, folder)
     small |= alternate(postgres_contenders(folder), runs, folder)
-    POSTGRES.sql("DROP TABLE bench.orders")
+    multiply_rows()
+    large = alternate([*parquet_contenders(folder)[:2], mysql_contenders(folder)[0]], 1, folder)
 
     print_figures(small, ROWS)
+    print_figures({f"{name}, 20M rows": own for name, own in large.items()}, 10 * ROWS)
     draw(small, chart)
 
     def speedup(ours: str, peers: Sequence[str]) -> float:
@@ -194,6 +198,11 @@ def run(folder: Path, runs: int, chart: Path) -> None:
                 computing < 0.1,
             ),
             ("Memory: under 256 MB", f"{peak:.0f} MB", peak < 256),
+            *(
+                own
+                for name in large
+                for own in growth(f"{name}, 20M rows", small[name], large[name])
+            ),
         ]
     )
 

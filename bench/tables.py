@@ -1,4 +1,4 @@
-"""Copies 1,000 and then 5,000 small tables in 50 databases. Run it with `./dev bench tables`."""
+"""Copies 500, 1,000 and 5,000 small tables in 50 databases. Run it with `./dev bench tables`."""
 
 import json
 import shutil
@@ -119,18 +119,20 @@ def run(folder: Path) -> None:
     SOURCE.sql(f"CREATE USER sync; GRANT {rights} ON *.* TO sync;")
     SOURCE.sql("".join(f"CREATE DATABASE {name};" for name in DATABASES))
     connections: list[int] = []
-    grow(0, 20)
-    few, few_queries = copy(1000, folder, connections)
+    grow(0, 10)
+    few, few_queries = copy(500, folder, connections)
+    grow(10, 20)
+    some, _ = copy(1000, folder, connections)
     grow(20, 100)
     many, many_queries = copy(5000, folder, connections)
-    print_figures(few | many)
+    print_figures(few | some | many)
     peak, most = max(own.peak_megabytes for own in many.values()), max(connections)
     growth = {
         name: many[f"{name}, 5,000 tables: copy"].wall_seconds
-        / few[f"{name}, 1,000 tables: copy"].wall_seconds
+        / few[f"{name}, 500 tables: copy"].wall_seconds
         for name in ("MySQL", "PostgreSQL", "Parquet")
     }
-    idle = {name: own.wall_seconds for name, own in few.items() if "nothing" in name}
+    idle = {name: own.wall_seconds for name, own in some.items() if "nothing" in name}
     judge(
         [
             *((f"{name}: under 1 s", f"{own:.2f} s", own < 1) for name, own in idle.items()),
@@ -143,9 +145,9 @@ def run(folder: Path) -> None:
             ("Memory: under 512 MB", f"{peak:.0f} MB", peak < 512),
             *(
                 (
-                    f"{name}: five times the tables in at most 6.25 times the time",
+                    f"{name}: ten times the tables in at most 12.5 times the time",
                     f"{own:.1f}x",
-                    own <= 6.25,
+                    own <= 12.5,
                 )
                 for name, own in growth.items()
             ),
