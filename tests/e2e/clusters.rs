@@ -1,6 +1,5 @@
 //! Spark and Kubernetes.
 
-use std::io::Write;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 
@@ -47,6 +46,10 @@ fn each_mode_gets_its_workload() {
     batch.step("deploy kubernetes job.yaml --schedule often").refuses(&["five fields"]);
     batch.edit("path: lake", "path: ../lake");
     batch.step("deploy kubernetes job.yaml").refuses(&["would be lost"]);
+    batch.edit("path: ../lake", "path: lake, compresion: zstd");
+    batch.step("deploy kubernetes job.yaml").refuses(&["`compresion`", "`compression`"]);
+    batch.edit("ssl-ca:", "sslca:");
+    batch.step("deploy kubernetes job.yaml").refuses(&["`sslca`", "`ssl-ca`"]);
     streaming.edit("'${NO}'", "hunter2");
     assert!(
         !streaming
@@ -83,15 +86,7 @@ fn the_jobs_arguments_copy_a_database() {
 }
 
 fn kubectl(arguments: &str, input: &str) -> Outcome {
-    let mut command = Command::new("kubectl");
-    command
-        .args(arguments.split(' '))
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::piped());
-    let mut child = command.spawn().unwrap();
-    child.stdin.take().unwrap().write_all(input.as_bytes()).unwrap();
-    child.into()
+    Outcome::of(Command::new("kubectl").args(arguments.split(' ')), input)
 }
 
 #[test]

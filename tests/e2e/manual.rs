@@ -1,22 +1,12 @@
 //! What a new user meets first: `init`, the schema, completions, and the examples in the docs.
 
-use std::io::Write;
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use crate::harness::*;
 
 fn init(job: &Job, file: &str, answers: &str) -> Outcome {
     let mut command = Command::new(repository().join("target/debug/millrace"));
-    command.args(["init", file]).current_dir(job.path(""));
-    let mut child = command
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::piped())
-        .spawn()
-        .unwrap();
-    // It may have ended before it has read them.
-    let _ = child.stdin.take().unwrap().write_all(answers.as_bytes());
-    child.into()
+    Outcome::of(command.args(["init", file]).current_dir(job.path("")), answers)
 }
 
 #[test]

@@ -4,9 +4,9 @@ use std::io::{self, Write};
 
 use anyhow::Result;
 use millrace_files::{FileSink, FileType};
-use millrace_model::{Options, Sink, Source, Worker};
+use millrace_model::{Options, Setting, Sink, Source, Worker};
 use millrace_mysql::{MySqlSink, MySqlSource};
-use millrace_plan::Pipeline;
+use millrace_plan::{Pipeline, SinkRule};
 use millrace_postgres::PostgresSink;
 use millrace_sqlite::SqliteSink;
 use millrace_values::{Print, ValuesSink};
@@ -121,6 +121,35 @@ pub(crate) fn check_types(pipeline: &Pipeline) -> Result<()> {
         .sinks
         .iter()
         .try_for_each(|sink| sink.options.required_choice("type", SINK_TYPES).map(drop))?)
+}
+
+/// For a file that will connect elsewhere. Connecting checks the values too.
+pub(crate) fn check_keys(pipeline: &Pipeline) -> Result<()> {
+    check_types(pipeline)?;
+    pipeline.source.allow(&[Pipeline::SOURCE_KEYS, &MySqlSource::keys()])?;
+    for SinkRule { options, .. } in &pipeline.sinks {
+        let keys = options.required_choice("type", SINK_TYPES)?.keys();
+        options.allow(&[Pipeline::SINK_KEYS, &keys])?;
+    }
+    Ok(())
+}
+
+/// The settings that name a file of certificates or keys.
+pub(crate) fn tls_files(end: &Options) -> Vec<Setting> {
+    let is_tls =
+        |key: &str| ["ssl-ca", "ssl-cert", "ssl-key"].contains(&key) || key.ends_with(".location");
+    let mut settings = end.clone().take_prefixed("");
+    settings.retain(|own| is_tls(&own.key) && !own.value.contains("-----BEGIN "));
+    settings
+}
+
+/// The setting that names the file or folder that a sink writes, if that is on this machine.
+pub(crate) fn local_output(sink: &Options) -> Option<&Setting> {
+    // A REST catalog's warehouse is only a name.
+    let is_rest = sink.text("catalog.properties.uri").is_some_and(|uri| uri.starts_with("http"));
+    let warehouse = sink.get("catalog.properties.warehouse").filter(|_| !is_rest);
+    let is_local = |own: &&Setting| !own.value.contains("://") || own.value.starts_with("file://");
+    sink.get("path").or(warehouse).filter(is_local)
 }
 
 pub(crate) async fn source(options: &Options, worker: Worker) -> Result<Box<dyn Source>> {

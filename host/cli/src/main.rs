@@ -1,6 +1,7 @@
 //! The `millrace` command. The one place that lists connectors, and the only one that prints.
 
 mod activity;
+mod allocator;
 mod catalog;
 mod commands;
 mod connectors;
@@ -27,9 +28,8 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
-/// Batches come and go between threads, and the system's allocator hands their pages back each time.
 #[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+static ALLOCATOR: allocator::BySize = allocator::BySize;
 
 /// Copies MySQL tables and their binlog through WebAssembly transforms and routers into databases and files.
 #[derive(Parser)]
@@ -148,6 +148,7 @@ const LISTED_ROWS: usize = 100;
 const EXIT_STATUSES: &str = "Exit status: 0 done, 1 failed while running, 2 refused before anything was written, 3 rows differ.";
 
 fn main() -> ExitCode {
+    allocator::share_one_heap();
     millrace_sandbox::compile_if_asked();
     let arguments = Arguments::parse();
     let is_server = matches!(arguments.command, Command::Serve(_));

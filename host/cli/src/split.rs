@@ -225,13 +225,11 @@ impl<'a> Step<'a> {
             Waiting { until: Instant::now() + part.wait, reason: String::new(), stop };
         let shelf = part.place.open(invocation)?;
         let scratch = tempfile::tempdir().context("cannot make a scratch folder; set TMPDIR")?;
-        let (mut watch, mut found) = (Some(&part.place.watch), Split::read(shelf.as_ref()).await);
+        let mut found = Split::read(shelf.as_ref()).await;
+        // A probe must be answered while the step waits.
+        let name = found.as_ref().map(|split| split.name.clone()).unwrap_or_default();
+        invocation.serve_metrics(&part.place.watch, name).await?;
         let split = loop {
-            // A probe must be answered while the step waits.
-            if let Some(watch) = watch.take() {
-                let name = found.as_ref().map(|split| split.name.clone()).unwrap_or_default();
-                invocation.serve_metrics(watch, name).await?;
-            }
             match found {
                 Ok(split) => break split,
                 Err(error) => waiting.bear(error).await?,

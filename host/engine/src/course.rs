@@ -335,7 +335,7 @@ impl Branch {
                 }
                 None => from.clone(),
             };
-            self.state.job.boundary = Some(own.later(self.state.job.boundary.as_ref()));
+            self.state.raise_boundary(&own);
             self.state.tables.update(&id, |entry| entry.position = Some(position));
         }
         Ok(())

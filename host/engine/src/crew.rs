@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use millrace_model::{Cause, Diagnostic, Entries, Position, TableId, Worker};
+use millrace_model::{Cause, Diagnostic, Entries, Position, TableId, Worker, apply_entries};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::branch::Branch;
@@ -127,8 +127,7 @@ impl Branch {
             let mut state = self.inherit(homes)?;
             self.crew.lead(&mut state, true);
             let changes = state.changes()?;
-            self.found.extend(changes.clone());
-            self.found.retain(|_, value| !value.is_empty());
+            apply_entries(&mut self.found, &changes);
             self.crew.handover = Some(changes);
         }
         Ok(())

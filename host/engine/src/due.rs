@@ -59,10 +59,9 @@ impl Follower<'_> {
             branch.forget_missing(&ids)?;
             branch.adopt(&tables, is_ahead, self.source).await?;
             branch.begin_copy(&ids, &moment, snapshot.exact)?;
-            let boundary = boundary.as_ref().or(is_ahead.then_some(&moment));
-            branch.state.job.boundary = boundary
-                .map(|own| own.clone().later(branch.state.job.boundary.as_ref()))
-                .or(branch.state.job.boundary.take());
+            if let Some(boundary) = boundary.as_ref().or(is_ahead.then_some(&moment)) {
+                branch.state.raise_boundary(boundary);
+            }
             branch.note_latecomers(&listed);
         }
         self.copy(snapshot, ids, &moment).await
@@ -80,10 +79,7 @@ impl Follower<'_> {
         {
             return Ok(tables);
         }
-        let mut ids = self.source.list_tables().await?;
-        ids.retain(|id| due.contains_key(id));
-        ids.sort();
-        let description = self.source.describe(&ids).await?;
+        let description = self.source.describe_existing(&due.keys().cloned().collect()).await?;
         self.copier.shared.progress.warn(description.warnings);
         Ok(description.tables)
     }

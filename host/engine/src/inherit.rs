@@ -52,10 +52,7 @@ impl Branch {
             if worker.overlaps(me) && !is_superseded {
                 let unborn = home.altering.iter().filter(|(id, _)| !known.contains(id));
                 state.altering.extend(unborn.map(|(id, own)| (id.clone(), *own)));
-                let boundary = home.job.boundary.clone();
-                state.job.boundary = boundary
-                    .map(|own| own.later(state.job.boundary.as_ref()))
-                    .or(state.job.boundary);
+                home.job.boundary.iter().for_each(|own| state.raise_boundary(own));
                 state.job.is_unsettled |= home.job.is_unsettled;
             }
             state.notes.patterns.extend(home.notes.patterns.clone());

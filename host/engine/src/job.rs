@@ -343,8 +343,8 @@ fn check_resnapshots(
 ) -> Result<(), Diagnostic> {
     // Another worker may have it.
     let known = branches.iter().flat_map(|branch| &branch.resnapshot).chain(selected);
-    let known = Vec::from_iter(known.map(ToString::to_string));
-    let Some(name) = request.resnapshot.iter().find(|name| !known.contains(name)) else {
+    let is_known = |name: &&String| known.clone().any(|id| id.to_string() == **name);
+    let Some(name) = request.resnapshot.iter().find(|name| !is_known(name)) else {
         return Ok(());
     };
     let nearest = nearest(name, selected.iter().map(ToString::to_string), 3).join(", ");

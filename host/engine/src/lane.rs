@@ -7,6 +7,7 @@ use arrow_array::cast::AsArray;
 use arrow_array::{ArrayRef, RecordBatch};
 use millrace_model::{Batch, TableId, record_batch};
 use millrace_plan::Flow;
+use tokio::runtime::Handle;
 use tokio::sync::mpsc::{Receiver, Sender};
 
 use crate::channel::{Channel, Routed, unnamed};
@@ -14,6 +15,9 @@ use crate::dead_letters::Letter;
 use crate::wiring::{Shared, Wiring};
 use crate::write::Delivery;
 use crate::{change_log, events};
+
+/// A usual batch takes less.
+const PLACE_BYTES: usize = 3 << 20;
 
 /// One sink's share of a copy.
 pub(crate) struct Share {
@@ -86,7 +90,7 @@ pub(crate) fn run(
                         rows,
                         origin,
                     };
-                    if writers[writer].blocking_send(delivery).is_err() {
+                    if enqueue(&writers[writer], delivery).is_none() {
                         return Ok(());
                     }
                 }
@@ -94,4 +98,13 @@ pub(crate) fn run(
         }
     }
     Ok(())
+}
+
+/// A batch of large rows waits until the queue has room for as many usual batches as it weighs.
+/// `None` if the writer has gone.
+fn enqueue(queue: &Sender<Delivery>, delivery: Delivery) -> Option<()> {
+    let places =
+        (delivery.rows.get_array_memory_size() / PLACE_BYTES + 1).min(queue.max_capacity());
+    Handle::current().block_on(queue.reserve_many(places)).ok()?.next()?.send(delivery);
+    Some(())
 }

@@ -297,6 +297,11 @@ impl State {
         self.job.seen = Some(reached.clone().later(self.job.seen.as_ref()));
     }
 
+    /// Notes that the targets may hold changes up to `position`, if not further.
+    pub(crate) fn raise_boundary(&mut self, position: &Position) {
+        self.job.boundary = Some(position.clone().later(self.job.boundary.as_ref()));
+    }
+
     /// Whether the targets may hold changes that the job has yet to read.
     pub(crate) fn replays(&self, reached: Option<&Position>) -> bool {
         self.job

@@ -104,7 +104,7 @@ pub fn import(text: &str) -> Result<Imported, Diagnostic> {
 
     let (transforms, routes, sinks) = sinks.finish();
     let file = json!({ "unfinished": out.unfinished, "source": source, "transform": transforms, "route": routes, "sink": sinks, "pipeline": pipeline });
-    out.pipeline = yaml::write(&file);
+    out.pipeline = yaml::write(&file)?;
     Ok(out)
 }
 

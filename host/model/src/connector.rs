@@ -1,6 +1,6 @@
 //! What the engine asks of a source and of a sink.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -24,6 +24,12 @@ pub trait Source: Browse {
 
     /// The schemas of `tables`, in that order. Fails for one that cannot be read exactly.
     async fn describe(&mut self, tables: &[TableId]) -> Result<Description>;
+
+    /// Those of `tables` that exist, in order.
+    async fn describe_existing(&mut self, tables: &BTreeSet<TableId>) -> Result<Description> {
+        let listed = BTreeSet::from_iter(self.list_tables().await?);
+        self.describe(&Vec::from_iter(listed.intersection(tables).cloned())).await
+    }
 
     /// Each database's default for new tables.
     async fn database_encodings(&mut self) -> Result<BTreeMap<String, Encoding>>;
@@ -139,6 +145,12 @@ pub trait BatchReader: Send {
 
 /// A job's progress, as texts by name. The sink stores them and does not read them.
 pub type Entries = BTreeMap<String, String>;
+
+/// Does to `entries` what a commit of `changes` does, in which an empty text removes its name.
+pub fn apply_entries(entries: &mut Entries, changes: &Entries) {
+    entries.extend(changes.clone());
+    entries.retain(|_, value| !value.is_empty());
+}
 
 /// Takes one row's values, as texts that [`crate::parse_column`] reads.
 pub type Visit<'a> = dyn FnMut(Vec<Option<Vec<u8>>>) -> Result<()> + Send + 'a;

@@ -35,7 +35,7 @@ pub use charset::{Charset, Encoding};
 pub use confinement::{Confinement, HostRule};
 pub use connector::{
     BatchReader, ChangeReader, Copied, Cursor, Description, Entries, Load, Shelf, Sink, Snapshot,
-    Source, SourceTable, Timing, Visit, Writer, Written,
+    Source, SourceTable, Timing, Visit, Writer, Written, apply_entries,
 };
 pub use ddl::{Ddl, Edit, Edited, Event, Origin};
 pub use decimal::{decimal_array, parse_decimal};

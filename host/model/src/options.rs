@@ -50,10 +50,15 @@ impl Options {
         self.base.join(".")
     }
 
-    /// Refuses the first key that is in none of the lists.
+    /// Refuses the first key that is in none of the lists, where a last `*` stands for anything.
     pub fn allow(&self, lists: &[&[&str]]) -> Result<()> {
         let known = lists.concat();
-        match self.settings.iter().find(|setting| !known.contains(&setting.key.as_str())) {
+        let is_known = |key: &str| {
+            known.iter().any(|own| {
+                own.strip_suffix('*').map_or(key == *own, |start| key.starts_with(start))
+            })
+        };
+        match self.settings.iter().find(|setting| !is_known(&setting.key)) {
             Some(setting) => {
                 Err(Self::unknown_key(&setting.key, &self.section, &known).at(setting.key_location))
             }

@@ -25,6 +25,17 @@ pub struct ComponentRule {
     pub location: Location,
 }
 
+impl ComponentRule {
+    /// The component's own, and then those of its files.
+    pub fn paths(&self) -> impl Iterator<Item = &PathBuf> {
+        [&self.path].into_iter().chain(self.files.iter().map(|(_, path)| path))
+    }
+
+    pub fn paths_mut(&mut self) -> impl Iterator<Item = &mut PathBuf> {
+        [&mut self.path].into_iter().chain(self.files.iter_mut().map(|(_, path)| path))
+    }
+}
+
 /// Which tables a rule applies to, on their way to which sinks.
 pub(crate) struct Scope {
     pub(crate) tables: Patterns,

@@ -1,5 +1,6 @@
 //! A pipeline file in a folder of its own, and what the binary makes of it.
 
+use std::io::Write;
 use std::path::PathBuf;
 use std::process::{Child, Command, Output, Stdio};
 
@@ -252,6 +253,15 @@ impl From<Child> for Outcome {
 }
 
 impl Outcome {
+    /// Runs `command` with `input` to read.
+    pub fn of(command: &mut Command, input: &str) -> Self {
+        let piped = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut child = piped.spawn().unwrap();
+        // It may have ended before it has read it all.
+        let _ = child.stdin.take().unwrap().write_all(input.as_bytes());
+        child.into()
+    }
+
     #[track_caller]
     pub fn succeeds(self) -> Self {
         self.ends_with(0, &[])

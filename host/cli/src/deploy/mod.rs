@@ -79,7 +79,7 @@ pub(crate) fn execute(platform: &Platform, invocation: &mut Invocation) -> Resul
     invocation.read(&options.file)?;
     let shipment = Shipment::read(&invocation.text, Path::new(pod::FOLDER))?;
     let pipeline = &shipment.pipeline;
-    connectors::check_types(pipeline)?;
+    connectors::check_keys(pipeline)?;
     let is_split = pipeline.startup == Startup::Snapshot || options.tasks.is_some();
     let idle = [
         (options.plan.is_some() && !is_split, "`--plan` is for a snapshot, or goes with `--tasks`"),

@@ -7,13 +7,14 @@ use std::path::{Component, Path, PathBuf};
 use anyhow::Result;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use millrace_model::{Diagnostic, Setting};
+use millrace_model::Diagnostic;
 use millrace_plan::{Pipeline, Shipment};
 use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::Options;
 use crate::commands::Invocation;
+use crate::connectors::{local_output, tls_files};
 
 /// Where the pipeline file is in the pod, and so what its paths are relative to.
 pub(super) const FOLDER: &str = "/job";
@@ -46,24 +47,9 @@ impl<'a> Pod<'a> {
     ) -> Result<Self> {
         let ends =
             [&pipeline.source].into_iter().chain(pipeline.sinks.iter().map(|sink| &sink.options));
-        let settings = Vec::from_iter(ends.flat_map(|end| end.clone().take_prefixed("")));
-        let is_tls = |own: &&Setting| {
-            ["ssl-ca", "ssl-cert", "ssl-key"].contains(&&*own.key) || own.key.ends_with(".location")
-        };
-        let tls_files = settings
-            .iter()
-            .filter(is_tls)
-            .filter(|own| !own.value.contains("-----BEGIN "))
-            .map(|own| in_pod(Path::new(&own.value)));
-        let is_output = |own: &&Setting| {
-            ["path", "catalog.properties.warehouse"].contains(&&*own.key)
-                && (!own.value.contains("://") || own.value.starts_with("file://"))
-                && (own.key == "path"
-                    || !settings.iter().any(|other| {
-                        other.key == "catalog.properties.uri" && other.value.starts_with("http")
-                    }))
-        };
-        let outputs = Vec::from_iter(settings.iter().filter(is_output));
+        let tls_files = ends.flat_map(tls_files).map(|own| in_pod(Path::new(&own.value)));
+        let outputs =
+            Vec::from_iter(pipeline.sinks.iter().filter_map(|sink| local_output(&sink.options)));
         let is_kept = |path: &Path| in_pod(path).starts_with(FOLDER);
         let lost =
             outputs.iter().find(|own| !is_kept(Path::new(own.value.trim_start_matches("file://"))));
@@ -228,7 +214,7 @@ fn merged(mut object: Value, more: Value) -> Value {
 fn read_files(pipeline: &Pipeline, base: &Path) -> Result<BTreeMap<PathBuf, Vec<u8>>, Diagnostic> {
     let (mut files, mut bytes) = (BTreeMap::new(), pipeline.text.len());
     for rule in &pipeline.components {
-        for path in [&rule.path].into_iter().chain(rule.files.iter().map(|(_, path)| path)) {
+        for path in rule.paths() {
             let relative = path.strip_prefix(FOLDER).ok();
             let local = base.join(relative.unwrap_or(path));
             let problem = match fs::read(&local) {

@@ -110,6 +110,17 @@ struct Gathered {
     places: HashMap<Key, usize>,
 }
 
+impl Gathered {
+    fn put(&mut self, key: Key, json: Vec<u8>, deletes: bool) {
+        let end = self.rows.len();
+        let place = if key.is_empty() { end } else { *self.places.entry(key).or_insert(end) };
+        match self.rows.get_mut(place) {
+            Some(earlier) => *earlier = (json, deletes),
+            None => self.rows.push((json, deletes)),
+        }
+    }
+}
+
 struct DorisWriter {
     run: Arc<Run>,
     tables: HashMap<TableId, Gathered>,
@@ -182,19 +193,23 @@ impl DorisWriter {
         let (cluster, id) = (self.run.cluster.clone(), &placement.table.id);
         let (encoded, altered_values) =
             encode(&cluster, &self.gathered(id).await?.stored, placement, rows, deletes)?;
-        for (key, json) in encoded {
-            ensure!(!key.is_empty() || !deletes, "a row without a key cannot be deleted");
-            (self.bytes, self.rows) = (self.bytes + json.len(), self.rows + 1);
-            let Gathered { rows, places, .. } = self.gathered(id).await?;
-            let place =
-                if key.is_empty() { rows.len() } else { *places.entry(key).or_insert(rows.len()) };
-            match rows.get_mut(place) {
-                Some(earlier) => *earlier = (json, deletes),
-                None => rows.push((json, deletes)),
+        let is_full = |bytes, rows| {
+            bytes >= cluster.settings.batch_bytes || rows >= cluster.settings.batch_rows
+        };
+        let mut encoded = encoded.into_iter();
+        while encoded.len() > 0 {
+            let (mut bytes, mut count) = (self.bytes, self.rows);
+            let gathered = self.gathered(id).await?;
+            for (key, json) in &mut encoded {
+                ensure!(!key.is_empty() || !deletes, "a row without a key cannot be deleted");
+                (bytes, count) = (bytes + json.len(), count + 1);
+                gathered.put(key, json, deletes);
+                if is_full(bytes, count) {
+                    break;
+                }
             }
-            if self.bytes >= cluster.settings.batch_bytes
-                || self.rows >= cluster.settings.batch_rows
-            {
+            (self.bytes, self.rows) = (bytes, count);
+            if is_full(bytes, count) {
                 self.flush().await?;
             }
         }

@@ -38,15 +38,14 @@ impl Shelf for Folder {
     }
 
     async fn put(&self, name: &str, content: Vec<u8>) -> Result<()> {
-        let path = self.0.join(name);
-        let folder = path.parent().unwrap_or(&self.0);
+        let folder = &self.0;
         fs::create_dir_all(folder)?;
         // A cluster's tasks may run as another user of the group.
         let mode = fs::Permissions::from_mode(0o640);
         let mut file = tempfile::Builder::new().permissions(mode).tempfile_in(folder)?;
         file.write_all(&content)?;
         file.as_file().sync_all()?;
-        file.persist(&path)?;
+        file.persist(folder.join(name))?;
         Ok(File::open(folder)?.sync_all()?)
     }
 

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use millrace_model::{Diagnostic, Entries, TableId};
+use millrace_sql::Ending;
 use tokio_postgres::Client;
 use tokio_postgres::types::Type;
 
@@ -12,7 +13,6 @@ use crate::{BEGIN_CREATING, PostgresSink, QUOTE, catalog};
 
 /// The server notices a killed run only once its last statement has ended.
 const CLAIM_TIME: Duration = Duration::from_secs(3);
-const FENCE_TIME: Duration = Duration::from_secs(60);
 
 /// The right to commit for a job. A lock keeps a second run out for as long as this one's
 /// connection lives, and the epoch keeps this one out once another has taken over.
@@ -64,7 +64,7 @@ async fn raise_epoch(sink: &PostgresSink, job: &str) -> Result<String> {
 /// The epoch alone keeps the old run's rows out. Ending its connections stops its DDL too, and
 /// frees the rows that it has locked, which a paused run would never do.
 pub(crate) async fn fence(sink: &PostgresSink, job: &str) -> Result<()> {
-    let (client, table, started) = (&sink.client, QUOTE.table(&sink.progress), Instant::now());
+    let (client, table) = (&sink.client, QUOTE.table(&sink.progress));
     create(sink).await?;
     let holders = async || -> Result<Vec<i32>> {
         let query = "SELECT pid FROM pg_locks WHERE locktype = 'advisory' AND granted AND pid <> pg_backend_pid() \
@@ -81,12 +81,8 @@ pub(crate) async fn fence(sink: &PostgresSink, job: &str) -> Result<()> {
             client.execute("SELECT pg_terminate_backend($1)", &[&holder]).await.map(|_| holder),
         );
     }
-    while !ended.is_empty() {
-        anyhow::ensure!(started.elapsed() < FENCE_TIME, "the last run of `{job}` is slow to end");
-        tokio::time::sleep(Duration::from_millis(10)).await;
-        let left = holders().await?;
-        ended.retain(|holder| left.contains(holder));
-    }
+    let ending = Ending::new(ended);
+    while ending.lingers(job, holders().await?).await? {}
     raise_epoch(sink, job).await.map(drop)
 }
 

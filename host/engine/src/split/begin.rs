@@ -130,9 +130,9 @@ impl Job {
             warn("no table waits for a copy, so the tasks have nothing to do; `--restart` starts over".into());
         }
         // A table that the job knows already has been planned without an estimate.
-        let mut unsized_ids = self.source.list_tables().await?;
-        unsized_ids.retain(|id| tables.get(id).is_some_and(|own| own.estimated_rows == 0));
-        for now in self.source.describe(&unsized_ids).await?.tables {
+        let unknown = tables.iter().filter(|(_, own)| own.estimated_rows == 0);
+        let unknown = unknown.map(|(id, _)| id.clone()).collect();
+        for now in self.source.describe_existing(&unknown).await?.tables {
             tables.entry(now.table.id).and_modify(|own| own.estimated_rows = now.estimated_rows);
         }
         Ok(tables.into_values().collect())

@@ -151,7 +151,7 @@ impl Branch {
             }
         }
         if !self.is_plain() {
-            self.state.job.boundary = Some(end.clone().later(self.state.job.boundary.as_ref()));
+            self.state.raise_boundary(end);
         }
         self.state.notes.split.iter_mut().for_each(|note| note.is_committed = true);
     }

@@ -93,8 +93,7 @@ impl Split {
         let base = self.file.parent().unwrap_or(Path::new("/"));
         let mut pipeline = Pipeline::parse(&self.text, base, Amendments::default())?;
         for (index, rule) in pipeline.components.iter_mut().enumerate() {
-            let files = rule.files.iter_mut().map(|(_, path)| path);
-            for (number, path) in [&mut rule.path].into_iter().chain(files).enumerate() {
+            for (number, path) in rule.paths_mut().enumerate() {
                 let name = component_file(index, number);
                 let content = fetch(shelf, &name).await?.with_context(|| {
                     Diagnostic::new(format!("{name} is gone from {}", shelf.location()))
@@ -117,8 +116,7 @@ impl Split {
     /// The plan goes last, so that whoever finds it finds the rest.
     async fn store(&self, shelf: &dyn Shelf, pipeline: &Pipeline) -> Result<()> {
         for (index, rule) in pipeline.components.iter().enumerate() {
-            let files = rule.files.iter().map(|(_, path)| path);
-            for (number, path) in [&rule.path].into_iter().chain(files).enumerate() {
+            for (number, path) in rule.paths().enumerate() {
                 let content =
                     fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
                 store(shelf, &component_file(index, number), content).await?;

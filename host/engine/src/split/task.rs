@@ -1,7 +1,7 @@
 //! One share of a split job. Its rows commit with its receipt, under a claim of its own, so a
 //! second attempt either finds the receipt or fences the first.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
@@ -9,7 +9,7 @@ use millrace_model::{Copied, Diagnostic, Shelf, SourceTable, TableId, Timing};
 use millrace_plan::Pipeline;
 use tokio_util::sync::CancellationToken;
 
-use super::{RECEIPT, Receipt, Split, store};
+use super::{Piece, RECEIPT, Receipt, Split, store};
 use crate::branch::Branch;
 use crate::copy::{Copier, readings};
 use crate::due::needs_lock;
@@ -92,13 +92,12 @@ impl<'a> Task<'a> {
     async fn copy(&mut self, copier: Copier<'_>, shelf: &dyn Shelf) -> Result<Outcome> {
         let (Job { shared, source, branches, .. }, split) = (&mut self.job, self.split);
         let share = &split.shares[self.index];
-        let wanted = BTreeSet::from_iter(share.iter().map(|own| &split.tables[own.table].table.id));
-        let mut listed = source.list_tables().await?;
-        listed.retain(|id| wanted.contains(id));
-        let now = source.describe(&listed).await?.tables;
-        let (pieces, skipped): (Vec<_>, Vec<_>) = share
-            .iter()
-            .partition(|piece| now.iter().any(|own| own.table == split.tables[piece.table].table));
+        let planned = |piece: &Piece| &split.tables[piece.table].table;
+        let wanted = share.iter().map(|piece| planned(piece).id.clone()).collect();
+        let now = source.describe_existing(&wanted).await?.tables;
+        let now = BTreeMap::from_iter(now.iter().map(|own| (&own.table.id, &own.table)));
+        let (pieces, skipped): (Vec<_>, Vec<_>) =
+            share.iter().partition(|piece| now.get(&planned(piece).id) == Some(&planned(piece)));
         let tables = Vec::from_iter(pieces.iter().map(|piece| split.tables[piece.table].clone()));
         let ids = Vec::from_iter(tables.iter().map(|own| own.table.id.clone()));
         for branch in branches.iter_mut() {

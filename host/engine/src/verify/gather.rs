@@ -89,10 +89,9 @@ impl Verifier<'_> {
                 .flat_map(|own| own.stored.target.sources.clone())
                 .collect()
         };
-        let (wanted, mut ids) = (sources(&self.subjects), self.job.source.list_tables().await?);
-        ids.retain(|id| wanted.contains(id));
-        let described = self.job.source.describe(&ids).await?.tables;
-        let mut tables: BTreeMap<_, _> = ids.into_iter().zip(described).collect();
+        let described = self.job.source.describe_existing(&sources(&self.subjects)).await?.tables;
+        let mut tables =
+            BTreeMap::from_iter(described.into_iter().map(|own| (own.table.id.clone(), own)));
         let shape = |schema: &Schema| {
             Vec::from_iter(
                 schema.columns.iter().map(|column| (column.name.clone(), column.data_type.clone())),

@@ -208,7 +208,7 @@ impl Session for LocalSession {
             if let Some((job_file, _)) = &self.claim {
                 let (mut entries, from) =
                     (read_progress(&self.staging.root, job_file)?, "progress.staged".to_owned());
-                super::apply(&mut entries, progress);
+                millrace_model::apply_entries(&mut entries, progress);
                 entries.insert(CHECKSUM.into(), checksum(&entries));
                 let mut file = File::create(self.staging.folder.join(&from))?;
                 file.write_all(&serde_json::to_vec_pretty(&entries)?)?;

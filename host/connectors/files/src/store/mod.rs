@@ -135,8 +135,3 @@ fn parse_manifest<T: DeserializeOwned>(
     );
     Ok(manifest)
 }
-
-fn apply(entries: &mut Entries, changed: &Entries) {
-    entries.extend(changed.clone());
-    entries.retain(|_, value| !value.is_empty());
-}

@@ -365,7 +365,7 @@ impl Session for S3Session {
     async fn commit(&self, renames: Vec<Rename>, progress: &Entries) -> Result<()> {
         let (manifest, version) = &mut *self.manifest.lock().await;
         manifest.renames = renames;
-        super::apply(&mut manifest.progress, progress);
+        millrace_model::apply_entries(&mut manifest.progress, progress);
         let mode = version.clone().map_or(PutMode::Overwrite, PutMode::Update);
         let written = self.store.write_manifest(&self.manifest_file, manifest, mode).await?;
         version.iter_mut().for_each(|version| *version = written.clone());

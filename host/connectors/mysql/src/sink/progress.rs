@@ -1,9 +1,8 @@
 //! A job's progress, in a table of the target server.
 
-use std::time::{Duration, Instant};
-
 use anyhow::Result;
 use millrace_model::{Diagnostic, Entries, TableId};
+use millrace_sql::Ending;
 use mysql_async::Conn;
 use mysql_async::prelude::Queryable;
 
@@ -16,8 +15,6 @@ const NO_SUCH_TABLE: u16 = 1146;
 const CLAIM_SECONDS: u32 = 3;
 /// The atomic writer, and as many others as `parallelism` allows.
 const MOST_WRITERS: usize = 257;
-/// A killed statement may take long to roll back.
-const FENCE_TIME: Duration = Duration::from_secs(60);
 const STATEMENT_BYTES: usize = 256 << 10;
 
 /// The right to commit for a job. A lock keeps a second run out for as long as this one's
@@ -75,7 +72,7 @@ async fn raise_epoch(conn: &mut Conn, table: &str, job: &str) -> Result<()> {
 /// The epoch alone keeps the old run's rows out. Ending its connections stops its DDL too, and
 /// frees the rows that it has locked, which a paused run would never do.
 pub(super) async fn fence(conn: &mut Conn, id: &TableId, name: &str) -> Result<()> {
-    let (table, job, started) = (QUOTE.table(id), literal::string(name), Instant::now());
+    let (table, job) = (QUOTE.table(id), literal::string(name));
     create(conn, id).await?;
     let holders = format!(
         "WITH RECURSIVE writers(n) AS (SELECT 0 UNION ALL SELECT n + 1 FROM writers WHERE n < {MOST_WRITERS}) \
@@ -89,12 +86,8 @@ pub(super) async fn fence(conn: &mut Conn, id: &TableId, name: &str) -> Result<(
         // It may have just ended, or be another user's.
         killed.extend(conn.query_drop(format!("KILL {holder}")).await.map(|()| holder));
     }
-    while !killed.is_empty() {
-        anyhow::ensure!(started.elapsed() < FENCE_TIME, "the last run of `{name}` is slow to end");
-        tokio::time::sleep(Duration::from_millis(10)).await;
-        let left = select::<u64>(conn, &holders).await?;
-        killed.retain(|holder| left.contains(holder));
-    }
+    let ending = Ending::new(killed);
+    while ending.lingers(name, select(conn, &holders).await?).await? {}
     raise_epoch(conn, &table, &job).await
 }
 
