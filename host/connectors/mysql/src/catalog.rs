@@ -63,13 +63,22 @@ pub(crate) async fn existing(conn: &mut Conn, ids: &[TableId]) -> Result<BTreeSe
     Ok(rows.into_iter().map(|(database, table)| TableId { database, table }).collect())
 }
 
-/// Those of `ids` that exist.
+/// Those of `ids` that exist, with no estimate of their rows.
 pub(crate) async fn describe(conn: &mut Conn, ids: &[TableId]) -> Result<Tables> {
+    read(conn, ids, "0").await
+}
+
+/// For an estimate that it has not cached, the server opens the table and then stores the figure.
+pub(crate) async fn describe_with_estimates(conn: &mut Conn, ids: &[TableId]) -> Result<Tables> {
+    read(conn, ids, "TABLE_ROWS").await
+}
+
+async fn read(conn: &mut Conn, ids: &[TableId], estimate: &str) -> Result<Tables> {
     if ids.is_empty() {
         return Ok(Tables::new());
     }
     let filter = filter(ids);
-    let mut tables = read_tables(conn, &filter).await?;
+    let mut tables = read_tables(conn, &filter, estimate).await?;
     let wanted: BTreeSet<_> = ids.iter().collect();
     tables.retain(|id, _| wanted.contains(id));
     read_columns(conn, &filter, &mut tables).await?;
@@ -91,11 +100,11 @@ pub(crate) fn encoding(collation: Option<String>) -> Option<Encoding> {
     is_word.then_some(Encoding { charset, collation })
 }
 
-async fn read_tables(conn: &mut Conn, filter: &str) -> Result<Tables> {
+async fn read_tables(conn: &mut Conn, filter: &str, estimate: &str) -> Result<Tables> {
     type Row =
         (String, String, String, Option<String>, Option<u64>, Option<String>, Option<String>);
     let query = format!(
-        "SELECT TABLE_SCHEMA, TABLE_NAME, TABLE_TYPE, ENGINE, TABLE_ROWS, TABLE_COLLATION, TABLE_COMMENT \
+        "SELECT TABLE_SCHEMA, TABLE_NAME, TABLE_TYPE, ENGINE, {estimate}, TABLE_COLLATION, TABLE_COMMENT \
          FROM information_schema.TABLES {filter}"
     );
     let rows = select::<Row>(conn, &query).await?.into_iter();

@@ -87,7 +87,8 @@ impl MySqlSource {
 
     async fn read_schemas(&mut self, ids: &[TableId]) -> Result<Vec<Described>> {
         let context = || format!("cannot read the schemas in {}", self.log.endpoint);
-        let mut described = catalog::describe(&mut self.conn, ids).await.with_context(context)?;
+        let mut described =
+            catalog::describe_with_estimates(&mut self.conn, ids).await.with_context(context)?;
         let dropped = |id| Diagnostic::new(format!("{id} has just been dropped")).transient();
         ids.iter().map(|id| described.remove(id).with_context(|| dropped(id))).collect()
     }
