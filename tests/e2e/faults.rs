@@ -181,7 +181,8 @@ fn files_survive_a_full_disk() {
         job.edit("commit-interval", "restart-attempts: 0, commit-interval");
         let (disk, mut failures) = (Disk::new(&job, "lake"), 0);
         ordeal.during(|random| {
-            for round in 0..rounds(50) / 5 {
+            // Enough for some to fail, however short the soak.
+            for round in 0..(rounds(50) / 5).max(10) {
                 disk.fill(4096 * random.random_range(0..16));
                 let outcome = job.run();
                 failures += u32::from(outcome.status != Some(0));
