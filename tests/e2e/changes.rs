@@ -51,11 +51,19 @@ fn files_get_a_change_log_with_each_change_once() {
         "CREATE TABLE t (id INT PRIMARY KEY, v INT); INSERT INTO t VALUES (1, 1), (2, 2)",
     );
     let job = Job::following(&SOURCE.keys(), "history.t", "type: parquet, path: lake", "");
-    let from = job.run().end();
+    let (before, first, after) = (SOURCE.log_end(), job.run().succeeds().json(), SOURCE.log_end());
+    // A run goes on from its copy to the log's end, which other tests have moved meanwhile.
+    let [copied_at, from] =
+        ["start_position", "end_position"].map(|own| first[own].as_str().unwrap());
+    let places = [&before, copied_at, from, &after].map(|own| {
+        let (file, offset) = own.split_once(':').unwrap();
+        (file, offset.parse::<u64>().unwrap())
+    });
+    assert!(places.is_sorted(), "{places:?}");
     SOURCE.sql("USE history; UPDATE t SET v = 5 WHERE id = 1; DELETE FROM t WHERE id = 2");
     job.run().succeeds();
     SOURCE.sql("INSERT INTO history.t VALUES (2, 6)");
-    job.run_with(&["--from", &from]).succeeds();
+    job.run_with(&["--from", from]).succeeds();
     let files = files_in(&job.path("lake/history")).len();
     assert!(
         !job.run().succeeds().stderr.contains("warning")
@@ -70,7 +78,7 @@ fn files_get_a_change_log_with_each_change_once() {
     );
     assert_eq!(
         job.duckdb("SELECT DISTINCT _position FROM 'history/t/*.parquet' WHERE _op = 'snapshot'"),
-        from
+        copied_at
     );
 }
 

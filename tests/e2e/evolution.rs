@@ -236,12 +236,10 @@ fn an_old_offset_without_history_says_that_the_table_has_changed() {
 #[test]
 fn ranges_end_with_the_schema_of_their_time() {
     let job = copied("ranged", TABLE, "evolve", "", "");
-    let end =
-        || SOURCE.sql("SHOW BINARY LOG STATUS").split('\t').take(2).collect::<Vec<_>>().join(":");
     SOURCE.sql("USE ranged; ALTER TABLE t DROP a; INSERT INTO t VALUES (3, 3)");
-    let first = end();
+    let first = SOURCE.log_end();
     SOURCE.sql("USE ranged; CREATE TABLE u (id INT); ALTER TABLE t ADD c INT AS (id + b)");
-    let second = end();
+    let second = SOURCE.log_end();
     SOURCE.sql("USE ranged; DELETE FROM t WHERE id = 1");
     job.run_with(&["--to", &first]).succeeds();
     assert_eq!((tables("ranged"), rows("ranged.t")), ("t".into(), "1 1; 2 2; 3 3".into()));

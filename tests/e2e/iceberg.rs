@@ -11,8 +11,9 @@ fn facts(job: &Job, database: &str) -> Value {
 #[test]
 fn a_row_moves_between_partitions_in_one_snapshot_that_names_its_position() {
     SOURCE.create("ice_parts", "CREATE TABLE t (id INT PRIMARY KEY, at DATE, region CHAR(3)); INSERT INTO t VALUES (1, '1970-03-09', 'a/b'), (2, NULL, 'eu')");
-    let job =
-        Sink::Iceberg.following("ice_parts.t", "partition.key: 'ice_parts.t:region,month(at)'", "");
+    let job = Sink::Iceberg
+        .following("ice_parts.t", "partition.key: 'ice_parts.t:region,month(at)'", "")
+        .with_one_commit();
     job.run().succeeds();
     let before = facts(&job, "ice_parts");
     assert_eq!(before["partitions"], json!(["['a/b', 2]", "['eu', None]"]));

@@ -43,7 +43,9 @@ fn labels_name_the_position_and_a_cancelled_schema_change_stops_the_job() {
     for sink in BOTH {
         let database = sink.database("labelled");
         SOURCE.create(&database, "CREATE TABLE t (v VARCHAR(3), id INT PRIMARY KEY)");
-        let job = sink.following(&format!("{database}.t"), "sink.label-prefix: ours", "");
+        let job = sink
+            .following(&format!("{database}.t"), "sink.label-prefix: ours", "")
+            .with_one_commit();
         let plan = job.plan().succeeds().stdout;
         assert!(
             plan.contains("`v` VARCHAR(12)") && plan.contains("'replication_num' = '1'"),

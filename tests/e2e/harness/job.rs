@@ -57,6 +57,12 @@ impl Job {
         job
     }
 
+    /// Commits changes only at a run's end, however much other tests have put into the log.
+    pub fn with_one_commit(self) -> Self {
+        self.edit("pipeline: {", "pipeline: { commit-interval: 60min,");
+        self
+    }
+
     pub fn name(&self) -> String {
         self.folder.path().file_name().unwrap().to_str().unwrap().replace('.', "")
     }

@@ -77,6 +77,11 @@ impl Server {
         }
     }
 
+    /// As in `binlog.000003:157`. Other tests move it at any time.
+    pub fn log_end(self) -> String {
+        self.sql("SHOW BINARY LOG STATUS").split('\t').take(2).collect::<Vec<_>>().join(":")
+    }
+
     /// Makes `database` anew, and runs `sql` in it.
     #[track_caller]
     pub fn create(self, database: &str, sql: &str) {
