@@ -103,15 +103,9 @@ fn a_stalled_copy_says_so_and_a_lost_reply_repeats_nothing() {
     SOURCE.create("stalled", &format!("CREATE TABLE bag (v INT); {}", fill("bag", 9000, "i")));
     TARGET.drop("stalled");
     let [source, sink] = [SOURCE, TARGET].map(|server| Proxy::to(&server.port()));
-    let keys = |proxy: &Proxy| {
-        format!(
-            "type: mysql, hostname: 127.0.0.1, port: {}, username: root, ssl-mode: disabled",
-            proxy.port
-        )
-    };
     let settings =
         "pipeline: { execution.runtime-mode: BATCH, stall-timeout: 3s, restart-attempts: 0 }";
-    let job = Job::following(&keys(&source), "stalled.bag", &keys(&sink), settings);
+    let job = Job::following(&source.keys(), "stalled.bag", &sink.keys(), settings);
     sink.arm(Harm::Stall(30_000));
     job.run().fails(&["nothing has been read or written for 3s", "`stall-timeout`"]);
     // Whatever the stalled connection has locked, the next stall frees.

@@ -19,6 +19,7 @@ mod files;
 mod harness;
 mod hostile;
 mod iceberg;
+mod interruptions;
 mod kafka;
 mod manual;
 mod merging;

@@ -206,10 +206,15 @@ impl Branch {
         Ok(())
     }
 
-    /// Whether one of the workers that are still at it has changed a table since it was read. A
-    /// plan may then have found that table other than its entry says.
+    /// Whether a worker, also one that has started since, has changed a table since the progress
+    /// was read. A plan may then have found that table other than its entry says.
     pub(crate) async fn have_workers_altered(&mut self) -> Result<bool> {
-        for (worker, before) in self.crew.stored.iter().filter(|_| self.crew.stored.len() > 1) {
+        if self.job.is_none() {
+            return Ok(false);
+        }
+        let (roster, nothing) = (self.read_roster().await?, Entries::new());
+        for worker in BTreeSet::from_iter(roster.keys().chain(self.crew.stored.keys())) {
+            let before = self.crew.stored.get(worker).unwrap_or(&nothing);
             let now = self.sink.progress(&self.crew.home(*worker)).await?;
             if !State::about_tables(before).eq(State::about_tables(&now)) {
                 return Ok(true);

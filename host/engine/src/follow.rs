@@ -268,6 +268,7 @@ impl<'a> Follower<'a> {
             branch.state.advance(&ddl.start);
             branch.commit().await?;
             let fates = fates?;
+            branch.tighten_complete(self.source).await?;
             let risky = fates.tables.iter().filter(|(id, fate)| {
                 fate.as_ref().is_some_and(|fate| fate.needs_check) && branch.selects(id)
             });

@@ -41,6 +41,26 @@ impl Branch {
         self.commit().await
     }
 
+    /// Precedes a statement's steps. After a crash in those, the next run must find nothing else to
+    /// do to that table, and it would give each one whose own rows are complete its exact schema.
+    pub(crate) async fn tighten_complete(&mut self, source: &mut dyn Source) -> Result<()> {
+        let (state, targets) = (&self.state, &self.wiring.targets);
+        let is_complete = |id: &TableId| {
+            targets.get(id).is_some_and(|stored| {
+                stored.target.sources.iter().all(|source| state.is_complete(source))
+            })
+        };
+        if self.loose.is_empty() || state.replays(state.start()) {
+            return Ok(());
+        }
+        let complete = BTreeSet::from_iter(self.loose.extract_if(.., is_complete));
+        if complete.is_empty() {
+            return Ok(());
+        }
+        self.change(&[], complete, source).await?;
+        self.commit().await
+    }
+
     /// Writes nothing. A table that is still to be altered is taken as it will be.
     pub(crate) async fn preview(
         &mut self,
@@ -67,9 +87,7 @@ impl Branch {
                     ..self.sink.design(&self.written(target)?)?
                 };
                 self.wire(target, placement, None)?;
-            } else if self.state.altering.contains_key(&revised.id) && !revised.is_new
-                || custom.is_some_and(may_define_tables)
-            {
+            } else if self.is_in_doubt(revised) || custom.is_some_and(may_define_tables) {
                 self.wire_in_doubt(target, source).await?;
             } else {
                 untouched.extend(
@@ -84,6 +102,24 @@ impl Branch {
         self.place(&unaltered, source).await?;
         self.check_names()?;
         self.check_new(&untouched).await
+    }
+
+    fn is_in_doubt(&self, revised: &Revised) -> bool {
+        self.state.altering.contains_key(&revised.id) && !revised.is_new
+    }
+
+    /// Follows the claim: until then, a statement that an earlier run has announced could still arrive.
+    pub(crate) async fn review_doubts(
+        &mut self,
+        revision: &[Revised],
+        source: &mut dyn Source,
+    ) -> Result<()> {
+        for revised in revision.iter().filter(|own| own.steps.is_empty()) {
+            if let Some(target) = revised.target.as_ref().filter(|_| self.is_in_doubt(revised)) {
+                self.wire_in_doubt(target, source).await?;
+            }
+        }
+        Ok(())
     }
 
     pub(crate) async fn carry_out(

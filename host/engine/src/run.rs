@@ -90,7 +90,10 @@ impl Job {
     pub(crate) async fn begin(&mut self, stop: &CancellationToken) -> Result<()> {
         for (branch, revision) in self.branches.iter_mut().zip(std::mem::take(&mut self.revisions))
         {
-            let prepared = branch.carry_out(&revision, self.source.as_mut());
+            let prepared = async {
+                branch.review_doubts(&revision, self.source.as_mut()).await?;
+                branch.carry_out(&revision, self.source.as_mut()).await
+            };
             stop.run_until_cancelled(prepared).await.ok_or(Interrupted)??;
             if branch.job.is_some() {
                 branch.state.job.is_unsettled = !branch.sink.abilities().commits_whole;

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 pub use hub::{Hub, Tenant, http};
 pub use job::{Job, Outcome, Stream};
 pub use ordeal::{Ordeal, rounds};
-pub use proxy::{Harm, Proxy};
+pub use proxy::{Delay, Harm, Proxy};
 pub use server::{MARIADB, MYSQL9, MYSQL80, PRIMARY, REPLICA, SOURCE, Server, TARGET};
 
 pub use sink::{Sink, psql, sorted, variable};

@@ -2,7 +2,9 @@
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
+use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Harm {
@@ -14,10 +16,32 @@ pub enum Harm {
     LoseReply(&'static str),
 }
 
+#[derive(Clone)]
 pub struct Proxy {
     pub port: u16,
     /// With the text that must pass before it, if any.
     pending: Arc<Mutex<Option<(Harm, &'static str)>>>,
+    gate: Arc<Mutex<Option<Gate>>>,
+}
+
+/// Stops the next request that has this text.
+struct Gate {
+    text: &'static str,
+    /// Takes what lets the request go on.
+    arrivals: Sender<Sender<()>>,
+}
+
+/// A request that is yet to come, or else waits until this is dropped.
+pub struct Delay {
+    arrivals: Receiver<Sender<()>>,
+    waiting: Option<Sender<()>>,
+}
+
+impl Delay {
+    #[track_caller]
+    pub fn await_request(&mut self) {
+        self.waiting = Some(self.arrivals.recv_timeout(Duration::from_secs(120)).unwrap());
+    }
 }
 
 /// What has become of one connection.
@@ -32,20 +56,21 @@ impl Proxy {
     pub fn to(port: &str) -> Proxy {
         let (listener, server) =
             (TcpListener::bind("127.0.0.1:0").unwrap(), format!("127.0.0.1:{port}"));
-        let proxy = Proxy { port: listener.local_addr().unwrap().port(), pending: Arc::default() };
-        let pending = proxy.pending.clone();
+        let port = listener.local_addr().unwrap().port();
+        let proxy = Proxy { port, pending: Arc::default(), gate: Arc::default() };
+        let shared = proxy.clone();
         std::thread::spawn(move || {
             for client in listener.incoming().flatten() {
                 let (server, line) =
                     (TcpStream::connect(&server).unwrap(), Arc::new(Mutex::new(Line::Open)));
                 for (from, to, is_reply) in [(&client, &server, false), (&server, &client, true)] {
-                    let (ends, pending, line) = (
+                    let (ends, shared, line) = (
                         [from, to].map(|own| own.try_clone().unwrap()),
-                        pending.clone(),
+                        shared.clone(),
                         line.clone(),
                     );
                     to.set_nodelay(true).unwrap();
-                    std::thread::spawn(move || pass(ends, is_reply, &pending, &line));
+                    std::thread::spawn(move || pass(ends, is_reply, &shared, &line));
                 }
             }
         });
@@ -60,6 +85,20 @@ impl Proxy {
         *self.pending.lock().unwrap() = Some((harm, text));
     }
 
+    pub fn delay(&self, text: &'static str) -> Delay {
+        let (sender, arrivals) = channel();
+        *self.gate.lock().unwrap() = Some(Gate { text, arrivals: sender });
+        Delay { arrivals, waiting: None }
+    }
+
+    /// Those of a MySQL server behind it, which has no TLS so that the requests can be read.
+    pub fn keys(&self) -> String {
+        format!(
+            "type: mysql, hostname: 127.0.0.1, port: {}, username: root, ssl-mode: disabled",
+            self.port
+        )
+    }
+
     pub fn has_struck(&self) -> bool {
         self.pending.lock().unwrap().is_none()
     }
@@ -68,7 +107,7 @@ impl Proxy {
 fn pass(
     [mut from, mut to]: [TcpStream; 2],
     is_reply: bool,
-    pending: &Mutex<Option<(Harm, &'static str)>>,
+    Proxy { pending, gate, .. }: &Proxy,
     line: &Mutex<Line>,
 ) {
     let mut buffer = vec![0; 1 << 16];
@@ -83,6 +122,12 @@ fn pass(
             break;
         }
         let has = |text: &str| bytes.windows(text.len()).any(|own| own == text.as_bytes());
+        let closed = gate.lock().unwrap().take_if(|gate| !is_reply && has(gate.text));
+        if let Some(Gate { arrivals, .. }) = closed {
+            let (sender, released) = channel();
+            drop(arrivals.send(sender));
+            let _ = released.recv();
+        }
         let due = pending.lock().unwrap().take_if(|(harm, before)| match *harm {
             _ if !before.is_empty() => {
                 *before = if has(before) { "" } else { before };
