@@ -116,20 +116,24 @@ pub(crate) fn json_schema() -> serde_json::Value {
 
 /// Needs no connection, so it comes before any.
 pub(crate) fn check_types(pipeline: &Pipeline) -> Result<()> {
+    sink_types(pipeline).map(drop)
+}
+
+fn sink_types(pipeline: &Pipeline) -> Result<Vec<SinkType>> {
     pipeline.source.required_choice("type", &[("mysql", ())])?;
-    Ok(pipeline
+    pipeline
         .sinks
         .iter()
-        .try_for_each(|sink| sink.options.required_choice("type", SINK_TYPES).map(drop))?)
+        .map(|sink| Ok(sink.options.required_choice("type", SINK_TYPES)?))
+        .collect()
 }
 
 /// For a file that will connect elsewhere. Connecting checks the values too.
 pub(crate) fn check_keys(pipeline: &Pipeline) -> Result<()> {
-    check_types(pipeline)?;
+    let types = sink_types(pipeline)?;
     pipeline.source.allow(&[Pipeline::SOURCE_KEYS, &MySqlSource::keys()])?;
-    for SinkRule { options, .. } in &pipeline.sinks {
-        let keys = options.required_choice("type", SINK_TYPES)?.keys();
-        options.allow(&[Pipeline::SINK_KEYS, &keys])?;
+    for (SinkRule { options, .. }, sink_type) in pipeline.sinks.iter().zip(types) {
+        options.allow(&[Pipeline::SINK_KEYS, &sink_type.keys()])?;
     }
     Ok(())
 }

@@ -51,7 +51,7 @@ pub(crate) fn execute(file: &Path, json: bool) -> Result<ExitCode> {
     let (kind, essentials) =
         sinks[choose("type", &Vec::from_iter(sinks.iter().map(|own| own.0)), "parquet")?];
     let sink = ask_keys(kind, "SINK", essentials, &mut variables)?;
-    let mut sections = vec![("source", json!(source))];
+    let mut routes = Vec::new();
     let is_at_source =
         ["type", "hostname", "port"].iter().all(|key| source.get(*key) == sink.get(*key));
     if is_at_source {
@@ -61,8 +61,7 @@ pub(crate) fn execute(file: &Path, json: bool) -> Result<ExitCode> {
                 !text.is_empty() && text.chars().all(|own| own.is_alphanumeric() || own == '_');
             is_plain.then(|| text.to_owned()).ok_or("use letters, digits and `_`".into())
         })?;
-        let route = json!({ "source-table": source["tables"], "sink-table": format!("{database}.<>"), "replace-symbol": "<>" });
-        sections.push(("route", json!([route])));
+        routes.push(json!({ "source-table": source["tables"], "sink-table": format!("{database}.<>"), "replace-symbol": "<>" }));
     }
 
     eprintln!("The job: `batch` brings the copy up to date on each run, `streaming` keeps it so,");
@@ -70,13 +69,11 @@ pub(crate) fn execute(file: &Path, json: bool) -> Result<ExitCode> {
     let modes = ["batch", "streaming", "snapshot"];
     let mut job = json!({ "parallelism": 2 });
     match modes[choose("mode", &modes, "batch")?] {
-        "snapshot" => sections[0].1["scan.startup.mode"] = json!("snapshot"),
+        "snapshot" => source.extend([("scan.startup.mode".into(), json!("snapshot"))]),
         mode => job["execution.runtime-mode"] = json!(mode.to_uppercase()),
     }
-    sections.extend([("sink", json!(sink)), ("pipeline", job)]);
-    let sections =
-        sections.into_iter().map(|(name, keys)| serde_saphyr::to_string(&json!({ name: keys })));
-    let text = sections.collect::<Result<Vec<_>, _>>()?.join("\n");
+    let sections = json!({ "source": source, "route": routes, "sink": sink, "pipeline": job });
+    let text = millrace_import::pipeline_text(&sections)?;
     let written = File::create_new(file).and_then(|mut own| own.write_all(text.as_bytes()));
     written.with_context(|| format!("cannot write {}", file.display()))?;
     report::print(&InitReport { file: file.into(), variables }, json)?;

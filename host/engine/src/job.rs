@@ -1,5 +1,6 @@
 //! Everything that happens before a job may write: the plan, and the checks on it.
 
+use std::cell::LazyCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
@@ -343,8 +344,8 @@ fn check_resnapshots(
 ) -> Result<(), Diagnostic> {
     // Another worker may have it.
     let known = branches.iter().flat_map(|branch| &branch.resnapshot).chain(selected);
-    let is_known = |name: &&String| known.clone().any(|id| id.to_string() == **name);
-    let Some(name) = request.resnapshot.iter().find(|name| !is_known(name)) else {
+    let known = LazyCell::new(|| BTreeSet::from_iter(known.map(ToString::to_string)));
+    let Some(name) = request.resnapshot.iter().find(|name| !known.contains(*name)) else {
         return Ok(());
     };
     let nearest = nearest(name, selected.iter().map(ToString::to_string), 3).join(", ");

@@ -14,6 +14,7 @@ use serde::Serialize;
 use serde_json::{Map, Value, json};
 
 use crate::hocon::{Block, Job};
+pub use crate::yaml::pipeline_text;
 
 type Keys = Map<String, Value>;
 
@@ -104,7 +105,7 @@ pub fn import(text: &str) -> Result<Imported, Diagnostic> {
 
     let (transforms, routes, sinks) = sinks.finish();
     let file = json!({ "unfinished": out.unfinished, "source": source, "transform": transforms, "route": routes, "sink": sinks, "pipeline": pipeline });
-    out.pipeline = yaml::write(&file)?;
+    out.pipeline = pipeline_text(&file)?;
     Ok(out)
 }
 

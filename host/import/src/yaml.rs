@@ -7,8 +7,8 @@ pub(crate) fn one_or_list(mut texts: Vec<String>) -> Value {
     if texts.len() == 1 { texts.remove(0).into() } else { texts.into() }
 }
 
-/// Sections that are empty are left out.
-pub(crate) fn write(file: &Value) -> Result<String, Diagnostic> {
+/// The text of a pipeline file, with a blank line between its sections. Empty ones are left out.
+pub fn pipeline_text(file: &Value) -> Result<String, Diagnostic> {
     let is_empty = |value: &Value| {
         value.as_array().is_some_and(Vec::is_empty)
             || value.as_object().is_some_and(|own| own.is_empty())

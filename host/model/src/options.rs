@@ -50,13 +50,18 @@ impl Options {
         self.base.join(".")
     }
 
-    /// Refuses the first key that is in none of the lists, where a last `*` stands for anything.
+    /// What keys start with, if a known key stands for many: it then ends in `*`.
+    pub fn family(known: &str) -> Option<&str> {
+        known.strip_suffix('*')
+    }
+
+    /// Refuses the first key that is in none of the lists, by itself or by its family.
     pub fn allow(&self, lists: &[&[&str]]) -> Result<()> {
         let known = lists.concat();
         let is_known = |key: &str| {
-            known.iter().any(|own| {
-                own.strip_suffix('*').map_or(key == *own, |start| key.starts_with(start))
-            })
+            known
+                .iter()
+                .any(|own| Self::family(own).map_or(key == *own, |start| key.starts_with(start)))
         };
         match self.settings.iter().find(|setting| !is_known(&setting.key)) {
             Some(setting) => {

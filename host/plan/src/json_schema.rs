@@ -2,7 +2,7 @@
 //!
 //! It leaves values open, since any may be a variable and words may be in any case.
 
-use millrace_model::{Limits, SaveMode};
+use millrace_model::{Limits, Options, SaveMode};
 use serde_json::{Map, Value, json};
 
 use crate::route_rule::RouteRule;
@@ -47,7 +47,7 @@ pub fn json_schema(source: &[&str], sinks: &[(&str, Vec<&str>)]) -> Value {
 fn section(keys: &[&str], required: &[&str]) -> Value {
     let (mut named, mut prefixed) = (Map::new(), Map::new());
     for key in keys {
-        match key.strip_suffix('*') {
+        match Options::family(key) {
             Some(prefix) => {
                 prefixed.insert(format!("^{}", prefix.replace('.', r"\.")), definition("value"))
             }

@@ -193,23 +193,13 @@ impl DorisWriter {
         let (cluster, id) = (self.run.cluster.clone(), &placement.table.id);
         let (encoded, altered_values) =
             encode(&cluster, &self.gathered(id).await?.stored, placement, rows, deletes)?;
-        let is_full = |bytes, rows| {
-            bytes >= cluster.settings.batch_bytes || rows >= cluster.settings.batch_rows
-        };
-        let mut encoded = encoded.into_iter();
-        while encoded.len() > 0 {
-            let (mut bytes, mut count) = (self.bytes, self.rows);
-            let gathered = self.gathered(id).await?;
-            for (key, json) in &mut encoded {
-                ensure!(!key.is_empty() || !deletes, "a row without a key cannot be deleted");
-                (bytes, count) = (bytes + json.len(), count + 1);
-                gathered.put(key, json, deletes);
-                if is_full(bytes, count) {
-                    break;
-                }
-            }
-            (self.bytes, self.rows) = (bytes, count);
-            if is_full(bytes, count) {
+        for (key, json) in encoded {
+            ensure!(!key.is_empty() || !deletes, "a row without a key cannot be deleted");
+            (self.bytes, self.rows) = (self.bytes + json.len(), self.rows + 1);
+            self.gathered(id).await?.put(key, json, deletes);
+            if self.bytes >= cluster.settings.batch_bytes
+                || self.rows >= cluster.settings.batch_rows
+            {
                 self.flush().await?;
             }
         }

@@ -81,8 +81,10 @@ pub(crate) async fn fence(sink: &PostgresSink, job: &str) -> Result<()> {
             client.execute("SELECT pg_terminate_backend($1)", &[&holder]).await.map(|_| holder),
         );
     }
-    let ending = Ending::new(ended);
-    while ending.lingers(job, holders().await?).await? {}
+    let mut ending = Ending::new(ended);
+    while ending.lingers() {
+        ending.narrow_to(job, holders().await?).await?;
+    }
     raise_epoch(sink, job).await.map(drop)
 }
 

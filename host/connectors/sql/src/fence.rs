@@ -18,13 +18,17 @@ impl<Id: PartialEq> Ending<Id> {
         Ending { connections, started: Instant::now() }
     }
 
-    /// Given those that hold the job's locks now, says whether to ask again, and first waits a moment.
-    pub async fn lingers(&self, job: &str, holders: Vec<Id>) -> Result<bool> {
-        if !self.connections.iter().any(|id| holders.contains(id)) {
-            return Ok(false);
+    pub fn lingers(&self) -> bool {
+        !self.connections.is_empty()
+    }
+
+    /// Keeps those that still hold the job's locks, and waits a moment if there are any.
+    pub async fn narrow_to(&mut self, job: &str, holders: Vec<Id>) -> Result<()> {
+        self.connections.retain(|id| holders.contains(id));
+        if self.lingers() {
+            ensure!(self.started.elapsed() < FENCE_TIME, "the last run of `{job}` is slow to end");
+            tokio::time::sleep(Duration::from_millis(10)).await;
         }
-        ensure!(self.started.elapsed() < FENCE_TIME, "the last run of `{job}` is slow to end");
-        tokio::time::sleep(Duration::from_millis(10)).await;
-        Ok(true)
+        Ok(())
     }
 }

@@ -21,17 +21,6 @@ impl Appender {
         File::create_new(&path)?;
         Ok(Appender { path, open: None, unsynced_bytes: 0 })
     }
-
-    /// Must follow the last write. Another write opens the file again.
-    pub(super) fn close(&mut self) -> io::Result<()> {
-        let Some(open) = self.open.take() else { return Ok(()) };
-        let file = open.into_inner()?;
-        if self.unsynced_bytes >= UNSYNCED_BYTES {
-            self.unsynced_bytes = 0;
-            start_writeback(&file);
-        }
-        Ok(())
-    }
 }
 
 /// Linux takes this hint to write dirty pages out, without waiting for them.
@@ -55,7 +44,14 @@ impl Write for Appender {
         open.write(bytes).inspect(|count| self.unsynced_bytes += count)
     }
 
+    /// Closes the file, and must follow the last write. Another write opens it again.
     fn flush(&mut self) -> io::Result<()> {
-        self.close()
+        let Some(open) = self.open.take() else { return Ok(()) };
+        let file = open.into_inner()?;
+        if self.unsynced_bytes >= UNSYNCED_BYTES {
+            self.unsynced_bytes = 0;
+            start_writeback(&file);
+        }
+        Ok(())
     }
 }

@@ -123,7 +123,7 @@ impl Format {
             Format::Jsonl => {}
         }
         file.write_all(&header)?;
-        file.close()?;
+        file.flush()?;
         Ok(Encoder::Text { file, bytes: header.len() })
     }
 
@@ -183,7 +183,7 @@ impl Encoder {
             }
             _ => anyhow::bail!("the rows are in another format than their file"),
         }
-        Ok(self.file().close()?)
+        Ok(self.file().flush()?)
     }
 
     fn file(&mut self) -> &mut Appender {
@@ -209,7 +209,7 @@ impl Encoder {
         if let Encoder::Parquet(writer) = self {
             writer.flush()?;
         }
-        Ok(self.file().close()?)
+        Ok(self.file().flush()?)
     }
 
     pub(crate) fn finish(self) -> Result<()> {
@@ -217,7 +217,7 @@ impl Encoder {
             Encoder::Parquet(writer) => writer.into_inner()?,
             Encoder::Text { file, .. } => file,
         };
-        Ok(file.close()?)
+        Ok(file.flush()?)
     }
 }
 

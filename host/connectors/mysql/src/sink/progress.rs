@@ -86,8 +86,10 @@ pub(super) async fn fence(conn: &mut Conn, id: &TableId, name: &str) -> Result<(
         // It may have just ended, or be another user's.
         killed.extend(conn.query_drop(format!("KILL {holder}")).await.map(|()| holder));
     }
-    let ending = Ending::new(killed);
-    while ending.lingers(name, select(conn, &holders).await?).await? {}
+    let mut ending = Ending::new(killed);
+    while ending.lingers() {
+        ending.narrow_to(name, select(conn, &holders).await?).await?;
+    }
     raise_epoch(conn, &table, &job).await
 }
 

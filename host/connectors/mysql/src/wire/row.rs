@@ -1,6 +1,6 @@
 //! The rows of the binary protocol.
 
-use crate::bytes::Bytes;
+use crate::bytes::{Bytes, bit};
 
 /// One value, which borrows from its packet.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -110,8 +110,8 @@ impl<'a> Row<'a> {
         let (nulls, rest) = split.filter(|_| takers.len() == self.forms.len()).ok_or(0_usize)?;
         let mut rest = Bytes(rest);
         for (index, (form, taker)) in self.forms.iter().zip(takers).enumerate() {
-            let is_null = nulls[1 + (index + 2) / 8] >> ((index + 2) % 8) & 1 == 1;
-            let cell = if is_null { Some(Cell::Null) } else { form.take(&mut rest) };
+            let cell =
+                if bit(nulls, 8 + 2 + index) { Some(Cell::Null) } else { form.take(&mut rest) };
             cell.and_then(|cell| take(taker, cell)).ok_or(index)?;
         }
         if rest.0.is_empty() { Ok(()) } else { Err(self.forms.len().saturating_sub(1)) }
