@@ -219,7 +219,6 @@ impl Branch {
 
     /// Files are not altered. A change log gets a row that says which rows are void.
     async fn mark_removals(&mut self, revised: &Revised) -> Result<()> {
-        let position = self.state.start().map(ToString::to_string).unwrap_or_default();
         for step in &revised.steps {
             let shard = match step {
                 Alteration::Drop(_) => None,
@@ -227,6 +226,7 @@ impl Branch {
                 _ => continue,
             };
             let Some(stored) = self.wiring.targets.get(&revised.id) else { continue };
+            let position = self.state.start().map(ToString::to_string).unwrap_or_default();
             self.state.job.sequence += 1;
             let row = change_log::truncation(stored, shard, &position, self.state.job.sequence)?;
             self.applier
