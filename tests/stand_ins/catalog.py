@@ -7,6 +7,7 @@ import json
 import os
 import sys
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 from urllib.parse import parse_qs, unquote, urlsplit
@@ -91,6 +92,14 @@ def answer(method: str, path: list[str], body: Any) -> Any:
     return {}
 
 
+def answer_patiently(method: str, path: list[str], body: Any) -> Any:
+    """Under load, SeaweedFS can lose an upload. pyiceberg has committed nothing by then."""
+    for _ in range(3):
+        with suppress(OSError):
+            return answer(method, path, body)
+    return answer(method, path, body)
+
+
 class Handler(BaseHTTPRequestHandler):
     def respond(self) -> tuple[int, Any]:
         path = [unquote(part) for part in urlsplit(self.path).path.split("/")[2:]]
@@ -104,7 +113,7 @@ class Handler(BaseHTTPRequestHandler):
             return 401, {}
         try:
             with LOCK:
-                return 200, answer(self.command, path, json.loads(body or "{}"))
+                return 200, answer_patiently(self.command, path, json.loads(body or "{}"))
         except Exception as error:
             status = (
                 404 if isinstance(error, MISSING) else 409 if isinstance(error, CONFLICTS) else 400
