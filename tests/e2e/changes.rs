@@ -115,11 +115,7 @@ fn a_stream_outlives_lost_connections_and_commits_when_stopped() {
 
     // A paused run that the target has given up on must not commit when it wakes.
     signal(first.id(), "-STOP");
-    let lock = format!(
-        "SELECT IS_USED_LOCK(SHA2(CONCAT('`_millrace`.`_millrace_progress`', '{}'), 224))",
-        job.name()
-    );
-    TARGET.sql(&format!("KILL {}", TARGET.sql(&lock)));
+    TARGET.sql(&format!("KILL {}", TARGET.lock_holder(&job.name())));
     let second = job.start(&["run", "--json"]);
     arrives(5);
     SOURCE.sql("UPDATE live.t SET id = 50 WHERE id = 5");

@@ -41,10 +41,10 @@ impl Scene {
         statement
     }
 
+    /// The connection that sends it holds the job's lock until it is done.
     fn let_arrive(&self, statement: Delay) {
         drop(statement);
-        let table = format!("{}.t", self.database);
-        wait_until("the column is renamed", || !TARGET.columns(&table).contains(" b int"));
+        wait_until("the statement is done", || TARGET.lock_holder(&self.job.name()) == "NULL");
     }
 
     fn rows(&self) -> String {
@@ -99,4 +99,53 @@ fn workers_start_and_alter_a_table_while_a_run_is_planned() {
 
     slow.end().succeeds();
     assert_eq!(scene.rows(), "1 2 3\n4 5 NULL\n6 7 8");
+}
+
+#[test]
+fn a_replay_leaves_out_a_table_that_a_killed_run_has_altered() {
+    let (scene, from) = (Scene::new("replayed_ahead"), SOURCE.log_end());
+    SOURCE.sql("UPDATE replayed_ahead.t SET b = 6");
+    scene.let_arrive(scene.kill_while_it_renames_the_column());
+
+    scene.job.run_with(&["--from", &from]).ends_with(0, &["replayed_ahead.t was being altered"]);
+    assert_eq!(scene.rows(), "1 2 6\n4 5 NULL");
+}
+
+/// Old rows would fit this table, and could lose the new column's value.
+#[test]
+fn a_half_made_change_is_remembered_until_its_statement_is_read() {
+    let (scene, from) = (Scene::new("remembered"), SOURCE.log_end());
+    let Scene { job, source, sink, .. } = &scene;
+    SOURCE.sql("USE remembered; UPDATE t SET b = 6; ALTER TABLE t ADD c INT DEFAULT 7");
+    let (mut statement, first) = (sink.delay("MODIFY COLUMN `c`"), job.stream());
+    statement.await_request();
+    first.kill();
+    scene.let_arrive(statement);
+    let (mut claim, second) = (sink.delay("SELECT GET_LOCK"), job.stream());
+    claim.await_request();
+    let mut log = source.delay("@master_heartbeat_period");
+    drop(claim);
+    log.await_request();
+    second.kill();
+
+    job.run_with(&["--from", &from]).ends_with(0, &["remembered.t was being altered"]);
+    assert_eq!(scene.rows(), "1 2 6 7");
+}
+
+#[test]
+fn a_change_that_is_no_longer_wanted_is_forgotten() {
+    let scene = Scene::new("unwanted");
+    let Scene { job, sink, .. } = &scene;
+    SOURCE.sql("ALTER TABLE unwanted.t ADD c INT");
+    let (mut statement, first) = (sink.delay("ADD COLUMN"), job.stream());
+    statement.await_request();
+    first.kill();
+    scene.let_arrive(statement);
+    job.edit("behavior: evolve", "behavior: ignore");
+    job.run().succeeds();
+
+    // A target that is still in doubt would not be copied again.
+    TARGET.sql("DROP TABLE unwanted.t");
+    job.run().succeeds();
+    assert_eq!(scene.rows(), "1 2 3 NULL");
 }

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use millrace_model::{Alteration, Diagnostic, Entries, Load, Sink, SourceTable, Table, TableId};
+use millrace_model::{
+    Alteration, Diagnostic, Entries, Load, Position, Sink, SourceTable, Table, TableId,
+};
 use millrace_plan::{Flow, Policy, Startup};
 
 use crate::apply::Applier;
@@ -36,6 +38,8 @@ pub(crate) struct Branch {
     pub(crate) resnapshot: BTreeSet<TableId>,
     /// Targets that get their exact schema once their rows are complete.
     pub(crate) loose: BTreeSet<TableId>,
+    /// Whatever statement an earlier run has left half done lies before this.
+    pub(crate) doubts_end: Option<Position>,
     /// How long after the last commit the changes that have come since must be committed.
     pub(crate) patience: Option<Duration>,
     pub(crate) last_commit: Instant,
@@ -74,6 +78,7 @@ impl Branch {
             wiring,
             resnapshot: BTreeSet::new(),
             loose: BTreeSet::new(),
+            doubts_end: None,
             patience: None,
             last_commit: Instant::now(),
             load: None,

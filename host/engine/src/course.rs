@@ -326,6 +326,12 @@ impl Branch {
                 _ if self.is_once_only(entry) || entry.copied != Copied::All => {
                     own.clone().later(Some(from))
                 }
+                _ if !has_gap && self.feeds_doubtful(entry) => {
+                    self.shared.progress.warn([format!(
+                        "the target of {id} was being altered at {own}, so its earlier changes are not applied again"
+                    )]);
+                    own.clone()
+                }
                 Some(ddl) => {
                     self.shared.progress.warn([format!(
                         "{id} was changed at {}, so only its later changes are applied again",

@@ -300,6 +300,7 @@ impl<'a> Follower<'a> {
             .filter(|branch| branch.state.job.seen.is_some() && is_due(branch))
         {
             branch.state.advance(reached);
+            branch.settle_doubts(reached);
             branch.commit().await?;
             branch.tighten(self.source).await?;
             branch.shared.progress.note_position(reached);

@@ -19,6 +19,7 @@ mod copy;
 mod course;
 mod crew;
 mod dead_letters;
+mod doubt;
 mod due;
 mod evaluate;
 mod events;

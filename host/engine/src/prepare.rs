@@ -104,24 +104,6 @@ impl Branch {
         self.check_new(&untouched).await
     }
 
-    fn is_in_doubt(&self, revised: &Revised) -> bool {
-        self.state.altering.contains_key(&revised.id) && !revised.is_new
-    }
-
-    /// Follows the claim: until then, a statement that an earlier run has announced could still arrive.
-    pub(crate) async fn review_doubts(
-        &mut self,
-        revision: &[Revised],
-        source: &mut dyn Source,
-    ) -> Result<()> {
-        for revised in revision.iter().filter(|own| own.steps.is_empty()) {
-            if let Some(target) = revised.target.as_ref().filter(|_| self.is_in_doubt(revised)) {
-                self.wire_in_doubt(target, source).await?;
-            }
-        }
-        Ok(())
-    }
-
     pub(crate) async fn carry_out(
         &mut self,
         revision: &[Revised],
@@ -162,28 +144,19 @@ impl Branch {
         }
         self.place(&altered, source).await?;
         let mut placements = Vec::new();
-        for Revised { id, target, .. } in revision {
+        for revised @ Revised { id, target, .. } in revision {
             match self.wiring.targets.get(id).filter(|_| target.is_some()) {
                 Some(stored) if stored.obstacle.is_some() => continue,
                 Some(stored) => placements.push(stored.placement.clone()),
                 None => drop(self.wiring.targets.remove(id)),
             }
-            self.state.altering.remove(id);
+            if target.is_none() || !self.is_in_doubt(revised) {
+                self.state.altering.remove(id);
+            }
         }
         touched.keys().for_each(|id| _ = self.state.altering.remove(id));
         self.applier.iter_mut().for_each(|applier| applier.open.clear());
         self.shared.progress.however_long(self.sink.create(&placements)).await
-    }
-
-    /// Commits which tables are about to change, so that a run after a crash does not take them
-    /// for damaged. That run comes to the same steps, and takes them again.
-    pub(crate) async fn announce(&mut self, tables: BTreeMap<TableId, bool>) -> Result<()> {
-        if self.job.is_some() && !tables.is_empty() {
-            self.state.altering.extend(tables);
-            let entries = self.state.announce()?;
-            self.load()?.commit(&entries).await?;
-        }
-        Ok(())
     }
 
     async fn alter(&mut self, revised: &Revised) -> Result<()> {
@@ -277,7 +250,11 @@ impl Branch {
 
     /// For a table that something is about to change: the statement that comes next in the log, for
     /// which a killed run has altered it already, or the user's own SQL.
-    async fn wire_in_doubt(&mut self, target: &Target, source: &mut dyn Source) -> Result<()> {
+    pub(crate) async fn wire_in_doubt(
+        &mut self,
+        target: &Target,
+        source: &mut dyn Source,
+    ) -> Result<()> {
         let id = &target.table.id;
         let obstacle = match self.place(&[target], source).await {
             Ok(()) if self.wiring.targets.get(id).is_some_and(|stored| stored.placement.exists) => {

@@ -82,6 +82,13 @@ impl Server {
         self.sql("SHOW BINARY LOG STATUS").split('\t').take(2).collect::<Vec<_>>().join(":")
     }
 
+    /// The id of the connection that has claimed a job in this sink, or `NULL`.
+    pub fn lock_holder(self, job: &str) -> String {
+        self.sql(&format!(
+            "SELECT IS_USED_LOCK(SHA2(CONCAT('`_millrace`.`_millrace_progress`', '{job}'), 224))"
+        ))
+    }
+
     /// Makes `database` anew, and runs `sql` in it.
     #[track_caller]
     pub fn create(self, database: &str, sql: &str) {
