@@ -1,4 +1,4 @@
-//! Runs that meet a target which another run has altered, at the worst moment.
+//! Runs that meet a table which something else changes, at the worst moment.
 
 use crate::harness::*;
 
@@ -148,4 +148,28 @@ fn a_change_that_is_no_longer_wanted_is_forgotten() {
     TARGET.sql("DROP TABLE unwanted.t");
     job.run().succeeds();
     assert_eq!(scene.rows(), "1 2 3 NULL");
+}
+
+/// It seems to have no columns, or no key, depending on which query misses it.
+#[test]
+fn a_table_is_away_for_a_moment_while_it_is_described() {
+    let queries = ["information_schema.COLUMNS", "information_schema.STATISTICS"];
+    for (index, query) in queries.into_iter().enumerate() {
+        let database = format!("fleeting{index}");
+        SOURCE.create(&database, "CREATE TABLE t (id INT PRIMARY KEY); INSERT INTO t VALUES (1)");
+        TARGET.drop(&database);
+        let source = Proxy::to(&SOURCE.port());
+        let job = Job::between(&source.keys(), &format!("{database}.t"), &TARGET.keys(), "");
+        let (mut missing, run) = (source.delay(query), job.stream());
+        missing.await_request();
+        SOURCE.sql(&format!("USE {database}; RENAME TABLE t TO away"));
+        let mut next = source.delay("SELECT");
+        drop(missing);
+        next.await_request();
+        SOURCE.sql(&format!("USE {database}; RENAME TABLE away TO t"));
+        drop(next);
+
+        run.end().succeeds();
+        TARGET.assert_equals(SOURCE, &database);
+    }
 }

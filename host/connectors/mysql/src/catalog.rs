@@ -24,6 +24,16 @@ pub(crate) struct Described {
     pub(crate) unsupported: Vec<(String, String)>,
 }
 
+impl Described {
+    /// It has no key, or an index of columns that it lacks.
+    pub(crate) fn may_be_torn(&self) -> bool {
+        let Schema { key, indexes, .. } = &self.schema;
+        let mut parts = key.iter().chain(indexes).flat_map(|index| &index.parts);
+        key.is_none()
+            || parts.any(|part| !part.expression && self.schema.column(&part.column).is_none())
+    }
+}
+
 pub(crate) struct ColumnTraits {
     pub(crate) readable: bool,
     pub(crate) generated: bool,

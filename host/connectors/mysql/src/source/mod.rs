@@ -92,6 +92,24 @@ impl MySqlSource {
         let dropped = |id| Diagnostic::new(format!("{id} has just been dropped")).transient();
         ids.iter().map(|id| described.remove(id).with_context(|| dropped(id))).collect()
     }
+
+    /// A description takes several queries. One that DDL between them may have torn is read again.
+    async fn read_whole_schemas(&mut self, ids: &[TableId]) -> Result<Vec<Described>> {
+        let described = self.read_schemas(ids).await?;
+        let suspects = ids.iter().zip(&described).filter(|(_, own)| own.may_be_torn());
+        let (suspects, first): (Vec<_>, Vec<_>) =
+            suspects.map(|(id, own)| (id.clone(), own)).unzip();
+        for ((id, first), second) in
+            suspects.iter().zip(first).zip(self.read_schemas(&suspects).await?)
+        {
+            if first.schema != second.schema {
+                return Err(Diagnostic::new(format!("{id} has just been changed"))
+                    .transient()
+                    .into());
+            }
+        }
+        Ok(described)
+    }
 }
 
 #[async_trait]
@@ -126,7 +144,7 @@ impl Source for MySqlSource {
             WHERE PRIVILEGE_TYPE = 'SELECT' AND REPLACE(GRANTEE, '''', '') = CURRENT_USER()";
         let by_column: Vec<(String, String)> = select(&mut self.conn, query).await?;
         let (mut tables, mut warnings) = (Vec::new(), self.notes.clone());
-        for (id, described) in ids.iter().zip(self.read_schemas(ids).await?) {
+        for (id, described) in ids.iter().zip(self.read_whole_schemas(ids).await?) {
             check_readable(id, &described)?;
             if !described.transactional {
                 warnings.push(format!(
