@@ -47,6 +47,30 @@ impl Scene {
         wait_until("the statement is done", || TARGET.lock_holder(&self.job.name()) == "NULL");
     }
 
+    /// Gives the job more tables and two workers: the one that has `t`, and the other.
+    fn divide(&self) -> [&'static str; 2] {
+        let database = self.database;
+        for index in 0..4 {
+            SOURCE.sql(&format!("CREATE TABLE {database}.t{index} (id INT PRIMARY KEY)"));
+        }
+        self.job.edit(&format!("{database}.t"), &format!("{database}.t[0-9]?"));
+        let mut workers = ["0/2", "1/2"];
+        let shares = workers.map(|worker| self.job.share(worker));
+        assert!(shares.iter().all(|share| !share.is_empty()), "{shares:?}");
+        workers.rotate_left(usize::from(shares[1].contains(&format!("{database}.t"))));
+        workers
+    }
+
+    fn kill_once_it_has_changed_a_column(&self, worker: &str) {
+        let mut statement = self.sink.delay("CHANGE COLUMN");
+        let run = self.job.stream_with(&["run", "--worker", worker, "job.yaml"]);
+        statement.await_request();
+        run.kill();
+        drop(statement);
+        let name = format!("{}@{}", self.job.name(), worker.replace('/', "-of-"));
+        wait_until("the statement is done", || TARGET.lock_holder(&name) == "NULL");
+    }
+
     fn rows(&self) -> String {
         TARGET.sql(&format!("TABLE {}.t", self.database)).replace('\t', " ")
     }
@@ -82,6 +106,39 @@ fn a_run_is_killed_in_a_change_of_a_table_that_has_yet_to_get_its_exact_schema()
     scene.job.run().succeeds();
     assert_eq!(TARGET.columns("still_loose.t"), "id int, a int NULL, d int NULL, c int");
     assert_eq!(scene.rows(), "1 6 3 7\n4 5 NULL 9");
+}
+
+#[test]
+fn a_table_that_was_getting_its_exact_schema_moves_to_a_worker_that_replays() {
+    let scene = Scene::new("tightened");
+    let [owner, _] = scene.divide();
+    SOURCE.sql("ALTER TABLE tightened.t ADD c INT AS (id + a) STORED NOT NULL");
+    let end = SOURCE.log_end();
+    SOURCE.sql("UPDATE tightened.t SET a = 6");
+    scene.job.run_with(&["--worker", owner, "--to", &end]).succeeds();
+    scene.kill_once_it_has_changed_a_column(owner);
+    SOURCE.sql("INSERT INTO tightened.t (id, a) VALUES (4, 5)");
+
+    scene.job.run().succeeds();
+    assert_eq!(TARGET.columns("tightened.t"), "id int, a int NULL, b int NULL, c int");
+    assert_eq!(scene.rows(), "1 6 3 7\n4 5 NULL 9");
+}
+
+#[test]
+fn a_table_that_a_statement_was_making_stricter_moves_to_a_worker_that_replays() {
+    let scene = Scene::new("stricter");
+    let [owner, other] = scene.divide();
+    SOURCE.sql("USE stricter; ALTER TABLE t MODIFY b INT NOT NULL; INSERT INTO t VALUES (4, 5, 6)");
+    scene.kill_once_it_has_changed_a_column(owner);
+    // This puts the other worker's replay boundary past the statement.
+    let from = SOURCE.log_end();
+    SOURCE.sql("INSERT INTO stricter.t VALUES (7, 8, 9)");
+    scene.job.run_with(&["--worker", other]).succeeds();
+    scene.job.run_with(&["--worker", other, "--from", &from]).succeeds();
+
+    scene.job.run().succeeds();
+    assert_eq!(TARGET.columns("stricter.t"), "id int, a int NULL, b int");
+    assert_eq!(scene.rows(), "1 2 3\n4 5 6\n7 8 9");
 }
 
 #[test]

@@ -1,6 +1,5 @@
 //! Tables that move between workers.
 
-use std::collections::BTreeSet;
 use std::time::Duration;
 
 use rand::Rng;
@@ -11,17 +10,6 @@ const FAMILIES: std::ops::Range<u32> = 0..5;
 
 fn start(job: &Job, worker: &str) -> Stream {
     job.stream_with(&["run", "--json", "--worker", worker, "job.yaml"])
-}
-
-/// The targets that a worker has, after a run of its own.
-fn share(job: &Job, worker: &str) -> BTreeSet<String> {
-    let report = job.run_with(&["--worker", worker]).succeeds().json();
-    report["tables"]
-        .as_array()
-        .unwrap()
-        .iter()
-        .map(|own| own["table"].as_str().unwrap().into())
-        .collect()
 }
 
 fn for_each_family(database: &str, sql: &str) {
@@ -56,7 +44,7 @@ pipeline: {{ execution.runtime-mode: '${{MODE}}', schema.change.behavior: evolve
     );
     let job = Job::following(&SOURCE.keys(), &format!(r"{database}.\.*"), &TARGET.keys(), &rules)
         .in_mode("BATCH", 1);
-    let (of_b, of_a) = (share(&job, "0/2"), share(&job, "1/2"));
+    let (of_b, of_a) = (job.share("0/2"), job.share("1/2"));
     assert!(
         of_a.is_disjoint(&of_b) && of_a.len() + of_b.len() == 3 * FAMILIES.len(),
         "{of_a:?} {of_b:?}"
@@ -196,7 +184,7 @@ fn survive_rescaling(sink: Sink) {
         old.into_iter().for_each(|worker| check(worker.kill()));
     });
     let job = job.in_mode("BATCH", 2);
-    ordeal.check(&job, || (0..4).for_each(|index| drop(share(&job, &format!("{index}/4")))));
+    ordeal.check(&job, || (0..4).for_each(|index| drop(job.share(&format!("{index}/4")))));
     ordeal.check(&job, || drop(job.run().succeeds()));
 }
 

@@ -7,12 +7,12 @@ use millrace_model::{Position, Source, TableId};
 
 use crate::branch::Branch;
 use crate::reshape::Revised;
-use crate::state::TableEntry;
+use crate::state::{Altering, TableEntry};
 
 impl Branch {
     /// Commits which tables are about to change, so that a run after a crash does not take them
     /// for damaged. That run comes to the same steps, and takes them again.
-    pub(crate) async fn announce(&mut self, tables: BTreeMap<TableId, bool>) -> Result<()> {
+    pub(crate) async fn announce(&mut self, tables: BTreeMap<TableId, Altering>) -> Result<()> {
         if self.job.is_some() && !tables.is_empty() {
             self.state.altering.extend(tables);
             let entries = self.state.announce()?;

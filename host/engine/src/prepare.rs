@@ -11,6 +11,7 @@ use crate::branch::Branch;
 use crate::course::Purpose;
 use crate::reshape::Revised;
 use crate::revise::Move;
+use crate::state::Altering;
 use crate::wiring::Stored;
 use crate::{change_log, slice};
 
@@ -120,8 +121,8 @@ impl Branch {
         let touched = revision
             .iter()
             .filter(|own| is_created(own) || !own.steps.is_empty() || !own.saving.is_empty());
-        let touched: BTreeMap<_, _> =
-            touched.map(|own| (own.id.clone(), is_created(own))).collect();
+        let note = |own: &Revised| Altering { is_created: is_created(own), replays: own.replays };
+        let touched = BTreeMap::from_iter(touched.map(|own| (own.id.clone(), note(own))));
         self.announce(touched.clone()).await?;
         let has_custom = revision
             .iter()

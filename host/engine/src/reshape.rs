@@ -42,6 +42,8 @@ pub(crate) struct Revised {
     pub(crate) is_new: bool,
     /// The job cannot go on without the steps.
     pub(crate) is_forced: bool,
+    /// It may hold changes that the job has yet to read.
+    pub(crate) replays: bool,
 }
 
 impl Draft<'_> {
@@ -164,7 +166,7 @@ impl Draft<'_> {
         // A killed run may have created it for a schema that has changed since.
         let is_remnant = entry.is_none()
             && target.is_some()
-            && self.branch.state.altering.get(&id) == Some(&true)
+            && self.branch.state.has_just_created(&id)
             && !self.branch.sink.abilities().appends;
         steps.extend((work.drops || is_remnant).then(|| Alteration::Drop(id.clone())));
         let (is_cleared, has_rows) =
@@ -211,12 +213,18 @@ impl Draft<'_> {
         }
         Ok(Revised {
             is_forced: work.is_forced || work.renamed_from.is_some(),
+            replays: self.replays_into(&id),
             id,
             target,
             steps,
             saving: Vec::new(),
             is_new,
         })
+    }
+
+    /// A target that a killed run was altering is as that run found it, wherever the boundary is now.
+    fn replays_into(&self, id: &TableId) -> bool {
+        self.replays && self.branch.state.altering.get(id).is_none_or(|own| own.replays)
     }
 
     /// A name for the old table, where a policy has kept something in it that cannot stay.
@@ -261,7 +269,7 @@ impl Draft<'_> {
         let (id, state) = (&planned.id, &self.branch.state);
         let stored_id = self.branch.stored_id(id);
         let is_incomplete = self.feeders(id).iter().any(|flow| !state.is_complete(flow.id()));
-        let is_loose = !is_empty && (is_incomplete || self.replays);
+        let is_loose = !is_empty && (is_incomplete || self.replays_into(id));
         let fills = if is_empty { &[][..] } else { &work.fills };
         let filled = work.defaults.iter().map(|(name, _)| name.to_lowercase()).collect();
         let evolution = Evolution {

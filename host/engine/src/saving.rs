@@ -10,7 +10,7 @@ use serde_json::json;
 use crate::branch::Branch;
 use crate::reshape::Revised;
 use crate::slice;
-use crate::state::{Shadow, hash};
+use crate::state::{Altering, Shadow, hash};
 
 /// The table that is loaded beside `id`. It is named like a ghost table, so that no job copies it.
 pub(crate) fn shadow_of(id: &TableId) -> TableId {
@@ -72,9 +72,7 @@ impl Branch {
                         exists.then(|| Alteration::ClearPartition { table: id.clone(), values }),
                     );
                 }
-                (SaveMode::ErrorWhenExists, _)
-                    if exists && self.state.altering.get(id) != Some(&true) =>
-                {
+                (SaveMode::ErrorWhenExists, _) if exists && !self.state.has_just_created(id) => {
                     let message = format!(
                         "{id} exists in the sink `{}`, and the save mode is `error-when-exists`",
                         self.name()
@@ -136,7 +134,8 @@ impl Branch {
             });
         let shadowed: Vec<_> = shadowed.collect();
         let ids: BTreeSet<_> = shadowed.iter().map(|(stored, _)| stored.id().clone()).collect();
-        self.announce(ids.iter().map(|id| (id.clone(), false)).collect()).await?;
+        let note = Altering { is_created: false, replays: false };
+        self.announce(ids.iter().map(|id| (id.clone(), note)).collect()).await?;
         for (stored, Shadow { keeps_schema }) in shadowed {
             self.state.targets.update(stored.id(), |entry| entry.shadow = None);
             let (shadow, table) = (shadow_of(stored.id()), self.written(&stored.target)?);

@@ -26,10 +26,19 @@ pub(crate) struct State {
     pub(crate) notes: Notes,
     pub(crate) tables: Ledger<TableEntry>,
     pub(crate) targets: Ledger<TargetEntry>,
-    /// Targets that may be ahead of their entries, each with whether the job has just created it.
-    pub(crate) altering: BTreeMap<TableId, bool>,
+    /// Targets that may be ahead of their entries.
+    pub(crate) altering: BTreeMap<TableId, Altering>,
     /// What the sink has, for the entries outside the ledgers and those to remove.
     committed: Entries,
+}
+
+/// What a run after a crash must know to come to the same steps for a target.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Altering {
+    /// The job has just created it.
+    pub(crate) is_created: bool,
+    /// It may have held changes that the job had yet to read.
+    pub(crate) replays: bool,
 }
 
 /// The one entry that each commit of changes rewrites.
@@ -187,7 +196,7 @@ impl State {
     pub(crate) fn read(entries: &Entries) -> Result<State, Diagnostic> {
         check_format(entries)?;
         let read = || -> serde_json::Result<State> {
-            let altering: Vec<(TableId, bool)> = parse(entries, ALTERING)?;
+            let altering: Vec<(TableId, Altering)> = parse(entries, ALTERING)?;
             let loose =
                 entries.iter().filter(|(name, _)| [NOTES, ALTERING].contains(&name.as_str()));
             Ok(State {
@@ -308,6 +317,10 @@ impl State {
             .boundary
             .as_ref()
             .is_some_and(|boundary| !reached.is_some_and(|reached| reached.includes(boundary)))
+    }
+
+    pub(crate) fn has_just_created(&self, target: &TableId) -> bool {
+        self.altering.get(target).is_some_and(|own| own.is_created)
     }
 
     /// The tables that wait for a copy.

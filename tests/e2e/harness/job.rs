@@ -1,5 +1,6 @@
 //! A pipeline file in a folder of its own, and what the binary makes of it.
 
+use std::collections::BTreeSet;
 use std::io::Write;
 use std::path::PathBuf;
 use std::process::{Child, Command, Output, Stdio};
@@ -148,6 +149,13 @@ impl Job {
 
     pub fn verify(&self, arguments: &[&str]) -> Outcome {
         self.command(&[&["verify", "--json"], arguments].concat())
+    }
+
+    /// The targets that a worker has, after a run of its own.
+    pub fn share(&self, worker: &str) -> BTreeSet<String> {
+        let report = self.run_with(&["--worker", worker]).succeeds().json();
+        let tables = report["tables"].as_array().unwrap();
+        tables.iter().map(|own| own["table"].as_str().unwrap().into()).collect()
     }
 
     pub fn run_with(&self, arguments: &[&str]) -> Outcome {
