@@ -207,6 +207,42 @@ fn a_change_that_is_no_longer_wanted_is_forgotten() {
     assert_eq!(scene.rows(), "1 2 3 NULL");
 }
 
+/// Each statement finds no such table, and waits for the other to let go of the name.
+#[test]
+fn two_jobs_create_the_same_table_at_once() {
+    SOURCE.create("together", "CREATE TABLE t (id INT PRIMARY KEY); INSERT INTO t VALUES (1)");
+    for statement in ["EXISTS `together`.`_millrace_progress`", "EXISTS `together`.`t`"] {
+        TARGET.create("together", "");
+        let start = |_| {
+            let sink = Proxy::to(&TARGET.port());
+            let keys = format!("{}, progress-database: together", sink.keys());
+            let settings = "pipeline: { execution.runtime-mode: BATCH, restart-attempts: 0 }";
+            let job = Job::following(&SOURCE.keys(), "together.t", &keys, settings);
+            let (mut creation, run) = (sink.delay(statement), job.stream());
+            creation.await_request();
+            (creation, (run, job))
+        };
+        let (creations, runs): (Vec<_>, Vec<_>) = (0..2).map(start).unzip();
+        let creators = |state: &str| {
+            let all = "SELECT id FROM performance_schema.processlist WHERE info LIKE 'CREATE%`together`%'";
+            TARGET.sql(&format!("{all} AND state = '{state}'"))
+        };
+        // A third holds the name until both wait for it, so that they get it together.
+        let doomed = "(a INT CHECK (a < 0)) SELECT SLEEP(600) AS a";
+        let mut third = TARGET.session(&format!("CREATE TABLE IF NOT {statement} {doomed};"));
+        wait_until("the third has the name", || !creators("User sleep").is_empty());
+        drop(creations);
+        wait_until("both wait", || {
+            creators("Waiting for table metadata lock").lines().count() == 2
+        });
+        TARGET.sql(&format!("KILL {}", creators("User sleep")));
+        third.wait().unwrap();
+
+        runs.into_iter().for_each(|(run, _job)| drop(run.end().succeeds()));
+        assert_eq!(TARGET.sql("TABLE together.t"), "1");
+    }
+}
+
 /// It seems to have no columns, or no key, depending on which query misses it.
 #[test]
 fn a_table_is_away_for_a_moment_while_it_is_described() {

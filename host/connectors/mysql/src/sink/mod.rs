@@ -29,6 +29,9 @@ use self::writer::MySqlLoad;
 use crate::connect::{self, Endpoint, Plainly, is_denied, reason, select, select_one};
 use crate::{QUOTE, browse, catalog};
 
+const DEADLOCK: u16 = 1213;
+const ATTEMPTS: usize = 10;
+
 pub struct MySqlSink {
     endpoint: Endpoint,
     conn: Conn,
@@ -110,6 +113,17 @@ impl MySqlSink {
         let single_writer = table.schema.has_secondary_unique_key();
         Ok(Placement { single_writer, warnings, ..Placement::new(table, QUOTE.table(&id), ddl) })
     }
+}
+
+/// Two sessions that run CREATE TABLE IF NOT EXISTS at once can deadlock over the table's name.
+async fn create_if_missing(conn: &mut Conn, statement: &str) -> Result<()> {
+    for _ in 1..ATTEMPTS {
+        match conn.query_drop(statement).await {
+            Err(error) if connect::error_code(&error) == Some(DEADLOCK) => {}
+            result => return result.plainly(),
+        }
+    }
+    conn.query_drop(statement).await.plainly()
 }
 
 #[async_trait]
@@ -195,7 +209,7 @@ impl Catalog for MySqlSink {
         let mut done = HashSet::new();
         for placement in placements.iter().filter(|placement| !placement.exists) {
             for statement in placement.ddl.iter().filter(|statement| done.insert(*statement)) {
-                let created = self.conn.query_drop(statement).await.plainly();
+                let created = create_if_missing(&mut self.conn, statement).await;
                 created.with_context(|| {
                     format!("cannot create {} in {}", placement.table.id, self.endpoint)
                 })?;

@@ -53,12 +53,11 @@ async fn create(conn: &mut Conn, id: &TableId) -> Result<()> {
     }
     let database = format!("CREATE DATABASE IF NOT EXISTS {}", QUOTE.name(&id.database));
     conn.query_drop(database).await.plainly()?;
-    conn.query_drop(format!(
+    let statement = format!(
         "CREATE TABLE IF NOT EXISTS {table} (job VARCHAR(255) {text}, name VARCHAR(64) {text}, \
          value LONGTEXT {text}, PRIMARY KEY (job, name)) ENGINE=InnoDB"
-    ))
-    .await
-    .plainly()
+    );
+    super::create_if_missing(conn, &statement).await
 }
 
 async fn raise_epoch(conn: &mut Conn, table: &str, job: &str) -> Result<()> {

@@ -17,17 +17,15 @@ use tokio::sync::{MappedMutexGuard, Mutex, MutexGuard};
 
 use super::progress::Claim;
 use super::rows::Destination;
-use super::{Server, weights};
+use super::{ATTEMPTS, DEADLOCK, Server, weights};
 use crate::connect::{Endpoint, Plainly, error_code, reason, select};
 
 /// The smallest `max_allowed_packet` in common use is 1 MB.
 const PACKET_BYTES: usize = 512 << 10;
-const DEADLOCK: u16 = 1213;
 /// NULL, duplicate, range, cut, wrong value, too long, geometry, foreign key, SIGNAL, JSON, SRID, check.
 const ROW_ERRORS: [u16; 16] = [
     1048, 1062, 1263, 1264, 1265, 1292, 1366, 1406, 1416, 1452, 1644, 3140, 3144, 3157, 3643, 3819,
 ];
-const ATTEMPTS: usize = 10;
 
 struct Shared {
     endpoint: Endpoint,
