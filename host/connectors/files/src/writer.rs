@@ -51,6 +51,7 @@ struct OpenFile {
 
 struct FileWriter {
     output: Arc<Output>,
+    is_only_writer: bool,
     /// By folder.
     files: HashMap<String, OpenFile>,
     buffered_bytes: usize,
@@ -76,9 +77,10 @@ impl FileLoad {
         }))
     }
 
-    fn writer(&self) -> Box<dyn Writer> {
+    fn writer(&self, is_only_writer: bool) -> Box<dyn Writer> {
         Box::new(FileWriter {
             output: self.0.clone(),
+            is_only_writer,
             files: HashMap::new(),
             buffered_bytes: 0,
             most_columns: 0,
@@ -152,7 +154,7 @@ impl FileWriter {
         let mut file = self
             .take(&folder)
             .map_or_else(|| self.output.start_file(&folder, schema, Some(rows)), Ok)?;
-        file.encoder.append(rows)?;
+        file.encoder.append(rows, self.is_only_writer)?;
         if file.encoder.size() >= self.output.file_bytes {
             return Ok(Some(file));
         }
@@ -208,11 +210,11 @@ impl Writer for FileWriter {
 #[async_trait]
 impl Load for FileLoad {
     async fn writers(&mut self, parallelism: usize) -> Result<Vec<Box<dyn Writer>>> {
-        Ok((0..parallelism).map(|_| self.writer()).collect())
+        Ok((0..parallelism).map(|_| self.writer(false)).collect())
     }
 
     async fn atomic_writer(&mut self) -> Result<Box<dyn Writer>> {
-        Ok(self.writer())
+        Ok(self.writer(true))
     }
 
     fn hold(&mut self, name: &str) {

@@ -4,6 +4,7 @@ mod appender;
 mod csv;
 mod jsonl;
 mod parquet;
+mod row_groups;
 
 use std::fs::File;
 use std::io::{BufReader, Write};
@@ -21,6 +22,7 @@ use millrace_model::{
 use self::appender::Appender;
 use self::csv::Csv;
 use self::parquet::Parquet;
+use self::row_groups::RowGroups;
 
 #[derive(Clone, Copy)]
 pub enum FileType {
@@ -44,7 +46,7 @@ pub(crate) enum Prepared {
 
 /// A file that is being written.
 pub(crate) enum Encoder {
-    Parquet(Box<::parquet::arrow::ArrowWriter<Appender>>),
+    Parquet(Box<RowGroups>),
     Text { file: Appender, bytes: usize },
 }
 
@@ -175,9 +177,12 @@ impl Format {
 }
 
 impl Encoder {
-    pub(crate) fn append(&mut self, rows: &Prepared) -> Result<()> {
+    /// The log's only writer may use every core. A copy has `parallelism` writers of one thread each.
+    pub(crate) fn append(&mut self, rows: &Prepared, is_only_writer: bool) -> Result<()> {
         match (&mut *self, rows) {
-            (Encoder::Parquet(writer), Prepared::Columns(rows)) => writer.write(rows)?,
+            (Encoder::Parquet(writer), Prepared::Columns(rows)) => {
+                writer.append(rows, is_only_writer)?
+            }
             (Encoder::Text { file, bytes }, Prepared::Text(text)) => {
                 *bytes += file.write_all(text).map(|()| text.len())?
             }
@@ -188,7 +193,7 @@ impl Encoder {
 
     fn file(&mut self) -> &mut Appender {
         match self {
-            Encoder::Parquet(writer) => writer.inner_mut(),
+            Encoder::Parquet(writer) => writer.file(),
             Encoder::Text { file, .. } => file,
         }
     }
@@ -196,25 +201,25 @@ impl Encoder {
     /// About how large the file would be if it ended here.
     pub(crate) fn size(&self) -> u64 {
         match self {
-            Encoder::Parquet(writer) => (writer.bytes_written() + writer.in_progress_size()) as u64,
+            Encoder::Parquet(writer) => writer.size() as u64,
             Encoder::Text { bytes, .. } => *bytes as u64,
         }
     }
 
     pub(crate) fn buffered_bytes(&self) -> usize {
-        if let Encoder::Parquet(writer) = self { writer.memory_size() } else { 0 }
+        if let Encoder::Parquet(writer) = self { writer.buffered_bytes() } else { 0 }
     }
 
     pub(crate) fn flush(&mut self) -> Result<()> {
         if let Encoder::Parquet(writer) = self {
-            writer.flush()?;
+            writer.end_group()?;
         }
         Ok(self.file().flush()?)
     }
 
     pub(crate) fn finish(self) -> Result<()> {
         let mut file = match self {
-            Encoder::Parquet(writer) => writer.into_inner()?,
+            Encoder::Parquet(writer) => writer.finish()?,
             Encoder::Text { file, .. } => file,
         };
         Ok(file.flush()?)

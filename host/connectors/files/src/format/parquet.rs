@@ -6,14 +6,13 @@ use anyhow::{Context, Result};
 use arrow_array::{Array, RecordBatch};
 use millrace_columnar::{Mapping, Times};
 use millrace_model::{Cells, Diagnostic, Options, OutlineColumn, Schema, Visit, record_batch};
-use parquet::arrow::ArrowWriter;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 use parquet::basic::Compression;
 use parquet::file::metadata::KeyValue;
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use parquet::schema::types::ColumnPath;
 
-use super::Appender;
+use super::{Appender, RowGroups};
 
 /// A column with more distinct values than fit here is written plainly. Filling a larger
 /// dictionary for each row group costs more time than compressing.
@@ -50,7 +49,7 @@ impl Parquet {
         file: Appender,
         schema: &Schema,
         sample: Option<&RecordBatch>,
-    ) -> Result<ArrowWriter<Appender>> {
+    ) -> Result<RowGroups> {
         let version = KeyValue::new("millrace.format_version".into(), FORMAT_VERSION.to_owned());
         let mut properties = WriterProperties::builder()
             .set_compression(self.compression)
@@ -65,7 +64,7 @@ impl Parquet {
                     .set_column_statistics_enabled(path, EnabledStatistics::None);
             }
         }
-        Ok(ArrowWriter::try_new(file, self.mapping.schema(schema), Some(properties.build()))?)
+        RowGroups::new(file, self.mapping.schema(schema), properties.build())
     }
 
     pub(super) fn prepare(self, schema: &Schema, rows: &RecordBatch) -> Result<(RecordBatch, u64)> {

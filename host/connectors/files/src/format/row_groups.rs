@@ -1,0 +1,132 @@
+//! A Parquet file whose columns are encoded on several cores at once.
+
+use anyhow::{Result, ensure};
+use arrow_array::RecordBatch;
+use arrow_schema::SchemaRef;
+use parquet::arrow::ArrowWriter;
+use parquet::arrow::arrow_writer::{ArrowColumnWriter, ArrowRowGroupWriterFactory, compute_leaves};
+use parquet::file::properties::WriterProperties;
+use parquet::file::writer::SerializedFileWriter;
+use rayon::prelude::*;
+
+use super::Appender;
+
+/// Readers share a file out by its row groups, so rows that compress to little must not all go in one.
+const GROUP_ROWS: usize = 1 << 20;
+/// Fewer rows are encoded in less time than it takes to wake another thread.
+const SHARED_ROWS: usize = 1024;
+
+pub(crate) struct RowGroups {
+    file: SerializedFileWriter<Appender>,
+    factory: ArrowRowGroupWriterFactory,
+    schema: SchemaRef,
+    /// Those of the open row group. No column is nested, so each has one.
+    columns: Vec<ArrowColumnWriter>,
+    rows: usize,
+}
+
+impl RowGroups {
+    pub(super) fn new(
+        file: Appender,
+        schema: SchemaRef,
+        properties: WriterProperties,
+    ) -> Result<Self> {
+        let (file, factory) = ArrowWriter::try_new(file, schema.clone(), Some(properties))?
+            .into_serialized_writer()?;
+        Ok(RowGroups { file, factory, schema, columns: Vec::new(), rows: 0 })
+    }
+
+    pub(super) fn append(&mut self, rows: &RecordBatch, is_only_writer: bool) -> Result<()> {
+        if rows.num_rows() == 0 {
+            return Ok(());
+        }
+        let fields = self.schema.fields();
+        ensure!(rows.num_columns() == fields.len(), "the rows have other columns than their file");
+        if self.rows == 0 {
+            self.columns =
+                self.factory.create_column_writers(self.file.flushed_row_groups().len())?;
+        }
+        let encode = |(index, column): (usize, &mut ArrowColumnWriter)| {
+            let leaves = compute_leaves(&fields[index], rows.column(index))?;
+            leaves.iter().try_for_each(|leaf| column.write(leaf))
+        };
+        if is_only_writer && rows.num_rows() >= SHARED_ROWS {
+            self.columns.par_iter_mut().enumerate().with_max_len(1).try_for_each(encode)?;
+        } else {
+            self.columns.iter_mut().enumerate().try_for_each(encode)?;
+        }
+        self.rows += rows.num_rows();
+        if self.rows >= GROUP_ROWS { self.end_group() } else { Ok(()) }
+    }
+
+    pub(super) fn end_group(&mut self) -> Result<()> {
+        if std::mem::take(&mut self.rows) == 0 {
+            return Ok(());
+        }
+        let mut group = self.file.next_row_group()?;
+        for column in self.columns.drain(..) {
+            column.close()?.append_to_row_group(&mut group)?;
+        }
+        group.close()?;
+        Ok(())
+    }
+
+    pub(super) fn file(&mut self) -> &mut Appender {
+        self.file.inner_mut()
+    }
+
+    /// With an estimate for the open row group.
+    pub(super) fn size(&self) -> usize {
+        let open = self.columns.iter().map(ArrowColumnWriter::get_estimated_total_bytes);
+        self.file.bytes_written() + open.sum::<usize>()
+    }
+
+    pub(super) fn buffered_bytes(&self) -> usize {
+        self.columns.iter().map(ArrowColumnWriter::memory_size).sum()
+    }
+
+    pub(super) fn finish(mut self) -> Result<Appender> {
+        self.end_group()?;
+        Ok(self.file.into_inner()?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs::File;
+    use std::sync::Arc;
+
+    use arrow_array::{ArrayRef, Int32Array, StringArray};
+    use arrow_select::concat::concat_batches;
+    use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
+
+    use super::*;
+
+    #[test]
+    fn rows_keep_their_order_across_threads_and_groups() {
+        let count = GROUP_ROWS + 5000;
+        let numbers = Int32Array::from_iter_values(0..count as i32);
+        let texts = (0..count).map(|row| [Some("a"), None, Some("")][row % 3]);
+        let columns: [(_, ArrayRef); 2] =
+            [("number", Arc::new(numbers)), ("text", Arc::new(StringArray::from_iter(texts)))];
+        let rows = RecordBatch::try_from_iter(columns).unwrap();
+
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("file");
+        let file = Appender::create(path.clone()).unwrap();
+        let mut groups = RowGroups::new(file, rows.schema(), Default::default()).unwrap();
+        let mut start = 0;
+        for length in [0, 7, GROUP_ROWS - 7, 0, 3000, 2000] {
+            groups.append(&rows.slice(start, length), true).unwrap();
+            start += length;
+        }
+        groups.end_group().unwrap();
+        std::io::Write::flush(&mut groups.finish().unwrap()).unwrap();
+
+        let reader = ParquetRecordBatchReaderBuilder::try_new(File::open(path).unwrap()).unwrap();
+        let lengths = reader.metadata().row_groups().iter().map(|own| own.num_rows() as usize);
+        assert_eq!(Vec::from_iter(lengths), [GROUP_ROWS, 5000]);
+        let read = Vec::from_iter(reader.build().unwrap().map(Result::unwrap));
+        assert!(concat_batches(rows.schema_ref(), &read).unwrap() == rows);
+    }
+}
