@@ -12,4 +12,5 @@ dependencies:
   - python=3.12
   - pip
   - openssl
+  - sqlite
   - nodejs=22

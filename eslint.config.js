@@ -2,7 +2,7 @@ import js from "@eslint/js";
 import typescript from "typescript-eslint";
 
 export default [
-  { ignores: ["target", ".tools", "host/author/carried"] },
+  { ignores: ["target", ".tools", "host/author/embedded"] },
   js.configs.recommended,
   ...typescript.configs.recommended,
   // tsc knows the browser's globals.

@@ -13,7 +13,8 @@ python := ".tools/python/bin"
 test_servers := "SOURCE,--max-binlog-size=1M,--default-time-zone=+08:00,--character-set-server=latin1,--sql-mode=PAD_CHAR_TO_FULL_LENGTH" + \
     " TARGET,--default-time-zone=-05:00,--character-set-server=gbk,--local-infile=ON,--sql-mode=NO_BACKSLASH_ESCAPES" + \
     " MYSQL80@8.0,--max-binlog-size=1M,--default-time-zone=+03:00 MYSQL9@9,--max-binlog-size=1M,--local-infile=ON" + \
-    " PRIMARY,--performance-schema=OFF REPLICA,--performance-schema=OFF,--server-id=2"
+    " PRIMARY,--performance-schema=OFF REPLICA,--performance-schema=OFF,--server-id=2" + \
+    " RESTORED,--performance-schema=OFF"
 
 test_postgres := "timezone=Asia/Kolkata datestyle=German extra_float_digits=-3 standard_conforming_strings=off fsync=off"
 
@@ -32,6 +33,10 @@ demo: debug-build (guests "debug" examples) (python-packages "tests")
 
 # Lint, then run every test against real servers; arguments go to `cargo test`
 test *arguments: lint (check arguments)
+
+# Run the engine through seeded workloads and faults, with no server
+simulate seeds="0..2000":
+    SIMULATION_SEEDS=$1 cargo test --workspace --locked --test seeds
 
 # The tests without the lints. One more runs at a time than there are cores, since many wait
 check *arguments: debug-build (guests "debug" examples + " " + test_guests) (python-packages "tests") node-packages
@@ -68,7 +73,7 @@ interop: debug-build (guests "debug" examples) (python-packages "tests") (python
 
 # Run the conformance suite on a real `doris` or `starrocks`, as `root` with no password. It leaves its databases there
 cluster kind query_address http_address:
-    {{ uppercase(kind) }}_QUERY="$2" {{ uppercase(kind) }}_HTTP="$3" just check "conformance::$1"
+    {{ uppercase(kind) }}_QUERY="$2" {{ uppercase(kind) }}_HTTP="$3" just check -- --include-ignored "conformance::$1"
 
 # Run a folder of Flink CDC's expression cases, and print the count that pass
 flink-specs folder: debug-build
@@ -80,6 +85,8 @@ flink-definitions folder: debug-build
 
 # Harm jobs under live writes and DDL: kills, rescaling, bad connections, full disks. Fails on a differing row
 soak kills="200":
+    just simulate 0..100000
+    just check -- --ignored conformance:: --skip survives_kills
     SOAK_KILLS=$1 just check -- --include-ignored survives_kills survive_kills rescaling faults:: --skip mysql::survives_kills
     SOAK_KILLS=$1 SOAK_CRASH_SERVERS=1 just check mysql::survives_kills
     @echo "$1 kills for each sink, with rescaling, server crashes and faults: no differing row"
@@ -87,6 +94,11 @@ soak kills="200":
 # Check licences and advisories, package every crate, and run the demo with the packaged CLI
 package *arguments: debug-build (guests "debug" examples) (python-packages "tests")
     scripts/package "$@"
+
+# Pack what a release's binary stores into tests/released/NAME.tar.gz, which later code must open
+capture-release binary name: (python-packages "tests")
+    scripts/with-mysql RESTORED TARGET -- scripts/with-postgres -- scripts/with-s3 -- scripts/with-kafka -- \
+        scripts/with-stand-ins -- {{ python }}/python tests/released/capture.py "$1" "tests/released/$2.tar.gz"
 
 # Feed our decoders and parsers random input, with overflow checks on
 fuzz rounds="20000000":

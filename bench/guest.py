@@ -37,16 +37,18 @@ def run(folder: Path) -> None:
     ratios, starts, speed = {}, {}, 0.0
     print("| Component | ns a row | Native | Ratio | First start, ms | Cached start, ms |")
     print("|---|---|---|---|---|---|")
-    for own in map(json.loads, lines):
-        name, compiling, cached = own["name"], own["compile_ms"], own["cached_ms"]
-        sandboxed, native = (statistics.median(own[key]) for key in ("sandboxed_ns", "native_ns"))
+    for timings in map(json.loads, lines):
+        name, compiling, cached = timings["name"], timings["compile_ms"], timings["cached_ms"]
+        sandboxed, native = (
+            statistics.median(timings[key]) for key in ("sandboxed_ns", "native_ns")
+        )
         times = f"{sandboxed:.1f} | {native:.1f} | {sandboxed / native:.2f}x"
         print(f"| `{name}` | {times} | {compiling:.0f} | {cached:.1f} |")
         starts[name] = cached
         if name not in OTHER_LANGUAGES:
             ratios[name] = sandboxed / native
         if name == "passthrough":
-            speed = own["bytes_per_row"] / sandboxed
+            speed = timings["bytes_per_row"] / sandboxed
     best, worst = min(ratios.values()), max(ratios.values())
     rust = max(starts[name] for name in ratios)
     others = max(starts[name] for name in OTHER_LANGUAGES)

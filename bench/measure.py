@@ -154,7 +154,7 @@ def print_figures(results: dict[str, Figures], rows: int | None = None) -> None:
     print("|---|---|---|---|---|---|")
     for name, figures in results.items():
         wall, *cpu, megabytes = astuple(figures)
-        seconds = [wall, *(own / millions for own in cpu)]
+        seconds = [wall, *(spent / millions for spent in cpu)]
         print(f"| {name} | {' | '.join(f'{s:.2f}' for s in seconds)} | {megabytes:.0f} |")
 
 

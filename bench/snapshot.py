@@ -143,7 +143,9 @@ def postgres_contenders(folder: Path) -> list[Contender]:
 
     peer = [[sys.executable, "bench/peers.py", "postgres", SOURCE.port, POSTGRES.port]]
     commands = {"PostgreSQL: Millrace": ours, "PostgreSQL: DuckDB": peer}
-    return [Contender(name, own, prepare, check, POSTGRES) for name, own in commands.items()]
+    return [
+        Contender(name, command, prepare, check, POSTGRES) for name, command in commands.items()
+    ]
 
 
 def multiply_rows() -> None:
@@ -168,7 +170,7 @@ def run(folder: Path, runs: int, chart: Path) -> None:
     large = alternate([*parquet_contenders(folder)[:2], mysql_contenders(folder)[0]], 1, folder)
 
     print_figures(small, ROWS)
-    print_figures({f"{name}, 20M rows": own for name, own in large.items()}, 10 * ROWS)
+    print_figures({f"{name}, 20M rows": measured for name, measured in large.items()}, 10 * ROWS)
     draw(small, chart)
 
     def speedup(ours: str, peers: Sequence[str]) -> float:
@@ -182,7 +184,7 @@ def run(folder: Path, runs: int, chart: Path) -> None:
     iceberg = speedup("Parquet: Millrace", ["Iceberg: Millrace"]) - 1
     reading = speedup("Floor: read and discard", ["Parquet: Millrace"])
     loading = speedup("Floor: LOAD DATA", ["MySQL: Millrace"])
-    peak = max(own.peak_megabytes for name, own in small.items() if "Millrace" in name)
+    peak = max(measured.peak_megabytes for name, measured in small.items() if "Millrace" in name)
     judge(
         [
             ("To Parquet: 2x the faster peer", f"{parquet:.2f}x", parquet >= 2),
@@ -199,9 +201,9 @@ def run(folder: Path, runs: int, chart: Path) -> None:
             ),
             ("Memory: under 256 MB", f"{peak:.0f} MB", peak < 256),
             *(
-                own
+                comparison
                 for name in large
-                for own in growth(f"{name}, 20M rows", small[name], large[name])
+                for comparison in growth(f"{name}, 20M rows", small[name], large[name])
             ),
         ]
     )

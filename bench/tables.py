@@ -73,7 +73,9 @@ def counting_connections(counts: list[int]) -> Iterator[None]:
 def queries_of_plan(file: str) -> int:
     def questions() -> int:
         status = "SHOW GLOBAL STATUS WHERE Variable_name IN ('Questions', 'Com_stmt_prepare')"
-        return sum(int(word) for own in (SOURCE, TARGET) for word in own.sql(status).split()[1::2])
+        return sum(
+            int(word) for server in (SOURCE, TARGET) for word in server.sql(status).split()[1::2]
+        )
 
     first, second = questions(), questions()
     subprocess.run([MILLRACE, "plan", file], check=True, capture_output=True)
@@ -126,16 +128,16 @@ def run(folder: Path) -> None:
     grow(20, 100)
     many, many_queries = copy(5000, folder, connections)
     print_figures(few | some | many)
-    peak, most = max(own.peak_megabytes for own in many.values()), max(connections)
+    peak, most = max(measured.peak_megabytes for measured in many.values()), max(connections)
     growth = {
         name: many[f"{name}, 5,000 tables: copy"].wall_seconds
         / few[f"{name}, 500 tables: copy"].wall_seconds
         for name in ("MySQL", "PostgreSQL", "Parquet")
     }
-    idle = {name: own.wall_seconds for name, own in some.items() if "nothing" in name}
+    idle = {name: measured.wall_seconds for name, measured in some.items() if "nothing" in name}
     judge(
         [
-            *((f"{name}: under 1 s", f"{own:.2f} s", own < 1) for name, own in idle.items()),
+            *((f"{name}: under 1 s", f"{wall:.2f} s", wall < 1) for name, wall in idle.items()),
             (f"Source connections: at most {PARALLELISM + 2}", str(most), most <= PARALLELISM + 2),
             (
                 "Queries of two plans: no more for 5,000",
@@ -146,10 +148,10 @@ def run(folder: Path) -> None:
             *(
                 (
                     f"{name}: ten times the tables in at most 12.5 times the time",
-                    f"{own:.1f}x",
-                    own <= 12.5,
+                    f"{factor:.1f}x",
+                    factor <= 12.5,
                 )
-                for name, own in growth.items()
+                for name, factor in growth.items()
             ),
         ]
     )

@@ -38,11 +38,11 @@ class Client:
         terms = {"allowed_hosts": [f"127.0.0.1:{SOURCE.port}"], "quotas": quotas}
         self.ask("PUT", f"tenants/{name}", terms)
         token = self.ask("POST", "tokens", {"name": name, "role": "write", "tenant": name})
-        own = Client(f"{self.url}/tenants/{name}", token["token"])
-        own.ask(
+        client = Client(f"{self.url}/tenants/{name}", token["token"])
+        client.ask(
             "PUT", f"components/{component}", Path(f"target/guests/{component}.wasm").read_bytes()
         )
-        return own
+        return client
 
     def save(
         self, name: str, table: str, rule: dict[str, Any], parallelism: int, mode: str = "snapshot"
@@ -121,7 +121,7 @@ def crowd(admin: Client) -> tuple[int, float, list[float]]:
         if run["error"]:
             print(run["error"]["message"])
     finished = [run["result"] for run in verdicts if run["state"] == "finished"]
-    return sum(own["tables"][0]["equal"] == SMALL_ROWS for own in finished), seconds, times
+    return sum(verdict["tables"][0]["equal"] == SMALL_ROWS for verdict in finished), seconds, times
 
 
 def seconds_of_a_copy(tenant: Client) -> float:
@@ -158,7 +158,9 @@ def run(admin: Client) -> None:
     with meanwhile(timing(victim, times), *map(attack, range(len(faults)))):
         beset = seconds_of_a_copy(victim)
     kills = sum("memory quota" in str(run["error"]) for run in hostile.ask("GET", "runs"))
-    p99, crowd_p99 = (statistics.quantiles(own, n=100)[98] for own in (times, crowd_times))
+    p99, crowd_p99 = (
+        statistics.quantiles(latencies, n=100)[98] for latencies in (times, crowd_times)
+    )
     print(
         f"A copy takes {alone:.2f} s alone, {shared:.2f} s beside a twin, and {beset:.2f} s beset."
     )

@@ -58,8 +58,12 @@ def verify(
 
     figures = dict([step("verify, which exits 3", "", 3)])
     found = [
-        (own["kind"], own["key"], [column["column"] for column in own["columns"]])
-        for own in json.loads(report.read_text())["tables"][0]["differences"]
+        (
+            difference["kind"],
+            difference["key"],
+            [column["column"] for column in difference["columns"]],
+        )
+        for difference in json.loads(report.read_text())["tables"][0]["differences"]
     ]
     figures |= [step("--repair", "--repair", 0), step("verify, which exits 0", "", 0)]
     return figures, (f"{name}: just the three rows", f"{len(found)} found", found == EXPECTED)
@@ -78,9 +82,9 @@ def run(folder: Path) -> None:
         verify("PostgreSQL", postgres_connection(), lambda: POSTGRES.sql(damage), POSTGRES, folder),
         verify("SQLite", {"type": "sqlite", "path": str(database)}, damage_sqlite, TARGET, folder),
     ]
-    figures = {name: own for part, _ in results for name, own in part.items()}
+    figures = {name: measured for part, _ in results for name, measured in part.items()}
     print_figures(figures)
-    peak = max(own.peak_megabytes for own in figures.values())
+    peak = max(measured.peak_megabytes for measured in figures.values())
     judge(
         [*(target for _, target in results), ("Memory: under 256 MB", f"{peak:.0f} MB", peak < 256)]
     )

@@ -42,8 +42,8 @@ def messages(topic: str) -> list[list[Any]]:
 def change_logs(database: str, table: str) -> list[list[dict[str, Any]]]:
     """Each partition's Debezium messages as the entries of a change log."""
     plain = (
-        own if own.isascii() and own.isalnum() or own in ".-" else "_"
-        for own in f"{database}.{table}"
+        character if character.isascii() and character.isalnum() or character in ".-" else "_"
+        for character in f"{database}.{table}"
     )
     logs = []
     for partition in messages("".join(plain)):
@@ -103,12 +103,14 @@ def spark(warehouse: str) -> Any:
 
 
 def iceberg_facts(warehouse: str, database: str, table: str) -> dict[str, object]:
-    own = catalog("iceberg", warehouse).load_table((database, table))
+    loaded = catalog("iceberg", warehouse).load_table((database, table))
     return {
-        "format": own.format_version,
-        "summaries": [snapshot.summary.model_dump() for snapshot in own.snapshots()],
-        "files": len(list(own.scan().plan_files())),
-        "partitions": sorted({str(list(task.file.partition)) for task in own.scan().plan_files()}),
+        "format": loaded.format_version,
+        "summaries": [snapshot.summary.model_dump() for snapshot in loaded.snapshots()],
+        "files": len(list(loaded.scan().plan_files())),
+        "partitions": sorted(
+            {str(list(task.file.partition)) for task in loaded.scan().plan_files()}
+        ),
     }
 
 

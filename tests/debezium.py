@@ -126,9 +126,9 @@ def by_table(messages: list[Message]) -> dict[str, list[Message]]:
     tables = defaultdict(list)
     for message in sorted(
         messages,
-        key=lambda own: (
-            (0, str([*own["payload"]["after"].values()]))
-            if own["payload"]["op"] == "r"
+        key=lambda message: (
+            (0, str([*message["payload"]["after"].values()]))
+            if message["payload"]["op"] == "r"
             else (1, "")
         ),
     ):
@@ -151,18 +151,20 @@ def fields(message: Message) -> Iterator[tuple[str, object]]:
 
 
 def differences(ours: list[Message], theirs: list[Message]) -> Iterator[str]:
-    operations = ["".join(own["payload"]["op"] for own in side) for side in (ours, theirs)]
+    operations = ["".join(message["payload"]["op"] for message in side) for side in (ours, theirs)]
     if operations[0] != operations[1]:
-        runs = (" ".join(f"{len([*run])}{op}" for op, run in groupby(own)) for own in operations)
-        yield "operations: {}, Debezium {}".format(*(own or "none" for own in runs))
+        runs = (
+            " ".join(f"{len([*run])}{op}" for op, run in groupby(letters)) for letters in operations
+        )
+        yield "operations: {}, Debezium {}".format(*(letters or "none" for letters in runs))
     common = len(os.path.commonprefix(operations))
     for pair in zip(ours[:common], theirs[:common], strict=True):
-        own, other = (dict(fields(message)) for message in pair)
-        for name in own | other:
-            if own.get(name, ...) != other.get(name, ...):
+        mine, other = (dict(fields(message)) for message in pair)
+        for name in mine | other:
+            if mine.get(name, ...) != other.get(name, ...):
                 shown = (
                     json.dumps(side[name], ensure_ascii=False) if name in side else "absent"
-                    for side in (own, other)
+                    for side in (mine, other)
                 )
                 yield "{}: {:.90}, Debezium {:.90}".format(name.split(".", 1)[-1], *shown)
 
@@ -177,7 +179,7 @@ def main(folder: str) -> None:
         theirs = by_table(collect(folder, debezium))
     finally:
         debezium.kill()
-    ours = by_table([parse(own.value()) for own in clients.messages("ours")[0]])
+    ours = by_table([parse(message.value()) for message in clients.messages("ours")[0]])
     lines = (
         f"{table} {line}\n"
         for table in sorted(ours | theirs)

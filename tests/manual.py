@@ -70,6 +70,8 @@ def run(page: Path, text: str, folder: Path) -> None:
 
 if __name__ == "__main__":
     pages = [Path("README.md"), *Path("docs").glob("*.md")]
+    # The tutorial has a test of its own, which follows it step by step.
+    pages.remove(Path("docs/tutorial.md"))
     examples = [
         (page, text)
         for page in pages

@@ -112,7 +112,7 @@ def file_rows(kind: str, folder: Path) -> Iterator[dict[str, object]]:
             # Before 3.13, Python cannot tell "" from nothing, so the tests set `null-text`.
             with file.open(newline="", encoding="utf-8") as lines:
                 for line in csv.DictReader(lines, strict=True):
-                    yield {name: None if own == "<null>" else own for name, own in line.items()}
+                    yield {name: None if text == "<null>" else text for name, text in line.items()}
 
 
 def present_rows(
@@ -121,8 +121,8 @@ def present_rows(
     """For a change log, what its entries leave."""
     if kind in ("sqlite", "postgres"):
         relation = f'"{database}_{table}"' if kind == "sqlite" else f'"{database}"."{table}"'
-        names = ", ".join(f'own."{column}"' for column in columns)
-        return query(kind, path, f"SELECT {names} FROM {relation} own")
+        names = ", ".join(f'target."{column}"' for column in columns)
+        return query(kind, path, f"SELECT {names} FROM {relation} target")
     if kind in ("doris", "starrocks"):
         return query(kind, path, f"SELECT `{'`, `'.join(columns)}` FROM `{database}`.`{table}`")
     if kind in ("iceberg", "rest"):
@@ -242,13 +242,13 @@ def main(verb: str, arguments: list[str], scratch: str) -> list[Row]:
     if verb == "messages":
         return [
             (
-                own.partition(),
-                ",".join(f"{name}={value.decode()}" for name, value in own.headers() or []),
-                own.key().decode(),
-                own.value() and own.value().decode(),
+                message.partition(),
+                ",".join(f"{name}={value.decode()}" for name, value in message.headers() or []),
+                message.key().decode(),
+                message.value() and message.value().decode(),
             )
             for partition in clients.messages(rest[0])
-            for own in partition
+            for message in partition
         ]
     if verb == "rows":
         columns, key = (names.replace(",", " ").split() for names in rest[2:])

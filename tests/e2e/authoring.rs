@@ -214,7 +214,7 @@ fn test_reads_the_live_source_and_parquet_alike() {
     job.run().succeeds();
     let file = files_in(&job.path("lake"))
         .into_iter()
-        .find(|file| file.extension().is_some_and(|own| own == "parquet"))
+        .find(|file| file.extension().is_some_and(|extension| extension == "parquet"))
         .unwrap();
     for rows in
         ["--source job.yaml --table sampled.t".into(), format!("--sample {}", file.display())]

@@ -99,6 +99,7 @@ fn through_the_binlog_from_8_0_into_sqlite() {
 #[test]
 #[ignore = "needs MariaDB: run it with ./dev mariadb"]
 fn through_the_binlog_from_mariadb() {
+    let _turn = Server::reserve();
     let portable = ["01", "02", "03", "04", "06", "07", "11", "12", "13", "15", "16", "17", "24"];
     for case in Case::all().filter(|case| portable.contains(&&case.name[..2])) {
         let database = format!("case{}", case.name);

@@ -54,9 +54,9 @@ fn files_get_a_change_log_with_each_change_once() {
     let (before, first, after) = (SOURCE.log_end(), job.run().succeeds().json(), SOURCE.log_end());
     // A run goes on from its copy to the log's end, which other tests have moved meanwhile.
     let [copied_at, from] =
-        ["start_position", "end_position"].map(|own| first[own].as_str().unwrap());
-    let places = [&before, copied_at, from, &after].map(|own| {
-        let (file, offset) = own.split_once(':').unwrap();
+        ["start_position", "end_position"].map(|key| first[key].as_str().unwrap());
+    let places = [&before, copied_at, from, &after].map(|position| {
+        let (file, offset) = position.split_once(':').unwrap();
         (file, offset.parse::<u64>().unwrap())
     });
     assert!(places.is_sorted(), "{places:?}");

@@ -74,9 +74,12 @@ fn the_jobs_arguments_copy_a_database() {
     let start = |(item, index): (&Value, u64)| {
         let arguments =
             item["spec"]["template"]["spec"]["containers"][0]["args"].as_array().unwrap().iter();
-        let arguments = Vec::from_iter(arguments.map(|own| {
-            let here =
-                own.as_str().unwrap().replace("/job/", "").replace("0.0.0.0:9464", "127.0.0.1:0");
+        let arguments = Vec::from_iter(arguments.map(|argument| {
+            let here = argument
+                .as_str()
+                .unwrap()
+                .replace("/job/", "")
+                .replace("0.0.0.0:9464", "127.0.0.1:0");
             here.replace("$(JOB_COMPLETION_INDEX)", &index.to_string())
         }));
         job.stream_with(&Vec::from_iter(arguments.iter().map(String::as_str)))
@@ -120,8 +123,9 @@ fn kubernetes_accepts_the_manifests_and_their_pods() {
             .unwrap()
             .iter()
             .flat_map(|item| [&item["spec"], &item["spec"]["jobTemplate"]["spec"]]);
-        let templates =
-            Vec::from_iter(specs.map(|spec| &spec["template"]).filter(|own| own.is_object()));
+        let templates = Vec::from_iter(
+            specs.map(|spec| &spec["template"]).filter(|template| template.is_object()),
+        );
         assert!(!templates.is_empty());
         for template in templates {
             // Only a pod itself is checked in full, and against the namespace's policy.

@@ -1,4 +1,4 @@
-//! What every sink must do. A new sink joins with one line at the end.
+//! What every sink must do. The lists at the end say which cases apply to which sink.
 
 use crate::harness::*;
 
@@ -10,22 +10,29 @@ fn cases(sink: Sink) -> impl Iterator<Item = Case> {
     Case::all().filter(move |case| !sink.is_warehouse() || !case.name.contains("binary"))
 }
 
+fn without_tables_it_cannot_take(job: Job, sink: Sink) -> Job {
+    if !sink.needs_keys() {
+        return job;
+    }
+    job.edit("tables:", &format!(r"tables.exclude: '\.*.({})', tables:", KEYLESS.join("|")));
+    job.with_variable("EXCLUDED", &KEYLESS.join(" "))
+}
+
 /// All cases in one job: copied, changed through the binlog with their DDL, and replayed.
 fn types_changes_evolution_and_replay(sink: Sink) {
     let cases: Vec<_> =
         cases(sink).map(|case| (sink.database(&format!("all_{}", case.name)), case)).collect();
     cases.iter().for_each(|(database, case)| case.create(SOURCE, database));
     let databases: Vec<_> = cases.iter().map(|(database, _)| database.clone()).collect();
-    let mut job = sink.following(
+    let job = sink.following(
         &format!(r"({}).\.*", databases.join("|")),
         &sink.exact_options().join(", "),
         "",
     );
     if sink.needs_keys() {
         job.run().refuses(&["has no key", "`primary-keys`"]);
-        job.edit("tables:", &format!(r"tables.exclude: '\.*.({})', tables:", KEYLESS.join("|")));
-        job = job.with_variable("EXCLUDED", &KEYLESS.join(" "));
     }
+    let job = without_tables_it_cannot_take(job, sink);
     let from = job.run().end();
     sink.assert_equals(&job, SOURCE, &databases);
     cases.iter().for_each(|(database, case)| case.change(SOURCE, database));
@@ -50,7 +57,7 @@ fn exact_or_refused(sink: Sink) {
             let is_named = |option: &&str| {
                 [*option, option.trim_end_matches(": 90000000")]
                     .iter()
-                    .any(|own| refusal.stderr.contains(&format!("`{own}`")))
+                    .any(|spelling| refusal.stderr.contains(&format!("`{spelling}`")))
             };
             let named = options.iter().position(is_named);
             let option =
@@ -61,10 +68,44 @@ fn exact_or_refused(sink: Sink) {
     }
 }
 
+/// Also tables whose columns could be taken for those of a change log.
+fn a_split_snapshot_holds_every_case(sink: Sink) {
+    let lookalikes = sink.database("parts");
+    SOURCE.create(
+        &lookalikes,
+        "CREATE TABLE t (id INT PRIMARY KEY, name VARCHAR(20), city VARCHAR(20), n BIGINT); \
+         INSERT INTO t VALUES (1, 'Ann', 'Oslo', 5), (2, 'delete', 'Rome', 6); \
+         CREATE TABLE narrow (id INT PRIMARY KEY, v INT); INSERT INTO narrow VALUES (1, 1)",
+    );
+    let mut databases = vec![lookalikes];
+    for case in cases(sink) {
+        databases.push(sink.database(&format!("parts_{}", case.name)));
+        case.create(SOURCE, &databases[databases.len() - 1]);
+    }
+    let tables = format!(r"({}).\.*", databases.join("|"));
+    let job = sink.snapshot(&tables, &sink.exact_options().join(", "), "").split_if(true);
+    let job = without_tables_it_cannot_take(job, sink);
+    job.run().succeeds();
+    sink.assert_equals(&job, SOURCE, &databases);
+    if sink != Sink::Kafka {
+        job.verify(&["--strict"]).found(0);
+    }
+}
+
 fn save_modes(sink: Sink) {
-    let database = sink.database("modes");
+    check_save_modes(sink, false);
+}
+
+fn save_modes_of_a_split(sink: Sink) {
+    check_save_modes(sink, true);
+}
+
+fn check_save_modes(sink: Sink, is_split: bool) {
+    let database = sink.database(if is_split { "split_modes" } else { "modes" });
     SOURCE.create(&database, TABLE);
-    let job = sink.snapshot(&format!("{database}.t"), "save-mode: ERROR_WHEN_EXISTS", "");
+    let job = sink
+        .snapshot(&format!("{database}.t"), "save-mode: ERROR_WHEN_EXISTS", "")
+        .split_if(is_split);
     let rows = || sink.rows(&job, (&database, "t"), "id, v", "").join("; ");
     let change_source = |sql: &str| drop(SOURCE.sql(&format!("USE {database}; {sql}")));
     job.run().succeeds();
@@ -138,7 +179,8 @@ fn a_save_mode_runs_once(sink: Sink) {
     assert_eq!(rows(), "2 2");
 }
 
-fn an_atomic_load_shows_the_old_rows_until_it_ends(sink: Sink) {
+/// Readers see the old rows until the load ends, even if it is killed.
+fn loads_atomically(sink: Sink) {
     let database = sink.database("atomic");
     for (mode, follows) in
         [("drop-schema", false), ("keep-schema-drop-data", false), ("drop-schema", true)]
@@ -151,10 +193,6 @@ fn an_atomic_load_shows_the_old_rows_until_it_ends(sink: Sink) {
         } else {
             sink.snapshot(&tables, &options, "")
         };
-        if matches!(sink, Sink::S3 | Sink::Kafka | Sink::Iceberg | Sink::Rest | Sink::StarRocks) {
-            job.run().refuses(&["does not support `atomic`"]);
-            continue;
-        }
         let rows = || sink.rows(&job, (&database, "t"), "id, v", "id");
         job.run().succeeds();
         SOURCE.sql(&format!("USE {database}; DELETE FROM t; {}", fill("t", 3000, "i + 2, i")));
@@ -200,9 +238,6 @@ fn verify_finds_and_repairs(sink: Sink) {
                 .sql(&format!("ALTER TABLE {database}.bag ADD id INT AUTO_INCREMENT PRIMARY KEY"));
         }
         job.run().succeeds();
-        if sink == Sink::Kafka {
-            return drop(job.verify(&[]).ends_with(1, &[]));
-        }
         assert_eq!(job.verify(&[]).found(0), [0, 0, 0]);
         SOURCE.sql(&format!(
             "USE {database}; SET sql_log_bin = 0; UPDATE t SET b = x'00fe' WHERE k = 'a'; UPDATE t SET k = 'B' WHERE k = 'b'; \
@@ -219,6 +254,29 @@ fn verify_finds_and_repairs(sink: Sink) {
         assert_eq!(job.verify(&[]).found(0), [0, 0, 0]);
         sink.assert_equals(&job, SOURCE, std::slice::from_ref(&database));
     }
+}
+
+fn a_repair_leaves_another_jobs_rows(sink: Sink) {
+    let database = sink.database("shared");
+    SOURCE
+        .create(&database, &format!("{TABLE} CREATE TABLE u LIKE t; INSERT INTO u VALUES (9, 9)"));
+    let route = |table| {
+        format!("route: [{{ source-table: {database}.{table}, sink-table: {database}.merged }}]")
+    };
+    let job = sink.following(&format!("{database}.t"), "", &route("t"));
+    job.run().succeeds();
+    // Both jobs are in one folder, where the local sinks are.
+    let other = job.text().replace(&format!("{database}.t"), &format!("{database}.u"));
+    job.write("other.yaml", other.replace("{ name: ", "{ name: other"));
+    job.step("run other.yaml").succeeds();
+    job.run_with(&["--resnapshot", &format!("{database}.t")])
+        .refuses(&["would have to empty", "the job `other"]);
+    if sink != Sink::Kafka {
+        assert_eq!(job.verify(&["--repair"]).succeeds().json()["kept"], 1);
+    }
+    SOURCE.sql(&format!("DROP TABLE {database}.t"));
+    job.run().ends_with(0, &["those rows stay"]);
+    assert_eq!(sink.rows(&job, (&database, "merged"), "id", "id"), ["1", "2", "9"]);
 }
 
 fn the_catalog_lists_and_describes(sink: Sink) {
@@ -242,11 +300,29 @@ fn the_catalog_lists_and_describes(sink: Sink) {
         serde_json::json!({ listed_in: [listed_as] })
     );
     let described = &catalog(&table).succeeds().json()["ends"][0]["table"];
-    if sink == Sink::Kafka {
-        return;
-    }
-    assert_eq!([&described["columns"][0]["name"], &described["columns"][1]["name"]], ["id", "v"]);
-    assert_eq!(described["key"].as_array().unwrap().len(), usize::from(!sink.is_files()));
+    let names = described["columns"].as_array().unwrap().iter().map(|column| &column["name"]);
+    // A topic has no schema, and files have no key.
+    let (columns, key): (&[&str], _) = match sink {
+        Sink::Kafka => (&[], 0),
+        _ => (&["id", "v"], usize::from(!sink.is_files())),
+    };
+    assert_eq!(Vec::from_iter(names), columns);
+    assert_eq!(described["key"].as_array().unwrap().len(), key);
+}
+
+fn refuses_atomic_loads(sink: Sink) {
+    let database = sink.database("not_atomic");
+    SOURCE.create(&database, TABLE);
+    let job = sink.snapshot(&format!("{database}.t"), "save-mode: drop-schema, atomic: true", "");
+    job.run().refuses(&["does not support `atomic`"]);
+}
+
+fn refuses_to_verify(sink: Sink) {
+    let database = sink.database("unverified");
+    SOURCE.create(&database, TABLE);
+    let job = sink.snapshot(&format!("{database}.t"), "", "");
+    job.run().succeeds();
+    job.verify(&[]).ends_with(1, &[]);
 }
 
 fn survives_kills(sink: Sink) {
@@ -257,42 +333,64 @@ fn splits_into_tasks(sink: Sink) {
     crate::split::tasks_run_twice_duplicate_nothing(sink);
 }
 
+/// A sink runs the cases of every sink, and then those that it lists. A case under `soak` applies
+/// too, but a sink with the same code for it runs it in CI, so this one leaves it to `./dev soak`.
 macro_rules! conforms {
-    ($module:ident, $sink:expr) => {
-        conforms!(
-            $module, $sink, types_changes_evolution_and_replay, exact_or_refused, save_modes, a_save_mode_runs_once,
-            an_atomic_load_shows_the_old_rows_until_it_ends, verify_finds_and_repairs, the_catalog_lists_and_describes, survives_kills,
-            splits_into_tasks
-        );
-    };
-    ($module:ident, $sink:expr, $($test:ident),+) => {
+    ($module:ident, $sink:expr, [$($case:ident),*], soak: [$($repeated:ident),*]) => {
         mod $module {
             use super::Sink;
+            conforms!(@tests $sink, save_modes, the_catalog_lists_and_describes $(, $case)*);
             $(#[test]
-            fn $test() {
-                super::$test($sink);
-            })+
+            #[ignore = "runs in `./dev soak`"]
+            fn $repeated() {
+                super::$repeated($sink);
+            })*
         }
+    };
+    ($module:ident, $sink:expr, all and [$($case:ident),*]) => {
+        conforms!($module, $sink, [
+            types_changes_evolution_and_replay, exact_or_refused, a_split_snapshot_holds_every_case,
+            a_save_mode_runs_once, save_modes_of_a_split, survives_kills, splits_into_tasks,
+            a_repair_leaves_another_jobs_rows $(, $case)*
+        ], soak: []);
+    };
+    (@tests $sink:expr, $($case:ident),*) => {
+        $(#[test]
+        fn $case() {
+            super::$case($sink);
+        })*
     };
 }
 
-conforms!(mysql, Sink::MySql);
-conforms!(postgres, Sink::Postgres);
-conforms!(sqlite, Sink::Sqlite);
-conforms!(parquet, Sink::Parquet);
-conforms!(csv, Sink::Csv);
-conforms!(jsonl, Sink::Jsonl);
-conforms!(s3, Sink::S3);
-conforms!(kafka, Sink::Kafka);
-conforms!(iceberg, Sink::Iceberg);
-// Only what depends on the catalog or the storage.
-conforms!(
-    rest,
-    Sink::Rest,
-    types_changes_evolution_and_replay,
-    save_modes,
-    the_catalog_lists_and_describes,
-    survives_kills
-);
-conforms!(doris, Sink::Doris);
-conforms!(starrocks, Sink::StarRocks);
+conforms!(mysql, Sink::MySql, all and [loads_atomically, verify_finds_and_repairs]);
+conforms!(postgres, Sink::Postgres, all and [loads_atomically, verify_finds_and_repairs]);
+conforms!(sqlite, Sink::Sqlite, all and [loads_atomically, verify_finds_and_repairs]);
+conforms!(parquet, Sink::Parquet, all and [loads_atomically, verify_finds_and_repairs]);
+conforms!(doris, Sink::Doris, all and [loads_atomically, verify_finds_and_repairs]);
+conforms!(iceberg, Sink::Iceberg, all and [refuses_atomic_loads, verify_finds_and_repairs]);
+conforms!(kafka, Sink::Kafka, all and [refuses_atomic_loads, refuses_to_verify]);
+// These two differ from `parquet` only in the format.
+conforms!(csv, Sink::Csv, [
+    types_changes_evolution_and_replay, exact_or_refused, a_split_snapshot_holds_every_case,
+    verify_finds_and_repairs, a_repair_leaves_another_jobs_rows
+], soak: [
+    a_save_mode_runs_once, save_modes_of_a_split, loads_atomically, survives_kills, splits_into_tasks
+]);
+conforms!(jsonl, Sink::Jsonl, [
+    types_changes_evolution_and_replay, exact_or_refused, a_split_snapshot_holds_every_case,
+    verify_finds_and_repairs, a_repair_leaves_another_jobs_rows
+], soak: [
+    a_save_mode_runs_once, save_modes_of_a_split, loads_atomically, survives_kills, splits_into_tasks
+]);
+// It differs from `parquet` only in the store.
+conforms!(s3, Sink::S3, [
+    a_split_snapshot_holds_every_case, a_save_mode_runs_once, save_modes_of_a_split, refuses_atomic_loads,
+    survives_kills, splits_into_tasks, verify_finds_and_repairs, a_repair_leaves_another_jobs_rows
+], soak: [types_changes_evolution_and_replay, exact_or_refused]);
+// It differs from `iceberg` only in the catalog and the storage.
+conforms!(rest, Sink::Rest, [refuses_atomic_loads, survives_kills], soak: [types_changes_evolution_and_replay]);
+// It differs from `doris` in its types and its DDL.
+conforms!(starrocks, Sink::StarRocks, [
+    types_changes_evolution_and_replay, exact_or_refused, a_split_snapshot_holds_every_case,
+    refuses_atomic_loads, verify_finds_and_repairs, a_repair_leaves_another_jobs_rows
+], soak: [a_save_mode_runs_once, save_modes_of_a_split, survives_kills, splits_into_tasks]);

@@ -53,7 +53,7 @@ fn computed_columns_equal_those_of_mysql() {
         ("__schema_name__ || '/' || __table_name__", "'derived/t'"),
     ];
     let ours = String::from_iter(
-        pairs.iter().enumerate().map(|(index, own)| format!(", {} AS c{index}", own.0)),
+        pairs.iter().enumerate().map(|(index, pair)| format!(", {} AS c{index}", pair.0)),
     );
     let job =
         snapshot("derived", &[&format!("projection: id{ours}")], "local-time-zone: Asia/Kolkata");
@@ -62,7 +62,7 @@ fn computed_columns_equal_those_of_mysql() {
         "derived.t",
         &format!(
             "SELECT id{} FROM derived.t",
-            String::from_iter(pairs.map(|own| format!(", {}", own.1)))
+            String::from_iter(pairs.map(|pair| format!(", {}", pair.1)))
         ),
     );
     job.verify(&[]).found(0);
@@ -262,4 +262,56 @@ fn functions_components_and_expressions_chain() {
     snapshot("chained", &["projection: id"], &functions.replace("pseudonym", "mask"))
         .plan()
         .refuses(&["function"]);
+}
+
+#[test]
+fn like_and_concat_give_what_the_source_gives() {
+    SOURCE.create(
+        "liked",
+        "CREATE TABLE t (id INT PRIMARY KEY, email VARCHAR(40), nick VARCHAR(9)) COLLATE utf8mb4_bin; INSERT INTO t VALUES \
+         (1, 'a@corp.example', 'x'), (2, 'b@test.example', NULL), (3, 'c@corpXexample', 'y'), (4, '100%', NULL)",
+    );
+    let rule = |filter: &str| {
+        format!(
+            "transform:\n  - source-table: liked.t\n    projection: id, email || nick AS a, CONCAT(nick, '!') AS b\n    filter: {filter}"
+        )
+    };
+    for filter in
+        ["email LIKE '%@corp.example'", "email NOT LIKE '%@test.example'", r"email LIKE '1_0\%'"]
+    {
+        let job = Sink::Sqlite.snapshot("liked.t", "", &rule(filter));
+        job.run().succeeds();
+        let expected = format!(
+            "SELECT id, CONCAT(email, nick), CONCAT(nick, '!') FROM liked.t WHERE {filter}"
+        );
+        assert_eq!(job.sqlite("SELECT * FROM liked_t"), SOURCE.sql(&expected));
+    }
+    let job = Sink::Sqlite
+        .snapshot("liked.t", "", &rule("email LIKE '${PART}'"))
+        .with_variable("PART", "test");
+    let spellings = [r"`LIKE '${PART}' ESCAPE '\'`", "`LIKE '.*${PART}.*'`"];
+    assert!(!job.plan().refuses(&spellings).stderr.contains("test"));
+    job.edit("pipeline: {", "pipeline: { transform.text-operators: flink-cdc,");
+    job.run().succeeds();
+    assert_eq!(job.sqlite("SELECT * FROM liked_t"), "2\tb@test.examplenull\tnull!");
+}
+
+#[test]
+fn a_rule_that_can_never_apply_is_refused() {
+    SOURCE.create("shadowed", "CREATE TABLE t_1 (id INT PRIMARY KEY, email TEXT)");
+    let plan = |first: &str, second: &str| {
+        let rules = format!(
+            "transform:\n  - {{ source-table: 'shadowed.{first}', filter: id > 0 }}\n  - {{ source-table: 'shadowed.{second}', projection: id }}"
+        );
+        Sink::Sqlite.snapshot(r"shadowed.\.*", "", &rules).plan()
+    };
+    for (first, second) in [(r"\.*", "t_1"), ("t_1", "t_1"), (r"\.*", "t_[0-9]+")] {
+        plan(first, second).refuses(&[
+            "can never apply: the rule on line 4 takes shadowed.t_1 first",
+            "job.yaml:5",
+        ]);
+    }
+    for second in [r"\.*", "t_[0-9]+", "(t_1|later)"] {
+        plan("t_1", second).ends_with(0, &["the rule on line 5 applies to no table now"]);
+    }
 }

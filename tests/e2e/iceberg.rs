@@ -25,9 +25,9 @@ fn a_row_moves_between_partitions_in_one_snapshot_that_names_its_position() {
         [&after["format"], &after["partitions"]],
         [&json!(2), &json!(["['a/b', 2]", "['eu', 12]"])]
     );
-    let [older, newer] = [&before, &after].map(|own| own["summaries"].as_array().unwrap());
+    let [older, newer] = [&before, &after].map(|state| state["summaries"].as_array().unwrap());
     assert_eq!(newer.len(), older.len() + 1);
-    assert!(newer.iter().any(|own| own["millrace.position"] == end), "{end} {after}");
+    assert!(newer.iter().any(|summary| summary["millrace.position"] == end), "{end} {after}");
 
     job.edit("month(at)", "month(nowhere)");
     job.plan().refuses(&["cannot partition ice_parts.t", "`nowhere`"]);

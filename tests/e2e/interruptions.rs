@@ -266,3 +266,22 @@ fn a_table_is_away_for_a_moment_while_it_is_described() {
         TARGET.assert_equals(SOURCE, &database);
     }
 }
+
+#[test]
+fn ddl_that_overtakes_a_backfill_is_no_fault() {
+    let tables = "CREATE TABLE a (id INT PRIMARY KEY); INSERT INTO a VALUES (1); \
+        CREATE TABLE b (id INT PRIMARY KEY, page INT); INSERT INTO b VALUES (1, 2)";
+    SOURCE.create("overtaken", tables);
+    TARGET.drop("overtaken");
+    let source = Proxy::to(&SOURCE.port());
+    let rest = "pipeline: { parallelism: 1, execution.runtime-mode: BATCH, schema.change.behavior: evolve }";
+    let job = Job::following(&source.keys(), r"overtaken.\.*", &TARGET.keys(), rest);
+    let (mut reading, run) = (source.delay("FROM `overtaken`.`a`"), job.stream());
+    reading.await_request();
+    SOURCE.sql("SET lock_wait_timeout = 20; ALTER TABLE overtaken.b RENAME COLUMN page TO folio");
+    drop(reading);
+
+    let log = run.end().succeeds().stderr;
+    assert!(!log.contains("starting again") && !log.contains("Unknown column"), "{log}");
+    TARGET.assert_equals(SOURCE, "overtaken");
+}

@@ -35,8 +35,8 @@ fn values(stem: &str, options: &str) -> (String, Vec<Value>) {
     job.run().succeeds();
     let all = messages(&job, &format!("{database}.t"));
     assert_eq!(all[0].2, format!(r#"{{"TableId":"{database}.t","id":1}}"#));
-    assert!(all.iter().all(|own| own.0 == "0"));
-    (database, all.into_iter().map(|own| own.3).collect())
+    assert!(all.iter().all(|message| message.0 == "0"));
+    (database, all.into_iter().map(|message| message.3).collect())
 }
 
 #[test]
@@ -44,7 +44,11 @@ fn a_key_change_is_a_delete_and_an_insert() {
     let (database, values) = values("debezium", "tombstones.on.delete: true");
     let row = |id: u8, d: f64| json!({ "id": id, "d": d, "at": "1970-01-03" });
     assert_eq!(
-        Value::from_iter(values.iter().map(|own| json!([own["op"], own["before"], own["after"]]))),
+        Value::from_iter(values.iter().map(|value| json!([
+            value["op"],
+            value["before"],
+            value["after"]
+        ]))),
         json!([
             ["r", null, row(1, -1.5)],
             ["u", row(1, -1.5), row(1, 2.)],
@@ -74,7 +78,7 @@ fn beside_a_schema_values_are_kafka_connects() {
 fn canal_json() {
     let (database, values) = values("canal", "value.format: canal-json");
     assert_eq!(
-        Vec::from_iter(values.iter().map(|own| &own["type"])),
+        Vec::from_iter(values.iter().map(|value| &value["type"])),
         ["INSERT", "UPDATE", "DELETE", "INSERT", "DELETE"]
     );
     let rows = |d: f64| json!([{ "id": 1, "d": d, "at": "1970-01-03" }]);
@@ -95,15 +99,15 @@ fn topics_by_mapping_with_headers_and_csv_keys() {
     let job = Sink::Kafka.snapshot(&format!(r"{database}.\.*"), &options, "");
     job.run().succeeds();
     let mut shared = Vec::from_iter(
-        messages(&job, &database).into_iter().map(|own| format!("{} {}", own.1, own.2)),
+        messages(&job, &database).into_iter().map(|message| format!("{} {}", message.1, message.2)),
     );
     shared.sort();
     let expected = |table: &str, key: &str| {
         format!("namespace=,schemaName={database},tableName={table},a=b {database}.{table},{key}")
     };
     assert_eq!(shared, [expected("t", "1"), expected("u", r#""a,""b""#)]);
-    let own = messages(&job, &format!("{database}.v"));
-    assert_eq!((own.len(), &*own[0].0, &*own[49].0), (50, "0", "1"));
+    let separate = messages(&job, &format!("{database}.v"));
+    assert_eq!((separate.len(), &*separate[0].0, &*separate[49].0), (50, "0", "1"));
 
     job.edit("key.format", "save-mode: drop-schema, key.format");
     job.run().refuses(&["other tables may share its topic"]);

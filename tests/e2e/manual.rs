@@ -64,3 +64,46 @@ fn the_docs_examples_fit_the_schema_and_run() {
         .unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
 }
+
+/// Follows the page from top to bottom. Each command must print the lines that are shown below it.
+#[test]
+fn the_tutorial_works_as_written() {
+    SOURCE.sql("DROP DATABASE IF EXISTS bookshop; DROP USER IF EXISTS copier");
+    let page = std::fs::read_to_string(repository().join("docs/tutorial.md")).unwrap();
+    let (job, mut exports, mut checked_lines) = (Job::from_file(""), String::new(), 0);
+    let path = format!("{}:{}", repository().join("target/debug").display(), variable("PATH"));
+    for block in page.split("```").skip(1).step_by(2) {
+        match block.split_once('\n').unwrap() {
+            ("sql", statements) => drop(SOURCE.sql(statements)),
+            ("yaml", file) => {
+                job.write("books.yaml", file.replace("3306", &SOURCE.port().to_string()))
+            }
+            ("console", session) => {
+                for step in session.split("$ ").skip(1) {
+                    let (line, shown) = step.split_once('\n').unwrap();
+                    if line.starts_with("export ") {
+                        exports += &format!("{line}\n");
+                    }
+                    let mut command = Command::new("bash");
+                    command
+                        .args(["-c", &format!("{exports}{line}")])
+                        .env("PATH", &path)
+                        .current_dir(job.path(""));
+                    let printed = Outcome::of(&mut command, "").succeeds().stdout;
+                    if line.starts_with("sqlite3") {
+                        assert_eq!(printed, shown);
+                    }
+                    for expected in shown.lines() {
+                        assert!(
+                            printed.lines().any(|actual| actual == expected),
+                            "{line}: no `{expected}` in\n{printed}"
+                        );
+                        checked_lines += 1;
+                    }
+                }
+            }
+            (language, _) => panic!("a block of `{language}`"),
+        }
+    }
+    assert!(checked_lines > 10);
+}

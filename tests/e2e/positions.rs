@@ -128,6 +128,17 @@ fn a_new_table_is_copied_while_the_others_go_on() {
 fn a_write_that_the_log_does_not_hold_in_full_stops_the_job() {
     for (statements, words) in [
         ("SET binlog_format = STATEMENT; UPDATE other, t SET t.v = 1", "logged as a statement"),
+        ("SET binlog_format = STATEMENT; UPDATE w SET v = 1", "through the view unlogged.w"),
+        (
+            "CREATE TRIGGER counts AFTER UPDATE ON other FOR EACH ROW UPDATE t SET v = v + 1;
+             SET binlog_format = STATEMENT; UPDATE other SET v = 6",
+            "through a trigger of unlogged.other",
+        ),
+        (
+            "\nDELIMITER //\nCREATE FUNCTION bump() RETURNS INT DETERMINISTIC BEGIN UPDATE t SET v = v + 1; RETURN 1; END//
+             SET binlog_format = STATEMENT; DO bump()",
+            "through a stored function",
+        ),
         ("SET binlog_row_image = MINIMAL; UPDATE t SET v = 2", "without all its columns"),
         (
             "SET sql_log_bin = 0; ALTER TABLE t MODIFY v INT UNSIGNED; SET sql_log_bin = 1; UPDATE t SET v = 4e9",
@@ -147,6 +158,22 @@ fn a_write_that_the_log_does_not_hold_in_full_stops_the_job() {
         job.run_with(&["--resnapshot", "unlogged.t"]).succeeds();
         assert_eq!(job.sqlite("SELECT * FROM unlogged_t"), SOURCE.sql("TABLE unlogged.t"));
     }
+}
+
+#[test]
+fn a_statement_stops_a_user_who_cannot_see_triggers_only_if_it_opens_a_selected_database() {
+    SOURCE.create("reached", TABLE);
+    SOURCE.create("reaching", "CREATE TABLE beat (id INT PRIMARY KEY)");
+    SOURCE.user("reacher", &["SELECT, RELOAD, REPLICATION SLAVE, REPLICATION CLIENT ON *.*"]);
+    let job = Job::following(&SOURCE.keys_for("reacher"), "reached.t", SQLITE, "");
+    job.run().succeeds();
+    SOURCE.sql("SET binlog_format = STATEMENT; INSERT INTO reaching.beat VALUES (1)");
+    job.run().succeeds();
+    SOURCE.sql(
+        "CREATE TRIGGER reaching.copies AFTER INSERT ON reaching.beat FOR EACH ROW INSERT INTO reached.t VALUES (NEW.id, 0);
+         SET binlog_format = STATEMENT; INSERT INTO reaching.beat VALUES (2)",
+    );
+    job.run().fails(&["a trigger of reaching.beat", "--resnapshot reached.t"]);
 }
 
 #[test]

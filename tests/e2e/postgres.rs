@@ -115,10 +115,10 @@ fn rights_are_checked_and_connections_are_encrypted() {
         &std::path::Path::new(&variable("POSTGRES_DATA")).join("certificates"),
     );
     let rules = format!("{}/pg_hba.conf", variable("POSTGRES_DATA"));
-    let own = "hostssl all certified all cert map=names\nhostssl all encrypted all scram-sha-256\nhost all certified,encrypted all reject\n";
+    let added_rules = "hostssl all certified all cert map=names\nhostssl all encrypted all scram-sha-256\nhost all certified,encrypted all reject\n";
     std::fs::write(
         &rules,
-        own.to_owned() + &std::fs::read_to_string(&rules).unwrap().replace(own, ""),
+        added_rules.to_owned() + &std::fs::read_to_string(&rules).unwrap().replace(added_rules, ""),
     )
     .unwrap();
     std::fs::write(rules.replace("hba", "ident"), "names client certified\n").unwrap();

@@ -103,3 +103,26 @@ fn values_that_files_hold_in_an_earlier_wider_type_are_equal() {
         assert_eq!([0, 1, 2].map(|index| &columns[index]["column"]), ["a", "b", "d"]);
     }
 }
+
+#[test]
+fn the_last_line_says_what_was_not_compared() {
+    SOURCE.create(
+        "lagging",
+        "CREATE TABLE t (id INT PRIMARY KEY, v INT); INSERT INTO t VALUES (1, 1), (2, 2)",
+    );
+    let job = Job::following(&SOURCE.keys(), "lagging.t", &Sink::Sqlite.keys(), "");
+    let last_line = |strict_status| {
+        job.verify(&["--strict"]).ends_with(strict_status, &[]);
+        job.command(&["verify"]).succeeds().stdout.lines().last().unwrap().to_owned()
+    };
+    job.run().succeeds();
+    assert_eq!(last_line(0), "Rows compared: 2, of which 2 equal. No row differs.");
+    SOURCE.sql("UPDATE lagging.t SET v = 0");
+    assert_eq!(
+        last_line(3),
+        "Rows compared: 0, of which 0 equal. Not compared: 2 changed since the job's position."
+    );
+    SOURCE.sql("USE lagging; TRUNCATE t; INSERT INTO t VALUES (1, 1)");
+    job.run().succeeds();
+    assert_eq!(last_line(3), "Rows compared: 1, of which 1 equal. Not compared: 1 kept.");
+}

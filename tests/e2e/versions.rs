@@ -109,3 +109,31 @@ fn a_component_of_the_first_wit_package_still_runs() {
     job.write("t.csv", "id,word\n2,zwei\n");
     job.run().ends_with(0, &["have changed"]);
 }
+
+#[test]
+fn another_value_of_a_variable_in_an_expression_is_refused() {
+    let rule = "transform: [{ source-table: regional.t, filter: \"'${REGION}' = IF(id = 1, 'eu-west', 'us-east')\" }]";
+    let job = following("regional", rule).with_variable("REGION", "eu-west");
+    job.run().succeeds();
+    assert!(!job.sqlite("SELECT value FROM _millrace_progress").contains("eu-west"));
+    let job = job.with_variable("REGION", "us-east");
+    job.run()
+        .refuses(&["the variables in the expressions of regional.t have changed", "--resnapshot"]);
+    job.step("split job.yaml --tasks 1 --restart").succeeds();
+    let job = job.with_variable("REGION", "eu-west");
+    job.step("task --index 0")
+        .refuses(&["a variable in the rule of regional.t is not what it was"]);
+}
+
+/// These two keys have the same 16 bits that checkpoints before format 3 stored.
+#[test]
+fn every_other_value_of_a_variable_in_a_config_is_noticed() {
+    let rule =
+        rule("transform", "rekeyed.t", "mask", "config: { columns: [email], key: '${KEY}' }");
+    let job = following("rekeyed", &rule).with_variable("KEY", "key-95");
+    job.run().succeeds();
+    assert!(!job.run().succeeds().stderr.contains("have changed"));
+    job.with_variable("KEY", "key-397")
+        .run()
+        .ends_with(0, &["their config of rekeyed.t have changed"]);
+}

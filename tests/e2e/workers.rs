@@ -127,10 +127,13 @@ fn routes_and_flags_that_workers_cannot_share_are_refused() {
     job.edit("scan.startup.mode: initial", "server-id: 5400-5401, scan.startup.mode: initial");
     job.run_with(&["--worker", "0/3"]).refuses(&["a number for each of the 3 workers"]);
     let sql = "save-mode: custom-processing, custom-sql: 'DO 1'";
-    let outcomes = ["0/2", "1/2"]
-        .map(|own| Sink::MySql.following("unshared.t0", sql, "").run_with(&["--worker", own]));
+    let outcomes = ["0/2", "1/2"].map(|worker| {
+        Sink::MySql.following("unshared.t0", sql, "").run_with(&["--worker", worker])
+    });
     assert!(
-        outcomes.iter().any(|own| own.status == Some(2) && own.stderr.contains("must run once"))
+        outcomes
+            .iter()
+            .any(|outcome| outcome.status == Some(2) && outcome.stderr.contains("must run once"))
     );
     Sink::Sqlite
         .following("unshared.t0", "", "")
@@ -150,7 +153,7 @@ fn survive_rescaling(sink: Sink) {
     let check = |outcome: Outcome| {
         let is_expected = ["taken this job over", "running already"]
             .iter()
-            .any(|own| outcome.stderr.contains(own));
+            .any(|words| outcome.stderr.contains(words));
         assert!(outcome.status.is_none() || is_expected, "{}", outcome.stderr);
     };
     ordeal.during(|random| {

@@ -58,7 +58,8 @@ def answer(method: str, path: list[str], body: Any) -> Any:
         case "GET", ["main", "namespaces", space, "tables"]:
             return {
                 "identifiers": [
-                    {"namespace": [space], "name": own[-1]} for own in CATALOG.list_tables((space,))
+                    {"namespace": [space], "name": identifier[-1]}
+                    for identifier in CATALOG.list_tables((space,))
                 ]
             }
         case "POST", ["main", "namespaces", space, "tables"]:

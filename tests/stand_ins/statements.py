@@ -29,8 +29,8 @@ def column(match: re.Match[str]) -> Column:
 
 
 def evaluate(node: Any, table: Table, row: Row) -> Any:
-    def value(own: Any) -> Any:
-        return evaluate(own, table, row)
+    def value(node: Any) -> Any:
+        return evaluate(node, table, row)
 
     match node:
         case exp.Column():
@@ -75,12 +75,12 @@ class Cluster:
     def select(self, query: Any) -> list[tuple[object, ...]]:
         table, where = self.table(query.find(exp.Table)), query.args.get("where")
         rows = (row for row in table.rows.values() if not where or evaluate(where, table, row))
-        return [tuple(evaluate(own, table, row) for own in query.expressions) for row in rows]
+        return [tuple(evaluate(node, table, row) for node in query.expressions) for row in rows]
 
     def execute(self, sql: str) -> Result:
         self.advance()
         if re.match("SELECT|INSERT|UPDATE|DELETE", sql):
-            results = [self.run(own) for own in sqlglot.parse(sql, self.dialect)]
+            results = [self.run(parsed) for parsed in sqlglot.parse(sql, self.dialect)]
             return results[-1]
         if re.fullmatch(r"SET (query_timeout = \d+|NAMES \w+)", sql):
             return None
@@ -119,19 +119,20 @@ class Cluster:
 
     def run(self, statement: Any) -> Result:
         if isinstance(statement, exp.Select):
-            return self.select(statement), [own.name for own in statement.expressions]
+            return self.select(statement), [node.name for node in statement.expressions]
         table = self.table(statement.find(exp.Table, bfs=False))
         if isinstance(statement, exp.Insert):
-            columns = [table.column(own.name).name for own in statement.this.expressions]
+            columns = [table.column(node.name).name for node in statement.this.expressions]
             rows = [
-                table.take(dict(zip(columns, own, strict=True)))
-                for own in self.select(statement.expression)
+                table.take(dict(zip(columns, selected, strict=True)))
+                for selected in self.select(statement.expression)
             ]
             table.rows = {} if statement.args.get("overwrite") else table.rows
             table.put(rows)
             return None
         changes = {
-            table.column(own.this.name).name: own.expression for own in statement.expressions
+            table.column(assignment.this.name).name: assignment.expression
+            for assignment in statement.expressions
         }
         if changes and (not table.key or set(changes) & set(table.key)):
             raise ValueError("only value columns of a table with a key can be updated")
@@ -140,7 +141,7 @@ class Cluster:
                 del table.rows[key]
                 if changes:
                     table.rows[key] = table.take(
-                        row | {name: evaluate(own, table, row) for name, own in changes.items()}
+                        row | {name: evaluate(node, table, row) for name, node in changes.items()}
                     )
         return None
 
@@ -155,14 +156,14 @@ class Cluster:
         rows: list[tuple[object, ...]] = [
             (
                 "" if index else model,
-                own.name,
-                {"STRING": "text"}.get(own.type, own.type.lower())
-                + (f"({','.join(map(str, own.numbers))})" if own.numbers else ""),
-                "YES" if own.nullable else "NO",
+                stored.name,
+                {"STRING": "text"}.get(stored.type, stored.type.lower())
+                + (f"({','.join(map(str, stored.numbers))})" if stored.numbers else ""),
+                "YES" if stored.nullable else "NO",
                 # A table without a key has one for sorting.
-                "true" if own.name in table.key or not index else "false",
+                "true" if stored.name in table.key or not index else "false",
             )
-            for index, own in enumerate(table.columns)
+            for index, stored in enumerate(table.columns)
         ]
         return rows, ["IndexKeysType", "Field", "Type", "Null", "Key"]
 
@@ -205,9 +206,12 @@ class Cluster:
                 ["RENAME", "COLUMN", "N", "TO", "N"],
             ):
                 old = table.column(named[0])
-                table.key = [named[1] if own == old.name else own for own in table.key]
+                table.key = [
+                    named[1] if key_column == old.name else key_column for key_column in table.key
+                ]
                 columns = [
-                    replace(own, name=named[1]) if own == old else own for own in table.columns
+                    replace(stored, name=named[1]) if stored == old else stored
+                    for stored in table.columns
                 ]
                 table.reshape(
                     columns, [row | {named[1]: row[old.name]} for row in table.rows.values()]
@@ -231,7 +235,9 @@ class Cluster:
             if name == "cancelled":
                 raise ValueError("a tablet is short of replicas")
             if not found:
-                table.reshape([own for own in table.columns if own != table.column(name)], rows)
+                table.reshape(
+                    [stored for stored in table.columns if stored != table.column(name)], rows
+                )
             elif clause.startswith("ADD"):
                 default = found[5] and sqlglot.parse_one(found[5], self.dialect).this
                 table.reshape(
@@ -239,7 +245,10 @@ class Cluster:
                 )
             else:
                 table.reshape(
-                    [column(found) if own == table.column(name) else own for own in table.columns],
+                    [
+                        column(found) if stored == table.column(name) else stored
+                        for stored in table.columns
+                    ],
                     rows,
                 )
             job["State"] = "FINISHED"

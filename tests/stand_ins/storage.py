@@ -83,11 +83,14 @@ class Table:
             column.check(self.dialect, column.name in self.key)
 
     def column(self, name: str) -> Column:
-        [found] = (own for own in self.columns if own.name.lower() == name.lower())
+        [found] = (stored for stored in self.columns if stored.name.lower() == name.lower())
         return found
 
     def take(self, values: dict[str, object] | Row) -> Row:
-        return {own.name: own.take(values.get(own.name), self.dialect) for own in self.columns}
+        return {
+            stored.name: stored.take(values.get(stored.name), self.dialect)
+            for stored in self.columns
+        }
 
     def key_of(self, row: Row) -> object:
         return tuple(row[name] for name in self.key) or object()

@@ -103,13 +103,13 @@ fn main() -> Result<()> {
         let start = || start(name, &folder, config, &columns);
         let ((_, compile_time), (mut sandboxed, cached_time)) = (start()?, start()?);
         let schema = guest::Schema {
-            columns: columns.iter().map(|own| own.guest_column.clone()).collect(),
+            columns: columns.iter().map(|column| column.guest_column.clone()).collect(),
             key: Vec::new(),
         };
         let native = open_native(config, schema).map_err(Error::msg)?;
         let batch = guest::Batch {
             rows: ROWS as u32,
-            columns: columns.iter().map(|own| own.guest_array.clone()).collect(),
+            columns: columns.iter().map(|column| column.guest_array.clone()).collect(),
         };
         let expected = match native(batch.clone()).map_err(Error::msg)? {
             Made::Columns(arrays) => arrays[0].values.clone(),
@@ -126,7 +126,7 @@ fn main() -> Result<()> {
         }
         let figures = serde_json::json!({
             "name": name,
-            "bytes_per_row": batch.columns.iter().map(|own| own.values.len()).sum::<usize>() as f64 / ROWS as f64,
+            "bytes_per_row": batch.columns.iter().map(|array| array.values.len()).sum::<usize>() as f64 / ROWS as f64,
             "sandboxed_ns": sandboxed_times,
             "native_ns": native_times,
             "compile_ms": compile_time.as_secs_f64() * 1e3,
@@ -166,11 +166,11 @@ fn open(
     let (table, schema) = (
         TableId::new("d", "t"),
         Schema {
-            columns: columns.iter().map(|own| own.column.clone()).collect(),
+            columns: columns.iter().map(|column| column.column.clone()).collect(),
             ..Schema::default()
         },
     );
-    let rows = RecordBatch::try_from_iter(columns.iter().map(|own| ("", own.array.clone())))?;
+    let rows = RecordBatch::try_from_iter(columns.iter().map(|column| ("", column.array.clone())))?;
     let rejected = |rejection: Rejection| anyhow!(rejection.message);
     Ok(match component.world(&settings.name)?.0 {
         World::Transform => {

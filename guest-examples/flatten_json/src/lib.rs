@@ -57,7 +57,7 @@ impl Transform for FlattenJson {
     type Config = Config;
 
     fn plan(config: Config, plan: &mut TransformPlan) -> Result<Self> {
-        let mut own = FlattenJson {
+        let mut flatten = FlattenJson {
             json: plan.read(&config.column)?,
             fields: Vec::new(),
             root: Part::default(),
@@ -72,11 +72,15 @@ impl Transform for FlattenJson {
             let steps = path.map_or(Ok(vec![Step::Key(name.clone())]), |path| {
                 steps(&path).ok_or(format!("`{path}` is no path like `$.items[0].price`"))
             })?;
-            steps.into_iter().fold(&mut own.root, Part::member).fields.push(own.fields.len());
+            steps
+                .into_iter()
+                .fold(&mut flatten.root, Part::member)
+                .fields
+                .push(flatten.fields.len());
             let column = Column::new(name, r#type.parse()?).nullable();
-            own.fields.push((column.clone(), plan.write(column)?));
+            flatten.fields.push((column.clone(), plan.write(column)?));
         }
-        Ok(own)
+        Ok(flatten)
     }
 
     fn apply(&self, batch: &Batch, rows: &mut Rows) -> Result<()> {
@@ -142,10 +146,11 @@ fn unquoted<'a>(json: &'a str, data_type: &DataType) -> Option<Cow<'a, str>> {
 
 impl Part {
     fn member(&mut self, step: Step) -> &mut Part {
-        let index = self.members.iter().position(|(own, _)| *own == step).unwrap_or_else(|| {
-            self.members.push((step, Part::default()));
-            self.members.len() - 1
-        });
+        let index =
+            self.members.iter().position(|(known, _)| *known == step).unwrap_or_else(|| {
+                self.members.push((step, Part::default()));
+                self.members.len() - 1
+            });
         &mut self.members[index].1
     }
 
@@ -184,7 +189,7 @@ impl<'a> Visitor<'a> for Search<'_, 'a> {
 
     fn visit_map<M: MapAccess<'a>>(mut self, mut map: M) -> Result<(), M::Error> {
         while let Some((JsonString(key), json)) = map.next_entry()? {
-            self.enter(|step| matches!(step, Step::Key(own) if *own == key), json)?;
+            self.enter(|step| matches!(step, Step::Key(name) if *name == key), json)?;
         }
         Ok(())
     }

@@ -56,7 +56,7 @@ impl Transform for Lookup {
             positions.push(
                 header
                     .iter()
-                    .position(|own| own == name)
+                    .position(|heading| heading == name)
                     .ok_or(format!("the file has no column `{name}`"))?,
             );
             added.push((data_type.clone(), plan.write(Column::new(name, data_type).nullable())?));

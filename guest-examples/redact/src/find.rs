@@ -22,8 +22,8 @@ pub(crate) fn next(text: &str, from: usize) -> Option<(Kind, Range<usize>)> {
             let sign = found.end + rest.map(char::len_utf8).sum::<usize>();
             let address =
                 (bytes.get(sign) == Some(&b'@')).then(|| email(text, from, sign)).flatten();
-            return Some(address.map_or((kind, found.clone()), |own| {
-                (Kind::Email, own.start.min(found.start)..own.end)
+            return Some(address.map_or((kind, found.clone()), |email| {
+                (Kind::Email, email.start.min(found.start)..email.end)
             }));
         } else {
             at += digits(&bytes[at..]);

@@ -73,8 +73,9 @@ fn month(year: u16, month: u8) -> Option<usize> {
 }
 
 fn parse_month(text: &str) -> Result<usize> {
-    let parsed =
-        text.split_once('-').and_then(|(year, own)| month(year.parse().ok()?, own.parse().ok()?));
+    let parsed = text
+        .split_once('-')
+        .and_then(|(year, digits)| month(year.parse().ok()?, digits.parse().ok()?));
     parsed.ok_or_else(|| format!("`{text}` is no month like `2024-01`").into())
 }
 

@@ -1,15 +1,18 @@
 //! A folder with a component's source, described by its `guest.json`.
 
 use std::collections::BTreeMap;
+use std::fmt::Display;
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use encoding_rs::UTF_8;
 use millrace_model::Diagnostic;
 use millrace_sandbox::World;
 use serde::{Deserialize, Serialize};
 
-use crate::carried;
+use crate::embedded_files;
+use crate::text::decode;
 
 const FILE: &str = "guest.json";
 
@@ -33,6 +36,8 @@ pub struct Project {
     pub config: Option<serde_json::Value>,
     pub sample: Option<PathBuf>,
     pub expected: Option<PathBuf>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub encoding: Option<String>,
     #[serde(default)]
     pub types: BTreeMap<String, String>,
     #[serde(default)]
@@ -61,11 +66,12 @@ impl Project {
             config,
             sample,
             expected,
+            encoding: None,
             types: BTreeMap::new(),
             files: BTreeMap::new(),
         };
         project.write(FILE, &(serde_json::to_string_pretty(&project)? + "\n"))?;
-        for (path, text) in carried::template(lang, kind) {
+        for (path, text) in embedded_files::template(lang, kind) {
             project.write(path, &text.replace("NAME", &project.name))?;
         }
         project.renew_sdk()?;
@@ -78,8 +84,10 @@ impl Project {
             Diagnostic::new(format!("cannot read {}: {error}", path.display()))
                 .help("name a .wasm file, or a folder that `millrace guest new` has made")
         })?;
-        let project: Project = serde_json::from_str(&crate::sample::decode(&bytes))
-            .map_err(|error| Diagnostic::new(format!("{} is wrong: {error}", path.display())))?;
+        let wrong =
+            |error: &dyn Display| Diagnostic::new(format!("{} is wrong: {error}", path.display()));
+        let text = decode(&bytes, UTF_8).map_err(|error| wrong(&error).help("save it as UTF-8"))?;
+        let project: Project = serde_json::from_str(&text).map_err(|error| wrong(&error))?;
         check_name(&project.name)?;
         Ok(Project { folder: folder.into(), ..project })
     }
@@ -90,7 +98,9 @@ impl Project {
     }
 
     pub(crate) fn renew_sdk(&self) -> Result<()> {
-        carried::sdk(self.lang).into_iter().try_for_each(|(path, text)| self.write(path, text))
+        embedded_files::sdk(self.lang)
+            .into_iter()
+            .try_for_each(|(path, text)| self.write(path, text))
     }
 
     /// A file that is right already keeps its time, so that it is not compiled again.

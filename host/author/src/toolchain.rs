@@ -104,7 +104,7 @@ impl Project {
         let (mut node, folder) = (self.tool("node", INSTALL_JS)?, path::absolute(&self.folder)?);
         for package in ["@bytecodealliance/componentize-js", "esbuild"] {
             let is_there =
-                folder.ancestors().any(|own| own.join("node_modules").join(package).is_dir());
+                folder.ancestors().any(|parent| parent.join("node_modules").join(package).is_dir());
             ensure!(is_there, missing(package, INSTALL_JS));
         }
         let entry = format!(

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::{Result, bail};
 use arrow_array::{ArrayRef, RecordBatch, UInt32Array};
 use arrow_select::take::{take, take_record_batch};
-use millrace_model::{Cause, Column, Diagnostic, LogicalType, OutputColumn, Table};
+use millrace_model::{Column, ErrorKind, LogicalType, OutputColumn, Table};
 use millrace_sandbox::{Component, Function, Rejection, Router, Settings, Transform, World};
 
 use crate::sample::texts;
@@ -59,7 +59,8 @@ impl Trial {
         }
         let reversed = run(&mut open()?, &backwards)?;
         let mut together = forwards.iter().zip(&first).chain(backwards.iter().zip(&reversed));
-        if let Some((row, _)) = together.find(|(row, own)| trial.outcomes[**row as usize] != **own)
+        if let Some((row, _)) =
+            together.find(|(row, outcome)| trial.outcomes[**row as usize] != **outcome)
         {
             trial.problems.push(format!(
                 "it depends on batch boundaries: what row {} gives changes with the rows around it",
@@ -73,14 +74,12 @@ impl Trial {
 /// Like a job, it halves a batch that is too much for the guest.
 fn outcomes_of(call: &mut Call, rows: &RecordBatch) -> Result<Vec<Outcome>> {
     let (count, half) = (rows.num_rows(), rows.num_rows() / 2);
-    let is_memory = |error: &anyhow::Error| {
-        error.downcast_ref::<Diagnostic>().is_some_and(|own| own.cause == Cause::Memory)
-    };
+    let is_memory = |error: &anyhow::Error| ErrorKind::of(error) == ErrorKind::Memory;
     match (count > 0).then(|| call(rows)) {
         None => Ok(Vec::new()),
         Some(Ok(Ok(outputs))) => Ok(outputs.into_iter().map(Ok).collect()),
         Some(Ok(Err(Rejection { row, message }))) => Ok((0..count)
-            .map(|own| if own == row { Err(message.clone()) } else { Ok(Vec::new()) })
+            .map(|index| if index == row { Err(message.clone()) } else { Ok(Vec::new()) })
             .collect()),
         Some(Err(error)) if count > 1 && is_memory(&error) => Ok([
             outcomes_of(call, &rows.slice(0, half))?,

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use millrace_engine::{Progress, Stage};
+use millrace_engine::{Metrics, Stage};
 use millrace_model::TableId;
 use millrace_plan::Plan;
 use millrace_server::{Activity, SourceActivity, TargetActivity};
@@ -12,14 +12,14 @@ use millrace_server::{Activity, SourceActivity, TargetActivity};
 pub(crate) type Estimates = HashMap<TableId, u64>;
 
 pub(crate) struct Gauge {
-    progress: Arc<Progress>,
+    metrics: Arc<Metrics>,
     /// With the sinks' names.
     planned: Mutex<(Estimates, Vec<String>)>,
 }
 
 impl Gauge {
-    pub(crate) fn new(progress: Arc<Progress>) -> Self {
-        Gauge { progress, planned: Mutex::default() }
+    pub(crate) fn new(metrics: Arc<Metrics>) -> Self {
+        Gauge { metrics, planned: Mutex::default() }
     }
 
     pub(crate) fn calibrate(&self, plan: &Plan) -> Estimates {
@@ -33,8 +33,8 @@ impl Gauge {
 
     pub(crate) fn read(&self) -> Activity {
         let (estimates, sinks) = &*self.planned.lock().unwrap_or_else(PoisonError::into_inner);
-        let position = self.progress.position().map(|position| position.to_string());
-        let sources = self.progress.read().into_iter().map(|read| SourceActivity {
+        let position = self.metrics.position().map(|position| position.to_string());
+        let sources = self.metrics.read().into_iter().map(|read| SourceActivity {
             rows_expected: estimates
                 .get(&read.table)
                 .filter(|_| position.is_none())
@@ -43,7 +43,7 @@ impl Gauge {
             rows_read: read.rows,
             rows_rejected: read.rejected,
         });
-        let targets = self.progress.written().into_iter().filter_map(|(sink, written, _)| {
+        let targets = self.metrics.written().into_iter().filter_map(|(sink, written, _)| {
             Some(TargetActivity {
                 table: written.table.to_string(),
                 sink: sinks.get(sink)?.clone(),
@@ -55,8 +55,8 @@ impl Gauge {
             rows_read: sources.iter().map(|source| source.rows_read).sum(),
             rows_written: targets.iter().map(|target| target.rows_written).sum(),
             rows_rejected: sources.iter().map(|source| source.rows_rejected).sum(),
-            lag_seconds: self.progress.lag().map(|lag| lag.as_secs_f64()),
-            has_begun: self.progress.stage() >= Stage::Begun,
+            lag_seconds: self.metrics.lag().map(|lag| lag.as_secs_f64()),
+            has_begun: self.metrics.stage() >= Stage::Begun,
             position,
             sources,
             targets,

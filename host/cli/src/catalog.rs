@@ -18,7 +18,7 @@ pub(crate) struct CatalogReport {
     ends: Vec<End>,
 }
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 struct End {
     name: String,
     location: String,
@@ -34,20 +34,18 @@ pub(crate) async fn browse(
     name: Option<&str>,
 ) -> Result<CatalogReport> {
     let (is_wanted, mut ends) = (|end: &str| only.is_none_or(|only| only == end), Vec::new());
+    let job = connectors::job_facts(pipeline, Default::default(), true);
     if is_wanted(SOURCE) {
-        ends.push(
-            look(
-                SOURCE,
-                connectors::source(&pipeline.source, Default::default()).await?.as_mut(),
-                name,
-            )
-            .await?,
-        );
+        let mut source = connectors::source(&pipeline.source, &job).await?;
+        ends.push(look(SOURCE, source.location(), source.as_mut(), name).await?);
     }
-    for sink in pipeline.sinks.iter().filter(|sink| is_wanted(&sink.name)) {
-        ends.push(
-            look(&sink.name, connectors::sink(&sink.options, true).await?.as_mut(), name).await?,
-        );
+    for rule in pipeline.sinks.iter().filter(|rule| is_wanted(&rule.name)) {
+        let mut sink = connectors::sink(&rule.options, &job).await?;
+        let location = sink.location();
+        ends.push(match sink.catalog() {
+            Some(catalog) => look(&rule.name, location, catalog, name).await?,
+            None => (End { name: rule.name.clone(), location, ..End::default() }, Vec::new()),
+        });
     }
     if ends.is_empty() {
         let names: Vec<_> =
@@ -76,10 +74,10 @@ pub(crate) async fn browse(
 /// Also gives every name that the end has.
 async fn look(
     end: &str,
+    location: String,
     catalog: &mut dyn Browse,
     name: Option<&str>,
 ) -> Result<(End, Vec<String>)> {
-    let location = catalog.location();
     let mut databases =
         catalog.list().await.with_context(|| format!("cannot list the tables in {location}"))?;
     databases.values_mut().for_each(|tables| tables.sort());

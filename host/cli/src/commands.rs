@@ -7,10 +7,9 @@ use std::time::Instant;
 use std::{env, fs};
 
 use anyhow::Result;
-use millrace_engine::{Connections, Interrupted, Job, Mending, Progress, Purpose, Request, Stage};
-use millrace_model::{Amendments, Diagnostic, Worker};
+use millrace_engine::{Connections, Job, Metrics, Preview, Purpose, Request, Status, VerifyMode};
+use millrace_model::{Diagnostic, RunOverrides, Worker};
 use millrace_plan::Pipeline;
-use millrace_sandbox::Sandbox;
 use tokio_util::sync::CancellationToken;
 
 use crate::activity::Gauge;
@@ -24,7 +23,7 @@ use crate::{
 };
 
 pub(crate) const FAILED: u8 = 1;
-const REFUSED: u8 = 2;
+pub(crate) const REFUSED: u8 = 2;
 pub(crate) const DIFFERS: u8 = 3;
 
 pub(crate) struct Invocation<'a> {
@@ -35,24 +34,25 @@ pub(crate) struct Invocation<'a> {
     /// The job's own folder, if it is not the usual one.
     pub(crate) state: Option<PathBuf>,
     /// From a server, in place of the file's content.
-    pub(crate) given: Option<(String, Amendments)>,
-    pub(crate) has_written: bool,
-    pub(crate) progress: Arc<Progress>,
+    pub(crate) given: Option<(String, RunOverrides)>,
+    pub(crate) metrics: Arc<Metrics>,
     pub(crate) gauge: Arc<Gauge>,
+    /// A server has accepted the job, so a later failure is no refusal.
+    pub(crate) has_begun_remotely: bool,
 }
 
 impl<'a> Invocation<'a> {
     pub(crate) fn new(arguments: &'a Arguments) -> Self {
-        let progress = Arc::<Progress>::default();
+        let metrics = Arc::<Metrics>::default();
         Invocation {
-            gauge: Arc::new(Gauge::new(progress.clone())),
+            gauge: Arc::new(Gauge::new(metrics.clone())),
             given: None,
+            has_begun_remotely: false,
             state: arguments.state.clone(),
             arguments,
             file: PathBuf::new(),
             text: String::new(),
-            has_written: false,
-            progress,
+            metrics,
         }
     }
 
@@ -76,8 +76,9 @@ impl<'a> Invocation<'a> {
 
     pub(crate) fn pipeline(&mut self, file: &Path) -> Result<Arc<Pipeline>> {
         self.read(file)?;
-        let amendments = self.given.as_ref().map(|(_, own)| own.clone()).unwrap_or_default();
-        let pipeline = Pipeline::parse(&self.text, self.base(), amendments)?;
+        let run_overrides =
+            self.given.as_ref().map(|(_, overrides)| overrides.clone()).unwrap_or_default();
+        let pipeline = Pipeline::parse(&self.text, self.base(), run_overrides)?;
         connectors::check_types(&pipeline)?;
         Ok(Arc::new(pipeline))
     }
@@ -105,41 +106,38 @@ impl<'a> Invocation<'a> {
                 let request = Request { restart: true, ..for_purpose(Purpose::Inspect) };
                 let mut job = self.plan(&pipeline, &request, &stop).await?;
                 let previews = stop
-                    .run_until_cancelled(job.preview(rows.into()))
+                    .run_until_cancelled(Preview::of(&mut job, rows.into()))
                     .await
-                    .ok_or(Interrupted)??;
-                report::print(&PreviewReport::new(previews, self.progress.warnings()), json)?;
+                    .ok_or_else(Diagnostic::interrupted)??;
+                report::print(&PreviewReport::new(previews, self.metrics.warnings()), json)?;
             }
             Command::Run { options, .. } => {
                 let request = options.request(&pipeline)?;
                 self.serve_metrics(&options.watch, self.job_name(&pipeline)).await?;
                 let outcome = self
-                    .persist(&pipeline, request, &stop, async |job| job.run(&stop).await)
+                    .run_with_restarts(&pipeline, request, &stop, async |job| job.run(&stop).await)
                     .await?;
                 report::print(
-                    &RunReport::new(&pipeline, &self.progress, outcome, started.elapsed()),
+                    &RunReport::new(&pipeline, &self.metrics, outcome, started.elapsed()),
                     json,
                 )?;
             }
             Command::Status { .. } => {
-                let status = self
-                    .plan(&pipeline, &for_purpose(Purpose::Inspect), &stop)
-                    .await?
-                    .status()
-                    .await?;
+                let mut job = self.plan(&pipeline, &for_purpose(Purpose::Inspect), &stop).await?;
+                let status = Status::of(&mut job).await?;
                 let status =
                     status.ok_or_else(|| Diagnostic::new("a `snapshot` job keeps no progress"))?;
                 report::print(&StatusReport::new(&status), json)?;
             }
-            Command::Verify { repair, limit, .. } => {
+            Command::Verify { repair, strict, limit, .. } => {
                 let job = self.plan(&pipeline, &for_purpose(Purpose::Inspect), &stop).await?;
-                return self
-                    .verify(job, if repair { Mending::Repair } else { Mending::None }, limit, &stop)
-                    .await;
+                let mode = if repair { VerifyMode::Repair } else { VerifyMode::Compare };
+                return Ok(self.verify(job, mode, limit, &stop).await?.exit_status(strict));
             }
             Command::Retry { .. } => {
                 let job = self.plan(&pipeline, &for_purpose(Purpose::Retry), &stop).await?;
-                return self.verify(job, Mending::Retry, LISTED_ROWS, &stop).await;
+                let report = self.verify(job, VerifyMode::Retry, LISTED_ROWS, &stop).await?;
+                return Ok(report.exit_status(false));
             }
             Command::Import { .. } => {}
             Command::Catalog { name, only, .. } => {
@@ -150,7 +148,7 @@ impl<'a> Invocation<'a> {
                         name.as_deref(),
                     ))
                     .await;
-                report::print(&browsed.ok_or(Interrupted)??, json)?;
+                report::print(&browsed.ok_or_else(Diagnostic::interrupted)??, json)?;
             }
         }
         Ok(ExitCode::SUCCESS)
@@ -159,8 +157,8 @@ impl<'a> Invocation<'a> {
     fn import(&mut self, file: &Path) -> Result<ExitCode> {
         self.read(file)?;
         let imported = millrace_import::import(&self.text)?;
-        imported.notes.iter().for_each(|note| log::warn!("{note}"));
-        imported.unfinished.iter().for_each(|note| log::warn!("unfinished: {note}"));
+        imported.notes.iter().for_each(|note| tracing::warn!("{note}"));
+        imported.unfinished.iter().for_each(|note| tracing::warn!("unfinished: {note}"));
         report::print(&imported, self.arguments.json)?;
         Ok(ExitCode::SUCCESS)
     }
@@ -183,33 +181,27 @@ impl<'a> Invocation<'a> {
     async fn verify(
         &mut self,
         job: Job,
-        mending: Mending,
+        mode: VerifyMode,
         limit: usize,
         stop: &CancellationToken,
-    ) -> Result<ExitCode> {
+    ) -> Result<VerifyReport> {
         let estimates = self.gauge.calibrate(&job.planned());
         let verdicts =
-            progress::show_during(&estimates, &self.progress, job.verify(mending, limit, stop))
-                .await;
-        self.has_written = self.progress.stage() >= Stage::Begun;
-        let report = VerifyReport::new(verdicts?, self.progress.warnings());
+            progress::show_during(&estimates, &self.metrics, job.verify(mode, limit, stop)).await;
+        let report = VerifyReport::new(verdicts?, self.metrics.warnings());
         report::print(&report, self.arguments.json)?;
-        Ok(match (report.remaining, report.skipped) {
-            (0, 0) => ExitCode::SUCCESS,
-            (0, _) => FAILED.into(),
-            _ => DIFFERS.into(),
-        })
+        Ok(report)
     }
 
     pub(crate) async fn connect(&self, pipeline: &Pipeline, worker: Worker) -> Result<Connections> {
-        let source = connectors::source(&pipeline.source, worker).await?;
+        let job = connectors::job_facts(pipeline, worker, self.arguments.json);
+        let source = connectors::source(&pipeline.source, &job).await?;
         let mut sinks = Vec::new();
         for sink in &pipeline.sinks {
-            sinks.push(connectors::sink(&sink.options, self.arguments.json).await?);
+            sinks.push(connectors::sink(&sink.options, &job).await?);
         }
-        let (sandbox, folder) =
-            (Sandbox::new(cache_folder())?, std::path::absolute(self.folder())?);
-        Ok(Connections { source, sinks, sandbox, folder })
+        let folder = std::path::absolute(self.folder())?;
+        Ok(Connections { source, sinks, component_cache: cache_folder(), folder })
     }
 
     pub(crate) async fn plan(
@@ -221,14 +213,15 @@ impl<'a> Invocation<'a> {
         let name = self.job_name(pipeline);
         let planning = async {
             let connections = self.connect(pipeline, request.worker).await?;
-            Job::plan(pipeline.clone(), &name, request, connections, self.progress.clone()).await
+            Job::plan(pipeline.clone(), &name, request, connections, self.metrics.clone()).await
         };
-        let planning = watchdog::watch(&self.progress, pipeline.stall_timeout, planning);
-        stop.run_until_cancelled(planning).await.ok_or(Interrupted)?
+        let planning = watchdog::watch(&self.metrics, pipeline.stall_timeout, planning);
+        stop.run_until_cancelled(planning).await.ok_or_else(Diagnostic::interrupted)?
     }
 
     pub(crate) fn fail(&self, error: &anyhow::Error) -> ExitCode {
-        let status = if self.has_written { FAILED } else { REFUSED };
+        let status =
+            if self.has_begun_remotely || self.metrics.has_begun_work() { FAILED } else { REFUSED };
         Failure::new(error, &self.file, &self.text, status)
             .print(self.arguments.json || self.given.is_some());
         status.into()

@@ -1,196 +1,150 @@
-//! The connectors that this binary has.
+//! The connectors that this binary has. A new one joins with one line in a list.
 
 use std::io::{self, Write};
 
 use anyhow::Result;
-use millrace_files::{FileSink, FileType};
-use millrace_model::{Options, Setting, Sink, Source, Worker};
-use millrace_mysql::{MySqlSink, MySqlSource};
-use millrace_plan::{Pipeline, SinkRule};
-use millrace_postgres::PostgresSink;
-use millrace_sqlite::SqliteSink;
-use millrace_values::{Print, ValuesSink};
+use millrace_files::FileType;
+use millrace_model::{
+    Connector, Diagnostic, JobFacts, OptionKind, Options, Setting, Sink, Source, Spec, Worker,
+};
+use millrace_plan::{Pipeline, Startup};
 
 use crate::logger::printable;
 
-#[derive(Clone, Copy)]
-enum SinkType {
-    MySql,
-    Postgres,
-    Sqlite,
-    Files(FileType),
-    Values,
-    #[cfg(feature = "kafka")]
-    Kafka,
-    #[cfg(feature = "iceberg")]
-    Iceberg,
-    #[cfg(feature = "doris")]
-    Doris(millrace_doris::Dialect),
-}
+type List<End> = &'static [&'static dyn Connector<End>];
 
-const SINK_TYPES: &[(&str, SinkType)] = &[
-    ("mysql", SinkType::MySql),
-    ("postgres", SinkType::Postgres),
-    ("sqlite", SinkType::Sqlite),
-    ("parquet", SinkType::Files(FileType::Parquet)),
-    ("csv", SinkType::Files(FileType::Csv)),
-    ("jsonl", SinkType::Files(FileType::Jsonl)),
-    ("values", SinkType::Values),
+const SOURCES: List<dyn Source> = &[&millrace_mysql::MySqlSourceConnector];
+
+const SINKS: List<dyn Sink> = &[
+    &millrace_mysql::MySqlSinkConnector,
+    &millrace_postgres::Postgres,
+    &millrace_sqlite::Sqlite,
+    &FileType::Parquet,
+    &FileType::Csv,
+    &FileType::Jsonl,
+    &millrace_values::Values,
     #[cfg(feature = "kafka")]
-    ("kafka", SinkType::Kafka),
+    &millrace_kafka::Kafka,
     #[cfg(feature = "iceberg")]
-    ("iceberg", SinkType::Iceberg),
+    &millrace_iceberg::Iceberg,
     #[cfg(feature = "doris")]
-    ("doris", SinkType::Doris(millrace_doris::Dialect::Doris)),
+    &millrace_doris::Dialect::Doris,
     #[cfg(feature = "doris")]
-    ("starrocks", SinkType::Doris(millrace_doris::Dialect::StarRocks)),
+    &millrace_doris::Dialect::StarRocks,
 ];
 
-impl SinkType {
-    fn keys(self) -> Vec<&'static str> {
-        match self {
-            SinkType::MySql => MySqlSink::keys(),
-            SinkType::Postgres => PostgresSink::keys(),
-            SinkType::Sqlite => SqliteSink::keys(),
-            SinkType::Files(file_type) => FileSink::keys(file_type),
-            SinkType::Values => ValuesSink::keys(),
-            #[cfg(feature = "kafka")]
-            SinkType::Kafka => millrace_kafka::KafkaSink::keys(),
-            #[cfg(feature = "iceberg")]
-            SinkType::Iceberg => millrace_iceberg::IcebergSink::keys(),
-            #[cfg(feature = "doris")]
-            SinkType::Doris(dialect) => dialect.keys(),
-        }
-    }
-
-    /// The keys that it cannot do without, each with a likely value.
-    fn essentials(self) -> &'static [(&'static str, &'static str)] {
-        match self {
-            SinkType::MySql => MYSQL_ESSENTIALS,
-            SinkType::Postgres => &[
-                ("hostname", "127.0.0.1"),
-                ("port", "5432"),
-                ("username", "postgres"),
-                ("password", ""),
-                ("database", "postgres"),
-            ],
-            SinkType::Sqlite => &[("path", "copy.db")],
-            SinkType::Files(_) => &[("path", "lake")],
-            SinkType::Values => &[],
-            #[cfg(feature = "kafka")]
-            SinkType::Kafka => &[("properties.bootstrap.servers", "127.0.0.1:9092")],
-            #[cfg(feature = "iceberg")]
-            SinkType::Iceberg => {
-                &[("catalog.properties.type", "sql"), ("catalog.properties.warehouse", "lake")]
-            }
-            #[cfg(feature = "doris")]
-            SinkType::Doris(millrace_doris::Dialect::Doris) => &[
-                ("fenodes", "127.0.0.1:8030"),
-                ("jdbc-url", "jdbc:mysql://127.0.0.1:9030"),
-                ("username", "root"),
-                ("password", ""),
-            ],
-            #[cfg(feature = "doris")]
-            SinkType::Doris(_) => &[
-                ("load-url", "127.0.0.1:8030"),
-                ("jdbc-url", "jdbc:mysql://127.0.0.1:9030"),
-                ("username", "root"),
-                ("password", ""),
-            ],
-        }
-    }
+pub(crate) fn source_specs() -> Vec<Spec> {
+    SOURCES.iter().map(|connector| connector.spec()).collect()
 }
 
-pub(crate) const MYSQL_ESSENTIALS: &[(&str, &str)] =
-    &[("hostname", "127.0.0.1"), ("port", "3306"), ("username", "root"), ("password", "")];
+pub(crate) fn sink_specs() -> Vec<Spec> {
+    SINKS.iter().map(|connector| connector.spec()).collect()
+}
 
-/// Each type of sink with its [`SinkType::essentials`].
-pub(crate) fn sink_essentials() -> Vec<(&'static str, &'static [(&'static str, &'static str)])> {
-    SINK_TYPES.iter().map(|(name, own)| (*name, own.essentials())).collect()
+/// Must come before the arguments are parsed, since a position's notation is its source's.
+pub(crate) fn install_specs() {
+    Spec::install(source_specs().into_iter().chain(sink_specs()).collect());
 }
 
 pub(crate) fn json_schema() -> serde_json::Value {
-    let sinks = Vec::from_iter(SINK_TYPES.iter().map(|(name, own)| (*name, own.keys())));
-    millrace_plan::json_schema(&MySqlSource::keys(), &sinks)
+    millrace_plan::json_schema(&source_specs(), &sink_specs())
+}
+
+/// The connector that the `type` of a source or sink names.
+fn choose<End: ?Sized>(
+    list: List<End>,
+    options: &Options,
+) -> Result<&'static dyn Connector<End>, Diagnostic> {
+    let choices = list.iter().map(|connector| (connector.spec().name, *connector));
+    options.required_choice("type", &Vec::from_iter(choices))
 }
 
 /// Needs no connection, so it comes before any.
 pub(crate) fn check_types(pipeline: &Pipeline) -> Result<()> {
-    sink_types(pipeline).map(drop)
-}
-
-fn sink_types(pipeline: &Pipeline) -> Result<Vec<SinkType>> {
-    pipeline.source.required_choice("type", &[("mysql", ())])?;
-    pipeline
-        .sinks
-        .iter()
-        .map(|sink| Ok(sink.options.required_choice("type", SINK_TYPES)?))
-        .collect()
+    choose(SOURCES, &pipeline.source)?;
+    Ok(pipeline.sinks.iter().try_for_each(|sink| choose(SINKS, &sink.options).map(drop))?)
 }
 
 /// For a file that will connect elsewhere. Connecting checks the values too.
 pub(crate) fn check_keys(pipeline: &Pipeline) -> Result<()> {
-    let types = sink_types(pipeline)?;
-    pipeline.source.allow(&[Pipeline::SOURCE_KEYS, &MySqlSource::keys()])?;
-    for (SinkRule { options, .. }, sink_type) in pipeline.sinks.iter().zip(types) {
-        options.allow(&[Pipeline::SINK_KEYS, &sink_type.keys()])?;
+    choose(SOURCES, &pipeline.source)?.check_keys(&pipeline.source, Pipeline::SOURCE_KEYS)?;
+    for sink in &pipeline.sinks {
+        choose(SINKS, &sink.options)?.check_keys(&sink.options, Pipeline::SINK_KEYS)?;
     }
     Ok(())
 }
 
-/// The settings that name a file of certificates or keys.
+/// The settings of a source or sink that name a file of certificates or keys.
 pub(crate) fn tls_files(end: &Options) -> Vec<Setting> {
-    let is_tls =
-        |key: &str| ["ssl-ca", "ssl-cert", "ssl-key"].contains(&key) || key.ends_with(".location");
+    let is_pem = |key: &str| {
+        Spec::installed().iter().any(|spec| spec.kind_of(key) == Some(OptionKind::PemFile))
+    };
     let mut settings = end.clone().take_prefixed("");
-    settings.retain(|own| is_tls(&own.key) && !own.value.contains("-----BEGIN "));
+    settings.retain(|setting| is_pem(&setting.key) && !setting.value.contains("-----BEGIN "));
     settings
 }
 
 /// The setting that names the file or folder that a sink writes, if that is on this machine.
 pub(crate) fn local_output(sink: &Options) -> Option<&Setting> {
-    // A REST catalog's warehouse is only a name.
-    let is_rest = sink.text("catalog.properties.uri").is_some_and(|uri| uri.starts_with("http"));
-    let warehouse = sink.get("catalog.properties.warehouse").filter(|_| !is_rest);
-    let is_local = |own: &&Setting| !own.value.contains("://") || own.value.starts_with("file://");
-    sink.get("path").or(warehouse).filter(is_local)
-}
-
-pub(crate) async fn source(options: &Options, worker: Worker) -> Result<Box<dyn Source>> {
-    Ok(Box::new(MySqlSource::connect(options, Pipeline::SOURCE_KEYS, worker).await?))
+    let output = sink.get((choose(SINKS, sink).ok()?.spec().output_key)(sink)?)?;
+    (!output.value.contains("://") || output.value.starts_with("file://")).then_some(output)
 }
 
 /// With `json`, standard output is the result's alone.
-pub(crate) async fn sink(options: &Options, json: bool) -> Result<Box<dyn Sink>> {
-    let common = Pipeline::SINK_KEYS;
-    Ok(match options.required_choice("type", SINK_TYPES)? {
-        SinkType::MySql => Box::new(MySqlSink::connect(options, common).await?),
-        SinkType::Sqlite => Box::new(SqliteSink::new(options, common)?),
-        SinkType::Postgres => Box::new(PostgresSink::connect(options, common).await?),
-        SinkType::Files(file_type) => Box::new(FileSink::new(file_type, options, common)?),
-        #[cfg(feature = "kafka")]
-        SinkType::Kafka => Box::new(millrace_kafka::KafkaSink::connect(options, common).await?),
-        #[cfg(feature = "iceberg")]
-        SinkType::Iceberg => {
-            Box::new(millrace_iceberg::IcebergSink::connect(options, common).await?)
-        }
-        #[cfg(feature = "doris")]
-        SinkType::Doris(dialect) => {
-            Box::new(millrace_doris::DorisSink::connect(dialect, options, common).await?)
-        }
-        SinkType::Values => {
-            let print: Print = if json {
-                |lines| print(io::stderr(), lines)
-            } else {
-                |lines| print(io::stdout(), lines)
-            };
-            Box::new(ValuesSink::new(options, common, print)?)
-        }
-    })
+pub(crate) fn job_facts(pipeline: &Pipeline, worker: Worker, json: bool) -> JobFacts {
+    let print: fn(&[String]) -> io::Result<()> = match json {
+        true => |lines| print(io::stderr(), lines),
+        false => |lines| print(io::stdout(), lines),
+    };
+    JobFacts { reads_log: pipeline.startup != Startup::Snapshot, worker, print }
 }
 
 fn print(mut out: impl Write, lines: &[String]) -> io::Result<()> {
-    out.write_all(
-        String::from_iter(lines.iter().map(|line| format!("{}\n", printable(line)))).as_bytes(),
-    )
+    let text = String::from_iter(lines.iter().map(|line| format!("{}\n", printable(line))));
+    out.write_all(text.as_bytes())
+}
+
+pub(crate) async fn source(options: &Options, job: &JobFacts) -> Result<Box<dyn Source>> {
+    let connector = choose(SOURCES, options)?;
+    connector.check_keys(options, Pipeline::SOURCE_KEYS)?;
+    connector.connect(options, job).await
+}
+
+pub(crate) async fn sink(options: &Options, job: &JobFacts) -> Result<Box<dyn Sink>> {
+    let connector = choose(SINKS, options)?;
+    connector.check_keys(options, Pipeline::SINK_KEYS)?;
+    connector.connect(options, job).await
+}
+
+#[cfg(test)]
+mod tests {
+    use millrace_model::is_public;
+
+    #[test]
+    fn a_value_is_secret_unless_its_option_is_known_not_to_be() {
+        super::install_specs();
+        for (key, value) in [
+            ("Password", "x"),
+            ("jdbc-url", "jdbc:mysql://db:9030?password=x"),
+            ("catalog.properties.uri", "http://user:x@host"),
+            ("catalog.properties.client-secret", "x"),
+            ("properties.sasl.oauthbearer.client.secret", "x"),
+            ("an-option-of-tomorrow", "x"),
+            ("", "x"),
+            ("password", "x"),
+            ("ssl-key", "x"),
+            ("s3.secret-key", "x"),
+            ("properties.sasl.jaas.config", "x"),
+            ("properties.sasl.password", "x"),
+            ("properties.ssl.keystore.key", "x"),
+            ("sink.custom-header", "x"),
+            ("catalog.properties.token", "x"),
+            ("catalog.properties.credential", "x"),
+            ("catalog.properties.s3.secret-access-key", "x"),
+            ("sink.properties.anything", "x"),
+        ] {
+            assert!(!is_public(key, value), "{key}");
+        }
+        assert!(is_public("jdbc-url", "jdbc:mysql://db:9030") && is_public("username", "a@b"));
+    }
 }

@@ -4,13 +4,13 @@ use std::fmt;
 use std::io::Write;
 use std::path::Path;
 
-use millrace_engine::Interrupted;
-use millrace_model::{Cause, Diagnostic, Excerpt, Location};
+use millrace_engine::{has_panicked, is_retryable};
+use millrace_model::{Confinement, Diagnostic, ErrorKind, Excerpt, Location, is_public};
 use serde::Serialize;
 use unicode_width::UnicodeWidthStr;
 
+use crate::commands::REFUSED;
 use crate::logger::{self, printable};
-use crate::watchdog::Stalled;
 
 #[derive(Serialize)]
 pub(crate) struct Failure {
@@ -22,33 +22,61 @@ pub(crate) struct Failure {
     exit_status: u8,
     /// Trying again later may help.
     may_pass: bool,
+    /// For a server: the message may quote a row or a secret.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    restricted: Option<bool>,
     #[serde(skip)]
     excerpt: String,
 }
 
-/// Whatever has been diagnosed will not mend itself, unless it says so.
-pub(crate) fn may_pass(error: &anyhow::Error) -> bool {
-    !error.is::<Interrupted>()
-        && error.downcast_ref::<Diagnostic>().is_none_or(|known| known.cause == Cause::Transient)
+/// Tells the engine of each panic, in whatever thread.
+pub(crate) fn note_panics() {
+    let print = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        millrace_engine::note_panic();
+        print(panic);
+    }));
+}
+
+/// No row is read before a job is refused, and a lost connection or lease is not about one.
+fn may_quote_rows(kind: ErrorKind, exit_status: u8) -> bool {
+    use ErrorKind::*;
+    exit_status != REFUSED && !matches!(kind, Retryable | Leased | Fenced | Interrupted | Stalled)
+}
+
+/// A component or a server may repeat a setting in its refusal.
+fn quotes_secret(message: &str, pipeline: &str, confinement: &Confinement) -> bool {
+    /// Shorter values are found in any text by chance.
+    const SHORTEST: usize = 4;
+    let settings = confinement.connections.values().flatten();
+    let settings = settings.filter(|(key, value)| !is_public(key, value)).map(|(_, value)| value);
+    let inline = millrace_plan::secret_values(pipeline);
+    let mut secrets = settings.chain(&inline).chain(confinement.variables.values());
+    secrets.any(|secret| secret.len() >= SHORTEST && message.contains(secret))
 }
 
 impl Failure {
     pub(crate) fn new(error: &anyhow::Error, file: &Path, text: &str, exit_status: u8) -> Self {
         let diagnostic = error.downcast_ref::<Diagnostic>();
         let location = diagnostic.and_then(|diagnostic| diagnostic.location);
-        let resume = error.is::<Interrupted>().then(|| "nothing is lost: run the job again".into());
-        let resume = resume.or_else(|| error.is::<Stalled>().then(|| Stalled::HELP.into()));
+        let kind = ErrorKind::of(error);
+        let report_bug =
+            has_panicked().then(|| "this is a fault in Millrace; please report it".into());
         // Wrappers often repeat their cause's words.
         let mut causes: Vec<String> = error.chain().map(ToString::to_string).collect();
         causes.dedup_by(|cause, wrapper| wrapper.contains(cause.as_str()));
+        let message = causes.join(": ");
         Failure {
-            message: causes.join(": "),
-            help: diagnostic.and_then(|diagnostic| diagnostic.help.clone()).or(resume),
+            restricted: Confinement::current().map(|confinement| {
+                may_quote_rows(kind, exit_status) || quotes_secret(&message, text, confinement)
+            }),
+            message,
+            help: diagnostic.and_then(|diagnostic| diagnostic.help.clone()).or(report_bug),
             file: file.display().to_string(),
             line: location.map(|location| location.line),
             column: location.map(|location| location.column),
             exit_status,
-            may_pass: may_pass(error) || diagnostic.is_some_and(|own| own.cause == Cause::Claimed),
+            may_pass: is_retryable(error) || kind == ErrorKind::Leased,
             excerpt: location
                 .and_then(|location| excerpt(text, location, diagnostic?.excerpt.as_deref()))
                 .unwrap_or_default(),
@@ -59,9 +87,12 @@ impl Failure {
     pub(crate) fn print(&self, json: bool) {
         if logger::is_json() {
             let line = self.line.map(|line| line.to_string());
-            let fields = [("help", &self.help), ("line", &line)];
-            let fields = fields.into_iter().filter_map(|(name, own)| Some((name, own.as_deref()?)));
-            logger::write(log::Level::Error, &self.message, &Vec::from_iter(fields));
+            tracing::error!(
+                help = self.help.as_deref(),
+                line = line.as_deref(),
+                "{}",
+                self.message
+            );
         } else {
             let _ = write!(std::io::stderr(), "{self}");
         }
@@ -84,11 +115,11 @@ impl fmt::Display for Failure {
 fn excerpt(
     text: &str,
     Location { line, column }: Location,
-    own: Option<&Excerpt>,
+    given: Option<&Excerpt>,
 ) -> Option<String> {
     let plain = |text: &str| printable(&text.replace('\t', " ")).to_string();
-    let (before, after) = match own {
-        Some(own) => (plain(&own.before), plain(&own.after)),
+    let (before, after) = match given {
+        Some(given) => (plain(&given.before), plain(&given.after)),
         None => {
             let shown = plain(&without_secrets(text, line.checked_sub(1)?)?);
             (
@@ -165,4 +196,18 @@ fn without_secrets(text: &str, index: usize) -> Option<String> {
     } else {
         format!("{head}: ...")
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_error_is_retried_once_a_thread_has_panicked() {
+        let consequence = anyhow::anyhow!("the channel is closed");
+        note_panics();
+        assert!(is_retryable(&consequence));
+        assert!(std::thread::spawn(|| panic!("on purpose")).join().is_err());
+        assert!(!is_retryable(&consequence));
+    }
 }

@@ -22,7 +22,7 @@ pub(crate) type Row = Vec<Option<String>>;
 pub(crate) fn headings(columns: &[Column]) -> Vec<Heading> {
     columns
         .iter()
-        .map(|own| Heading { name: own.name.clone(), r#type: own.data_type.to_string() })
+        .map(|column| Heading { name: column.name.clone(), r#type: column.data_type.to_string() })
         .collect()
 }
 
@@ -35,8 +35,8 @@ pub(crate) fn row(cells: Vec<Option<Vec<u8>>>, columns: &[Column]) -> Row {
             Binary { .. } | Geometry { .. } | Vector { .. } => {
                 format!("0x{}", String::from_iter(cell.iter().map(|byte| format!("{byte:02X}"))))
             }
-            Float => text.parse::<f32>().map_or(text.into(), |own| format!("{own:?}")),
-            Double => text.parse::<f64>().map_or(text.into(), |own| format!("{own:?}")),
+            Float => text.parse::<f32>().map_or(text.into(), |number| format!("{number:?}")),
+            Double => text.parse::<f64>().map_or(text.into(), |number| format!("{number:?}")),
             _ => text.into(),
         })
     });
@@ -49,15 +49,15 @@ pub(crate) fn lines<'a>(
     rows: impl Iterator<Item = Option<&'a Row>>,
 ) -> Vec<String> {
     let heads = [
-        headings.iter().map(|own| short(&own.name)).collect(),
-        headings.iter().map(|own| own.r#type.clone()).collect(),
+        headings.iter().map(|heading| short(&heading.name)).collect(),
+        headings.iter().map(|heading| heading.r#type.clone()).collect(),
     ];
     let rows = rows.map(|row| {
         row.into_iter().flatten().map(|cell| cell.as_deref().map_or("NULL".into(), short)).collect()
     });
     let cells: Vec<Vec<String>> = heads.into_iter().chain(rows).collect();
     let widths = Vec::from_iter((0..headings.len()).map(|column| {
-        cells.iter().filter_map(|row| row.get(column)).map(|own| own.width()).max().unwrap_or(0)
+        cells.iter().filter_map(|row| row.get(column)).map(|cell| cell.width()).max().unwrap_or(0)
     }));
     let line = |row: &Vec<String>| {
         let padded = widths.iter().enumerate().map(|(column, width)| {

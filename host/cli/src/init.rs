@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use millrace_model::{Diagnostic, Location, Patterns};
+use millrace_model::{Diagnostic, Location, Patterns, Spec};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
@@ -37,7 +37,7 @@ pub(crate) fn execute(file: &Path, json: bool) -> Result<ExitCode> {
     }
     let mut variables = Vec::new();
     eprintln!("The source, a MySQL server. Enter takes the answer in brackets.");
-    let mut source = ask_keys("mysql", "SOURCE", connectors::MYSQL_ESSENTIALS, &mut variables)?;
+    let mut source = ask_keys(&connectors::source_specs()[0], "SOURCE", &mut variables)?;
     let tables = ask(r"tables, as in shop.orders, crm.\.*", "", |text| {
         let added = Patterns::default().add(text, Location::default(), &Cell::default());
         added.map(|()| text.to_owned()).map_err(|error| {
@@ -47,18 +47,17 @@ pub(crate) fn execute(file: &Path, json: bool) -> Result<ExitCode> {
     source.insert("tables".into(), tables.into());
 
     eprintln!("The sink.");
-    let sinks = connectors::sink_essentials();
-    let (kind, essentials) =
-        sinks[choose("type", &Vec::from_iter(sinks.iter().map(|own| own.0)), "parquet")?];
-    let sink = ask_keys(kind, "SINK", essentials, &mut variables)?;
+    let sinks = connectors::sink_specs();
+    let types = Vec::from_iter(sinks.iter().map(|spec| spec.name));
+    let sink = ask_keys(&sinks[choose("type", &types, "parquet")?], "SINK", &mut variables)?;
     let mut routes = Vec::new();
     let is_at_source =
         ["type", "hostname", "port"].iter().all(|key| source.get(*key) == sink.get(*key));
     if is_at_source {
         eprintln!("That is the source's server, so the copies need a database of their own.");
         let database = ask("database", "copy", |text| {
-            let is_plain =
-                !text.is_empty() && text.chars().all(|own| own.is_alphanumeric() || own == '_');
+            let is_plain = !text.is_empty()
+                && text.chars().all(|character| character.is_alphanumeric() || character == '_');
             is_plain.then(|| text.to_owned()).ok_or("use letters, digits and `_`".into())
         })?;
         routes.push(json!({ "source-table": source["tables"], "sink-table": format!("{database}.<>"), "replace-symbol": "<>" }));
@@ -74,21 +73,16 @@ pub(crate) fn execute(file: &Path, json: bool) -> Result<ExitCode> {
     }
     let sections = json!({ "source": source, "route": routes, "sink": sink, "pipeline": job });
     let text = millrace_import::pipeline_text(&sections)?;
-    let written = File::create_new(file).and_then(|mut own| own.write_all(text.as_bytes()));
+    let written = File::create_new(file).and_then(|mut opened| opened.write_all(text.as_bytes()));
     written.with_context(|| format!("cannot write {}", file.display()))?;
     report::print(&InitReport { file: file.into(), variables }, json)?;
     Ok(ExitCode::SUCCESS)
 }
 
 /// A password is never asked for: the file gets a variable, whose name joins `variables`.
-fn ask_keys(
-    kind: &str,
-    end: &str,
-    keys: &[(&str, &str)],
-    variables: &mut Vec<String>,
-) -> Result<Map<String, Value>> {
-    let mut answers = Map::from_iter([("type".into(), kind.into())]);
-    for &(key, usual) in keys {
+fn ask_keys(spec: &Spec, end: &str, variables: &mut Vec<String>) -> Result<Map<String, Value>> {
+    let mut answers = Map::from_iter([("type".into(), spec.name.into())]);
+    for &(key, usual) in &spec.questions {
         let value = match key {
             "password" if choose("is there a password", &["yes", "no"], "yes")? == 1 => continue,
             "password" => {
@@ -109,7 +103,7 @@ fn ask_keys(
 fn choose(question: &str, choices: &[&str], usual: &str) -> Result<usize> {
     ask(&format!("{question} ({})", choices.join(", ")), usual, |text| {
         let matching = Vec::from_iter(
-            (0..choices.len()).filter(|&own| choices[own].starts_with(&text.to_lowercase())),
+            (0..choices.len()).filter(|&index| choices[index].starts_with(&text.to_lowercase())),
         );
         if let [only] = matching[..] { Ok(only) } else { Err("write one of those".into()) }
     })

@@ -1,11 +1,19 @@
 //! Log lines on standard error, above the progress bars when there are any.
 
+use std::fmt::Debug;
 use std::io::Write;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use indicatif::{MultiProgress, ProgressDrawTarget};
-use log::{Level, LevelFilter, Metadata, Record};
+use millrace_model::{Confinement, PUBLIC_LOG};
+use serde_json::{Map, Value};
+use tracing::field::{Field, Visit};
+use tracing::span::{Attributes, Id};
+use tracing::{Event, Level, Subscriber};
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
+use tracing_subscriber::registry::{LookupSpan, Registry, Scope};
 
 pub(crate) static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 
@@ -17,39 +25,20 @@ pub(crate) enum Format {
     Json,
 }
 
-struct Logger;
-
 pub(crate) fn install(verbose: bool, format: Format) {
     if format == Format::Json {
         IS_JSON.store(true, Relaxed);
         BARS.set_draw_target(ProgressDrawTarget::hidden());
     }
-    if log::set_logger(&Logger).is_ok() {
-        log::set_max_level(if verbose { LevelFilter::Debug } else { LevelFilter::Info });
-    }
+    // Libraries' logs could show what they were given.
+    let level = if verbose { Level::DEBUG } else { Level::INFO };
+    let only_ours = Targets::new().with_target("millrace", level);
+    let _ =
+        tracing::subscriber::set_global_default(Registry::default().with(only_ours).with(Lines));
 }
 
 pub(crate) fn is_json() -> bool {
     IS_JSON.load(Relaxed)
-}
-
-pub(crate) fn write(level: Level, message: &str, fields: &[(&str, &str)]) {
-    let level = match level {
-        Level::Error => "error",
-        Level::Warn => "warning",
-        Level::Info => "info",
-        Level::Debug | Level::Trace => "debug",
-    };
-    let line = if is_json() {
-        let time = format!("{:.3}", jiff::Timestamp::now());
-        let own = [("time", &*time), ("level", level), ("message", message)];
-        serde_json::Value::from_iter(own.iter().chain(fields).copied()).to_string()
-    } else {
-        let fields =
-            String::from_iter(fields.iter().map(|(name, value)| format!(" {name}={value}")));
-        printable(&format!("{level}: {message}{fields}"))
-    };
-    write_line(line);
 }
 
 /// A closed standard error is no reason to stop a job.
@@ -64,17 +53,70 @@ pub(crate) fn printable(text: &str) -> String {
         .collect()
 }
 
-impl log::Log for Logger {
-    /// Libraries' logs could show what they were given.
-    fn enabled(&self, metadata: &Metadata) -> bool {
-        metadata.target().starts_with("millrace")
+/// The fields of a span or an event, as texts.
+#[derive(Default)]
+struct Fields(Map<String, Value>);
+
+impl Visit for Fields {
+    fn record_str(&mut self, field: &Field, value: &str) {
+        self.0.insert(field.name().into(), value.into());
     }
 
-    fn log(&self, record: &Record) {
-        if self.enabled(record.metadata()) {
-            write(record.level(), &record.args().to_string(), &[]);
+    fn record_debug(&mut self, field: &Field, value: &dyn Debug) {
+        self.record_str(field, &format!("{value:?}"));
+    }
+}
+
+/// Writes each event in the documented form. As JSON it also has the fields of its spans, which name
+/// the job, the sink and the table.
+struct Lines;
+
+impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Lines {
+    fn on_new_span(&self, attributes: &Attributes, id: &Id, context: Context<S>) {
+        let mut fields = Fields::default();
+        attributes.record(&mut fields);
+        context
+            .span(id)
+            .iter()
+            .for_each(|span| span.extensions_mut().insert(std::mem::take(&mut fields)));
+    }
+
+    fn on_event(&self, event: &Event, context: Context<S>) {
+        let level = match *event.metadata().level() {
+            Level::ERROR => "error",
+            Level::WARN => "warning",
+            Level::INFO => "info",
+            _ => "debug",
+        };
+        let mut fields = Fields::default();
+        event.record(&mut fields);
+        let (message, mut fields) =
+            (fields.0.shift_remove("message").unwrap_or_default(), fields.0);
+        // A server shows only such lines to the role `read`.
+        if event.metadata().target() == PUBLIC_LOG && Confinement::current().is_some() {
+            fields.insert("audience".into(), "everyone".into());
         }
+        if !is_json() {
+            let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+            let fields = fields.iter().map(|(name, value)| format!(" {name}={}", text(value)));
+            return write_line(printable(&format!(
+                "{level}: {}{}",
+                text(&message),
+                String::from_iter(fields)
+            )));
+        }
+        let time = format!("{:.3}", jiff::Timestamp::now());
+        let mut line = Map::from_iter([
+            ("time".into(), time.into()),
+            ("level".into(), level.into()),
+            ("message".into(), message),
+        ]);
+        for span in context.event_scope(event).into_iter().flat_map(Scope::from_root) {
+            line.extend(
+                span.extensions().get::<Fields>().into_iter().flat_map(|fields| fields.0.clone()),
+            );
+        }
+        line.extend(fields);
+        write_line(Value::Object(line).to_string());
     }
-
-    fn flush(&self) {}
 }

@@ -117,6 +117,9 @@ enum JobCommand {
         /// Mend the rows that differ
         #[arg(long)]
         repair: bool,
+        /// Exit with 3 also if rows were kept or not compared
+        #[arg(long)]
+        strict: bool,
         /// List at most this many rows of each table
         #[arg(long, value_name = "ROWS", default_value_t = LISTED_ROWS)]
         limit: usize,
@@ -150,6 +153,8 @@ const EXIT_STATUSES: &str = "Exit status: 0 done, 1 failed while running, 2 refu
 fn main() -> ExitCode {
     allocator::share_one_heap();
     millrace_sandbox::compile_if_asked();
+    errors::note_panics();
+    connectors::install_specs();
     let arguments = Arguments::parse();
     let is_server = matches!(arguments.command, Command::Serve(_));
     let usual_format = if is_server { logger::Format::Json } else { logger::Format::Text };

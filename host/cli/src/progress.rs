@@ -5,7 +5,7 @@ use std::io::IsTerminal;
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanCount, HumanDuration, ProgressBar, ProgressStyle};
-use millrace_engine::{Count, Progress};
+use millrace_engine::{Count, Metrics};
 use millrace_model::TableId;
 
 use crate::activity::Estimates;
@@ -19,10 +19,10 @@ const IDLE: Duration = Duration::from_secs(2);
 
 pub(crate) async fn show_during<T>(
     estimates: &Estimates,
-    progress: &Progress,
+    metrics: &Metrics,
     job: impl Future<Output = T>,
 ) -> T {
-    let total = Total { estimates, progress, started: Instant::now() };
+    let total = Total { estimates, metrics, started: Instant::now() };
     let shown = async {
         if std::io::stderr().is_terminal() && !BARS.is_hidden() {
             draw_bars(total).await
@@ -38,7 +38,7 @@ pub(crate) async fn show_during<T>(
 #[derive(Clone, Copy)]
 struct Total<'a> {
     estimates: &'a Estimates,
-    progress: &'a Progress,
+    metrics: &'a Metrics,
     started: Instant,
 }
 
@@ -46,16 +46,16 @@ impl Total<'_> {
     /// The source's estimate, unless more rows than that have been read.
     fn expected(self, read: &Count) -> u64 {
         let estimate =
-            self.estimates.get(&read.table).filter(|_| self.progress.position().is_none());
+            self.estimates.get(&read.table).filter(|_| self.metrics.position().is_none());
         read.rows.max(estimate.copied().unwrap_or(0))
     }
 
     fn all_expected(self) -> u64 {
-        self.progress.read().iter().map(|read| self.expected(read)).sum()
+        self.metrics.read().iter().map(|read| self.expected(read)).sum()
     }
 
     fn all_read(self) -> u64 {
-        self.progress.read().iter().map(|read| read.rows).sum()
+        self.metrics.read().iter().map(|read| read.rows).sum()
     }
 
     fn pace(self) -> String {
@@ -72,18 +72,20 @@ impl Total<'_> {
 }
 
 async fn write_lines<T>(total: Total<'_>) -> T {
-    log::info!("started; source tables: {}", total.estimates.len());
+    tracing::info!(target: millrace_model::PUBLIC_LOG, "started; source tables: {}", total.estimates.len());
     let mut logged = None;
     loop {
         tokio::time::sleep(LOG_INTERVAL).await;
         let (read, expected) = (HumanCount(total.all_read()), HumanCount(total.all_expected()));
-        match total.progress.position() {
+        match total.metrics.position() {
             Some(position)
                 if logged.replace(position.to_string()) == Some(position.to_string()) => {}
             Some(position) => {
-                log::info!("read {read} rows and changes, committed up to {position}")
+                tracing::info!(target: millrace_model::PUBLIC_LOG, "read {read} rows and changes, committed up to {position}")
             }
-            None => log::info!("read {read} of about {expected} rows, {}", total.pace()),
+            None => {
+                tracing::info!(target: millrace_model::PUBLIC_LOG, "read {read} of about {expected} rows, {}", total.pace())
+            }
         }
     }
 }
@@ -101,7 +103,7 @@ async fn draw_bars<T>(total: Total<'_>) -> T {
     let mut before = HashMap::new();
     loop {
         bars.retain(|_, (_, moved)| moved.elapsed() < IDLE);
-        for read in total.progress.read() {
+        for read in total.metrics.read() {
             if before.insert(read.table.clone(), read.rows).unwrap_or(0) != read.rows
                 && (bars.contains_key(&read.table) || bars.len() < MOST_TABLE_BARS)
             {
@@ -116,7 +118,7 @@ async fn draw_bars<T>(total: Total<'_>) -> T {
         overall.set_position(total.all_read());
         overall.set_message(
             total
-                .progress
+                .metrics
                 .position()
                 .map_or_else(|| total.pace(), |position| format!("committed up to {position}")),
         );

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use indicatif::HumanCount;
-use millrace_engine::{Outcome, Progress};
+use millrace_engine::{Metrics, Outcome};
 use millrace_model::TableId;
 use millrace_plan::{Pipeline, Plan, PlannedTarget};
 use serde::Serialize;
@@ -28,6 +28,8 @@ pub(crate) struct PlanReport<'a> {
     sources: Vec<PlannedSource<'a>>,
     /// One for each target in each sink.
     tables: Vec<PlannedTable<'a>>,
+    /// One for each source table that hides columns from a sink.
+    hidden: Vec<HiddenColumns<'a>>,
     components: Vec<PlannedComponent<'a>>,
     warnings: &'a [String],
 }
@@ -62,6 +64,14 @@ struct PlannedColumn<'a> {
     name: &'a str,
     r#type: String,
     nullable: bool,
+}
+
+/// The columns that a rule drops or replaces.
+#[derive(Serialize)]
+struct HiddenColumns<'a> {
+    table: String,
+    sink: &'a str,
+    columns: Vec<&'a str>,
 }
 
 #[derive(Serialize)]
@@ -123,7 +133,15 @@ impl<'a> PlanReport<'a> {
             .components
             .iter()
             .map(|used| PlannedComponent { name: &used.name, sha256: &used.sha256 });
+        let hidden = plan.sinks.iter().flat_map(|sink| {
+            sink.flows.iter().map(|flow| HiddenColumns {
+                table: flow.id().to_string(),
+                sink: &sink.name,
+                columns: flow.hidden_columns().iter().map(|column| column.name.as_str()).collect(),
+            })
+        });
         PlanReport {
+            hidden: hidden.filter(|table| !table.columns.is_empty()).collect(),
             name: pipeline.name.as_deref(),
             sources: sources.into_values().collect(),
             tables: tables.collect(),
@@ -131,10 +149,38 @@ impl<'a> PlanReport<'a> {
             warnings: &plan.warnings,
         }
     }
+
+    fn summarize(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const MOST_NAMED: usize = 8;
+        let some_of = |names: &[&str]| match names.len().saturating_sub(MOST_NAMED) {
+            0 => printable(&names.join(", ")),
+            more => format!("{} and {more} more", printable(&names[..MOST_NAMED].join(", "))),
+        };
+        let sources = Vec::from_iter(self.sources.iter().map(|source| source.table.as_str()));
+        writeln!(f, "Source tables: {}. Target tables: {}.", sources.len(), self.tables.len())?;
+        writeln!(f, "  {}", some_of(&sources))?;
+        // Shards hide the same columns, and share a line.
+        let mut groups = BTreeMap::<_, Vec<&str>>::new();
+        for HiddenColumns { table, sink, columns } in &self.hidden {
+            groups.entry((sink, columns)).or_default().push(table);
+        }
+        writeln!(f, "Hidden columns:{}", if groups.is_empty() { " none." } else { "" })?;
+        for ((sink, columns), tables) in groups {
+            let columns = printable(&columns.join(", "));
+            writeln!(
+                f,
+                "  {columns} of {}, from the sink `{}`",
+                some_of(&tables),
+                printable(sink)
+            )?;
+        }
+        writeln!(f)
+    }
 }
 
 impl Display for PlanReport<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.summarize(f)?;
         let sources: std::collections::HashMap<_, _> =
             self.sources.iter().map(|source| (&source.table, source)).collect();
         for table in &self.tables {
@@ -166,13 +212,12 @@ impl Display for PlanReport<'_> {
                 .try_for_each(|line| writeln!(f, "    {}", printable(line)))?;
             writeln!(f)?;
         }
-        let (sources, targets) = (self.sources.len(), self.tables.len());
         let effect = match self.tables.iter().filter(|table| !table.preparations.is_empty()).count()
         {
             0 => "A run drops and empties nothing.".into(),
             count => format!("Tables that a run changes before it writes: {count}."),
         };
-        writeln!(f, "Source tables: {sources}. Target tables: {targets}. {effect}")
+        writeln!(f, "{effect}")
     }
 }
 
@@ -211,17 +256,17 @@ struct CopiedTable<'a> {
 impl<'a> RunReport<'a> {
     pub(crate) fn new(
         pipeline: &'a Pipeline,
-        progress: &Progress,
+        metrics: &Metrics,
         outcome: Outcome,
         time: Duration,
     ) -> Self {
-        let sources = progress.read().into_iter().map(|read| CopiedSource {
+        let sources = metrics.read().into_iter().map(|read| CopiedSource {
             table: read.table.to_string(),
             rows_read: read.rows,
             rows_rejected: read.rejected,
             altered_values: read.altered_values,
         });
-        let tables = progress.written().into_iter().map(|(sink, written, sources)| CopiedTable {
+        let tables = metrics.written().into_iter().map(|(sink, written, sources)| CopiedTable {
             table: written.table.to_string(),
             sink: &pipeline.sinks[sink].name,
             sources: names(&sources),
@@ -239,7 +284,7 @@ impl<'a> RunReport<'a> {
             seconds: time.as_secs_f64(),
             sources,
             tables,
-            warnings: progress.warnings(),
+            warnings: metrics.warnings(),
         }
     }
 }

@@ -12,7 +12,7 @@ use millrace_server::{Server, Settings};
 use serde::Serialize;
 
 use crate::commands::stop_on_signal;
-use crate::{logger, report};
+use crate::report;
 
 #[derive(Args, Clone)]
 pub(crate) struct Options {
@@ -55,7 +55,7 @@ struct Started {
 
 pub(crate) async fn execute(options: Options, json: bool) -> Result<ExitCode> {
     if !options.bind.ip().is_loopback() && options.tls_cert.is_none() {
-        log::warn!(
+        tracing::warn!(
             "tokens and secrets cross the network unencrypted; give `--tls-cert`, or put a proxy in front"
         );
     }
@@ -68,7 +68,6 @@ pub(crate) async fn execute(options: Options, json: bool) -> Result<ExitCode> {
         most_runs: options.max_runs.into(),
         history: options.history,
         new_admin_token: options.new_admin_token,
-        journal: logger::write,
     };
     let mut server = Server::open(settings, stop_on_signal()?).await?;
     report::print(&Started { url: server.url()?, admin_token: server.admin_token.take() }, json)?;

@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use clap::{Args, Subcommand};
 use indicatif::HumanCount;
-use millrace_engine::{Connections, Interrupted, Job, Outcome, Request, Role, Split, Stage, Task};
-use millrace_model::{Cause, Diagnostic, Shelf, TableId, Worker, parse_duration};
+use millrace_engine::{Connections, Job, Outcome, Request, Restarts, Role, Split, Task};
+use millrace_model::{Diagnostic, ErrorKind, StagingStore, TableId, Worker, parse_duration};
 use millrace_plan::Pipeline;
 use serde::Serialize;
 use tempfile::TempDir;
@@ -18,13 +18,13 @@ use tokio_util::sync::CancellationToken;
 
 use crate::commands::{Invocation, stop_on_signal};
 use crate::report::{self, RunReport};
-use crate::running::{Watch, back_off, pause};
-use crate::watchdog::{Stalled, watch};
+use crate::running::Watch;
+use crate::watchdog::watch;
 use crate::{connectors, progress};
 
 const POLL: Duration = Duration::from_secs(1);
 /// How long an attempt whose share another has taken waits to see it done.
-const PATIENCE: Duration = Duration::from_secs(600);
+const TAKEOVER_WAIT: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Subcommand)]
 pub(crate) enum SplitCommand {
@@ -39,7 +39,7 @@ pub(crate) enum SplitCommand {
         #[arg(long)]
         restart: bool,
         #[command(flatten)]
-        place: Place,
+        place: PlanOptions,
     },
     /// Copy one share of a split job; doing so twice is harmless
     Task {
@@ -60,7 +60,7 @@ pub(crate) enum SplitCommand {
 }
 
 #[derive(Args, Clone)]
-pub(crate) struct Place {
+pub(crate) struct PlanOptions {
     /// A folder or s3://bucket/prefix that every step can reach [default: plan/ in the job's own folder]
     #[arg(long, value_name = "PLACE", env = "MILLRACE_PLAN")]
     plan: Option<String>,
@@ -71,7 +71,7 @@ pub(crate) struct Place {
 #[derive(Args, Clone)]
 pub(crate) struct Part {
     #[command(flatten)]
-    place: Place,
+    place: PlanOptions,
     /// Wait this long for the steps before, as in 30min
     #[arg(long, value_name = "TIME", default_value = "0s", value_parser = duration)]
     wait: Duration,
@@ -101,7 +101,7 @@ impl Display for SplitReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "task  tables  {:>15}", "estimated rows")?;
         for (index, share) in self.shares.iter().enumerate() {
-            let rows = HumanCount(share.iter().map(|own| own.estimated_rows).sum()).to_string();
+            let rows = HumanCount(share.iter().map(|table| table.estimated_rows).sum()).to_string();
             writeln!(f, "{index:>4}  {:>6}  {rows:>15}", share.len())?;
         }
         writeln!(f, "The plan is in {}, as of {}.", self.plan, self.start_position)?;
@@ -137,7 +137,7 @@ pub(crate) async fn execute(
         }
     };
     report::print(
-        &RunReport::new(&pipeline, &invocation.progress, outcome, started.elapsed()),
+        &RunReport::new(&pipeline, &invocation.metrics, outcome, started.elapsed()),
         json,
     )?;
     Ok(ExitCode::SUCCESS)
@@ -148,33 +148,33 @@ async fn split(
     file: &Path,
     tasks: usize,
     request: Request,
-    place: &Place,
+    place: &PlanOptions,
     stop: &CancellationToken,
 ) -> Result<SplitReport> {
     let pipeline = invocation.pipeline(file)?;
     millrace_plan::refuse_secrets(&pipeline.text)?;
-    let (shelf, name) = (place.open(invocation)?, invocation.job_name(&pipeline));
+    let (store, name) = (place.open(invocation)?, invocation.job_name(&pipeline));
     invocation.serve_metrics(&place.watch, name.clone()).await?;
-    let work = async |job: Job| job.split((&name, file), tasks, shelf.as_ref(), stop).await;
-    let split = invocation.persist(&pipeline, request, stop, work).await?;
+    let work = async |job: Job| Split::create(job, file, tasks, store.as_ref(), stop).await;
+    let split = invocation.run_with_restarts(&pipeline, request, stop, work).await?;
     let table = |(id, estimated_rows): (TableId, u64)| SharedTable {
         table: id.to_string(),
         estimated_rows,
     };
     Ok(SplitReport {
         name,
-        plan: shelf.location(),
+        plan: store.location(),
         tasks,
         start_position: split.position.to_string(),
         shares: (0..tasks).map(|index| split.share(index).map(table).collect()).collect(),
-        warnings: invocation.progress.warnings(),
+        warnings: invocation.metrics.warnings(),
     })
 }
 
-impl Place {
-    fn open(&self, invocation: &Invocation) -> Result<Box<dyn Shelf>> {
+impl PlanOptions {
+    fn open(&self, invocation: &Invocation) -> Result<Box<dyn StagingStore>> {
         let usual = || invocation.folder().join("plan").to_string_lossy().into();
-        millrace_files::open_shelf(&self.plan.clone().unwrap_or_else(usual))
+        millrace_files::open_staging_store(&self.plan.clone().unwrap_or_else(usual))
     }
 }
 
@@ -189,7 +189,7 @@ struct Waiting<'a> {
 impl Waiting<'_> {
     /// Gives the error back, unless it is worth waiting.
     async fn bear(&mut self, error: anyhow::Error) -> Result<()> {
-        if Diagnostic::cause_of(&error) != Some(Cause::Early) || Instant::now() >= self.until {
+        if ErrorKind::of(&error) != ErrorKind::Early || Instant::now() >= self.until {
             return Err(error);
         }
         self.wait(error.to_string()).await
@@ -197,16 +197,17 @@ impl Waiting<'_> {
 
     async fn wait(&mut self, reason: String) -> Result<()> {
         if self.reason != reason {
-            log::info!("waiting: {reason}");
+            tracing::info!("waiting: {reason}");
             self.reason = reason;
         }
-        pause(POLL, self.stop).await
+        let paused = self.stop.run_until_cancelled(tokio::time::sleep(POLL)).await;
+        Ok(paused.ok_or_else(Diagnostic::interrupted)?)
     }
 }
 
 /// A task or the commit, with its plan fetched.
 struct Step<'a> {
-    shelf: Box<dyn Shelf>,
+    store: Box<dyn StagingStore>,
     split: Split,
     pipeline: Arc<Pipeline>,
     /// Holds the components.
@@ -223,9 +224,9 @@ impl<'a> Step<'a> {
     ) -> Result<Self> {
         let mut waiting =
             Waiting { until: Instant::now() + part.wait, reason: String::new(), stop };
-        let shelf = part.place.open(invocation)?;
+        let store = part.place.open(invocation)?;
         let scratch = tempfile::tempdir().context("cannot make a scratch folder; set TMPDIR")?;
-        let mut found = Split::read(shelf.as_ref()).await;
+        let mut found = Split::read(store.as_ref()).await;
         // A probe must be answered while the step waits.
         let name = found.as_ref().map(|split| split.name.clone()).unwrap_or_default();
         invocation.serve_metrics(&part.place.watch, name).await?;
@@ -234,23 +235,23 @@ impl<'a> Step<'a> {
                 Ok(split) => break split,
                 Err(error) => waiting.bear(error).await?,
             }
-            found = Split::read(shelf.as_ref()).await;
+            found = Split::read(store.as_ref()).await;
         };
         (invocation.file, invocation.text) = (split.file.clone(), split.text.clone());
         invocation.state.get_or_insert_with(|| split.folder.clone());
-        let mut pipeline = split.pipeline(shelf.as_ref(), scratch.path()).await?;
+        let mut pipeline = split.pipeline(store.as_ref(), scratch.path()).await?;
         connectors::check_types(&pipeline)?;
         // A task hands its rejected rows to the commit.
         pipeline.dead_letter_path.take_if(|_| is_task);
-        Ok(Step { shelf, split, pipeline: Arc::new(pipeline), scratch, waiting })
+        Ok(Step { store, split, pipeline: Arc::new(pipeline), scratch, waiting })
     }
 
     async fn commit(&mut self, invocation: &mut Invocation<'_>, force: bool) -> Result<Outcome> {
-        let Step { shelf, split, pipeline, waiting, .. } = self;
+        let Step { store, split, pipeline, waiting, .. } = self;
         let (request, stop) = (Request { role: Role::Part, ..Request::default() }, waiting.stop);
         loop {
-            let work = async |job: Job| job.commit(split, force, shelf.as_ref(), stop).await;
-            match invocation.persist(pipeline, request.clone(), stop, work).await {
+            let work = async |job: Job| split.commit(job, force, store.as_ref(), stop).await;
+            match invocation.run_with_restarts(pipeline, request.clone(), stop, work).await {
                 Ok(outcome) => return Ok(outcome),
                 Err(error) => waiting.bear(error).await?,
             }
@@ -259,9 +260,10 @@ impl<'a> Step<'a> {
 
     /// The latest attempt takes the share over, and the one that it has put out waits for it.
     async fn task(&mut self, invocation: &mut Invocation<'_>, index: usize) -> Result<Outcome> {
-        let Step { shelf, split, pipeline, scratch, waiting } = self;
-        let (mut takes_over, mut gave_way, mut failures) = (true, None::<Instant>, 0);
-        let (stop, counters) = (waiting.stop, invocation.progress.clone());
+        let Step { store, split, pipeline, scratch, waiting } = self;
+        let (mut takes_over, mut gave_way) = (true, None::<Instant>);
+        let mut restarts = Restarts::new(pipeline, Role::Part, waiting.stop);
+        let (stop, metrics) = (waiting.stop, invocation.metrics.clone());
         let estimates = split.share(index).collect();
         loop {
             let attempt = async {
@@ -269,33 +271,35 @@ impl<'a> Step<'a> {
                 let opening = async {
                     let connections = invocation.connect(pipeline, Worker::ALONE).await?;
                     let connections = Connections { folder: folder.path().into(), ..connections };
-                    Task::open(pipeline.clone(), split, index, connections, counters.clone()).await
+                    Task::open(pipeline.clone(), split, index, connections, metrics.clone()).await
                 };
-                let task = stop.run_until_cancelled(opening).await.ok_or(Interrupted)??;
+                let task = stop
+                    .run_until_cancelled(opening)
+                    .await
+                    .ok_or_else(Diagnostic::interrupted)??;
                 if task.is_done() {
-                    log::info!("task {index} is done already");
+                    tracing::info!("task {index} is done already");
                     return Ok(Outcome { start: Some(split.position.clone()), end: None });
                 }
                 anyhow::ensure!(gave_way.is_none(), Diagnostic::taken_over());
-                let work = task.run(std::mem::take(&mut takes_over), shelf.as_ref(), stop);
-                progress::show_during(&estimates, &counters, work).await
+                let work = task.run(std::mem::take(&mut takes_over), store.as_ref(), stop);
+                progress::show_during(&estimates, &metrics, work).await
             };
-            let error = match watch(&counters, pipeline.stall_timeout, attempt).await {
+            let error = match watch(&metrics, pipeline.stall_timeout, attempt).await {
                 Ok(outcome) => return Ok(outcome),
                 Err(error) => error,
             };
-            invocation.has_written |= counters.stage() >= Stage::Begun;
-            takes_over |= error.is::<Stalled>();
+            takes_over |= ErrorKind::of(&error) == ErrorKind::Stalled;
             let reason = format!("another attempt has task {index}");
-            match Diagnostic::cause_of(&error) {
-                Some(Cause::Claimed) => waiting.wait(reason).await?,
-                Some(Cause::Superseded)
-                    if gave_way.get_or_insert_with(Instant::now).elapsed() < PATIENCE =>
+            match ErrorKind::of(&error) {
+                ErrorKind::Leased => waiting.wait(reason).await?,
+                ErrorKind::Fenced
+                    if gave_way.get_or_insert_with(Instant::now).elapsed() < TAKEOVER_WAIT =>
                 {
                     waiting.wait(reason).await?
                 }
-                Some(Cause::Early) => waiting.bear(error).await?,
-                _ => back_off(error, &mut failures, pipeline.restart_attempts, stop).await?,
+                ErrorKind::Early => waiting.bear(error).await?,
+                _ => restarts.wait_after(error).await?,
             }
         }
     }

@@ -5,8 +5,6 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use indicatif::HumanBytes;
 use millrace_engine::Status;
-use millrace_model::Copied;
-
 use serde::Serialize;
 
 use crate::logger::printable;
@@ -38,13 +36,13 @@ impl StatusReport {
             let age = table
                 .position
                 .as_ref()
-                .and_then(|position| Some(now.saturating_sub(position.time? as u64 / 1_000_000)));
+                .and_then(|position| Some(now.saturating_sub(position.time()? as u64 / 1_000_000)));
             TableStatus {
                 table: table.table.to_string(),
                 sink: table.sink.clone(),
-                phase: match (&table.position, &table.copied) {
+                phase: match (&table.position, table.is_backfilled) {
                     (None, _) => "new",
-                    (_, Copied::All) => "binlog",
+                    (_, true) => "binlog",
                     _ => "snapshot",
                 },
                 position: table.position.as_ref().map(ToString::to_string),

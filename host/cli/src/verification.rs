@@ -1,24 +1,30 @@
 //! What `verify` and `retry` print.
 
 use std::fmt::{self, Display};
+use std::process::ExitCode;
 
 use indicatif::HumanCount;
 use millrace_engine::Verdict;
 use serde::Serialize;
 
+use crate::commands::{DIFFERS, FAILED};
 use crate::logger::printable;
 
 #[derive(Serialize)]
 pub(crate) struct VerifyReport {
+    equal: u64,
     missing: u64,
     extra: u64,
     differing: u64,
     rejected: u64,
     repaired: u64,
+    in_flight: u64,
+    kept: u64,
+    others: u64,
     /// The rows that are still wrong.
-    pub(crate) remaining: u64,
+    remaining: u64,
     /// The tables that could not be compared.
-    pub(crate) skipped: usize,
+    skipped: usize,
     tables: Vec<Verdict>,
     warnings: Vec<String>,
 }
@@ -27,6 +33,10 @@ impl VerifyReport {
     pub(crate) fn new(tables: Vec<Verdict>, warnings: Vec<String>) -> Self {
         let sum = |count: fn(&Verdict) -> u64| tables.iter().map(count).sum();
         VerifyReport {
+            equal: sum(|table| table.equal),
+            in_flight: sum(|table| table.in_flight),
+            kept: sum(|table| table.kept),
+            others: sum(|table| table.others),
             missing: sum(|table| table.missing),
             extra: sum(|table| table.extra),
             differing: sum(|table| table.differing),
@@ -38,6 +48,46 @@ impl VerifyReport {
             warnings,
         }
     }
+
+    pub(crate) fn exit_status(&self, is_strict: bool) -> ExitCode {
+        let is_incomplete = self.skipped > 0 || self.in_flight + self.kept > 0;
+        match (self.remaining, self.skipped) {
+            _ if is_strict && is_incomplete => DIFFERS.into(),
+            (0, 0) => ExitCode::SUCCESS,
+            (0, _) => FAILED.into(),
+            _ => DIFFERS.into(),
+        }
+    }
+
+    /// What was compared, and then what was not.
+    fn summary(&self) -> String {
+        let compared = self.equal + self.missing + self.extra + self.differing + self.rejected;
+        let repaired = listed(&[(self.repaired, "repaired")]);
+        let omitted = listed(&[
+            (self.in_flight, "changed since the job's position"),
+            (self.kept, "kept"),
+            (self.others, "of other jobs"),
+            (self.skipped as u64, if self.skipped == 1 { "whole table" } else { "whole tables" }),
+        ]);
+        let omitted = omitted.strip_prefix(", ");
+        let verdict = match (self.remaining, omitted) {
+            (_, Some(omitted)) => format!(" Not compared: {omitted}."),
+            (0, None) if self.repaired == 0 => " No row differs.".into(),
+            _ => String::new(),
+        };
+        format!(
+            "Rows compared: {}, of which {} equal{repaired}{}.{verdict}",
+            HumanCount(compared),
+            HumanCount(self.equal),
+            listed(&[(self.remaining, "wrong")])
+        )
+    }
+}
+
+/// Each count that is not zero, after a comma.
+fn listed(counts: &[(u64, &str)]) -> String {
+    let present = counts.iter().filter(|(count, _)| *count > 0);
+    present.map(|(count, what)| format!(", {} {what}", HumanCount(*count))).collect()
 }
 
 impl Display for VerifyReport {
@@ -55,19 +105,16 @@ impl Display for VerifyReport {
                 (table.rejected, "rejected"),
                 (table.repaired, "repaired"),
                 (table.in_flight, "changed since the job's position"),
-                (table.kept, "kept after their source lost them"),
+                (table.kept, "kept although the source lacks them"),
+                (table.others, "of other jobs"),
             ];
-            let counts = counts
-                .iter()
-                .filter(|(count, _)| *count > 0)
-                .map(|(count, what)| format!(", {} {what}", HumanCount(*count)));
-            writeln!(f, "{} equal{}", HumanCount(table.equal), counts.collect::<String>())?;
+            writeln!(f, "{} equal{}", HumanCount(table.equal), listed(&counts))?;
             for difference in &table.differences {
                 writeln!(f, "  {:9}  {}", difference.kind, printable(&difference.key))?;
-                for own in &difference.columns {
+                for column in &difference.columns {
                     let line = format!(
                         "{} is {} at the source, and {} here",
-                        own.column, own.source, own.target
+                        column.column, column.source, column.target
                     );
                     writeln!(f, "{:13}{}", "", printable(&line))?;
                 }
@@ -79,12 +126,9 @@ impl Display for VerifyReport {
                 more => writeln!(f, "  and {} more; `--limit` lists them", HumanCount(more))?,
             }
         }
-        match (self.remaining, self.skipped, self.repaired) {
-            _ if self.tables.is_empty() => writeln!(f, "There is no table to compare."),
-            (0, 0, 0) => writeln!(f, "No row differs."),
-            (0, 0, repaired) => writeln!(f, "Rows repaired: {}.", HumanCount(repaired)),
-            (0, skipped, _) => writeln!(f, "Tables not compared: {skipped}."),
-            (remaining, ..) => writeln!(f, "Rows that differ: {}.", HumanCount(remaining)),
+        match self.tables.is_empty() {
+            true => writeln!(f, "There is no table to compare."),
+            false => writeln!(f, "{}", self.summary()),
         }
     }
 }

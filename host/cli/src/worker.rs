@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use clap::Parser;
 use millrace_plan::Startup;
-use millrace_server::{Order, Task};
+use millrace_server::{Task, WorkerRequest};
 use rustix::process::{Resource, Rlimit};
 use serde_json::json;
 
@@ -33,10 +33,10 @@ pub(crate) async fn execute() -> Result<ExitCode> {
     let mut line = String::new();
     io::stdin().read_line(&mut line)?;
     // The parser's own error may quote a secret.
-    let order = serde_json::from_str(&line)
+    let worker_request = serde_json::from_str(&line)
         .ok()
-        .context("a worker takes its order from `millrace serve`")?;
-    let Order { task, file, text, state, amendments, confinement } = order;
+        .context("a worker takes its request from `millrace serve`")?;
+    let WorkerRequest { task, file, text, state, run_overrides, confinement } = worker_request;
     confinement.impose();
     std::thread::spawn(|| {
         let _ = io::copy(&mut io::stdin(), &mut io::sink());
@@ -54,7 +54,7 @@ pub(crate) async fn execute() -> Result<ExitCode> {
         .chain([file.clone().into()]);
     let arguments = Arguments { json, state: Some(state), ..Arguments::try_parse_from(words)? };
     let mut invocation = Invocation::new(&arguments);
-    invocation.given = Some((text, amendments));
+    invocation.given = Some((text, run_overrides));
     let result = match task {
         Task::Check => invocation.pipeline(&file).and_then(|pipeline| {
             let mode = match pipeline.startup {
@@ -70,7 +70,7 @@ pub(crate) async fn execute() -> Result<ExitCode> {
         Task::Inspect(path) => {
             let name = file.file_stem().unwrap_or_default().to_string_lossy();
             guest::inspect(&name, &path)
-                .and_then(|own| report::print(&own, true))
+                .and_then(|inspection| report::print(&inspection, true))
                 .map(|()| ExitCode::SUCCESS)
         }
         Task::Command { .. } => run_and_report(&mut invocation).await,

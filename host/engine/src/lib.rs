@@ -1,62 +1,37 @@
 //! Plans a job against its connectors, and runs it.
 //!
-//! ```text
-//! snapshot: source -> transform -> route -> coerce -> partition -> write
-//! log:      source -> transform -> route -> coerce -> fold -> apply
-//! DDL:      history -> succession -> revise -> reshape -> prepare
-//! ```
+//! Each folder uses only those below it:
 //!
-//! Names no connector, and prints nothing: progress is counters that the caller reads.
+//! | Folder | Job |
+//! |---|---|
+//! | `job` | Plans, picks the start, retries, and drives the rest |
+//! | `workers` | Which workers there are, and handing tables from one to another |
+//! | `verify` | Compares and repairs |
+//! | `stream` | The loop that applies the log |
+//! | `backfill` | Reads tables in chunks, for a first copy or a later one |
+//! | `evolution` | Turns a schema change into steps, and takes them |
+//! | `sink` | One sink's side of a job: its scope, its connection and its commits |
+//! | `operators` | Transform, route, coerce and partition |
+//! | `runtime` | What all sinks share: components, metrics, dead letters |
+//! | `checkpoint` | The stored state and its formats |
+//!
+//! The engine names no connector, knows no binlog, and prints nothing.
 
-mod apply;
-mod branch;
-mod change_log;
-mod channel;
-mod coerce;
-mod collisions;
-mod components;
-mod copy;
-mod course;
-mod crew;
-mod dead_letters;
-mod doubt;
-mod due;
-mod evaluate;
-mod events;
-mod fold;
-mod follow;
-mod history;
-mod inherit;
+mod backfill;
+mod checkpoint;
+mod evolution;
 mod job;
-mod lane;
-mod partition;
-mod prepare;
-mod preview;
-mod progress;
-mod recipe;
-mod reshape;
-mod revise;
-mod route;
-mod run;
-mod saving;
-mod slice;
-mod spill;
-mod split;
-mod state;
-mod status;
-mod succession;
-mod text;
-mod throttle;
-mod transform;
+mod operators;
+mod runtime;
+mod sink;
+mod stream;
 mod verify;
-mod wiring;
-mod write;
+mod workers;
 
-pub use course::{Purpose, Request, Role};
-pub use job::{Connections, Job};
-pub use preview::{Preview, sample};
-pub use progress::{Count, Progress, Stage};
-pub use run::{Interrupted, Outcome, Overtaken};
-pub use split::{Split, Task};
-pub use status::{Status, TableStatus};
-pub use verify::{ColumnDifference, Difference, Mending, Verdict};
+pub use job::{
+    Connections, Job, Outcome, Preview, Request, Restarts, Role, Split, Status, TableStatus, Task,
+    has_panicked, is_retryable, note_panic, sample,
+};
+pub use runtime::{Count, Metrics, Stage};
+pub use sink::Purpose;
+pub use verify::{ColumnDifference, Difference, Verdict, VerifyMode};

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use arrow_array::{BinaryArray, BooleanArray, Decimal256Array, Float64Array};
 use millrace_model::{Column, LogicalType, nearest};
 
-use crate::functions::{self, Site, Want};
+use crate::functions::{self, CallSite, Want, like};
 use crate::mistake::{Mistake, Result};
 use crate::node::{Kind, Node};
 use crate::program::is_same_name;
 use crate::syntax::{Form, Syntax};
-use crate::{Output, Scope, Settings, Spot, Type, UserCall, Variance, decimal};
+use crate::{Output, Scope, Settings, Spot, TextOperators, Type, UserCall, Variance, decimal};
 
 const METADATA: [&str; 4] =
     ["__namespace_name__", "__schema_name__", "__table_name__", "__data_event_type__"];
@@ -22,7 +22,7 @@ pub(crate) struct Binder<'a> {
     /// For the filter, whose names are those of the projection first.
     pub(crate) outputs: Vec<Output>,
     pub(crate) calls: Vec<UserCall>,
-    pub(crate) warnings: Vec<String>,
+    pub(crate) depends_on_text_operators: bool,
     /// What is being bound may never be evaluated, so a constant that fails is no mistake.
     is_guarded: bool,
 }
@@ -33,16 +33,21 @@ impl<'a> Binder<'a> {
             scope,
             outputs: Vec::new(),
             calls: Vec::new(),
-            warnings: Vec::new(),
+            depends_on_text_operators: false,
             is_guarded: false,
         }
     }
 
-    pub(crate) fn site<'b>(&self, name: &'b str, at: Spot, arguments: Vec<Node>) -> Site<'b>
+    pub(crate) fn call_site<'b>(
+        &self,
+        name: &'b str,
+        at: Spot,
+        arguments: Vec<Node>,
+    ) -> CallSite<'b>
     where
         'a: 'b,
     {
-        Site { name, at, arguments, settings: self.scope.settings, is_guarded: self.is_guarded }
+        CallSite { name, at, arguments, settings: self.scope.settings, is_guarded: self.is_guarded }
     }
 
     pub(crate) fn bind(&mut self, syntax: &Syntax) -> Result<Node> {
@@ -50,7 +55,7 @@ impl<'a> Binder<'a> {
         Ok(match &syntax.form {
             Form::Name { name, is_quoted } => self.name(name, *is_quoted, at)?,
             Form::Number(digits) => number(digits, at)?,
-            Form::Text(text) => Node::text(text, at),
+            Form::Text { value, .. } => Node::text(value, at),
             Form::Bytes(bytes) => {
                 Node::constant(Arc::new(BinaryArray::from(vec![&bytes[..]])), Type::BYTES, at)
             }
@@ -65,23 +70,23 @@ impl<'a> Binder<'a> {
     /// `what` names the place that needs it.
     pub(crate) fn condition(&mut self, what: &str, syntax: &Syntax) -> Result<Node> {
         let node = self.bind(syntax)?;
-        self.site(what, syntax.at, Vec::new()).coerce(node, Want::Boolean)
+        self.call_site(what, syntax.at, Vec::new()).coerce(node, Want::Boolean)
     }
 
     pub(crate) fn is_metadata(&self, name: &str) -> bool {
-        METADATA.contains(&name) || self.scope.settings.metadata.iter().any(|own| own == name)
+        METADATA.contains(&name) || self.scope.settings.metadata.iter().any(|key| key == name)
     }
 
     fn name(&self, name: &str, is_quoted: bool, at: Spot) -> Result<Node> {
         let fields = self.scope.fields;
-        let output = self.outputs.iter().position(|own| is_same_name(&own.field.name, name));
+        let output = self.outputs.iter().position(|output| is_same_name(&output.field.name, name));
         let column = match output.map(|index| (index, &self.outputs[index])) {
             Some((index, output)) => {
                 Some((output.passes.map_or(Kind::Output(index), Kind::Input), &output.field))
             }
             None => fields
                 .iter()
-                .position(|own| is_same_name(&own.name, name))
+                .position(|field| is_same_name(&field.name, name))
                 .map(|input| (Kind::Input(input), &fields[input])),
         };
         let event = |kind, data_type| Node {
@@ -92,7 +97,7 @@ impl<'a> Binder<'a> {
         let [namespace, schema, table] = self.scope.table;
         Ok(match (name, column) {
             _ if !is_quoted && is_function(name) => {
-                functions::bind(self.site(&name.to_uppercase(), at, Vec::new()))?
+                functions::bind(self.call_site(&name.to_uppercase(), at, Vec::new()))?
             }
             (_, Some((kind, field))) => Node {
                 is_required: !field.nullable,
@@ -110,12 +115,13 @@ impl<'a> Binder<'a> {
 
     fn unknown_column(&self, name: &str, at: Spot) -> Mistake {
         let [_, schema, table] = self.scope.table;
-        let fields = self.scope.fields.iter().chain(self.outputs.iter().map(|own| &own.field));
+        let fields =
+            self.scope.fields.iter().chain(self.outputs.iter().map(|output| &output.field));
         let help = match Settings::SOURCE_METADATA.contains(&name) {
             true => format!("for the metadata column, add `metadata.list: {name}` to the source"),
             false => format!(
                 "the nearest is `{}`",
-                nearest(name, fields.map(|own| own.name.as_str()).chain(METADATA), 1).concat()
+                nearest(name, fields.map(|field| field.name.as_str()).chain(METADATA), 1).concat()
             ),
         };
         at.mistake(format!("{schema}.{table} has no column `{name}`")).help(help)
@@ -124,9 +130,9 @@ impl<'a> Binder<'a> {
     fn call(&mut self, name: &str, arguments: &[Syntax], at: Spot) -> Result<Node> {
         let user_names = self.scope.functions.names();
         // As in Flink CDC, the user's function wins over a built-in one.
-        let user = user_names.iter().position(|own| own.eq_ignore_ascii_case(name));
+        let user = user_names.iter().position(|known| known.eq_ignore_ascii_case(name));
         let is_lazy = matches!(name, "AND" | "OR" | "CASE" | "IF" | "COALESCE" | "IFNULL");
-        if user.is_none() && !is_lazy && !functions::names().any(|own| own == name) {
+        if user.is_none() && !is_lazy && !functions::names().any(|known| known == name) {
             let known = functions::names()
                 .chain(["COALESCE", "IF", "IFNULL"])
                 .chain(user_names.iter().map(String::as_str));
@@ -151,17 +157,14 @@ impl<'a> Binder<'a> {
                     nodes.push(self.bind(argument)?);
                     self.is_guarded |= is_lazy;
                 }
-                if name == "LIKE"
-                    && nodes.len() == 2
-                    && nodes[1].as_text().is_some_and(|pattern| pattern.contains('%'))
-                {
-                    self.warnings.push(r"`LIKE` looks for a regular expression, as in Flink CDC, so `%` is no wildcard; add `ESCAPE '\'` for SQL's patterns".into());
+                if user.is_none() {
+                    self.check_text_operator(name, arguments, &nodes)?;
                 }
-                let site = self.site(name, at, nodes);
+                let call_site = self.call_site(name, at, nodes);
                 match user {
-                    Some(function) => self.user_call(function, site.arguments, at),
-                    None if is_lazy => functions::choice::bind(site),
-                    None => functions::bind(site),
+                    Some(function) => self.user_call(function, call_site.arguments, at),
+                    None if is_lazy => functions::choice::bind(call_site),
+                    None => functions::bind(call_site),
                 }
             }
         };
@@ -169,12 +172,40 @@ impl<'a> Binder<'a> {
         node
     }
 
+    /// Notes whether a built-in call depends on [`TextOperators`], and refuses a `LIKE` that could
+    /// be meant either way.
+    fn check_text_operator(
+        &mut self,
+        name: &str,
+        arguments: &[Syntax],
+        nodes: &[Node],
+    ) -> Result<()> {
+        let joins = |name: &str| matches!(name, "||" | "CONCAT");
+        if joins(name) {
+            // An inner join has been checked by itself.
+            let is_join =
+                |syntax: &Syntax| matches!(&syntax.form, Form::Call(name, _) if joins(name));
+            let mut parts = arguments.iter().zip(nodes);
+            self.depends_on_text_operators |=
+                parts.any(|(syntax, node)| !node.is_required && !is_join(syntax));
+        }
+        let ("LIKE", [_, pattern]) = (name, arguments) else { return Ok(()) };
+        let dialect = nodes[1].as_text().map(like::dialect);
+        self.depends_on_text_operators |= dialect != Some(Some(TextOperators::FlinkCdc));
+        match (&pattern.form, self.scope.settings.text_operators, dialect) {
+            (Form::Text { written, .. }, TextOperators::Sql, Some(None)) => {
+                Err(like::ambiguous(written, pattern.at))
+            }
+            _ => Ok(()),
+        }
+    }
+
     fn shift(&mut self, operator: &str, time: &Syntax, interval: &Syntax) -> Result<Node> {
         let mut arguments = vec![self.bind(time)?];
         if let Form::Call(_, parts) = &interval.form {
             parts.iter().try_for_each(|part| self.bind(part).map(|node| arguments.push(node)))?;
         }
-        functions::interval::bind(self.site(operator, interval.at, arguments))
+        functions::interval::bind(self.call_site(operator, interval.at, arguments))
     }
 
     fn simple_case(&mut self, operand: &Syntax, arms: &[Syntax], at: Spot) -> Result<Node> {
@@ -192,19 +223,19 @@ impl<'a> Binder<'a> {
                     values
                         .iter()
                         .try_for_each(|value| self.bind(value).map(|node| arguments.push(node)))?;
-                    functions::compare::any_equal(self.site("CASE", arm.at, arguments), false)?
+                    functions::compare::any_equal(self.call_site("CASE", arm.at, arguments), false)?
                 }
                 _ => self.bind(arm)?,
             });
         }
-        let body = functions::choice::bind(self.site("CASE", at, nodes))?;
+        let body = functions::choice::bind(self.call_site("CASE", at, nodes))?;
         Ok(Node::new(Kind::Let, body.data_type.clone(), at, vec![operand, body]))
     }
 
     fn user_call(&mut self, function: usize, nodes: Vec<Node>, at: Spot) -> Result<Node> {
         let nodes = nodes
             .into_iter()
-            .map(|node| self.site("the argument", node.at, vec![node]).fitted())
+            .map(|node| self.call_site("the argument", node.at, vec![node]).fitted())
             .collect::<Result<Vec<_>>>()?;
         let column = |(index, node): (usize, &Node)| {
             Column::new((index + 1).to_string(), node.data_type.stored(), !node.is_required)
@@ -231,7 +262,7 @@ impl<'a> Binder<'a> {
 
 /// Whether a bare name is a call.
 pub(crate) fn is_function(name: &str) -> bool {
-    WITHOUT_PARENTHESES.iter().any(|own| own.eq_ignore_ascii_case(name))
+    WITHOUT_PARENTHESES.iter().any(|known| known.eq_ignore_ascii_case(name))
 }
 
 fn is_interval(syntax: &Syntax) -> bool {

@@ -44,9 +44,9 @@ impl Translator<'_> {
             ("OR", terms) => Condition::Any(each(terms)?),
             ("NOT", [term]) => Condition::Not(Box::new(self.exact(term)?)),
             // MySQL takes some zero dates for NULL.
-            ("IS NULL", [column]) => {
-                Condition::IsNull(self.column(column).filter(|(_, own)| !own.has_date())?.0)
-            }
+            ("IS NULL", [column]) => Condition::IsNull(
+                self.column(column).filter(|(_, data_type)| !data_type.has_date())?.0,
+            ),
             ("BETWEEN", [column, low, high]) => Condition::All(vec![
                 self.compare(column, Comparison::AtLeast, low)?,
                 self.compare(column, Comparison::AtMost, high)?,
@@ -79,10 +79,11 @@ impl Translator<'_> {
     fn column(&self, syntax: &Syntax) -> Option<(usize, LogicalType)> {
         let Form::Name { name, is_quoted } = &syntax.form else { return None };
         let input =
-            match self.program.outputs.iter().find(|own| is_same_name(&own.field.name, name)) {
+            match self.program.outputs.iter().find(|output| is_same_name(&output.field.name, name))
+            {
                 _ if !is_quoted && crate::bind::is_function(name) => None,
                 Some(output) => output.passes,
-                None => self.fields.iter().position(|own| is_same_name(&own.name, name)),
+                None => self.fields.iter().position(|field| is_same_name(&field.name, name)),
             };
         (self.origins)(input?)
     }
@@ -96,10 +97,16 @@ fn literal(value: &Syntax, column: &LogicalType) -> Option<Literal> {
         {
             let (unscaled, scale) = crate::decimal::parse(digits)?;
             // MySQL rounds a finer constant to the column's scale in some of its plans.
-            let own = if let LogicalType::Decimal { scale, .. } = column { *scale } else { 0 };
-            Some(Literal::Number(unscaled, scale.try_into().ok().filter(|scale| *scale <= own)?))
+            let column_scale =
+                if let LogicalType::Decimal { scale, .. } = column { *scale } else { 0 };
+            Some(Literal::Number(
+                unscaled,
+                scale.try_into().ok().filter(|scale| *scale <= column_scale)?,
+            ))
         }
-        (Form::Text(text), LogicalType::Text { encoding, .. }) if encoding.is_utf8() => {
+        (Form::Text { value: text, .. }, LogicalType::Text { encoding, .. })
+            if encoding.is_utf8() =>
+        {
             Some(Literal::Text(text.clone()))
         }
         _ => None,

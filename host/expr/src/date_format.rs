@@ -104,7 +104,7 @@ impl DateFormat {
             ((clock / SECOND) as i32, (clock % SECOND) as i32 * 1000 + i32::from(moment.nanos));
         let (hour, place) = (seconds / 3600, || Day::of(moment.date()));
         // Weeks are those of the United States: they end on Saturday.
-        let week = || place().and_then(|own| own.week(6 - own.of_week() % 7));
+        let week = || place().and_then(|day| day.week(6 - day.of_week() % 7));
         for piece in &self.pieces {
             let (letter, count) = match *piece {
                 Piece::Literal(character) => {
@@ -174,7 +174,7 @@ impl DateFormat {
         for (index, piece) in self.pieces.iter().enumerate() {
             let &Piece::Field(letter, count) = piece else {
                 text = text.strip_prefix(
-                    |own| matches!(piece, Piece::Literal(expected) if *expected == own),
+                    |character| matches!(piece, Piece::Literal(expected) if *expected == character),
                 )?;
                 continue;
             };
@@ -227,7 +227,7 @@ impl DateFormat {
             moment = first
                 .plus_micros(i128::from(day - 1) * i128::from(DAY))
                 .ok()
-                .filter(|own| i64::from(own.date() / 10_000) == date[0])?;
+                .filter(|moment| i64::from(moment.date() / 10_000) == date[0])?;
         }
         Some((
             Moment { offset: offset.unwrap_or(0), ..moment },

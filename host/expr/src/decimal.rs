@@ -19,7 +19,7 @@ pub(crate) enum Rounding {
 
 pub(crate) fn power(exponent: u32) -> Option<i256> {
     static POWERS: LazyLock<Vec<i256>> = LazyLock::new(|| {
-        (0..=MAX_DIGITS.into()).map(|own| i256::from(10).wrapping_pow(own)).collect()
+        (0..=MAX_DIGITS.into()).map(|exponent| i256::from(10).wrapping_pow(exponent)).collect()
     });
     POWERS.get(exponent as usize).copied()
 }
@@ -98,8 +98,8 @@ pub(crate) fn to_float<T: std::str::FromStr + Default>(value: i256, scale: i32) 
 #[inline]
 pub(crate) fn to_double(value: i256, scale: u8) -> f64 {
     // Both are exact as doubles, so their quotient is rounded once.
-    match small(value).filter(|own| own.unsigned_abs() < 1 << 53 && scale <= 18) {
-        Some(own) => own as f64 / 10_i64.pow(scale.into()) as f64,
+    match small(value).filter(|unscaled| unscaled.unsigned_abs() < 1 << 53 && scale <= 18) {
+        Some(unscaled) => unscaled as f64 / 10_i64.pow(scale.into()) as f64,
         None => to_float(value, scale.into()),
     }
 }

@@ -82,7 +82,7 @@ impl Program {
             .outputs
             .iter()
             .enumerate()
-            .filter_map(|(index, own)| Some((index, own.node.as_ref()?)))
+            .filter_map(|(index, output)| Some((index, output.node.as_ref()?)))
         {
             let value = run.outputs[index]
                 .take()
@@ -113,11 +113,11 @@ impl Evaluation<'_, '_> {
             Kind::Constant(value) => Ok(value.clone()),
             Kind::Input(input) => self.inputs[*input].clone().ok_or_else(missing),
             Kind::Output(output) => {
-                if let (None, Some(own)) =
+                if let (None, Some(expression)) =
                     (&self.outputs[*output], &self.program.outputs[*output].node)
                 {
                     self.outputs[*output] =
-                        Some(self.value(own, &BooleanBuffer::new_set(self.rows))?);
+                        Some(self.value(expression, &BooleanBuffer::new_set(self.rows))?);
                 }
                 self.outputs[*output].clone().ok_or_else(missing)
             }
@@ -127,7 +127,7 @@ impl Evaluation<'_, '_> {
                 let arguments = node
                     .arguments
                     .iter()
-                    .map(|own| self.value(own, active))
+                    .map(|argument| self.value(argument, active))
                     .collect::<Result<Vec<_>>>()?;
                 let active = (count < self.rows).then(|| NullBuffer::new(active.clone()));
                 let call = Call {
@@ -166,7 +166,7 @@ impl Evaluation<'_, '_> {
         let value = self.value(node, active)?;
         let known = active & &bits(validity(&value, self.rows), self.rows);
         let truth = match value.as_boolean().values() {
-            own if own.len() == self.rows => own.clone(),
+            bits if bits.len() == self.rows => bits.clone(),
             one => BooleanBuffer::collect_bool(self.rows, |_| one.value(0)),
         };
         Ok((&known & &truth, &known & &!&truth))

@@ -123,8 +123,8 @@ impl<'a> Call<'a> {
 
     /// The active rows in which no argument is NULL.
     pub(crate) fn complete(&self) -> Option<NullBuffer> {
-        self.arguments.iter().fold(self.active.cloned(), |mask, own| {
-            NullBuffer::union(mask.as_ref(), validity(own, self.rows).as_ref())
+        self.arguments.iter().fold(self.active.cloned(), |mask, argument| {
+            NullBuffer::union(mask.as_ref(), validity(argument, self.rows).as_ref())
         })
     }
 
@@ -245,7 +245,7 @@ macro_rules! any_width {
 
             #[inline]
             fn push(builder: &mut Self::Builder, value: Option<Self>) -> Exact<()> {
-                if builder.values_slice().len() + value.as_ref().map_or(0, |own| own.len()) > MAX_BATCH_BYTES {
+                if builder.values_slice().len() + value.as_ref().map_or(0, |text| text.len()) > MAX_BATCH_BYTES {
                     return Err(TOO_LONG);
                 }
                 builder.append_option(value);

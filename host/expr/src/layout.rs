@@ -38,9 +38,9 @@ pub fn from_stored(array: &ArrayRef, stored: &LogicalType) -> ArrayRef {
         (DataType::UInt64, Type::Int(_)) => {
             Arc::new(map::<UInt64Type, Int64Type>(array, |bits| bits as i64))
         }
-        (DataType::UInt64, _) => {
-            Arc::new(map::<UInt64Type, Decimal256Type>(array, |own| i256::from_i128(own.into())))
-        }
+        (DataType::UInt64, _) => Arc::new(map::<UInt64Type, Decimal256Type>(array, |number| {
+            i256::from_i128(number.into())
+        })),
         (DataType::Float32, _) => Arc::new(map::<Float32Type, Float64Type>(array, Into::into)),
         (DataType::Decimal128(..), _) => {
             Arc::new(map::<Decimal128Type, Decimal256Type>(array, i256::from_i128))
@@ -71,14 +71,18 @@ pub fn to_stored(array: &ArrayRef, data_type: &Type) -> ArrayRef {
         (Type::Time(_), _) => {
             Arc::new(map::<Int64Type, Int64Type>(array, |micros| micros - micros % step))
         }
-        (Type::Timestamp(..), _) => {
-            Arc::new(map::<Decimal128Type, Int64Type>(array, |own| cut(Moment::from(own).micros)))
+        (Type::Timestamp(..), _) => Arc::new(map::<Decimal128Type, Int64Type>(array, |packed| {
+            cut(Moment::from(packed).micros)
+        })),
+        (_, DataType::Int8) => Arc::new(map::<Int64Type, Int8Type>(array, |number| number as i8)),
+        (_, DataType::Int16) => {
+            Arc::new(map::<Int64Type, Int16Type>(array, |number| number as i16))
         }
-        (_, DataType::Int8) => Arc::new(map::<Int64Type, Int8Type>(array, |own| own as i8)),
-        (_, DataType::Int16) => Arc::new(map::<Int64Type, Int16Type>(array, |own| own as i16)),
-        (_, DataType::Int32) => Arc::new(map::<Int64Type, Int32Type>(array, |own| own as i32)),
+        (_, DataType::Int32) => {
+            Arc::new(map::<Int64Type, Int32Type>(array, |number| number as i32))
+        }
         (_, DataType::Float32) => {
-            Arc::new(map::<Float64Type, Float32Type>(array, |own| own as f32))
+            Arc::new(map::<Float64Type, Float32Type>(array, |number| number as f32))
         }
         (_, arrow @ DataType::Decimal128(..)) => Arc::new(
             map::<Decimal256Type, Decimal128Type>(array, i256::as_i128).with_data_type(arrow),

@@ -5,7 +5,7 @@
 //! ```
 //!
 //! The evaluator is our own because the language is Java's rather than SQL's: a comparison with NULL
-//! is false, `LIKE` takes a regular expression, and casts wrap. Knows neither the pipeline file nor
+//! is false, `LIKE` may take a regular expression, and casts wrap. Knows neither the pipeline file nor
 //! the sandbox: user-defined functions answer through [`Functions`].
 
 mod bind;
@@ -31,7 +31,9 @@ pub use evaluate::{Caller, Evaluated, Events};
 pub use layout::{from_stored, to_stored};
 pub use mistake::{Fault, Mistake, Part, Spot};
 pub use moment::{Moment, Zone};
-pub use program::{Field, Functions, Output, Program, Scope, Settings, UserCall, Variance};
+pub use program::{
+    Field, Functions, Output, Program, Scope, Settings, TextOperators, UserCall, Variance,
+};
 pub use render::text;
 pub use syntax::{Filter, Projection, Variables};
 pub use types::{Clock, Fraction, Type};

@@ -27,8 +27,10 @@ pub struct Moment {
 
 impl From<Moment> for i128 {
     #[inline]
-    fn from(own: Moment) -> i128 {
-        i128::from(own.micros) << 48 | i128::from(own.nanos) << 32 | i128::from(own.offset as u32)
+    fn from(moment: Moment) -> i128 {
+        i128::from(moment.micros) << 48
+            | i128::from(moment.nanos) << 32
+            | i128::from(moment.offset as u32)
     }
 }
 
@@ -45,7 +47,12 @@ impl Moment {
     }
 
     pub(crate) fn instant(micros: i128) -> Exact<Self> {
-        micros.try_into().ok().filter(|own| YEARS.contains(own)).map(Moment::at).ok_or(OUT_OF_RANGE)
+        micros
+            .try_into()
+            .ok()
+            .filter(|value| YEARS.contains(value))
+            .map(Moment::at)
+            .ok_or(OUT_OF_RANGE)
     }
 
     /// The packed date of a reading.
@@ -78,7 +85,7 @@ impl Moment {
         let months = i128::from(year * 12 + month - 1) + months;
         let months = i32::try_from(months)
             .ok()
-            .filter(|own| (0..120_000).contains(own))
+            .filter(|total| (0..120_000).contains(total))
             .ok_or(OUT_OF_RANGE)?;
         let mut dates =
             (1..=day).rev().map(|day| months / 12 * 10_000 + (months % 12 + 1) * 100 + day);
@@ -96,8 +103,9 @@ impl Moment {
             (Clock::Plain, Clock::Instant) if self.micros == 0 => Moment::at(ZERO_TIMESTAMP),
             (Clock::Instant, _) if self.micros == ZERO_TIMESTAMP => return Err(NO_CALENDAR),
             (Clock::Instant, _) => {
-                let own = zone.offset_at(self.micros);
-                Moment { offset: own, ..self }.with_epoch(i128::from(self.micros) + offset(own))?
+                let micros_ahead = zone.offset_at(self.micros);
+                Moment { offset: micros_ahead, ..self }
+                    .with_epoch(i128::from(self.micros) + offset(micros_ahead))?
             }
             (Clock::Plain, Clock::Zoned) => Moment { offset: zone.offset_of(self)?, ..self },
             (Clock::Plain, _) => {
@@ -161,7 +169,7 @@ impl Zone {
     pub fn parse(name: &str) -> Option<Zone> {
         let offset = ["UTC", "GMT", "UT"].iter().find_map(|prefix| name.strip_prefix(prefix));
         match offset
-            .filter(|own| own.is_empty())
+            .filter(|rest| rest.is_empty())
             .map(|_| (0, ""))
             .or_else(|| read_offset(offset.unwrap_or(name)))
         {
@@ -170,7 +178,7 @@ impl Zone {
                 fixed: Some(seconds),
             }),
             _ => Some(Zone {
-                rules: TimeZone::get(name).ok().filter(|own| !own.is_unknown())?,
+                rules: TimeZone::get(name).ok().filter(|zone| !zone.is_unknown())?,
                 fixed: None,
             }),
         }
@@ -256,9 +264,9 @@ pub(crate) fn read_clock(text: &str) -> Option<(i64, &str)> {
 /// A reading, unless it is on no calendar.
 pub(crate) fn reading([year, month, day]: [i64; 3], nanos: i64) -> Option<Moment> {
     let date = temporal::date(
-        u16::try_from(year).ok().filter(|own| *own < 10_000)?,
-        month.try_into().ok().filter(|own| *own <= 12)?,
-        day.try_into().ok().filter(|own| *own <= 31)?,
+        u16::try_from(year).ok().filter(|number| *number < 10_000)?,
+        month.try_into().ok().filter(|number| *number <= 12)?,
+        day.try_into().ok().filter(|number| *number <= 31)?,
     );
     temporal::epoch_days(date)?;
     Some(Moment {

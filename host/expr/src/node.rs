@@ -46,7 +46,7 @@ pub(crate) enum Kind {
 
 impl Node {
     pub(crate) fn new(kind: Kind, data_type: Type, at: Spot, arguments: Vec<Node>) -> Self {
-        let variance = arguments.iter().map(|own| own.variance).max().unwrap_or_default();
+        let variance = arguments.iter().map(|argument| argument.variance).max().unwrap_or_default();
         Node { data_type, at, kind, arguments, is_required: false, is_literal: false, variance }
     }
 
@@ -94,6 +94,6 @@ impl Node {
 
     pub(crate) fn visit<'a>(&'a self, visit: &mut impl FnMut(&'a Kind)) {
         visit(&self.kind);
-        self.arguments.iter().for_each(|own| own.visit(visit));
+        self.arguments.iter().for_each(|argument| argument.visit(visit));
     }
 }

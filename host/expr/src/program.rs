@@ -19,12 +19,22 @@ pub struct Settings {
     pub decimal_digits: u8,
     /// Give NULL or lose precision where Flink CDC does, rather than refuse the row.
     pub is_lossy: bool,
+    pub text_operators: TextOperators,
     /// Those of [`Settings::SOURCE_METADATA`] that expressions may name.
     pub metadata: Vec<String>,
 }
 
 impl Settings {
     pub const SOURCE_METADATA: [&str; 3] = ["op_ts", "table_name", "database_name"];
+}
+
+/// Whose rules `LIKE`, `||` and `CONCAT` follow.
+#[derive(Clone, Copy, PartialEq)]
+pub enum TextOperators {
+    /// `%` is a wildcard, and joining NULL gives NULL.
+    Sql,
+    /// A pattern is a regular expression, and NULL is joined as the word `null`.
+    FlinkCdc,
 }
 
 /// What else than the row a value depends on.
@@ -75,6 +85,8 @@ pub struct Output {
     pub at: Option<Spot>,
     /// The input that it is, untouched.
     pub passes: Option<usize>,
+    /// It comes from `*`, and not from an item of its own.
+    pub is_implicit: bool,
     /// The most characters, where its expression tells.
     pub length: Option<u32>,
     pub(crate) node: Option<Node>,
@@ -83,7 +95,8 @@ pub struct Output {
 pub struct Program {
     pub outputs: Vec<Output>,
     pub calls: Vec<UserCall>,
-    pub warnings: Vec<String>,
+    /// Some row could give another result under the other [`TextOperators`].
+    pub depends_on_text_operators: bool,
     pub(crate) filter: Option<Node>,
     pub(crate) is_lossy: bool,
 }
@@ -114,7 +127,9 @@ impl Program {
                     };
                     let excepted = excepted.iter().map(input).collect::<Result<Vec<_>>>()?;
                     all(Some(*at))
-                        .filter(|own| !own.passes.is_some_and(|input| excepted.contains(&input)))
+                        .filter(|output| {
+                            !output.passes.is_some_and(|input| excepted.contains(&input))
+                        })
                         .collect()
                 }
                 Item::One { value, alias } => vec![binder.output(value, alias.as_ref())?],
@@ -123,9 +138,13 @@ impl Program {
                 // A later column takes the place of its namesake.
                 match outputs
                     .iter_mut()
-                    .find(|own| is_same_name(&own.field.name, &output.field.name))
+                    .find(|earlier| is_same_name(&earlier.field.name, &output.field.name))
                 {
-                    Some(namesake) => *namesake = output,
+                    Some(namesake) => {
+                        let is_named = !namesake.is_implicit && namesake.passes == output.passes;
+                        *namesake =
+                            Output { is_implicit: output.is_implicit && !is_named, ..output }
+                    }
                     None => outputs.push(output),
                 }
             }
@@ -176,7 +195,9 @@ impl Program {
     /// That of the filter, with the place of the part that has it.
     pub fn filter_variance(&self) -> Option<(Variance, Spot)> {
         let mut node = self.filter.as_ref()?;
-        while let Some(inner) = node.arguments.iter().find(|own| own.variance == node.variance) {
+        while let Some(inner) =
+            node.arguments.iter().find(|argument| argument.variance == node.variance)
+        {
             node = inner;
         }
         Some((node.variance, node.at))
@@ -185,7 +206,7 @@ impl Program {
 
 impl Output {
     fn passed(field: Field, input: usize, at: Option<Spot>) -> Self {
-        Output { field, at, passes: Some(input), length: None, node: None }
+        Output { field, at, passes: Some(input), is_implicit: true, length: None, node: None }
     }
 
     /// Whether it is `__data_event_type__` itself.
@@ -227,16 +248,13 @@ impl Binder<'_> {
         let length = match &value.form {
             Form::Name { .. } => match node.kind {
                 Kind::Input(input) => {
-                    return Ok(Output::passed(
-                        Field { name, ..self.scope.fields[input].clone() },
-                        input,
-                        at,
-                    ));
+                    let field = Field { name, ..self.scope.fields[input].clone() };
+                    return Ok(Output { is_implicit: false, ..Output::passed(field, input, at) });
                 }
                 _ => Some(NAME_LENGTH),
             },
             Form::Call(function, arguments) if function == "CAST" => {
-                match arguments.get(2).map(|own| &own.form) {
+                match arguments.get(2).map(|argument| &argument.form) {
                     Some(Form::Number(digits)) => digits.parse().ok(),
                     _ => None,
                 }
@@ -256,10 +274,10 @@ impl Binder<'_> {
             _ => false,
         };
         let nullable = !(may_be_required && node.is_required);
-        let node = self.site("the result", value.at, vec![node]).fitted()?;
+        let node = self.call_site("the result", value.at, vec![node]).fitted()?;
         let field =
             Field { name, data_type: node.data_type.clone(), nullable, variance: node.variance };
-        Ok(Output { field, at, passes: None, length, node: Some(node) })
+        Ok(Output { field, at, passes: None, is_implicit: false, length, node: Some(node) })
     }
 
     fn finish(mut self, outputs: Vec<Output>, filter: Option<&Filter>) -> Result<Program> {
@@ -269,7 +287,7 @@ impl Binder<'_> {
         Ok(Program {
             outputs: self.outputs,
             calls: self.calls,
-            warnings: self.warnings,
+            depends_on_text_operators: self.depends_on_text_operators,
             filter,
             is_lossy: self.scope.settings.is_lossy,
         })

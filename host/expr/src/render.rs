@@ -91,19 +91,21 @@ fn members(
     match data_type {
         Type::Array(item) => {
             let items = array.as_list::<i32>().value(index);
-            (0..items.len()).map(|own| (String::new(), show(&items, item, own))).collect()
+            (0..items.len()).map(|place| (String::new(), show(&items, item, place))).collect()
         }
         Type::Map(key, value) => {
             let pairs = array.as_list::<i32>().value(index);
             let pairs = pairs.as_struct();
             (0..pairs.len())
-                .map(|own| (text(pairs.column(0), key, own), show(pairs.column(1), value, own)))
+                .map(|place| {
+                    (text(pairs.column(0), key, place), show(pairs.column(1), value, place))
+                })
                 .collect()
         }
         Type::Row(fields) => fields
             .iter()
             .zip(array.as_struct().columns())
-            .map(|((name, own), column)| (name.clone(), show(column, own, index)))
+            .map(|((name, data_type), column)| (name.clone(), show(column, data_type, index)))
             .collect(),
         _ => Vec::new(),
     }

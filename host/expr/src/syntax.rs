@@ -42,7 +42,11 @@ pub(crate) enum Form {
         is_quoted: bool,
     },
     Number(String),
-    Text(String),
+    Text {
+        value: String,
+        /// With `${ENV}` unexpanded, as a message may show it.
+        written: String,
+    },
     Bytes(Vec<u8>),
     Boolean(bool),
     Null,
@@ -226,7 +230,7 @@ impl Reader<'_> {
             Expr::Named { expr, name } => {
                 let (at, arguments) = (
                     self.spot(name.span.start),
-                    if let Expr::Tuple(own) = *expr { own } else { Vec::new() },
+                    if let Expr::Tuple(items) = *expr { items } else { Vec::new() },
                 );
                 let arguments =
                     arguments.into_iter().map(|argument| self.lower(argument, at, depth + 1));
@@ -264,7 +268,8 @@ impl Reader<'_> {
         let form = match value {
             Value::Number(digits, _) => Form::Number(digits),
             Value::SingleQuotedString(text) | Value::NationalStringLiteral(text) => {
-                Form::Text((self.variables)(&text).map_err(|error| Mistake { at, error })?)
+                let value = (self.variables)(&text).map_err(|error| Mistake { at, error })?;
+                Form::Text { value, written: text }
             }
             Value::HexStringLiteral(digits) => {
                 let byte = |pair: &[u8]| {
@@ -341,12 +346,12 @@ fn operation(expr: Expr) -> Result<(&'static str, Vec<Expr>, bool), Option<Locat
         }
         Expr::Like { negated, any: false, expr, pattern, escape_char } => (
             "LIKE",
-            [*expr, *pattern].into_iter().chain(escape_char.map(|own| *own)).collect(),
+            [*expr, *pattern].into_iter().chain(escape_char.map(|escape| *escape)).collect(),
             negated,
         ),
         Expr::SimilarTo { negated, expr, pattern, escape_char } => (
             "SIMILAR TO",
-            [*expr, *pattern].into_iter().chain(escape_char.map(|own| *own)).collect(),
+            [*expr, *pattern].into_iter().chain(escape_char.map(|escape| *escape)).collect(),
             negated,
         ),
         Expr::Tuple(values) => ("ROW", values, false),

@@ -38,18 +38,19 @@ fn value(expression: &str) -> Result<String, String> {
         zone: Zone::parse("Europe/Berlin").unwrap(),
         decimal_digits: 65,
         is_lossy: false,
+        text_operators: crate::TextOperators::Sql,
         metadata: Vec::new(),
     };
     let projection = Projection::parse(&format!("{expression} AS x"), &|text| Ok(text.into()));
     let program = projection
-        .and_then(|own| {
+        .and_then(|parsed| {
             Program::compile(
-                Some(&own),
+                Some(&parsed),
                 None,
                 Scope { table: ["", "d", "t"], fields, settings, functions: &() },
             )
         })
-        .map_err(|own| own.error.message)?;
+        .map_err(|failure| failure.error.message)?;
     let events = Events { types: inputs[1].clone(), times: inputs[0].clone() };
     let evaluated = program
         .run(&inputs.clone().map(Some), &events, 1, &mut |_, _, _| unreachable!())
@@ -92,6 +93,13 @@ fn comparisons_are_never_null() {
         n IS DISTINCT FROM none => true
         s LIKE 'l+o' => true
         s NOT LIKE '^l' => true
+        s LIKE 'h_l%' => true
+        s LIKE 'l%' => false
+        s LIKE 'h.l%' => false
+        s LIKE 'llo' => !
+        s LIKE s => !
+        s LIKE s || '%' => true
+        s LIKE 'h_llo' ESCAPE '#' => true
         s SIMILAR TO 'h_l%' => true
         (n > 1) IS NOT FALSE => true",
     );
@@ -120,6 +128,8 @@ fn text_is_counted_in_characters() {
         r"SUBSTR(s, 2, 2) => él
         SUBSTR(s, -2) => lo
         LEFT(s, 2) || RIGHT(s, 1) => héo
+        s || none => null
+        CONCAT(none, s, 'x') => null
         POSITION('l' IN s) => 3
         LOCATE('l', s, 4) => 4
         OVERLAY(s PLACING 'X' FROM 2 FOR 3) => hXo
@@ -204,13 +214,12 @@ fn fuzz_expressions_never_panic() {
                 vec!["#"; rng.random_range(1..=3)].join(", ")
             ),
         };
-        String::from_iter(
-            form.chars()
-                .map(|own| if own == '#' { random(rng, depth - 1, names) } else { own.into() }),
-        )
+        String::from_iter(form.chars().map(|character| {
+            if character == '#' { random(rng, depth - 1, names) } else { character.into() }
+        }))
     }
     let rounds =
-        std::env::var("FUZZ_ROUNDS").map_or(20_000, |own| own.parse::<usize>().unwrap() / 10);
+        std::env::var("FUZZ_ROUNDS").map_or(20_000, |text| text.parse::<usize>().unwrap() / 10);
     let (rng, names) = (&mut SmallRng::seed_from_u64(1), Vec::from_iter(functions::names()));
     let evaluated = (0..rounds).filter(|round| {
         let expression = random(rng, 1 + *round as u32 % 2, &names);

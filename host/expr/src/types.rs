@@ -113,11 +113,11 @@ impl Type {
             Type::Text | Type::Null => LogicalType::long_text(),
             Type::Bytes(_) => LogicalType::Binary { size: Size::Large(u32::MAX) },
             Type::Date => LogicalType::Date,
-            Type::Time(own) => LogicalType::Time { precision: own.stored },
-            Type::Timestamp(Clock::Instant, own) => {
-                LogicalType::Timestamp { precision: own.stored }
+            Type::Time(fraction) => LogicalType::Time { precision: fraction.stored },
+            Type::Timestamp(Clock::Instant, fraction) => {
+                LogicalType::Timestamp { precision: fraction.stored }
             }
-            Type::Timestamp(_, own) => LogicalType::DateTime { precision: own.stored },
+            Type::Timestamp(_, fraction) => LogicalType::DateTime { precision: fraction.stored },
             Type::Variant | Type::Array(_) | Type::Map(..) | Type::Row(_) => LogicalType::Json,
         }
     }
@@ -138,7 +138,9 @@ impl Type {
             Type::Map(key, value) => {
                 DataType::List(list_field(DataType::Struct(fields([key.arrow(), value.arrow()]))))
             }
-            Type::Row(own) => DataType::Struct(fields(own.iter().map(|(_, field)| field.arrow()))),
+            Type::Row(members) => {
+                DataType::Struct(fields(members.iter().map(|(_, field)| field.arrow())))
+            }
         }
     }
 
@@ -171,7 +173,11 @@ impl Type {
     }
 
     pub(crate) fn fraction(&self) -> Fraction {
-        if let Type::Time(own) | Type::Timestamp(_, own) = *self { own } else { Fraction::of(0) }
+        if let Type::Time(fraction) | Type::Timestamp(_, fraction) = *self {
+            fraction
+        } else {
+            Fraction::of(0)
+        }
     }
 
     /// The type of a result that is one or the other. A decimal gets at most `most` digits.
@@ -179,7 +185,7 @@ impl Type {
         use Type::*;
         let unify = |a: &Type, b| a.unify(b, most).map(Box::new);
         Some(match (self, other) {
-            (Null, own) | (own, Null) => own.clone(),
+            (Null, known) | (known, Null) => known.clone(),
             (Int(a), Int(b)) => Int(*a.max(b)),
             (Float, Float | Int(_)) | (Int(_), Float) => Float,
             (a, b) if a.is_number() && b.is_number() => match a.digits().zip(b.digits()) {
@@ -190,20 +196,22 @@ impl Type {
                 None => Double,
             },
             (a, b) if a == b => a.clone(),
-            (Boolean, own @ Int(_)) | (own @ Int(_), Boolean) => own.clone(),
+            (Boolean, integer @ Int(_)) | (integer @ Int(_), Boolean) => integer.clone(),
             (Bytes(_), Bytes(_)) => Type::BYTES,
             (Time(a), Time(b)) => Time(a.max(*b)),
-            (Date, own @ Timestamp(..)) | (own @ Timestamp(..), Date) => own.clone(),
-            (Timestamp(a, own), Timestamp(b, others)) => {
-                Timestamp(if a == b { *a } else { Clock::Instant }, own.max(*others))
+            (Date, timestamp @ Timestamp(..)) | (timestamp @ Timestamp(..), Date) => {
+                timestamp.clone()
             }
-            (Text, own) | (own, Text)
-                if own.is_number() || own.is_temporal() || *own == Boolean =>
+            (Timestamp(a, fraction), Timestamp(b, others)) => {
+                Timestamp(if a == b { *a } else { Clock::Instant }, fraction.max(*others))
+            }
+            (Text, known) | (known, Text)
+                if known.is_number() || known.is_temporal() || *known == Boolean =>
             {
                 Text
             }
             (Array(a), Array(b)) => Array(unify(a, b)?),
-            (Map(a, own), Map(b, others)) => Map(unify(a, b)?, unify(own, others)?),
+            (Map(a, values), Map(b, others)) => Map(unify(a, b)?, unify(values, others)?),
             (Row(a), Row(b)) if a.len() == b.len() => {
                 let fields = a
                     .iter()
@@ -221,7 +229,7 @@ pub(crate) fn list_field(item: DataType) -> Arc<Field> {
 }
 
 pub(crate) fn fields(types: impl IntoIterator<Item = DataType>) -> Fields {
-    types.into_iter().map(|own| Field::new("", own, true)).collect()
+    types.into_iter().map(|data_type| Field::new("", data_type, true)).collect()
 }
 
 /// In Flink CDC's words.
@@ -236,15 +244,19 @@ impl fmt::Display for Type {
             Type::Text => f.write_str("STRING"),
             Type::Bytes(Size::Large(_)) => f.write_str("BYTES"),
             Type::Bytes(size) => LogicalType::Binary { size: *size }.fmt(f),
-            Type::Time(own) => write!(f, "TIME({})", own.declared),
-            Type::Timestamp(Clock::Instant, own) => write!(f, "TIMESTAMP_LTZ({})", own.declared),
-            Type::Timestamp(_, own) => write!(f, "TIMESTAMP({})", own.declared),
+            Type::Time(fraction) => write!(f, "TIME({})", fraction.declared),
+            Type::Timestamp(Clock::Instant, fraction) => {
+                write!(f, "TIMESTAMP_LTZ({})", fraction.declared)
+            }
+            Type::Timestamp(_, fraction) => write!(f, "TIMESTAMP({})", fraction.declared),
             Type::Variant => f.write_str("VARIANT"),
             Type::Array(item) => write!(f, "ARRAY<{item}>"),
             Type::Map(key, value) => write!(f, "MAP<{key}, {value}>"),
             Type::Row(fields) => {
-                let fields: Vec<_> =
-                    fields.iter().map(|(name, own)| format!("`{name}` {own}")).collect();
+                let fields: Vec<_> = fields
+                    .iter()
+                    .map(|(name, data_type)| format!("`{name}` {data_type}"))
+                    .collect();
                 write!(f, "ROW<{}>", fields.join(", "))
             }
         }

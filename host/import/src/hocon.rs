@@ -88,8 +88,8 @@ impl Job {
             };
             let plugins = match value {
                 _ if path.len() > 1 => vec![(path[1..].to_vec(), value)],
-                RawValue::Object(own) => reader.fields(own),
-                RawValue::Array(own) => own.iter().map(|own| (Vec::new(), own)).collect(),
+                RawValue::Object(object) => reader.fields(object),
+                RawValue::Array(items) => items.iter().map(|item| (Vec::new(), item)).collect(),
                 _ => {
                     return Err(Diagnostic::new(format!("`{section}` must be a block of plugins")));
                 }
@@ -145,14 +145,17 @@ impl<'a> Flattener<'a> {
         depth: usize,
     ) -> Result<(), Diagnostic> {
         let item = self.item(value, depth)?;
-        let mut put = |key: String, item| match block.entries.iter_mut().find(|own| own.key == key)
-        {
-            Some(earlier) => earlier.item = item,
-            None => block.entries.push(Entry { key, item, is_read: Cell::new(false) }),
-        };
+        let mut put =
+            |key: String, item| match block.entries.iter_mut().find(|entry| entry.key == key) {
+                Some(earlier) => earlier.item = item,
+                None => block.entries.push(Entry { key, item, is_read: Cell::new(false) }),
+            };
         match item {
-            Some(Item::Block(inner)) => inner.entries.into_iter().for_each(|own| {
-                put(if key.is_empty() { own.key } else { format!("{key}.{}", own.key) }, own.item)
+            Some(Item::Block(inner)) => inner.entries.into_iter().for_each(|entry| {
+                put(
+                    if key.is_empty() { entry.key } else { format!("{key}.{}", entry.key) },
+                    entry.item,
+                )
             }),
             Some(item) => put(key.into(), item),
             None => {}
@@ -168,18 +171,20 @@ impl<'a> Flattener<'a> {
         }
         let text = match value {
             RawValue::Null => return Ok(None),
-            RawValue::Boolean(own) => own.to_string(),
-            RawValue::Number(own) => own.to_string(),
-            RawValue::String(own) => own.as_path().join("."),
+            RawValue::Boolean(flag) => flag.to_string(),
+            RawValue::Number(number) => number.to_string(),
+            RawValue::String(string) => string.as_path().join("."),
             RawValue::AddAssign(_) => {
                 return Err(Diagnostic::new("`+=` is not read").help("write the whole list"));
             }
-            RawValue::Substitution(own) => match self.find(self.root, &own.path.as_path()) {
+            RawValue::Substitution(substitution) => match self
+                .find(self.root, &substitution.path.as_path())
+            {
                 Some(found) if !std::ptr::eq(found, value) => return self.item(found, depth + 1),
-                _ => format!("${{{}}}", own.path.as_path().join(".")),
+                _ => format!("${{{}}}", substitution.path.as_path().join(".")),
             },
             RawValue::Array(items) => {
-                let items = items.iter().filter_map(|own| self.item(own, depth + 1).transpose());
+                let items = items.iter().filter_map(|item| self.item(item, depth + 1).transpose());
                 return Ok(Some(Item::List(items.collect::<Result<_, _>>()?)));
             }
             RawValue::Object(object) => {
@@ -193,8 +198,8 @@ impl<'a> Flattener<'a> {
                 let (mut text, mut list, mut block) = (String::new(), Vec::new(), Block::default());
                 for (index, part) in parts.get_values().iter().enumerate() {
                     match self.item(part, depth + 1)? {
-                        Some(Item::Text(own)) => text += &own,
-                        Some(Item::List(own)) => list.extend(own),
+                        Some(Item::Text(piece)) => text += &piece,
+                        Some(Item::List(items)) => list.extend(items),
                         Some(Item::Block(_)) => self.flatten("", part, &mut block, depth + 1)?,
                         None => text += "null",
                     }
@@ -225,11 +230,11 @@ impl Item {
 impl Block {
     /// `keys` are the spellings of one key.
     fn get(&self, keys: &[&str]) -> Option<&Entry> {
-        self.entries.iter().find(|own| keys.contains(&own.key.as_str()))
+        self.entries.iter().find(|entry| keys.contains(&entry.key.as_str()))
     }
 
     pub(crate) fn has(&self, key: &str) -> bool {
-        self.get(&[key]).inspect(|own| own.is_read.set(true)).is_some()
+        self.get(&[key]).inspect(|entry| entry.is_read.set(true)).is_some()
     }
 
     pub(crate) fn text(&self, keys: &[&str]) -> Option<&str> {
@@ -238,11 +243,11 @@ impl Block {
     }
 
     pub(crate) fn flag(&self, key: &str) -> Option<bool> {
-        self.text(&[key]).map(|own| own.eq_ignore_ascii_case("true"))
+        self.text(&[key]).map(|text| text.eq_ignore_ascii_case("true"))
     }
 
     fn items(&self, keys: &[&str]) -> &[Item] {
-        match self.get(keys).inspect(|own| own.is_read.set(true)).map(|own| &own.item) {
+        match self.get(keys).inspect(|entry| entry.is_read.set(true)).map(|entry| &entry.item) {
             Some(Item::List(items)) => items,
             Some(one) => std::slice::from_ref(one),
             None => &[],
@@ -256,14 +261,14 @@ impl Block {
     pub(crate) fn blocks(&self, key: &str) -> Vec<&Block> {
         self.items(&[key])
             .iter()
-            .filter_map(|own| if let Item::Block(block) = own { Some(block) } else { None })
+            .filter_map(|item| if let Item::Block(block) = item { Some(block) } else { None })
             .collect()
     }
 
     /// The members of the object at `key`.
     pub(crate) fn pairs(&self, key: &str) -> Vec<(&str, &str)> {
-        let pairs = self.entries.iter().filter_map(|Entry { key: own, item, is_read }| {
-            Some((own.strip_prefix(key)?.strip_prefix('.')?, item.text()?))
+        let pairs = self.entries.iter().filter_map(|Entry { key: full_key, item, is_read }| {
+            Some((full_key.strip_prefix(key)?.strip_prefix('.')?, item.text()?))
                 .inspect(|_| is_read.set(true))
         });
         pairs.collect()
@@ -275,7 +280,7 @@ impl Block {
 
     /// For a block that is reported as a whole.
     pub(crate) fn skip(&self) {
-        self.entries.iter().for_each(|own| own.is_read.set(true));
+        self.entries.iter().for_each(|entry| entry.is_read.set(true));
     }
 
     pub(crate) fn unread(&self) -> Vec<String> {
@@ -284,8 +289,8 @@ impl Block {
             match &entry.item {
                 _ if !entry.is_read.get() => keys.push(entry.key.clone()),
                 Item::List(items) => {
-                    let inner = items.iter().flat_map(|own| {
-                        if let Item::Block(block) = own { block.unread() } else { Vec::new() }
+                    let inner = items.iter().flat_map(|item| {
+                        if let Item::Block(block) = item { block.unread() } else { Vec::new() }
                     });
                     inner.for_each(|key| {
                         crate::push_once(&mut keys, format!("{}.{key}", entry.key))

@@ -19,7 +19,7 @@ impl<'a> Url<'a> {
         let (rest, properties) = rest.split_once('?').unwrap_or((rest, ""));
         let (address, database) = rest
             .strip_prefix("//")
-            .map_or((rest, ""), |own| own.split_once('/').unwrap_or((own, "")));
+            .map_or((rest, ""), |address| address.split_once('/').unwrap_or((address, "")));
         Some(Url { driver, address, database, properties })
     }
 
@@ -49,7 +49,7 @@ impl<'a> Url<'a> {
         for (name, value) in self
             .properties
             .split('&')
-            .filter_map(|own| own.split_once('='))
+            .filter_map(|pair| pair.split_once('='))
             .chain(block.pairs("properties"))
         {
             match (name.to_lowercase().as_str(), value.to_lowercase().as_str()) {

@@ -88,7 +88,7 @@ pub fn import(text: &str) -> Result<Imported, Diagnostic> {
     }
     source.insert(
         "tables".into(),
-        yaml::one_or_list(readers.iter().flat_map(|own| own.patterns()).collect()),
+        yaml::one_or_list(readers.iter().flat_map(|reader| reader.patterns()).collect()),
     );
 
     let mut sinks = sink::Sinks::default();

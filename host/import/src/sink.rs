@@ -39,15 +39,15 @@ impl Sinks {
             out.cannot(block, "there is no such sink here; add one that there is");
             return block.skip();
         };
-        let tables = Vec::from_iter(paths.iter().flat_map(|own| own.tables.clone()));
+        let tables = Vec::from_iter(paths.iter().flat_map(|path| path.tables.clone()));
         let is_apart =
             |a: &Tables, b: &Tables| matches!((a, b), (Tables::One(a), Tables::One(b)) if a != b);
-        let fits = |own: &Sink| {
-            own.keys == keys
-                && own
+        let fits = |other: &Sink| {
+            other.keys == keys
+                && other
                     .shares
                     .iter()
-                    .flat_map(|own| &own.0)
+                    .flat_map(|share| &share.0)
                     .all(|a| tables.iter().all(|b| is_apart(a, b)))
         };
         let index = self.0.iter().position(fits).unwrap_or_else(|| {
@@ -64,13 +64,13 @@ impl Sinks {
         sink.shares.push((tables, by_table));
         sink.takes_all = readers
             .iter()
-            .flat_map(|own| &own.tables)
-            .all(|table| sink.shares.iter().any(|own| own.0.contains(table)));
+            .flat_map(|reader| &reader.tables)
+            .all(|table| sink.shares.iter().any(|share| share.0.contains(table)));
         let key = Vec::from_iter(
             block
                 .list(&["primary_keys"])
                 .into_iter()
-                .filter(|own| !["${primary_key}", "${unique_key}"].contains(own)),
+                .filter(|column| !["${primary_key}", "${unique_key}"].contains(column)),
         );
         for path in paths {
             let keyed = Path {
@@ -112,18 +112,18 @@ impl Sinks {
             if !takes_all {
                 keys.insert(
                     "tables".into(),
-                    patterns(&Vec::from_iter(shares.iter().flat_map(|own| own.0.clone()))),
+                    patterns(&Vec::from_iter(shares.iter().flat_map(|share| share.0.clone()))),
                 );
             }
-            if shares.iter().all(|own| own.1 == shares[0].1) {
+            if shares.iter().all(|share| share.1 == shares[0].1) {
                 keys.extend(shares[0].1.clone());
             } else {
                 let overrides =
-                    shares.iter().filter(|own| !own.1.is_empty()).map(|(tables, own)| {
+                    shares.iter().filter(|share| !share.1.is_empty()).map(|(tables, settings)| {
                         Value::from_iter(
                             [("tables".to_owned(), patterns(tables))]
                                 .into_iter()
-                                .chain(own.clone()),
+                                .chain(settings.clone()),
                         )
                     });
                 keys.insert("overrides".into(), overrides.collect());
@@ -153,14 +153,18 @@ fn routes(path: &Path, target: &str) -> Vec<Value> {
         return Vec::new();
     }
     let route = |pattern: String, database: &str, table: &str| json!({ "source-table": pattern, "sink-table": target.replace(DATABASE, database).replace(TABLE, table) });
-    let names = path.tables.iter().map(|own| {
-        if let Tables::One(name) = own { Some((own, name.split_once('.')?)) } else { None }
+    let names = path.tables.iter().map(|selected| {
+        if let Tables::One(name) = selected {
+            Some((selected, name.split_once('.')?))
+        } else {
+            None
+        }
     });
     match names.collect::<Option<Vec<_>>>() {
         Some(names) => names
             .into_iter()
-            .map(|(own, (database, table))| {
-                route(own.pattern(), &database.replace('$', r"\$"), &table.replace('$', r"\$"))
+            .map(|(selected, (database, table))| {
+                route(selected.pattern(), &database.replace('$', r"\$"), &table.replace('$', r"\$"))
             })
             .collect(),
         None => vec![route(r"(\.*).(\.*)".into(), "$1", "$2")],
@@ -177,13 +181,13 @@ fn destination(block: &Block, by_table: &mut Keys, out: &mut Imported) -> Option
             let format = block.text(&["file_format_type"]).unwrap_or("csv").to_lowercase();
             let (_, format) = [("parquet", "parquet"), ("csv", "csv"), ("json", "jsonl")]
                 .into_iter()
-                .find(|(own, _)| *own == format)?;
+                .find(|(known, _)| *known == format)?;
             keys.insert("type".into(), format.into());
-            let bucket = block.text(&["bucket"]).map(|own| {
-                format!("s3://{}/", own.rsplit("://").next().unwrap_or(own).trim_end_matches('/'))
+            let bucket = block.text(&["bucket"]).map(|url| {
+                format!("s3://{}/", url.rsplit("://").next().unwrap_or(url).trim_end_matches('/'))
             });
-            let folders = block.text(&["path"])?.split('/').take_while(|own| {
-                ![DATABASE, TABLE, "${schema_name}"].iter().any(|name| own.contains(name))
+            let folders = block.text(&["path"])?.split('/').take_while(|folder| {
+                ![DATABASE, TABLE, "${schema_name}"].iter().any(|name| folder.contains(name))
             });
             let path = Vec::from_iter(folders).join("/");
             keys.insert(
@@ -192,10 +196,14 @@ fn destination(block: &Block, by_table: &mut Keys, out: &mut Imported) -> Option
             );
             block.carry(&mut keys, "s3.access-key", &["access_key"]);
             block.carry(&mut keys, "s3.secret-key", &["secret_key"]);
-            keys.extend(block.text(&["fs.s3a.endpoint"]).map(|own| {
+            keys.extend(block.text(&["fs.s3a.endpoint"]).map(|endpoint| {
                 (
                     "s3.endpoint".into(),
-                    if own.contains("://") { own.into() } else { format!("https://{own}").into() },
+                    if endpoint.contains("://") {
+                        endpoint.into()
+                    } else {
+                        format!("https://{endpoint}").into()
+                    },
                 )
             }));
             match format {
@@ -221,7 +229,7 @@ fn database(block: &Block, by_table: &mut Keys, out: &mut Imported) -> Option<(K
     let url = Url::of(block)?;
     let database = block
         .text(&["database"])
-        .or(Some(url.database).filter(|own| !own.is_empty()))
+        .or(Some(url.database).filter(|name| !name.is_empty()))
         .unwrap_or(DATABASE);
     let table = block.text(&["table"]).unwrap_or(TABLE);
     let (schema, table) =
@@ -254,7 +262,7 @@ fn database(block: &Block, by_table: &mut Keys, out: &mut Imported) -> Option<(K
     if block.has("query") && block.flag("generate_sink_sql") != Some(true) {
         out.cannot(block, "its `query` is not run; name the target table in a `route`");
     }
-    if block.text(&["field_ide"]).is_some_and(|own| !own.eq_ignore_ascii_case("ORIGINAL")) {
+    if block.text(&["field_ide"]).is_some_and(|casing| !casing.eq_ignore_ascii_case("ORIGINAL")) {
         out.cannot(block, "`field_ide` needs a `projection` with aliases in its place");
     }
     block.has("generate_sink_sql");
@@ -281,7 +289,7 @@ fn save_mode(block: &Block, out: &mut Imported) -> Keys {
     if keys
         .get("save-mode")
         .and_then(Value::as_str)
-        .is_some_and(|own| own.to_lowercase().starts_with("custom"))
+        .is_some_and(|mode| mode.to_lowercase().starts_with("custom"))
     {
         block.carry(&mut keys, "custom-sql", &["custom_sql"]);
     }

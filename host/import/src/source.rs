@@ -34,8 +34,8 @@ pub(crate) fn connection(
         return Ok(keys);
     }
     let mode = match block.text(&["startup.mode"]).unwrap_or("initial").to_lowercase().as_str() {
-        own @ ("earliest" | "latest" | "specific") => format!("{own}-offset"),
-        own => own.into(),
+        mode @ ("earliest" | "latest" | "specific") => format!("{mode}-offset"),
+        mode => mode.into(),
     };
     keys.insert("scan.startup.mode".into(), mode.into());
     for key in ["startup.specific-offset.file", "startup.specific-offset.pos"] {
@@ -47,7 +47,7 @@ pub(crate) fn connection(
     keys.extend(
         block
             .text(&["connect.timeout.ms"])
-            .map(|own| ("connect.timeout".into(), format!("{own}ms").into())),
+            .map(|millis| ("connect.timeout".into(), format!("{millis}ms").into())),
     );
     match block.text(&["stop.mode"]).map(str::to_lowercase).as_deref() {
         None | Some("never") => {}
@@ -124,12 +124,12 @@ impl<'a> Reader<'a> {
         let (names, listed) = (block.list(&["table-names"]), block.list(&["database-names"]));
         let databases = block.text(&["database-pattern"]).map(String::from).or_else(|| {
             (!listed.is_empty())
-                .then(|| Vec::from_iter(listed.iter().map(|own| sql::escaped(own))).join("|"))
+                .then(|| Vec::from_iter(listed.iter().map(|name| sql::escaped(name))).join("|"))
         });
         let databases = databases
-            .filter(|own| own != ".*")
-            .map(|own| if own.contains('|') { format!("(?:{own})") } else { own });
-        self.tables.extend(names.iter().map(|own| Tables::One((*own).into())));
+            .filter(|pattern| pattern != ".*")
+            .map(|pattern| if pattern.contains('|') { format!("(?:{pattern})") } else { pattern });
+        self.tables.extend(names.iter().map(|name| Tables::One((*name).into())));
         let regex = match (block.text(&["table-pattern"]), databases) {
             (None, _) if !names.is_empty() => None,
             (None | Some(".*"), Some(databases)) => Some(format!(r"{databases}\..*")),
@@ -144,9 +144,9 @@ impl<'a> Reader<'a> {
             (tables, None) => tables.map(Into::into),
         };
         self.tables.extend(regex.map(Tables::Matching));
-        for own in block.blocks("table-names-config") {
-            self.steps.extend(own.text(&["table"]).and_then(|table| {
-                Step::keyed(Some(Tables::One(table.into())), &own.list(&["primaryKeys"]))
+        for config in block.blocks("table-names-config") {
+            self.steps.extend(config.text(&["table"]).and_then(|table| {
+                Step::keyed(Some(Tables::One(table.into())), &config.list(&["primaryKeys"]))
             }));
         }
     }
@@ -158,7 +158,7 @@ impl<'a> Reader<'a> {
             let query = sql::query(text);
             match &query {
                 None => out.cannot(block, "a query or condition is more than `SELECT ... FROM table WHERE ...` with plain comparisons; write it as a transform rule"),
-                Some(own) if !own.step.is_empty() => out.note(block, "Millrace now evaluates the query: it compares text exactly, whatever its collation, and `plan` checks the functions"),
+                Some(parsed) if !parsed.step.is_empty() => out.note(block, "Millrace now evaluates the query: it compares text exactly, whatever its collation, and `plan` checks the functions"),
                 Some(_) => {}
             }
             query
@@ -166,7 +166,7 @@ impl<'a> Reader<'a> {
         for entry in if listed.is_empty() { vec![block] } else { listed } {
             let query = entry.text(&["query"]).and_then(&mut read);
             let Some(path) =
-                query.as_ref().map(|own| own.table.as_str()).or(entry.text(&["table_path"]))
+                query.as_ref().map(|parsed| parsed.table.as_str()).or(entry.text(&["table_path"]))
             else {
                 continue;
             };
@@ -176,12 +176,12 @@ impl<'a> Reader<'a> {
                 _ if path.contains('.') || database.is_empty() => Tables::One(path.into()),
                 _ => Tables::One(format!("{database}.{path}")),
             };
-            self.steps.extend(query.map(|own| Step::Rows(Some(tables.clone()), own.step)));
+            self.steps.extend(query.map(|parsed| Step::Rows(Some(tables.clone()), parsed.step)));
             self.tables.push(tables);
         }
         let condition = block
             .text(&["where_condition"])
-            .and_then(|own| read(&format!("SELECT * FROM t {own}")));
-        self.steps.extend(condition.map(|own| Step::Rows(None, own.step)));
+            .and_then(|clause| read(&format!("SELECT * FROM t {clause}")));
+        self.steps.extend(condition.map(|parsed| Step::Rows(None, parsed.step)));
     }
 }

@@ -23,24 +23,26 @@ pub(crate) fn string(text: &str) -> String {
 
 /// A regular expression for just this text.
 pub(crate) fn escaped(text: &str) -> String {
-    String::from_iter(
-        text.chars().flat_map(|own| {
-            r"\.+*?()|[]{}^$".contains(own).then_some('\\').into_iter().chain([own])
-        }),
-    )
+    String::from_iter(text.chars().flat_map(|character| {
+        r"\.+*?()|[]{}^$".contains(character).then_some('\\').into_iter().chain([character])
+    }))
 }
 
 /// Only `SELECT ... FROM table [WHERE ...]`.
 pub(crate) fn query(text: &str) -> Option<Query> {
     // The tree of a long chain of operators is walked, and dropped, by recursion.
     let statements =
-        Parser::parse_sql(&MySqlDialect {}, Some(text).filter(|own| own.len() <= 4096)?).ok()?;
+        Parser::parse_sql(&MySqlDialect {}, Some(text).filter(|query| query.len() <= 4096)?)
+            .ok()?;
     let [Statement::Query(query)] = &statements[..] else { return None };
     let SetExpr::Select(select) = &*query.body else { return None };
     let TableFactor::Table { name, .. } = &select.from.first()?.relation else { return None };
     let projection = Vec::from_iter(select.projection.iter().map(ToString::to_string)).join(", ");
-    let selection =
-        select.selection.as_ref().map(|own| format!(" WHERE {own}")).unwrap_or_default();
+    let selection = select
+        .selection
+        .as_ref()
+        .map(|condition| format!(" WHERE {condition}"))
+        .unwrap_or_default();
     if query.to_string() != format!("SELECT {projection} FROM {name}{selection}") {
         return None;
     }
@@ -56,14 +58,14 @@ pub(crate) fn query(text: &str) -> Option<Query> {
 fn condition(sql: &Expr, truth: bool) -> Option<String> {
     let test = |holds: bool, text: String, operands: &[&Expr]| {
         let guards = operands.iter().filter(
-            |own| !matches!(own, Expr::Value(own) if own.value != sqlparser::ast::Value::Null),
+            |operand| !matches!(operand, Expr::Value(literal) if literal.value != sqlparser::ast::Value::Null),
         );
         Some(if holds {
             text
         } else {
             format!(
                 "(NOT ({text}){})",
-                String::from_iter(guards.map(|own| format!(" AND {own} IS NOT NULL")))
+                String::from_iter(guards.map(|operand| format!(" AND {operand} IS NOT NULL")))
             )
         })
     };
@@ -98,10 +100,13 @@ fn condition(sql: &Expr, truth: bool) -> Option<String> {
         }
         Expr::Like { negated, expr, pattern, escape_char: None, .. } => {
             let Expr::Value(pattern) = &**pattern else { return None };
-            let pattern = pattern.value.clone().into_string().filter(|own| !own.contains('\\'))?;
-            let regex =
-                format!(r"(?s)^{}\z", escaped(&pattern).replace('%', ".*").replace('_', "."));
-            test(truth != *negated, format!("{expr} LIKE {}", string(&regex)), &[expr])
+            let pattern =
+                pattern.value.clone().into_string().filter(|text| !text.contains('\\'))?;
+            test(
+                truth != *negated,
+                format!(r"{expr} LIKE {} ESCAPE '\'", string(&pattern)),
+                &[expr],
+            )
         }
         _ => None,
     }

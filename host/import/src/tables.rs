@@ -18,16 +18,17 @@ impl Tables {
                 None => format!(r"\.*.{}", literal(name)),
             },
             Tables::Matching(regex) => {
-                Vec::from_iter(alternatives(regex).iter().map(|own| pattern_of(own))).join(", ")
+                Vec::from_iter(alternatives(regex).iter().map(|tokens| pattern_of(tokens)))
+                    .join(", ")
             }
         }
     }
 
     pub(crate) fn has(&self, name: &str) -> bool {
         match self {
-            Tables::One(own) => own == name,
+            Tables::One(table) => table == name,
             Tables::Matching(regex) => {
-                Regex::new(&format!("^(?:{regex})$")).is_ok_and(|own| own.is_match(name))
+                Regex::new(&format!("^(?:{regex})$")).is_ok_and(|compiled| compiled.is_match(name))
             }
         }
     }
@@ -35,54 +36,58 @@ impl Tables {
 
 fn literal(name: &str) -> String {
     let is_variable = name.contains("${");
-    String::from_iter(name.chars().map(|own| match own {
-        '$' | '{' | '}' if is_variable => own.into(),
-        _ if own.is_ascii_punctuation() && !"_-".contains(own) || own == ' ' => {
-            format!(r"\x{:02X}", own as u8)
+    String::from_iter(name.chars().map(|character| match character {
+        '$' | '{' | '}' if is_variable => character.into(),
+        _ if character.is_ascii_punctuation() && !"_-".contains(character) || character == ' ' => {
+            format!(r"\x{:02X}", character as u8)
         }
-        _ => own.to_string(),
+        _ => character.to_string(),
     }))
 }
 
 /// The parts between the `|` that stand outside all groups, each as characters, escapes and classes.
 fn alternatives(regex: &str) -> Vec<Vec<String>> {
-    let (mut all, mut own, mut depth, mut rest) = (Vec::new(), Vec::new(), 0, regex.chars());
+    let (mut all, mut tokens, mut depth, mut rest) = (Vec::new(), Vec::new(), 0, regex.chars());
     while let Some(first) = rest.next() {
         let mut token = String::from(first);
         match first {
             '\\' => token.extend(rest.next()),
-            '[' => token.extend(rest.by_ref().take_while(|own| *own != ']').chain([']'])),
+            '[' => {
+                token.extend(rest.by_ref().take_while(|character| *character != ']').chain([']']))
+            }
             '(' => depth += 1,
             ')' => depth -= 1,
             '^' => continue,
             '$' if !rest.as_str().starts_with('{') => continue,
             '|' if depth == 0 => {
-                all.push(std::mem::take(&mut own));
+                all.push(std::mem::take(&mut tokens));
                 continue;
             }
             _ => {}
         }
-        own.push(token);
+        tokens.push(token);
     }
-    all.push(own);
+    all.push(tokens);
     all
 }
 
 /// Here `.` separates the two names, and `\.` is any character: the other way round.
 fn pattern_of(tokens: &[String]) -> String {
     let swapped = |tokens: &[String]| {
-        String::from_iter(tokens.iter().map(|own| if own == "." { r"\." } else { own }))
+        String::from_iter(tokens.iter().map(|token| if token == "." { r"\." } else { token }))
     };
     let is_repeated = |index: usize| {
         tokens.get(index + 1).is_some_and(|next| ["*", "+", "?", "{"].contains(&next.as_str()))
     };
     let dot = tokens
         .iter()
-        .position(|own| own == r"\." || own == "[.]")
+        .position(|token| token == r"\." || token == "[.]")
         .or_else(|| (0..tokens.len()).find(|&index| tokens[index] == "." && !is_repeated(index)));
     match dot {
         Some(dot) => format!("{}.{}", swapped(&tokens[..dot]), swapped(&tokens[dot + 1..])),
-        None if tokens.first().is_some_and(|own| own == ".") => format!(r"\.*.{}", swapped(tokens)),
+        None if tokens.first().is_some_and(|token| token == ".") => {
+            format!(r"\.*.{}", swapped(tokens))
+        }
         None => format!(r"{}.\.*", swapped(tokens)),
     }
 }

@@ -40,7 +40,7 @@ pub(crate) fn paths_to(
     readers: &[Reader],
     out: &mut Imported,
 ) -> Vec<Path> {
-    job.sources.iter().chain(&job.transforms).for_each(|own| _ = own.text(OUTPUT));
+    job.sources.iter().chain(&job.transforms).for_each(|block| _ = block.text(OUTPUT));
     let inputs = sink.list(INPUT);
     let inputs =
         if inputs.is_empty() { vec![None] } else { inputs.into_iter().map(Some).collect() };
@@ -49,20 +49,21 @@ pub(crate) fn paths_to(
         let (mut chain, mut end) = (Vec::<usize>::new(), job.transforms.len());
         while let Some(index) = input
             .map_or(end.checked_sub(1), |name| {
-                (0..job.transforms.len()).rfind(|own| {
-                    !chain.contains(own) && job.transforms[*own].text(OUTPUT) == Some(name)
+                (0..job.transforms.len()).rfind(|earlier| {
+                    !chain.contains(earlier) && job.transforms[*earlier].text(OUTPUT) == Some(name)
                 })
             })
-            .filter(|own| !chain.contains(own))
+            .filter(|earlier| !chain.contains(earlier))
         {
             chain.push(index);
             (input, end) = (job.transforms[index].list(INPUT).first().copied(), index);
         }
-        let named = readers.iter().find(|own| input.is_some() && own.block.text(OUTPUT) == input);
+        let named =
+            readers.iter().find(|reader| input.is_some() && reader.block.text(OUTPUT) == input);
         let by_table = || {
-            readers
-                .iter()
-                .find(|own| input.is_some_and(|name| own.tables.iter().any(|own| own.has(name))))
+            readers.iter().find(|reader| {
+                input.is_some_and(|name| reader.tables.iter().any(|selected| selected.has(name)))
+            })
         };
         let (reader, tables) =
             match (named.or(readers.last().filter(|_| input.is_none())), by_table(), input) {
@@ -79,11 +80,10 @@ pub(crate) fn paths_to(
                     continue;
                 }
             };
-        let steps = reader
-            .steps
-            .iter()
-            .cloned()
-            .chain(chain.iter().rev().flat_map(|own| read(&job.transforms[*own], out)));
+        let steps =
+            reader.steps.iter().cloned().chain(
+                chain.iter().rev().flat_map(|transform| read(&job.transforms[*transform], out)),
+            );
         paths.push(Path { tables, steps: steps.collect() });
     }
     paths
@@ -92,8 +92,8 @@ pub(crate) fn paths_to(
 fn read(block: &Block, out: &mut Imported) -> Vec<Step> {
     let tables = block
         .text(&["table_match_regex"])
-        .filter(|own| *own != ".*")
-        .map(|own| Tables::Matching(own.into()));
+        .filter(|regex| *regex != ".*")
+        .map(|regex| Tables::Matching(regex.into()));
     let overrides = block.blocks("table_transform");
     let steps = || -> Option<Vec<Step>> {
         if block.plugin == "tablerename" {
@@ -102,15 +102,15 @@ fn read(block: &Block, out: &mut Imported) -> Vec<Step> {
             return (tables.is_none() && overrides.is_empty())
                 .then(|| vec![Step::Rename(prefix, suffix)]);
         }
-        let own = overrides.iter().map(|own| {
+        let override_steps = overrides.iter().map(|entry| {
             Some(Step::Override(
-                own.text(&["table_path"])?.into(),
-                expressions(&block.plugin, own)?,
+                entry.text(&["table_path"])?.into(),
+                expressions(&block.plugin, entry)?,
             ))
         });
         let common =
             expressions(&block.plugin, block).or_else(|| (!overrides.is_empty()).then(Keys::new));
-        own.chain([common.map(|own| Step::Rows(tables.clone(), own))]).collect()
+        override_steps.chain([common.map(|keys| Step::Rows(tables.clone(), keys))]).collect()
     };
     if block.plugin == "sql" {
         out.note(block, "its functions are now Flink CDC's, which `plan` checks");
@@ -186,7 +186,7 @@ fn expressions(plugin: &str, block: &Block) -> Option<Keys> {
                 "filter",
                 format!(
                     "__data_event_type__ IN ({})",
-                    join(kept.map(|(_, own)| string(own)).collect())?
+                    join(kept.map(|(_, event)| string(event)).collect())?
                 ),
             ));
         }
@@ -203,11 +203,12 @@ impl Path {
             Step::Override(table, _) => Some(Tables::One(table.clone())),
             Step::Rename(..) => None,
         });
-        let has_patterns = self.tables.iter().any(|own| matches!(own, Tables::Matching(_)));
+        let has_patterns =
+            self.tables.iter().any(|selected| matches!(selected, Tables::Matching(_)));
         let mut classes = Vec::new();
         for class in scopes.chain(self.tables.clone()) {
             let applies = if let Tables::One(table) = &class {
-                self.tables.iter().any(|own| own.has(table))
+                self.tables.iter().any(|selected| selected.has(table))
             } else {
                 has_patterns
             };
@@ -215,10 +216,10 @@ impl Path {
                 classes.push(class);
             }
         }
-        classes.sort_by_key(|own| matches!(own, Tables::Matching(_)));
+        classes.sort_by_key(|class| matches!(class, Tables::Matching(_)));
         if classes
             .iter()
-            .filter(|own| matches!(own, Tables::Matching(_)) && !self.tables.contains(own))
+            .filter(|class| matches!(class, Tables::Matching(_)) && !self.tables.contains(class))
             .count()
             > 1
         {
@@ -227,7 +228,7 @@ impl Path {
         let mut rules = Vec::<(Vec<String>, Vec<Value>)>::new();
         for class in &classes {
             let steps = self.steps_of(class);
-            match rules.last_mut().filter(|(_, own)| *own == steps) {
+            match rules.last_mut().filter(|(_, last_steps)| *last_steps == steps) {
                 Some((patterns, _)) => patterns.push(class.pattern()),
                 None => rules.push((vec![class.pattern()], steps)),
             }
@@ -242,14 +243,14 @@ impl Path {
         let (mut steps, mut chosen) = (Vec::new(), None);
         for step in &self.steps {
             match step {
-                Step::Override(table, own) if covers(&Tables::One(table.clone())) => {
-                    chosen = Some(own)
+                Step::Override(table, keys) if covers(&Tables::One(table.clone())) => {
+                    chosen = Some(keys)
                 }
-                Step::Rows(scope, own) => steps.extend(
+                Step::Rows(scope, keys) => steps.extend(
                     chosen
                         .take()
-                        .or(scope.as_ref().is_none_or(covers).then_some(own))
-                        .filter(|own| !own.is_empty())
+                        .or(scope.as_ref().is_none_or(covers).then_some(keys))
+                        .filter(|keys| !keys.is_empty())
                         .cloned()
                         .map(Value::Object),
                 ),

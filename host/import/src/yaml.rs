@@ -11,7 +11,7 @@ pub(crate) fn one_or_list(mut texts: Vec<String>) -> Value {
 pub fn pipeline_text(file: &Value) -> Result<String, Diagnostic> {
     let is_empty = |value: &Value| {
         value.as_array().is_some_and(Vec::is_empty)
-            || value.as_object().is_some_and(|own| own.is_empty())
+            || value.as_object().is_some_and(|fields| fields.is_empty())
     };
     let sections = file.as_object().into_iter().flatten().filter(|(_, value)| !is_empty(value));
     let sections = sections.map(|(key, value)| serde_saphyr::to_string(&json!({ key: value })));

@@ -84,6 +84,12 @@ impl Alteration {
         matches!(self, Alteration::Clear { .. } | Alteration::ClearPartition { .. })
     }
 
+    /// It changes the rows of a table that stays, to which triggers and foreign keys would react.
+    pub fn writes_rows(&self) -> bool {
+        self.clears()
+            || matches!(self, Alteration::Fill { .. } | Alteration::Swap { keeps_schema: true, .. })
+    }
+
     /// The table as it is named afterwards.
     pub fn table(&self) -> &TableId {
         match self {

@@ -1,4 +1,4 @@
-//! The one shape in which rows travel.
+//! The shapes in which rows travel: out of a snapshot, out of the log, and into a sink.
 
 use std::sync::Arc;
 
@@ -16,37 +16,139 @@ pub struct Batch {
     pub rows: RecordBatch,
 }
 
-/// What one row image of the log means. An update is two images, one after the other.
+/// What a row of a change batch does. An update is two rows, one after the other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Operation {
+    /// A row that a backfill has read.
+    Snapshot,
     Insert,
     Delete,
     UpdateBefore,
     UpdateAfter,
+    /// Voids all rows before it. Its values are NULL, except that a shard column may name the one
+    /// shard that is meant.
+    Truncate,
 }
 
 impl Operation {
-    /// Whether the table has this row afterwards, rather than before.
+    pub const ALL: [Operation; 6] = [
+        Operation::Snapshot,
+        Operation::Insert,
+        Operation::Delete,
+        Operation::UpdateBefore,
+        Operation::UpdateAfter,
+        Operation::Truncate,
+    ];
+
+    /// Whether the table has this row afterwards.
     pub fn adds(self) -> bool {
-        matches!(self, Operation::Insert | Operation::UpdateAfter)
+        matches!(self, Operation::Snapshot | Operation::Insert | Operation::UpdateAfter)
     }
 }
 
-/// A stretch of the log.
+/// What one row of a [`ChangeBatch`] does, and where that stands in the log.
+#[derive(Clone, Copy, Debug)]
+pub struct Change<'a> {
+    pub operation: Operation,
+    /// Where its transaction starts, or the position of its backfill. Empty in a `snapshot` job.
+    pub position: &'a str,
+    /// Rises in log order. The halves of an update have consecutive numbers.
+    pub sequence: u64,
+}
+
+impl Change<'_> {
+    /// For rows that have no place in a change log.
+    pub const UNLOGGED: Change<'static> =
+        Change { operation: Operation::Snapshot, position: "", sequence: 0 };
+}
+
+/// Rows for one target, in log order, each with its [`Change`].
+#[derive(Clone)]
+pub struct ChangeBatch<'a> {
+    pub rows: RecordBatch,
+    changes: RowChanges<'a>,
+}
+
+#[derive(Clone, Copy)]
+enum RowChanges<'a> {
+    Same(Change<'a>),
+    Each(&'a [Change<'a>]),
+}
+
+impl<'a> ChangeBatch<'a> {
+    /// `changes` has one item for each row.
+    pub fn new(rows: RecordBatch, changes: &'a [Change<'a>]) -> Self {
+        ChangeBatch { rows, changes: RowChanges::Each(changes) }
+    }
+
+    pub fn uniform(rows: RecordBatch, change: Change<'a>) -> Self {
+        ChangeBatch { rows, changes: RowChanges::Same(change) }
+    }
+
+    pub fn change(&self, row: usize) -> Change<'a> {
+        match self.changes {
+            RowChanges::Same(change) => change,
+            RowChanges::Each(changes) => changes[row],
+        }
+    }
+
+    pub fn changes(&self) -> impl Iterator<Item = Change<'a>> {
+        (0..self.rows.num_rows()).map(|row| self.change(row))
+    }
+
+    pub fn slice(&self, start: usize, count: usize) -> Self {
+        let changes = match self.changes {
+            RowChanges::Each(changes) => RowChanges::Each(&changes[start..start + count]),
+            same => same,
+        };
+        ChangeBatch { rows: self.rows.slice(start, count), changes }
+    }
+}
+
+/// A part of the source's log, with the row images of all subscribed tables.
 #[derive(Default)]
-pub struct Changes {
-    /// Row images by table, each with its index into `log`.
-    pub batches: Vec<(Batch, Vec<u32>)>,
-    /// Every image's operation in log order, with its index into `transactions`.
-    pub log: Vec<(Operation, u32)>,
-    /// When each image was logged, in seconds since 1970.
-    pub times: Vec<u32>,
-    /// Where each transaction starts, as file and offset.
+pub struct LogBatch {
+    pub tables: Vec<TableImages>,
+    /// Every row image, in log order.
+    pub images: Vec<Image>,
+    /// Where each transaction starts, as the text of its position.
     pub transactions: Vec<String>,
-    /// `None` if the stretch ends inside a transaction.
+    /// `None` if the batch ends inside a transaction.
     pub end: Option<Position>,
     /// The statement that follows `end`.
     pub ddl: Option<Ddl>,
+}
+
+/// A row as it was before a change, or as it is after one.
+#[derive(Clone, Copy)]
+pub struct Image {
+    pub operation: Operation,
+    /// An index into [`LogBatch::transactions`].
+    pub transaction: u32,
+    /// When it was logged, in seconds since 1970.
+    pub time: u32,
+}
+
+/// One table's rows in a [`LogBatch`].
+pub struct TableImages {
+    /// The index of the table's subscription.
+    pub table: usize,
+    pub rows: RecordBatch,
+    /// For each row, its index into [`LogBatch::images`].
+    pub images: Vec<u32>,
+    /// The rows and columns whose values the log lacks. `rows` has NULL there.
+    pub missing: Vec<(usize, usize)>,
+}
+
+impl LogBatch {
+    /// Where the transaction of the image with this index starts.
+    pub fn position_of(&self, image: u32) -> &str {
+        &self.transactions[self.images[image as usize].transaction as usize]
+    }
+
+    pub fn operation_of(&self, image: u32) -> Operation {
+        self.images[image as usize].operation
+    }
 }
 
 /// Every field is nullable here; [`Schema`] is what says where NULL may stand.

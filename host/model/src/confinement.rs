@@ -53,7 +53,8 @@ impl Confinement {
         CURRENT.get()
     }
 
-    pub fn is_secret(key: &str) -> bool {
+    /// Whether the key is one that a server takes only from a connection or a variable.
+    pub fn is_credential(key: &str) -> bool {
         const ENDS: [&str; 9] = [
             "password",
             "ssl-key",
@@ -125,10 +126,10 @@ impl Confinement {
 
 impl HostRule {
     fn allows(&self, name: &str, address: IpAddr, port: u16) -> bool {
-        self.port.is_none_or(|own| own == port)
+        self.port.is_none_or(|allowed| allowed == port)
             && match &self.host {
                 Host::Network(network) => network.contains(&address),
-                Host::Name(own) => own.eq_ignore_ascii_case(name),
+                Host::Name(allowed) => allowed.eq_ignore_ascii_case(name),
             }
     }
 }
@@ -138,7 +139,8 @@ impl TryFrom<String> for HostRule {
 
     fn try_from(text: String) -> Result<Self, String> {
         let network = |text: &str| {
-            let text = text.strip_prefix('[').and_then(|own| own.strip_suffix(']')).unwrap_or(text);
+            let text =
+                text.strip_prefix('[').and_then(|inner| inner.strip_suffix(']')).unwrap_or(text);
             text.parse()
                 .or_else(|_| text.parse::<IpAddr>().map(IpNet::from))
                 .ok()
@@ -146,7 +148,7 @@ impl TryFrom<String> for HostRule {
         };
         let name = |text: &str| {
             let is_name =
-                text.bytes().all(|own| own.is_ascii_alphanumeric() || b"-._".contains(&own));
+                text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte));
             (is_name && text.contains(char::is_alphabetic)).then(|| Host::Name(text.into()))
         };
         let with_port = || {
@@ -186,13 +188,13 @@ mod tests {
             ("db.example:1", "DB.example", "192.0.2.1:1", true),
             ("db.example", "x.db.example", "192.0.2.1:1", false),
         ] {
-            let own = Confinement {
+            let confinement = Confinement {
                 hosts: vec![rule.to_owned().try_into().unwrap()],
                 ..Confinement::default()
             };
             let address: SocketAddr = address.parse().unwrap();
             assert_eq!(
-                own.admit(name, address.port(), [address].into_iter()).is_ok(),
+                confinement.admit(name, address.port(), [address].into_iter()).is_ok(),
                 is_allowed,
                 "{rule} {address}"
             );

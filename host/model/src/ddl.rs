@@ -11,7 +11,9 @@ use crate::{Encoding, Position, Schema, TableId};
 pub struct Ddl {
     pub text: String,
     pub start: Position,
-    pub gtid: Option<(String, u64)>,
+    /// Whether a position is past the statement. Only the source can tell, since the position may
+    /// be in the log of another of its servers.
+    pub precedes: Arc<dyn Fn(&Position) -> bool + Send + Sync>,
     /// `None` if rows follow in its transaction, as with CREATE TABLE ... SELECT.
     pub end: Option<Position>,
     /// What it does, in order.
@@ -41,6 +43,12 @@ pub enum Event {
     RemoveRows {
         table: TableId,
         adds: bool,
+    },
+    /// Rows of `from` are in `to` now, as after an exchange of partitions. [`Event::RemoveRows`]
+    /// comes with it for both tables.
+    MoveRows {
+        from: TableId,
+        to: TableId,
     },
     /// A database's default for new tables is now `encoding`, which may be unknown.
     Database {
@@ -81,7 +89,7 @@ pub enum Origin {
 
 impl Ddl {
     pub fn is_before(&self, position: &Position) -> bool {
-        position.covers(&self.start, self.gtid.as_ref())
+        (self.precedes)(position)
     }
 
     /// Like [`Ddl::touches`] for a table that exists before it.
@@ -106,7 +114,7 @@ impl Event {
             | Event::RemoveRows { table, .. } => table == id,
             Event::Rename { from, to } => from == id || to == id,
             Event::DropDatabase(name) => *name == id.database,
-            Event::Database { .. } => false,
+            Event::Database { .. } | Event::MoveRows { .. } => false,
         }
     }
 }

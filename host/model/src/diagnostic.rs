@@ -20,7 +20,7 @@ pub struct Diagnostic {
     pub location: Option<Location>,
     /// Shown in place of the file's line.
     pub excerpt: Option<Box<Excerpt>>,
-    pub cause: Cause,
+    pub kind: ErrorKind,
 }
 
 /// A line of an expression, cut where the caret goes.
@@ -30,22 +30,44 @@ pub struct Excerpt {
     pub after: String,
 }
 
-/// What a caller may do about an error.
+/// What has gone wrong, as far as that decides what happens next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Cause {
-    Lasting,
-    /// Trying again may help.
-    Transient,
+pub enum ErrorKind {
+    /// The user must change something.
+    Fatal,
+    /// Trying again may help: a server is down, or a lock is taken.
+    Retryable,
+    /// Nobody has diagnosed it. Drivers and the operating system report a broken connection or a
+    /// full disk so, and it is retried like those.
+    Unexpected,
+    /// DDL or another worker has changed what the job has just planned against. That is no fault,
+    /// and the next plan is likely to hold.
+    StalePlan,
+    /// Nothing has been read or written for too long.
+    Stalled,
+    /// The job was told to stop.
+    Interrupted,
     /// One row is at fault, and the others can go on without it.
     Row,
     /// A guest has run out of memory, and may manage fewer rows at a time.
     Memory,
-    /// Another process has claimed the job.
-    Claimed,
-    /// Another process has taken the job from this one.
-    Superseded,
+    /// Another process holds the job's lease.
+    Leased,
+    /// Another process has taken the lease from this one.
+    Fenced,
     /// A time has not come yet, or a step that must come first.
     Early,
+}
+
+impl ErrorKind {
+    /// That of the outermost diagnosis in the error's chain.
+    pub fn of(error: &anyhow::Error) -> ErrorKind {
+        match error.downcast_ref::<Diagnostic>() {
+            Some(diagnostic) => diagnostic.kind,
+            None if error.is::<Unstorable>() => ErrorKind::Row,
+            None => ErrorKind::Unexpected,
+        }
+    }
 }
 
 impl Diagnostic {
@@ -55,7 +77,7 @@ impl Diagnostic {
             help: None,
             location: None,
             excerpt: None,
-            cause: Cause::Lasting,
+            kind: ErrorKind::Fatal,
         }
     }
 
@@ -63,11 +85,11 @@ impl Diagnostic {
         Diagnostic { help: Some(help.into()), ..self }
     }
 
-    /// Another process has claimed the job in its sink.
+    /// Another process holds the job's lease in its sink.
     pub fn already_running(job: &str) -> Self {
         Diagnostic::new(format!("the job `{job}` is running already"))
             .help("wait for that run, or stop it; a different job needs another `pipeline.name`")
-            .because(Cause::Claimed)
+            .with_kind(ErrorKind::Leased)
     }
 
     /// Refuses stored data whose format is newer than `known`.
@@ -82,24 +104,25 @@ impl Diagnostic {
         format!("run once with `--resnapshot {table}` to copy that table again")
     }
 
-    pub fn transient(self) -> Self {
-        self.because(Cause::Transient)
+    pub fn retryable(self) -> Self {
+        self.with_kind(ErrorKind::Retryable)
     }
 
-    pub fn because(self, cause: Cause) -> Self {
-        Diagnostic { cause, ..self }
+    pub fn with_kind(self, kind: ErrorKind) -> Self {
+        Diagnostic { kind, ..self }
     }
 
-    /// This run was taken for dead, and another has claimed the job.
+    /// This run was taken for dead, and another has taken the job's lease.
     pub fn taken_over() -> Self {
         Diagnostic::new("another run has taken this job over")
             .help("leave it to that run")
-            .because(Cause::Superseded)
+            .with_kind(ErrorKind::Fenced)
     }
 
-    /// `None` for an error that is no diagnostic.
-    pub fn cause_of(error: &anyhow::Error) -> Option<Cause> {
-        error.downcast_ref::<Diagnostic>().map(|own| own.cause)
+    pub fn interrupted() -> Self {
+        Diagnostic::new("interrupted")
+            .help("nothing is lost: run the job again")
+            .with_kind(ErrorKind::Interrupted)
     }
 
     pub fn at(self, location: Location) -> Self {

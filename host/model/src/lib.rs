@@ -3,9 +3,7 @@
 //! Does no I/O and names no connector. Every other crate depends on this one.
 
 mod alteration;
-mod amendments;
 mod batch;
-mod catalog;
 mod cells;
 mod charset;
 mod confinement;
@@ -19,6 +17,8 @@ mod parse;
 mod pattern;
 mod position;
 mod reading;
+mod run_overrides;
+mod secrecy;
 mod table;
 pub mod temporal;
 mod types;
@@ -27,25 +27,24 @@ mod worker;
 mod zero_dates;
 
 pub use alteration::{Alteration, Constant, Filling, Reshape, Shard};
-pub use amendments::Amendments;
-pub use batch::{Batch, Changes, Operation, arrow_schema, record_batch};
-pub use catalog::{Abilities, Browse, Catalog, Outline, OutlineColumn, Placement, SaveMode};
+pub use batch::{
+    Batch, Change, ChangeBatch, Image, LogBatch, Operation, TableImages, arrow_schema, record_batch,
+};
 pub use cells::{Cells, Value, describe_key, write_key};
 pub use charset::{Charset, Encoding};
 pub use confinement::{Confinement, HostRule};
-pub use connector::{
-    BatchReader, ChangeReader, Copied, Cursor, Description, Entries, Load, Shelf, Sink, Snapshot,
-    Source, SourceTable, Timing, Visit, Writer, Written, apply_entries,
-};
+pub use connector::*;
 pub use ddl::{Ddl, Edit, Edited, Event, Origin};
 pub use decimal::{decimal_array, parse_decimal};
-pub use diagnostic::{Cause, Diagnostic, Excerpt, Location, Unstorable, nearest};
+pub use diagnostic::{Diagnostic, ErrorKind, Excerpt, Location, Unstorable, nearest};
 pub use guest::{Limits, OutputColumn, RouterPlan, TransformPlan};
 pub use options::{Options, Setting, parse_duration};
 pub use parse::parse_column;
 pub use pattern::{Pattern, Patterns};
-pub use position::{GtidSet, Place, Position};
+pub use position::{LogPosition, Position, StartPosition};
 pub use reading::{Comparison, Condition, Literal, Reading};
+pub use run_overrides::RunOverrides;
+pub use secrecy::{PUBLIC_LOG, has_url_password, is_public};
 pub use table::{Automatic, Column, Index, IndexKind, IndexPart, Schema, Table, TableId};
 pub use types::{LogicalType, Size};
 pub use widen::{holds, widest};

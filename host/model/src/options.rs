@@ -59,9 +59,9 @@ impl Options {
     pub fn allow(&self, lists: &[&[&str]]) -> Result<()> {
         let known = lists.concat();
         let is_known = |key: &str| {
-            known
-                .iter()
-                .any(|own| Self::family(own).map_or(key == *own, |start| key.starts_with(start)))
+            known.iter().any(|pattern| {
+                Self::family(pattern).map_or(key == *pattern, |start| key.starts_with(start))
+            })
         };
         match self.settings.iter().find(|setting| !is_known(&setting.key)) {
             Some(setting) => {

@@ -73,6 +73,17 @@ impl Patterns {
         self.0.iter().any(|pattern| pattern.matches(table) && spells(pattern))
     }
 
+    /// Whether a pattern spells both names out, alone or as one of several alternatives.
+    pub fn spells_out(&self, table: &TableId) -> bool {
+        let is_listed = |part: &str, name: &str| {
+            part.split(['(', '|', ')']).any(|word| word.eq_ignore_ascii_case(name))
+        };
+        self.0.iter().filter(|pattern| pattern.matches(table)).any(|pattern| {
+            let parts = split(&pattern.text, '.');
+            is_listed(parts[0], &table.database) && is_listed(parts[1], &table.table)
+        })
+    }
+
     pub fn matches_database(&self, name: &str) -> bool {
         self.0.iter().any(|pattern| pattern.database.matches(name))
     }
@@ -141,7 +152,7 @@ impl Pattern {
         })
     }
 
-    fn matches(&self, id: &TableId) -> bool {
+    pub fn matches(&self, id: &TableId) -> bool {
         self.database.matches(&id.database) && self.table.matches(&id.table)
     }
 }
@@ -210,7 +221,7 @@ impl Name {
 
     fn matches(&self, name: &str) -> bool {
         match self {
-            Name::Plain(own) => own.eq_ignore_ascii_case(name),
+            Name::Plain(plain) => plain.eq_ignore_ascii_case(name),
             Name::Matching(regex) => regex.is_match(name),
         }
     }

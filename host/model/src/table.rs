@@ -54,6 +54,9 @@ pub struct Column {
     pub declared: Option<String>,
     /// In a source only.
     pub automatic: Option<Automatic>,
+    /// In a source only: the columns that its generation expression or its default reads.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub derived_from: Vec<String>,
 }
 
 /// How a source comes by a column's values without being given them.
@@ -170,6 +173,29 @@ impl Schema {
         }
     }
 
+    /// Turns each [`Column::derived_from`] from the words of an expression into the names of those
+    /// other columns that are among them, in the order of the alphabet.
+    pub fn resolve_derivations(&mut self) {
+        for index in 0..self.columns.len() {
+            let words = std::mem::take(&mut self.columns[index].derived_from);
+            let inputs = words.iter().filter_map(|word| self.position(word));
+            let names =
+                inputs.filter(|&input| input != index).map(|input| &self.columns[input].name);
+            let names = std::collections::BTreeSet::from_iter(names.cloned());
+            self.columns[index].derived_from = names.into_iter().collect();
+        }
+    }
+
+    /// Takes [`Column::derived_from`] from the columns of the same names in `other`.
+    pub fn copy_derivations(&mut self, other: &Schema) {
+        for column in &mut self.columns {
+            let namesake = other.column(&column.name);
+            column.derived_from =
+                namesake.map(|other| other.derived_from.clone()).unwrap_or_default();
+        }
+        self.resolve_derivations();
+    }
+
     pub fn has_secondary_unique_key(&self) -> bool {
         self.indexes.iter().any(|index| index.kind == IndexKind::Unique)
     }
@@ -186,6 +212,7 @@ impl Column {
             invisible: false,
             declared: None,
             automatic: None,
+            derived_from: Vec::new(),
         }
     }
 

@@ -91,10 +91,10 @@ fn widest_number(types: &[&LogicalType]) -> Option<LogicalType> {
         match **data_type {
             Float => float = true,
             Double => double = true,
-            Decimal { precision, scale: own } => {
+            Decimal { precision, scale: places } => {
                 decimal = true;
-                whole_digits = whole_digits.max(precision - own);
-                scale = scale.max(own);
+                whole_digits = whole_digits.max(precision - places);
+                scale = scale.max(places);
             }
             _ => {
                 let (own_low, own_high) = data_type.integer_range()?;
@@ -123,8 +123,8 @@ fn widest_labels(types: &[&LogicalType]) -> Option<LogicalType> {
     let encoding = types[0].encoding()?.clone();
     let is_set = matches!(types[0], Set { .. });
     let lists = types.iter().map(|data_type| match data_type {
-        Enum { members, encoding: own } if !is_set && *own == encoding => Some(members),
-        Set { members, encoding: own } if is_set && *own == encoding => Some(members),
+        Enum { members, encoding: collation } if !is_set && *collation == encoding => Some(members),
+        Set { members, encoding: collation } if is_set && *collation == encoding => Some(members),
         _ => None,
     });
     let lists = lists.collect::<Option<Vec<_>>>()?;

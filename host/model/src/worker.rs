@@ -33,7 +33,7 @@ impl Worker {
     }
 
     /// Itself among them.
-    pub fn crew(self) -> impl Iterator<Item = Worker> {
+    pub fn group(self) -> impl Iterator<Item = Worker> {
         (0..self.count).map(move |index| Worker { index, ..self })
     }
 }
@@ -57,7 +57,7 @@ impl FromStr for Worker {
         let parsed = text.trim().split_once('/').and_then(|(index, count)| {
             Some(Worker { index: index.parse().ok()?, count: count.parse().ok()? })
         });
-        parsed.filter(|own| own.index < own.count && own.count <= MOST_WORKERS).ok_or_else(|| {
+        parsed.filter(|worker| worker.index < worker.count && worker.count <= MOST_WORKERS).ok_or_else(|| {
             format!("write I/N, with I from 0 to N - 1 and N up to {MOST_WORKERS}: 0/2 and 1/2 are two workers")
         })
     }

@@ -31,11 +31,11 @@ pub(crate) fn amend(root: &mut Node, overrides: &BTreeMap<String, String>) -> Re
             match (Confinement::current(), name.as_str()) {
                 (Some(confinement), "source" | "sink") => connect(entries, confinement)?,
                 (None, "source" | "sink")
-                    if let Some(own) = entries.iter().find(|own| own.key == "connection") =>
+                    if let Some(named) = entries.iter().find(|entry| entry.key == "connection") =>
                 {
                     return Err(Diagnostic::new("only a server has named connections")
                         .help("give `hostname`, `username` and `password` here")
-                        .at(own.location));
+                        .at(named.location));
                 }
                 _ => {}
             }
@@ -57,12 +57,14 @@ fn text(entry: &Entry) -> &str {
 /// Puts a connection's settings in the place of its name.
 fn connect(entries: &mut Vec<Entry>, confinement: &Confinement) -> Result<()> {
     let is_variable = |text: &str| text.starts_with("${") && text.find('}') == Some(text.len() - 1);
-    let is_inline = |own: &&Entry| {
-        Confinement::is_secret(&own.key) && !text(own).is_empty() && !is_variable(text(own))
+    let is_inline = |entry: &&Entry| {
+        Confinement::is_credential(&entry.key)
+            && !text(entry).is_empty()
+            && !is_variable(text(entry))
     };
     if let Some(secret) = entries.iter().find(is_inline) {
         return Err(Diagnostic::new(format!(
-            "`{}` cannot stand in a pipeline on the server, whose text is not secret",
+            "`{}` cannot stand in a pipeline on the server, whose text every writer can read",
             secret.key
         ))
         .help("save it in a connection, and write `connection: NAME`")
@@ -78,7 +80,7 @@ fn connect(entries: &mut Vec<Entry>, confinement: &Confinement) -> Result<()> {
         .ok_or_else(|| unknown("connection", name, confinement.connections.keys(), location))?;
     entries.retain(|entry| {
         entry.key != "type"
-            || settings.get("type").is_none_or(|own| !own.eq_ignore_ascii_case(text(entry)))
+            || settings.get("type").is_none_or(|saved| !saved.eq_ignore_ascii_case(text(entry)))
     });
     // Any of these could send the connection's secrets elsewhere.
     let starts = [
@@ -94,15 +96,15 @@ fn connect(entries: &mut Vec<Entry>, confinement: &Confinement) -> Result<()> {
         "load-url",
     ];
     let redirects = |key: &str| starts.iter().any(|start| key.starts_with(start));
-    if let Some(own) =
-        entries.iter().find(|own| redirects(&own.key) || settings.contains_key(&own.key))
+    if let Some(clash) =
+        entries.iter().find(|entry| redirects(&entry.key) || settings.contains_key(&entry.key))
     {
         return Err(Diagnostic::new(format!(
             "`{}` cannot be given beside the connection `{name}`",
-            own.key
+            clash.key
         ))
         .help("remove it here, and set it in the connection")
-        .at(own.location));
+        .at(clash.location));
     }
     entries.extend(settings.iter().map(|(key, value)| literal(key, value, location)));
     Ok(())
@@ -116,7 +118,7 @@ pub(crate) fn uploaded_component(confinement: &Confinement, setting: &Setting) -
         unknown("component", name, confinement.components.keys(), setting.location)
     })?;
     let is_meant = |hash: &&String| {
-        version.is_none_or(|own| own.len() >= SHORTEST_VERSION && hash.starts_with(own))
+        version.is_none_or(|prefix| prefix.len() >= SHORTEST_VERSION && hash.starts_with(prefix))
     };
     let hash = hashes.iter().rfind(is_meant).ok_or_else(|| {
         let versions =

@@ -38,14 +38,16 @@ pub fn derive(
     guests: &dyn Guests,
 ) -> Result<Flow> {
     let id = source.table.id.clone();
-    let (steps, routes, partition_keys, table_options, soft_deletes, warnings) = Default::default();
-    let mut flow =
-        Flow { source, steps, routes, partition_keys, table_options, soft_deletes, warnings };
+    let (steps, routes, partition_keys, table_options, soft_deletes) = Default::default();
+    let mut flow = Flow { source, steps, routes, partition_keys, table_options, soft_deletes };
     if pipeline.conversions != Default::default() {
-        let step = pipeline.evaluation(None, &mut flow, false, guests)?;
+        let step = pipeline.evaluation(None, &flow, false, guests)?;
         flow.steps.push(step);
     }
     add_steps(pipeline, sink, &mut flow, guests)?;
+    if let Some(rule) = pipeline.transform_rules(sink, &id).next() {
+        flow.check_derived_columns().map_err(|error| error.at(rule.location))?;
+    }
     let mut rules: Vec<_> = pipeline.route_rules(sink, &id).map(Some).collect();
     if rules.is_empty() {
         rules.push(None);
@@ -70,7 +72,7 @@ fn add_steps(pipeline: &Pipeline, sink: usize, flow: &mut Flow, guests: &dyn Gue
     let mut rules = pipeline.transform_rules(sink, &id);
     let Some(rule) = rules.next() else { return Ok(()) };
     // Passing over a later rule in silence could leave a table unmasked.
-    if let Some(shadowed) = rules.find(|own| own.has_component()) {
+    if let Some(shadowed) = rules.find(|other| other.has_component()) {
         let line = rule.location.line;
         return Err(Diagnostic::new(format!(
             "this rule would never run for {id}, because the rule on line {line} matches it first"
@@ -81,17 +83,17 @@ fn add_steps(pipeline: &Pipeline, sink: usize, flow: &mut Flow, guests: &dyn Gue
     }
     (flow.partition_keys, flow.table_options, flow.soft_deletes) =
         (rule.partition_keys.clone(), rule.table_options.clone(), rule.soft_deletes);
-    let sets_key = |step: &StepRule| matches!(step, StepRule::Expressions(own) if !pipeline.expressions[*own].primary_keys.is_empty());
+    let sets_key = |step: &StepRule| matches!(step, StepRule::Expressions(expression) if !pipeline.expressions[*expression].primary_keys.is_empty());
     for (index, step) in rule.steps.iter().enumerate() {
         let step = match *step {
-            StepRule::Expressions(own) => pipeline.evaluation(
-                Some(own),
+            StepRule::Expressions(expression) => pipeline.evaluation(
+                Some(expression),
                 flow,
                 rule.steps[index..].iter().any(sets_key),
                 guests,
             )?,
-            StepRule::Component(own) => component_step(pipeline, own, flow, guests)
-                .map_err(|error| locate(error, pipeline.components[own].location))?,
+            StepRule::Component(component) => component_step(pipeline, component, flow, guests)
+                .map_err(|error| locate(error, pipeline.components[component].location))?,
         };
         flow.steps.push(step);
     }
@@ -160,8 +162,8 @@ fn destinations(
             let RouterPlan { reads, destinations } = plan.map_err(|e| locate(e, rule.location))?;
             if let Some(column) = reads
                 .iter()
-                .map(|&own| &flow.output().columns[own])
-                .find(|own| flow.varies(&own.name))
+                .map(|&position| &flow.output().columns[position])
+                .find(|read| flow.varies(&read.name))
             {
                 let message = format!(
                     "`{}` differs between runs, so it cannot choose a row's table: a later change would miss the row",

@@ -33,7 +33,11 @@ pub(crate) fn expand(text: &str) -> Result<String, Diagnostic> {
     expand_noting(text, &mut Vec::new())
 }
 
-fn expand_noting(text: &str, used: &mut Vec<(String, String)>) -> Result<String, Diagnostic> {
+/// Adds the name and value of each variable in `text` to `used`.
+pub(crate) fn expand_noting(
+    text: &str,
+    used: &mut Vec<(String, String)>,
+) -> Result<String, Diagnostic> {
     substitute(text, |name| variable(name).inspect(|value| used.push((name.into(), value.clone()))))
 }
 

@@ -53,7 +53,7 @@ impl Evolution<'_> {
         for column in &planned.columns {
             let name = column.name.to_lowercase();
             match held.column(&column.name) {
-                Some(own) => columns.push(self.follow(own, column, &mut warnings)?),
+                Some(stored) => columns.push(self.follow(stored, column, &mut warnings)?),
                 None if self.policy.behavior == Behavior::TryEvolve
                     && self.refused.contains(&name) => {}
                 None if self.held.column(&name).is_some()
@@ -73,13 +73,13 @@ impl Evolution<'_> {
             }
         }
         let mut has_retired = false;
-        for own in held.columns.iter().filter(|own| planned.column(&own.name).is_none()) {
-            let what = format!("drop `{}` from {id}", own.name);
-            let is_due = !self.only_grows() && !self.retired.contains(&own.name.to_lowercase());
+        for stored in held.columns.iter().filter(|stored| planned.column(&stored.name).is_none()) {
+            let what = format!("drop `{}` from {id}", stored.name);
+            let is_due = !self.only_grows() && !self.retired.contains(&stored.name.to_lowercase());
             if !is_due || !self.policy.admits(Change::DropColumn, &what, &mut warnings)? {
                 has_retired = true;
                 // New rows have no value for it, whatever the policy.
-                columns.push(Column { nullable: true, ..own.clone() });
+                columns.push(Column { nullable: true, ..stored.clone() });
             }
         }
         if self.only_grows() || self.is_frozen() || has_retired {
@@ -122,29 +122,29 @@ impl Evolution<'_> {
         if self.is_empty || !self.policy.allows(Change::AlterColumnType) {
             return Ok((cleared, set_aside));
         }
-        for own in &self.held.columns {
-            let planned = self.planned.schema.column(&own.name);
+        for stored in &self.held.columns {
+            let planned = self.planned.schema.column(&stored.name);
             if planned
-                .is_none_or(|planned| common_type(&own.data_type, &planned.data_type).is_some())
+                .is_none_or(|planned| common_type(&stored.data_type, &planned.data_type).is_some())
             {
                 continue;
             }
             if !self.only_grows() {
-                cleared = cleared.restricted(|column| column.name != own.name);
+                cleared = cleared.restricted(|column| column.name != stored.name);
                 continue;
             }
             let is_free =
                 |name: &String| cleared.column(name).or(self.planned.schema.column(name)).is_none();
             let name = (1..)
-                .map(|number| format!("{:.54}_old_{number}", own.name))
+                .map(|number| format!("{:.54}_old_{number}", stored.name))
                 .find(is_free)
                 .unwrap_or_default();
             warnings.push(format!(
                 "{} keeps the {} values of `{}` in `{name}`",
-                self.planned.id, own.data_type, own.name
+                self.planned.id, stored.data_type, stored.name
             ));
-            cleared.rename_column(&own.name, &name);
-            set_aside.push((own.name.clone(), name));
+            cleared.rename_column(&stored.name, &name);
+            set_aside.push((stored.name.clone(), name));
         }
         Ok((cleared, set_aside))
     }
@@ -152,7 +152,7 @@ impl Evolution<'_> {
     /// A column that the target has already.
     fn follow(
         &self,
-        own: &Column,
+        stored: &Column,
         planned: &Column,
         warnings: &mut Vec<String>,
     ) -> Result<Column, Diagnostic> {
@@ -162,34 +162,36 @@ impl Evolution<'_> {
             || self.has_leftovers
             || self.policy.behavior == Behavior::Ignore
         {
-            column.nullable |= own.nullable;
-            let takes_planned =
-                !self.is_merged && !self.has_leftovers && holds(&planned.data_type, &own.data_type);
+            column.nullable |= stored.nullable;
+            let takes_planned = !self.is_merged
+                && !self.has_leftovers
+                && holds(&planned.data_type, &stored.data_type);
             if let Some(common) =
-                common_type(&own.data_type, &planned.data_type).filter(|_| !takes_planned)
+                common_type(&stored.data_type, &planned.data_type).filter(|_| !takes_planned)
             {
-                column.declared = (common == own.data_type && own.declared == planned.declared)
-                    .then(|| own.declared.clone())
+                column.declared = (common == stored.data_type
+                    && stored.declared == planned.declared)
+                    .then(|| stored.declared.clone())
                     .flatten();
                 column.data_type = common;
             }
         }
-        if column.data_type != own.data_type || column.nullable != own.nullable {
+        if column.data_type != stored.data_type || column.nullable != stored.nullable {
             let what =
-                format!("change `{}` in {} to {}", own.name, self.planned.id, describe(&column));
+                format!("change `{}` in {} to {}", stored.name, self.planned.id, describe(&column));
             if !self.policy.admits(Change::AlterColumnType, &what, warnings)? {
-                return Ok(own.clone());
+                return Ok(stored.clone());
             }
         }
-        Ok(if self.is_frozen() { own.clone() } else { column })
+        Ok(if self.is_frozen() { stored.clone() } else { column })
     }
 
     fn key(&self, held: &Schema) -> Result<Option<Index>, Diagnostic> {
-        let (own, planned) = (held.key.as_ref(), self.planned.schema.key.as_ref());
-        match (self.is_frozen(), Index::same_key(own, planned)) {
+        let (held_key, planned) = (held.key.as_ref(), self.planned.schema.key.as_ref());
+        match (self.is_frozen(), Index::same_key(held_key, planned)) {
             (true, false) => Err(key_conflict(self.planned, held)),
-            (true, true) => Ok(own.cloned()),
-            (false, true) if self.is_merged => Ok(own.cloned()),
+            (true, true) => Ok(held_key.cloned()),
+            (false, true) if self.is_merged => Ok(held_key.cloned()),
             (false, _) => Ok(planned.cloned()),
         }
     }
@@ -213,12 +215,15 @@ impl Evolution<'_> {
         });
         for index in indexes.iter_mut().filter(|index| index.kind == IndexKind::Unique) {
             let is_in = |schema: &Schema| {
-                schema.indexes.iter().any(|own| own.kind == index.kind && own.covers_same(index))
+                schema
+                    .indexes
+                    .iter()
+                    .any(|other| other.kind == index.kind && other.covers_same(index))
             };
             let is_reliable = |name: &str| !self.unreliable.contains(&name.to_lowercase());
             let collates_alike = |name: &str| {
                 let encoding = |schema: &Schema| {
-                    schema.column(name).and_then(|own| own.data_type.encoding().cloned())
+                    schema.column(name).and_then(|column| column.data_type.encoding().cloned())
                 };
                 encoding(schema) == encoding(planned)
             };
@@ -240,10 +245,14 @@ impl Evolution<'_> {
 }
 
 /// A type that holds the values of both, and tells apart all that `planned` does.
-pub fn common_type(own: &LogicalType, planned: &LogicalType) -> Option<LogicalType> {
-    let collates_alike =
-        own.encoding() == planned.encoding() || own.encoding().is_some_and(|own| !own.folds());
-    if collates_alike && holds(own, planned) { Some(own.clone()) } else { widest(&[own, planned]) }
+pub fn common_type(stored: &LogicalType, planned: &LogicalType) -> Option<LogicalType> {
+    let collates_alike = stored.encoding() == planned.encoding()
+        || stored.encoding().is_some_and(|encoding| !encoding.folds());
+    if collates_alike && holds(stored, planned) {
+        Some(stored.clone())
+    } else {
+        widest(&[stored, planned])
+    }
 }
 
 /// The part of a target that the job fills: the planned columns that it has, in its own types.
@@ -258,9 +267,9 @@ pub fn written(held: &Schema, planned: &Table) -> Result<Table, Diagnostic> {
 }
 
 fn key_conflict(planned: &Table, held: &Schema) -> Diagnostic {
-    let (own, needed) =
+    let (held_key, needed) =
         (Index::describe(held.key.as_ref()), Index::describe(planned.schema.key.as_ref()));
-    Diagnostic::new(format!("{} has {own}, and its rows now have {needed}, which the job may not give it", planned.id))
+    Diagnostic::new(format!("{} has {held_key}, and its rows now have {needed}, which the job may not give it", planned.id))
         .help("allow the change with `schema.change.behavior: evolve`, or drop that table to have it copied again")
 }
 

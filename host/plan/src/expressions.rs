@@ -48,25 +48,26 @@ impl Pipeline {
             functions,
         };
         let program = match rule.map(|rule| &self.expressions[rule]) {
-            Some(own) => Program::compile(
-                own.projection.as_ref().map(|own| &own.1),
-                own.filter.as_ref().map(|own| &own.1),
+            Some(written) => Program::compile(
+                written.projection.as_ref().map(|parsed| &parsed.1),
+                written.filter.as_ref().map(|parsed| &parsed.1),
                 scope,
             ),
             None => Projection::parse(&self.conversions_of(flow.input_of(index)), &|text| {
                 Ok(text.into())
             })
-            .and_then(|own| Program::compile(Some(&own), None, scope)),
+            .and_then(|projection| Program::compile(Some(&projection), None, scope)),
         };
         program.map_err(|Mistake { at, error }| self.point(rule, at, error))
     }
 
     /// Puts an error at its place in an expression.
     pub fn point(&self, rule: Option<usize>, spot: Spot, error: Diagnostic) -> Diagnostic {
-        let written = rule.map(|rule| &self.expressions[rule]).and_then(|own| match spot.part {
-            Part::Projection => own.projection.as_ref().map(|own| &own.0),
-            Part::Filter => own.filter.as_ref().map(|own| &own.0),
-        });
+        let written =
+            rule.map(|rule| &self.expressions[rule]).and_then(|expressions| match spot.part {
+                Part::Projection => expressions.projection.as_ref().map(|parsed| &parsed.0),
+                Part::Filter => expressions.filter.as_ref().map(|parsed| &parsed.0),
+            });
         match written {
             Some(written) => written.point(&self.text, spot, error),
             None => error,
@@ -103,18 +104,17 @@ impl Pipeline {
     pub(crate) fn evaluation(
         &self,
         rule: Option<usize>,
-        flow: &mut Flow,
+        flow: &Flow,
         is_keyed_later: bool,
         guests: &dyn Guests,
     ) -> Result<Step, Diagnostic> {
         let program = self.compile(rule, (flow, flow.steps.len()), guests)?;
-        flow.warnings.extend(program.warnings.iter().cloned());
-        let (input, own) = (flow.output(), rule.map(|rule| &self.expressions[rule]));
-        if let Some(own) = own.filter(|_| program.outputs.is_empty()) {
+        let (input, expressions) = (flow.output(), rule.map(|rule| &self.expressions[rule]));
+        if let Some(written) = expressions.filter(|_| program.outputs.is_empty()) {
             return Err(Diagnostic::new(format!("the projection leaves {} no column", flow.id()))
-                .at(own.location));
+                .at(written.location));
         }
-        let key = key(own, flow, &program.outputs, is_keyed_later)?;
+        let key = key(expressions, flow, &program.outputs, is_keyed_later)?;
         self.check_variance(rule, &program, &key)?;
         let columns = program.outputs.iter().enumerate().map(|(index, output)| {
             match (output.passes, input.column(&output.field.name)) {
@@ -122,6 +122,7 @@ impl Pipeline {
                 (None, Some(converted)) if rule.is_none() => OutputColumn::Computed(Column {
                     data_type: output.field.data_type.stored(),
                     declared: None,
+                    derived_from: Vec::new(),
                     ..converted.clone()
                 }),
                 (None, namesake) => {
@@ -129,7 +130,7 @@ impl Pipeline {
                 }
             }
         });
-        let filter = own.and_then(|own| own.filter.as_ref());
+        let filter = expressions.and_then(|written| written.filter.as_ref());
         let plan = TransformPlan {
             reads: program.reads(),
             columns: columns.collect(),
@@ -143,7 +144,8 @@ impl Pipeline {
             output.columns.iter_mut().for_each(|column| column.comment.clear());
         }
         let origin = |column| {
-            flow.source_column(column).map(|own| (own, input.columns[column].data_type.clone()))
+            flow.source_column(column)
+                .map(|source| (source, input.columns[column].data_type.clone()))
         };
         let mut functions =
             Vec::from_iter(program.calls.iter().map(|call| self.function_component(call.function)));
@@ -158,6 +160,10 @@ impl Pipeline {
                 .collect(),
             filter_reads: program.filter_reads(),
             event_column: program.outputs.iter().position(Output::is_event_type),
+            named_inputs: (program.outputs.iter().filter(|output| !output.is_implicit))
+                .filter_map(|output| output.passes)
+                .collect(),
+            depends_on_text_operators: program.depends_on_text_operators,
             condition: filter.and_then(|(_, filter)| {
                 filter.condition(&program, &fields(flow, flow.steps.len()), &origin)
             }),
@@ -166,8 +172,10 @@ impl Pipeline {
             work: Work::Expressions(evaluation),
             plan,
             output,
-            variances: program.outputs.iter().map(|own| own.field.variance).collect(),
-            row_variance: program.filter_variance().map_or(Variance::None, |(own, _)| own),
+            variances: program.outputs.iter().map(|output| output.field.variance).collect(),
+            row_variance: program
+                .filter_variance()
+                .map_or(Variance::None, |(variance, _)| variance),
         })
     }
 
@@ -180,7 +188,7 @@ impl Pipeline {
         if let Some(output) = key
             .iter()
             .map(|&column| &program.outputs[column])
-            .find(|own| own.field.variance != Variance::None)
+            .find(|output| output.field.variance != Variance::None)
         {
             let error = varying_key(&output.field.name)
                 .at(rule.map(|rule| self.expressions[rule].location).unwrap_or_default());
@@ -209,10 +217,10 @@ pub(crate) fn varying_filter() -> Diagnostic {
 
 fn fields(flow: &Flow, index: usize) -> Vec<Field> {
     let columns = flow.input_of(index).columns.iter().enumerate();
-    let field = |(column, own): (usize, &Column)| Field {
-        name: own.name.clone(),
-        data_type: Type::of(&own.data_type),
-        nullable: own.nullable,
+    let field = |(column, definition): (usize, &Column)| Field {
+        name: definition.name.clone(),
+        data_type: Type::of(&definition.data_type),
+        nullable: definition.nullable,
         variance: flow.variance_before(index, column),
     };
     columns.map(field).collect()
@@ -226,14 +234,14 @@ fn key(
     is_keyed_later: bool,
 ) -> Result<Vec<usize>, Diagnostic> {
     let named = |name: &str| {
-        outputs.iter().position(|own| own.field.name.to_lowercase() == name.to_lowercase())
+        outputs.iter().position(|output| output.field.name.to_lowercase() == name.to_lowercase())
     };
     let mut key = Vec::new();
-    for setting in rule.into_iter().flat_map(|own| &own.primary_keys) {
+    for setting in rule.into_iter().flat_map(|written| &written.primary_keys) {
         let name = setting.value.trim_matches('`');
         let column = named(name).ok_or_else(|| {
             let nearest =
-                nearest(name, outputs.iter().map(|own| own.field.name.as_str()), 1).concat();
+                nearest(name, outputs.iter().map(|output| output.field.name.as_str()), 1).concat();
             Diagnostic::new(format!(
                 "`primary-keys` names `{name}`, which {} does not have after its projection",
                 flow.id()
@@ -251,7 +259,8 @@ fn key(
     }
     for input in flow.output().key_columns() {
         let name = &flow.output().columns[input].name;
-        match named(name).or_else(|| outputs.iter().position(|own| own.passes == Some(input))) {
+        match named(name).or_else(|| outputs.iter().position(|output| output.passes == Some(input)))
+        {
             Some(column) if !key.contains(&column) => key.push(column),
             _ if is_keyed_later => return Ok(Vec::new()),
             _ => {
@@ -261,7 +270,12 @@ fn key(
                 ))
                 .help("add it, or name another key with `primary-keys`");
                 return Err(error.at(rule
-                    .map(|own| own.projection.as_ref().map_or(own.location, |own| own.0.location))
+                    .map(|written| {
+                        written
+                            .projection
+                            .as_ref()
+                            .map_or(written.location, |projection| projection.0.location)
+                    })
                     .unwrap_or_default()));
             }
         }
@@ -270,7 +284,7 @@ fn key(
 }
 
 fn computed(output: &Output, namesake: Option<&Column>, is_key: bool) -> Column {
-    let inherited = namesake.and_then(|own| match own.data_type {
+    let inherited = namesake.and_then(|original| match original.data_type {
         LogicalType::Text { size: Size::Varying(length), .. }
         | LogicalType::Binary { size: Size::Varying(length) } => {
             Some(length.clamp(KEY_LENGTH, 768))

@@ -1,6 +1,6 @@
 //! The keys that come from Flink CDC and concern no connector: what each does here, or why it need not.
 
-use millrace_expr::{Settings, Zone};
+use millrace_expr::{Settings, TextOperators, Zone};
 use millrace_model::{Diagnostic, LogicalType, Options};
 
 use crate::rules::{COMPONENT_KEYS, ComponentRule, read_component};
@@ -21,7 +21,9 @@ pub(crate) const FLINK_CONF: &str = "flink-conf";
 const ZONE: &str = "local-time-zone";
 const DECIMALS: &str = "transform.decimal.precision.mode";
 const LOSS: &str = "transform.lossy-results";
-pub(crate) const PIPELINE_KEYS: &[&str] = &[FUNCTIONS, FLINK_CONF, ZONE, DECIMALS, LOSS];
+const TEXT_OPERATORS: &str = "transform.text-operators";
+pub(crate) const PIPELINE_KEYS: &[&str] =
+    &[FUNCTIONS, FLINK_CONF, ZONE, DECIMALS, LOSS, TEXT_OPERATORS];
 
 const NO_OPERATORS: &str = "there are no Flink operators";
 const IN_BATCHES: &str = "expressions run on whole batches";
@@ -92,6 +94,12 @@ pub(crate) fn read_settings(job: &Options, source: &Options) -> Result<Settings>
             .choice(DECIMALS, &[("UP_TO_19", 19), ("UP_TO_38", 38)])?
             .unwrap_or(LogicalType::MAX_DECIMAL_PRECISION),
         is_lossy: job.choice(LOSS, &[("error", false), ("allow", true)])?.unwrap_or(false),
+        text_operators: job
+            .choice(
+                TEXT_OPERATORS,
+                &[("sql", TextOperators::Sql), ("flink-cdc", TextOperators::FlinkCdc)],
+            )?
+            .unwrap_or(TextOperators::Sql),
         metadata: metadata.unwrap_or_default(),
     })
 }
@@ -126,12 +134,15 @@ pub(crate) fn read_functions(
                 .at(location));
         }
         let name = entry.take_text("name")?.ok_or_else(|| entry.missing("name"))?;
-        if !name.value.chars().all(|own| own.is_ascii_alphanumeric() || own == '_')
-            || name.value.starts_with(|own: char| own.is_ascii_digit())
+        if !name
+            .value
+            .chars()
+            .all(|character| character.is_ascii_alphanumeric() || character == '_')
+            || name.value.starts_with(|character: char| character.is_ascii_digit())
         {
             return Err(name.invalid("letters, digits and `_`"));
         }
-        if functions.iter().any(|(own, _)| own.eq_ignore_ascii_case(&name.value)) {
+        if functions.iter().any(|(known, _)| known.eq_ignore_ascii_case(&name.value)) {
             return Err(name.invalid("a name that no other function has"));
         }
         functions.push((name.value, read_component(entry, components)?));

@@ -2,30 +2,30 @@
 //!
 //! It leaves values open, since any may be a variable and words may be in any case.
 
-use millrace_model::{Limits, Options, SaveMode};
+use millrace_model::{Limits, Options, SaveMode, Spec};
 use serde_json::{Map, Value, json};
 
 use crate::route_rule::RouteRule;
 use crate::transform_rule::TransformRule;
 use crate::{Pipeline, SinkRule, flink, policy};
 
-/// `source` and each type of the `sinks` come with their connector's keys, where a last `*` stands for anything.
-pub fn json_schema(source: &[&str], sinks: &[(&str, Vec<&str>)]) -> Value {
+pub fn json_schema(sources: &[Spec], sinks: &[Spec]) -> Value {
     // On a server, a saved connection gives the type and its keys.
     let end =
-        |common: &[&str], own: &[&str]| section(&[common, own, &["connection"]].concat(), &[]);
-    let by_type = sinks.iter().map(|(name, keys)| {
-        let spellings = String::from_iter(name.chars().map(|own| format!("[{own}{}]", own.to_ascii_uppercase())));
+        |common: &[&str], keys: &[&str]| section(&[common, keys, &["connection"]].concat(), &[]);
+    let by_type = sinks.iter().map(|spec| {
+        let spellings = String::from_iter(spec.name.chars().map(|letter| format!("[{letter}{}]", letter.to_ascii_uppercase())));
         let is_type = json!({ "properties": { "type": { "pattern": format!("^{spellings}$") } }, "required": ["type"] });
-        let mut own = end(&[], keys);
-        Pipeline::SINK_KEYS.iter().for_each(|key| own["properties"][key] = json!(true));
-        json!({ "if": is_type, "then": own })
+        let mut section = end(&[], &spec.keys());
+        Pipeline::SINK_KEYS.iter().for_each(|key| section["properties"][key] = json!(true));
+        json!({ "if": is_type, "then": section })
     });
-    let types = Vec::from_iter(sinks.iter().map(|(name, _)| *name));
+    let types = |specs: &[Spec]| word(&Vec::from_iter(specs.iter().map(|spec| spec.name)));
     let mut sink = Value::from_iter(Pipeline::SINK_KEYS.iter().map(|key| (*key, content(key))));
-    sink["type"] = word(&types);
-    let mut source = end(Pipeline::SOURCE_KEYS, source);
-    (source["required"], source["properties"]["type"]) = (json!(["tables"]), word(&["mysql"]));
+    sink["type"] = types(sinks);
+    let mut source =
+        end(Pipeline::SOURCE_KEYS, &Vec::from_iter(sources.iter().flat_map(Spec::keys)));
+    (source["required"], source["properties"]["type"]) = (json!(["tables"]), types(sources));
     let mut schema = section(Pipeline::SECTIONS, &["source", "sink"]);
     schema["$schema"] = json!("http://json-schema.org/draft-07/schema#");
     schema["title"] = json!("A Millrace pipeline file");

@@ -23,7 +23,7 @@ pub fn trace(before: &Flow, after: &Flow, origins: &[Origin]) -> Result<Trace, D
                       is_alike: fn(&LogicalType, &LogicalType) -> bool| {
         let same = |(&from, &to): (&usize, &usize)| {
             let (was, is) = (&old.0.columns[from], &new.0.columns[to]);
-            matches!(origins[to], Origin::Kept(own) if own == from)
+            matches!(origins[to], Origin::Kept(kept) if kept == from)
                 && was.name == is.name
                 && is_alike(&was.data_type, &is.data_type)
         };
@@ -47,7 +47,7 @@ pub fn trace(before: &Flow, after: &Flow, origins: &[Origin]) -> Result<Trace, D
         });
         regroups |= !(keeps_same_rows || old.plan.one_to_one && new.plan.one_to_one);
         let outputs = new.plan.columns.iter().enumerate().map(|(position, column)| {
-            let computes_same = |own: usize| evaluations.map_or(guest_reads_same, |(was, is)| evaluates_same(&was.column_reads[own], &is.column_reads[position]));
+            let computes_same = |earlier: usize| evaluations.map_or(guest_reads_same, |(was, is)| evaluates_same(&was.column_reads[earlier], &is.column_reads[position]));
             through(old, column, &columns, computes_same).map_err(|(hidden, name)| {
                 let id = &after.source.table.id;
                 let message = format!(
@@ -87,12 +87,16 @@ fn through<'a>(
     computes_same: impl Fn(usize) -> bool,
 ) -> Result<Origin, (usize, &'a str)> {
     let OutputColumn::Passed { input, name } = column else {
-        let same =
-            old.plan.columns.iter().position(|own| own == column).filter(|own| computes_same(*own));
+        let same = old
+            .plan
+            .columns
+            .iter()
+            .position(|earlier| earlier == column)
+            .filter(|index| computes_same(*index));
         return Ok(same.map_or(Origin::Unknown, Origin::Kept));
     };
     let Some(old_input) = inputs[*input].column() else { return Ok(inputs[*input].clone()) };
-    let passes = |own: &OutputColumn| matches!(own, OutputColumn::Passed { input, .. } if *input == old_input);
+    let passes = |output: &OutputColumn| matches!(output, OutputColumn::Passed { input, .. } if *input == old_input);
     let passing = || (0..old.plan.columns.len()).filter(|&index| passes(&old.plan.columns[index]));
     let namesake = passing().find(|&index| old.output.columns[index].name == *name);
     let position = namesake.or_else(|| passing().next()).ok_or((old_input, name.as_str()))?;

@@ -161,6 +161,7 @@ fn merge_columns(target: &TableId, shards: &[Shard]) -> Result<Vec<Column>, Diag
             declared: column.declared.clone().filter(|_| spelled_alike),
             data_type,
             automatic: None,
+            derived_from: Vec::new(),
         });
     }
     Ok(merged)

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use millrace_expr::Settings;
-use millrace_model::{Amendments, Confinement, Diagnostic, Options, parse_duration};
+use millrace_model::{Confinement, Diagnostic, Options, RunOverrides, parse_duration};
 
 use crate::flink::{self, Conversions, Newcomers};
 use crate::policy::{self, Behavior};
@@ -40,7 +40,7 @@ pub struct Pipeline {
     pub newcomers: Newcomers,
     /// Of the keys that are not needed.
     pub notes: Vec<String>,
-    pub amendments: Amendments,
+    pub run_overrides: RunOverrides,
     /// The file's own, with `${ENV}` unexpanded.
     pub text: String,
     pub(crate) expressions: Vec<ExpressionRule>,
@@ -105,7 +105,7 @@ impl Pipeline {
 
     /// Those under `pipeline`.
     pub(crate) fn job_keys() -> Vec<&'static str> {
-        let own = [
+        let general = [
             "route-mode",
             "name",
             "parallelism",
@@ -119,21 +119,21 @@ impl Pipeline {
             policy::BEHAVIOR,
         ];
         let needless = flink::NEEDLESS_IN_PIPELINE.iter().map(|(key, _)| *key);
-        flink::PIPELINE_KEYS.iter().copied().chain(needless).chain(own).collect()
+        flink::PIPELINE_KEYS.iter().copied().chain(needless).chain(general).collect()
     }
 
     /// `base` is the folder that the file's paths are relative to.
-    pub fn parse(text: &str, base: &Path, amendments: Amendments) -> Result<Self, Diagnostic> {
+    pub fn parse(text: &str, base: &Path, run_overrides: RunOverrides) -> Result<Self, Diagnostic> {
         let mut root = yaml::parse(text)?;
-        amend::amend(&mut root, &amendments.overrides)?;
-        Pipeline::read(root, text, base, amendments)
+        amend::amend(&mut root, &run_overrides.overrides)?;
+        Pipeline::read(root, text, base, run_overrides)
     }
 
     pub(crate) fn read(
         root: yaml::Node,
         text: &str,
         base: &Path,
-        amendments: Amendments,
+        run_overrides: RunOverrides,
     ) -> Result<Self, Diagnostic> {
         let base = &File::new(base.into(), text.into());
         let mut file = Section::new("the pipeline file", root, base)?;
@@ -188,8 +188,8 @@ impl Pipeline {
         let routes = routes.map(|rule| RouteRule::read(rule, &sinks, &mut components));
         let routes = routes.collect::<Result<_, _>>()?;
 
-        if let Some(own) = job.get("dead-letter-path") {
-            Confinement::forbid("`dead-letter-path`", own.key_location)?;
+        if let Some(setting) = job.get("dead-letter-path") {
+            Confinement::forbid("`dead-letter-path`", setting.key_location)?;
         }
         let bounded =
             job.choice("execution.runtime-mode", &[("BATCH", true), ("STREAMING", false)])?;
@@ -207,8 +207,8 @@ impl Pipeline {
                 .get("dead-letter-path")
                 .map(|_| job.output_path("dead-letter-path"))
                 .transpose()?
-                .or(amendments.dead_letter_path.clone()),
-            amendments,
+                .or(run_overrides.dead_letter_path.clone()),
+            run_overrides,
             restart_attempts: job.number("restart-attempts", 0..=u32::MAX)?.unwrap_or(10),
             stall_timeout: job
                 .parse("stall-timeout", "a time from `3s` to a year, such as `30min`", |text| {

@@ -39,7 +39,6 @@ pub struct Flow {
     pub table_options: Vec<(String, String)>,
     /// A delete writes the row instead of removing it.
     pub soft_deletes: bool,
-    pub warnings: Vec<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -72,6 +71,9 @@ pub struct Evaluation {
     pub(crate) filter_reads: Vec<usize>,
     /// The output that is `__data_event_type__`.
     pub(crate) event_column: Option<usize>,
+    /// The inputs that an item of the projection passes on by name.
+    pub(crate) named_inputs: Vec<usize>,
+    pub(crate) depends_on_text_operators: bool,
     /// Over the source's columns. It may hold the value of a variable.
     #[serde(skip)]
     pub(crate) condition: Option<Condition>,
@@ -84,7 +86,7 @@ impl Step {
     }
 
     pub fn evaluation(&self) -> Option<&Evaluation> {
-        if let Work::Expressions(own) = &self.work { Some(own) } else { None }
+        if let Work::Expressions(evaluation) = &self.work { Some(evaluation) } else { None }
     }
 }
 
@@ -178,9 +180,9 @@ impl Flow {
     }
 
     pub(crate) fn routes_to<'a>(&'a self, target: &TableId) -> impl Iterator<Item = &'a Route> {
-        self.routes
-            .iter()
-            .filter(move |route| route.destinations.iter().flatten().any(|own| own == target))
+        self.routes.iter().filter(move |route| {
+            route.destinations.iter().flatten().any(|destination| destination == target)
+        })
     }
 
     /// Indices into [`Plan::components`]: its transforms and functions, then its routers.
@@ -188,7 +190,7 @@ impl Flow {
         let routers = self.routes.iter().filter_map(|route| Some(route.router.as_ref()?.component));
         let steps = self.steps.iter().flat_map(|step| match &step.work {
             Work::Component(index) => std::slice::from_ref(index),
-            Work::Expressions(own) => &own.functions,
+            Work::Expressions(evaluation) => &evaluation.functions,
         });
         steps.copied().chain(routers)
     }
@@ -231,6 +233,12 @@ impl Flow {
         self.steps.iter().any(|step| step.row_variance != Variance::None)
     }
 
+    /// Whether `transform.text-operators` could change one of its rows.
+    pub fn depends_on_text_operators(&self) -> bool {
+        let mut evaluations = self.steps.iter().filter_map(Step::evaluation);
+        evaluations.any(|evaluation| evaluation.depends_on_text_operators)
+    }
+
     /// Whether its targets may keep rows that the source has lost.
     pub fn keeps_rows(&self) -> bool {
         self.soft_deletes || self.steps.iter().any(|step| step.row_variance == Variance::Event)
@@ -240,9 +248,9 @@ impl Flow {
     pub fn event_column(&self) -> Option<&str> {
         let column = self.steps.iter().fold(None, |before, step| {
             let passed = step.plan.columns.iter().position(
-                |own| matches!(own, OutputColumn::Passed { input, .. } if Some(*input) == before),
+                |output| matches!(output, OutputColumn::Passed { input, .. } if Some(*input) == before),
             );
-            step.evaluation().and_then(|own| own.event_column).or(passed)
+            step.evaluation().and_then(|evaluation| evaluation.event_column).or(passed)
         });
         Some(&self.output().columns[column?].name)
     }

@@ -102,7 +102,7 @@ impl Policy {
             ))
             .help("set it to `evolve`, `lenient` or `ignore` to go on"));
         }
-        let tag = TAGS.iter().find(|(own, ..)| *own == change).map_or("", |(_, tag, _)| tag);
+        let tag = TAGS.iter().find(|(known, ..)| *known == change).map_or("", |(_, tag, _)| tag);
         skipped.push(match self.behavior {
             Behavior::Ignore => format!("the job does not {what}, since `{BEHAVIOR}` is `ignore`"),
             _ => format!(

@@ -112,15 +112,18 @@ fn read_named(name: &Setting, symbol: Option<Setting>, groups: usize) -> Result<
         }
         _ => {}
     }
-    let [database, table] = names.map(|text| {
-        pieces(text, symbol.as_ref().map(|own| own.value.as_str()), groups).map_err(|number| {
-            Diagnostic::new(format!(
+    let [database, table] =
+        names.map(|text| {
+            pieces(text, symbol.as_ref().map(|setting| setting.value.as_str()), groups).map_err(
+                |number| {
+                    Diagnostic::new(format!(
                 "`${number}` stands for no group of `source-table`, which has {groups}"
             ))
             .help(r"put that part of the pattern in parentheses, or write `\$` for the character")
             .at(name.location)
-        })
-    });
+                },
+            )
+        });
     Ok(Destination::Named([database?, table?]))
 }
 

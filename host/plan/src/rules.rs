@@ -94,14 +94,14 @@ pub(crate) fn read_component(
     let mut options = |key, name| {
         rule.take(key).map(|node| Section::new(name, node, rule.file)?.into_options()).transpose()
     };
-    let limits =
-        options("limits", "`limits`")?.map_or(Ok(Limits::default()), |own| Limits::read(&own))?;
+    let limits = options("limits", "`limits`")?
+        .map_or(Ok(Limits::default()), |given| Limits::read(&given))?;
     let files =
-        options("files", "`files`")?.map(|mut own| own.take_prefixed("")).unwrap_or_default();
+        options("files", "`files`")?.map(|mut given| given.take_prefixed("")).unwrap_or_default();
     let base = &rule.file.base;
     let files = files
         .iter()
-        .map(|own| Ok((own.key.clone(), Confinement::join(base, own)?)))
+        .map(|setting| Ok((setting.key.clone(), Confinement::join(base, setting)?)))
         .collect::<Result<_>>()?;
     let (location, path) = match Confinement::current() {
         Some(confinement) => (path.location, amend::uploaded_component(confinement, &path)?),

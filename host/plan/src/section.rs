@@ -208,7 +208,7 @@ pub(crate) fn to_json(node: &Node) -> Result<Value> {
 }
 
 /// A boolean or number. One that JSON would change, such as `007` or 30 digits, stays text.
-fn typed(text: &str) -> Option<Value> {
+pub(crate) fn typed(text: &str) -> Option<Value> {
     match text {
         "true" | "True" | "TRUE" => Some(Value::Bool(true)),
         "false" | "False" | "FALSE" => Some(Value::Bool(false)),

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use millrace_model::{Diagnostic, TableId};
+use millrace_expr::TextOperators;
+use millrace_model::{Diagnostic, Pattern, Patterns, TableId, Uncopyable};
 use serde_json::{Value, json};
 
 use crate::route_rule::{Destination, RouteRule};
+use crate::shadowing::check_shadowed_rules;
 use crate::transform_rule::{StepRule, TransformRule};
 use crate::{Pipeline, ghost};
-use millrace_model::Patterns;
 
 impl Pipeline {
     /// Those of `all` that the pipeline copies, in order. A pattern that matches none of them is an
@@ -16,14 +17,21 @@ impl Pipeline {
     pub fn select(
         &self,
         all: &[TableId],
+        uncopyable: &[Uncopyable],
         proven: &mut BTreeSet<String>,
         warnings: &mut Vec<String>,
     ) -> Result<Vec<TableId>, Diagnostic> {
         let is_first = proven.is_empty();
+        warnings.extend(self.check_uncopyable(uncopyable)?);
         let mut require = |patterns: &Patterns, tables: &[TableId], among: &str| {
             for pattern in patterns.iter() {
                 if !pattern.matches_any(tables) && !proven.contains(&pattern.text) {
-                    return Err(pattern.unmatched(tables, among));
+                    let is_match = |object: &&Uncopyable| pattern.matches(&object.id);
+                    let among = match uncopyable.iter().find(is_match) {
+                        Some(Uncopyable { id, kind, .. }) => format!("{among}: {id} is {kind}"),
+                        None => among.into(),
+                    };
+                    return Err(pattern.unmatched(tables, &among));
                 }
                 proven.insert(pattern.text.clone());
             }
@@ -33,8 +41,11 @@ impl Pipeline {
         let mut selected: Vec<_> =
             all.iter().filter(|id| self.tables.matches(id)).cloned().collect();
         // Only a warning, since people exclude tables that come and go.
-        if let Some(pattern) = self.excluded.iter().find(|pattern| !pattern.matches_any(&selected))
-        {
+        let is_idle = |pattern: &&Pattern| {
+            !pattern.matches_any(&selected)
+                && !uncopyable.iter().any(|object| pattern.matches(&object.id))
+        };
+        if let Some(pattern) = self.excluded.iter().find(is_idle) {
             warnings
                 .push(format!("`tables.exclude` has `{}`, which excludes no table", pattern.text));
         }
@@ -51,14 +62,28 @@ impl Pipeline {
         for scope in transforms.chain(self.routes.iter().map(|rule| &rule.scope)) {
             require(&scope.tables, &selected, "that `tables` selects")?;
         }
+        check_shadowed_rules(self, &selected, proven, warnings)?;
         let is_unused = |id: &TableId| !(0..self.sinks.len()).any(|sink| self.feeds(sink, id));
         warnings.extend(
             selected
                 .extract_if(.., |id| is_unused(id))
-                .filter(|_| self.amendments.target.is_none())
+                .filter(|_| self.run_overrides.target.is_none())
                 .map(|id| format!("no sink's `tables` takes {id}")),
         );
         Ok(selected)
+    }
+
+    /// Gives a warning for each of `objects` that the pipeline selects. Fails if one of those has
+    /// rows that the targets would lack.
+    pub fn check_uncopyable(&self, objects: &[Uncopyable]) -> Result<Vec<String>, Diagnostic> {
+        let is_selected =
+            |object: &&Uncopyable| (0..self.sinks.len()).any(|sink| self.feeds(sink, &object.id));
+        let name = |Uncopyable { id, kind, stores_rows }: &Uncopyable| match stores_rows {
+            true => Err(Diagnostic::new(format!("{id} is {kind}, which Millrace cannot copy"))
+                .help("leave it out with `tables.exclude`")),
+            false => Ok(format!("{id} is {kind}, and is not copied")),
+        };
+        objects.iter().filter(is_selected).map(name).collect()
     }
 
     /// Like [`Pipeline::select`] for the patterns of one sink. `names` are its sources and targets.
@@ -68,7 +93,7 @@ impl Pipeline {
         names: &[TableId],
         proven: &mut BTreeSet<String>,
     ) -> Result<(), Diagnostic> {
-        if self.amendments.target.is_some() {
+        if self.run_overrides.target.is_some() {
             return Ok(());
         }
         let rule = &self.sinks[sink];
@@ -159,6 +184,20 @@ impl Pipeline {
         json!([steps, shards])
     }
 
+    /// The name and value of each `${ENV}` in a table's expressions.
+    pub fn expression_variables(&self, sink: usize, id: &TableId) -> Vec<&(String, String)> {
+        let steps = self.transform_rules(sink, id).take(1).flat_map(|rule| &rule.steps);
+        let rules = steps.filter_map(|step| match step {
+            StepRule::Expressions(index) => Some(&self.expressions[*index]),
+            StepRule::Component(_) => None,
+        });
+        rules.flat_map(|rule| &rule.variables).collect()
+    }
+
+    pub fn has_sql_text_operators(&self) -> bool {
+        self.settings.text_operators == TextOperators::Sql
+    }
+
     /// The components in a table's steps, and then its routers.
     pub fn components_of(&self, sink: usize, id: &TableId) -> [Vec<usize>; 2] {
         let steps = self.transform_rules(sink, id).take(1).flat_map(|rule| &rule.steps);
@@ -176,20 +215,25 @@ impl Pipeline {
     fn functions_of(&self, index: usize) -> Vec<usize> {
         let rule = &self.expressions[index];
         let calls = [
-            rule.projection.as_ref().map(|own| own.1.calls()),
-            rule.filter.as_ref().map(|own| own.1.calls()),
+            rule.projection.as_ref().map(|parsed| parsed.1.calls()),
+            rule.filter.as_ref().map(|parsed| parsed.1.calls()),
         ];
-        let is_called =
-            |name: &str| calls.iter().flatten().flatten().any(|own| own.eq_ignore_ascii_case(name));
-        self.functions.iter().filter(|(name, _)| is_called(name)).map(|(_, own)| *own).collect()
+        let is_called = |name: &str| {
+            calls.iter().flatten().flatten().any(|called| called.eq_ignore_ascii_case(name))
+        };
+        self.functions
+            .iter()
+            .filter(|(name, _)| is_called(name))
+            .map(|(_, component)| *component)
+            .collect()
     }
 
     fn expression_recipe(&self, index: usize) -> Value {
         let (rule, settings) = (&self.expressions[index], &self.settings);
         json!({
-            "projection": rule.projection.as_ref().map(|own| own.0.text.trim()),
-            "filter": rule.filter.as_ref().map(|own| own.0.text.trim()),
-            "key": Vec::from_iter(rule.primary_keys.iter().map(|own| own.value.to_lowercase())),
+            "projection": rule.projection.as_ref().map(|parsed| parsed.0.text.trim()),
+            "filter": rule.filter.as_ref().map(|parsed| parsed.0.text.trim()),
+            "key": Vec::from_iter(rule.primary_keys.iter().map(|setting| setting.value.to_lowercase())),
             "settings": [settings.zone.name(), settings.decimal_digits.to_string(), settings.is_lossy.to_string()],
         })
     }
@@ -198,7 +242,7 @@ impl Pipeline {
     pub(crate) fn takes(&self, sink: usize, source: &TableId, target: &TableId) -> bool {
         let tables = self.sinks[sink].tables.as_ref();
         tables.is_none_or(|tables| tables.matches(source) || tables.matches(target))
-            && self.amendments.target.as_ref().is_none_or(|only| *only == target.to_string())
+            && self.run_overrides.target.as_ref().is_none_or(|only| *only == target.to_string())
     }
 
     pub(crate) fn transform_rules<'a>(
@@ -222,5 +266,18 @@ impl Pipeline {
 
     fn is_ghost(&self, id: &TableId) -> bool {
         ghost::is_ghost(id) && !self.tables.names(id)
+    }
+
+    /// Whether the user has written the table's own name, in `tables` or in its transform rule.
+    pub fn spells_out(&self, sink: usize, id: &TableId) -> bool {
+        self.tables.spells_out(id)
+            || self
+                .transform_rules(sink, id)
+                .next()
+                .is_some_and(|rule| rule.scope.tables.spells_out(id))
+    }
+
+    pub fn has_transform(&self, sink: usize, id: &TableId) -> bool {
+        self.transform_rules(sink, id).next().is_some()
     }
 }

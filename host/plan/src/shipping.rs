@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use millrace_model::{Amendments, Diagnostic};
+use millrace_model::{Diagnostic, RunOverrides, has_url_password};
 
 use crate::yaml::{self, Content, Node};
 use crate::{Pipeline, env};
@@ -39,7 +39,7 @@ impl Shipment {
             Ok(())
         })?;
         Ok(Shipment {
-            pipeline: Pipeline::read(root, text, base, Amendments::default())?,
+            pipeline: Pipeline::read(root, text, base, RunOverrides::default())?,
             variables,
         })
     }
@@ -63,6 +63,7 @@ pub fn refuse_secrets(text: &str) -> Result<(), Diagnostic> {
         let is_named =
             ENDINGS.iter().any(|word| key.to_lowercase().replace('_', "-").ends_with(word));
         let shows = value.contains("://") && value.contains("password=")
+            || has_url_password(&value)
             || value.contains("private key-----");
         let is_setting = keys.len() == 2 || keys.len() == 3 && keys[1] == "config";
         if !(is_setting && (is_named || shows)) || value.is_empty() || value.contains("${") {
@@ -77,7 +78,7 @@ pub fn refuse_secrets(text: &str) -> Result<(), Diagnostic> {
 
 /// Calls `each` with every scalar and the keys that lead to it. An error gives the scalar's line
 /// but no place, since the line would then be shown.
-fn visit(
+pub(crate) fn visit(
     node: &mut Node,
     keys: &mut Vec<String>,
     each: &mut impl FnMut(&[String], &mut String) -> Result<(), Diagnostic>,

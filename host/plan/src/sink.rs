@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use millrace_model::{Abilities, Confinement, Diagnostic, Location, Options, SaveMode, TableId};
+use millrace_model::{Capabilities, Confinement, Diagnostic, Location, Options, SaveMode, TableId};
 
 use crate::policy::{self, Behavior, Policy};
 use crate::section::Section;
@@ -13,8 +13,8 @@ pub(crate) const ON_ERROR: &str = "on-error";
 pub(crate) const TABLE_KEYS: [&str; 7] = [
     "save-mode",
     "atomic",
-    Abilities::CUSTOM_SQL,
-    Abilities::CUSTOM_COMMAND,
+    Capabilities::CUSTOM_SQL,
+    Capabilities::CUSTOM_COMMAND,
     "batch-rows",
     "flush-interval",
     "partition-keys",
@@ -87,9 +87,9 @@ impl SinkRule {
         let overrides = overrides.collect::<Result<Vec<_>, Diagnostic>>()?;
         let kind = options.required("type")?.value.trim().to_lowercase();
         // SQLite's ATTACH and VACUUM INTO reach any file.
-        for own in overrides.iter().map(|(_, own)| own).chain([&template]) {
-            if own.custom.is_some() && kind == "sqlite" {
-                Confinement::forbid("`custom-sql` in SQLite", own.location)?;
+        for settings in overrides.iter().map(|(_, settings)| settings).chain([&template]) {
+            if settings.custom.is_some() && kind == "sqlite" {
+                Confinement::forbid("`custom-sql` in SQLite", settings.location)?;
             }
         }
         let (name, dead_letters) = (
@@ -111,23 +111,29 @@ impl SinkRule {
     }
 
     /// Refuses what the sink cannot do.
-    pub fn check(&self, abilities: Abilities) -> Result<(), Diagnostic> {
+    pub fn check(&self, capabilities: Capabilities, has_catalog: bool) -> Result<(), Diagnostic> {
+        let save_modes = SaveMode::ALL.into_iter().filter(|mode| match mode {
+            SaveMode::KeepSchemaAndData => true,
+            SaveMode::CustomProcessing => capabilities.custom_key.is_some(),
+            _ => has_catalog,
+        });
+        let save_modes = Vec::from_iter(save_modes);
+        let custom_key = capabilities.custom_key.unwrap_or_default();
         for settings in self.overrides.iter().map(|(_, settings)| settings).chain([&self.template])
         {
-            let modes: Vec<_> =
-                abilities.save_modes.iter().map(|mode| format!("`{}`", mode.name())).collect();
+            let modes = Vec::from_iter(save_modes.iter().map(|mode| format!("`{}`", mode.name())));
             let (what, help) = match &settings.custom {
-                _ if !abilities.save_modes.contains(&settings.save_mode) => (
+                _ if !save_modes.contains(&settings.save_mode) => (
                     format!("`save-mode: {}`", settings.save_mode.name()),
                     format!("it has {}", modes.join(", ")),
                 ),
-                Some(custom) if custom.key != abilities.custom_key => {
-                    (format!("`{}`", custom.key), format!("it takes `{}`", abilities.custom_key))
+                Some(custom) if custom.key != custom_key => {
+                    (format!("`{}`", custom.key), format!("it takes `{custom_key}`"))
                 }
-                _ if settings.is_atomic && !abilities.swaps => {
+                _ if settings.is_atomic && !capabilities.swaps => {
                     ("`atomic`".into(), "it cannot replace a table in one step".into())
                 }
-                _ if !settings.partition_keys.is_empty() && !abilities.partitions => {
+                _ if !settings.partition_keys.is_empty() && !capabilities.partitions => {
                     ("`partition-keys`".into(), "they are for files".into())
                 }
                 _ => continue,
@@ -149,23 +155,23 @@ impl TableSettings {
         let partition_keys = section
             .take_list("partition-keys")?
             .map(|keys| keys.into_iter().map(|key| key.value).collect());
-        if let Some(location) = section.find(&[Abilities::CUSTOM_COMMAND]) {
+        if let Some(location) = section.find(&[Capabilities::CUSTOM_COMMAND]) {
             Confinement::forbid("`custom-command`", location)?;
         }
         // The shell expands a command's variables itself, and takes their values for text.
         let command = section
-            .raw(Abilities::CUSTOM_COMMAND)
+            .raw(Capabilities::CUSTOM_COMMAND)
             .map(String::from)
-            .inspect(|_| drop(section.take(Abilities::CUSTOM_COMMAND)));
-        let raw_sql = section.raw(Abilities::CUSTOM_SQL).map(String::from);
+            .inspect(|_| drop(section.take(Capabilities::CUSTOM_COMMAND)));
+        let raw_sql = section.raw(Capabilities::CUSTOM_SQL).map(String::from);
         let options = section.into_options()?;
-        let sql = raw_sql.zip(options.text(Abilities::CUSTOM_SQL)).map(|(raw, text)| Custom {
-            key: Abilities::CUSTOM_SQL,
+        let sql = raw_sql.zip(options.text(Capabilities::CUSTOM_SQL)).map(|(raw, text)| Custom {
+            key: Capabilities::CUSTOM_SQL,
             text: text.into(),
             raw,
         });
         let command =
-            command.map(|raw| Custom { key: Abilities::CUSTOM_COMMAND, text: raw.clone(), raw });
+            command.map(|raw| Custom { key: Capabilities::CUSTOM_COMMAND, text: raw.clone(), raw });
 
         let save_mode = options
             .choice("save-mode", &SaveMode::ALL.map(|mode| (mode.name(), mode)))?

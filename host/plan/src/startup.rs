@@ -1,6 +1,6 @@
 //! Where a job without progress starts: `scan.startup.*`.
 
-use millrace_model::{Diagnostic, Options, Place};
+use millrace_model::{Diagnostic, Options, StartPosition};
 
 pub(crate) const FILE: &str = "scan.startup.specific-offset.file";
 pub(crate) const OFFSET: &str = "scan.startup.specific-offset.pos";
@@ -14,7 +14,7 @@ pub enum Startup {
     /// Copies the tables, then reads the log.
     Initial,
     /// Reads the log only.
-    At(Place),
+    At(StartPosition),
 }
 
 impl Startup {
@@ -45,17 +45,23 @@ impl Startup {
         Ok(match mode {
             "initial" => Startup::Initial,
             "snapshot" => Startup::Snapshot,
-            "earliest-offset" => Startup::At(Place::Earliest),
-            "latest-offset" => Startup::At(Place::Latest),
-            "timestamp" => Startup::At(Place::Time(number(TIME, u64::MAX >> 11)? as i64 * 1000)),
+            "earliest-offset" => Startup::At(StartPosition::Earliest),
+            "latest-offset" => Startup::At(StartPosition::Latest),
+            "timestamp" => {
+                Startup::At(StartPosition::Time(number(TIME, u64::MAX >> 11)? as i64 * 1000))
+            }
             // As in Flink CDC, a GTID set wins over a file and offset.
             _ => {
-                Startup::At(match source.parse(GTIDS, "a GTID set", |text| text.parse().ok())? {
-                    Some(set) => Place::Gtids(set),
-                    None => Place::Offset {
-                        file: source.required(FILE)?.value.clone(),
-                        offset: number(OFFSET, u64::MAX)?,
-                    },
+                let named = |text: &str| {
+                    text.parse().ok().filter(|position| matches!(position, StartPosition::Named(_)))
+                };
+                Startup::At(match source.parse(GTIDS, "a GTID set", named)? {
+                    Some(position) => position,
+                    None => {
+                        let (file, offset) =
+                            (&source.required(FILE)?.value, number(OFFSET, u64::MAX)?);
+                        StartPosition::Named(format!("{file}:{offset}"))
+                    }
                 })
             }
         })

@@ -1,6 +1,8 @@
 //! The `transform` rules of a pipeline file.
 
-use millrace_expr::{Filter, Mistake, Projection};
+use std::cell::RefCell;
+
+use millrace_expr::{Filter, Mistake, Projection, Variables};
 use millrace_model::{Diagnostic, Location, Setting};
 
 use crate::rules::{COMPONENT_KEYS, ComponentRule, Scope, read_component};
@@ -34,6 +36,8 @@ pub(crate) struct ExpressionRule {
     pub(crate) projection: Option<(Written, Projection)>,
     pub(crate) filter: Option<(Written, Filter)>,
     pub(crate) primary_keys: Vec<Setting>,
+    /// The name and value of each `${ENV}` in the projection and the filter.
+    pub(crate) variables: Vec<(String, String)>,
     pub(crate) location: Location,
 }
 
@@ -43,7 +47,7 @@ impl TransformRule {
     }
 
     pub(crate) fn keys() -> Vec<&'static str> {
-        let own = [
+        let general = [
             "source-table",
             "sinks",
             "steps",
@@ -52,7 +56,7 @@ impl TransformRule {
             "table-options.delimiter",
             CONVERTER,
         ];
-        [&Self::step_keys()[..], &own].concat()
+        [&Self::step_keys()[..], &general].concat()
     }
 
     pub(crate) fn read(
@@ -69,7 +73,7 @@ impl TransformRule {
         let table_options = read_table_options(&mut rule)?;
         let converters = rule.take_list(CONVERTER)?.unwrap_or_default();
         if let Some(other) =
-            converters.iter().find(|own| !own.value.eq_ignore_ascii_case("SOFT_DELETE"))
+            converters.iter().find(|converter| !converter.value.eq_ignore_ascii_case("SOFT_DELETE"))
         {
             return Err(other
                 .invalid("`SOFT_DELETE`")
@@ -90,13 +94,13 @@ impl TransformRule {
         }
         for step in listed {
             step.allow(&Self::step_keys())?;
-            let (location, own) = (step.location, read_step(step, components, expressions)?);
-            if own.is_empty() {
+            let (location, parsed) = (step.location, read_step(step, components, expressions)?);
+            if parsed.is_empty() {
                 return Err(Diagnostic::new("this step does nothing")
                     .help("give it a `component`, a `projection` or a `filter`")
                     .at(location));
             }
-            steps.extend(own);
+            steps.extend(parsed);
         }
         steps.extend(read_step(rule, components, expressions)?);
         Ok(TransformRule {
@@ -128,9 +132,12 @@ fn read_step(
         .help("list both in `steps`, in their order")
         .at(location));
     }
+    let variables = RefCell::new(Vec::new());
+    let expand = |text: &str| env::expand_noting(text, &mut variables.borrow_mut());
     let rule = ExpressionRule {
-        projection: parse(&mut step, "projection", |text| Projection::parse(text, &env::expand))?,
-        filter: parse(&mut step, "filter", |text| Filter::parse(text, &env::expand))?,
+        projection: parse(&mut step, "projection", Projection::parse, &expand)?,
+        filter: parse(&mut step, "filter", Filter::parse, &expand)?,
+        variables: variables.take(),
         primary_keys: step.take_list(PRIMARY_KEYS)?.unwrap_or_default(),
         location: step.location,
     };
@@ -149,11 +156,12 @@ fn read_step(
 fn parse<T>(
     step: &mut Section,
     key: &str,
-    parse: fn(&str) -> std::result::Result<T, Mistake>,
+    parse: fn(&str, Variables) -> std::result::Result<T, Mistake>,
+    variables: Variables,
 ) -> Result<Option<(Written, T)>> {
     let Some(written) = step.take_written(key)? else { return Ok(None) };
     step.file.count_expression(&written)?;
-    let parsed = parse(&written.text)
+    let parsed = parse(&written.text, variables)
         .map_err(|Mistake { at, error }| written.point(&step.file.text, at, error))?;
     Ok(Some((written, parsed)))
 }
@@ -175,7 +183,7 @@ fn read_table_options(rule: &mut Section) -> Result<Vec<(String, String)>> {
     };
     options
         .value
-        .split(delimiter.as_ref().map_or(",", |own| &own.value))
+        .split(delimiter.as_ref().map_or(",", |setting| &setting.value))
         .filter(|text| !text.trim().is_empty())
         .map(pair)
         .collect()

@@ -44,8 +44,8 @@ impl Written {
         });
         let mut places = places.skip(self.location.column.saturating_sub(1));
         characters
-            .filter(|own| !own.is_whitespace())
-            .map(|wanted| Some(places.find(|(own, _)| *own == wanted)?.1))
+            .filter(|character| !character.is_whitespace())
+            .map(|wanted| Some(places.find(|(found, _)| *found == wanted)?.1))
             .last()?
     }
 }

@@ -53,6 +53,15 @@ pub fn decode_file(bytes: &[u8]) -> Result<String, Diagnostic> {
 }
 
 pub(crate) fn parse(text: &str) -> Result<Node, Diagnostic> {
+    parse_within(text, MAX_BYTES)
+}
+
+/// Takes no more time or memory than the text's own size warrants, whatever its aliases repeat.
+pub(crate) fn parse_cheaply(text: &str) -> Result<Node, Diagnostic> {
+    parse_within(text, MAX_BYTES.min(64 * text.len()))
+}
+
+fn parse_within(text: &str, room: usize) -> Result<Node, Diagnostic> {
     if let Some(line) = text.lines().position(|line| line.contains('\0')) {
         return Err(Diagnostic::new(format!(
             "line {} of the pipeline file has a NUL byte",
@@ -61,7 +70,7 @@ pub(crate) fn parse(text: &str) -> Result<Node, Diagnostic> {
         .help("save the file as UTF-8"));
     }
     let parser = Parser::new_from_str(text);
-    let mut reader = Reader { text, parser, anchors: HashMap::new(), bytes: 0 };
+    let mut reader = Reader { text, parser, anchors: HashMap::new(), bytes: MAX_BYTES - room };
     let mut root: Option<Node> = None;
     loop {
         match reader.next()? {

@@ -101,8 +101,8 @@ pub(crate) fn compile(name: &str, bytes: &[u8], limits: &Limits) -> Result<Vec<u
 /// How the child ended, and its two outputs.
 fn supervise(bytes: &[u8], limits: &Limits) -> io::Result<(End, Vec<u8>, Vec<u8>)> {
     // This one stays the same program when its file is replaced.
-    let own = Some(PathBuf::from("/proc/self/exe")).filter(|own| own.exists());
-    let mut child = Command::new(own.map_or_else(env::current_exe, Ok)?)
+    let running_program = Some(PathBuf::from("/proc/self/exe")).filter(|path| path.exists());
+    let mut child = Command::new(running_program.map_or_else(env::current_exe, Ok)?)
         .arg(ARGUMENT)
         .env_clear()
         .stdin(Stdio::piped())

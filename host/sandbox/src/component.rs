@@ -48,14 +48,14 @@ impl Component {
     }
 
     pub fn imports(&self) -> Vec<String> {
-        let own = self.linked.component().component_type();
-        own.imports(self.linked.engine()).map(|(name, _)| name.into()).collect()
+        let component_type = self.linked.component().component_type();
+        component_type.imports(self.linked.engine()).map(|(name, _)| name.into()).collect()
     }
 
     /// The world that it implements, and the version of the WIT package that it was built against.
     pub fn world(&self, name: &str) -> Result<(World, String), Diagnostic> {
-        let own = self.linked.component().component_type();
-        let found = own.exports(self.linked.engine()).find_map(|(name, _)| {
+        let component_type = self.linked.component().component_type();
+        let found = component_type.exports(self.linked.engine()).find_map(|(name, _)| {
             let (interface, version) = name.strip_prefix("millrace:guest/")?.split_once('@')?;
             let world = match interface {
                 "transformer" => World::Transform,

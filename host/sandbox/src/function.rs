@@ -56,14 +56,14 @@ impl Function {
         arguments: &[Column],
         result: &Column,
     ) -> Result<FunctionCall, Diagnostic> {
-        let (own, table) = (self.clone(), table.clone());
+        let (function, table) = (self.clone(), table.clone());
         let arguments = Vec::from_iter(arguments.iter().map(column_to_guest));
         let session = Session::new(move || {
-            let (mut instance, exports) = own.instantiate(Some(&table))?;
+            let (mut instance, exports) = function.instantiate(Some(&table))?;
             let resource = instance.try_call(|store| {
                 exports.millrace_guest_scalar().call().call_open(
                     store,
-                    &own.settings.config_json,
+                    &function.settings.config_json,
                     &arguments,
                 )
             })?;

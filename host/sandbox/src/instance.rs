@@ -4,11 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Instant;
 
-use millrace_model::{Cause, Diagnostic, Limits, TableId};
+use millrace_model::{Diagnostic, ErrorKind, Limits, TableId};
 use wasmtime::{ResourceLimiter, Store, Trap, UpdateDeadline};
 
 use crate::bindings::{host, types};
-use crate::voice::Voice;
+use crate::guest_log::GuestLog;
 use crate::{Component, Settings};
 
 const MAX_INSTANCES: usize = 100;
@@ -24,7 +24,7 @@ pub struct Rejection {
 }
 
 pub(crate) struct State {
-    pub(crate) voice: Voice,
+    pub(crate) guest_log: GuestLog,
     deadline: Instant,
     memory_bytes: u64,
     out_of_memory: bool,
@@ -42,7 +42,7 @@ impl Instance {
         table: Option<&TableId>,
     ) -> Self {
         let state = State {
-            voice: Voice::new(settings, table),
+            guest_log: GuestLog::new(settings, table),
             deadline: Instant::now(),
             memory_bytes: 0,
             out_of_memory: false,
@@ -79,7 +79,7 @@ impl Instance {
         self.store.set_epoch_deadline(1);
         let result = call(&mut self.store);
         let state = self.store.data_mut();
-        [false, true].into_iter().for_each(|is_error| state.voice.end_line(is_error));
+        [false, true].into_iter().for_each(|is_error| state.guest_log.end_line(is_error));
         result.map_err(|error| state.trapped(&error))
     }
 
@@ -89,14 +89,14 @@ impl Instance {
         call: impl FnOnce(&mut Store<State>) -> wasmtime::Result<Result<T, String>>,
     ) -> Result<T, Diagnostic> {
         let result = self.call(call)?;
-        let voice = &self.store.data().voice;
-        result.map_err(|message| voice.failure(voice.clean(&message)))
+        let guest_log = &self.store.data().guest_log;
+        result.map_err(|message| guest_log.failure(guest_log.clean(&message)))
     }
 
     pub(crate) fn malformed(&self, problem: String) -> Diagnostic {
-        let voice = &self.store.data().voice;
-        voice
-            .failure(format_args!("it returned a malformed result: {}", voice.clean(&problem)))
+        let guest_log = &self.store.data().guest_log;
+        guest_log
+            .failure(format_args!("it returned a malformed result: {}", guest_log.clean(&problem)))
             .help("this is a fault in the component; `wit/millrace.wit` says what it must return")
     }
 
@@ -106,7 +106,7 @@ impl Instance {
         if rows > output_rows {
             let reason =
                 format!("it made {rows} rows of one batch, over its limit of {output_rows}");
-            return Err(state.voice.failure(reason).help(Limits::advice("rows")));
+            return Err(state.guest_log.failure(reason).help(Limits::advice("rows")));
         }
         if bytes > output_bytes { Err(state.flooded()) } else { Ok(()) }
     }
@@ -122,40 +122,40 @@ impl Instance {
         }
         Ok(rejected.iter().min_by_key(|rejection| rejection.row).map(|first| Rejection {
             row: first.row as usize,
-            message: self.store.data().voice.clean(&first.message),
+            message: self.store.data().guest_log.clean(&first.message),
         }))
     }
 }
 
 impl State {
     fn limits(&self) -> &Limits {
-        &self.voice.settings.limits
+        &self.guest_log.settings.limits
     }
 
     fn trapped(&self, error: &wasmtime::Error) -> Diagnostic {
-        let (Limits { memory_bytes, call_time, .. }, voice) = (*self.limits(), &self.voice);
+        let (Limits { memory_bytes, call_time, .. }, guest_log) = (*self.limits(), &self.guest_log);
         let cause = error.root_cause().to_string();
         if matches!(error.downcast_ref(), Some(Trap::Interrupt)) {
-            voice
+            guest_log
                 .failure(format_args!("one call took longer than its time limit of {call_time:?}"))
                 .help(Limits::advice("timeout"))
         } else if self.out_of_memory {
             let reason =
                 format!("it went over its memory limit of {}", Limits::megabytes(memory_bytes));
-            voice.failure(reason).help(Limits::advice("memory")).because(Cause::Memory)
+            guest_log.failure(reason).help(Limits::advice("memory")).with_kind(ErrorKind::Memory)
         } else if let Some(message) = &self.panic {
-            voice.failure(message)
+            guest_log.failure(message)
         } else if cause.contains("fuel") {
             // Wasmtime has no public type for this error.
             self.flooded()
         } else {
-            voice.failure(voice.clean(&cause))
+            guest_log.failure(guest_log.clean(&cause))
         }
     }
 
     fn flooded(&self) -> Diagnostic {
         let limit = Limits::megabytes(self.limits().output_bytes);
-        self.voice
+        self.guest_log
             .failure(format_args!("it went over its output limit of {limit}"))
             .help(Limits::advice("output"))
     }
@@ -211,20 +211,20 @@ impl types::Host for State {}
 impl host::Host for State {
     fn log(&mut self, level: host::Level, message: String) {
         let level = match level {
-            host::Level::Debug => log::Level::Debug,
-            host::Level::Info => log::Level::Info,
-            host::Level::Warn => log::Level::Warn,
-            host::Level::Error => log::Level::Error,
+            host::Level::Debug => tracing::Level::DEBUG,
+            host::Level::Info => tracing::Level::INFO,
+            host::Level::Warn => tracing::Level::WARN,
+            host::Level::Error => tracing::Level::ERROR,
         };
-        self.voice.log(level, &message);
+        self.guest_log.log(level, &message);
     }
 
     fn panicking(&mut self, message: String) {
-        self.panic = Some(self.voice.clean(&message));
+        self.panic = Some(self.guest_log.clean(&message));
     }
 
     fn read_file(&mut self, name: String) -> Result<Vec<u8>, String> {
-        let content = self.voice.settings.files.get(&name).cloned();
+        let content = self.guest_log.settings.files.get(&name).cloned();
         content.ok_or_else(|| {
             format!("its rule lists no file `{name:.100}`; add `files: {{ {name:.100}: PATH }}`")
         })

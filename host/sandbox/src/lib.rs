@@ -9,6 +9,7 @@ mod cache;
 mod compiler;
 mod component;
 mod function;
+mod guest_log;
 mod instance;
 mod router;
 mod runtime;
@@ -17,7 +18,6 @@ mod session;
 mod settings;
 mod transform;
 mod values;
-mod voice;
 mod wasi;
 
 pub use compiler::compile_if_asked;

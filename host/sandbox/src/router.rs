@@ -56,14 +56,14 @@ impl Router {
         input: &Schema,
         destinations: usize,
     ) -> Result<TableRouter, Diagnostic> {
-        let (own, table, input) = (self.clone(), table.clone(), schema_to_guest(input));
+        let (router, table, input) = (self.clone(), table.clone(), schema_to_guest(input));
         let session = Session::new(move || {
-            let (mut instance, exports) = own.instantiate(Some(&table))?;
+            let (mut instance, exports) = router.instantiate(Some(&table))?;
             let resource = instance.try_call(|store| {
                 let resource = exports.millrace_guest_routing().table_router();
                 resource.call_open(
                     store,
-                    &own.settings.config_json,
+                    &router.settings.config_json,
                     &table_to_guest(&table),
                     &input,
                 )

@@ -113,7 +113,7 @@ impl Sandbox {
             if let Err(error) =
                 code.and_then(|code| cache.put(self.linker.engine(), &sha256, &code))
             {
-                log::warn!(
+                tracing::warn!(
                     "cannot cache compiled components in {}: {error}",
                     cache.folder.display()
                 );

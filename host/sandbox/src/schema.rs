@@ -57,10 +57,10 @@ fn type_to_guest(data_type: &LogicalType) -> DataType {
         LogicalType::DateTime { precision } => DataType::Datetime(precision),
         LogicalType::Timestamp { precision } => DataType::Timestamp(precision),
         LogicalType::Time { precision } => DataType::Time(precision),
-        LogicalType::Text { size: own, .. } => {
-            DataType::Text(wit::Text { size: size(own), encoding })
+        LogicalType::Text { size: declared, .. } => {
+            DataType::Text(wit::Text { size: size(declared), encoding })
         }
-        LogicalType::Binary { size: own } => DataType::Binary(size(own)),
+        LogicalType::Binary { size: declared } => DataType::Binary(size(declared)),
         LogicalType::Enum { members, .. } => {
             DataType::Enumeration(wit::Labels { members, encoding })
         }
@@ -106,7 +106,7 @@ fn type_from_guest(data_type: DataType) -> Option<LogicalType> {
         DataType::Text(text) => {
             LogicalType::Text { size: size(text.size), encoding: encoding(text.encoding)? }
         }
-        DataType::Binary(own) => LogicalType::Binary { size: size(own) },
+        DataType::Binary(declared) => LogicalType::Binary { size: size(declared) },
         DataType::Enumeration(labels) if are_labels(&labels.members, 65_535) => {
             LogicalType::Enum { members: labels.members, encoding: encoding(labels.encoding)? }
         }

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 
 use millrace_model::{Diagnostic, Limits};
 
-use crate::voice::Allowance;
+use crate::guest_log::Allowance;
 
 /// Has no `Debug`, because the config may hold secrets.
 pub struct Settings {

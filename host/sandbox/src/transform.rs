@@ -64,14 +64,14 @@ impl Transform {
         input: &Schema,
         plan: &TransformPlan,
     ) -> Result<TableTransform, Diagnostic> {
-        let (own, table, input) = (self.clone(), table.clone(), schema_to_guest(input));
+        let (transform, table, input) = (self.clone(), table.clone(), schema_to_guest(input));
         let session = Session::new(move || {
-            let (mut instance, exports) = own.instantiate(Some(&table))?;
+            let (mut instance, exports) = transform.instantiate(Some(&table))?;
             let resource = instance.try_call(|store| {
                 let resource = exports.millrace_guest_transformer().table_transform();
                 resource.call_open(
                     store,
-                    &own.settings.config_json,
+                    &transform.settings.config_json,
                     &table_to_guest(&table),
                     &input,
                 )

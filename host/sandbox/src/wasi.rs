@@ -127,7 +127,7 @@ fn define(instance: &mut LinkerInstance<State>, interface: &str, name: &str) -> 
                         bytes.len() as u64 <= MAX_BYTES,
                         "it printed more at once than it was allowed"
                     );
-                    context.data_mut().voice.print(stream.rep() == ERRORS, &bytes);
+                    context.data_mut().guest_log.print(stream.rep() == ERRORS, &bytes);
                     Ok(done())
                 },
             )

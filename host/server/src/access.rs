@@ -13,6 +13,7 @@ use utoipa::ToSchema;
 use crate::app::{App, lock};
 use crate::error::{ApiError, Result};
 use crate::records::record;
+use crate::redaction::Redact;
 use crate::secrets::{hexadecimal, random, sha256};
 use crate::store::{Change, Record};
 use crate::tenant::Tenant;
@@ -131,15 +132,22 @@ pub(crate) struct Caller {
     pub(crate) app: Arc<App>,
     pub(crate) tenant: Arc<Tenant>,
     pub(crate) actor: String,
+    /// Has only the role `read`.
+    pub(crate) is_reader: bool,
 }
 
 impl Caller {
     /// Another tenant looks like one that does not exist.
     pub(crate) fn new(app: &Arc<App>, token: &Token, tenant: &str) -> Result<Self> {
-        if token.tenant.as_ref().is_some_and(|own| own != tenant) {
+        if token.tenant.as_ref().is_some_and(|allowed| allowed != tenant) {
             return Err(ApiError::missing("tenant", tenant));
         }
-        Ok(Caller { app: app.clone(), tenant: app.tenant(tenant)?, actor: token.actor() })
+        Ok(Caller {
+            app: app.clone(),
+            tenant: app.tenant(tenant)?,
+            actor: token.actor(),
+            is_reader: token.role == Role::Read,
+        })
     }
 
     pub(crate) async fn all<R: Record>(&self) -> Result<Vec<R>> {
@@ -170,6 +178,14 @@ impl Caller {
         changes: Vec<Change>,
     ) -> Result<()> {
         Ok(self.app.commit(&self.tenant.name, &self.actor, action, subject, changes).await?)
+    }
+
+    /// `record` as the caller's role may see it.
+    pub(crate) fn view<T: Redact>(&self, mut record: T) -> T {
+        if self.is_reader {
+            record.redact();
+        }
+        record
     }
 }
 

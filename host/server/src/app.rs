@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use jiff::Timestamp;
-use log::Level;
 use tokio_util::sync::CancellationToken;
 
 use crate::Settings;
@@ -15,14 +14,13 @@ use crate::governor::Governor;
 use crate::metrics::Requests;
 use crate::queue::Queue;
 use crate::records::AuditEntry;
-use crate::secrets::{Vault, new_id};
+use crate::secrets::new_id;
 use crate::store::{Change, Store};
 use crate::tenant::{Tenant, Terms};
 
 pub(crate) struct App {
     pub(crate) settings: Settings,
     pub(crate) store: Store,
-    pub(crate) vault: Vault,
     pub(crate) tenants: Mutex<BTreeMap<String, Arc<Tenant>>>,
     /// By the hashes of their secrets.
     pub(crate) tokens: Mutex<HashMap<String, Token>>,
@@ -74,11 +72,7 @@ impl App {
         };
         changes.push(Change::put(tenant, &entry)?);
         self.store.write(changes).await?;
-        (self.settings.journal)(
-            Level::Info,
-            action,
-            &[("tenant", tenant), ("actor", actor), ("subject", subject)],
-        );
+        tracing::info!(tenant, actor, subject, "{action}");
         Ok(())
     }
 }

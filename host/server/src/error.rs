@@ -19,6 +19,14 @@ pub(crate) struct Problem {
     /// Trying again may help.
     #[serde(default)]
     pub(crate) may_pass: bool,
+    /// It may quote rows or secrets, so the role `read` gets another message.
+    #[serde(default = "unless_known")]
+    pub(crate) restricted: bool,
+}
+
+/// An error that an earlier release has stored may quote anything.
+fn unless_known() -> bool {
+    true
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -85,7 +93,7 @@ impl From<Diagnostic> for ApiError {
 /// The cause is about the server's own store and disk, and so is for its log alone.
 impl From<anyhow::Error> for ApiError {
     fn from(error: anyhow::Error) -> Self {
-        log::error!("{error:#}");
+        tracing::error!("{error:#}");
         let problem = Problem { may_pass: true, ..Problem::new("the server has failed") };
         ApiError { status: StatusCode::INTERNAL_SERVER_ERROR, problem }
             .help("try again; the server's log has the cause")

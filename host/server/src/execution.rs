@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use log::Level;
 use serde::Deserialize;
 use tokio::sync::Notify;
 
@@ -30,6 +29,8 @@ struct Remark {
     activity: Option<Activity>,
     level: String,
     message: String,
+    /// `everyone` for a line that quotes no row and no secret.
+    audience: String,
 }
 
 pub(crate) async fn execute(app: Arc<App>, entry: Arc<Entry>) {
@@ -42,7 +43,7 @@ pub(crate) async fn execute(app: Arc<App>, entry: Arc<Entry>) {
         (live.run.id.clone(), live.run.state)
     };
     while let Err(error) = save(&app, &entry).await {
-        log::error!("{error:#}");
+        tracing::error!("{error:#}");
         if app.stop.run_until_cancelled(tokio::time::sleep(Duration::from_secs(2))).await.is_none()
         {
             break;
@@ -51,8 +52,17 @@ pub(crate) async fn execute(app: Arc<App>, entry: Arc<Entry>) {
     if state != State::Queued {
         app.queue.remove(&id);
     }
-    let fields = [("tenant", &*entry.tenant.name), ("pipeline", &entry.pipeline), ("run", &id)];
-    (app.settings.journal)(Level::Info, &format!("the run is {state:?}").to_lowercase(), &fields);
+    log_of_run(&entry, &id, "info", &format!("the run is {state:?}").to_lowercase());
+}
+
+/// `level` is as a worker's log has it.
+fn log_of_run(entry: &Entry, run: &str, level: &str, message: &str) {
+    let (tenant, pipeline) = (entry.tenant.name.as_str(), entry.pipeline.as_str());
+    match level {
+        "error" => tracing::error!(tenant, pipeline, run, "{message}"),
+        "warning" => tracing::warn!(tenant, pipeline, run, "{message}"),
+        _ => tracing::info!(tenant, pipeline, run, "{message}"),
+    }
 }
 
 async fn attempt(app: &Arc<App>, entry: &Entry) -> Result<Ending> {
@@ -63,37 +73,38 @@ async fn attempt(app: &Arc<App>, entry: &Entry) -> Result<Ending> {
         run.started_at.get_or_insert_with(Timestamp::now);
         assignment.clone()
     };
-    let Assignment { id, request, text, components, amendments, is_canceled, .. } = assignment;
+    let Assignment { id, request, text, components, run_overrides, is_canceled, .. } = assignment;
     if is_canceled {
         return Err(Problem::new("it was canceled").into());
     }
     save(app, entry).await?;
-    let caller = Caller { app: app.clone(), tenant: entry.tenant.clone(), actor: String::new() };
+    let caller = Caller {
+        app: app.clone(),
+        tenant: entry.tenant.clone(),
+        actor: String::new(),
+        is_reader: false,
+    };
     let task = Task::Command { arguments: request.arguments(), is_text: false };
-    let mut order = caller.order(task, &entry.pipeline, &text).await?;
-    order.confinement.components = components;
-    order.amendments = millrace_model::Amendments {
-        dead_letter_path: order.amendments.dead_letter_path,
+    let mut worker_request = caller.worker_request(task, &entry.pipeline, &text).await?;
+    worker_request.confinement.components = components;
+    worker_request.run_overrides = millrace_model::RunOverrides {
+        dead_letter_path: worker_request.run_overrides.dead_letter_path,
         run: Some(id.clone()),
-        ..amendments
+        ..run_overrides
     };
 
     let urgent = Notify::new();
     let hear = |line: &str| {
-        let plain = || Remark { activity: None, level: "info".into(), message: line.into() };
-        let Remark { activity, level, message } =
+        let plain = || Remark { level: "info".into(), message: line.into(), ..Remark::default() };
+        let Remark { activity, level, message, audience } =
             serde_json::from_str(line).unwrap_or_else(|_| plain());
         let Some(activity) = activity else {
             let message = format!("{message:.2000}");
-            let severity =
-                if level == "warning" { Level::Warn } else { level.parse().unwrap_or(Level::Info) };
-            let fields =
-                [("tenant", &*entry.tenant.name), ("pipeline", &entry.pipeline), ("run", &id)];
             // Any other line holds rows, which are the tenant's alone.
             if line.starts_with('{') {
-                (app.settings.journal)(severity, &message, &fields);
+                log_of_run(entry, &id, &level, &message);
             }
-            return lock(&entry.live).trace.log(&level, message);
+            return lock(&entry.live).trace.log(&level, message, audience == "everyone");
         };
         let Live { run, assignment: Assignment { request, .. }, trace, .. } =
             &mut *lock(&entry.live);
@@ -110,7 +121,7 @@ async fn attempt(app: &Arc<App>, entry: &Entry) -> Result<Ending> {
     let ended = tokio_util::sync::CancellationToken::new();
     let work = async {
         let _guard = ended.drop_guard_ref();
-        caller.work(&order, &entry.stop, hear).await
+        caller.work(&worker_request, &entry.stop, hear).await
     };
     let keep_saved = async {
         while ended
@@ -118,7 +129,7 @@ async fn attempt(app: &Arc<App>, entry: &Entry) -> Result<Ending> {
             .await
             .is_some()
         {
-            save(app, entry).await.unwrap_or_else(|error| log::error!("{error:#}"));
+            save(app, entry).await.unwrap_or_else(|error| tracing::error!("{error:#}"));
         }
     };
     Ok(tokio::join!(work, keep_saved).0?)
@@ -128,7 +139,7 @@ fn conclude(live: &mut Live, Ending { output, problem }: Ending, is_server_stopp
     let (run, now) = (&mut live.run, Timestamp::now());
     live.trace.course.result = serde_json::from_str(&output)
         .ok()
-        .filter(|own: &serde_json::Value| own.get("error").is_none());
+        .filter(|json: &serde_json::Value| json.get("error").is_none());
     // A job that reads the log also succeeds when it is stopped early. One that does not has finished.
     let is_complete =
         problem.is_none() && (live.assignment.mode == Mode::Snapshot || run.action != Action::Run);
@@ -139,7 +150,8 @@ fn conclude(live: &mut Live, Ending { output, problem }: Ending, is_server_stopp
         None => State::Finished,
         Some(problem) if problem.may_pass && live.retries > 0 => {
             let pause = Duration::from_millis(500 << (RETRIES - live.retries).min(7));
-            live.trace.log("warning", format!("{}; starting again in {pause:?}", problem.message));
+            let message = format!("{}; starting again in {pause:?}", problem.message);
+            live.trace.log("warning", message, !problem.restricted);
             (live.retries, live.not_before) = (live.retries - 1, now + pause);
             State::Queued
         }

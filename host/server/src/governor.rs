@@ -100,7 +100,7 @@ impl Drop for Watch<'_> {
 /// Runs on a thread of its own, and never returns.
 pub(crate) fn govern(app: &App) {
     if usage_of(std::process::id() as i32).is_none() {
-        return log::warn!(
+        return tracing::warn!(
             "quotas of memory and CPU are not enforced, since this system has no /proc"
         );
     }
@@ -117,13 +117,13 @@ pub(crate) fn govern(app: &App) {
             last_census = Instant::now();
         }
         let groups = Vec::from_iter(
-            lock(ledger).workers.iter().map(|(group, own)| (*group, own.children.clone())),
+            lock(ledger).workers.iter().map(|(group, worker)| (*group, worker.children.clone())),
         );
         let measured = groups.into_iter().map(|(group, children)| {
             let each = [group.as_raw_pid()].into_iter().chain(children).filter_map(usage_of);
-            let add = |sum: Usage, own: Usage| Usage {
-                cpu_seconds: sum.cpu_seconds + own.cpu_seconds,
-                memory_bytes: sum.memory_bytes + own.memory_bytes,
+            let add = |sum: Usage, usage: Usage| Usage {
+                cpu_seconds: sum.cpu_seconds + usage.cpu_seconds,
+                memory_bytes: sum.memory_bytes + usage.memory_bytes,
             };
             (group, each.fold(Usage::default(), add))
         });
@@ -183,8 +183,10 @@ impl Ledger {
             }
             let is_over = account.total.memory_bytes > u64::from(quotas.memory_mb) << 20
                 && workers.iter().all(|(_, worker)| worker.verdict.is_none());
-            if let Some((group, worker)) =
-                workers.iter_mut().filter(|_| is_over).max_by_key(|(_, own)| own.usage.memory_bytes)
+            if let Some((group, worker)) = workers
+                .iter_mut()
+                .filter(|_| is_over)
+                .max_by_key(|(_, worker)| worker.usage.memory_bytes)
             {
                 let message =
                     format!("the tenant has gone over its memory quota of {} MB", quotas.memory_mb);
@@ -241,7 +243,7 @@ fn children_by_group() -> HashMap<i32, Vec<i32>> {
     for process in entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()) {
         if let Some(group) = stat(process)
             .and_then(|fields| Some(*fields.get(2)? as i32))
-            .filter(|own| *own != process)
+            .filter(|leader| *leader != process)
         {
             groups.entry(group).or_default().push(process);
         }

@@ -1,7 +1,7 @@
 //! The multi-tenant server: an HTTP API, a Flink SQL Gateway, schedules and a web page.
 //!
-//! Never reads a pipeline, loads a component or connects to a tenant's host. All of that happens in
-//! worker processes, each of which gets one [`Order`].
+//! Never plans a pipeline, loads a component or connects to a tenant's host. All of that happens in
+//! worker processes, each of which gets one [`WorkerRequest`].
 
 mod access;
 mod api;
@@ -12,9 +12,9 @@ mod gateway;
 mod governor;
 mod listen;
 mod metrics;
-mod order;
 mod queue;
 mod records;
+mod redaction;
 mod run;
 mod runs;
 mod schedule;
@@ -24,7 +24,10 @@ mod store;
 mod tenant;
 mod web;
 mod worker;
+mod worker_protocol;
 
 pub use metrics::serve_metrics;
-pub use order::{Activity, Order, SourceActivity, TargetActivity, Task, WORKER_COMMAND};
-pub use server::{Journal, Server, Settings};
+pub use server::{Server, Settings};
+pub use worker_protocol::{
+    Activity, SourceActivity, TargetActivity, Task, WORKER_COMMAND, WorkerRequest,
+};

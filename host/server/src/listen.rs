@@ -19,7 +19,7 @@ use tokio::net::TcpListener;
 use tokio_rustls::TlsAcceptor;
 
 /// For a handshake, and for a request's head.
-const PATIENCE: Duration = Duration::from_secs(30);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(crate) struct Listener {
     socket: TcpListener,
@@ -50,7 +50,7 @@ impl Listener {
             let stream = match self.socket.accept().await {
                 Ok((stream, _)) => stream,
                 Err(error) => {
-                    log::warn!("cannot accept a connection: {error}");
+                    tracing::warn!("cannot accept a connection: {error}");
                     tokio::time::sleep(Duration::from_millis(200)).await;
                     continue;
                 }
@@ -59,7 +59,9 @@ impl Listener {
             let _ = stream.set_nodelay(true);
             tokio::spawn(async move {
                 let Some(tls) = tls else { return converse(stream, router).await };
-                if let Ok(Ok(stream)) = tokio::time::timeout(PATIENCE, tls.accept(stream)).await {
+                if let Ok(Ok(stream)) =
+                    tokio::time::timeout(HANDSHAKE_TIMEOUT, tls.accept(stream)).await
+                {
                     converse(stream, router).await;
                 }
             });
@@ -73,14 +75,16 @@ async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin, router: Router) {
     let ((reader, writer), mut line) = (tokio::io::split(stream), Vec::new());
     let mut reader = BufReader::new(reader);
     let mut head = (&mut reader).take(8192);
-    let Ok(Ok(_)) = tokio::time::timeout(PATIENCE, head.read_until(b'\n', &mut line)).await else {
+    let Ok(Ok(_)) =
+        tokio::time::timeout(HANDSHAKE_TIMEOUT, head.read_until(b'\n', &mut line)).await
+    else {
         return;
     };
     let line = Vec::from_iter(line.split(|byte| *byte == b'`')).join(&b"%60"[..]);
     let stream = tokio::io::join(std::io::Cursor::new(line).chain(reader), writer);
 
     let mut http = http1::Builder::new();
-    http.timer(TokioTimer::new()).header_read_timeout(PATIENCE);
+    http.timer(TokioTimer::new()).header_read_timeout(HANDSHAKE_TIMEOUT);
     // A client that breaks off is its own affair.
     let _ = http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router)).await;
 }

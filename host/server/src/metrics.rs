@@ -1,15 +1,18 @@
-//! Prometheus's text format, for the server and for a job that runs by itself.
+//! Prometheus metrics, for the server and for a job that runs by itself.
 
 use std::collections::BTreeMap;
-use std::fmt::{Display, Write};
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::Result;
 use axum::Router;
-use axum::http::header;
+use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
+use prometheus::{
+    CounterVec, GaugeVec, HistogramOpts, HistogramVec, Opts, Registry, TEXT_FORMAT, TextEncoder,
+};
 
 use crate::Activity;
 use crate::app::{App, lock};
@@ -18,156 +21,120 @@ use crate::run::State;
 
 type Labels<'a> = [(&'a str, &'a str)];
 
-const BUCKETS: [f64; 8] = [0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10.0, f64::INFINITY];
-
-/// Lines by family, which the format wants together.
+/// One answer to a scrape. The values are read from the jobs each time, and not kept here.
 #[derive(Default)]
-pub(crate) struct Metrics(BTreeMap<&'static str, String>);
+pub(crate) struct Metrics {
+    registry: Registry,
+    counters: BTreeMap<&'static str, CounterVec>,
+    gauges: BTreeMap<&'static str, GaugeVec>,
+}
 
 impl Metrics {
-    fn add(&mut self, family: &'static str, help: &str, labels: &Labels, value: impl Display) {
-        let kind = if family.ends_with("_total") { "counter" } else { "gauge" };
-        self.line((family, kind, help), "", labels, value);
+    /// A family whose name ends in `_total` is a counter, and any other a gauge.
+    fn set(&mut self, name: &'static str, help: &str, labels: &Labels, value: f64) -> Result<()> {
+        let (keys, values): (Vec<_>, Vec<_>) = labels.iter().copied().unzip();
+        let options = || Opts::new(name, help).namespace("millrace");
+        if name.ends_with("_total") {
+            if !self.counters.contains_key(name) {
+                let family =
+                    self.counters.entry(name).or_insert(CounterVec::new(options(), &keys)?);
+                self.registry.register(Box::new(family.clone()))?;
+            }
+            self.counters[name].get_metric_with_label_values(&values)?.inc_by(value);
+        } else {
+            if !self.gauges.contains_key(name) {
+                let family = self.gauges.entry(name).or_insert(GaugeVec::new(options(), &keys)?);
+                self.registry.register(Box::new(family.clone()))?;
+            }
+            self.gauges[name].get_metric_with_label_values(&values)?.set(value);
+        }
+        Ok(())
     }
 
-    fn line(
-        &mut self,
-        (family, kind, help): (&'static str, &str, &str),
-        suffix: &str,
-        labels: &Labels,
-        value: impl Display,
-    ) {
-        let head = || format!("# HELP millrace_{family} {help}\n# TYPE millrace_{family} {kind}\n");
-        let escaped =
-            |text: &str| text.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
-        let labels = Vec::from_iter(
-            labels.iter().map(|(name, text)| format!("{name}=\"{}\"", escaped(text))),
-        );
-        let _ = writeln!(
-            self.0.entry(family).or_insert_with(head),
-            "millrace_{family}{suffix}{{{}}} {value}",
-            labels.join(",")
-        );
-    }
-
-    fn add_job(&mut self, job: &Labels, activity: &Activity) {
+    fn add_job(&mut self, job: &Labels, activity: &Activity) -> Result<()> {
         for source in &activity.sources {
             let labels = [job, &[("table", &source.table)]].concat();
-            self.add(
-                "rows_read_total",
-                "Rows and changes read from a source table.",
-                &labels,
-                source.rows_read,
-            );
-            self.add(
-                "rows_rejected_total",
-                "Rows put in the dead-letter file.",
-                &labels,
-                source.rows_rejected,
-            );
+            let help = "Rows and changes read from a source table.";
+            self.set("rows_read_total", help, &labels, source.rows_read as f64)?;
+            let help = "Rows put in the dead-letter file.";
+            self.set("rows_rejected_total", help, &labels, source.rows_rejected as f64)?;
         }
         for target in &activity.targets {
             let labels = [job, &[("sink", &target.sink), ("table", &target.table)]].concat();
-            self.add(
-                "rows_written_total",
-                "Rows written to a target table.",
-                &labels,
-                target.rows_written,
-            );
+            let help = "Rows written to a target table.";
+            self.set("rows_written_total", help, &labels, target.rows_written as f64)?;
         }
-        if let Some(lag) = activity.lag_seconds {
-            self.add(
-                "lag_seconds",
-                "How long after their commit the latest changes were applied.",
-                job,
-                lag,
-            );
-        }
+        let help = "How long after their commit the latest changes were applied.";
+        activity.lag_seconds.map_or(Ok(()), |lag| self.set("lag_seconds", help, job, lag))
     }
 
     /// Of one tenant, or of the whole server.
-    pub(crate) fn of_server(app: &App, only: Option<&str>) -> Self {
+    pub(crate) fn of_server(app: &App, only: Option<&str>) -> Result<Self> {
         let mut metrics = Metrics::default();
         for tenant in
-            app.all_tenants().iter().filter(|own| only.is_none_or(|name| name == own.name))
+            app.all_tenants().iter().filter(|tenant| only.is_none_or(|name| name == tenant.name))
         {
-            let (own, usage, mut counts) =
-                (("tenant", &*tenant.name), app.governor.usage(&tenant.name), [0, 0]);
-            metrics.add(
-                "tenant_cpu_seconds_total",
-                "CPU time of a tenant's processes.",
-                &[own],
-                usage.cpu_seconds,
-            );
-            metrics.add(
-                "tenant_memory_bytes",
-                "Memory of a tenant's processes.",
-                &[own],
-                usage.memory_bytes,
-            );
+            let (label, usage) = (("tenant", &*tenant.name), app.governor.usage(&tenant.name));
+            let help = "CPU time of a tenant's processes.";
+            metrics.set("tenant_cpu_seconds_total", help, &[label], usage.cpu_seconds)?;
+            let help = "Memory of a tenant's processes.";
+            metrics.set("tenant_memory_bytes", help, &[label], usage.memory_bytes as f64)?;
+            let (mut queued, mut running) = (0, 0);
             for entry in app.queue.of(tenant) {
                 let live = lock(&entry.live);
-                counts[0] += u32::from(live.run.state == State::Queued);
+                queued += u32::from(live.run.state == State::Queued);
                 if live.run.state == State::Running {
-                    counts[1] += 1;
+                    running += 1;
                     metrics.add_job(
-                        &[own, ("pipeline", &entry.pipeline)],
+                        &[label, ("pipeline", &entry.pipeline)],
                         &live.trace.course.activity,
-                    );
+                    )?;
                 }
             }
-            for (state, count) in ["queued", "running"].into_iter().zip(counts) {
-                metrics.add("runs", "Runs that have not ended.", &[own, ("state", state)], count);
+            for (state, count) in [("queued", queued), ("running", running)] {
+                metrics.set(
+                    "runs",
+                    "Runs that have not ended.",
+                    &[label, ("state", state)],
+                    count.into(),
+                )?;
             }
             for schedule in lock(&tenant.schedules).values() {
-                let labels = [own, ("pipeline", &schedule.pipeline)];
-                metrics.add(
-                    "schedule_failures",
-                    "Scheduled runs that have failed in a row.",
-                    &labels,
-                    schedule.failures,
-                );
+                let labels = [label, ("pipeline", &schedule.pipeline)];
+                let help = "Scheduled runs that have failed in a row.";
+                metrics.set("schedule_failures", help, &labels, schedule.failures.into())?;
             }
         }
-        let family = ("http_request_seconds", "histogram", "How long requests took.");
-        for ((route, status), (counts, sum)) in
-            lock(&app.requests.0).iter().filter(|_| only.is_none())
-        {
-            let labels = [("route", &**route), ("status", &status.to_string())];
-            for (bound, count) in BUCKETS.iter().zip(counts) {
-                let bound = bound.to_string().replace("inf", "+Inf");
-                metrics.line(family, "_bucket", &[&labels[..], &[("le", &bound)]].concat(), count);
-            }
-            metrics.line(family, "_sum", &labels, sum);
-            metrics.line(family, "_count", &labels, counts[BUCKETS.len() - 1]);
+        if only.is_none() {
+            metrics.registry.register(Box::new(app.requests.0.clone()))?;
         }
-        metrics
+        Ok(metrics)
     }
 }
 
 impl IntoResponse for Metrics {
     fn into_response(self) -> Response {
-        let text = String::from_iter(self.0.into_values());
-        ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text).into_response()
+        let content_type = [(header::CONTENT_TYPE, format!("{TEXT_FORMAT}; charset=utf-8"))];
+        match TextEncoder.encode_to_string(&self.registry.gather()) {
+            Ok(text) => (content_type, text).into_response(),
+            Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()).into_response(),
+        }
     }
 }
 
-/// How many were within each bucket, and their seconds together.
-type Histogram = ([u64; BUCKETS.len()], f64);
-
-/// By route and status.
-#[derive(Default)]
-pub(crate) struct Requests(Mutex<BTreeMap<(String, u16), Histogram>>);
+/// How long the server's requests took, by route and status.
+pub(crate) struct Requests(HistogramVec);
 
 impl Requests {
+    pub(crate) fn new() -> Result<Self> {
+        let options =
+            HistogramOpts::new("millrace_http_request_seconds", "How long requests took.");
+        let options = options.buckets(vec![0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10.0]);
+        Ok(Requests(HistogramVec::new(options, &["route", "status"])?))
+    }
+
     pub(crate) fn count(&self, route: &str, status: u16, time: Duration) {
-        let (mut all, seconds) = (lock(&self.0), time.as_secs_f64());
-        let (counts, sum) = all.entry((route.into(), status)).or_default();
-        counts
-            .iter_mut()
-            .zip(BUCKETS)
-            .for_each(|(count, bound)| *count += u64::from(seconds <= bound));
-        *sum += seconds;
+        self.0.with_label_values(&[route, &status.to_string()]).observe(time.as_secs_f64());
     }
 }
 
@@ -176,16 +143,18 @@ pub async fn serve_metrics(
     address: SocketAddr,
     pipeline: String,
     activity: Arc<dyn Fn() -> Activity + Send + Sync>,
-) -> anyhow::Result<String> {
+) -> Result<String> {
     let begun = activity.clone();
     let ready = async move || match begun().has_begun {
-        true => (axum::http::StatusCode::OK, "ready\n"),
-        false => (axum::http::StatusCode::SERVICE_UNAVAILABLE, "starting\n"),
+        true => (StatusCode::OK, "ready\n"),
+        false => (StatusCode::SERVICE_UNAVAILABLE, "starting\n"),
     };
     let metrics = async move || {
         let mut metrics = Metrics::default();
-        metrics.add_job(&[("pipeline", &pipeline)], &activity());
-        metrics
+        let added = metrics.add_job(&[("pipeline", &pipeline)], &activity());
+        added
+            .map(|()| metrics)
+            .map_err(|error| (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))
     };
     let router = Router::new()
         .route("/metrics", get(metrics))

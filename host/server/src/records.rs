@@ -68,24 +68,16 @@ pub(crate) struct ComponentVersion {
     pub(crate) uploaded_at: Timestamp,
 }
 
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize, ToSchema)]
-#[serde(rename_all = "lowercase")]
-pub(crate) enum ConnectionType {
-    Mysql,
-    Postgres,
-    Kafka,
-    Iceberg,
-    Doris,
-    Starrocks,
-    S3,
-    /// What `${NAME}` stands for in the tenant's pipelines.
-    Variables,
-}
+/// The type of connection that holds the `s3.*` keys of files.
+pub(crate) const S3: &str = "s3";
+/// The type of connection that says what `${NAME}` stands for in the tenant's pipelines.
+pub(crate) const VARIABLES: &str = "variables";
 
 #[derive(Serialize, Deserialize, ToSchema)]
 pub(crate) struct Connection {
     pub(crate) name: String,
-    pub(crate) r#type: ConnectionType,
+    /// That of a source or sink which reaches a server; or `s3`, or `variables`.
+    pub(crate) r#type: String,
     /// Those that are not secret.
     pub(crate) settings: BTreeMap<String, String>,
     /// The keys of the others.

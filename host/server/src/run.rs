@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use jiff::Timestamp;
-use millrace_model::{Amendments, Place};
+use millrace_model::{RunOverrides, StartPosition};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
@@ -56,7 +56,7 @@ impl RunRequest {
     pub(crate) fn check(&self) -> Result<()> {
         for place in self.from.iter().chain(&self.to) {
             place
-                .parse::<Place>()
+                .parse::<StartPosition>()
                 .map_err(|error| ApiError::invalid(format!("`{place:.100}`: {error}")))?;
         }
         match self.action != Action::Run && !self.flags().is_empty() {
@@ -122,7 +122,8 @@ pub(crate) struct Assignment {
     /// These two as they were when the run was asked for.
     pub(crate) text: String,
     pub(crate) components: BTreeMap<String, Vec<String>>,
-    pub(crate) amendments: Amendments,
+    #[serde(rename = "amendments")]
+    pub(crate) run_overrides: RunOverrides,
     pub(crate) mode: Mode,
     pub(crate) is_canceled: bool,
 }
@@ -161,17 +162,21 @@ pub(crate) struct LogLine {
     #[schema(value_type = String)]
     time: Timestamp,
     level: String,
-    message: String,
+    pub(crate) message: String,
+    /// It quotes no row and no secret, so the role `read` gets it too.
+    #[serde(default)]
+    pub(crate) is_public: bool,
 }
 
 impl Trace {
-    pub(crate) fn log(&mut self, level: &str, message: String) {
+    pub(crate) fn log(&mut self, level: &str, message: String, is_public: bool) {
         let number = self.lines.back().map_or(1, |last| last.number + 1);
         self.lines.push_back(LogLine {
             number,
             time: Timestamp::now(),
             level: level.into(),
             message,
+            is_public,
         });
         self.lines.drain(..self.lines.len().saturating_sub(MOST_LINES));
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use axum::http::StatusCode;
 use jiff::Timestamp;
-use millrace_model::{Amendments, Confinement};
+use millrace_model::{Confinement, RunOverrides};
 use tokio::task::JoinSet;
 
 use crate::access::Caller;
@@ -27,7 +27,7 @@ impl Caller {
         &self,
         pipeline: &Pipeline,
         request: RunRequest,
-        amendments: Amendments,
+        run_overrides: RunOverrides,
     ) -> Result<Live> {
         if self.app.queue.of(&self.tenant).len()
             >= self.tenant.quotas().runs as usize + MOST_WAITING
@@ -40,7 +40,11 @@ impl Caller {
         let (id, now, mut components) =
             (new_id()?, Timestamp::now(), self.component_hashes().await?);
         components.retain(|name, _| {
-            pipeline.traits.components.iter().any(|own| Confinement::reference(own).0 == name)
+            pipeline
+                .traits
+                .components
+                .iter()
+                .any(|reference| Confinement::reference(reference).0 == name)
         });
         Ok(Live {
             run: Run {
@@ -63,7 +67,7 @@ impl Caller {
                 request,
                 text: pipeline.text.clone(),
                 components,
-                amendments,
+                run_overrides,
                 mode: pipeline.traits.mode,
                 is_canceled: false,
             },
@@ -131,7 +135,7 @@ pub(crate) async fn recover(app: &Arc<App>, tenant: &Arc<Tenant>) -> anyhow::Res
             anyhow::bail!("the store has lost part of the run {}", assignment.id);
         };
         if run.attempts > 0 {
-            trace.log("warning", "the server has started again, and the run goes on".into());
+            trace.log("warning", "the server has started again, and the run goes on".into(), true);
         }
         run.state = State::Queued;
         let live = Live { run, assignment, trace, not_before: Timestamp::now(), retries: RETRIES };
@@ -163,7 +167,7 @@ pub(crate) async fn prune(app: &App) {
     loop {
         for tenant in app.all_tenants() {
             if let Err(error) = prune_tenant(app, &tenant.name).await {
-                log::error!("cannot remove old runs: {error:#}");
+                tracing::error!("cannot remove old runs: {error:#}");
             }
         }
         tokio::time::sleep(Duration::from_secs(3600)).await;
@@ -180,9 +184,10 @@ async fn prune_tenant(app: &App, tenant: &str) -> anyhow::Result<()> {
         return Ok(());
     }
     let refreshes = app.store.all::<Refresh>(tenant).await?;
-    let refreshes = refreshes.iter().filter(|own| old.contains(&own.run));
-    let mut changes =
-        Vec::from_iter(refreshes.map(|own| Change::remove::<Refresh>(tenant, &own.request)));
+    let refreshes = refreshes.iter().filter(|refresh| old.contains(&refresh.run));
+    let mut changes = Vec::from_iter(
+        refreshes.map(|refresh| Change::remove::<Refresh>(tenant, &refresh.request)),
+    );
     changes.extend(
         old.iter().flat_map(|id| {
             [Change::remove::<Run>(tenant, id), Change::remove::<Trace>(tenant, id)]

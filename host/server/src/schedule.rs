@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use croner::Cron;
 use jiff::Timestamp;
-use millrace_model::{Amendments, parse_duration};
+use millrace_model::{RunOverrides, parse_duration};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -70,7 +70,7 @@ impl Timing {
                 Ok(cron.find_next_occurrence(&local, false).ok().map(|next| next.timestamp()))
             }
             (None, None, Some(freshness)) => {
-                let interval = parse_duration(freshness).filter(|own| own.as_secs() > 0);
+                let interval = parse_duration(freshness).filter(|duration| duration.as_secs() > 0);
                 let invalid = || {
                     ApiError::invalid(
                         "`freshness` must be a time such as `30s` or `5min`, from a second to a year",
@@ -103,13 +103,18 @@ pub(crate) async fn keep(app: &Arc<App>) {
     loop {
         tokio::time::sleep(TICK).await;
         for tenant in app.all_tenants().into_iter().filter(|_| !app.stop.is_cancelled()) {
-            let is_due = |own: &&Schedule| {
-                own.run.is_some() || own.next_at.is_some_and(|next| next <= Timestamp::now())
+            let is_due = |schedule: &&Schedule| {
+                schedule.run.is_some()
+                    || schedule.next_at.is_some_and(|next| next <= Timestamp::now())
             };
             let due = Vec::from_iter(
-                lock(&tenant.schedules).values().filter(is_due).map(|own| own.pipeline.clone()),
+                lock(&tenant.schedules)
+                    .values()
+                    .filter(is_due)
+                    .map(|schedule| schedule.pipeline.clone()),
             );
-            let caller = Caller { app: app.clone(), tenant, actor: "schedule".into() };
+            let caller =
+                Caller { app: app.clone(), tenant, actor: "schedule".into(), is_reader: false };
             for pipeline in due {
                 // A fault of the store is logged, and a full queue empties. Either way it stays due.
                 let _ = advance(&caller, &pipeline).await;
@@ -139,7 +144,7 @@ async fn advance(caller: &Caller, pipeline: &str) -> Result<()> {
     } else if schedule.next_at.is_some_and(|next| next <= now) {
         let request = RunRequest { pipeline: pipeline.into(), ..RunRequest::default() };
         let live =
-            caller.prepare(&caller.get(pipeline).await?, request, Amendments::default()).await?;
+            caller.prepare(&caller.get(pipeline).await?, request, RunOverrides::default()).await?;
         (schedule.run, schedule.next_at) = (Some(live.run.id.clone()), schedule.timing.after(now)?);
         caller.submit(live, vec![caller.put(&schedule)?]).await?;
     }

@@ -1,4 +1,4 @@
-//! Random names, hashes, and the encryption of connections' secrets.
+//! Random names, hashes, and the encryption of tenants' records.
 
 use std::fs;
 use std::io::{ErrorKind, Write};

@@ -8,22 +8,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use millrace_model::Diagnostic;
-use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 
 use crate::access::{HashedToken, Role};
 use crate::app::{App, lock};
 use crate::listen::Listener;
-use crate::records::record;
+use crate::metrics::Requests;
 use crate::schedule::Schedule;
-use crate::secrets::Vault;
 use crate::store::{Change, SERVER, Store, in_use};
 use crate::tenant::Terms;
 use crate::{api, governor, runs, schedule};
-
-/// Writes one log line, with named fields.
-pub type Journal = fn(log::Level, &str, &[(&str, &str)]);
 
 /// Has no `Debug`, because it holds secrets.
 pub struct Settings {
@@ -40,18 +34,7 @@ pub struct Settings {
     /// How long a run that has ended is kept.
     pub history: Duration,
     pub new_admin_token: bool,
-    pub journal: Journal,
 }
-
-/// Tells whether the key is the one that the store's secrets were sealed with.
-#[derive(Serialize, Deserialize)]
-struct KeyProof {
-    name: String,
-    sealed: String,
-}
-record!(KeyProof, "proof", name);
-
-const KEY: &str = "the key";
 
 pub struct Server {
     app: Arc<App>,
@@ -73,34 +56,34 @@ impl Server {
             .with_context(|| format!("cannot use the data folder {}", folder.display()))?;
         folder_lock.try_lock().map_err(|_| in_use(&folder.display().to_string()))?;
         let listener = Listener::bind(settings.address, settings.tls.as_ref()).await?;
-        let store = Store::open(settings.store.as_deref(), folder).await?;
-        let vault = open_vault(&settings, &store).await?;
-        let (tenants, tokens, administering, queue, governor, sessions, requests) =
-            Default::default();
+        let store =
+            Store::open(settings.store.as_deref(), folder, settings.secret_key.as_deref()).await?;
+        let (tenants, tokens, administering, queue, governor, sessions) = Default::default();
         let app = Arc::new(App {
             settings,
             store,
-            vault,
             tenants,
             tokens,
             administering,
             queue,
             governor,
             sessions,
-            requests,
+            requests: Requests::new()?,
             stop,
         });
 
         for terms in app.store.all::<Terms>(SERVER).await? {
             let tenant = app.add_tenant(terms);
             let schedules = app.store.all::<Schedule>(&tenant.name).await?;
-            lock(&tenant.schedules)
-                .extend(schedules.into_iter().map(|own| (own.pipeline.clone(), own)));
+            lock(&tenant.schedules).extend(
+                schedules.into_iter().map(|schedule| (schedule.pipeline.clone(), schedule)),
+            );
             runs::recover(&app, &tenant).await?;
         }
         let mut tokens = app.store.all::<HashedToken>(SERVER).await?;
         let mut admin_token = None;
-        if app.settings.new_admin_token || tokens.iter().all(|own| own.token.tenant.is_some()) {
+        if app.settings.new_admin_token || tokens.iter().all(|hashed| hashed.token.tenant.is_some())
+        {
             let (token, secret) = HashedToken::new("admin".into(), None, Role::Admin)?;
             let changes = vec![Change::put(SERVER, &token)?];
             app.commit(SERVER, "millrace serve", "token.create", &token.token.actor(), changes)
@@ -108,7 +91,7 @@ impl Server {
             admin_token = Some(secret);
             tokens.push(token);
         }
-        lock(&app.tokens).extend(tokens.into_iter().map(|own| (own.sha256, own.token)));
+        lock(&app.tokens).extend(tokens.into_iter().map(|hashed| (hashed.sha256, hashed.token)));
         Ok(Server { app, listener, admin_token, _folder_lock: folder_lock })
     }
 
@@ -131,24 +114,4 @@ impl Server {
         }
         Ok(())
     }
-}
-
-async fn open_vault(settings: &Settings, store: &Store) -> Result<Vault> {
-    let proof = store.get::<KeyProof>(SERVER, KEY).await?;
-    let vault = Vault::open(
-        settings.secret_key.as_deref(),
-        &settings.folder.join("secret.key"),
-        proof.is_none(),
-    )?;
-    match proof {
-        Some(proof) => drop(vault.unseal(KEY, &proof.sealed).map_err(|_| {
-            Diagnostic::new("the secret key is not the one that this store was made with")
-                .help("restore secret.key in the data folder, or MILLRACE_SECRET_KEY")
-        })?),
-        None => {
-            let proof = KeyProof { name: KEY.into(), sealed: vault.seal(KEY, Vec::new())? };
-            store.write(vec![Change::put(SERVER, &proof)?]).await?;
-        }
-    }
-    Ok(vault)
 }

@@ -7,7 +7,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::Context;
-use millrace_model::{Amendments, Confinement};
+use millrace_model::{Confinement, RunOverrides};
 use rustix::process::{Pid, Signal};
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader};
@@ -18,8 +18,8 @@ use tokio_util::sync::CancellationToken;
 use crate::access::Caller;
 use crate::app::lock;
 use crate::error::{ApiError, Failure, Problem, Result};
-use crate::records::{Component, ConnectionType, SealedConnection};
-use crate::{Order, Task, WORKER_COMMAND};
+use crate::records::{Component, SealedConnection, VARIABLES};
+use crate::{Task, WORKER_COMMAND, WorkerRequest};
 
 const MOST_RESULT_BYTES: u64 = 32 << 20;
 const MOST_LINE_BYTES: u64 = 4 << 20;
@@ -39,8 +39,8 @@ pub(crate) struct Ending {
 impl Caller {
     /// Each component's hashes, the latest last.
     pub(crate) async fn component_hashes(&self) -> Result<BTreeMap<String, Vec<String>>> {
-        let hashes = |own: Component| {
-            (own.name, own.versions.into_iter().map(|version| version.sha256).collect())
+        let hashes = |component: Component| {
+            (component.name, component.versions.into_iter().map(|version| version.sha256).collect())
         };
         Ok(self.all().await?.into_iter().map(hashes).collect())
     }
@@ -49,8 +49,13 @@ impl Caller {
         format!("{}/{connection}", self.tenant.name)
     }
 
-    /// An order for the pipeline `name`, with all that the tenant may use.
-    pub(crate) async fn order(&self, task: Task, name: &str, text: &str) -> Result<Order> {
+    /// A request for the pipeline `name`, with all that the tenant may use.
+    pub(crate) async fn worker_request(
+        &self,
+        task: Task,
+        name: &str,
+        text: &str,
+    ) -> Result<WorkerRequest> {
         let tenant = &self.tenant;
         let hosts = lock(&tenant.terms).allowed_hosts.clone();
         let mut confinement = Confinement {
@@ -60,47 +65,50 @@ impl Caller {
             ..Confinement::default()
         };
         for SealedConnection { public, sealed } in self.all().await? {
-            let plain = self.app.vault.unseal(&self.secret_owner(&public.name), &sealed)?;
+            let plain = self.app.store.vault.unseal(&self.secret_owner(&public.name), &sealed)?;
             let settings: BTreeMap<_, _> =
                 serde_json::from_slice(&plain).ok().context("a connection is damaged")?;
-            match public.r#type {
-                ConnectionType::Variables => confinement.variables.extend(settings),
+            match public.r#type.as_str() {
+                VARIABLES => confinement.variables.extend(settings),
                 _ => drop(confinement.connections.insert(public.name, settings)),
             }
         }
-        Ok(Order {
+        Ok(WorkerRequest {
             task,
             file: tenant.files().join(format!("{name}.yaml")),
             text: text.into(),
             state: tenant.state(name),
-            amendments: Amendments {
+            run_overrides: RunOverrides {
                 dead_letter_path: Some(tenant.dead_letters(name)),
-                ..Amendments::default()
+                ..RunOverrides::default()
             },
             confinement,
         })
     }
 
     /// Work that a request waits for.
-    pub(crate) async fn errand(&self, order: &Order) -> Result<String> {
+    pub(crate) async fn run_briefly(&self, worker_request: &WorkerRequest) -> Result<String> {
         let work = async {
             let _turn = self.tenant.errands.acquire().await;
-            self.work(order, &self.app.stop, |_| ()).await
+            self.work(worker_request, &self.app.stop, |_| ()).await
         };
         let late = |_| ApiError::invalid(format!("that took longer than {ERRAND_TIME:?}"));
         let Ending { output, problem } = timeout(ERRAND_TIME, work).await.map_err(late)??;
         problem.map_or(Ok(output), |problem| Err(problem.into()))
     }
 
-    pub(crate) async fn ask<T: DeserializeOwned>(&self, order: &Order) -> Result<T> {
-        Ok(serde_json::from_str(&self.errand(order).await?)
+    pub(crate) async fn ask<T: DeserializeOwned>(
+        &self,
+        worker_request: &WorkerRequest,
+    ) -> Result<T> {
+        Ok(serde_json::from_str(&self.run_briefly(worker_request).await?)
             .context("a worker's result is damaged")?)
     }
 
     /// `hear` gets each line of the worker's log. Dropping the future kills the worker.
     pub(crate) async fn work(
         &self,
-        order: &Order,
+        worker_request: &WorkerRequest,
         stop: &CancellationToken,
         mut hear: impl FnMut(&str),
     ) -> anyhow::Result<Ending> {
@@ -109,7 +117,7 @@ impl Caller {
             tokio::fs::create_dir_all(folder).await?;
         }
         // This one stays the same program when its file is replaced.
-        let program = Some(PathBuf::from("/proc/self/exe")).filter(|own| own.exists());
+        let program = Some(PathBuf::from("/proc/self/exe")).filter(|path| path.exists());
         let mut child = Command::new(program.map_or_else(std::env::current_exe, Ok)?)
             .arg0("millrace")
             .args([WORKER_COMMAND, "--json", "--log-format=json"])
@@ -135,14 +143,14 @@ impl Caller {
 
         // Where the server keeps its data is none of the tenant's business.
         let folders =
-            [tenant.files(), tenant.folder.clone()].map(|own| format!("{}/", own.display()));
+            [tenant.files(), tenant.folder.clone()].map(|folder| format!("{}/", folder.display()));
         let relative = |bytes: &[u8]| {
             String::from_utf8_lossy(bytes).replace(&folders[0], "").replace(&folders[1], "../")
         };
-        let line = serde_json::to_string(order)? + "\n";
+        let line = serde_json::to_string(worker_request)? + "\n";
         let conversation = async {
             let listen = read_lines(log, |line| hear(&relative(line)));
-            // A worker that ends before it has read its order says why by itself.
+            // A worker that ends before it has read its request says why by itself.
             let (_, output, heard) =
                 tokio::join!(input.write_all(line.as_bytes()), read_result(output), listen);
             heard.and(output)

@@ -38,7 +38,7 @@ export async function connectionsPage() {
   const type = html(
     "select",
     {},
-    Object.keys(KEYS).map((own) => html("option", {}, own)),
+    Object.keys(KEYS).map((kind) => html("option", {}, kind)),
   );
   const input = (/** @type {string} */ key) =>
     html("input", {
@@ -58,8 +58,10 @@ export async function connectionsPage() {
 
   async function save() {
     if (!name.value) throw { message: "the connection needs a name" };
-    const given = [...inputs.querySelectorAll("input")].filter((own) => own.name && own.value);
-    const settings = Object.fromEntries(given.map((own) => [own.name, own.value]));
+    const given = [...inputs.querySelectorAll("input")].filter(
+      (field) => field.name && field.value,
+    );
+    const settings = Object.fromEntries(given.map((field) => [field.name, field.value]));
     await api("PUT", ["connections", name.value], { type: type.value, settings });
     reset();
     await update();

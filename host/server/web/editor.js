@@ -13,11 +13,11 @@ export function editor(text, isReadOnly) {
   const lines = html("div", { class: "lines", "aria-hidden": "true" });
   area.value = text;
 
-  /** Draws the text in colour behind the area, whose own is transparent. @param {any} [problem] */
+  /** Draws the text in colour behind the area, whose text is transparent. @param {any} [problem] */
   function draw(problem) {
-    const line = (/** @type {string} */ own, /** @type {number} */ index) => {
+    const line = (/** @type {string} */ written, /** @type {number} */ index) => {
       const [, indent, key, value, comment] =
-        /^([\s-]*)([\w.-]+:(?=\s|$))?(.*?)((?:(?<!\S)#.*)?)$/s.exec(own) ?? [];
+        /^([\s-]*)([\w.-]+:(?=\s|$))?(.*?)((?:(?<!\S)#.*)?)$/s.exec(written) ?? [];
       const isWrong = problem?.line === index + 1;
       const parts = [
         indent,

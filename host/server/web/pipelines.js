@@ -27,7 +27,7 @@ function describe(schedule) {
 }
 
 /** @param {any[]} all @param {string} name */
-const ofPipeline = (all, name) => all.find((own) => own.pipeline === name);
+const ofPipeline = (all, name) => all.find((item) => item.pipeline === name);
 
 export async function pipelinesPage() {
   const [pipelines, schedules, runs] = await Promise.all(
@@ -60,7 +60,7 @@ export async function pipelinesPage() {
 /** @param {string} saved The empty name is that of a new one. */
 export async function pipelinePage(saved) {
   const source = (await api("GET", ["connections"])).find(
-    (/** @type {any} */ own) => own.type === "mysql",
+    (/** @type {any} */ connection) => connection.type === "mysql",
   );
   let savedText = saved ? (await api("GET", ["pipelines", saved])).text : undefined;
   const { element, area, draw } = editor(
@@ -111,7 +111,9 @@ export async function pipelinePage(saved) {
     if (!saved && !name.value) throw { message: "the pipeline needs a name" };
     if (
       !saved &&
-      (await api("GET", ["pipelines"])).some((/** @type {any} */ own) => own.name === name.value)
+      (await api("GET", ["pipelines"])).some(
+        (/** @type {any} */ saved) => saved.name === name.value,
+      )
     ) {
       throw { message: `there is a pipeline \`${name.value}\` already` };
     }
@@ -156,8 +158,8 @@ export async function pipelinePage(saved) {
 async function scheduleCard(name) {
   const schedule = ofPipeline(await api("GET", ["schedules"]), name());
   const [outlet, current] = [html("div"), html("p", { class: "note" })];
-  const show = (/** @type {any} */ own) =>
-    fill(current, own ? describe(own) : "None. Give either a cron line or a freshness.");
+  const show = (/** @type {any} */ stored) =>
+    fill(current, stored ? describe(stored) : "None. Give either a cron line or a freshness.");
   const examples = { cron: "30 2 * * *", time_zone: "UTC", freshness: "5min" };
   const inputs = Object.entries(examples).map(([key, placeholder]) =>
     html("input", { name: key, placeholder, value: schedule?.timing[key] ?? "" }),
@@ -178,7 +180,7 @@ async function scheduleCard(name) {
       "div",
       { class: "actions" },
       button("Set", outlet, () =>
-        send("PUT", Object.fromEntries(inputs.map((own) => [own.name, own.value || null]))),
+        send("PUT", Object.fromEntries(inputs.map((field) => [field.name, field.value || null]))),
       ),
       button("Remove", outlet, () => send("DELETE"), "quiet"),
     ),

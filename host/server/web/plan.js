@@ -17,8 +17,8 @@ export function planView(plan, preview) {
   /** @param {any} target */
   function choose(target) {
     chosen = target;
-    const matches = plan.tables.filter((/** @type {any} */ own) =>
-      [own.table, ...own.sources].some((name) => name.includes(search.value)),
+    const matches = plan.tables.filter((/** @type {any} */ planned) =>
+      [planned.table, ...planned.sources].some((name) => name.includes(search.value)),
     );
     const more =
       matches.length > MOST_TARGETS &&
@@ -133,16 +133,16 @@ function describe(target, preview) {
     value === null ? html("i", {}, "NULL") : value.slice(0, 200) + (value.length > 200 ? "…" : "");
   preview.then(
     ({ tables }) => {
-      const own = tables.find(
+      const previewed = tables.find(
         (/** @type {any} */ { table, sink }) => table === target.table && sink === target.sink,
       );
       const headings =
-        own?.columns.map((/** @type {any} */ column) => `\u200b${column.name}`) ?? [];
+        previewed?.columns.map((/** @type {any} */ column) => `\u200b${column.name}`) ?? [];
       fill(
         rows,
         table(
           headings,
-          own?.rows.map((/** @type {any[]} */ row) => row.map(cell)) ?? [],
+          previewed?.rows.map((/** @type {any[]} */ row) => row.map(cell)) ?? [],
           "None of the sources' first rows goes here.",
         ),
       );

@@ -119,10 +119,10 @@ function verdict(result) {
   if (result?.differing === undefined) return null;
   const rows = result.tables
     .slice(0, MOST_TABLES)
-    .map((/** @type {any} */ own) => [
-      own.table,
-      own.sink,
-      ...[own.missing, own.extra, own.differing].map(count),
+    .map((/** @type {any} */ verdict) => [
+      verdict.table,
+      verdict.sink,
+      ...[verdict.missing, verdict.extra, verdict.differing].map(count),
     ]);
   return card(
     "Compared with the source",
@@ -160,15 +160,15 @@ function tables({ activity, state }) {
       : html("progress", { value: state === "finished" ? 1 : rows_read / (rows_expected || 1) });
   const busiest = (/** @type {any[]} */ all, /** @type {string} */ key) =>
     all.length > MOST_TABLES ? all.toSorted((a, b) => b[key] - a[key]).slice(0, MOST_TABLES) : all;
-  const sources = busiest(activity.sources, "rows_read").map((own) => [
-    own.table,
-    bar(own),
-    count(own.rows_read),
+  const sources = busiest(activity.sources, "rows_read").map((counters) => [
+    counters.table,
+    bar(counters),
+    count(counters.rows_read),
   ]);
-  const targets = busiest(activity.targets, "rows_written").map((own) => [
-    own.table,
-    own.sink,
-    count(own.rows_written),
+  const targets = busiest(activity.targets, "rows_written").map((counters) => [
+    counters.table,
+    counters.sink,
+    count(counters.rows_written),
   ]);
   return html(
     "div",

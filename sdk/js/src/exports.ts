@@ -71,7 +71,7 @@ function position(columns: { name: string }[], name: string): number {
   const index = columns.findIndex((column) => isSame(column.name, name));
   if (index >= 0) return index;
   throw new Mistake(
-    `there is no column \`${name}\`; the columns are ${columns.map((own) => own.name).join(", ")}`,
+    `there is no column \`${name}\`; the columns are ${columns.map((column) => column.name).join(", ")}`,
   );
 }
 
@@ -97,7 +97,8 @@ function rowsOf(reads: Fields, columns: Column[]): Each {
     const rejected: Rejection[] = [];
     for (let index = 0; index < batch.rows; index++) {
       const row: Row<Fields> = {};
-      for (let own = 0; own < fields.length; own++) row[fields[own][0]] = readers[own](index);
+      for (let field = 0; field < fields.length; field++)
+        row[fields[field][0]] = readers[field](index);
       try {
         work(row, index);
       } catch (error) {

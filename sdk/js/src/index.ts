@@ -39,17 +39,17 @@ export interface Scalar<R extends Fields, T, C, S> extends Common<R, C, S> {
 }
 
 export const transform = <R extends Fields, W extends Fields, C = object, S = C>(
-  own: Transform<R, W, C, S>,
-): Transform<R, W, C, S> & { world: string } => ({ ...own, world: "transform" });
+  definition: Transform<R, W, C, S>,
+): Transform<R, W, C, S> & { world: string } => ({ ...definition, world: "transform" });
 
 export const router = <R extends Fields, C = object, S = C>(
-  own: Router<R, C, S>,
-): Router<R, C, S> & { world: string } => ({ ...own, world: "router" });
+  definition: Router<R, C, S>,
+): Router<R, C, S> & { world: string } => ({ ...definition, world: "router" });
 
 /** A function for expressions. `reads` are its arguments, in their order. */
 export const scalar = <R extends Fields, T, C = object, S = C>(
-  own: Scalar<R, T, C, S>,
-): Scalar<R, T, C, S> & { world: string } => ({ ...own, world: "function" });
+  definition: Scalar<R, T, C, S>,
+): Scalar<R, T, C, S> & { world: string } => ({ ...definition, world: "function" });
 
 /** The job. In a unit test, replace `readFile`. */
 export const host = {

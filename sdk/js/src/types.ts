@@ -36,15 +36,16 @@ export class Field<T> {
   }
 
   holds(type: DataType): boolean {
-    const own = this.dataType.tag;
+    const declared = this.dataType.tag;
     const bits = type.tag === "integer" ? type.val.bits : type.tag === "bit" ? type.val : 16;
-    if (own === "integer") {
+    if (declared === "integer") {
       return isInteger(type) && (this.form === "bigint" || bits <= 32);
     }
-    if (own === "float" || own === "double") return type.tag === "float" || type.tag === "double";
-    if (own === "text") return isText(type);
-    if (own === "binary") return isBinary(type);
-    return own === type.tag;
+    if (declared === "float" || declared === "double")
+      return type.tag === "float" || type.tag === "double";
+    if (declared === "text") return isText(type);
+    if (declared === "binary") return isBinary(type);
+    return declared === type.tag;
   }
 }
 

@@ -42,15 +42,15 @@ def pack_bits(flags: Sequence[Any]) -> bytes:
 
 def decode(array: Any, data_type: Any, rows: int) -> list[Any]:
     """Dates stay numbers, for `date_reader`, since one of them may reject its row."""
-    own, data = kind(data_type), array.values
+    type_kind, data = kind(data_type), array.values
     values: list[Any]
-    if own in TEXTS:
+    if type_kind in TEXTS:
         values = [data[start:end].decode() for start, end in pairwise(array.offsets)]
-    elif own in BINARIES:
+    elif type_kind in BINARIES:
         values = [data[start:end] for start, end in pairwise(array.offsets)]
-    elif own == "boolean":
+    elif type_kind == "boolean":
         values = bits(data, rows)
-    elif own == "decimal":
+    elif type_kind == "decimal":
         width, scale = decimal_width(data_type), data_type.value.scale
         cells = (data[at : at + width] for at in range(0, rows * width, width))
         values = [Decimal(f"{int.from_bytes(c, 'little', signed=True)}e-{scale}") for c in cells]
@@ -59,25 +59,25 @@ def decode(array: Any, data_type: Any, rows: int) -> list[Any]:
     if array.validity:
         present = bits(array.validity, rows)
         values = [value if flag else None for value, flag in zip(values, present, strict=True)]
-    if own == "time":
+    if type_kind == "time":
         return [None if value is None else value * MICROSECOND for value in values]
     return values
 
 
 def date_reader(field: Field, data_type: Any) -> Callable[[int], Any]:
-    own = kind(data_type)
+    type_kind = kind(data_type)
 
     def read(number: int) -> Any:
-        if own == "timestamp" and number != ZERO_TIMESTAMP:
+        if type_kind == "timestamp" and number != ZERO_TIMESTAMP:
             instant = EPOCH + number * MICROSECOND
             return instant.replace(tzinfo=None).isoformat(" ") if field.type is str else instant
-        day, micros = (number, 0) if own == "date" else divmod(max(number, 0), DAY)
+        day, micros = (number, 0) if type_kind == "date" else divmod(max(number, 0), DAY)
         parts = (day // 10_000, day // 100 % 100, day % 100)
         if field.type is str:
             clock = (datetime.min + micros * MICROSECOND).time()
-            return "{:04}-{:02}-{:02}".format(*parts) + ("" if own == "date" else f" {clock}")
+            return "{:04}-{:02}-{:02}".format(*parts) + ("" if type_kind == "date" else f" {clock}")
         try:
-            return date(*parts) if own == "date" else datetime(*parts) + micros * MICROSECOND
+            return date(*parts) if type_kind == "date" else datetime(*parts) + micros * MICROSECOND
         except ValueError:
             raise Reject(f"`{field.name}` is not in the calendar; read it as `str`") from None
 
@@ -86,7 +86,7 @@ def date_reader(field: Field, data_type: Any) -> Callable[[int], Any]:
 
 def writer(field: Field, data_type: Any) -> Callable[[Any], Any]:
     """Turns one value into what `encode` takes, or rejects its row."""
-    own = kind(data_type)
+    type_kind = kind(data_type)
     detail: Any = getattr(data_type, "value", None)
     accepted = (float, int) if field.type is float else field.type
 
@@ -98,14 +98,14 @@ def writer(field: Field, data_type: Any) -> Callable[[Any], Any]:
         return None if rest or abs(whole) >= 10**detail.precision else whole
 
     def integer(value: int) -> int | None:
-        if own == "year":
+        if type_kind == "year":
             return value if value == 0 or 1901 <= value <= 2155 else None
-        width, signed = (detail, False) if own == "bit" else (detail.bits, detail.signed)
+        width, signed = (detail, False) if type_kind == "bit" else (detail.bits, detail.signed)
         return value if value >> (width - signed) in (0, -signed) else None
 
     def text(value: str) -> bytes | None:
         encoded = value.encode()
-        if own != "text":
+        if type_kind != "text":
             return encoded
         length = len(encoded if isinstance(detail.size, wit.Size_Large) else value)
         return encoded if length <= detail.size.value else None
@@ -114,13 +114,13 @@ def writer(field: Field, data_type: Any) -> Callable[[Any], Any]:
         return value.year * 10_000 + value.month * 100 + value.day
 
     def micros(value: Any) -> int | None:
-        if own != "time" and (value.tzinfo is None) != (own == "datetime"):
+        if type_kind != "time" and (value.tzinfo is None) != (type_kind == "datetime"):
             raise TypeError(f"`{field.name}`: a TIMESTAMP needs a time zone, a DATETIME takes none")
-        if own == "datetime":
+        if type_kind == "datetime":
             midnight = value.replace(hour=0, minute=0, second=0, microsecond=0)
             number = day(value) * DAY + (value - midnight) // MICROSECOND
         else:
-            number = (value if own == "time" else value - EPOCH) // MICROSECOND
+            number = (value if type_kind == "time" else value - EPOCH) // MICROSECOND
         return None if number % 10 ** (6 - detail) else number
 
     converters: dict[type, Callable[[Any], Any]] = {
@@ -147,14 +147,14 @@ def writer(field: Field, data_type: Any) -> Callable[[Any], Any]:
 
 
 def encode(values: Sequence[Any], data_type: Any) -> Any:
-    own, offsets = kind(data_type), []
+    type_kind, offsets = kind(data_type), []
     validity = pack_bits([value is not None for value in values]) if None in values else b""
-    if own in TEXTS or own in BINARIES:
+    if type_kind in TEXTS or type_kind in BINARIES:
         cells = [value or b"" for value in values]
         offsets, data = [0, *accumulate(map(len, cells))], b"".join(cells)
-    elif own == "boolean":
+    elif type_kind == "boolean":
         data = pack_bits(values)
-    elif own == "decimal":
+    elif type_kind == "decimal":
         width = decimal_width(data_type)
         data = b"".join((value or 0).to_bytes(width, "little", signed=True) for value in values)
     else:

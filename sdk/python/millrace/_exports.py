@@ -41,8 +41,8 @@ def reported() -> Iterator[None]:
 
 
 def position(names: Sequence[str], name: str) -> int:
-    for index, own in enumerate(names):
-        if own.lower() == name.lower():
+    for index, candidate in enumerate(names):
+        if candidate.lower() == name.lower():
             return index
     raise Mistake(f"there is no column `{name}`; the columns are {', '.join(names)}")
 
@@ -128,7 +128,9 @@ class Transform(Opened):
             else api.OutputColumn_Computed(dataclasses.replace(source.column(), name=name))
             for name, source in zip(names, sources, strict=True)
         ]
-        self.outputs = [(own, own.column().data_type) for own in sources if isinstance(own, Field)]
+        self.outputs = [
+            (source, source.column().data_type) for source in sources if isinstance(source, Field)
+        ]
         parts = key if self.declaration.key is None else self.declaration.key
         indices = [position(names, part) for part in parts]
         self.plan = api.TransformPlan(reads, columns, indices, not filters and not self.expands)
@@ -145,7 +147,9 @@ class Transform(Opened):
 
         results, rejected = self.each(batch, work)
         stand_in = [[None] * len(writers)] if self.plan.one_to_one else []
-        rows = [(parent, row) for parent, own in enumerate(results) for row in own or stand_in]
+        rows = [
+            (parent, row) for parent, result in enumerate(results) for row in result or stand_in
+        ]
         columns = [
             encode([row[index] for _, row in rows], data_type)
             for index, (_, data_type) in enumerate(self.outputs)
@@ -191,14 +195,20 @@ class Function(Opened):
 
     def apply(self, batch: Any) -> Any:
         write = writer(self.result, self.plan.data_type)
-        values, rejected = self.each(batch, lambda *own: write(self.code(*own, **self.keywords)))
+        values, rejected = self.each(
+            batch, lambda *cells: write(self.code(*cells, **self.keywords))
+        )
         return self.api.Results(encode(values, self.plan.data_type), rejected)
 
 
 def export(world: str, module: ModuleType) -> tuple[type, type]:
     """The classes of a world's interface and of its resource."""
-    marked = [own for own in vars(module).values() if inspect.isfunction(own)]
-    marked = [own for own in marked if getattr(getattr(own, ATTRIBUTE, None), "world", "") == world]
+    marked = [member for member in vars(module).values() if inspect.isfunction(member)]
+    marked = [
+        member
+        for member in marked
+        if getattr(getattr(member, ATTRIBUTE, None), "world", "") == world
+    ]
     if len(marked) != 1:
         raise Mistake(f"guest.py must have one function with `@{world}`, and has {len(marked)}")
     code = marked[0]
@@ -217,10 +227,10 @@ def export(world: str, module: ModuleType) -> tuple[type, type]:
 
         @classmethod
         def open(cls, *arguments: Any) -> "Resource":
-            own = cls()
+            instance = cls()
             with reported():
-                own.opened = opener(code, *arguments)
-            return own
+                instance.opened = opener(code, *arguments)
+            return instance
 
         def apply(self, batch: Any) -> Any:
             with reported():

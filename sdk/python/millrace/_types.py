@@ -77,22 +77,22 @@ class Field:
         self.type, is_optional = without_none(hint)
         self.nullable |= is_optional
         if self.type not in FIELDS:
-            known = ", ".join(own.__name__ for own in FIELDS)
+            known = ", ".join(option.__name__ for option in FIELDS)
             raise Mistake(f"`{name}` must be annotated with one of {known}")
 
     def check_holds(self, column: Any) -> None:
-        own, actual = self.type.__name__, kind(column.data_type)
+        hinted, actual = self.type.__name__, kind(column.data_type)
         if actual not in FIELDS[self.type][0] and not (self.type is str and actual in DATES):
-            raise Mistake(f"`{self.name}: {own}` cannot hold a column of {actual}")
+            raise Mistake(f"`{self.name}: {hinted}` cannot hold a column of {actual}")
         if column.nullable and not self.nullable:
-            raise Mistake(f"`{self.name}` may be NULL, so it must be `{own} | None`")
+            raise Mistake(f"`{self.name}` may be NULL, so it must be `{hinted} | None`")
 
     def column(self) -> Any:
         kinds, default = FIELDS[self.type]
         data_type = parse_type(self.declared or default)
         if kind(data_type) not in kinds:
-            own = f"{self.name}: {self.type.__name__}"
-            raise Mistake(f"`{own}` cannot be written as {self.declared}")
+            hinted = f"{self.name}: {self.type.__name__}"
+            raise Mistake(f"`{hinted}` cannot be written as {self.declared}")
         return wit.Column(self.name, data_type, self.nullable, "")
 
 
@@ -101,11 +101,11 @@ def members(record: Any) -> list[tuple[dataclasses.Field[Any], Any]]:
     if not dataclasses.is_dataclass(record):
         raise Mistake(f"{record} must be a dataclass")
     hints = get_type_hints(record, include_extras=True)
-    return [(own, hints[own.name]) for own in dataclasses.fields(record) if own.init]
+    return [(member, hints[member.name]) for member in dataclasses.fields(record) if member.init]
 
 
 def fields(record: Any) -> list[Field]:
-    return [Field(own.name, hint) for own, hint in members(record)]
+    return [Field(member.name, hint) for member, hint in members(record)]
 
 
 def is_required(field: dataclasses.Field[Any]) -> bool:
@@ -117,8 +117,8 @@ def json_schema(hint: Any) -> dict[str, Any]:
     if dataclasses.is_dataclass(hint):
         return {
             "type": "object",
-            "properties": {own.name: json_schema(inner) for own, inner in members(hint)},
-            "required": [own.name for own, _ in members(hint) if is_required(own)],
+            "properties": {member.name: json_schema(inner) for member, inner in members(hint)},
+            "required": [member.name for member, _ in members(hint) if is_required(member)],
             "additionalProperties": False,
         }
     if origin in (Union, UnionType):
@@ -141,12 +141,12 @@ def read_config(hint: Any, value: Any, path: str = "config") -> Any:
             except Mistake:
                 continue
     elif isinstance(hint, type) and dataclasses.is_dataclass(hint) and isinstance(value, dict):
-        hints = {own.name: inner for own, inner in members(hint)}
+        hints = {member.name: inner for member, inner in members(hint)}
         for name in value.keys() - hints.keys():
             raise Mistake(f"`{path}` has the unknown key `{name}`; it takes {list(hints)}")
-        for own, _ in members(hint):
-            if is_required(own) and own.name not in value:
-                raise Mistake(f"`{path}` needs `{own.name}`")
+        for member, _ in members(hint):
+            if is_required(member) and member.name not in value:
+                raise Mistake(f"`{path}` needs `{member.name}`")
         return hint(**{key: read_config(hints[key], value[key], f"{path}.{key}") for key in value})
     elif origin is list and isinstance(value, list):
         return [read_config(arguments[0], item, f"{path}[]") for item in value]

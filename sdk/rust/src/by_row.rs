@@ -163,15 +163,15 @@ impl<T: RowTransform> Transform for ByRow<T> {
     type Config = T::Config;
 
     fn plan(config: T::Config, plan: &mut TransformPlan) -> Result<Self> {
-        let mut own = Self::reading::<T::Input>(T::new(config)?, plan)?;
+        let mut adapter = Self::reading::<T::Input>(T::new(config)?, plan)?;
         for field in <T::Output as Outputs>::Row::fields() {
-            own.outputs.push(plan.write(field.column()?)?);
+            adapter.outputs.push(plan.write(field.column()?)?);
         }
         if !T::Output::IS_ONE {
             plan.change_row_count();
         }
-        own.inner.arrange(plan)?;
-        Ok(own)
+        adapter.inner.arrange(plan)?;
+        Ok(adapter)
     }
 
     fn apply(&self, batch: &Batch, rows: &mut Rows) -> Result<()> {
@@ -200,12 +200,12 @@ impl<T: RowRouter> Router for ByRow<T> {
     type Config = T::Config;
 
     fn plan(config: T::Config, plan: &mut RouterPlan) -> Result<Self> {
-        let mut own = Self::reading::<T::Input>(T::new(config)?, plan)?;
-        for table in own.inner.tables() {
-            own.destinations.push((table.into(), plan.destination(table)?));
+        let mut adapter = Self::reading::<T::Input>(T::new(config)?, plan)?;
+        for table in adapter.inner.tables() {
+            adapter.destinations.push((table.into(), plan.destination(table)?));
         }
-        own.destinations.sort_by(|a, b| a.0.cmp(&b.0));
-        Ok(own)
+        adapter.destinations.sort_by(|a, b| a.0.cmp(&b.0));
+        Ok(adapter)
     }
 
     fn route(&self, batch: &Batch, row: usize) -> Result<Destination> {

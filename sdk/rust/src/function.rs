@@ -72,7 +72,7 @@ impl<F: Function> OpenFunction<F> {
         let result = plan.result.ok_or("its plan must call `returns`")?;
         Ok(OpenFunction {
             function,
-            arguments: plan.arguments.into_iter().map(|own| own.data_type).collect(),
+            arguments: plan.arguments.into_iter().map(|argument| argument.data_type).collect(),
             result,
         })
     }

@@ -26,9 +26,11 @@ impl<'a> Value<'a> {
                 (data_type.integers()?.contains(&number) && !is_gap)
                     .then_some(Value::Integer(number))?
             }
-            DataType::Float => Value::Float(text.parse().ok().filter(|own: &f32| own.is_finite())?),
+            DataType::Float => {
+                Value::Float(text.parse().ok().filter(|number: &f32| number.is_finite())?)
+            }
             DataType::Double => {
-                Value::Double(text.parse().ok().filter(|own: &f64| own.is_finite())?)
+                Value::Double(text.parse().ok().filter(|number: &f64| number.is_finite())?)
             }
             DataType::Decimal(column) => {
                 let number = decimal(text)?.with_scale(column.scale)?;
@@ -56,7 +58,7 @@ impl<'a> Value<'a> {
             }
             .then_some(Value::Bytes(text.as_bytes()))?,
             DataType::Enumeration(labels) => {
-                labels.members.iter().any(|own| own == text).then_some(Value::Text(text))?
+                labels.members.iter().any(|member| member == text).then_some(Value::Text(text))?
             }
             DataType::Json => {
                 serde_json::from_str(text).ok().map(|serde::de::IgnoredAny| Value::Text(text))?
@@ -111,8 +113,8 @@ fn date(text: &str) -> Option<Date> {
 
 fn clock(text: &str, places: u8) -> Option<i64> {
     let (text, fraction) = text.split_once('.').unwrap_or((text, ""));
-    let fraction =
-        Some(fraction.trim_end_matches('0')).filter(|own| own.len() <= places.min(6).into())?;
+    let fraction = Some(fraction.trim_end_matches('0'))
+        .filter(|significant| significant.len() <= places.min(6).into())?;
     let micros = if fraction.is_empty() {
         0
     } else {
@@ -120,17 +122,17 @@ fn clock(text: &str, places: u8) -> Option<i64> {
     };
     let (hours, rest) = text.split_once(':')?;
     let (minutes, seconds) = rest.split_once(':')?;
-    let sixtieths = |text| digits::<i64>(text).filter(|own| *own < 60);
+    let sixtieths = |text| digits::<i64>(text).filter(|number| *number < 60);
     let whole =
         i64::from(digits::<u16>(hours)?) * 3600 + sixtieths(minutes)? * 60 + sixtieths(seconds)?;
-    Some(whole * SECOND + micros).filter(|own| *own <= (839 * 3600 - 1) * SECOND)
+    Some(whole * SECOND + micros).filter(|total| *total <= (839 * 3600 - 1) * SECOND)
 }
 
 fn datetime(text: &str, places: u8) -> Option<DateTime> {
     let (day, time) = text.split_once([' ', 'T']).unwrap_or((text, "0:0:0"));
     Some(DateTime {
         date: date(day)?,
-        time: Time { micros: clock(time, places).filter(|own| *own < DAY)? },
+        time: Time { micros: clock(time, places).filter(|micros| *micros < DAY)? },
     })
 }
 
@@ -143,7 +145,7 @@ fn timestamp(text: &str, places: u8) -> Option<Timestamp> {
     let offset =
         (i64::from(digits::<u8>(hours)?) * 60 + i64::from(digits::<u8>(minutes)?)) * 60 * SECOND;
     let local = Timestamp::from_utc(datetime(&text[..sign], places)?)
-        .filter(|own| *own != Timestamp::ZERO)?;
+        .filter(|instant| *instant != Timestamp::ZERO)?;
     Some(Timestamp {
         micros: local.micros + if text[sign..].starts_with('-') { offset } else { -offset },
     })

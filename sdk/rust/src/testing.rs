@@ -57,12 +57,14 @@ impl Sample {
         let rows = parents.iter().enumerate().map(|(row, &parent)| {
             let mut computed = output.columns.iter();
             let cells = transform.plan.columns.iter().filter_map(|column| match column {
-                OutputColumn::Passed(own) => Some(text(
-                    &self.arrays[own.input as usize],
-                    &self.columns[own.input as usize].data_type,
+                OutputColumn::Passed(passed) => Some(text(
+                    &self.arrays[passed.input as usize],
+                    &self.columns[passed.input as usize].data_type,
                     parent as usize,
                 )),
-                OutputColumn::Computed(own) => Some(text(computed.next()?, &own.data_type, row)),
+                OutputColumn::Computed(column) => {
+                    Some(text(computed.next()?, &column.data_type, row))
+                }
             });
             cells.collect()
         });
@@ -104,7 +106,9 @@ fn table() -> TableId {
 }
 
 fn accepted(rejected: &[Rejection]) -> Result<()> {
-    rejected.first().map_or(Ok(()), |own| Err(format!("row {}: {}", own.row, own.message).into()))
+    rejected
+        .first()
+        .map_or(Ok(()), |first| Err(format!("row {}: {}", first.row, first.message).into()))
 }
 
 fn text(array: &Array, data_type: &DataType, row: usize) -> String {

@@ -81,30 +81,35 @@ impl fmt::Display for DataType {
             Size::Varying(length) => format!("VAR{short}({length})"),
             Size::Large(bytes) => format!(
                 "{}{long}",
-                LARGE.iter().find(|(_, most)| bytes <= most).map_or("", |own| own.0)
+                LARGE.iter().find(|(_, most)| bytes <= most).map_or("", |large| large.0)
             ),
         };
         f.write_str(&match self {
             DataType::Boolean => "BOOLEAN".into(),
             DataType::Integer(IntegerType { bits, signed }) => {
-                let name = INTEGERS.iter().find(|(_, own)| own == bits).map_or("INT", |own| own.0);
+                let name = INTEGERS
+                    .iter()
+                    .find(|(_, size)| size == bits)
+                    .map_or("INT", |integer| integer.0);
                 format!("{name}{}", if *signed { "" } else { " UNSIGNED" })
             }
             DataType::Bit(bits) => format!("BIT({bits})"),
             DataType::Year => "YEAR".into(),
             DataType::Float => "FLOAT".into(),
             DataType::Double => "DOUBLE".into(),
-            DataType::Decimal(own) => format!("DECIMAL({},{})", own.precision, own.scale),
+            DataType::Decimal(decimal) => {
+                format!("DECIMAL({},{})", decimal.precision, decimal.scale)
+            }
             DataType::Date => "DATE".into(),
             DataType::Datetime(places) => format!("DATETIME({places})"),
             DataType::Timestamp(places) => format!("TIMESTAMP({places})"),
             DataType::Time(places) => format!("TIME({places})"),
-            DataType::Text(own) => sized(&own.size, "CHAR", "TEXT"),
+            DataType::Text(text) => sized(&text.size, "CHAR", "TEXT"),
             DataType::Binary(size) => sized(size, "BINARY", "BLOB"),
             DataType::Enumeration(_) => "ENUM".into(),
             DataType::Set(_) => "SET".into(),
             DataType::Json => "JSON".into(),
-            DataType::Geometry(own) => own.shape.to_uppercase(),
+            DataType::Geometry(geometry) => geometry.shape.to_uppercase(),
             DataType::Vector(dimensions) => format!("VECTOR({dimensions})"),
         })
     }

@@ -36,7 +36,8 @@ impl RowRouter for ByDomain {
     }
 
     fn route(&self, person: Person) -> Result<&str> {
-        let is_staff = person.email.is_some_and(|own| own.to_lowercase().ends_with(&self.ending));
+        let is_staff =
+            person.email.is_some_and(|email| email.to_lowercase().ends_with(&self.ending));
         Ok(if is_staff { STAFF } else { CUSTOMERS })
     }
 }

@@ -51,6 +51,13 @@ impl Hub {
         Hub { home, url, admin, process, flags }
     }
 
+    /// On the folder `data` in `home`, which has an admin already.
+    pub fn reopen(home: Job, admin: String) -> Self {
+        let (process, started) = Self::launch(&home, "127.0.0.1:0", &[]);
+        let url = started["url"].as_str().unwrap().into();
+        Hub { home, url, admin, process, flags: Vec::new() }
+    }
+
     fn launch(home: &Job, address: &str, flags: &[String]) -> (Child, Value) {
         let mut process = Command::new(repository().join("target/debug/millrace"))
             .args(["serve", "--json", "--data=data", "--bind", address])
@@ -101,11 +108,7 @@ impl Hub {
             format!("tenant create {name} --allow-host 127.0.0.1:{} {flags}", SOURCE.port()).trim(),
         )
         .succeeds();
-        let token = self.token(name, "write");
-        let home = Job::from_file("")
-            .with_variable("MILLRACE_SERVER", &self.url)
-            .with_variable("MILLRACE_TOKEN", &token);
-        let tenant = Tenant { name: name.into(), token, url: self.url.clone(), home };
+        let tenant = self.member(name, "write");
         tenant
             .cli(&format!(
                 "connection save shop --type mysql hostname=127.0.0.1 username=root port={}",
@@ -113,6 +116,15 @@ impl Hub {
             ))
             .succeeds();
         tenant
+    }
+
+    /// Acts in a tenant with a new token of this role.
+    pub fn member(&self, tenant: &str, role: &str) -> Tenant {
+        let token = self.token(tenant, role);
+        let home = Job::from_file("")
+            .with_variable("MILLRACE_SERVER", &self.url)
+            .with_variable("MILLRACE_TOKEN", &token);
+        Tenant { name: tenant.into(), token, url: self.url.clone(), home }
     }
 
     pub fn files(&self, tenant: &Tenant) -> PathBuf {

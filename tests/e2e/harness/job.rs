@@ -13,6 +13,8 @@ use super::{SOURCE, Server, Sink, repository};
 pub struct Job {
     folder: TempDir,
     variables: Vec<(String, String)>,
+    /// [`Job::run`] goes through `split`, `task` and `commit`.
+    is_split: bool,
 }
 
 pub struct Outcome {
@@ -23,7 +25,8 @@ pub struct Outcome {
 
 impl Job {
     pub fn from_file(text: impl AsRef<[u8]>) -> Self {
-        let job = Job { folder: tempfile::tempdir().unwrap(), variables: Vec::new() };
+        let job =
+            Job { folder: tempfile::tempdir().unwrap(), variables: Vec::new(), is_split: false };
         std::fs::write(job.path("job.yaml"), text).unwrap();
         job
     }
@@ -64,8 +67,24 @@ impl Job {
         self
     }
 
+    /// Makes [`Job::run`] go through `split`, `task` and `commit`, which keep progress under the
+    /// job's name and take the lock.
+    pub fn split_if(self, is_split: bool) -> Self {
+        if is_split && !self.text().contains(&self.name()) {
+            self.edit("scan.startup.mode", "scan.snapshot.lock-timeout: 2min, scan.startup.mode");
+            self.edit("pipeline: {", &format!("pipeline: {{ name: {},", self.name()));
+        }
+        Job { is_split, ..self }
+    }
+
     pub fn name(&self) -> String {
         self.folder.path().file_name().unwrap().to_str().unwrap().replace('.', "")
+    }
+
+    /// Where in the bucket its files are: what `${JOB}` stands for.
+    fn s3_prefix(&self) -> String {
+        let given = self.variables.iter().rfind(|(name, _)| name == "JOB");
+        given.map_or_else(|| self.name(), |(_, prefix)| prefix.clone())
     }
 
     pub fn with_variable(mut self, name: &str, value: &str) -> Self {
@@ -144,7 +163,12 @@ impl Job {
     }
 
     pub fn run(&self) -> Outcome {
-        self.command(&["run", "--json"])
+        if !self.is_split {
+            return self.command(&["run", "--json"]);
+        }
+        let steps = ["split job.yaml --tasks 2", "task --index 0", "task --index 1"];
+        let failure = steps.iter().map(|line| self.step(line)).find(|step| step.status != Some(0));
+        failure.unwrap_or_else(|| self.step("commit --json"))
     }
 
     pub fn verify(&self, arguments: &[&str]) -> Outcome {
@@ -155,7 +179,7 @@ impl Job {
     pub fn share(&self, worker: &str) -> BTreeSet<String> {
         let report = self.run_with(&["--worker", worker]).succeeds().json();
         let tables = report["tables"].as_array().unwrap();
-        tables.iter().map(|own| own["table"].as_str().unwrap().into()).collect()
+        tables.iter().map(|table| table["table"].as_str().unwrap().into()).collect()
     }
 
     pub fn run_with(&self, arguments: &[&str]) -> Outcome {
@@ -189,7 +213,7 @@ impl Job {
         let kind = format!("{sink:?}").to_lowercase();
         let path = match sink {
             Sink::Sqlite => self.path("out.db"),
-            Sink::S3 => self.name().into(),
+            Sink::S3 => self.s3_prefix().into(),
             _ => self.path("lake"),
         };
         let output = Command::new(repository().join(".tools/python/bin/python"))
@@ -197,6 +221,7 @@ impl Job {
             .args([verb].into_iter().chain(Some(&*kind).filter(|_| verb != "objects")))
             .arg(path)
             .args(arguments)
+            .current_dir(self.folder.path())
             .envs(self.variables.clone())
             .output()
             .unwrap();

@@ -12,7 +12,7 @@ pub use hub::{Hub, Tenant, http};
 pub use job::{Job, Outcome, Stream};
 pub use ordeal::{Ordeal, rounds};
 pub use proxy::{Delay, Harm, Proxy};
-pub use server::{MARIADB, MYSQL9, MYSQL80, PRIMARY, REPLICA, SOURCE, Server, TARGET};
+pub use server::{MARIADB, MYSQL9, MYSQL80, PRIMARY, REPLICA, RESTORED, SOURCE, Server, TARGET};
 
 pub use sink::{Sink, psql, sorted, variable};
 
@@ -58,9 +58,11 @@ pub fn guest(name: &str) -> String {
 }
 
 /// Every file below `folder`, in order.
+/// Without the jobs' checkpoints.
 pub fn files_in(folder: &Path) -> Vec<PathBuf> {
     let entries =
         std::fs::read_dir(folder).into_iter().flatten().map(|entry| entry.unwrap().path());
+    let entries = entries.filter(|path| !path.ends_with(".millrace-jobs"));
     let mut files: Vec<_> =
         entries.flat_map(|path| if path.is_dir() { files_in(&path) } else { vec![path] }).collect();
     files.sort();

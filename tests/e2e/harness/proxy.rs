@@ -65,7 +65,7 @@ impl Proxy {
                     (TcpStream::connect(&server).unwrap(), Arc::new(Mutex::new(Line::Open)));
                 for (from, to, is_reply) in [(&client, &server, false), (&server, &client, true)] {
                     let (ends, shared, line) = (
-                        [from, to].map(|own| own.try_clone().unwrap()),
+                        [from, to].map(|stream| stream.try_clone().unwrap()),
                         shared.clone(),
                         line.clone(),
                     );
@@ -121,7 +121,7 @@ fn pass(
         if count == 0 || is_reply && state == Line::Deaf {
             break;
         }
-        let has = |text: &str| bytes.windows(text.len()).any(|own| own == text.as_bytes());
+        let has = |text: &str| bytes.windows(text.len()).any(|window| window == text.as_bytes());
         let closed = gate.lock().unwrap().take_if(|gate| !is_reply && has(gate.text));
         if let Some(Gate { arrivals, .. }) = closed {
             let (sender, released) = channel();

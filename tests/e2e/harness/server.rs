@@ -1,7 +1,9 @@
 //! The MySQL servers, reached through the `mysql` client so that no expectation comes from our code.
 
 use std::io::Write;
+use std::path::Path;
 use std::process::{Child, Command, Stdio};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 #[derive(Clone, Copy)]
 pub struct Server(&'static str);
@@ -16,8 +18,16 @@ pub const MARIADB: Server = Server("MARIADB");
 /// For the one test that fails over, purges, and changes global settings.
 pub const PRIMARY: Server = Server("PRIMARY");
 pub const REPLICA: Server = Server("REPLICA");
+/// For the tests that reset or replace the binlog, which take turns through [`Server::reserve`].
+pub const RESTORED: Server = Server("RESTORED");
 
 impl Server {
+    /// Keeps other tests that reserve a server waiting.
+    pub fn reserve() -> MutexGuard<'static, ()> {
+        static TURN: Mutex<()> = Mutex::new(());
+        TURN.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     pub fn variable(self, suffix: &str) -> String {
         super::variable(&format!("{}_{suffix}", self.0))
     }
@@ -108,8 +118,13 @@ impl Server {
     }
 
     /// Kills the server, starts it again with the same options, and waits for it.
-    #[expect(clippy::zombie_processes, reason = "scripts/with-mysql ends it")]
     pub fn crash(self) {
+        self.crash_and(|_| ());
+    }
+
+    /// The same, and `meanwhile` gets the data folder while the server is down.
+    #[expect(clippy::zombie_processes, reason = "scripts/with-mysql ends it")]
+    pub fn crash_and(self, meanwhile: impl FnOnce(&Path)) {
         let process = std::fs::read_to_string(self.variable("DATA") + ".pid").unwrap();
         let read = || {
             std::fs::read_to_string(format!("/proc/{}/cmdline", process.trim())).unwrap_or_default()
@@ -120,6 +135,7 @@ impl Server {
         std::thread::sleep(std::time::Duration::from_secs(1));
         // A zombie would pass for a server that still has the socket.
         let _ = std::fs::remove_file(self.variable("DATA") + ".sock.lock");
+        meanwhile(Path::new(&self.variable("DATA")));
         let mut words = command.split_terminator('\0');
         Command::new(words.next().unwrap())
             .args(words)

@@ -22,16 +22,16 @@ fn no_route_shows_or_changes_anything_without_the_tenants_own_token() {
     victim.save("gemstone", "STREAMING", "private.t", "type: sqlite, path: other.db", "");
     let run = victim.start("gemstone");
     victim.wait(&run, follows_the_log);
-    let own =
+    let request =
         |method, path: &str, body: &str| http(&hub.url, method, path, Some(&victim.token), body).1;
-    let session = own("POST", "/v3/sessions", r#"{"properties": {"name": "gemstone"}}"#);
+    let session = request("POST", "/v3/sessions", r#"{"properties": {"name": "gemstone"}}"#);
     let session = text(&session["sessionHandle"]);
-    let operation = own(
+    let operation = request(
         "POST",
         &format!("/v3/sessions/{session}/statements"),
         &format!(r#"{{"statement": "DESC JOB '{run}'"}}"#),
     );
-    let token_id = own("GET", "/v1/whoami", "");
+    let token_id = request("GET", "/v1/whoami", "");
     let everything = || {
         let kinds =
             ["", "/components", "/connections", "/files", "/pipelines", "/schedules", "/audit"];
@@ -41,7 +41,7 @@ fn no_route_shows_or_changes_anything_without_the_tenants_own_token() {
             .chain(["/v1/tokens".into(), "/v1/audit".into()]);
         let stored =
             Vec::from_iter(paths.map(|path| http(&hub.url, "GET", &path, Some(&hub.admin), "")));
-        let operation = own(
+        let operation = request(
             "GET",
             &format!(
                 "/v3/sessions/{session}/operations/{}/status",

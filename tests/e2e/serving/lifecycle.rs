@@ -157,7 +157,7 @@ fn runs_outlast_the_server(database: &str, flags: &[&str]) {
     }
     let (status, metrics) = http(&hub.url, "GET", "/metrics", Some(&acme.token), "");
     let line = format!(
-        "millrace_rows_read_total{{tenant=\"acme\",pipeline=\"stream\",table=\"{database}.t\"}} 1\n"
+        "millrace_rows_read_total{{pipeline=\"stream\",table=\"{database}.t\",tenant=\"acme\"}} 1\n"
     );
     assert!(status == 200 && text(&metrics).contains(&line), "{metrics}");
     acme.cli(&format!("runs cancel {stream}")).succeeds();

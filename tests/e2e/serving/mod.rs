@@ -7,6 +7,7 @@ mod lifecycle;
 mod outsiders;
 mod quotas;
 mod schedules;
+pub mod secrets;
 
 use serde_json::Value;
 

@@ -8,8 +8,8 @@ use arrow_array::cast::AsArray;
 use arrow_array::{Array, ArrayRef, Int64Array, StringArray, UInt32Array};
 use arrow_select::take::take;
 use millrace_expr::{
-    Events, Fault, Filter, Functions, Output, Program, Projection, Scope, Settings, Type, Zone,
-    text,
+    Events, Fault, Filter, Functions, Output, Program, Projection, Scope, Settings, TextOperators,
+    Type, Zone, text,
 };
 use millrace_model::Diagnostic;
 
@@ -20,6 +20,13 @@ pub(crate) type Case = BTreeMap<String, String>;
 /// Each row image: its row of the table, its kind, and its event's number.
 const IMAGES: [(u32, &str, i64); 6] =
     [(0, "+I", 1), (0, "-U", 2), (1, "+U", 2), (1, "-D", 3), (2, "+I", 4), (2, "-D", 5)];
+
+/// The pipeline's keys under which a case runs.
+#[derive(Clone, Copy)]
+pub(crate) struct Keys {
+    pub(crate) is_lossy: bool,
+    pub(crate) text_operators: TextOperators,
+}
 
 struct NoFunctions;
 
@@ -37,18 +44,18 @@ impl Functions for NoFunctions {
     }
 }
 
-pub(crate) fn run(case: &Case, is_lossy: bool) -> Result<Vec<String>> {
+pub(crate) fn run(case: &Case, keys: Keys) -> Result<Vec<String>> {
     let (table, get) = (columns(), |key: &str| case.get(key).map(String::as_str));
-    let program = compile(case, &table, is_lossy)?;
+    let program = compile(case, &table, keys)?;
     let images = &IMAGES[..if get("non-null") == Some("true") { 4 } else { 6 }];
-    let rows = UInt32Array::from_iter_values(images.iter().map(|own| own.0));
+    let rows = UInt32Array::from_iter_values(images.iter().map(|image| image.0));
     let inputs = table
         .iter()
-        .map(|own| take(&own.values, &rows, None).map(Some))
+        .map(|column| take(&column.values, &rows, None).map(Some))
         .collect::<Result<Vec<_>, _>>()?;
     let events = Events {
-        types: Arc::new(StringArray::from_iter_values(images.iter().map(|own| own.1))),
-        times: Arc::new(Int64Array::from_iter_values(images.iter().map(|own| own.2))),
+        types: Arc::new(StringArray::from_iter_values(images.iter().map(|image| image.1))),
+        times: Arc::new(Int64Array::from_iter_values(images.iter().map(|image| image.2))),
     };
     let evaluated = program
         .run(&inputs, &events, images.len(), &mut |_, _, _| Err(Diagnostic::new("no function")))
@@ -57,21 +64,22 @@ pub(crate) fn run(case: &Case, is_lossy: bool) -> Result<Vec<String>> {
             Fault::Call(error) => error.into(),
         })?;
     let mut computed = evaluated.computed.iter();
-    let outputs = Vec::from_iter(program.outputs.iter().filter_map(|own| {
+    let outputs = Vec::from_iter(program.outputs.iter().filter_map(|output| {
         Some((
-            own.passes.map_or_else(|| computed.next(), |input| inputs[input].as_ref())?,
-            &own.field.data_type,
+            output.passes.map_or_else(|| computed.next(), |input| inputs[input].as_ref())?,
+            &output.field.data_type,
         ))
     }));
     let image = |row: usize| {
         let is_kept = evaluated.kept.as_ref().is_none_or(|kept| kept.value(row));
         is_kept.then(|| {
-            Vec::from_iter(outputs.iter().map(|(array, own)| show(array, own, row))).join(", ")
+            Vec::from_iter(outputs.iter().map(|(array, data_type)| show(array, data_type, row)))
+                .join(", ")
         })
     };
 
     let mut lines = vec![creation(case, &table, &program.outputs)?];
-    let is_soft = get("converters").is_some_and(|own| own.contains("SOFT_DELETE"));
+    let is_soft = get("converters").is_some_and(|text| text.contains("SOFT_DELETE"));
     for (before, after) in
         [(None, Some(0)), (Some(1), Some(2)), (Some(3), None), (None, Some(4)), (Some(5), None)]
             .into_iter()
@@ -88,32 +96,37 @@ pub(crate) fn run(case: &Case, is_lossy: bool) -> Result<Vec<String>> {
     Ok(lines)
 }
 
-fn compile(case: &Case, table: &[Column], is_lossy: bool) -> Result<Program> {
+fn compile(case: &Case, table: &[Column], keys: Keys) -> Result<Program> {
     let settings = &Settings {
         zone: case
             .get("time-zone")
             .map_or(Some(Zone::UTC), |name| Zone::parse(name))
             .context("unknown time zone")?,
-        decimal_digits: if case.get("decimal-precision-mode").is_some_and(|own| own.ends_with("38"))
+        decimal_digits: if case
+            .get("decimal-precision-mode")
+            .is_some_and(|mode| mode.ends_with("38"))
         {
             38
         } else {
             19
         },
-        is_lossy,
+        is_lossy: keys.is_lossy,
+        text_operators: keys.text_operators,
         metadata: vec!["op_ts".into()],
     };
-    let fields = &Vec::from_iter(table.iter().map(|own| own.field.clone()));
+    let fields = &Vec::from_iter(table.iter().map(|column| column.field.clone()));
     let compile = || {
-        let projection = case
-            .get("projection")
-            .map(|own| {
-                Projection::parse(&Vec::from_iter(own.lines()).join(", "), &|text| Ok(text.into()))
-            })
-            .transpose()?;
+        let projection =
+            case.get("projection")
+                .map(|lines| {
+                    Projection::parse(&Vec::from_iter(lines.lines()).join(", "), &|text| {
+                        Ok(text.into())
+                    })
+                })
+                .transpose()?;
         let filter = case
             .get("filter")
-            .map(|own| Filter::parse(own, &|text| Ok(text.into())))
+            .map(|condition| Filter::parse(condition, &|text| Ok(text.into())))
             .transpose()?;
         Program::compile(
             projection.as_ref(),
@@ -126,11 +139,12 @@ fn compile(case: &Case, table: &[Column], is_lossy: bool) -> Result<Program> {
 
 fn creation(case: &Case, table: &[Column], outputs: &[Output]) -> Result<String> {
     let list = |key: &str| {
-        Vec::from_iter(case.get(key).into_iter().flat_map(|own| own.split(',')).map(str::trim))
+        Vec::from_iter(case.get(key).into_iter().flat_map(|text| text.split(',')).map(str::trim))
     };
     let (key, partitions, options) =
         (list("primary-key"), list("partition-key"), list("table-options"));
-    if let Some(name) = key.iter().find(|name| !outputs.iter().any(|own| own.field.name == **name))
+    if let Some(name) =
+        key.iter().find(|name| !outputs.iter().any(|output| output.field.name == **name))
     {
         return Err(anyhow!("the key names `{name}`, which the projection lacks"));
     }
@@ -153,7 +167,9 @@ fn creation(case: &Case, table: &[Column], outputs: &[Output]) -> Result<String>
     let options = in_java_order(
         options
             .iter()
-            .map(|own| (java_hash(own.split('=').next().unwrap_or_default()), (*own).to_owned()))
+            .map(|option| {
+                (java_hash(option.split('=').next().unwrap_or_default()), (*option).to_owned())
+            })
             .collect(),
     );
     let options = if options.is_empty() { options } else { format!("{{{options}}}") };
@@ -170,22 +186,23 @@ fn show(array: &ArrayRef, data_type: &Type, row: usize) -> String {
             let items = array.as_list::<i32>().value(row);
             format!(
                 "[{}]",
-                Vec::from_iter((0..items.len()).map(|own| show(&items, item, own))).join(", ")
+                Vec::from_iter((0..items.len()).map(|index| show(&items, item, index))).join(", ")
             )
         }
         Type::Map(key_type, value) => {
             let pairs = array.as_list::<i32>().value(row);
-            let pair = |own| {
-                let key = show(pairs.as_struct().column(0), key_type, own);
-                format!("{key} -> {}", show(pairs.as_struct().column(1), value, own))
+            let pair = |index| {
+                let key = show(pairs.as_struct().column(0), key_type, index);
+                format!("{key} -> {}", show(pairs.as_struct().column(1), value, index))
             };
             format!("{{{}}}", Vec::from_iter((0..pairs.len()).map(pair)).join(", "))
         }
         Type::Row(fields) => {
-            let fields =
-                fields.iter().zip(array.as_struct().columns()).map(|((name, own), column)| {
-                    format!("{name}: {own} -> {}", show(column, own, row))
-                });
+            let fields = fields.iter().zip(array.as_struct().columns()).map(
+                |((name, data_type), column)| {
+                    format!("{name}: {data_type} -> {}", show(column, data_type, row))
+                },
+            );
             format!("{{{}}}", Vec::from_iter(fields).join(", "))
         }
         _ => text(array, data_type, row),

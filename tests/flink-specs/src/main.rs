@@ -1,4 +1,4 @@
-//! Runs every file of Flink CDC's expression cases in a folder. Fails below 95%.
+//! Runs every file of Flink CDC's expression cases in a folder. Fails unless all pass.
 
 mod case;
 mod table;
@@ -8,9 +8,18 @@ use std::process::ExitCode;
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
+use millrace_expr::TextOperators::{FlinkCdc, Sql};
 use saphyr_parser::{Event, Parser};
 
-use crate::case::Case;
+use crate::case::{Case, Keys};
+
+/// The defaults, and then the lines that the migration page offers.
+const ATTEMPTS: [(&str, Keys); 4] = [
+    ("the defaults", Keys { is_lossy: false, text_operators: Sql }),
+    ("`transform.text-operators: flink-cdc`", Keys { is_lossy: false, text_operators: FlinkCdc }),
+    ("`transform.lossy-results: allow`", Keys { is_lossy: true, text_operators: Sql }),
+    ("both keys", Keys { is_lossy: true, text_operators: FlinkCdc }),
+];
 
 /// A list of flat mappings.
 fn read(path: &Path) -> Result<Vec<Case>> {
@@ -34,17 +43,17 @@ fn read(path: &Path) -> Result<Vec<Case>> {
 }
 
 /// Why it does not pass.
-fn fault(case: &Case, is_lossy: bool) -> Option<String> {
-    match (case::run(case, is_lossy), case.contains_key("expect-error")) {
+fn fault(case: &Case, keys: Keys) -> Option<String> {
+    match (case::run(case, keys), case.contains_key("expect-error")) {
         (Err(_), true) => None,
         (Ok(_), true) => Some("it runs, and should fail".into()),
         (Err(error), false) => Some(format!("it fails: {error}")),
         (Ok(lines), false) => {
             let expected =
-                Vec::from_iter(case.get("expect").into_iter().flat_map(|own| own.lines()));
+                Vec::from_iter(case.get("expect").into_iter().flat_map(|text| text.lines()));
             let index = (0..lines.len().max(expected.len())).find(|&index| {
-                lines.get(index).map(|own| with_sorted_maps(own))
-                    != expected.get(index).map(|own| with_sorted_maps(own))
+                lines.get(index).map(|line| with_sorted_maps(line))
+                    != expected.get(index).map(|line| with_sorted_maps(line))
             })?;
             Some(format!(
                 "event {} differs\n    expected {}\n    got      {}",
@@ -62,9 +71,9 @@ fn main() -> Result<ExitCode> {
         .with_context(|| format!("cannot read {folder}"))?
         .map(|entry| Ok(entry?.path()))
         .collect::<Result<Vec<_>>>()?;
-    paths.retain(|path| path.extension().is_some_and(|own| own == "yaml"));
+    paths.retain(|path| path.extension().is_some_and(|extension| extension == "yaml"));
     paths.sort();
-    let (mut total, mut passed, mut lossy) = (0, 0, 0);
+    let (mut total, mut passed) = (0, [0; ATTEMPTS.len()]);
     for path in paths {
         let file = path.file_name().unwrap_or_default().display();
         for case in read(&path)
@@ -74,24 +83,26 @@ fn main() -> Result<ExitCode> {
         {
             let name = case.get("do").map_or("", String::as_str);
             total += 1;
-            match (fault(case, false), fault(case, true)) {
-                (None, _) => passed += 1,
-                (Some(reason), None) => {
-                    println!(
-                        "ok with `transform.lossy-results: allow` {file}: {name}; by default {}",
-                        reason.lines().next().unwrap_or_default()
-                    );
-                    (passed, lossy) = (passed + 1, lossy + 1);
-                }
-                (_, Some(reason)) => println!("FAILED {file}: {name}: {reason}"),
+            let Some(attempt) = ATTEMPTS.iter().position(|(_, keys)| fault(case, *keys).is_none())
+            else {
+                let reason = fault(case, ATTEMPTS[ATTEMPTS.len() - 1].1).unwrap_or_default();
+                println!("FAILED {file}: {name}: {reason}");
+                continue;
+            };
+            passed[attempt] += 1;
+            if attempt > 0 {
+                println!("ok with {} {file}: {name}", ATTEMPTS[attempt].0);
             }
         }
     }
     ensure!(total > 0, "{folder} holds no case");
-    println!(
-        "Upstream runs {total} cases. {lossy} of those that pass need `transform.lossy-results: allow`.\npassed: {passed}"
-    );
-    Ok(if passed * 100 >= total * 95 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    println!("Upstream runs {total} cases.");
+    for ((keys, _), count) in ATTEMPTS.iter().zip(passed) {
+        println!("{count} pass with {keys}.");
+    }
+    let passed: usize = passed.iter().sum();
+    println!("passed: {passed}");
+    Ok(if passed == total { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
 /// A map has no order: upstream prints `{key -> value, ...}` in that of its hash table.
@@ -109,11 +120,11 @@ fn with_sorted_maps(event: &str) -> String {
         if let Some(mut inner) = closed {
             // A row's fields are `name: TYPE -> value`, and keep their order.
             if c == '}'
-                && inner
-                    .iter()
-                    .all(|own| own.split_once(" -> ").is_some_and(|(key, _)| !key.contains(": ")))
+                && inner.iter().all(|entry| {
+                    entry.split_once(" -> ").is_some_and(|(key, _)| !key.contains(": "))
+                })
             {
-                inner.iter_mut().for_each(|own| *own = own.trim_start().into());
+                inner.iter_mut().for_each(|entry| *entry = entry.trim_start().into());
                 inner.sort();
             }
             *entry += &inner.join(",");

@@ -50,7 +50,7 @@ fn lists(data_type: &Type, lengths: &[usize], items: ArrayRef) -> ArrayRef {
     let DataType::List(field) = data_type.arrow() else {
         unreachable!("arrays and maps are lists")
     };
-    let nulls = NullBuffer::from_iter(lengths.iter().map(|own| *own > 0));
+    let nulls = NullBuffer::from_iter(lengths.iter().map(|length| *length > 0));
     Arc::new(ListArray::new(
         field,
         OffsetBuffer::from_lengths(lengths.iter().copied()),
@@ -60,7 +60,8 @@ fn lists(data_type: &Type, lengths: &[usize], items: ArrayRef) -> ArrayRef {
 }
 
 fn records(types: [Type; 2], columns: [ArrayRef; 2]) -> ArrayRef {
-    let DataType::Struct(fields) = Type::Row(types.map(|own| (String::new(), own)).into()).arrow()
+    let DataType::Struct(fields) =
+        Type::Row(types.map(|data_type| (String::new(), data_type)).into()).arrow()
     else {
         unreachable!("rows are structs")
     };

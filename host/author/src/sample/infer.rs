@@ -12,8 +12,15 @@ const BIGINT: LogicalType = LogicalType::Int { bits: 64, signed: true };
 
 impl Sheet {
     /// The first type that takes all its values. `007` and `+49` stay text.
-    pub(super) fn infer(&self, column: &SheetColumn) -> LogicalType {
-        let cells = || column.cells.iter().flatten();
+    pub(super) fn infer(&self, column: &SheetColumn) -> Result<LogicalType, Diagnostic> {
+        let cells = || {
+            column
+                .cells
+                .iter()
+                .flatten()
+                .map(|cell| cell.trim_ascii())
+                .filter(|cell| !cell.is_empty())
+        };
         let is_flag = cells()
             .all(|cell| cell.eq_ignore_ascii_case(b"true") || cell.eq_ignore_ascii_case(b"false"));
         let is_number =
@@ -33,36 +40,39 @@ impl Sheet {
             (decimal(65), is_number),
             (LogicalType::Double, is_number && is_float),
         ];
-        let candidates =
-            candidates.into_iter().filter(|(_, is_possible)| *is_possible).map(|(own, _)| own);
-        self.first_fit(column, candidates.chain(temporal_types()))
+        let possible =
+            candidates.into_iter().filter(|(_, is_possible)| *is_possible && !column.is_quoted);
+        let mut candidates = possible.map(|(data_type, _)| data_type).chain(temporal_types());
+        match candidates.find(|data_type| self.fits(&column.cells, data_type)) {
+            Some(data_type) if cells().next().is_some() => Ok(data_type),
+            _ => self
+                .check_text(column, is_number && !column.is_quoted)
+                .map(|()| LogicalType::long_text()),
+        }
     }
 
-    pub(super) fn first_fit(
+    pub(super) fn fits(&self, cells: &[Option<Vec<u8>>], data_type: &LogicalType) -> bool {
+        self.parse_cells(cells, &Column::new("", data_type.clone(), true)).is_some()
+    }
+
+    pub(crate) fn parse(
         &self,
-        column: &SheetColumn,
-        candidates: impl Iterator<Item = LogicalType>,
-    ) -> LogicalType {
-        let mut candidates = candidates.filter(|_| column.cells.iter().any(Option::is_some));
-        let fit = candidates.find(|own| {
-            self.parse_cells(&column.cells, &Column::new("", own.clone(), true)).is_some()
-        });
-        fit.unwrap_or_else(LogicalType::long_text)
-    }
-
-    pub(crate) fn parse(&self, own: &SheetColumn, column: &Column) -> Result<ArrayRef, Diagnostic> {
-        self.parse_cells(&own.cells, column).ok_or_else(|| {
-            let row = own.cells.chunks(1).position(|cell| self.parse_cells(cell, column).is_none()).unwrap_or(0);
-            let text = own.cells[row].as_deref().map_or("NULL".into(), String::from_utf8_lossy);
-            Diagnostic::new(format!("row {} has `{text:.60}` in `{}`, which is no {}", row + 1, own.name, column.data_type))
+        given: &SheetColumn,
+        column: &Column,
+    ) -> Result<ArrayRef, Diagnostic> {
+        self.parse_cells(&given.cells, column).ok_or_else(|| {
+            let row = given.cells.chunks(1).position(|cell| self.parse_cells(cell, column).is_none()).unwrap_or(0);
+            let text = given.cells[row].as_deref().map_or("NULL".into(), String::from_utf8_lossy);
+            Diagnostic::new(format!("row {} has `{text:.60}` in `{}`, which is no {}", row + 1, given.name, column.data_type))
                 .help("dates are written as 2024-12-31, numbers without thousands marks, and bytes as 0x00FF")
         })
     }
 
     fn parse_cells(&self, cells: &[Option<Vec<u8>>], column: &Column) -> Option<ArrayRef> {
-        let texts = Vec::from_iter(
-            cells.iter().map(|cell| Some(self.standard(cell.as_ref()?, &column.data_type))),
-        );
+        let texts = Vec::from_iter(cells.iter().map(|cell| {
+            let cell = without_padding(cell.as_ref()?, &column.data_type)?;
+            Some(self.standard(cell, &column.data_type))
+        }));
         let array =
             parse_column(&column.data_type, &Vec::from_iter(texts.iter().map(Option::as_deref)))?;
         check_column(&array, column).ok().map(|()| array)
@@ -99,6 +109,21 @@ pub(super) fn temporal_types() -> impl Iterator<Item = LogicalType> {
         LogicalType::Timestamp { precision: 6 },
     ]
     .into_iter()
+}
+
+/// Spaces round a number or a date mean nothing, and spaces alone are NULL there.
+fn without_padding<'a>(cell: &'a [u8], data_type: &LogicalType) -> Option<&'a [u8]> {
+    use LogicalType::*;
+    match data_type {
+        Text { .. }
+        | Enum { .. }
+        | Set { .. }
+        | Json
+        | Binary { .. }
+        | Geometry { .. }
+        | Vector { .. } => Some(cell),
+        _ => Some(cell.trim_ascii()).filter(|trimmed| !trimmed.is_empty()),
+    }
 }
 
 fn hexadecimal(text: &str) -> Option<Vec<u8>> {

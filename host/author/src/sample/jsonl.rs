@@ -7,8 +7,7 @@ use millrace_model::LogicalType;
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
-use super::infer::temporal_types;
-use super::{Sheet, SheetColumn};
+use super::SheetColumn;
 
 pub(super) fn read(text: &str) -> Result<Vec<SheetColumn>> {
     let (mut names, mut rows) = (Vec::new(), Vec::new());
@@ -24,10 +23,10 @@ pub(super) fn read(text: &str) -> Result<Vec<SheetColumn>> {
     }
     let columns = names.into_iter().map(|name| {
         let values = Vec::from_iter(
-            rows.iter().map(|row| row.get(&name).map(|own| own.get()).filter(|own| *own != "null")),
+            rows.iter()
+                .map(|row| row.get(&name).map(|raw| raw.get()).filter(|text| *text != "null")),
         );
-        let has = |starts: &[char]| values.iter().flatten().any(|own| own.starts_with(starts));
-        let is_nested = has(&['{', '[']);
+        let is_nested = values.iter().flatten().any(|value| value.starts_with(['{', '[']));
         let unquoted = |json: &str| {
             serde_json::from_str::<String>(json)
                 .ok()
@@ -35,16 +34,12 @@ pub(super) fn read(text: &str) -> Result<Vec<SheetColumn>> {
                 .unwrap_or(json.into())
                 .into_bytes()
         };
-        let mut column = SheetColumn {
+        SheetColumn {
             name,
             data_type: is_nested.then_some(LogicalType::Json),
-            cells: values.iter().map(|own| own.map(unquoted)).collect(),
-        };
-        if has(&['"']) && !is_nested {
-            let sheet = Sheet { columns: Vec::new(), is_csv: false, has_decimal_commas: false };
-            column.data_type = Some(sheet.first_fit(&column, temporal_types()));
+            is_quoted: values.iter().flatten().all(|value| value.starts_with('"')),
+            cells: values.iter().map(|value| value.map(unquoted)).collect(),
         }
-        column
     });
     Ok(columns.collect())
 }

@@ -2,6 +2,7 @@
 
 mod infer;
 mod jsonl;
+mod near_miss;
 mod parquet;
 mod spreadsheet;
 
@@ -10,12 +11,13 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 use arrow_array::{ArrayRef, RecordBatch};
+use encoding_rs::Encoding;
 use millrace_model::{
     Cells, Column, Diagnostic, Index, IndexPart, LogicalType, Schema, Table, TableId, arrow_schema,
     record_batch,
 };
 
-pub(crate) use self::spreadsheet::decode;
+use crate::text::decode;
 
 /// One row's values as [`millrace_model::Value::cell`] gives them.
 pub type Texts = Vec<Option<Vec<u8>>>;
@@ -40,6 +42,8 @@ pub(crate) struct SheetColumn {
     pub(crate) name: String,
     /// Where the file tells it.
     data_type: Option<LogicalType>,
+    /// The file marks each value as a string, so none is a number.
+    is_quoted: bool,
     cells: Texts,
 }
 
@@ -47,35 +51,39 @@ impl Sample {
     /// `types` are those of some columns; the others get theirs from their values.
     pub fn read(
         path: &Path,
+        encoding: &'static Encoding,
         id: TableId,
         types: &[(String, LogicalType)],
         key: &[String],
     ) -> Result<Sample> {
-        let sheet = Sheet::read(path)?;
+        let sheet = Sheet::read(path, encoding)?;
         let find = |name: &String| {
-            let names =
-                || Vec::from_iter(sheet.columns.iter().map(|own| own.name.as_str())).join(", ");
-            let found =
-                sheet.columns.iter().position(|own| own.name.to_lowercase() == name.to_lowercase());
+            let names = || {
+                Vec::from_iter(sheet.columns.iter().map(|column| column.name.as_str())).join(", ")
+            };
+            let found = sheet
+                .columns
+                .iter()
+                .position(|column| column.name.to_lowercase() == name.to_lowercase());
             found.ok_or_else(|| {
                 Diagnostic::new(format!("{} has no column `{name}`", path.display()))
                     .help(format!("its columns are {}", names()))
             })
         };
-        let mut chosen = Vec::from_iter(sheet.columns.iter().map(|own| own.data_type.clone()));
+        let mut chosen =
+            Vec::from_iter(sheet.columns.iter().map(|column| column.data_type.clone()));
         for (name, data_type) in types {
             chosen[find(name)?] = Some(data_type.clone());
         }
         let (mut schema, mut arrays) = (Schema::default(), Vec::new());
-        for (own, data_type) in sheet.columns.iter().zip(chosen) {
-            let data_type = data_type.unwrap_or_else(|| sheet.infer(own));
-            let column = Column::new(&own.name, data_type, own.cells.contains(&None));
-            arrays.push(
-                sheet
-                    .parse(own, &column)
-                    .with_context(|| format!("cannot read {}", path.display()))?,
-            );
-            schema.columns.push(column);
+        for (given, data_type) in sheet.columns.iter().zip(chosen) {
+            let context = || format!("cannot read {}", path.display());
+            let data_type =
+                data_type.map_or_else(|| sheet.infer(given), Ok).with_context(context)?;
+            let column = Column::new(&given.name, data_type, true);
+            let array = sheet.parse(given, &column).with_context(context)?;
+            schema.columns.push(Column { nullable: array.null_count() > 0, ..column });
+            arrays.push(array);
         }
         let parts = key
             .iter()
@@ -95,11 +103,11 @@ pub(crate) fn texts(arrays: &[ArrayRef], columns: &[Column], rows: usize) -> Vec
     let cells = Vec::from_iter(
         arrays.iter().zip(columns).map(|(array, column)| Cells::new(array, &column.data_type)),
     );
-    (0..rows).map(|row| cells.iter().map(|own| own.get(row).cell()).collect()).collect()
+    (0..rows).map(|row| cells.iter().map(|column| column.get(row).cell()).collect()).collect()
 }
 
 impl Sheet {
-    pub(crate) fn read(path: &Path) -> Result<Sheet> {
+    pub(crate) fn read(path: &Path, encoding: &'static Encoding) -> Result<Sheet> {
         let read = || -> Result<Sheet> {
             let (bytes, extension) = (
                 fs::read(path)?,
@@ -111,14 +119,15 @@ impl Sheet {
                     bail!(Diagnostic::new("it is a workbook or an archive").help("save it as CSV"))
                 }
                 "parquet" => plain(parquet::read(fs::File::open(path)?)?),
-                "jsonl" | "ndjson" => plain(jsonl::read(&decode(&bytes))?),
-                "csv" | "tsv" | "txt" => spreadsheet::read(&decode(&bytes))?,
+                "jsonl" | "ndjson" => plain(jsonl::read(&decode(&bytes, encoding)?)?),
+                "csv" | "tsv" | "txt" => spreadsheet::read(&decode(&bytes, encoding)?)?,
                 _ => bail!(
                     Diagnostic::new("its name does not tell its format")
                         .help("end it in .csv, .tsv, .jsonl or .parquet")
                 ),
             };
-            let names = Vec::from_iter(sheet.columns.iter().map(|own| own.name.to_lowercase()));
+            let names =
+                Vec::from_iter(sheet.columns.iter().map(|column| column.name.to_lowercase()));
             match (1..names.len()).find(|&index| names[..index].contains(&names[index])) {
                 _ if names.is_empty() => bail!("it has no columns"),
                 Some(index) => bail!("it has two columns named `{}`", names[index]),
@@ -129,6 +138,6 @@ impl Sheet {
     }
 
     pub(crate) fn rows(&self) -> usize {
-        self.columns.first().map_or(0, |own| own.cells.len())
+        self.columns.first().map_or(0, |column| column.cells.len())
     }
 }

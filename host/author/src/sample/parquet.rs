@@ -43,7 +43,12 @@ pub(super) fn read(file: File) -> Result<Vec<SheetColumn>> {
     }
     Ok(types
         .into_iter()
-        .map(|(name, data_type, cells)| SheetColumn { name, data_type: Some(data_type), cells })
+        .map(|(name, data_type, cells)| SheetColumn {
+            name,
+            data_type: Some(data_type),
+            is_quoted: false,
+            cells,
+        })
         .collect())
 }
 
@@ -89,7 +94,7 @@ fn texts(array: &ArrayRef, data_type: &LogicalType) -> Option<Texts> {
                 Cells::new(array, data_type)
                     .texts(array.len())
                     .into_iter()
-                    .map(|own| own.map(hexadecimal))
+                    .map(|cell| cell.map(hexadecimal))
                     .collect(),
             );
         }

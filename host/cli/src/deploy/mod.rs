@@ -104,7 +104,7 @@ pub(crate) fn execute(platform: &Platform, invocation: &mut Invocation) -> Resul
         _ => workloads::streaming(&pod, options.workers.unwrap_or(1)),
     };
     // Otherwise kubectl repeats each object in an annotation, which a component does not fit into.
-    log::info!("apply these with `kubectl apply --server-side`");
+    tracing::info!("apply these with `kubectl apply --server-side`");
     let items = pod.needs().into_iter().chain(items).collect();
     report::print(
         &Manifests { api_version: "v1", kind: "List", items },

@@ -47,14 +47,16 @@ impl<'a> Pod<'a> {
     ) -> Result<Self> {
         let ends =
             [&pipeline.source].into_iter().chain(pipeline.sinks.iter().map(|sink| &sink.options));
-        let tls_files = ends.flat_map(tls_files).map(|own| in_pod(Path::new(&own.value)));
+        let tls_files = ends.flat_map(tls_files).map(|file| in_pod(Path::new(&file.value)));
         let outputs =
             Vec::from_iter(pipeline.sinks.iter().filter_map(|sink| local_output(&sink.options)));
         let is_kept = |path: &Path| in_pod(path).starts_with(FOLDER);
-        let lost =
-            outputs.iter().find(|own| !is_kept(Path::new(own.value.trim_start_matches("file://"))));
+        let lost = outputs
+            .iter()
+            .find(|output| !is_kept(Path::new(output.value.trim_start_matches("file://"))));
         let letters = pipeline.dead_letter_path.as_deref().filter(|path| !is_kept(path));
-        if let Some(key) = lost.map(|own| own.key.as_str()).or(letters.map(|_| "dead-letter-path"))
+        if let Some(key) =
+            lost.map(|output| output.key.as_str()).or(letters.map(|_| "dead-letter-path"))
         {
             return Err(Diagnostic::new(format!(
                 "`{key}` leads out of the pod's volume, so what is written would be lost"
@@ -93,7 +95,8 @@ impl<'a> Pod<'a> {
         let labels = json!({ "app.kubernetes.io/name": "millrace", "app.kubernetes.io/instance": self.name });
         merged(
             labels,
-            component.map_or(json!({}), |own| json!({ "app.kubernetes.io/component": own })),
+            component
+                .map_or(json!({}), |component| json!({ "app.kubernetes.io/component": component })),
         )
     }
 
@@ -112,7 +115,7 @@ impl<'a> Pod<'a> {
             self.variables.iter().cloned().chain(self.tls_files.iter().map(|path| tls_key(path))),
         );
         if !keys.is_empty() {
-            log::info!("the Secret `{}` must have the keys {}", self.secret(), keys.join(", "));
+            tracing::info!("the Secret `{}` must have the keys {}", self.secret(), keys.join(", "));
         }
         [self.object("v1", "ConfigMap", "", data)].into_iter().chain(claim).collect()
     }
@@ -231,7 +234,7 @@ fn read_files(pipeline: &Pipeline, base: &Path) -> Result<BTreeMap<PathBuf, Vec<
                 let help = "a file that is in the image needs an absolute path";
                 return Err(Diagnostic::new(problem).help(help).at(rule.location));
             }
-            log::warn!("{problem}; the image must have it");
+            tracing::warn!("{problem}; the image must have it");
         }
     }
     Ok(files)

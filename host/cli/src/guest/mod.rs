@@ -45,7 +45,7 @@ pub(crate) enum GuestCommand {
         path: PathBuf,
     },
     /// Run a component on sample rows, and check that it is a function of the row
-    Test(test::Options),
+    Test(Box<test::Options>),
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -196,7 +196,7 @@ impl Display for Inspection {
         writeln!(
             f,
             "imports  {}",
-            Vec::from_iter(imports.iter().map(|own| printable(own))).join("\n         ")
+            Vec::from_iter(imports.iter().map(|import| printable(import))).join("\n         ")
         )?;
         let schema = Vec::from_iter(format!("{config_schema:#}").lines().map(printable));
         writeln!(f, "config   {}", schema.join("\n         "))

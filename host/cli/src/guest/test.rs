@@ -38,6 +38,9 @@ pub(crate) struct Options {
     /// A file with the rows that it must give
     #[arg(long, value_name = "FILE")]
     expected: Option<PathBuf>,
+    /// That of the sample and the expected rows, unless they have a byte order mark [default: utf-8]
+    #[arg(long, value_name = "NAME")]
+    encoding: Option<String>,
     /// The component's config
     #[arg(long, value_name = "JSON")]
     config: Option<String>,
@@ -98,8 +101,12 @@ pub(super) async fn execute(
         options.limits()?,
     )?;
     let trial = Trial::run(&component, settings, &sample)?;
-    let differences =
-        options.expected.as_ref().map(|path| millrace_author::compare(&trial, path)).transpose()?;
+    let encoding = millrace_author::encoding(options.encoding.as_deref())?;
+    let differences = options
+        .expected
+        .as_ref()
+        .map(|path| millrace_author::compare(&trial, path, encoding))
+        .transpose()?;
 
     let Trial { columns, outcomes, problems } = trial;
     let rows = sample.texts().into_iter().zip(outcomes).map(|(input, outcome)| TestedRow {
@@ -121,16 +128,17 @@ pub(super) async fn execute(
 impl Options {
     fn take_defaults(&mut self, project: Project) {
         self.path = project.component();
-        let Project { folder, config, sample, expected, types, files, .. } = project;
-        self.config = self.config.take().or(config.map(|own| own.to_string()));
+        let Project { folder, config, sample, expected, encoding, types, files, .. } = project;
+        self.config = self.config.take().or(config.map(|json| json.to_string()));
         self.files.splice(
             ..0,
             files.into_iter().map(|(name, path)| (name, folder.join(path).display().to_string())),
         );
         // The project's types and expected rows are those of its own sample.
         if self.sample.is_none() && self.source.is_none() {
-            self.sample = sample.map(|own| folder.join(own));
-            self.expected = self.expected.take().or(expected.map(|own| folder.join(own)));
+            self.sample = sample.map(|path| folder.join(path));
+            self.expected = self.expected.take().or(expected.map(|path| folder.join(path)));
+            self.encoding = self.encoding.take().or(encoding);
             self.types.splice(..0, types);
         }
     }
@@ -142,8 +150,10 @@ impl Options {
         })?;
         let id = TableId::new(database, table);
         let sample = if let Some(file) = &self.source {
-            let mut source =
-                connectors::source(&invocation.pipeline(file)?.source, Default::default()).await?;
+            let pipeline = invocation.pipeline(file)?;
+            let job =
+                connectors::job_facts(&pipeline, Default::default(), invocation.arguments.json);
+            let mut source = connectors::source(&pipeline.source, &job).await?;
             let tables = source.list_tables().await?;
             if !tables.contains(&id) {
                 let nearest = nearest(name, tables.iter().map(ToString::to_string), 3).join(", ");
@@ -167,7 +177,8 @@ impl Options {
                 };
                 Ok((name.clone(), millrace_mysql::parse_type(text).ok_or_else(refusal)?))
             });
-            Sample::read(path, id, &types.collect::<Result<Vec<_>>>()?, &self.key)?
+            let encoding = millrace_author::encoding(self.encoding.as_deref())?;
+            Sample::read(path, encoding, id, &types.collect::<Result<Vec<_>>>()?, &self.key)?
         };
         anyhow::ensure!(sample.rows.num_rows() > 0, "the sample has no rows");
         Ok(sample)

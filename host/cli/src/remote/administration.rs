@@ -71,7 +71,7 @@ impl TenantCommand {
                     .as_array()
                     .into_iter()
                     .flatten()
-                    .any(|own| own["name"] == terms.name)
+                    .any(|tenant| tenant["name"] == terms.name)
                 {
                     let message = format!("the tenant `{}` exists already", terms.name);
                     return Err(Diagnostic::new(message)
@@ -120,7 +120,7 @@ impl TokenCommand {
             TokenCommand::List => {
                 let mut value = tokens.get().await?;
                 let is_meant =
-                    |own: &Value| tenant.as_ref().is_none_or(|name| own["tenant"] == *name);
+                    |token: &Value| tenant.as_ref().is_none_or(|name| token["tenant"] == *name);
                 value.as_array_mut().into_iter().for_each(|all| all.retain(is_meant));
                 Answer { value, fields: &["id", "name", "tenant", "role", "created_at"] }
             }

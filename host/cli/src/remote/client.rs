@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use millrace_model::{Cause, Diagnostic, Location};
+use millrace_model::{Diagnostic, ErrorKind, Location};
 use reqwest::header::CONTENT_TYPE;
 use reqwest::{Certificate, Method, StatusCode, Url, redirect};
 use serde_json::Value;
@@ -55,7 +55,7 @@ impl Client {
             .base
             .path_segments_mut()
             .iter_mut()
-            .for_each(|own| _ = own.pop_if_empty().extend(path));
+            .for_each(|segments| _ = segments.pop_if_empty().extend(path));
         Ok(client)
     }
 
@@ -97,9 +97,9 @@ impl Client {
             );
             Diagnostic::new(format!("cannot reach {server}: {}", error.root_cause()))
                 .help("check the URL, that the server is running, and `--ca` for a certificate of your own")
-                .transient()
+                .retryable()
         };
-        let mut patience = 0..5;
+        let mut retries = 0..5;
         loop {
             let mut request = self.http.request(method.clone(), self.base.clone());
             if let Some(token) = &self.token {
@@ -116,7 +116,7 @@ impl Client {
                 serde_json::from_str(&text).unwrap_or(Value::String(text))
             };
             match status {
-                StatusCode::TOO_MANY_REQUESTS if patience.next().is_some() => {
+                StatusCode::TOO_MANY_REQUESTS if retries.next().is_some() => {
                     tokio::time::sleep(Duration::from_secs(1)).await
                 }
                 _ if status.is_success() => return Ok(answer),
@@ -137,10 +137,10 @@ fn refusal(status: StatusCode, answer: &Value) -> Diagnostic {
         .as_array()
         .and_then(|errors| errors.last()?.as_str()?.rsplit("Caused by: ").next()?.lines().next());
     let known = problem(&answer["error"]).or(flinks.map(Diagnostic::new));
-    let may_pass = status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS;
+    let is_retryable = status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS;
     known
         .unwrap_or_else(|| Diagnostic::new(format!("the server has answered {status}")))
-        .because(if may_pass { Cause::Transient } else { Cause::Lasting })
+        .with_kind(if is_retryable { ErrorKind::Retryable } else { ErrorKind::Fatal })
 }
 
 /// An error as the server gives it.

@@ -5,13 +5,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use clap::Args;
+use millrace_engine::is_retryable;
 use millrace_model::Diagnostic;
 use serde_json::{Map, Value, json};
 use tokio::time::sleep;
 
 use super::{Answer, Client, Identity, key_and_value};
 use crate::commands::{Invocation, stop_on_signal};
-use crate::errors::may_pass;
 use crate::report;
 
 /// For how long the gateway may be away, as it is during a restart, before the wait is given up.
@@ -83,7 +83,7 @@ impl Session {
                         .as_array()
                         .into_iter()
                         .flatten()
-                        .filter_map(|own| own["name"].as_str());
+                        .filter_map(|column| column["name"].as_str());
                     break names.zip(fields.iter().cloned()).collect();
                 }
                 (Some("NOT_READY"), _) => sleep(Duration::from_millis(200)).await,
@@ -121,8 +121,8 @@ pub(crate) async fn execute(
         let id =
             started["job id"].as_str().filter(|id| id.bytes().all(|byte| byte.is_ascii_hexdigit()));
         let id = id.context("the gateway has given no job id")?;
-        invocation.has_written = true;
-        log::info!("waiting for the job {id}");
+        invocation.has_begun_remotely = true;
+        tracing::info!("waiting for the job {id}");
 
         let statement = |verb| json!({ "statement": format!("{verb} JOB '{id}'"), "executionConfig": started["cluster info"] });
         let (mut is_stopped, mut answered, mut pause) =
@@ -146,7 +146,7 @@ pub(crate) async fn execute(
                 Err(error) => match Session::open(options).await {
                     _ if answered.elapsed() > OUTAGE => return Err(error),
                     Ok(new) => std::mem::replace(&mut session, new).close().await,
-                    Err(again) if may_pass(&again) => {}
+                    Err(again) if is_retryable(&again) => {}
                     Err(again) => return Err(again),
                 },
             }

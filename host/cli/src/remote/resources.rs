@@ -40,8 +40,8 @@ pub(crate) enum ComponentCommand {
 impl ComponentCommand {
     pub(super) async fn ask(&self, all: Client, invocation: &Invocation<'_>) -> Result<Answer> {
         let value = match self {
-            ComponentCommand::Upload(own) => {
-                own.at(&all, Path::file_stem)?.upload(&own.file).await?
+            ComponentCommand::Upload(upload) => {
+                upload.at(&all, Path::file_stem)?.upload(&upload.file).await?
             }
             ComponentCommand::List if invocation.arguments.json => all.get().await?,
             ComponentCommand::List => {
@@ -50,7 +50,7 @@ impl ComponentCommand {
                     .as_array()
                     .into_iter()
                     .flatten()
-                    .filter_map(|own| own["versions"].as_array());
+                    .filter_map(|component| component["versions"].as_array());
                 versions.flatten().cloned().collect()
             }
             ComponentCommand::Delete { name } => all.at(&[name])?.delete().await?,
@@ -125,7 +125,9 @@ pub(crate) enum FileCommand {
 impl FileCommand {
     pub(super) async fn ask(&self, all: Client) -> Result<Answer> {
         let value = match self {
-            FileCommand::Upload(own) => own.at(&all, Path::file_name)?.upload(&own.file).await?,
+            FileCommand::Upload(upload) => {
+                upload.at(&all, Path::file_name)?.upload(&upload.file).await?
+            }
             FileCommand::List => all.get().await?,
             FileCommand::Delete { name } => all.at(&[name])?.delete().await?,
         };
@@ -161,9 +163,9 @@ impl PipelineCommand {
             invocation.quote(name, &all.at(&[name])?.get().await?["text"]);
         }
         let value = match self {
-            PipelineCommand::Save(own) => {
-                invocation.read(&own.file)?;
-                own.at(&all, Path::file_stem)?.put(&json!({ "text": invocation.text })).await?
+            PipelineCommand::Save(upload) => {
+                invocation.read(&upload.file)?;
+                upload.at(&all, Path::file_stem)?.put(&json!({ "text": invocation.text })).await?
             }
             PipelineCommand::List => all.get().await?,
             PipelineCommand::Show { name } => {
@@ -171,7 +173,7 @@ impl PipelineCommand {
                 pipeline
                     .as_object_mut()
                     .filter(|_| as_text)
-                    .and_then(|own| own.remove("text"))
+                    .and_then(|fields| fields.remove("text"))
                     .unwrap_or(pipeline)
             }
             PipelineCommand::Plan { name } => {

@@ -5,15 +5,15 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::Subcommand;
+use millrace_engine::is_retryable;
 use millrace_model::Diagnostic;
 use serde_json::{Value, json};
 
 use super::client::problem;
 use super::{Answer, Client, Page};
 use crate::commands::{DIFFERS, Invocation};
-use crate::errors::may_pass;
+use crate::report;
 use crate::running::Overrides;
-use crate::{logger, report};
 
 const STATUS: &[&str] = &[
     "id",
@@ -116,8 +116,8 @@ impl RunsCommand {
 /// Outlasts a restart of the server, as the run does.
 async fn follow(run: Client, invocation: &mut Invocation<'_>) -> Result<ExitCode> {
     let (mut status, mut heard, mut failures) = (run.get().await?, 0, 0);
-    invocation.has_written = true;
-    log::info!("waiting for the run {}", status["id"].as_str().unwrap_or_default());
+    invocation.has_begun_remotely = true;
+    tracing::info!("waiting for the run {}", status["id"].as_str().unwrap_or_default());
     let has_ended = |status: &Value| !status["ended_at"].is_null();
     loop {
         let ask = async {
@@ -134,13 +134,13 @@ async fn follow(run: Client, invocation: &mut Invocation<'_>) -> Result<ExitCode
                     match (line["level"].as_str(), line["message"].as_str().unwrap_or_default()) {
                         (_, message) if status["error"]["message"] == message => {}
                         (Some("warning" | "error"), message) => {
-                            logger::write(log::Level::Warn, message, &[])
+                            tracing::warn!("{message}")
                         }
-                        (_, message) => log::info!("{message}"),
+                        (_, message) => tracing::info!("{message}"),
                     }
                 }
             }
-            Err(error) if may_pass(&error) && failures < 400 => failures += 1,
+            Err(error) if is_retryable(&error) && failures < 400 => failures += 1,
             Err(error) => return Err(error),
         }
         if has_ended(&status) {

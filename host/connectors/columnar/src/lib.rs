@@ -155,8 +155,12 @@ pub fn restore(array: &ArrayRef, wanted: &LogicalType) -> Option<(ArrayRef, Logi
             (array.clone(), LogicalType::Time { precision })
         }
         // For these, the Arrow type says all.
-        own if own.is_integer()
-            || matches!(own, Boolean | Float32 | Float64 | Decimal128(..) | Utf8 | Binary) =>
+        arrow
+            if arrow.is_integer()
+                || matches!(
+                    arrow,
+                    Boolean | Float32 | Float64 | Decimal128(..) | Utf8 | Binary
+                ) =>
         {
             (array.clone(), LogicalType::Double)
         }

@@ -20,9 +20,9 @@ fn field<'a>(table: &'a Stored, name: &str) -> Result<&'a Field> {
 }
 
 /// SQL for a column's values once its type has changed, where the server's own cast will not do.
-fn conversion(own: &Field, from: &Column, to: &Column, needed: Kind) -> Option<String> {
+fn conversion(field: &Field, from: &Column, to: &Column, needed: Kind) -> Option<String> {
     let (name, stays_text) =
-        (QUOTE.name(&own.name), own.kind.most_bytes().and(needed.most_bytes()).is_some());
+        (QUOTE.name(&field.name), field.kind.most_bytes().and(needed.most_bytes()).is_some());
     let gains_time = matches!(
         (&from.data_type, &to.data_type),
         (LogicalType::Date, LogicalType::DateTime { .. })
@@ -94,8 +94,9 @@ impl Cluster {
             }
             (Alteration::ClearPartition { values, .. }, _) => {
                 let equals = |(column, value): &(String, Constant)| {
-                    field(&actual, column)
-                        .and_then(|own| Ok(own.equals(self.constant(value, own)?.as_deref())))
+                    field(&actual, column).and_then(|stored| {
+                        Ok(stored.equals(self.constant(value, stored)?.as_deref()))
+                    })
                 };
                 format!(
                     "DELETE FROM {name} WHERE {}",
@@ -103,19 +104,21 @@ impl Cluster {
                 )
             }
             (Alteration::Fill { column, with, shard, .. }, _) => {
-                let own = field(&actual, column)?;
+                let stored = field(&actual, column)?;
                 let value = match with {
                     Filling::Constant(constant) => {
-                        literal(self.constant(constant, own)?.as_deref())
+                        literal(self.constant(constant, stored)?.as_deref())
                     }
                     Filling::Column(other) => QUOTE.name(other),
                 };
-                let (column, condition) =
-                    (QUOTE.name(&own.name), shard.as_ref().map_or(Ok("1 = 1".into()), of_shard)?);
+                let (column, condition) = (
+                    QUOTE.name(&stored.name),
+                    shard.as_ref().map_or(Ok("1 = 1".into()), of_shard)?,
+                );
                 // Only the values of a table with a key can be updated.
-                if own.is_key || actual.key().is_empty() {
+                if stored.is_key || actual.key().is_empty() {
                     let select = |other: &Field| {
-                        if other.name == own.name {
+                        if other.name == stored.name {
                             format!("IF({condition}, {value}, {column})")
                         } else {
                             QUOTE.name(&other.name)
@@ -148,7 +151,7 @@ impl Cluster {
             from,
             &scratch_of(to),
             stored,
-            stored.columns.iter().map(|own| QUOTE.name(&own.name)).collect(),
+            stored.columns.iter().map(|field| QUOTE.name(&field.name)).collect(),
         )
         .await?;
         self.frontend.change(to, &rename(&scratch_of(to))).await?;
@@ -165,7 +168,7 @@ impl Cluster {
     ) -> Result<()> {
         self.drop_table(to).await?;
         self.frontend.change(from, &self.layout.create(to, stored)).await?;
-        let columns = QUOTE.list(stored.columns.iter().map(|own| &own.name));
+        let columns = QUOTE.list(stored.columns.iter().map(|field| &field.name));
         let insert = format!(
             "INSERT INTO {} ({columns}) SELECT {} FROM {}",
             QUOTE.table(to),
@@ -212,7 +215,7 @@ impl Cluster {
         let (mut clauses, mut values, mut is_rebuilt) =
             (Vec::new(), Vec::new(), !actual.has_key_of(&needed));
         for new in &mut needed.columns {
-            let Some(own) = actual.field(&new.name) else {
+            let Some(stored) = actual.field(&new.name) else {
                 let default = reshape
                     .default_of(&new.name)
                     .map(|constant| self.constant(constant, new))
@@ -233,25 +236,25 @@ impl Cluster {
                     .help("drop the table there to have it copied again")
                     .into());
             }
-            let converted = types.and_then(|(from, to)| conversion(own, from, to, new.kind));
+            let converted = types.and_then(|(from, to)| conversion(stored, from, to, new.kind));
             is_rebuilt |= converted.is_some();
-            values.push(converted.unwrap_or_else(|| QUOTE.name(&own.name)));
-            if own.kind.holds(new.kind) && own.is_key == new.is_key {
-                (new.kind, new.declared) = (own.kind, own.declared.clone());
+            values.push(converted.unwrap_or_else(|| QUOTE.name(&stored.name)));
+            if stored.kind.holds(new.kind) && stored.is_key == new.is_key {
+                (new.kind, new.declared) = (stored.kind, stored.declared.clone());
             }
-            if own.kind != new.kind
-                || !own.nullable && after.column(&new.name).is_some_and(|column| column.nullable)
+            if stored.kind != new.kind
+                || !stored.nullable && after.column(&new.name).is_some_and(|column| column.nullable)
             {
-                is_rebuilt |= own.is_key || !new.kind.holds(own.kind);
+                is_rebuilt |= stored.is_key || !new.kind.holds(stored.kind);
                 clauses.push(format!("MODIFY COLUMN {}", new.definition(None)));
             }
         }
-        for own in actual.columns.iter().filter(|own| after.column(&own.name).is_none()) {
-            if before.column(&own.name).is_some() {
-                clauses.push(format!("DROP COLUMN {}", QUOTE.name(&own.name)));
+        for stored in actual.columns.iter().filter(|stored| after.column(&stored.name).is_none()) {
+            if before.column(&stored.name).is_some() {
+                clauses.push(format!("DROP COLUMN {}", QUOTE.name(&stored.name)));
             } else {
-                needed.columns.push(Field { is_key: false, ..own.clone() });
-                values.push(QUOTE.name(&own.name));
+                needed.columns.push(Field { is_key: false, ..stored.clone() });
+                values.push(QUOTE.name(&stored.name));
             }
         }
         if is_rebuilt {

@@ -29,7 +29,11 @@ pub(crate) struct Frontend {
 }
 
 fn reason(error: &Error) -> String {
-    if let Error::Server(own) = error { own.message.clone() } else { error.to_string() }
+    if let Error::Server(server_error) = error {
+        server_error.message.clone()
+    } else {
+        error.to_string()
+    }
 }
 
 fn cells(row: Row) -> Vec<Option<Vec<u8>>> {
@@ -53,19 +57,20 @@ impl Frontend {
                 .await
                 .map_err(|error| error.at(settings.location))?;
             // With the last three, the driver asks for none of MySQL's own variables.
-            let options = OptsBuilder::default()
-                .ip_or_hostname(host)
-                .tcp_port(*port)
-                .resolved_ips(
-                    admitted.map(|addresses| Vec::from_iter(addresses.iter().map(|own| own.ip()))),
-                )
-                .user(Some(&settings.username))
-                .pass(settings.password.as_ref())
-                .tcp_keepalive(Some(Duration::from_secs(60)))
-                .init(vec![SESSION])
-                .prefer_socket(false)
-                .max_allowed_packet(Some(1 << 30))
-                .wait_timeout(Some(28800));
+            let options =
+                OptsBuilder::default()
+                    .ip_or_hostname(host)
+                    .tcp_port(*port)
+                    .resolved_ips(admitted.map(|addresses| {
+                        Vec::from_iter(addresses.iter().map(|address| address.ip()))
+                    }))
+                    .user(Some(&settings.username))
+                    .pass(settings.password.as_ref())
+                    .tcp_keepalive(Some(Duration::from_secs(60)))
+                    .init(vec![SESSION])
+                    .prefer_socket(false)
+                    .max_allowed_packet(Some(1 << 30))
+                    .wait_timeout(Some(28800));
             match tokio::time::timeout(settings.connect_timeout, Conn::new(options)).await {
                 Ok(Ok(conn)) => {
                     return Ok(Frontend {
@@ -82,7 +87,7 @@ impl Frontend {
         Err(Diagnostic::new(format!("cannot connect to {location}: {failure}"))
             .help("check `jdbc-url`, `username` and `password`")
             .at(settings.location)
-            .transient()
+            .retryable()
             .into())
     }
 
@@ -152,7 +157,7 @@ impl Frontend {
             .await?;
         Ok(jobs
             .into_iter()
-            .max_by_key(|job| job.get("JobId").and_then(|own| own.parse::<u64>().ok()))
+            .max_by_key(|job| job.get("JobId").and_then(|id| id.parse::<u64>().ok()))
             .unwrap_or_default())
     }
 
@@ -211,8 +216,11 @@ impl Frontend {
 
     pub(crate) async fn exist(&self, ids: &[TableId]) -> Result<Vec<bool>> {
         let mut found = std::collections::HashSet::new();
-        for database in
-            self.databases().await?.iter().filter(|own| ids.iter().any(|id| id.database == **own))
+        for database in self
+            .databases()
+            .await?
+            .iter()
+            .filter(|database| ids.iter().any(|id| id.database == **database))
         {
             found.extend(
                 self.tables(database).await?.into_iter().map(|table| TableId::new(database, table)),

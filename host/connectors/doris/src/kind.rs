@@ -32,8 +32,9 @@ impl Kind {
     pub(crate) fn parse(declared: &str) -> Kind {
         let declared = declared.to_uppercase();
         let (name, rest) = declared.split_once('(').unwrap_or((&declared, ""));
-        let numbers =
-            Vec::from_iter(rest.split([',', ')']).filter_map(|own| own.trim().parse::<u32>().ok()));
+        let numbers = Vec::from_iter(
+            rest.split([',', ')']).filter_map(|digits| digits.trim().parse::<u32>().ok()),
+        );
         match (name.trim(), &numbers[..]) {
             ("BOOLEAN", _) | ("TINYINT", [1]) => Kind::Boolean,
             ("BIGINT", _) if declared.contains("UNSIGNED") => Kind::Int(128),
@@ -50,7 +51,7 @@ impl Kind {
             ("STRING" | "TEXT", _) => Kind::String,
             (name, _) => INTEGERS
                 .iter()
-                .find(|(own, _)| *own == name)
+                .find(|(known, _)| *known == name)
                 .map_or(Kind::Other, |(_, bits)| Kind::Int(*bits)),
         }
     }
@@ -66,8 +67,8 @@ impl Kind {
     /// Whether it keeps each value of `other`, and shows it as `other` does.
     pub(crate) fn holds(self, other: Kind) -> bool {
         match (self, other) {
-            (Kind::Int(own), Kind::Int(other)) | (Kind::DateTime(own), Kind::DateTime(other)) => {
-                own >= other
+            (Kind::Int(size), Kind::Int(other)) | (Kind::DateTime(size), Kind::DateTime(other)) => {
+                size >= other
             }
             (Kind::Decimal(precision, scale), Kind::Decimal(other, places)) => {
                 scale >= places && precision - scale >= other - places
@@ -78,7 +79,7 @@ impl Kind {
                     || self
                         .most_bytes()
                         .zip(other.most_bytes())
-                        .is_some_and(|(own, other)| own >= other)
+                        .is_some_and(|(bytes, other)| bytes >= other)
             }
         }
     }
@@ -87,9 +88,9 @@ impl Kind {
 impl fmt::Display for Kind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Kind::Int(bits) => {
-                f.write_str(INTEGERS.iter().find(|(_, own)| own >= bits).unwrap_or(&INTEGERS[4]).0)
-            }
+            Kind::Int(bits) => f.write_str(
+                INTEGERS.iter().find(|(_, size)| size >= bits).unwrap_or(&INTEGERS[4]).0,
+            ),
             Kind::Decimal(precision, scale) => write!(f, "DECIMAL({precision},{scale})"),
             Kind::DateTime(0) => f.write_str("DATETIME"),
             Kind::DateTime(digits) => write!(f, "DATETIME({digits})"),

@@ -37,16 +37,16 @@ pub(crate) struct Field {
 
 impl Stored {
     pub(crate) fn field(&self, name: &str) -> Option<&Field> {
-        self.columns.iter().find(|own| own.name.to_lowercase() == name.to_lowercase())
+        self.columns.iter().find(|field| field.name.to_lowercase() == name.to_lowercase())
     }
 
     pub(crate) fn key(&self) -> Vec<String> {
-        self.columns.iter().filter(|own| own.is_key).map(|own| own.name.clone()).collect()
+        self.columns.iter().filter(|field| field.is_key).map(|field| field.name.clone()).collect()
     }
 
     pub(crate) fn has_key_of(&self, other: &Stored) -> bool {
         self.key().len() == other.key().len()
-            && other.key().iter().all(|name| self.field(name).is_some_and(|own| own.is_key))
+            && other.key().iter().all(|name| self.field(name).is_some_and(|field| field.is_key))
     }
 }
 
@@ -131,9 +131,11 @@ impl Layout {
             } => text(4 * u64::from(length)),
             Binary { size } => text(4 * u64::from(size.length()).div_ceil(3)),
             Enum { ref members, .. } => {
-                text(members.iter().map(|own| own.len() as u64).max().unwrap_or(1))
+                text(members.iter().map(|member| member.len() as u64).max().unwrap_or(1))
             }
-            Set { ref members, .. } => text(members.iter().map(|own| own.len() as u64 + 1).sum()),
+            Set { ref members, .. } => {
+                text(members.iter().map(|member| member.len() as u64 + 1).sum())
+            }
             Json | Geometry { .. } | Vector { .. } => text(u64::MAX),
         }
     }
@@ -150,8 +152,10 @@ impl Layout {
     }
 
     pub(crate) fn design(&self, Table { id, schema }: &Table) -> Result<Stored, Diagnostic> {
-        if let Some(column) =
-            schema.columns.iter().find(|own| own.name == "__op" || own.name.starts_with("__DORIS_"))
+        if let Some(column) = schema
+            .columns
+            .iter()
+            .find(|column| column.name == "__op" || column.name.starts_with("__DORIS_"))
         {
             return Err(Diagnostic::new(format!(
                 "{id} has a column `{}`, whose name the server keeps for itself",
@@ -198,7 +202,7 @@ impl Layout {
         };
         for usual in [model, "light_schema_change"].into_iter().filter(|_| is_doris) {
             properties
-                .extend(properties.iter().all(|(own, _)| *own != usual).then_some((usual, "true")));
+                .extend(properties.iter().all(|(key, _)| *key != usual).then_some((usual, "true")));
         }
         let properties = Vec::from_iter(
             properties
@@ -210,7 +214,7 @@ impl Layout {
         );
         millrace_sql::create_table(
             &QUOTE.table(id),
-            &Vec::from_iter(table.columns.iter().map(|own| own.definition(None))),
+            &Vec::from_iter(table.columns.iter().map(|field| field.definition(None))),
             &clauses,
         )
     }
@@ -228,13 +232,15 @@ impl Layout {
                 planned.schema.column(&field.name).is_some_and(|column| column.nullable);
             match actual.field(&field.name) {
                 None => differences.missing_column(&field.name),
-                Some(own)
-                    if !own.kind.holds(field.kind)
-                        && own.kind.most_bytes().and(field.kind.most_bytes()).is_none() =>
+                Some(stored)
+                    if !stored.kind.holds(field.kind)
+                        && stored.kind.most_bytes().and(field.kind.most_bytes()).is_none() =>
                 {
-                    differences.wrong_type(&own.name, &own.declared, &field.declared)
+                    differences.wrong_type(&stored.name, &stored.declared, &field.declared)
                 }
-                Some(own) if may_be_null && !own.nullable => differences.not_nullable(&own.name),
+                Some(stored) if may_be_null && !stored.nullable => {
+                    differences.not_nullable(&stored.name)
+                }
                 Some(_) => {}
             }
         }
@@ -248,10 +254,10 @@ impl Layout {
             ));
         }
         let mut warnings = Vec::new();
-        for own in actual.columns.iter().filter(|own| needed.field(&own.name).is_none()) {
-            match own.nullable {
-                true => warnings.push(format!("{} has a column `{}` of its own, which is NULL in each row that the job writes", planned.id, own.name)),
-                false => differences.unfilled_column(&own.name),
+        for stored in actual.columns.iter().filter(|stored| needed.field(&stored.name).is_none()) {
+            match stored.nullable {
+                true => warnings.push(format!("{} has a column `{}` of its own, which is NULL in each row that the job writes", planned.id, stored.name)),
+                false => differences.unfilled_column(&stored.name),
             }
         }
         differences.refuse_if_any(&format!("{} in {location}", planned.id)).map(|()| warnings)

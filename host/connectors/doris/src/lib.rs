@@ -1,11 +1,11 @@
 //! Doris and StarRocks as sinks. Tables are made and read over the MySQL protocol, and rows go in by
-//! Stream Load. A commit loads each table's rows, and then the job's progress.
+//! Stream Load. A commit loads each table's rows, and then the job's checkpoint.
 
 mod alter;
+mod checkpoint;
 mod frontend;
 mod kind;
 mod layout;
-mod progress;
 mod settings;
 mod stream_load;
 mod writer;
@@ -16,8 +16,9 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use async_trait::async_trait;
 use millrace_model::{
-    Abilities, Alteration, Browse, Catalog, Entries, Load, LogicalType, Options, Outline,
-    OutlineColumn, Placement, Sink, Table, TableId, Visit,
+    Alteration, Browse, Capabilities, Catalog, CheckpointStore, Connector, Delivery, JobFacts,
+    LogicalType, Options, Outline, OutlineColumn, Placement, Scan, Session, Sink, Spec,
+    StoredCheckpoint, Table, TableId, Visit,
 };
 use millrace_sql::Quote;
 
@@ -25,7 +26,7 @@ use self::frontend::Frontend;
 use self::layout::Layout;
 use self::settings::Settings;
 use self::stream_load::Loader;
-use self::writer::DorisLoad;
+use self::writer::DorisSession;
 
 const QUOTE: Quote = Quote('`');
 
@@ -44,24 +45,79 @@ struct Cluster {
     settings: Settings,
 }
 
-pub struct DorisSink(Arc<Cluster>);
+#[async_trait]
+impl Connector<dyn Sink> for Dialect {
+    fn spec(&self) -> Spec {
+        settings::spec(*self)
+    }
 
-impl DorisSink {
-    /// `common` are the keys of `options` that are not the connector's.
-    pub async fn connect(dialect: Dialect, options: &Options, common: &[&str]) -> Result<Self> {
-        let (settings, layout) = settings::read(dialect, options.clone(), common)?;
+    async fn connect(&self, options: &Options, _: &JobFacts) -> Result<Box<dyn Sink>> {
+        let (settings, layout) = settings::read(*self, options.clone())?;
         let (frontend, loader) =
             (Frontend::connect(&settings).await?, Loader::new(&settings).await?);
-        Ok(DorisSink(Cluster { frontend, loader, layout, settings }.into()))
+        Ok(Box::new(DorisSink(Cluster { frontend, loader, layout, settings }.into())))
+    }
+}
+
+struct DorisSink(Arc<Cluster>);
+
+#[async_trait]
+impl Sink for DorisSink {
+    fn location(&self) -> String {
+        self.0.frontend.location.clone()
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
+            delivery: Delivery::AtLeastOnce,
+            commit_interval: self.0.settings.commit_interval,
+            // StarRocks can only exchange two tables, which a run after a crash would undo.
+            swaps: self.0.settings.dialect == Dialect::Doris,
+            ..Capabilities::DATABASE
+        }
+    }
+
+    fn design(&self, table: &Table) -> Result<Placement> {
+        let create = self.0.layout.create(&table.id, &self.0.layout.design(table)?);
+        let ddl = vec![
+            format!("CREATE DATABASE IF NOT EXISTS {}", QUOTE.name(&table.id.database)),
+            create,
+        ];
+        Ok(Placement::new(table.in_unicode(), table.id.to_string(), ddl))
+    }
+
+    async fn create(&mut self, placements: &[Placement]) -> Result<()> {
+        for placement in placements.iter().filter(|placement| !placement.exists) {
+            for statement in &placement.ddl {
+                self.0.frontend.change(&placement.table.id, statement).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn open(&mut self, job: Option<&str>) -> Result<Box<dyn Session>> {
+        Ok(Box::new(DorisSession::open(self.0.clone(), job).await?))
+    }
+
+    fn as_stored(&self, data_type: &LogicalType, text: &mut Option<Vec<u8>>) {
+        self.0.layout.zero_dates.as_stored(data_type, text);
+    }
+
+    fn catalog(&mut self) -> Option<&mut dyn Catalog> {
+        Some(self)
+    }
+
+    fn checkpoints(&mut self) -> Option<&mut dyn CheckpointStore> {
+        Some(self)
+    }
+
+    fn scanner(&mut self) -> Option<&mut dyn Scan> {
+        Some(self)
     }
 }
 
 #[async_trait]
 impl Browse for DorisSink {
-    fn location(&self) -> String {
-        self.0.frontend.location.clone()
-    }
-
     async fn list(&mut self) -> Result<BTreeMap<String, Vec<String>>> {
         let mut databases = BTreeMap::new();
         for name in self.0.frontend.databases().await? {
@@ -76,10 +132,10 @@ impl Browse for DorisSink {
             columns: found
                 .columns
                 .into_iter()
-                .map(|own| OutlineColumn {
-                    name: own.name,
-                    r#type: own.declared,
-                    nullable: own.nullable,
+                .map(|field| OutlineColumn {
+                    name: field.name,
+                    r#type: field.declared,
+                    nullable: field.nullable,
                 })
                 .collect(),
         }))
@@ -107,15 +163,6 @@ impl Catalog for DorisSink {
         Ok(answers)
     }
 
-    fn design(&self, table: &Table) -> Result<Placement> {
-        let create = self.0.layout.create(&table.id, &self.0.layout.design(table)?);
-        let ddl = vec![
-            format!("CREATE DATABASE IF NOT EXISTS {}", QUOTE.name(&table.id.database)),
-            create,
-        ];
-        Ok(Placement::new(table.in_unicode(), table.id.to_string(), ddl))
-    }
-
     async fn place(&mut self, tables: &[Table]) -> Result<Vec<Placement>> {
         let exist =
             self.exist(&Vec::from_iter(tables.iter().map(|table| table.id.clone()))).await?;
@@ -131,37 +178,20 @@ impl Catalog for DorisSink {
         Ok(placements)
     }
 
-    async fn create(&mut self, placements: &[Placement]) -> Result<()> {
-        for placement in placements.iter().filter(|own| !own.exists) {
-            for statement in &placement.ddl {
-                self.0.frontend.change(&placement.table.id, statement).await?;
-            }
-        }
-        Ok(())
-    }
-
-    /// Neither server can be asked what a statement would do.
-    async fn check(&mut self, _: &[Alteration]) -> Result<()> {
-        Ok(())
-    }
-
     async fn alter(&mut self, alteration: &Alteration) -> Result<()> {
         self.0.take_step(alteration).await
     }
 }
 
 #[async_trait]
-impl Sink for DorisSink {
-    fn abilities(&self) -> Abilities {
-        Abilities {
-            // StarRocks can only exchange two tables, which a run after a crash would undo.
-            swaps: self.0.settings.dialect == Dialect::Doris,
-            commits_whole: false,
-            commit_interval: self.0.settings.commit_interval,
-            ..Abilities::DATABASE
-        }
+impl CheckpointStore for DorisSink {
+    async fn checkpoint(&mut self, job: &str) -> Result<StoredCheckpoint> {
+        checkpoint::read(&self.0, job).await
     }
+}
 
+#[async_trait]
+impl Scan for DorisSink {
     async fn scan(
         &mut self,
         Placement { table, .. }: &Placement,
@@ -174,24 +204,12 @@ impl Sink for DorisSink {
                 .into_iter()
                 .zip(&table.schema.columns)
                 .map(|(cell, column)| Some(kind::restore(cell?, &column.data_type)));
-            visit(restored.collect())
+            visit(Vec::from_iter(restored).into())
         };
         self.0
             .frontend
             .stream(&query, restore)
             .await
             .with_context(|| format!("cannot read {}", table.id))
-    }
-
-    fn as_stored(&self, data_type: &LogicalType, text: &mut Option<Vec<u8>>) {
-        self.0.layout.zero_dates.as_stored(data_type, text);
-    }
-
-    async fn progress(&mut self, job: &str) -> Result<Entries> {
-        progress::read(&self.0, job).await
-    }
-
-    async fn open(&mut self, job: Option<&str>) -> Result<Box<dyn Load>> {
-        Ok(Box::new(DorisLoad::open(self.0.clone(), job).await?))
     }
 }

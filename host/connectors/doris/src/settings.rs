@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use millrace_model::{Diagnostic, Location, Options, Setting, ZeroDates};
+use millrace_model::{
+    ConnectionKeys, Diagnostic, Location, OptionKind, Options, Setting, Spec, ZeroDates,
+};
 use reqwest::Url;
 use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
 
@@ -12,9 +14,7 @@ use crate::layout::Layout;
 type Result<T> = std::result::Result<T, Diagnostic>;
 
 const KEYS: &[&str] = &[
-    "jdbc-url",
     "username",
-    "password",
     "zero-dates",
     "table.create.num-buckets",
     "table.schema-change.timeout",
@@ -87,7 +87,7 @@ fn query_servers(setting: &Setting) -> Result<Vec<(String, u16)>> {
         .ok_or_else(invalid)?;
     if ["usessl=true", "sslmode=required", "sslmode=verify"]
         .iter()
-        .any(|own| rest.to_lowercase().contains(own))
+        .any(|parameter| rest.to_lowercase().contains(parameter))
     {
         return Err(setting.invalid("without TLS, which this sink has only for loads"));
     }
@@ -151,35 +151,45 @@ fn headers(settings: Vec<Setting>) -> Result<HeaderMap> {
 }
 
 impl Dialect {
-    pub fn keys(self) -> Vec<&'static str> {
-        let passed_on = ["sink.properties.*", "table.create.properties.*"];
-        [KEYS, self.own_keys(), &passed_on, &NEEDLESS.map(|(key, _)| key)].concat()
-    }
-
-    /// The first names the frontends.
-    fn own_keys(self) -> &'static [&'static str] {
+    fn frontends_key(self) -> &'static str {
         match self {
-            Dialect::Doris => &["fenodes", "benodes", "sink.enable-delete"],
-            Dialect::StarRocks => &["load-url"],
+            Dialect::Doris => "fenodes",
+            Dialect::StarRocks => "load-url",
         }
     }
 }
 
-pub(crate) fn read(
-    dialect: Dialect,
-    mut options: Options,
-    common: &[&str],
-) -> Result<(Settings, Layout)> {
+pub(crate) fn spec(dialect: Dialect) -> Spec {
+    let spec = match dialect {
+        Dialect::Doris => Spec::new("doris")
+            .with(OptionKind::Address, &["benodes"])
+            .with(OptionKind::Plain, &["sink.enable-delete"]),
+        Dialect::StarRocks => Spec::new("starrocks"),
+    };
+    spec.with(OptionKind::Plain, KEYS)
+        .with(OptionKind::Plain, &NEEDLESS.map(|(key, _)| key))
+        .with(OptionKind::Plain, &["table.create.properties.replication_num"])
+        .with(OptionKind::Address, &[dialect.frontends_key(), "jdbc-url"])
+        .with(OptionKind::Secret, &["password", "sink.properties.*", "table.create.properties.*"])
+        .asking(&[
+            (dialect.frontends_key(), "127.0.0.1:8030"),
+            ("jdbc-url", "jdbc:mysql://127.0.0.1:9030"),
+            ("username", "root"),
+            ("password", ""),
+        ])
+        .with_connection(ConnectionKeys::Any)
+}
+
+pub(crate) fn read(dialect: Dialect, mut options: Options) -> Result<(Settings, Layout)> {
     const PROPERTIES: &str = "table.create.properties.";
     let (headers, properties) =
         (headers(options.take_prefixed("sink.properties."))?, options.take_prefixed(PROPERTIES));
-    options.allow(&[common, &dialect.keys()])?;
-    options.needless(&NEEDLESS).iter().for_each(|note| log::warn!("{note}"));
+    options.needless(&NEEDLESS).iter().for_each(|note| tracing::warn!("{note}"));
     options.choice("sink.enable-delete", &[("true", ())]).map_err(|error| {
         error.help("`converter-after-transform: SOFT_DELETE` keeps deleted rows")
     })?;
 
-    let frontends = urls(options.required(dialect.own_keys()[0])?)?;
+    let frontends = urls(options.required(dialect.frontends_key())?)?;
     let query_servers = match options.get("jdbc-url") {
         None if dialect == Dialect::Doris => {
             frontends.iter().filter_map(|url| Some((url.host_str()?.into(), 9030))).collect()
@@ -190,8 +200,8 @@ pub(crate) fn read(
         Ok::<_, Diagnostic>(
             options
                 .number(key, -1..=86_400_000_i64)?
-                .filter(|own| *own > 0)
-                .map(|own| Duration::from_millis(own as u64)),
+                .filter(|millis| *millis > 0)
+                .map(|millis| Duration::from_millis(millis as u64)),
         )
     };
     let is_label = |text: &str| {
@@ -236,7 +246,7 @@ pub(crate) fn read(
         buckets: options.number("table.create.num-buckets", 1..=100_000)?,
         properties: properties
             .into_iter()
-            .map(|own| (own.key[PROPERTIES.len()..].into(), own.value))
+            .map(|setting| (setting.key[PROPERTIES.len()..].into(), setting.value))
             .collect(),
     };
     Ok((settings, layout))

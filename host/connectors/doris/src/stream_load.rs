@@ -54,7 +54,7 @@ impl Loader {
         let mut url = servers[self.turn.fetch_add(1, Ordering::Relaxed) % servers.len()].clone();
         url.path_segments_mut()
             .iter_mut()
-            .for_each(|own| _ = own.pop_if_empty().push("api").extend(path));
+            .for_each(|segments| _ = segments.pop_if_empty().push("api").extend(path));
         url
     }
 }
@@ -141,7 +141,7 @@ impl Cluster {
         loop {
             match self.attempt(batch).await {
                 Err(error) if !error.is::<Diagnostic>() && failures < self.settings.retries => {
-                    log::warn!("{error:#}; loading {} again", batch.label);
+                    tracing::warn!("{error:#}; loading {} again", batch.label);
                     tokio::time::sleep(Duration::from_millis(200 << failures.min(7))).await;
                     failures += 1;
                 }
@@ -208,9 +208,9 @@ impl Cluster {
                 .loader
                 .url(&self.settings.frontends, &[&batch.table.database, "get_load_state"]);
             url.query_pairs_mut().append_pair("label", &batch.label);
-            let mut response = self.send(Method::GET, &url, |own| own).await?;
+            let mut response = self.send(Method::GET, &url, |request| request).await?;
             if let Some(leader) = redirect(&url, &response)? {
-                response = self.send(Method::GET, &leader, |own| own).await?;
+                response = self.send(Method::GET, &leader, |request| request).await?;
             }
             let answer: Value = serde_json::from_slice(&response.bytes().await.unwrap_or_default())
                 .unwrap_or_default();

@@ -8,19 +8,20 @@ use anyhow::{Context, Result, ensure};
 use arrow_array::RecordBatch;
 use async_trait::async_trait;
 use millrace_model::{
-    Cells, Entries, Load, Placement, Position, TableId, Unstorable, Value, Writer, Written,
+    Cells, ChangeBatch, KeyedWriter, Placement, Position, Session, StoredCheckpoint, TableId,
+    Unstorable, Value, Writer, Written,
 };
 
 use crate::kind::Kind;
 use crate::layout::Stored;
 use crate::stream_load::Batch;
-use crate::{Cluster, QUOTE, progress};
+use crate::{Cluster, QUOTE, checkpoint};
 
 /// How many keys one query looks for.
 const KEYS_A_QUERY: usize = 200;
 
 #[derive(Clone)]
-pub(crate) struct DorisLoad(Arc<Run>);
+pub(crate) struct DorisSession(Arc<Run>);
 
 struct Run {
     cluster: Arc<Cluster>,
@@ -42,13 +43,13 @@ impl Run {
 
     async fn check(&self) -> Result<()> {
         match &self.job {
-            Some(job) => progress::check(&self.cluster, job, &self.id).await,
+            Some(job) => checkpoint::check(&self.cluster, job, &self.id).await,
             None => Ok(()),
         }
     }
 }
 
-impl DorisLoad {
+impl DorisSession {
     pub(crate) async fn open(cluster: Arc<Cluster>, job: Option<&str>) -> Result<Self> {
         let id = format!("{:016x}", uuid::Uuid::new_v4().as_u64_pair().1);
         let run = Run {
@@ -59,39 +60,36 @@ impl DorisLoad {
             loads: AtomicU64::new(0),
         };
         if let Some(job) = job {
-            progress::claim(&run.cluster, job, &run.id, run.label()).await?;
+            checkpoint::take_lease(&run.cluster, job, &run.id, run.label()).await?;
         }
-        Ok(DorisLoad(run.into()))
+        Ok(DorisSession(run.into()))
     }
 
-    fn writer(&self) -> Box<dyn Writer> {
+    fn new_writer(&self) -> Box<dyn Writer> {
         Box::new(DorisWriter { run: self.0.clone(), tables: HashMap::new(), bytes: 0, rows: 0 })
     }
 }
 
 #[async_trait]
-impl Load for DorisLoad {
-    async fn writers(&mut self, parallelism: usize) -> Result<Vec<Box<dyn Writer>>> {
-        Ok((0..parallelism).map(|_| self.writer()).collect())
+impl Session for DorisSession {
+    async fn backfill_writers(&mut self, parallelism: usize) -> Result<Vec<Box<dyn Writer>>> {
+        Ok((0..parallelism).map(|_| self.new_writer()).collect())
     }
 
-    async fn atomic_writer(&mut self) -> Result<Box<dyn Writer>> {
-        Ok(self.writer())
+    async fn writer(&mut self) -> Result<Box<dyn Writer>> {
+        Ok(self.new_writer())
     }
 
     fn note_position(&mut self, position: &Position) {
-        let plain = position.to_string().replace(|own: char| !own.is_ascii_alphanumeric(), "-");
+        let plain =
+            position.to_string().replace(|character: char| !character.is_ascii_alphanumeric(), "-");
         *self.0.position.lock().unwrap_or_else(PoisonError::into_inner) = plain;
     }
 
-    async fn commit(&mut self, entries: &Entries) -> Result<()> {
+    async fn commit(&mut self, entries: &StoredCheckpoint) -> Result<()> {
         let Some(job) = self.0.job.as_ref().filter(|_| !entries.is_empty()) else { return Ok(()) };
         self.0.check().await?;
-        progress::store(&self.0.cluster, job, entries, self.0.label()).await
-    }
-
-    async fn close(self: Box<Self>) -> Result<()> {
-        Ok(())
+        checkpoint::store(&self.0.cluster, job, entries, self.0.label()).await
     }
 }
 
@@ -209,10 +207,42 @@ impl DorisWriter {
 
 #[async_trait]
 impl Writer for DorisWriter {
-    async fn write(&mut self, placement: &Placement, rows: &RecordBatch) -> Result<Written> {
+    async fn write(&mut self, placement: &Placement, batch: &ChangeBatch<'_>) -> Result<Written> {
+        let rows = &batch.rows;
         self.add(placement, rows, false).await
     }
 
+    async fn flush(&mut self) -> Result<()> {
+        (self.bytes, self.rows) = (0, 0);
+        for (id, Gathered { rows, places, .. }) in
+            std::mem::take(&mut self.tables).iter().filter(|(_, buffer)| !buffer.rows.is_empty())
+        {
+            let mut body = Vec::new();
+            for (index, (json, _)) in rows.iter().enumerate() {
+                body.push(if index == 0 { b'[' } else { b',' });
+                body.extend_from_slice(json);
+            }
+            body.push(b']');
+            self.run.check().await?;
+            let batch = Batch {
+                table: id,
+                label: self.run.label(),
+                body: body.into(),
+                rows: rows.len(),
+                has_signs: !places.is_empty(),
+            };
+            self.run.cluster.load(&batch).await?;
+        }
+        Ok(())
+    }
+
+    fn keyed(&mut self) -> Option<&mut dyn KeyedWriter> {
+        Some(self)
+    }
+}
+
+#[async_trait]
+impl KeyedWriter for DorisWriter {
     /// A load does not say which of them the table had, so all are counted.
     async fn delete(&mut self, placement: &Placement, rows: &RecordBatch) -> Result<u64> {
         self.add(placement, rows, true).await.map(|_| rows.num_rows() as u64)
@@ -248,29 +278,5 @@ impl Writer for DorisWriter {
             }
         }
         Ok(false)
-    }
-
-    async fn flush(&mut self) -> Result<()> {
-        (self.bytes, self.rows) = (0, 0);
-        for (id, Gathered { rows, places, .. }) in
-            std::mem::take(&mut self.tables).iter().filter(|(_, own)| !own.rows.is_empty())
-        {
-            let mut body = Vec::new();
-            for (index, (json, _)) in rows.iter().enumerate() {
-                body.push(if index == 0 { b'[' } else { b',' });
-                body.extend_from_slice(json);
-            }
-            body.push(b']');
-            self.run.check().await?;
-            let batch = Batch {
-                table: id,
-                label: self.run.label(),
-                body: body.into(),
-                rows: rows.len(),
-                has_signs: !places.is_empty(),
-            };
-            self.run.cluster.load(&batch).await?;
-        }
-        Ok(())
     }
 }

@@ -81,7 +81,9 @@ pub(crate) fn partition_level(column: &str, value: Value) -> (String, String) {
     let is_mark = |character: char| {
         character.is_ascii() && !character.is_ascii_alphanumeric() && !"-_.".contains(character)
     };
-    let name = encode(column.as_bytes(), |index, own| is_mark(own) || index == 0 && own == '.');
+    let name = encode(column.as_bytes(), |index, character| {
+        is_mark(character) || index == 0 && character == '.'
+    });
     let value = value.cell().map_or(NULL_PARTITION.into(), |text| {
         // Readers take both of these for NULL.
         let reads_as_null = text == NULL_PARTITION.as_bytes() || text.eq_ignore_ascii_case(b"null");
@@ -117,7 +119,7 @@ pub(crate) fn file_name(path: &str) -> &str {
 }
 
 pub(crate) fn is_data(path: &str, extension: &str) -> bool {
-    path.rsplit_once('.').is_some_and(|(_, own)| own == extension)
+    path.rsplit_once('.').is_some_and(|(_, ending)| ending == extension)
 }
 
 pub(crate) fn is_placeholder(path: &str) -> bool {

@@ -1,10 +1,11 @@
 //! Files as a sink, on a local disk or in S3. Table `db.t` is the folder `PATH/db/t/`, and a job's
 //! files appear there only when it commits.
 
+mod change_log;
 mod folders;
 mod format;
 mod saving;
-mod shelf;
+mod staging_store;
 mod store;
 mod writer;
 
@@ -17,50 +18,78 @@ use anyhow::{Context, Result};
 use async_trait::async_trait;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use millrace_model::{
-    Abilities, Alteration, Browse, Catalog, Confinement, Diagnostic, Entries, Load, LogicalType,
-    Options, Outline, Placement, Sink, Table, TableId, Visit,
+    Alteration, Browse, Capabilities, Catalog, CheckpointStore, Confinement, Connector, JobFacts,
+    LogicalType, OptionKind, Options, Outline, Placement, Scan, Session, Sink, Spec, Staging,
+    StoredCheckpoint, Table, TableId, Visit,
 };
 use tokio::task::block_in_place;
 
 pub use self::format::FileType;
 use self::format::Format;
-pub use self::shelf::open_shelf;
-use self::store::{Rename, Store};
-use self::writer::{Created, FileLoad};
+pub use self::staging_store::open_staging_store;
+use self::store::{Rename, Store, Transaction};
+use self::writer::{Created, FileSession, Output};
 
 /// How many requests go to a store at once.
 const CONCURRENCY: usize = 16;
 
-pub struct FileSink {
+#[async_trait]
+impl Connector<dyn Sink> for FileType {
+    fn spec(&self) -> Spec {
+        let [endpoint, _, access_key, secret_key, _] = *Confinement::S3_KEYS;
+        Spec::new(self.name())
+            .with(OptionKind::Plain, &[&["file-size"], self.keys(), Confinement::S3_KEYS].concat())
+            .with(OptionKind::Address, &["path", endpoint])
+            .with(OptionKind::Secret, &[access_key, secret_key])
+            .asking(&[("path", "lake")])
+            .with_output(|_| Some("path"))
+    }
+
+    async fn connect(&self, options: &Options, job: &JobFacts) -> Result<Box<dyn Sink>> {
+        Ok(Box::new(FileSink {
+            format: Format::read(*self, options)?,
+            file_bytes: options.bytes("file-size")?.unwrap_or(256 << 20),
+            store: store::open(options)?,
+            is_change_log: job.reads_log,
+            base: options.base(),
+            created: Created::default(),
+        }))
+    }
+}
+
+struct FileSink {
     store: Arc<dyn Store>,
     format: Format,
     file_bytes: u64,
+    /// The files have the columns of [`change_log`] after the table's own.
+    is_change_log: bool,
     /// The folder of the pipeline file.
     base: PathBuf,
     created: Created,
 }
 
 impl FileSink {
-    pub fn keys(file_type: FileType) -> Vec<&'static str> {
-        [&["path", "file-size"], file_type.keys(), Confinement::S3_KEYS].concat()
+    async fn begin(&self, job: Option<&str>) -> Result<Box<dyn Transaction>> {
+        let transaction = self.store.begin(job.map(|job| (job, self.job_file(job)))).await;
+        transaction.with_context(|| format!("cannot write to {}", self.location()))
     }
 
-    /// `common` are the keys of `options` that are not the connector's.
-    pub fn new(
-        file_type: FileType,
-        options: &Options,
-        common: &[&str],
-    ) -> Result<Self, Diagnostic> {
-        options.allow(&[common, &Self::keys(file_type)])?;
-        let (format, file_bytes) =
-            (Format::read(file_type, options)?, options.bytes("file-size")?.unwrap_or(256 << 20));
-        Ok(FileSink {
-            store: store::open(options)?,
-            format,
-            file_bytes,
-            base: options.base(),
-            created: Created::default(),
-        })
+    /// With a `held_folder`, committed files wait there.
+    async fn session(
+        &self,
+        job: Option<&str>,
+        held_folder: Option<String>,
+    ) -> Result<Box<dyn Session>> {
+        Ok(Box::new(FileSession::new(Output {
+            transaction: self.begin(job).await?,
+            format: self.format.clone(),
+            file_bytes: self.file_bytes,
+            is_change_log: self.is_change_log,
+            created: self.created.clone(),
+            held_folder,
+            started: Default::default(),
+            staged: Default::default(),
+        })))
     }
 
     /// Jobs in different formats may share a path.
@@ -78,11 +107,75 @@ impl FileSink {
 }
 
 #[async_trait]
-impl Browse for FileSink {
+impl Sink for FileSink {
     fn location(&self) -> String {
         format!("{} at {}", self.format.name(), self.store.root())
     }
 
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
+            custom_key: Some(Capabilities::CUSTOM_COMMAND),
+            swaps: self.store.can_exchange(),
+            partitions: true,
+            // Each commit makes files.
+            commit_interval: Duration::from_secs(30),
+            ..Capabilities::APPEND_ONLY
+        }
+    }
+
+    fn design(&self, table: &Table) -> Result<Placement> {
+        let (name, table) = (folders::folder(&table.id)?, table.in_unicode());
+        if self.is_change_log {
+            change_log::check_names(&table)?;
+        }
+        let layout =
+            self.format.describe(&change_log::file_schema(&table.schema, self.is_change_log));
+        Ok(Placement::new(table, name, vec![layout]))
+    }
+
+    async fn create(&mut self, placements: &[Placement]) -> Result<()> {
+        let (store, missing) = (
+            &self.store,
+            Vec::from_iter(placements.iter().filter(|placement| !placement.exists).cloned()),
+        );
+        let folders: Vec<_> = missing.iter().map(|placement| Ok(placement.name.clone())).collect();
+        stream::iter(folders)
+            .try_for_each_concurrent(
+                CONCURRENCY,
+                |folder| async move { store.create(&folder).await },
+            )
+            .await?;
+        self.created.lock().unwrap_or_else(PoisonError::into_inner).extend(missing);
+        Ok(())
+    }
+
+    async fn open(&mut self, job: Option<&str>) -> Result<Box<dyn Session>> {
+        self.session(job, None).await
+    }
+
+    fn as_stored(&self, data_type: &LogicalType, text: &mut Option<Vec<u8>>) {
+        self.format.as_stored(data_type, text);
+    }
+
+    fn catalog(&mut self) -> Option<&mut dyn Catalog> {
+        Some(self)
+    }
+
+    fn checkpoints(&mut self) -> Option<&mut dyn CheckpointStore> {
+        Some(self)
+    }
+
+    fn scanner(&mut self) -> Option<&mut dyn Scan> {
+        Some(self)
+    }
+
+    fn staging(&mut self) -> Option<&mut dyn Staging> {
+        Some(self)
+    }
+}
+
+#[async_trait]
+impl Browse for FileSink {
     async fn list(&mut self) -> Result<BTreeMap<String, Vec<String>>> {
         let mut databases = BTreeMap::new();
         for database in
@@ -136,28 +229,6 @@ impl Catalog for FileSink {
         Ok(answers)
     }
 
-    fn design(&self, table: &Table) -> Result<Placement> {
-        let (name, table) = (folders::folder(&table.id)?, table.in_unicode());
-        let layout = self.format.describe(&table.schema);
-        Ok(Placement::new(table, name, vec![layout]))
-    }
-
-    async fn create(&mut self, placements: &[Placement]) -> Result<()> {
-        let (store, missing) = (
-            &self.store,
-            Vec::from_iter(placements.iter().filter(|placement| !placement.exists).cloned()),
-        );
-        let folders: Vec<_> = missing.iter().map(|placement| Ok(placement.name.clone())).collect();
-        stream::iter(folders)
-            .try_for_each_concurrent(
-                CONCURRENCY,
-                |folder| async move { store.create(&folder).await },
-            )
-            .await?;
-        self.created.lock().unwrap_or_else(PoisonError::into_inner).extend(missing);
-        Ok(())
-    }
-
     async fn check(&mut self, steps: &[Alteration]) -> Result<()> {
         for step in steps {
             self.doomed_files(step).await?;
@@ -171,49 +242,44 @@ impl Catalog for FileSink {
 }
 
 #[async_trait]
-impl Sink for FileSink {
-    fn abilities(&self) -> Abilities {
-        Abilities {
-            appends: true,
-            custom_key: Abilities::CUSTOM_COMMAND,
-            swaps: self.store.can_exchange(),
-            partitions: true,
-            // Each commit makes files.
-            commit_interval: Duration::from_secs(30),
-            ..Abilities::DATABASE
-        }
+impl CheckpointStore for FileSink {
+    async fn checkpoint(&mut self, job: &str) -> Result<StoredCheckpoint> {
+        self.store.checkpoint(&self.job_file(job)).await
     }
 
+    /// Unlike a job's commit, this gives no new table its first file.
+    async fn post(&mut self, job: &str, entries: &StoredCheckpoint) -> Result<()> {
+        let transaction = self.begin(Some(job)).await?;
+        let committed = transaction.commit(Vec::new(), entries).await;
+        transaction.close().await.and(committed)
+    }
+}
+
+#[async_trait]
+impl Scan for FileSink {
     async fn scan(&mut self, placement: &Placement, visit: &mut Visit<'_>) -> Result<()> {
+        let schema = change_log::file_schema(&placement.table.schema, self.is_change_log);
+        let mut visit = |cells| match self.is_change_log {
+            true => visit(change_log::scanned_row(cells)),
+            false => visit(cells.into()),
+        };
         for path in self.data_files(&placement.name).await? {
             let file = self.store.fetch(&path).await?;
-            block_in_place(|| self.format.scan(file, &placement.table.schema, visit))
+            block_in_place(|| self.format.scan(file, &schema, &mut visit))
                 .with_context(|| format!("cannot read {path}"))?;
         }
         Ok(())
     }
+}
 
-    fn as_stored(&self, data_type: &LogicalType, text: &mut Option<Vec<u8>>) {
-        self.format.as_stored(data_type, text);
+#[async_trait]
+impl Staging for FileSink {
+    async fn open_staged(&mut self, job: &str, stage: &str) -> Result<Box<dyn Session>> {
+        self.session(Some(job), Some(folders::held_folder(stage, self.format.extension()))).await
     }
 
-    async fn progress(&mut self, job: &str) -> Result<Entries> {
-        self.store.progress(&self.job_file(job)).await
-    }
-
-    async fn open(&mut self, job: Option<&str>) -> Result<Box<dyn Load>> {
-        let session = self.store.begin(job.map(|job| (job, self.job_file(job)))).await;
-        let session = session.with_context(|| format!("cannot write to {}", self.location()))?;
-        Ok(Box::new(FileLoad::new(
-            session,
-            self.format.clone(),
-            self.file_bytes,
-            self.created.clone(),
-        )))
-    }
-
-    async fn release(&mut self, hold: &str, publishes: bool) -> Result<()> {
-        let folder = folders::held_folder(hold, self.format.extension());
+    async fn release(&mut self, stage: &str, publishes: bool) -> Result<()> {
+        let folder = folders::held_folder(stage, self.format.extension());
         let mut files = self.store.list(&folder).await?;
         if publishes {
             let renames = files.drain(..).filter_map(|from| {

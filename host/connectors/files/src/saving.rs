@@ -3,7 +3,7 @@
 use std::process::{Command, Stdio};
 
 use anyhow::{Result, bail};
-use millrace_model::{Alteration, Browse, Diagnostic, TableId};
+use millrace_model::{Alteration, Diagnostic, Sink, TableId};
 use tokio::task::block_in_place;
 
 use crate::FileSink;

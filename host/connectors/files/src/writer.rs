@@ -2,19 +2,21 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use arrow_array::{RecordBatch, UInt32Array};
 use arrow_select::take::take_record_batch;
 use async_trait::async_trait;
 use futures_util::{StreamExt, TryStreamExt, stream};
-use millrace_model::{Cells, Entries, Load, Placement, Schema, Writer, Written};
+use millrace_model::{
+    Cells, ChangeBatch, Placement, Schema, Session, StoredCheckpoint, Writer, Written,
+};
 use tokio::task::block_in_place;
 
 use crate::format::{Encoder, Format, Prepared};
-use crate::store::{Rename, Session};
-use crate::{CONCURRENCY, folders};
+use crate::store::{Rename, Transaction};
+use crate::{CONCURRENCY, change_log, folders};
 
 /// What one writer's unfinished row groups may take together.
 const BUFFER_BYTES: usize = 14 << 20;
@@ -28,18 +30,20 @@ const MOST_OPEN_FILES: usize = 512;
 pub(crate) type Created = Arc<Mutex<Vec<Placement>>>;
 
 /// One run's files.
-struct Output {
-    session: Box<dyn Session>,
-    format: Format,
-    file_bytes: u64,
-    created: Created,
-    started: AtomicUsize,
-    staged: Mutex<Vec<Rename>>,
+pub(crate) struct Output {
+    pub(crate) transaction: Box<dyn Transaction>,
+    pub(crate) format: Format,
+    pub(crate) file_bytes: u64,
+    pub(crate) is_change_log: bool,
+    pub(crate) created: Created,
     /// The folder in which committed files wait.
-    hold: OnceLock<String>,
+    pub(crate) held_folder: Option<String>,
+    /// How many files it has begun.
+    pub(crate) started: AtomicUsize,
+    pub(crate) staged: Mutex<Vec<Rename>>,
 }
 
-pub(crate) struct FileLoad(Arc<Output>);
+pub(crate) struct FileSession(Arc<Output>);
 
 struct OpenFile {
     encoder: Encoder,
@@ -59,25 +63,12 @@ struct FileWriter {
     writes: u64,
 }
 
-impl FileLoad {
-    pub(crate) fn new(
-        session: Box<dyn Session>,
-        format: Format,
-        file_bytes: u64,
-        created: Created,
-    ) -> Self {
-        FileLoad(Arc::new(Output {
-            session,
-            format,
-            file_bytes,
-            created,
-            started: AtomicUsize::new(0),
-            staged: Mutex::default(),
-            hold: OnceLock::new(),
-        }))
+impl FileSession {
+    pub(crate) fn new(output: Output) -> Self {
+        FileSession(Arc::new(output))
     }
 
-    fn writer(&self, is_only_writer: bool) -> Box<dyn Writer> {
+    fn new_writer(&self, is_only_writer: bool) -> Box<dyn Writer> {
         Box::new(FileWriter {
             output: self.0.clone(),
             is_only_writer,
@@ -101,16 +92,20 @@ impl Output {
         let from = format!("{number}.staged");
         let to = format!(
             "{folder}/{}",
-            folders::data_file(self.session.run(), first.map(|_| number), self.format.extension())
+            folders::data_file(
+                self.transaction.run(),
+                first.map(|_| number),
+                self.format.extension()
+            )
         );
-        let encoder = self.format.start(self.session.scratch().join(&from), schema, first)?;
+        let encoder = self.format.start(self.transaction.scratch().join(&from), schema, first)?;
         Ok(OpenFile { encoder, rename: Rename { from, to }, buffered_bytes: 0, last_write: 0 })
     }
 
     async fn finish(&self, files: Vec<OpenFile>) -> Result<()> {
         let finish = |OpenFile { encoder, rename, .. }| async move {
             block_in_place(|| encoder.finish())?;
-            self.session.stage(&rename.from).await?;
+            self.transaction.stage(&rename.from).await?;
             self.staged.lock().unwrap_or_else(PoisonError::into_inner).push(rename);
             Ok(())
         };
@@ -123,9 +118,10 @@ impl FileWriter {
     fn split(
         &self,
         table: &Placement,
+        schema: &Schema,
         rows: &RecordBatch,
     ) -> Result<(Vec<(String, Prepared)>, u64)> {
-        let (schema, format) = (&table.table.schema, &self.output.format);
+        let format = &self.output.format;
         // Also with partitions, so that a refusal names its row in the whole batch.
         let (whole, altered) = format.prepare(schema, rows)?;
         if table.partition_keys.is_empty() {
@@ -183,21 +179,18 @@ impl FileWriter {
 
 #[async_trait]
 impl Writer for FileWriter {
-    async fn write(&mut self, table: &Placement, rows: &RecordBatch) -> Result<Written> {
-        let (parts, altered_values) = block_in_place(|| self.split(table, rows))?;
+    async fn write(&mut self, table: &Placement, batch: &ChangeBatch<'_>) -> Result<Written> {
+        let schema = change_log::file_schema(&table.table.schema, self.output.is_change_log);
+        let rows = match self.output.is_change_log {
+            true => change_log::file_rows(batch, &schema)?,
+            false => batch.rows.clone(),
+        };
+        let (parts, altered_values) = block_in_place(|| self.split(table, &schema, &rows))?;
         for (folder, rows) in parts {
-            let full = block_in_place(|| self.append(folder, &table.table.schema, &rows))?;
+            let full = block_in_place(|| self.append(folder, &schema, &rows))?;
             self.output.finish(Vec::from_iter(full)).await?;
         }
         Ok(Written { altered_values })
-    }
-
-    async fn delete(&mut self, _: &Placement, _: &RecordBatch) -> Result<u64> {
-        bail!("files are only appended to")
-    }
-
-    async fn has_any(&mut self, _: &Placement, _: &RecordBatch) -> Result<bool> {
-        bail!("files are only appended to")
     }
 
     async fn flush(&mut self) -> Result<()> {
@@ -208,20 +201,16 @@ impl Writer for FileWriter {
 }
 
 #[async_trait]
-impl Load for FileLoad {
-    async fn writers(&mut self, parallelism: usize) -> Result<Vec<Box<dyn Writer>>> {
-        Ok((0..parallelism).map(|_| self.writer(false)).collect())
+impl Session for FileSession {
+    async fn backfill_writers(&mut self, parallelism: usize) -> Result<Vec<Box<dyn Writer>>> {
+        Ok((0..parallelism).map(|_| self.new_writer(false)).collect())
     }
 
-    async fn atomic_writer(&mut self) -> Result<Box<dyn Writer>> {
-        Ok(self.writer(true))
+    async fn writer(&mut self) -> Result<Box<dyn Writer>> {
+        Ok(self.new_writer(true))
     }
 
-    fn hold(&mut self, name: &str) {
-        self.0.hold.get_or_init(|| folders::held_folder(name, self.0.format.extension()));
-    }
-
-    async fn commit(&mut self, progress: &Entries) -> Result<()> {
+    async fn commit(&mut self, entries: &StoredCheckpoint) -> Result<()> {
         let output = &self.0;
         let take_staged =
             || std::mem::take(&mut *output.staged.lock().unwrap_or_else(PoisonError::into_inner));
@@ -238,16 +227,17 @@ impl Load for FileLoad {
             .iter()
             .filter(|table| table.partition_keys.is_empty() && !filled.contains(&table.name))
         {
-            output.finish(vec![output.start_file(&table.name, &table.table.schema, None)?]).await?;
+            let schema = change_log::file_schema(&table.table.schema, output.is_change_log);
+            output.finish(vec![output.start_file(&table.name, &schema, None)?]).await?;
         }
         renames.extend(take_staged());
-        if let Some(folder) = output.hold.get() {
+        if let Some(folder) = &output.held_folder {
             renames.iter_mut().for_each(|rename| rename.to = folders::held(folder, &rename.to));
         }
-        output.session.commit(renames, progress).await
+        output.transaction.commit(renames, entries).await
     }
 
     async fn close(self: Box<Self>) -> Result<()> {
-        self.0.session.close().await
+        self.0.transaction.close().await
     }
 }

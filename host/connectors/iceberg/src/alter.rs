@@ -50,7 +50,7 @@ pub(crate) async fn take_step(lake: &Lake, step: &Alteration) -> Result<()> {
             Alteration::Fill { column, with, shard, .. } => {
                 fill(&mut contents, column, with, shard.as_ref()).await?
             }
-            Alteration::Reshape(own) => reshape(&mut contents, own).await?,
+            Alteration::Reshape(change) => reshape(&mut contents, change).await?,
             _ => bail!("Iceberg has no such step"),
         }
         if contents.commit(&[]).await? {
@@ -68,7 +68,9 @@ async fn remove(lake: &Lake, Loaded { id, metadata, file }: Loaded) -> Result<()
         let files = expiry::all_files(&lake.storage, &metadata).await.unwrap_or_default();
         let folder = format!("{}/", metadata.location());
         lake.storage
-            .discard(files.into_iter().chain(file).filter(|own| own.starts_with(&folder)).collect())
+            .discard(
+                files.into_iter().chain(file).filter(|path| path.starts_with(&folder)).collect(),
+            )
             .await;
         lake.storage.tidy(metadata.location());
     }
@@ -111,7 +113,12 @@ async fn fill(
     let (schema, layout) = (contents.schema.clone(), &contents.lake.layout);
     let place = |name: &str| -> Result<_> {
         let id = layout::field(&schema, name)?.id;
-        schema.as_struct().fields().iter().position(|own| own.id == id).context("a column is gone")
+        schema
+            .as_struct()
+            .fields()
+            .iter()
+            .position(|field| field.id == id)
+            .context("a column is gone")
     };
     let convert = |rows: RecordBatch| {
         let (index, mut columns) = (place(column)?, rows.columns().to_vec());
@@ -126,7 +133,7 @@ async fn fill(
             Some(Shard { column, source }) => {
                 let names = columns[place(column)?].as_string::<i32>().iter();
                 zip(
-                    &BooleanArray::from_iter(names.map(|own| Some(own == Some(source)))),
+                    &BooleanArray::from_iter(names.map(|name| Some(name == Some(source)))),
                     &values,
                     &columns[index],
                 )?
@@ -151,9 +158,9 @@ async fn reshape(contents: &mut Contents<'_>, reshape: &Reshape) -> Result<()> {
     let (before, after, mut next_id) =
         (reshape.renamed(), reshape.after.in_unicode().schema, metadata.last_column_id() + 1..);
     let mut old =
-        Vec::from_iter(contents.schema.as_struct().fields().iter().map(|own| (**own).clone()));
+        Vec::from_iter(contents.schema.as_struct().fields().iter().map(|field| (**field).clone()));
     let find = |fields: &[NestedField], name: &str| {
-        fields.iter().position(|own| own.name.to_lowercase() == name.to_lowercase())
+        fields.iter().position(|field| field.name.to_lowercase() == name.to_lowercase())
     };
     for (from, to) in &reshape.renames {
         if let Some(index) =
@@ -172,7 +179,7 @@ async fn reshape(contents: &mut Contents<'_>, reshape: &Reshape) -> Result<()> {
             ));
             continue;
         };
-        let (own, needed, earlier) = (
+        let (field, needed, earlier) = (
             &old[index],
             layout.stored_type(column),
             before.column(&column.name).unwrap_or(column),
@@ -182,37 +189,37 @@ async fn reshape(contents: &mut Contents<'_>, reshape: &Reshape) -> Result<()> {
             && column.data_type.arrow() != DataType::Utf8
             && earlier.data_type != column.data_type;
         planned.push(match () {
-            _ if widens(&needed, &own.field_type) && is_respelt => {
-                (own.clone(), Origin::Converted(index, column, column))
+            _ if widens(&needed, &field.field_type) && is_respelt => {
+                (field.clone(), Origin::Converted(index, column, column))
             }
-            _ if widens(&needed, &own.field_type) => (own.clone(), Origin::Kept(index)),
-            _ if widens(&own.field_type, &needed) => {
-                (NestedField { field_type: needed.into(), ..own.clone() }, Origin::Kept(index))
+            _ if widens(&needed, &field.field_type) => (field.clone(), Origin::Kept(index)),
+            _ if widens(&field.field_type, &needed) => {
+                (NestedField { field_type: needed.into(), ..field.clone() }, Origin::Kept(index))
             }
             _ => (new(), Origin::Converted(index, earlier, column)),
         });
     }
-    let is_foreign = |(_, own): &(usize, &NestedField)| {
-        before.column(&own.name).or(after.column(&own.name)).is_none()
+    let is_foreign = |(_, field): &(usize, &NestedField)| {
+        before.column(&field.name).or(after.column(&field.name)).is_none()
     };
     planned.extend(
         old.iter()
             .enumerate()
             .filter(is_foreign)
-            .map(|(index, own)| (own.clone(), Origin::Kept(index))),
+            .map(|(index, field)| (field.clone(), Origin::Kept(index))),
     );
 
     let sources =
         metadata.partition_specs_iter().flat_map(|spec| spec.fields()).map(|field| field.source_id);
-    let stays = |own: &NestedField| {
-        planned.iter().any(|(new, _)| (new.id, &new.field_type) == (own.id, &own.field_type))
+    let stays = |field: &NestedField| {
+        planned.iter().any(|(new, _)| (new.id, &new.field_type) == (field.id, &field.field_type))
     };
-    if let Some(own) =
-        sources.filter_map(|id| old.iter().find(|own| own.id == id)).find(|own| !stays(own))
+    if let Some(field) =
+        sources.filter_map(|id| old.iter().find(|field| field.id == id)).find(|field| !stays(field))
     {
         let message = format!(
             "cannot drop or retype `{}` in {}, which is partitioned by it",
-            own.name, contents.table.id
+            field.name, contents.table.id
         );
         return Err(Diagnostic::new(message).help(ALTER_BY_HAND).into());
     }

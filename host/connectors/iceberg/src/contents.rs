@@ -132,11 +132,11 @@ pub(crate) async fn entries(storage: &Storage, file: &ManifestFile) -> Result<Ve
         .into_parts()
         .0
         .into_iter();
-    let inherit = |own: ManifestEntry| ManifestEntry {
-        snapshot_id: own.snapshot_id.or(Some(file.added_snapshot_id)),
-        sequence_number: own.sequence_number.or(Some(file.sequence_number)),
-        file_sequence_number: own.file_sequence_number.or(Some(file.sequence_number)),
-        ..own
+    let inherit = |entry: ManifestEntry| ManifestEntry {
+        snapshot_id: entry.snapshot_id.or(Some(file.added_snapshot_id)),
+        sequence_number: entry.sequence_number.or(Some(file.sequence_number)),
+        file_sequence_number: entry.file_sequence_number.or(Some(file.sequence_number)),
+        ..entry
     };
     Ok(entries.map(std::sync::Arc::unwrap_or_clone).map(inherit).collect())
 }
@@ -172,9 +172,9 @@ impl<'a> Contents<'a> {
         for member in &mut deletes {
             let mut reader = Reader::open(storage, member.data(), &delete_fields()).await?;
             while let Some(rows) = reader.next().await? {
-                let (paths, own) =
+                let (paths, deleted) =
                     (rows.column(0).as_string::<i32>(), rows.column(1).as_primitive::<Int64Type>());
-                for run in Vec::from_iter(paths.iter().flatten().zip(own.values()))
+                for run in Vec::from_iter(paths.iter().flatten().zip(deleted.values()))
                     .chunk_by(|a, b| a.0 == b.0)
                 {
                     positions

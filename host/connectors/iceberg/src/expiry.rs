@@ -24,16 +24,17 @@ impl Expiry {
         )?);
         let least = number(properties, "history.expire.min-snapshots-to-keep", 1)?.max(1) as usize;
         let most = number(properties, "millrace.max-snapshots", 120)? as usize;
-        let line = Vec::from_iter(successors(Some(new), |own| {
-            metadata.snapshot_by_id(own.parent_snapshot_id()?).map(AsRef::as_ref)
+        let line = Vec::from_iter(successors(Some(new), |snapshot| {
+            metadata.snapshot_by_id(snapshot.parent_snapshot_id()?).map(AsRef::as_ref)
         }));
         let kept = line
             .iter()
             .take(most)
-            .take_while(|own| own.timestamp_ms() >= oldest)
+            .take_while(|snapshot| snapshot.timestamp_ms() >= oldest)
             .count()
             .max(least);
-        if kept >= line.len() || properties.get("gc.enabled").is_some_and(|own| own == "false") {
+        if kept >= line.len() || properties.get("gc.enabled").is_some_and(|value| value == "false")
+        {
             return Ok(Expiry::default());
         }
         // With a tag, a branch or a rollback, a file that this line has dropped may live on elsewhere.
@@ -41,7 +42,7 @@ impl Expiry {
             .as_object()
             .is_some_and(|refs| refs.keys().any(|name| name != MAIN_BRANCH));
         if has_other_refs || metadata.snapshots().len() >= line.len() {
-            log::debug!(
+            tracing::debug!(
                 "the snapshots at {} do not form one line, so none is expired",
                 metadata.location()
             );
@@ -57,28 +58,33 @@ impl Expiry {
     pub(crate) async fn remove_files(&self, storage: &Storage) {
         match self.files(storage).await {
             Ok(files) => storage.discard(files).await,
-            Err(error) => log::warn!("cannot remove the files of expired snapshots: {error:#}"),
+            Err(error) => tracing::warn!("cannot remove the files of expired snapshots: {error:#}"),
         }
     }
 
     async fn files(&self, storage: &Storage) -> Result<Vec<String>> {
         let mut files = Vec::new();
         for pair in self.0.windows(2) {
-            let ([child, parent], own) =
+            let ([child, parent], newer) =
                 ([&pair[0], &pair[1]], manifests(storage, &pair[0]).await?);
             let mut dropped = HashSet::new();
-            for manifest in own.iter().filter(|own| {
-                own.added_snapshot_id == child.snapshot_id() && own.has_deleted_files()
+            for manifest in newer.iter().filter(|manifest| {
+                manifest.added_snapshot_id == child.snapshot_id() && manifest.has_deleted_files()
             }) {
                 let entries = entries(storage, manifest).await?.into_iter();
                 dropped.extend(
                     entries
-                        .filter(|own| own.status == ManifestStatus::Deleted)
-                        .map(|own| own.file_path().to_owned()),
+                        .filter(|entry| entry.status == ManifestStatus::Deleted)
+                        .map(|entry| entry.file_path().to_owned()),
                 );
             }
-            let older = manifests(storage, parent).await?.into_iter().map(|own| own.manifest_path);
-            files.extend(older.filter(|path| own.iter().all(|own| own.manifest_path != *path)));
+            let older = manifests(storage, parent)
+                .await?
+                .into_iter()
+                .map(|manifest| manifest.manifest_path);
+            files.extend(
+                older.filter(|path| newer.iter().all(|manifest| manifest.manifest_path != *path)),
+            );
             files.extend(dropped.into_iter().chain([parent.manifest_list().into()]));
         }
         Ok(files)
@@ -96,7 +102,10 @@ pub(crate) async fn all_files(
         for manifest in manifests(storage, snapshot).await? {
             if files.insert(manifest.manifest_path.clone()) {
                 files.extend(
-                    entries(storage, &manifest).await?.iter().map(|own| own.file_path().to_owned()),
+                    entries(storage, &manifest)
+                        .await?
+                        .iter()
+                        .map(|entry| entry.file_path().to_owned()),
                 );
             }
         }

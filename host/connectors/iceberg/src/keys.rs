@@ -83,19 +83,19 @@ impl Span {
             return None;
         }
         each(column, |_, bytes| {
-            let own = match (kind.is_primitive(), bytes.len()) {
+            let bound = match (kind.is_primitive(), bytes.len()) {
                 (true, 4) => {
-                    bytes.try_into().ok().map(|own| Bound::Number(i32::from_ne_bytes(own).into()))
+                    bytes.try_into().ok().map(|word| Bound::Number(i32::from_ne_bytes(word).into()))
                 }
                 (true, 8) => {
-                    bytes.try_into().ok().map(|own| Bound::Number(i64::from_ne_bytes(own).into()))
+                    bytes.try_into().ok().map(|word| Bound::Number(i64::from_ne_bytes(word).into()))
                 }
                 (true, _) => {
-                    bytes.try_into().ok().map(|own| Bound::Number(i128::from_ne_bytes(own)))
+                    bytes.try_into().ok().map(|word| Bound::Number(i128::from_ne_bytes(word)))
                 }
                 (false, _) => Some(Bound::Bytes(bytes.into())),
             };
-            span = own.map(|own| Span(own.clone(), own).with(span.take()));
+            span = bound.map(|value| Span(value.clone(), value).with(span.take()));
         });
         span
     }
@@ -110,7 +110,7 @@ impl Span {
             _ => None,
         };
         // Parquet cuts long values in a row group's statistics, and the file's bounds then leave that group out.
-        let is_text = |own: &Bound| matches!(own, Bound::Bytes(_));
+        let is_text = |bound: &Bound| matches!(bound, Bound::Bytes(_));
         let span = Span(
             bound(file.lower_bounds().get(&field)?)?,
             bound(file.upper_bounds().get(&field)?)?,

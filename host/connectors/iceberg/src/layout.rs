@@ -37,8 +37,8 @@ pub(crate) fn usual_properties() -> HashMap<String, String> {
 }
 
 pub(crate) fn check_format(id: &TableId, metadata: &TableMetadata) -> Result<(), Diagnostic> {
-    let own = metadata.properties().get(FORMAT_PROPERTY).and_then(|own| own.parse().ok());
-    Diagnostic::check_format(&id.to_string(), own, FORMAT_VERSION)?;
+    let version = metadata.properties().get(FORMAT_PROPERTY).and_then(|text| text.parse().ok());
+    Diagnostic::check_format(&id.to_string(), version, FORMAT_VERSION)?;
     match metadata.format_version() {
         FormatVersion::V2 => Ok(()),
         other => Err(Diagnostic::new(format!(
@@ -63,21 +63,24 @@ pub(crate) fn widens(from: &Type, to: &Type) -> bool {
 pub(crate) fn field<'a>(schema: &'a Schema, name: &str) -> Result<&'a NestedFieldRef, Diagnostic> {
     let mut fields = schema.as_struct().fields().iter();
     fields
-        .find(|own| own.name.to_lowercase() == name.to_lowercase())
+        .find(|field| field.name.to_lowercase() == name.to_lowercase())
         .ok_or_else(|| Diagnostic::new(format!("the table has no column `{name}`")))
 }
 
 pub(crate) fn outline(schema: &Schema) -> Outline {
     let (fields, key) =
         (schema.as_struct().fields().iter(), Vec::from_iter(schema.identifier_field_ids()));
-    let column = |own: &NestedFieldRef| OutlineColumn {
-        name: own.name.clone(),
-        r#type: own.field_type.to_string(),
-        nullable: !own.required,
+    let column = |field: &NestedFieldRef| OutlineColumn {
+        name: field.name.clone(),
+        r#type: field.field_type.to_string(),
+        nullable: !field.required,
     };
     Outline {
         columns: fields.clone().map(column).collect(),
-        key: fields.filter(|own| key.contains(&own.id)).map(|own| own.name.clone()).collect(),
+        key: fields
+            .filter(|field| key.contains(&field.id))
+            .map(|field| field.name.clone())
+            .collect(),
     }
 }
 
@@ -146,17 +149,19 @@ impl Layout {
         schema: &millrace_model::Schema,
     ) -> Result<Schema> {
         let names = Vec::from_iter(schema.key_names().iter().map(|name| name.to_lowercase()));
-        fields.iter_mut().for_each(|own| own.required = names.contains(&own.name.to_lowercase()));
+        fields
+            .iter_mut()
+            .for_each(|field| field.required = names.contains(&field.name.to_lowercase()));
         // The specification allows no floating-point identifier.
-        let has_float = fields.iter().any(|own| {
-            own.required
+        let has_float = fields.iter().any(|field| {
+            field.required
                 && matches!(
-                    *own.field_type,
+                    *field.field_type,
                     Type::Primitive(PrimitiveType::Float | PrimitiveType::Double)
                 )
         });
         let key = Vec::from_iter(
-            fields.iter().filter(|own| own.required && !has_float).map(|own| own.id),
+            fields.iter().filter(|field| field.required && !has_float).map(|field| field.id),
         );
         Ok(Schema::builder()
             .with_fields(fields.into_iter().map(Into::into))
@@ -190,21 +195,23 @@ impl Layout {
             let needed = self.stored_type(column);
             match field(actual, &column.name) {
                 Err(_) => differences.missing_column(&column.name),
-                Ok(own) if !widens(&needed, &own.field_type) => differences.wrong_type(
-                    &own.name,
-                    &own.field_type.to_string(),
+                Ok(field) if !widens(&needed, &field.field_type) => differences.wrong_type(
+                    &field.name,
+                    &field.field_type.to_string(),
                     &needed.to_string(),
                 ),
-                Ok(own) if own.required && column.nullable => differences.not_nullable(&own.name),
+                Ok(field) if field.required && column.nullable => {
+                    differences.not_nullable(&field.name)
+                }
                 Ok(_) => {}
             }
         }
-        for own in
-            actual.as_struct().fields().iter().filter(|own| planned.column(&own.name).is_none())
+        for field in
+            actual.as_struct().fields().iter().filter(|field| planned.column(&field.name).is_none())
         {
-            match own.required {
-                true => differences.unfilled_column(&own.name),
-                false => placement.warnings.push(format!("{id} has a column `{}` of its own, which is NULL in each row that the job writes", own.name)),
+            match field.required {
+                true => differences.unfilled_column(&field.name),
+                false => placement.warnings.push(format!("{id} has a column `{}` of its own, which is NULL in each row that the job writes", field.name)),
             }
         }
         let sorted = |names: Vec<String>| {

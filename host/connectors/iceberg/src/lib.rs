@@ -1,19 +1,19 @@
 //! Iceberg tables of format 2 as a sink. A commit gives each changed table one snapshot, and then
-//! stores the job's progress.
+//! stores the job's checkpoint.
 //!
 //! The `iceberg` crate gives the format: metadata, manifests, partitions and Parquet files. Its
 //! catalogs take only its own transactions, which cannot delete, so the catalogs here are ours.
 
 mod alter;
 mod catalog;
+mod checkpoint;
 mod contents;
 mod expiry;
 mod keys;
 mod layout;
-mod load;
 mod partitions;
-mod progress;
 mod rows;
+mod session;
 mod snapshot;
 mod storage;
 mod writer;
@@ -27,15 +27,16 @@ use async_trait::async_trait;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use millrace_columnar::Mapping;
 use millrace_model::{
-    Abilities, Alteration, Browse, Catalog, Diagnostic, Entries, Load, LogicalType, Options,
-    Outline, Placement, SaveMode, Sink, Table, TableId, Visit,
+    Alteration, Browse, Capabilities, Catalog, CheckpointStore, ConnectionKeys, Connector,
+    Delivery, Diagnostic, JobFacts, LogicalType, OptionKind, Options, Outline, Placement, Scan,
+    Session, Sink, Spec, StoredCheckpoint, Table, TableId, Visit,
 };
 
 use self::catalog::{Loaded, Metastore};
 use self::contents::Contents;
 use self::layout::Layout;
-use self::load::IcebergLoad;
 use self::partitions::Partitions;
+use self::session::IcebergSession;
 use self::storage::Storage;
 
 /// How many tables are worked on at once.
@@ -65,27 +66,53 @@ impl Lake {
     }
 }
 
-pub struct IcebergSink {
+pub struct Iceberg;
+
+#[async_trait]
+impl Connector<dyn Sink> for Iceberg {
+    fn spec(&self) -> Spec {
+        let [endpoint, _, access_key, secret_key, _] = *storage::KEYS;
+        let catalogs = [catalog::Kind::Sql, catalog::Kind::Rest].map(catalog::keys).concat();
+        Spec::new("iceberg")
+            .with(OptionKind::Plain, &catalogs)
+            .with(
+                OptionKind::Plain,
+                &[catalog::KEYS, storage::KEYS, Mapping::KEYS, Partitions::KEYS].concat(),
+            )
+            .with(OptionKind::Address, catalog::ADDRESSES)
+            .with(OptionKind::Address, &[endpoint])
+            .with(OptionKind::Secret, catalog::SECRETS)
+            .with(OptionKind::Secret, &[access_key, secret_key, "table.properties.*"])
+            .asking(&[(catalog::TYPE, "sql"), (catalog::WAREHOUSE, "lake")])
+            .with_connection(ConnectionKeys::Any)
+            .with_output(catalog::output_key)
+    }
+
+    /// Each kind of catalog has keys that the other lacks.
+    fn check_keys(&self, options: &Options, common_keys: &[&str]) -> Result<(), Diagnostic> {
+        let foreign = catalog::keys(match catalog::read_kind(options)? {
+            catalog::Kind::Sql => catalog::Kind::Rest,
+            catalog::Kind::Rest => catalog::Kind::Sql,
+        });
+        let mut keys = self.spec().keys();
+        keys.retain(|key| !foreign.contains(key));
+        options.allow(&[common_keys, &keys])
+    }
+
+    async fn connect(&self, options: &Options, _: &JobFacts) -> Result<Box<dyn Sink>> {
+        Ok(Box::new(IcebergSink::connect(options).await?))
+    }
+}
+
+struct IcebergSink {
     lake: Arc<Lake>,
     partitions: Partitions,
 }
 
 impl IcebergSink {
-    /// Those of every kind of catalog.
-    pub fn keys() -> Vec<&'static str> {
-        [Self::keys_for(catalog::Kind::Sql), Self::keys_for(catalog::Kind::Rest)].concat()
-    }
-
-    fn keys_for(kind: catalog::Kind) -> Vec<&'static str> {
-        let own = [storage::KEYS, Mapping::KEYS, Partitions::KEYS, &["table.properties.*"]];
-        [catalog::keys(kind), catalog::KEYS, &own.concat()].concat()
-    }
-
-    /// `common` are the keys of `options` that are not the connector's.
-    pub async fn connect(options: &Options, common: &[&str]) -> Result<Self> {
+    async fn connect(options: &Options) -> Result<Self> {
         let (kind, mut options) = (catalog::read_kind(options)?, options.clone());
         let layout = Layout::read(&mut options)?;
-        options.allow(&[common, &Self::keys_for(kind)])?;
         let (storage, partitions) =
             (Arc::new(Storage::new(&options)?), Partitions::read(&options)?);
         let catalog = catalog::open(kind, &options, storage.clone()).await?;
@@ -94,11 +121,70 @@ impl IcebergSink {
 }
 
 #[async_trait]
-impl Browse for IcebergSink {
+impl Sink for IcebergSink {
     fn location(&self) -> String {
         self.lake.catalog.location()
     }
 
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
+            delivery: Delivery::AtLeastOnce,
+            commit_interval: Duration::from_secs(60),
+            partitions: true,
+            ..Capabilities::APPEND_ONLY
+        }
+    }
+
+    fn design(&self, table: &Table) -> Result<Placement> {
+        let table = table.in_unicode();
+        let schema = self.lake.layout.schema(&table.schema)?;
+        let spec = self.partitions.spec(&table.id, &schema, &[])?;
+        let lines = layout::outline(&schema)
+            .columns
+            .into_iter()
+            .map(|column| format!("{} {}", column.name, column.r#type));
+        let partitions = spec.fields().iter().map(|field| format!("partitioned by {}", field.name));
+        let name = table.id.to_string();
+        Ok(Placement::new(table, name, lines.chain(partitions).collect()))
+    }
+
+    async fn create(&mut self, placements: &[Placement]) -> Result<()> {
+        let Lake { catalog, layout, .. } = &*self.lake;
+        for Placement { table, partition_keys, .. } in
+            placements.iter().filter(|placement| !placement.exists)
+        {
+            let schema = layout.schema(&table.schema)?;
+            let spec = self.partitions.spec(&table.id, &schema, partition_keys)?;
+            catalog
+                .create(&table.id, schema, spec.into_unbound(), layout.properties.clone())
+                .await?;
+        }
+        Ok(())
+    }
+
+    async fn open(&mut self, job: Option<&str>) -> Result<Box<dyn Session>> {
+        Ok(Box::new(IcebergSession::open(self.lake.clone(), job).await?))
+    }
+
+    fn as_stored(&self, data_type: &LogicalType, text: &mut Option<Vec<u8>>) {
+        self.lake.layout.mapping.as_stored(data_type, text);
+    }
+
+    fn catalog(&mut self) -> Option<&mut dyn Catalog> {
+        Some(self)
+    }
+
+    fn checkpoints(&mut self) -> Option<&mut dyn CheckpointStore> {
+        Some(self)
+    }
+
+    fn scanner(&mut self) -> Option<&mut dyn Scan> {
+        Some(self)
+    }
+}
+
+#[async_trait]
+impl Browse for IcebergSink {
     async fn list(&mut self) -> Result<BTreeMap<String, Vec<String>>> {
         self.lake.catalog.list().await
     }
@@ -109,7 +195,7 @@ impl Browse for IcebergSink {
             .catalog
             .load(table)
             .await?
-            .map(|own| layout::outline(own.metadata.current_schema())))
+            .map(|loaded| layout::outline(loaded.metadata.current_schema())))
     }
 }
 
@@ -129,19 +215,6 @@ impl Catalog for IcebergSink {
         Ok(answers)
     }
 
-    fn design(&self, table: &Table) -> Result<Placement> {
-        let table = table.in_unicode();
-        let schema = self.lake.layout.schema(&table.schema)?;
-        let spec = self.partitions.spec(&table.id, &schema, &[])?;
-        let lines = layout::outline(&schema)
-            .columns
-            .into_iter()
-            .map(|own| format!("{} {}", own.name, own.r#type));
-        let partitions = spec.fields().iter().map(|field| format!("partitioned by {}", field.name));
-        let name = table.id.to_string();
-        Ok(Placement::new(table, name, lines.chain(partitions).collect()))
-    }
-
     async fn place(&mut self, tables: &[Table]) -> Result<Vec<Placement>> {
         let found = self.lake.tables(tables.iter().map(|table| table.id.clone()).collect()).await?;
         let mut placements = Vec::new();
@@ -153,18 +226,6 @@ impl Catalog for IcebergSink {
             placements.push(placement);
         }
         Ok(placements)
-    }
-
-    async fn create(&mut self, placements: &[Placement]) -> Result<()> {
-        let Lake { catalog, layout, .. } = &*self.lake;
-        for Placement { table, partition_keys, .. } in placements.iter().filter(|own| !own.exists) {
-            let schema = layout.schema(&table.schema)?;
-            let spec = self.partitions.spec(&table.id, &schema, partition_keys)?;
-            catalog
-                .create(&table.id, schema, spec.into_unbound(), layout.properties.clone())
-                .await?;
-        }
-        Ok(())
     }
 
     async fn check(&mut self, steps: &[Alteration]) -> Result<()> {
@@ -181,19 +242,14 @@ impl Catalog for IcebergSink {
 }
 
 #[async_trait]
-impl Sink for IcebergSink {
-    fn abilities(&self) -> Abilities {
-        use SaveMode::*;
-        Abilities {
-            save_modes: &[DropSchema, KeepSchemaDropData, KeepSchemaAndData, ErrorWhenExists],
-            swaps: false,
-            partitions: true,
-            commits_whole: false,
-            commit_interval: Duration::from_secs(60),
-            ..Abilities::DATABASE
-        }
+impl CheckpointStore for IcebergSink {
+    async fn checkpoint(&mut self, job: &str) -> Result<StoredCheckpoint> {
+        checkpoint::read(&self.lake, job).await
     }
+}
 
+#[async_trait]
+impl Scan for IcebergSink {
     async fn scan(&mut self, placement: &Placement, visit: &mut Visit<'_>) -> Result<()> {
         let contents =
             Contents::read(&self.lake, self.lake.table(&placement.table.id).await?).await?;
@@ -215,22 +271,13 @@ impl Sink for IcebergSink {
                     texts.collect::<Result<Vec<_>>>()?.into_iter().map(Vec::into_iter),
                 );
                 (0..batch.num_rows()).try_for_each(|_| {
-                    visit(texts.iter_mut().map(|own| own.next().flatten()).collect())
+                    visit(
+                        Vec::from_iter(texts.iter_mut().map(|column| column.next().flatten()))
+                            .into(),
+                    )
                 })?;
             }
         }
         Ok(())
-    }
-
-    fn as_stored(&self, data_type: &LogicalType, text: &mut Option<Vec<u8>>) {
-        self.lake.layout.mapping.as_stored(data_type, text);
-    }
-
-    async fn progress(&mut self, job: &str) -> Result<Entries> {
-        progress::read(&self.lake, job).await
-    }
-
-    async fn open(&mut self, job: Option<&str>) -> Result<Box<dyn Load>> {
-        Ok(Box::new(IcebergLoad::open(self.lake.clone(), job).await?))
     }
 }

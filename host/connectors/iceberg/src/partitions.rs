@@ -13,7 +13,7 @@ pub(crate) struct Partitions(Vec<(Patterns, Vec<(String, Transform)>)>);
 /// `day`, `month(day)` or `bucket[16](id)`.
 fn term(text: &str) -> Option<(String, Transform)> {
     let Some((transform, column)) =
-        text.trim().strip_suffix(')').and_then(|own| own.split_once('('))
+        text.trim().strip_suffix(')').and_then(|call| call.split_once('('))
     else {
         return Some((text.trim().into(), Transform::Identity));
     };

@@ -39,7 +39,7 @@ pub(crate) fn settings(
 ) -> Result<(WriterProperties, u64), Diagnostic> {
     let compression = match properties
         .get("write.parquet.compression-codec")
-        .map(|own| own.to_lowercase())
+        .map(|codec| codec.to_lowercase())
         .as_deref()
     {
         None | Some("zstd") => Compression::ZSTD(Default::default()),
@@ -66,8 +66,8 @@ pub(crate) fn number(
     key: &str,
     usual: u64,
 ) -> Result<u64, Diagnostic> {
-    properties.get(key).map_or(Ok(usual), |own| {
-        own.parse().map_err(|_| {
+    properties.get(key).map_or(Ok(usual), |text| {
+        text.parse().map_err(|_| {
             Diagnostic::new(format!("the table property `{key}` must be a whole number"))
         })
     })
@@ -104,16 +104,16 @@ impl Reader {
                 .root_schema()
                 .get_fields()
                 .iter()
-                .map(|own| own.get_basic_info());
+                .map(|field| field.get_basic_info());
             ensure!(
-                infos.clone().all(|own| own.has_id()),
+                infos.clone().all(|info| info.has_id()),
                 Diagnostic::new("it has no field ids").help("rewrite the table's data files")
             );
             let read = Vec::from_iter(
                 infos
-                    .map(|own| own.id())
+                    .map(|info| info.id())
                     .enumerate()
-                    .filter(|(_, id)| fields.iter().any(|own| own.id == *id)),
+                    .filter(|(_, id)| fields.iter().any(|field| field.id == *id)),
             );
             let places = fields
                 .iter()
@@ -232,7 +232,8 @@ impl DataWriter {
             None => vec![(Struct::empty(), rows)],
         };
         for (partition, rows) in parts {
-            let found = self.open.iter().position(|(own, _)| *own == partition);
+            let found =
+                self.open.iter().position(|(open_partition, _)| *open_partition == partition);
             let mut file = match found {
                 Some(index) => self.open.remove(index).1,
                 None => OpenFile::start(&self.storage, &self.table, &self.builder).await?,

@@ -25,7 +25,7 @@ pub(crate) async fn after_conflict(id: &TableId, attempts: &mut u32) -> Result<(
     if *attempts > 12 {
         bail!("other writers keep changing {id} while the job commits to it");
     }
-    log::info!("another writer has changed {id}; committing again");
+    tracing::info!("another writer has changed {id}; committing again");
     let jitter = Uuid::new_v4().as_bytes()[0];
     tokio::time::sleep(Duration::from_millis(u64::from(jitter) << (*attempts / 2) >> 1)).await;
     Ok(())
@@ -69,13 +69,13 @@ impl Contents<'_> {
             .filter(|file| !file.has_lost_rows)
             .map(|file| file.entry.file_path().to_owned());
         let untouched = HashSet::<_>::from_iter(untouched);
-        let stale = Vec::from_iter(
-            self.deletes
-                .extract_if(.., |own| !own.subjects.iter().all(|path| untouched.contains(path))),
-        );
+        let stale =
+            Vec::from_iter(self.deletes.extract_if(.., |delete| {
+                !delete.subjects.iter().all(|path| untouched.contains(path))
+            }));
         // Another writer's file may be about several.
         let orphans = HashSet::<_>::from_iter(
-            stale.iter().flat_map(|own| own.subjects.iter().map(String::as_str)),
+            stale.iter().flat_map(|delete| delete.subjects.iter().map(String::as_str)),
         );
         let mut fresh = Vec::new();
         for file in self
@@ -85,7 +85,7 @@ impl Contents<'_> {
         {
             fresh.push(Member::added(self.write_positions(file).await?, file.spec));
         }
-        self.scrap.extend(fresh.iter().map(|own| own.entry.file_path().into()));
+        self.scrap.extend(fresh.iter().map(|member| member.entry.file_path().into()));
         self.deletes.extend(fresh);
         self.removed.extend(stale);
         Ok(())
@@ -109,9 +109,9 @@ impl Contents<'_> {
             file.deleted.iter(),
         );
         while let Some(part) = Some(Int64Array::from_iter_values(
-            positions.by_ref().take(8192).map(|own| own as i64).collect::<Vec<_>>(),
+            positions.by_ref().take(8192).map(|position| position as i64).collect::<Vec<_>>(),
         ))
-        .filter(|own| !own.is_empty())
+        .filter(|chunk| !chunk.is_empty())
         {
             let paths = StringArray::from_iter_values(repeat_n(path, part.len()));
             open.parquet
@@ -132,14 +132,14 @@ impl Contents<'_> {
             metadata.current_snapshot_id(),
             BTreeMap::<_, Vec<_>>::new(),
         );
-        let alive = self.files.iter().chain(&self.deletes).map(|own| (own, true));
-        for (own, is_alive) in
-            alive.chain(self.removed.iter().filter(|own| !own.is_new()).map(|own| (own, false)))
-        {
+        let alive = self.files.iter().chain(&self.deletes).map(|member| (member, true));
+        for (member, is_alive) in alive.chain(
+            self.removed.iter().filter(|member| !member.is_new()).map(|member| (member, false)),
+        ) {
             groups
-                .entry((own.entry.content_type() == DataContentType::Data, own.spec))
+                .entry((member.entry.content_type() == DataContentType::Data, member.spec))
                 .or_default()
-                .push((own, is_alive));
+                .push((member, is_alive));
         }
         let (mut manifests, mut summary) = (Vec::new(), SnapshotSummaryCollector::default());
         for ((is_data, spec), members) in groups {
@@ -155,8 +155,8 @@ impl Contents<'_> {
                 ManifestWriterBuilder::new(output, Some(id), self.schema.clone(), (**spec).clone());
             let mut writer =
                 if is_data { builder.build_v2_data() } else { builder.build_v2_deletes() };
-            for (own, is_alive) in members {
-                let (file, entry) = (own.data().clone(), &own.entry);
+            for (member, is_alive) in members {
+                let (file, entry) = (member.data().clone(), &member.entry);
                 match (entry.snapshot_id.zip(entry.sequence_number), is_alive) {
                     (Some((snapshot, sequence)), true) => writer.add_existing_file(
                         file,
@@ -188,7 +188,9 @@ impl Contents<'_> {
         let list = draft.publish().await?;
         let time = (SystemTime::now().duration_since(UNIX_EPOCH)?.as_millis() as i64)
             .max(metadata.last_updated_ms());
-        self.scrap.extend(manifests.into_iter().map(|own| own.manifest_path).chain([list.clone()]));
+        self.scrap.extend(
+            manifests.into_iter().map(|manifest| manifest.manifest_path).chain([list.clone()]),
+        );
         let snapshot = Snapshot::builder()
             .with_snapshot_id(id)
             .with_parent_snapshot_id(parent)
@@ -201,7 +203,7 @@ impl Contents<'_> {
     }
 
     fn summary(&self, changes: SnapshotSummaryCollector, notes: &[(&str, String)]) -> Summary {
-        let rows = |files: &[Member]| files.iter().map(|own| own.entry.record_count()).sum();
+        let rows = |files: &[Member]| files.iter().map(|member| member.entry.record_count()).sum();
         let totals = [
             ("total-records", rows(&self.files)),
             (
@@ -209,7 +211,7 @@ impl Contents<'_> {
                 self.files
                     .iter()
                     .chain(&self.deletes)
-                    .map(|own| own.entry.file_size_in_bytes())
+                    .map(|member| member.entry.file_size_in_bytes())
                     .sum(),
             ),
             ("total-data-files", self.files.len() as u64),
@@ -220,8 +222,8 @@ impl Contents<'_> {
         let mut properties = changes.build();
         properties.extend(totals.map(|(key, total)| (key.into(), total.to_string())));
         properties.extend(notes.iter().map(|(key, value)| ((*key).into(), value.clone())));
-        let removes =
-            self.removed.iter().any(|own| !own.is_new()) || self.deletes.iter().any(Member::is_new);
+        let removes = self.removed.iter().any(|member| !member.is_new())
+            || self.deletes.iter().any(Member::is_new);
         let operation = match (self.files.iter().any(Member::is_new), removes) {
             (_, false) => Operation::Append,
             (true, true) => Operation::Overwrite,

@@ -148,7 +148,9 @@ impl Storage {
                 }
                 anyhow::Ok(())
             };
-            removed.await.unwrap_or_else(|error| log::warn!("cannot remove {location}: {error:#}"));
+            removed
+                .await
+                .unwrap_or_else(|error| tracing::warn!("cannot remove {location}: {error:#}"));
         }
     }
 
@@ -158,7 +160,7 @@ impl Storage {
             // Each fails unless it is empty.
             [folder.join("data"), folder.join("metadata"), folder]
                 .iter()
-                .for_each(|own| _ = fs::remove_dir(own));
+                .for_each(|path| _ = fs::remove_dir(path));
         }
     }
 }
@@ -170,7 +172,9 @@ impl Draft {
             match (&self.place, &self.scratch) {
                 // With the folders up to the namespace's, which may be new.
                 (Place::Local(path), _) => block_in_place(|| {
-                    path.ancestors().take(4).try_for_each(|own| File::open(own)?.sync_all())
+                    path.ancestors()
+                        .take(4)
+                        .try_for_each(|ancestor| File::open(ancestor)?.sync_all())
                 })?,
                 (Place::Object(object), Some(scratch)) => {
                     object.upload(File::open(scratch)?).await?

@@ -3,18 +3,18 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use arrow_array::{ArrayRef, BooleanArray, RecordBatch};
 use arrow_select::filter::filter_record_batch;
 use async_trait::async_trait;
 use iceberg::spec::NestedFieldRef;
-use millrace_model::{Placement, TableId, Writer, Written};
+use millrace_model::{ChangeBatch, KeyedWriter, Placement, TableId, Writer, Written};
 
 use crate::catalog::Loaded;
 use crate::contents::Contents;
 use crate::keys::{ByHash, Keys};
-use crate::load::{Layer, Layers};
 use crate::rows::{self, DataWriter};
+use crate::session::{Layer, Layers};
 use crate::{Lake, layout};
 
 const MOST_OPEN_TABLES: usize = 16;
@@ -77,11 +77,12 @@ impl CopyWriter {
 
 #[async_trait]
 impl Writer for CopyWriter {
-    async fn write(&mut self, placement: &Placement, rows: &RecordBatch) -> Result<Written> {
+    async fn write(&mut self, placement: &Placement, batch: &ChangeBatch<'_>) -> Result<Written> {
+        let rows = &batch.rows;
         if self.open.len() > MOST_OPEN_TABLES {
             self.open.remove(0).finish(&self.layers, None).await?;
         }
-        let found = self.open.iter().position(|own| own.table.id == placement.table.id);
+        let found = self.open.iter().position(|output| output.table.id == placement.table.id);
         let output = match found {
             Some(index) => self.open.remove(index),
             None => Output::open(&self.lake, placement).await?,
@@ -89,14 +90,6 @@ impl Writer for CopyWriter {
         let files = &mut self.open.push_mut(output).files;
         let (rows, altered_values) = self.lake.layout.prepare(placement, rows, &files.arrow)?;
         files.write(rows).await.map(|()| Written { altered_values })
-    }
-
-    async fn delete(&mut self, _: &Placement, _: &RecordBatch) -> Result<u64> {
-        bail!("a copy deletes nothing")
-    }
-
-    async fn has_any(&mut self, _: &Placement, _: &RecordBatch) -> Result<bool> {
-        bail!("a copy looks nothing up")
     }
 
     async fn flush(&mut self) -> Result<()> {
@@ -163,7 +156,8 @@ impl ChangeWriter {
 
 #[async_trait]
 impl Writer for ChangeWriter {
-    async fn write(&mut self, placement: &Placement, rows: &RecordBatch) -> Result<Written> {
+    async fn write(&mut self, placement: &Placement, batch: &ChangeBatch<'_>) -> Result<Written> {
+        let rows = &batch.rows;
         let lake = self.lake.clone();
         let (gathered, key) = self.gathered(placement, rows).await?;
         let (rows, altered_values) =
@@ -183,6 +177,26 @@ impl Writer for ChangeWriter {
         Ok(Written { altered_values })
     }
 
+    async fn flush(&mut self) -> Result<()> {
+        self.bytes = 0;
+        for Gathered { mut output, batches, doomed, .. } in
+            std::mem::take(&mut self.tables).into_values()
+        {
+            for (rows, alive) in batches {
+                output.files.write(filter_record_batch(&rows, &BooleanArray::from(alive))?).await?;
+            }
+            output.finish(&self.layers, Some(doomed)).await?;
+        }
+        Ok(())
+    }
+
+    fn keyed(&mut self) -> Option<&mut dyn KeyedWriter> {
+        Some(self)
+    }
+}
+
+#[async_trait]
+impl KeyedWriter for ChangeWriter {
     /// Which of them the table has shows only at the commit, so all are counted.
     async fn delete(&mut self, placement: &Placement, rows: &RecordBatch) -> Result<u64> {
         let (gathered, key) = self.gathered(placement, rows).await?;
@@ -203,8 +217,9 @@ impl Writer for ChangeWriter {
                     return Ok(true);
                 }
             }
-            keys.hashes
-                .retain(|hash| !layer.doomed.as_ref().is_some_and(|own| own.hashes.contains(hash)));
+            keys.hashes.retain(|hash| {
+                !layer.doomed.as_ref().is_some_and(|doomed| doomed.hashes.contains(hash))
+            });
         }
         for file in Contents::read(&lake, gathered.output.table.clone()).await?.files {
             if !file
@@ -216,18 +231,5 @@ impl Writer for ChangeWriter {
             }
         }
         Ok(false)
-    }
-
-    async fn flush(&mut self) -> Result<()> {
-        self.bytes = 0;
-        for Gathered { mut output, batches, doomed, .. } in
-            std::mem::take(&mut self.tables).into_values()
-        {
-            for (rows, alive) in batches {
-                output.files.write(filter_record_batch(&rows, &BooleanArray::from(alive))?).await?;
-            }
-            output.finish(&self.layers, Some(doomed)).await?;
-        }
-        Ok(())
     }
 }

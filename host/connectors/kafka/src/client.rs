@@ -9,22 +9,25 @@ use millrace_model::{Diagnostic, Options};
 
 type Result<T> = std::result::Result<T, Diagnostic>;
 
+pub(crate) const SERVERS: &str = "properties.bootstrap.servers";
+pub(crate) const SECRETS: &[&str] = &[
+    "properties.sasl.jaas.config",
+    "properties.sasl.password",
+    "properties.ssl.truststore.certificates",
+    "properties.ssl.keystore.key",
+    "properties.ssl.keystore.certificate.chain",
+];
+pub(crate) const PEM_FILES: &[&str] =
+    &["properties.ssl.truststore.location", "properties.ssl.keystore.location"];
+/// The client's other keys.
 pub(crate) const KEYS: &[&str] = &[
-    "properties.bootstrap.servers",
     "properties.client.id",
     "properties.request.timeout.ms",
     "properties.security.protocol",
     "properties.sasl.mechanism",
-    "properties.sasl.jaas.config",
     "properties.sasl.username",
-    "properties.sasl.password",
     "properties.ssl.truststore.type",
-    "properties.ssl.truststore.location",
-    "properties.ssl.truststore.certificates",
     "properties.ssl.keystore.type",
-    "properties.ssl.keystore.location",
-    "properties.ssl.keystore.key",
-    "properties.ssl.keystore.certificate.chain",
     "properties.acks",
     "properties.enable.idempotence",
     "properties.batch.size",
@@ -38,7 +41,7 @@ pub(crate) const KEYS: &[&str] = &[
 
 /// Each as its host and port.
 pub(crate) fn bootstrap_servers(options: &Options) -> Result<Vec<(String, u16)>> {
-    let setting = options.required("properties.bootstrap.servers")?;
+    let setting = options.required(SERVERS)?;
     let server = |text: &str| {
         let (host, port) = text.trim().rsplit("://").next()?.rsplit_once(':')?;
         Some((host.to_owned(), port.parse().ok()?))
@@ -113,9 +116,10 @@ fn jaas_value(line: &str, key: &str) -> Option<String> {
         let (after, mut value) = (after.trim_start(), String::new());
         let quote = after.chars().next().filter(|first| ['"', '\''].contains(first));
         let mut characters = after[usize::from(quote.is_some())..].chars();
-        let is_end =
-            |own: char| quote.map_or(own.is_whitespace() || own == ';', |quote| own == quote);
-        while let Some(character) = characters.next().filter(|own| !is_end(*own)) {
+        let is_end = |character: char| {
+            quote.map_or(character.is_whitespace() || character == ';', |quote| character == quote)
+        };
+        while let Some(character) = characters.next().filter(|next| !is_end(*next)) {
             value.push(if character == '\\' { characters.next()? } else { character });
         }
         if before.split_whitespace().next_back() == Some(key) {
@@ -135,7 +139,7 @@ fn tls(options: &Options) -> Result<TlsConfig> {
         };
         let bytes = std::fs::read(options.path(&setting.key)?)
             .map_err(|error| setting.invalid(format!("a file: {error}")))?;
-        let is_pem = bytes.windows(11).any(|own| own == b"-----BEGIN ");
+        let is_pem = bytes.windows(11).any(|window| window == b"-----BEGIN ");
         if is_pem { Ok(Some(bytes)) } else { Err(convert(setting.invalid("a PEM file"))) }
     };
     let mut config = TlsConfig::new();

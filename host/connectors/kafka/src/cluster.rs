@@ -54,7 +54,7 @@ impl Cluster {
             Diagnostic::new(format!("cannot connect to {location}: {error}"))
                 .help("check `properties.bootstrap.servers`, `properties.security.protocol` and the credentials")
                 .at(options.location())
-                .transient()
+                .retryable()
         })?;
         Ok(Cluster { kafka, location, tuning, partitions, replication })
     }
@@ -76,7 +76,7 @@ impl Cluster {
             .describe_topics(BTreeSet::from_iter(topics), Default::default())
             .await?;
         let count = |topic: &String| match found.get(topic) {
-            Some(Ok(own)) => Ok(own.partitions.len() as i32),
+            Some(Ok(metadata)) => Ok(metadata.partitions.len() as i32),
             Some(Err(error)) if !is_unknown(error) => {
                 Err(self.refusal("look at", topic, error).into())
             }
@@ -91,7 +91,7 @@ impl Cluster {
             self.location
         ));
         if error.is_retriable() {
-            refusal.transient()
+            refusal.retryable()
         } else {
             refusal.help("check the user's rights, and the `topic.*` keys")
         }
@@ -179,7 +179,7 @@ impl Cluster {
     pub(crate) async fn empty(&self, topic: &str) -> Result<()> {
         let ends = (0..)
             .zip(self.offsets(topic, false).await?)
-            .map(|(partition, own)| (TopicPartition::new(topic, partition), own.end));
+            .map(|(partition, offset)| (TopicPartition::new(topic, partition), offset.end));
         let results = self.kafka.admin().delete_records(ends, Default::default()).await?;
         results
             .into_values()

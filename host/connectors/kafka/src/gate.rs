@@ -47,8 +47,9 @@ async fn relay(mut client: TcpStream, password: String) -> Result<()> {
         _ => bail!("no request to connect"),
     };
     let admitted = millrace_net::admitted(&host, client.read_u16().await?).await;
-    let addresses =
-        admitted.inspect_err(|error| log::warn!("the broker {error}"))?.context("not confined")?;
+    let addresses = admitted
+        .inspect_err(|error| tracing::warn!("the broker {error}"))?
+        .context("not confined")?;
     let mut broker = TcpStream::connect(&addresses[..]).await?;
     client.set_nodelay(true).and(broker.set_nodelay(true))?;
     client.write_all(&[5, 0, 0, 1, 0, 0, 0, 0, 0, 0]).await?;

@@ -1,11 +1,11 @@
 //! Kafka as a sink. A table's changes are messages in Debezium's or Canal's JSON, and a job's
 //! progress is in a topic of its own, written in the same transaction.
 
+mod checkpoint;
 mod client;
 mod cluster;
 mod gate;
 mod message;
-mod progress;
 mod routing;
 mod value;
 mod writer;
@@ -17,34 +17,50 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use async_trait::async_trait;
 use millrace_model::{
-    Abilities, Alteration, Browse, Catalog, Diagnostic, Entries, Load, Options, Outline, Placement,
-    SaveMode, Sink, Table, TableId, Visit,
+    Alteration, Browse, Capabilities, Catalog, CheckpointStore, ConnectionKeys, Connector,
+    Diagnostic, JobFacts, OptionKind, Options, Outline, Placement, Session, Sink, Spec,
+    StoredCheckpoint, Table, TableId,
 };
 
 use self::cluster::Cluster;
 use self::message::Style;
 use self::routing::Routing;
-use self::writer::KafkaLoad;
+use self::writer::KafkaSession;
 
 const NEEDLESS: [(&str, &str); 1] =
     [("sink.delivery-guarantee", "a job that reads the binlog writes each change once")];
 
-pub struct KafkaSink {
+pub struct Kafka;
+
+#[async_trait]
+impl Connector<dyn Sink> for Kafka {
+    fn spec(&self) -> Spec {
+        let plain = [Cluster::KEYS, Routing::KEYS, Style::KEYS, &NEEDLESS.map(|(key, _)| key)];
+        Spec::new("kafka")
+            .with(OptionKind::Plain, client::KEYS)
+            .with(OptionKind::Plain, &plain.concat())
+            .with(OptionKind::Address, &[client::SERVERS])
+            .with(OptionKind::PemFile, client::PEM_FILES)
+            .with(OptionKind::Secret, client::SECRETS)
+            .with(OptionKind::Secret, &[routing::HEADERS])
+            .asking(&[(client::SERVERS, "127.0.0.1:9092")])
+            .with_connection(ConnectionKeys::Any)
+    }
+
+    async fn connect(&self, options: &Options, _: &JobFacts) -> Result<Box<dyn Sink>> {
+        Ok(Box::new(KafkaSink::connect(options).await?))
+    }
+}
+
+struct KafkaSink {
     cluster: Cluster,
     routing: Arc<Routing>,
     style: Style,
 }
 
 impl KafkaSink {
-    pub fn keys() -> Vec<&'static str> {
-        [client::KEYS, Cluster::KEYS, Routing::KEYS, Style::KEYS, &NEEDLESS.map(|(key, _)| key)]
-            .concat()
-    }
-
-    /// `common` are the keys of `options` that are not the connector's.
-    pub async fn connect(options: &Options, common: &[&str]) -> Result<Self> {
-        options.allow(&[common, &Self::keys()])?;
-        options.needless(&NEEDLESS).iter().for_each(|note| log::warn!("{note}"));
+    async fn connect(options: &Options) -> Result<Self> {
+        options.needless(&NEEDLESS).iter().for_each(|note| tracing::warn!("{note}"));
         let (routing, style) = (Routing::read(options)?.into(), Style::read(options)?);
         Ok(KafkaSink { cluster: Cluster::connect(options).await?, routing, style })
     }
@@ -55,15 +71,61 @@ impl KafkaSink {
 }
 
 #[async_trait]
-impl Browse for KafkaSink {
+impl Sink for KafkaSink {
     fn location(&self) -> String {
         self.cluster.location.clone()
     }
 
+    fn capabilities(&self) -> Capabilities {
+        Capabilities { commit_interval: Duration::from_millis(100), ..Capabilities::APPEND_ONLY }
+    }
+
+    fn design(&self, table: &Table) -> Result<Placement> {
+        let topic = self.routing.topic(&table.id);
+        if topic.len() > routing::LONGEST_TOPIC {
+            let message = format!("{} is too long for the name of a topic", table.id);
+            return Err(Diagnostic::new(message).help("give it another name with a route").into());
+        }
+        let name = self
+            .routing
+            .shared_topic(&table.id)
+            .map_or(topic.clone(), |_| format!("{} in {topic}", table.id));
+        Ok(Placement::new(
+            table.in_unicode(),
+            name,
+            vec![format!("topic {topic}, in {}", self.style.name())],
+        ))
+    }
+
+    async fn create(&mut self, placements: &[Placement]) -> Result<()> {
+        let missing = placements
+            .iter()
+            .filter(|placement| !placement.exists)
+            .map(|placement| self.routing.topic(&placement.table.id));
+        self.cluster.create(missing.collect(), false).await
+    }
+
+    async fn open(&mut self, job: Option<&str>) -> Result<Box<dyn Session>> {
+        Ok(Box::new(
+            KafkaSession::open(self.cluster.clone(), self.routing.clone(), self.style, job).await?,
+        ))
+    }
+
+    fn catalog(&mut self) -> Option<&mut dyn Catalog> {
+        Some(self)
+    }
+
+    fn checkpoints(&mut self) -> Option<&mut dyn CheckpointStore> {
+        Some(self)
+    }
+}
+
+#[async_trait]
+impl Browse for KafkaSink {
     async fn list(&mut self) -> Result<BTreeMap<String, Vec<String>>> {
         let mut databases = BTreeMap::<_, Vec<_>>::new();
         for topic in
-            self.cluster.list().await?.iter().filter(|topic| !topic.starts_with(progress::PREFIX))
+            self.cluster.list().await?.iter().filter(|topic| !topic.starts_with(checkpoint::PREFIX))
         {
             let (database, table) = topic.split_once('.').unwrap_or(("", topic));
             databases.entry(database.into()).or_default().push(table.into());
@@ -101,31 +163,6 @@ impl Catalog for KafkaSink {
         Ok(answers)
     }
 
-    fn design(&self, table: &Table) -> Result<Placement> {
-        let topic = self.routing.topic(&table.id);
-        if topic.len() > routing::LONGEST_TOPIC {
-            let message = format!("{} is too long for the name of a topic", table.id);
-            return Err(Diagnostic::new(message).help("give it another name with a route").into());
-        }
-        let name = self
-            .routing
-            .shared_topic(&table.id)
-            .map_or(topic.clone(), |_| format!("{} in {topic}", table.id));
-        Ok(Placement::new(
-            table.in_unicode(),
-            name,
-            vec![format!("topic {topic}, in {}", self.style.name())],
-        ))
-    }
-
-    async fn create(&mut self, placements: &[Placement]) -> Result<()> {
-        let missing = placements
-            .iter()
-            .filter(|own| !own.exists)
-            .map(|own| self.routing.topic(&own.table.id));
-        self.cluster.create(missing.collect(), false).await
-    }
-
     async fn check(&mut self, steps: &[Alteration]) -> Result<()> {
         for step in steps {
             let problem = match (step, self.routing.shared_topic(step.table())) {
@@ -157,30 +194,8 @@ impl Catalog for KafkaSink {
 }
 
 #[async_trait]
-impl Sink for KafkaSink {
-    fn abilities(&self) -> Abilities {
-        use SaveMode::*;
-        Abilities {
-            appends: true,
-            keeps_rows: false,
-            save_modes: &[DropSchema, KeepSchemaDropData, KeepSchemaAndData, ErrorWhenExists],
-            swaps: false,
-            commit_interval: Duration::from_millis(100),
-            ..Abilities::DATABASE
-        }
-    }
-
-    async fn scan(&mut self, _: &Placement, _: &mut Visit<'_>) -> Result<()> {
-        bail!("a topic need not keep its messages")
-    }
-
-    async fn progress(&mut self, job: &str) -> Result<Entries> {
-        progress::read(&self.cluster, job).await
-    }
-
-    async fn open(&mut self, job: Option<&str>) -> Result<Box<dyn Load>> {
-        Ok(Box::new(
-            KafkaLoad::open(self.cluster.clone(), self.routing.clone(), self.style, job).await?,
-        ))
+impl CheckpointStore for KafkaSink {
+    async fn checkpoint(&mut self, job: &str) -> Result<StoredCheckpoint> {
+        checkpoint::read(&self.cluster, job).await
     }
 }

@@ -92,7 +92,7 @@ pub(crate) struct Image {
 pub(crate) struct Encoder {
     pub(crate) table: Table,
     style: Style,
-    /// Without those of a change log. Each with its name and a colon.
+    /// Each with its name and a colon.
     columns: Vec<(Vec<u8>, Form)>,
     key: Vec<usize>,
     /// What all its keys start with, and all its values; and what follows the operation.
@@ -112,11 +112,10 @@ fn write_csv(out: &mut Vec<u8>, text: &[u8]) {
 }
 
 impl Encoder {
-    /// `width` is how many columns are the row's own.
-    pub(crate) fn new(table: &Table, width: usize, style: Style) -> Self {
+    pub(crate) fn new(table: &Table, style: Style) -> Self {
         let (id, has_schema) = (&table.id, style.format == Format::DebeziumWithSchema);
         let (mut columns, mut fields) = (Vec::new(), Vec::new());
-        for column in &table.schema.columns[..width] {
+        for column in &table.schema.columns {
             let (form, mut field) = value::debezium_form(&column.data_type, style.zero_dates);
             (field["optional"], field["field"]) = (true.into(), column.name.as_str().into());
             columns.push((
@@ -167,9 +166,9 @@ impl Encoder {
             out.push(b'{');
             for (index, ((name, form), cells)) in self.columns.iter().zip(&cells).enumerate() {
                 out.extend_from_slice(name);
-                let own = cells.get(row);
-                if value::write(&mut out, own, *form).is_none() {
-                    let is_date = matches!(own, Value::Date(_) | Value::DateTime { .. });
+                let cell = cells.get(row);
+                if value::write(&mut out, cell, *form).is_none() {
+                    let is_date = matches!(cell, Value::Date(_) | Value::DateTime { .. });
                     if !is_date
                         || self.style.zero_dates != ZeroDates::Null
                         || self.key.contains(&index)
@@ -215,12 +214,12 @@ impl Encoder {
     fn write_key(&self, out: &mut Vec<u8>, cells: &[Cells], row: usize) {
         out.extend_from_slice(&self.key_head);
         for &index in &self.key {
-            let (own, form) = (
+            let (cell, form) = (
                 cells[index].get(row),
                 value::plain_form(&self.table.schema.columns[index].data_type),
             );
             out.push(b',');
-            match own {
+            match cell {
                 _ if !self.style.has_csv_keys => out.extend_from_slice(&self.columns[index].0),
                 Value::Text(text) => {
                     write_csv(out, text.as_bytes());
@@ -229,7 +228,7 @@ impl Encoder {
                 _ => {}
             }
             // The row's own value has been written, so this one can be.
-            let _ = value::write(out, own, form);
+            let _ = value::write(out, cell, form);
         }
         out.extend((!self.style.has_csv_keys).then_some(b'}'));
     }

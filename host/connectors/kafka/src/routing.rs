@@ -8,7 +8,7 @@ use millrace_model::{Diagnostic, Options, Patterns, TableId};
 pub(crate) const LONGEST_TOPIC: usize = 249;
 const MAPPING: &str = "sink.tableId-to-topic.mapping";
 const TABLE_HEADERS: &str = "sink.add-tableId-to-header-enabled";
-const HEADERS: &str = "sink.custom-header";
+pub(crate) const HEADERS: &str = "sink.custom-header";
 
 pub(crate) struct Routing {
     topic: Option<String>,
@@ -20,7 +20,10 @@ pub(crate) struct Routing {
 
 /// With `_` for each character that a topic's name cannot have, as Debezium does.
 pub(crate) fn as_topic(name: &str) -> String {
-    name.replace(|own: char| !own.is_ascii_alphanumeric() && !"._-".contains(own), "_")
+    name.replace(
+        |character: char| !character.is_ascii_alphanumeric() && !"._-".contains(character),
+        "_",
+    )
 }
 
 fn valid_topic(name: &str) -> Option<String> {
@@ -54,7 +57,8 @@ impl Routing {
         let pair = |text: &str| {
             text.split_once(':').map(|(name, value)| (name.trim().into(), value.trim().into()))
         };
-        let pairs = |text: &str| text.split(',').filter(|own| !own.is_empty()).map(pair).collect();
+        let pairs =
+            |text: &str| text.split(',').filter(|part| !part.is_empty()).map(pair).collect();
         Ok(Routing {
             topic: options.parse(
                 "topic",

@@ -162,7 +162,7 @@ pub(crate) fn write(out: &mut Vec<u8>, value: Value, form: Form) -> Option<()> {
         }
         (Value::Bytes(bytes), Form::Floats) => {
             let floats =
-                Vec::from_iter(bytes.as_chunks().0.iter().map(|own| f32::from_le_bytes(*own)));
+                Vec::from_iter(bytes.as_chunks().0.iter().map(|word| f32::from_le_bytes(*word)));
             floats
                 .iter()
                 .all(|float| float.is_finite())

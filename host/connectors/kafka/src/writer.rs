@@ -5,22 +5,20 @@ use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use anyhow::{Result, bail};
-use arrow_array::RecordBatch;
-use arrow_array::cast::AsArray;
-use arrow_array::types::Int64Type;
 use async_trait::async_trait;
 use bytes::Bytes;
 use krafka::producer::{DeliveryHandle, Producer, TransactionalProducer};
 use krafka::{KrafkaError, Record};
-use millrace_model::{Diagnostic, Entries, Load, Placement, TableId, Writer, Written};
+use millrace_model::{
+    Change, ChangeBatch, Diagnostic, Operation, Placement, Session, StoredCheckpoint, TableId,
+    Writer, Written,
+};
 
+use crate::checkpoint;
 use crate::cluster::Cluster;
 use crate::message::{Encoder, Image, Style, Verb};
-use crate::progress;
 use crate::routing::{self, Routing};
 
-/// `_op`, `_position` and `_sequence`.
-const LOG_COLUMNS: usize = 3;
 /// Of a message, beside its row, key and headers.
 const OVERHEAD_BYTES: usize = 600;
 const MOST_UNCONFIRMED: usize = 100_000;
@@ -29,19 +27,19 @@ const MOST_UNCONFIRMED: usize = 100_000;
 #[expect(clippy::large_enum_variant, reason = "a run has one, in an `Arc`")]
 enum Sender {
     Plain(Producer),
-    /// With the topic of the job's progress.
+    /// With the topic of the job's checkpoint.
     Transactional(TransactionalProducer, String),
 }
 
 #[derive(Clone)]
-pub(crate) struct KafkaLoad {
+pub(crate) struct KafkaSession {
     cluster: Cluster,
     routing: Arc<Routing>,
     style: Style,
     sender: Arc<Sender>,
 }
 
-impl KafkaLoad {
+impl KafkaSession {
     /// Fences the job's earlier run, and ends that one's transaction.
     pub(crate) async fn open(
         cluster: Cluster,
@@ -53,12 +51,12 @@ impl KafkaLoad {
         let refused = |error: KrafkaError| {
             let refusal = Diagnostic::new(format!("cannot write to {}: {error}", cluster.location));
             if error.is_retriable() {
-                refusal.transient()
+                refusal.retryable()
             } else {
                 refusal.help("check `properties.*`, and the user's rights")
             }
         };
-        let sender = match job.map(progress::topic) {
+        let sender = match job.map(checkpoint::topic) {
             None => Sender::Plain(builder.build().await.map_err(refused)?),
             Some(topic) => {
                 if cluster.partitions(std::slice::from_ref(&topic)).await? == [0] {
@@ -70,7 +68,7 @@ impl KafkaLoad {
                 Sender::Transactional(producer, topic)
             }
         };
-        Ok(KafkaLoad { cluster, routing, style, sender: sender.into() })
+        Ok(KafkaSession { cluster, routing, style, sender: sender.into() })
     }
 
     fn explain(&self, error: KrafkaError) -> anyhow::Error {
@@ -89,9 +87,9 @@ impl KafkaLoad {
         sent.map_err(|error| self.explain(error))
     }
 
-    fn writer(&self) -> Box<dyn Writer> {
+    fn new_writer(&self) -> Box<dyn Writer> {
         Box::new(KafkaWriter {
-            load: self.clone(),
+            session: self.clone(),
             outlets: HashMap::new(),
             unconfirmed: VecDeque::new(),
         })
@@ -99,18 +97,18 @@ impl KafkaLoad {
 }
 
 #[async_trait]
-impl Load for KafkaLoad {
-    async fn writers(&mut self, parallelism: usize) -> Result<Vec<Box<dyn Writer>>> {
-        Ok((0..parallelism).map(|_| self.writer()).collect())
+impl Session for KafkaSession {
+    async fn backfill_writers(&mut self, parallelism: usize) -> Result<Vec<Box<dyn Writer>>> {
+        Ok((0..parallelism).map(|_| self.new_writer()).collect())
     }
 
-    async fn atomic_writer(&mut self) -> Result<Box<dyn Writer>> {
-        Ok(self.writer())
+    async fn writer(&mut self) -> Result<Box<dyn Writer>> {
+        Ok(self.new_writer())
     }
 
-    async fn commit(&mut self, entries: &Entries) -> Result<()> {
+    async fn commit(&mut self, entries: &StoredCheckpoint) -> Result<()> {
         let Sender::Transactional(producer, topic) = &*self.sender else { return Ok(()) };
-        for record in progress::records(topic, entries) {
+        for record in checkpoint::records(topic, entries) {
             // A transaction with a failed message cannot commit.
             drop(self.send(record).await?);
         }
@@ -130,7 +128,7 @@ impl Load for KafkaLoad {
 }
 
 struct KafkaWriter {
-    load: KafkaLoad,
+    session: KafkaSession,
     outlets: HashMap<TableId, Outlet>,
     unconfirmed: VecDeque<DeliveryHandle>,
 }
@@ -145,7 +143,7 @@ struct Outlet {
     /// What one update has removed, until it shows whether it brings the same keys back.
     removed: VecDeque<Image>,
     /// That update's number and position.
-    update: (i64, String),
+    update: (u64, String),
     /// The messages that are not sent yet, each without its value, which ends there in `values`.
     ready: Vec<(Record, usize)>,
     values: Vec<u8>,
@@ -154,8 +152,10 @@ struct Outlet {
 
 impl Outlet {
     fn emit(&mut self, verb: Verb, key: &Bytes, rows: [Option<&[u8]>; 2], position: &str) {
-        let own = routing::partition(key, self.spread);
-        for partition in if verb == Verb::Truncate { 0..self.spread } else { own..own + 1 } {
+        let key_partition = routing::partition(key, self.spread);
+        for partition in
+            if verb == Verb::Truncate { 0..self.spread } else { key_partition..key_partition + 1 }
+        {
             let mut record =
                 Record::tombstone(self.topic.clone(), key.clone()).partition(partition);
             for (name, value) in &self.headers {
@@ -176,10 +176,11 @@ impl Outlet {
         }
     }
 
-    fn take(&mut self, operation: &str, position: &str, sequence: i64, image: Image) {
+    fn take(&mut self, change: Change, image: Image) {
+        let Change { operation, position, sequence } = change;
         let is_same_update = match operation {
-            "update_before" => sequence == self.update.0,
-            "update_after" => {
+            Operation::UpdateBefore => sequence == self.update.0,
+            Operation::UpdateAfter => {
                 sequence == self.update.0 + 1
                     && self.removed.front().is_some_and(|old| old.key == image.key)
             }
@@ -190,24 +191,26 @@ impl Outlet {
         }
         let (key, row) = (&image.key, Some(&image.row[..]));
         match operation {
-            "update_before" => {
+            Operation::UpdateBefore => {
                 self.update.0 = sequence;
                 position.clone_into(&mut self.update.1);
                 self.removed.push_back(image);
             }
-            "update_after" if let Some(old) = self.removed.pop_front() => {
+            Operation::UpdateAfter if let Some(old) = self.removed.pop_front() => {
                 self.emit(Verb::Update, key, [Some(&old.row), row], position)
             }
-            "insert" | "update_after" => self.emit(Verb::Insert, key, [None, row], position),
-            "delete" => self.emit(Verb::Delete, key, [row, None], position),
+            Operation::Insert | Operation::UpdateAfter => {
+                self.emit(Verb::Insert, key, [None, row], position)
+            }
+            Operation::Delete => self.emit(Verb::Delete, key, [row, None], position),
             // For one shard of a merged table, the row has the shard's name and nothing else.
-            "truncate" => self.emit(
+            Operation::Truncate => self.emit(
                 Verb::Truncate,
                 key,
-                [row.filter(|row| row.windows(3).any(|own| own == br#"":""#)), None],
+                [row.filter(|row| row.windows(3).any(|window| window == br#"":""#)), None],
                 position,
             ),
-            _ => self.emit(Verb::Read, key, [None, row], position),
+            Operation::Snapshot => self.emit(Verb::Read, key, [None, row], position),
         }
     }
 
@@ -227,20 +230,16 @@ impl KafkaWriter {
         while self.unconfirmed.len() > most
             && let Some(delivery) = self.unconfirmed.pop_front()
         {
-            let _ = delivery.await.map_err(|error| self.load.explain(error))?;
+            let _ = delivery.await.map_err(|error| self.session.explain(error))?;
         }
         Ok(())
     }
 
-    async fn open_outlet(
-        &mut self,
-        Placement { table, .. }: &Placement,
-        width: usize,
-    ) -> Result<Outlet> {
-        let KafkaLoad { cluster, routing, style, .. } = &self.load;
+    async fn open_outlet(&mut self, Placement { table, .. }: &Placement) -> Result<Outlet> {
+        let KafkaSession { cluster, routing, style, .. } = &self.session;
         let topic = routing.topic(&table.id);
         Ok(Outlet {
-            encoder: Encoder::new(table, width, *style),
+            encoder: Encoder::new(table, *style),
             spread: routing.spread(cluster.partitions(std::slice::from_ref(&topic)).await?[0]),
             topic,
             headers: routing.headers(&table.id),
@@ -256,62 +255,45 @@ impl KafkaWriter {
 
 #[async_trait]
 impl Writer for KafkaWriter {
-    async fn write(&mut self, placement: &Placement, rows: &RecordBatch) -> Result<Written> {
-        let (id, is_log) =
-            (&placement.table.id, matches!(*self.load.sender, Sender::Transactional(..)));
-        let width = rows.num_columns() - if is_log { LOG_COLUMNS } else { 0 };
+    async fn write(&mut self, placement: &Placement, batch: &ChangeBatch<'_>) -> Result<Written> {
+        let id = &placement.table.id;
         // A commit, and so a flush, comes before any change of a schema.
         if self.outlets.get(id).is_none_or(|outlet| outlet.encoder.table != placement.table) {
-            let outlet = self.open_outlet(placement, width).await?;
+            let outlet = self.open_outlet(placement).await?;
             self.outlets.insert(id.clone(), outlet);
         }
         let Some(outlet) = self.outlets.get_mut(id) else { bail!("{id} has no topic") };
-        let log = is_log.then(|| {
-            let [operations, positions] =
-                [0, 1].map(|index| rows.column(width + index).as_string::<i32>());
-            (operations, positions, rows.column(width + 2).as_primitive::<Int64Type>())
-        });
-        let label = |row| {
-            log.map_or(("snapshot", "", 0), |(a, b, c)| (a.value(row), b.value(row), c.value(row)))
-        };
         let header_bytes: usize =
             outlet.headers.iter().map(|(name, value)| name.len() + value.len() + 8).sum();
         let room = self
-            .load
+            .session
             .cluster
             .tuning
             .largest_message()
             .saturating_sub(OVERHEAD_BYTES + header_bytes);
         // An update's message has two rows.
-        let (images, altered_values) = outlet
-            .encoder
-            .images(rows, |row| if label(row).0.starts_with("update") { room / 2 } else { room })?;
+        let room_for = |row| match batch.change(row).operation {
+            Operation::UpdateBefore | Operation::UpdateAfter => room / 2,
+            _ => room,
+        };
+        let (images, altered_values) = outlet.encoder.images(&batch.rows, room_for)?;
 
         outlet.now = SystemTime::now().duration_since(UNIX_EPOCH)?.as_millis() as u64;
-        for (row, image) in images.into_iter().enumerate() {
-            let (operation, position, sequence) = label(row);
-            outlet.take(operation, position, sequence, image);
+        for (change, image) in batch.changes().zip(images) {
+            outlet.take(change, image);
         }
         for record in outlet.drain() {
-            self.unconfirmed.push_back(self.load.send(record).await?);
+            self.unconfirmed.push_back(self.session.send(record).await?);
         }
         self.confirm(MOST_UNCONFIRMED).await?;
         Ok(Written { altered_values })
-    }
-
-    async fn delete(&mut self, _: &Placement, _: &RecordBatch) -> Result<u64> {
-        bail!("topics are only appended to")
-    }
-
-    async fn has_any(&mut self, _: &Placement, _: &RecordBatch) -> Result<bool> {
-        Ok(false)
     }
 
     async fn flush(&mut self) -> Result<()> {
         for outlet in self.outlets.values_mut() {
             outlet.settle();
             for record in outlet.drain() {
-                self.unconfirmed.push_back(self.load.send(record).await?);
+                self.unconfirmed.push_back(self.session.send(record).await?);
             }
         }
         self.confirm(0).await

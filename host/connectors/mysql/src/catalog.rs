@@ -5,11 +5,13 @@ use std::collections::{BTreeSet, HashMap};
 use anyhow::Result;
 use millrace_model::{
     Automatic, Column, Encoding, Index, IndexKind, IndexPart, LogicalType, Schema, TableId,
+    Uncopyable,
 };
 use mysql_async::Conn;
 use mysql_async::prelude::Queryable;
 
 use crate::connect::{Plainly, select};
+use crate::ddl::tokens::{Token, tokens};
 use crate::{QUOTE, column_type, literal};
 
 #[derive(Default)]
@@ -55,6 +57,24 @@ pub(crate) async fn list_tables(conn: &mut Conn) -> Result<Vec<TableId>> {
     Ok(rows.into_iter().map(|(database, table)| TableId { database, table }).collect())
 }
 
+pub(crate) async fn list_uncopyable(conn: &mut Conn) -> Result<Vec<Uncopyable>> {
+    let query = format!(
+        "SELECT TABLE_SCHEMA, TABLE_NAME, TABLE_TYPE FROM information_schema.TABLES \
+         WHERE TABLE_TYPE <> 'BASE TABLE' AND TABLE_SCHEMA NOT IN ({OWN_DATABASES}) ORDER BY 1, 2"
+    );
+    let rows: Vec<(String, String, String)> = select(conn, &query).await?;
+    let objects = rows.into_iter().map(|(database, table, table_type)| {
+        let (kind, stores_rows) = match table_type.as_str() {
+            "VIEW" => ("a view".into(), false),
+            "SEQUENCE" => ("a sequence".into(), false),
+            "SYSTEM VERSIONED" => ("a system-versioned table".into(), true),
+            other => (format!("a table of the type {other}"), true),
+        };
+        Uncopyable { id: TableId { database, table }, kind, stores_rows }
+    });
+    Ok(objects.collect())
+}
+
 /// Also lets through tables that have one's database and another's name.
 fn filter(ids: &[TableId]) -> String {
     let databases = literal::strings(ids.iter().map(|id| &id.database).collect::<BTreeSet<_>>());
@@ -95,6 +115,7 @@ async fn read(conn: &mut Conn, ids: &[TableId], estimate: &str) -> Result<Tables
     read_indexes(conn, &filter, &mut tables).await?;
     for (id, table) in &mut tables {
         choose_key(&mut table.schema);
+        table.schema.resolve_derivations();
         for column in &mut table.schema.columns {
             restore_labels(conn, id, column).await?;
         }
@@ -148,12 +169,15 @@ async fn read_columns(conn: &mut Conn, filter: &str, tables: &mut Tables) -> Res
         String,
         String,
         String,
+        Option<Vec<u8>>,
     );
     let query = format!(
         "SELECT TABLE_SCHEMA, TABLE_NAME, COLUMN_NAME, COLUMN_TYPE, COLLATION_NAME, COALESCE(/*!80000 SRS_ID, */ NULL), \
-         IS_NULLABLE = 'YES', COLUMN_DEFAULT IS NOT NULL, EXTRA, PRIVILEGES, COLUMN_COMMENT \
+         IS_NULLABLE = 'YES', COLUMN_DEFAULT IS NOT NULL, EXTRA, PRIVILEGES, COLUMN_COMMENT, \
+         CONCAT_WS(' ', GENERATION_EXPRESSION, IF(EXTRA LIKE '%DEFAULT_GENERATED%' /*M! OR TRUE */, COLUMN_DEFAULT, NULL)) \
          FROM information_schema.COLUMNS {filter} ORDER BY ORDINAL_POSITION"
     );
+    let is_mariadb = conn.server_version().0 >= 10;
     for row in select::<Row>(conn, &query).await? {
         let (
             database,
@@ -167,6 +191,7 @@ async fn read_columns(conn: &mut Conn, filter: &str, tables: &mut Tables) -> Res
             extra,
             rights,
             comment,
+            expression,
         ) = row;
         let Some(table) = tables.get_mut(&TableId { database, table }) else { continue };
         let encoding = encoding(collation).filter(|encoding| encoding.charset != "binary");
@@ -189,6 +214,7 @@ async fn read_columns(conn: &mut Conn, filter: &str, tables: &mut Tables) -> Res
             comment,
             invisible,
             declared,
+            derived_from: names_in(&expression.unwrap_or_default(), is_mariadb),
             automatic: generated
                 .then_some(Automatic::Expression)
                 .or(extra.contains("auto_increment").then_some(Automatic::Increment)),
@@ -236,7 +262,22 @@ async fn read_indexes(conn: &mut Conn, filter: &str, tables: &mut Tables) -> Res
     Ok(())
 }
 
-/// The dictionary keeps an index's expression escaped as if it stood in a string.
+/// The names in an expression as the server prints it, where each has its backticks.
+fn names_in(expression: &[u8], is_mariadb: bool) -> Vec<String> {
+    let text = String::from_utf8_lossy(expression);
+    let text = if is_mariadb { text.into() } else { unescape(&text) };
+    let names = tokens(&text, Default::default(), is_mariadb).into_iter();
+    let names =
+        names.filter_map(|token| if let Token::Name(name) = token { Some(name) } else { None });
+    // MySQL shows each byte of a name's UTF-8 as the character with that number.
+    let restored = |name: &String| {
+        let bytes = name.chars().map(|character| u8::try_from(character).ok());
+        String::from_utf8(bytes.collect::<Option<_>>()?).ok()
+    };
+    names.flat_map(|name| restored(&name).into_iter().chain([name])).collect()
+}
+
+/// The dictionary keeps an expression escaped as if it stood in a string.
 fn unescape(expression: &str) -> String {
     let mut escaped = false;
     let kept = expression.chars().filter(|&character| {

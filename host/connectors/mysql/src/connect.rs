@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use millrace_model::{Diagnostic, Options};
+use millrace_model::{Diagnostic, ErrorKind, Options};
 use millrace_sql::{Address, SslMode};
 use mysql_async::prelude::{FromRow, Queryable};
 use mysql_async::{ClientIdentity, Conn, DriverError, Error, IoError, OptsBuilder, Row, SslOpts};
@@ -92,7 +92,7 @@ impl Endpoint {
             match tokio::time::timeout(self.address.timeout, attempt()).await {
                 Ok(Ok(conn)) => return Ok(conn),
                 Ok(Err(Error::Io(IoError::Io(_)))) | Err(_) if retries.next().is_some() => {
-                    log::warn!("{self} does not answer; trying again");
+                    tracing::warn!("{self} does not answer; trying again");
                     tokio::time::sleep(Duration::from_millis(300)).await;
                 }
                 Ok(Err(error)) => break Some((reason(&error), advice(&error))),
@@ -177,12 +177,32 @@ pub(crate) trait Plainly<T> {
 
 impl<T> Plainly<T> for Result<T, Error> {
     fn plainly(self) -> Result<T> {
-        self.map_err(|error| match error {
-            Error::Io(_) => {
-                anyhow::anyhow!("the connection to MySQL has broken: {}", reason(&error))
-            }
-            _ => anyhow::Error::msg(reason(&error)),
-        })
+        self.map_err(plain_error)
+    }
+}
+
+fn plain_error(error: Error) -> anyhow::Error {
+    match error {
+        Error::Io(_) => anyhow::anyhow!("the connection to MySQL has broken: {}", reason(&error)),
+        _ => anyhow::Error::msg(reason(&error)),
+    }
+}
+
+/// For a query on a planned table, which DDL may have changed since.
+pub(crate) fn read_error(error: Error) -> anyhow::Error {
+    const UNKNOWN_DATABASE: u16 = 1049;
+    const UNKNOWN_COLUMN: u16 = 1054;
+    const NO_SUCH_TABLE: u16 = 1146;
+    const NO_SUCH_INDEX: u16 = 1176;
+    const DEFINITION_CHANGED: u16 = 1412;
+    match error_code(&error) {
+        Some(
+            UNKNOWN_DATABASE | UNKNOWN_COLUMN | NO_SUCH_TABLE | NO_SUCH_INDEX | DEFINITION_CHANGED,
+        ) => Diagnostic::new(reason(&error))
+            .help("DDL has changed the table; run the job again")
+            .with_kind(ErrorKind::StalePlan)
+            .into(),
+        _ => plain_error(error),
     }
 }
 

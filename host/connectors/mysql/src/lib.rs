@@ -6,17 +6,20 @@ mod binlog;
 mod browse;
 mod bytes;
 mod catalog;
+mod charsets;
 mod column_type;
+mod columns;
 mod connect;
 mod ddl;
 mod json_double;
 mod literal;
 mod sink;
 mod source;
+mod trigger_rights;
 mod wire;
 
 pub use column_type::parse_type;
-pub use sink::MySqlSink;
-pub use source::MySqlSource;
+pub use sink::MySqlSinkConnector;
+pub use source::MySqlSourceConnector;
 
 const QUOTE: millrace_sql::Quote = millrace_sql::Quote('`');

@@ -19,7 +19,7 @@ pub async fn admitted(host: &str, port: u16) -> Result<Option<Vec<SocketAddr>>, 
     let host = host.trim_matches(['[', ']']);
     let found = tokio::net::lookup_host((host, port)).await;
     let found = found.map_err(|error| {
-        Diagnostic::new(format!("cannot find the host {host}: {error}")).transient()
+        Diagnostic::new(format!("cannot find the host {host}: {error}")).retryable()
     })?;
     confinement.admit(host, port, found).map(Some)
 }

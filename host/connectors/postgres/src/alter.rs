@@ -20,6 +20,7 @@ pub(crate) async fn statements(
     layout: Layout,
     alteration: &Alteration,
     schemas: &BTreeSet<String>,
+    is_replica: bool,
 ) -> Result<Vec<String>> {
     let id = layout.stored_id(alteration.table());
     let other = match alteration {
@@ -57,7 +58,12 @@ pub(crate) async fn statements(
         (Alteration::Rename { .. } | Alteration::Swap { .. } | Alteration::Custom { .. }, ..)
         | (_, None, _) => Vec::new(),
         (Alteration::Drop(_), ..) => vec![format!("DROP TABLE {name}")],
-        (Alteration::Clear { shard: None, .. }, ..) => vec![format!("TRUNCATE {name}")],
+        // Even a replica may not truncate a table that a foreign key refers to.
+        (Alteration::Clear { shard: None, .. }, Some(actual), _)
+            if !(is_replica && actual.relation.is_referenced) =>
+        {
+            vec![format!("TRUNCATE {name}")]
+        }
         (Alteration::Clear { shard, .. }, ..) => {
             vec![format!("DELETE FROM {name}{}", only(shard)?)]
         }
@@ -109,18 +115,18 @@ impl Layout {
     /// Columns keep their order, which PostgreSQL cannot change.
     fn reshape(self, reshape: &Reshape, actual: &Existing) -> Result<Vec<String>, Diagnostic> {
         let (before, after) = (reshape.renamed(), &reshape.after.schema);
-        let own = |name: &str| actual.column(&self.stored_name(name));
+        let stored = |name: &str| actual.column(&self.stored_name(name));
         let mut clauses = Vec::new();
         let (old_key, key) = (before.key_names(), after.key_names());
-        let primary = actual.keys.iter().find(|own| own.is_primary);
-        let has_key = primary.is_some_and(|own| {
-            own.columns.iter().cloned().eq(key.iter().map(|name| self.stored_name(name)))
+        let primary = actual.keys.iter().find(|index| index.is_primary);
+        let has_key = primary.is_some_and(|index| {
+            index.columns.iter().cloned().eq(key.iter().map(|name| self.stored_name(name)))
         });
         let changes_key = old_key != key && !has_key;
         clauses.extend(
             primary
                 .filter(|_| changes_key)
-                .map(|own| format!("DROP CONSTRAINT {}", QUOTE.name(&own.name))),
+                .map(|index| format!("DROP CONSTRAINT {}", QUOTE.name(&index.name))),
         );
         let dropped = before.columns.iter().filter(|old| after.column(&old.name).is_none());
         clauses
@@ -136,8 +142,8 @@ impl Layout {
             // Names have case here, so a change of case alone is a rename too.
             let renamed =
                 reshape.renames.iter().find(|(_, to)| column.is_named(to)).map(|(from, _)| from);
-            let Some(own) =
-                own(&column.name).or_else(|| own(renamed.or(old.map(|old| &old.name))?))
+            let Some(stored) =
+                stored(&column.name).or_else(|| stored(renamed.or(old.map(|old| &old.name))?))
             else {
                 let default = reshape
                     .default_of(&column.name)
@@ -152,14 +158,14 @@ impl Layout {
                 continue;
             };
             clauses.extend(
-                (QUOTE.name(&own.name) != name)
-                    .then(|| format!("RENAME {} TO {name}", QUOTE.name(&own.name))),
+                (QUOTE.name(&stored.name) != name)
+                    .then(|| format!("RENAME {} TO {name}", QUOTE.name(&stored.name))),
             );
             let Some(old) = old.filter(|old| *old != column) else { continue };
             // A table that was made by hand may be wider than planned, and stays so.
-            let is_wider = own.declared != self.declared(&old.data_type)
-                && self.taken_as(&own.declared, &column.data_type).is_some();
-            if own.declared != declared && !is_wider {
+            let is_wider = stored.declared != self.declared(&old.data_type)
+                && self.taken_as(&stored.declared, &column.data_type).is_some();
+            if stored.declared != declared && !is_wider {
                 // Types that have nothing in common change only in an empty table.
                 let value = if widest(&[&old.data_type, &column.data_type]).is_some() {
                     &name
@@ -168,7 +174,7 @@ impl Layout {
                 };
                 clauses.push(format!("ALTER {name} TYPE {declared} USING {value}::{declared}"));
             }
-            if own.nullable != nullable && old.nullable != column.nullable {
+            if stored.nullable != nullable && old.nullable != column.nullable {
                 clauses.push(format!(
                     "ALTER {name} {} NOT NULL",
                     if nullable { "DROP" } else { "SET" }

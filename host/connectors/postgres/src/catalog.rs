@@ -10,7 +10,7 @@ use tokio_postgres::{Client, Row};
 use crate::connect::Plainly;
 
 /// The wanted tables as `c`, with their schemas as `n`.
-const WANTED: &str = "FROM unnest($1, $2) wanted(space, name) JOIN pg_namespace n ON n.nspname = wanted.space::name \
+pub(crate) const WANTED: &str = "FROM unnest($1, $2) wanted(space, name) JOIN pg_namespace n ON n.nspname = wanted.space::name \
     JOIN pg_class c ON c.relnamespace = n.oid AND c.relname = wanted.name::name";
 
 pub(crate) struct Relation {
@@ -19,7 +19,7 @@ pub(crate) struct Relation {
     is_owned: bool,
     may_truncate: bool,
     has_views: bool,
-    is_referenced: bool,
+    pub(crate) is_referenced: bool,
 }
 
 pub(crate) struct Existing {
@@ -69,7 +69,11 @@ impl Existing {
     }
 }
 
-async fn query(client: &Client, sql: &str, ids: &[TableId]) -> Result<Vec<(TableId, Row)>> {
+pub(crate) async fn query(
+    client: &Client,
+    sql: &str,
+    ids: &[TableId],
+) -> Result<Vec<(TableId, Row)>> {
     if ids.is_empty() {
         return Ok(Vec::new());
     }

@@ -25,9 +25,9 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
-    /// With `database`, those that it reads.
     pub const KEYS: &[&str] = Address::KEYS;
 
+    /// With `database`, those that it reads.
     pub fn new(options: &Options) -> Result<Self, Diagnostic> {
         let (address, database) =
             (Address::read(options, 5432)?, options.required("database")?.value.clone());
@@ -65,8 +65,8 @@ impl Endpoint {
         address.password.iter().for_each(|password| _ = config.password(password));
         // The driver checks the certificate against the host, and connects to its address if it has one.
         match (admitted, &address.ssl_server_name) {
-            (Some(admitted), name) => admitted.into_iter().for_each(|own| {
-                _ = config.host(name.as_ref().unwrap_or(&address.hostname)).hostaddr(own)
+            (Some(admitted), name) => admitted.into_iter().for_each(|ip| {
+                _ = config.host(name.as_ref().unwrap_or(&address.hostname)).hostaddr(ip)
             }),
             (None, Some(name)) => tokio::net::lookup_host((&*address.hostname, address.port))
                 .await?
@@ -106,7 +106,9 @@ fn advice(code: &str, reason: &str) -> &'static str {
 /// The server's own words, without the detail that may quote a row.
 pub(crate) fn reason(error: &Error) -> String {
     match (error.as_db_error(), error.source()) {
-        (Some(own), _) => format!("{} (PostgreSQL error {})", own.message(), own.code().code()),
+        (Some(server_error), _) => {
+            format!("{} (PostgreSQL error {})", server_error.message(), server_error.code().code())
+        }
         (None, Some(cause)) => format!("{error}: {cause}"),
         (None, None) => error.to_string(),
     }

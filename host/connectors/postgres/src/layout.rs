@@ -193,25 +193,25 @@ impl Layout {
         for (index, (column, stored)) in
             planned.schema.columns.iter().zip(&mut placement.table.schema.columns).enumerate()
         {
-            let Some(own) = existing.column(&self.stored_name(&column.name)) else {
+            let Some(found) = existing.column(&self.stored_name(&column.name)) else {
                 differences.missing_column(&column.name);
                 continue;
             };
-            match self.taken_as(&own.declared, &column.data_type) {
+            match self.taken_as(&found.declared, &column.data_type) {
                 Some(data_type) if data_type.encoding().is_none() => stored.data_type = data_type,
                 Some(_) => {}
                 None => differences.wrong_type(
                     &column.name,
-                    &own.declared,
+                    &found.declared,
                     &self.declared(&column.data_type),
                 ),
             }
-            stored.declared = Some(own.declared.clone());
-            if column.nullable && !own.nullable {
+            stored.declared = Some(found.declared.clone());
+            if column.nullable && !found.nullable {
                 differences.not_nullable(&column.name);
             }
-            if own.is_generated || own.folds && key.contains(&index) {
-                let problem = if own.is_generated {
+            if found.is_generated || found.folds && key.contains(&index) {
+                let problem = if found.is_generated {
                     "is generated"
                 } else {
                     "has a collation that could make one row replace another"
@@ -221,11 +221,10 @@ impl Layout {
         }
         let names: Vec<_> =
             planned.schema.columns.iter().map(|column| self.stored_name(&column.name)).collect();
-        let unfilled = existing
-            .columns
-            .iter()
-            .filter(|own| !own.nullable && !own.has_default && !names.contains(&own.name));
-        unfilled.for_each(|own| differences.unfilled_column(&own.name));
+        let unfilled = existing.columns.iter().filter(|column| {
+            !column.nullable && !column.has_default && !names.contains(&column.name)
+        });
+        unfilled.for_each(|column| differences.unfilled_column(&column.name));
 
         let index =
             |columns: &[String]| Index::primary(columns.iter().map(IndexPart::whole).collect());
@@ -237,12 +236,12 @@ impl Layout {
         if !existing
             .keys
             .iter()
-            .any(|own| Index::same_key(Some(&index(&own.columns)), needed.as_ref()))
+            .any(|stored_key| Index::same_key(Some(&index(&stored_key.columns)), needed.as_ref()))
         {
             // A key that the table numbers by itself does no harm to keyless rows.
-            let own =
-                existing.primary_key().filter(|own| own.iter().any(|name| names.contains(name)));
-            differences.compare_keys(own.map(index).as_ref(), needed.as_ref());
+            let stored_key =
+                existing.primary_key().filter(|key| key.iter().any(|name| names.contains(name)));
+            differences.compare_keys(stored_key.map(index).as_ref(), needed.as_ref());
         }
         differences
     }
@@ -267,7 +266,7 @@ impl Layout {
             ("bigint", "integer" | "smallint") | ("integer", "smallint") => true,
             _ => false,
         };
-        let own = match (&*name, &arguments[..]) {
+        let stored_type = match (&*name, &arguments[..]) {
             _ if is_wide_enough => return Some(planned.clone()),
             ("numeric", &[precision @ ..=65, scale]) if scale <= precision => {
                 Decimal { precision: precision as u8, scale: scale as u8 }
@@ -279,7 +278,7 @@ impl Layout {
             ("time without time zone", _) => Time { precision },
             _ => return None,
         };
-        holds(&own, planned).then_some(own)
+        holds(&stored_type, planned).then_some(stored_type)
     }
 
     pub(crate) fn as_stored(self, data_type: &LogicalType, text: &mut Option<Vec<u8>>) {

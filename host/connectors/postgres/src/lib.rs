@@ -2,10 +2,11 @@
 
 mod alter;
 mod catalog;
+mod checkpoint;
 mod connect;
 mod encode;
 mod layout;
-mod progress;
+mod replica;
 mod scan;
 mod writer;
 
@@ -14,16 +15,19 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use anyhow::{Context, Result};
 use async_trait::async_trait;
 use millrace_model::{
-    Abilities, Alteration, Browse, Catalog, Diagnostic, Entries, Load, LogicalType, Options,
-    Outline, OutlineColumn, Placement, Sink, Table, TableId, Visit,
+    Alteration, Browse, Capabilities, Catalog, CheckpointStore, ConnectionKeys, Connector,
+    Diagnostic, JobFacts, LogicalType, OptionKind, Options, Outline, OutlineColumn, Placement,
+    Scan, Session, Sink, Spec, StoredCheckpoint, Table, TableId, Visit,
 };
 use millrace_sql::Address;
+use millrace_sql::reactions::{TARGET_FOREIGN_KEYS, TARGET_TRIGGERS};
 use tokio_postgres::Client;
 
+use self::checkpoint::Lease;
 pub use self::connect::Endpoint;
 use self::connect::Plainly;
 use self::layout::Layout;
-use self::progress::Claim;
+use self::replica::Role;
 
 const QUOTE: millrace_sql::Quote = millrace_sql::Quote('"');
 /// Each new table holds several locks until its transaction ends, and the server has few.
@@ -31,22 +35,41 @@ const TABLES_IN_A_TRANSACTION: usize = 100;
 /// IF NOT EXISTS does not hold against another session that is creating the same.
 const BEGIN_CREATING: &str = "BEGIN; SELECT pg_advisory_xact_lock(hashtext('millrace creates'), 0)";
 
-pub struct PostgresSink {
+pub struct Postgres;
+
+#[async_trait]
+impl Connector<dyn Sink> for Postgres {
+    fn spec(&self) -> Spec {
+        let known = [Address::KEYS, &["database"]].concat();
+        Address::spec("postgres", "5432", "postgres")
+            .with(OptionKind::Plain, Layout::KEYS)
+            .with(
+                OptionKind::Plain,
+                &["database", "progress-schema", TARGET_TRIGGERS, TARGET_FOREIGN_KEYS],
+            )
+            .asking(&[("database", "postgres")])
+            .with_connection(ConnectionKeys::Only {
+                known,
+                required: &["hostname", "username", "database"],
+            })
+    }
+
+    async fn connect(&self, options: &Options, _: &JobFacts) -> Result<Box<dyn Sink>> {
+        Ok(Box::new(PostgresSink::connect(options).await?))
+    }
+}
+
+struct PostgresSink {
     endpoint: Endpoint,
     client: Client,
     layout: Layout,
+    role: Role,
     schemas: BTreeSet<String>,
-    progress: TableId,
+    checkpoint_table: TableId,
 }
 
 impl PostgresSink {
-    pub fn keys() -> Vec<&'static str> {
-        [Address::KEYS, Layout::KEYS, &["database", "progress-schema"]].concat()
-    }
-
-    /// `common` are the keys of `options` that are not the connector's.
-    pub async fn connect(options: &Options, common: &[&str]) -> Result<Self> {
-        options.allow(&[common, &Self::keys()])?;
+    async fn connect(options: &Options) -> Result<Self> {
         let (layout, endpoint) = (Layout::read(options)?, Endpoint::new(options)?);
         let client = endpoint.connect().await?;
         let row = client.query_one("SELECT current_setting('transaction_read_only')::bool, ARRAY(SELECT nspname::text FROM pg_namespace)", &[]);
@@ -57,16 +80,17 @@ impl PostgresSink {
                 .at(options.location())
                 .into());
         }
-        let progress = TableId::new(
+        let checkpoint_table = TableId::new(
             options.text("progress-schema").unwrap_or("_millrace"),
             "_millrace_progress",
         );
         Ok(PostgresSink {
             schemas: row.try_get::<_, Vec<String>>(1)?.into_iter().collect(),
+            role: Role::choose(options, &client).await?,
             endpoint,
             client,
             layout,
-            progress,
+            checkpoint_table,
         })
     }
 
@@ -104,11 +128,74 @@ impl PostgresSink {
 }
 
 #[async_trait]
-impl Browse for PostgresSink {
+impl Sink for PostgresSink {
     fn location(&self) -> String {
         self.endpoint.to_string()
     }
 
+    fn capabilities(&self) -> Capabilities {
+        Capabilities::DATABASE
+    }
+
+    fn design(&self, table: &Table) -> Result<Placement> {
+        let mut placement = self.layout.design(table)?;
+        let schema = self.layout.stored_id(&table.id).database;
+        if !self.schemas.contains(&schema) {
+            placement.ddl.insert(0, format!("CREATE SCHEMA IF NOT EXISTS {}", QUOTE.name(&schema)));
+        }
+        Ok(placement)
+    }
+
+    async fn create(&mut self, placements: &[Placement]) -> Result<()> {
+        let (missing, mut done) = (
+            Vec::from_iter(placements.iter().filter(|placement| !placement.exists)),
+            HashSet::new(),
+        );
+        for tables in missing.chunks(TABLES_IN_A_TRANSACTION) {
+            let statements: Vec<_> = tables
+                .iter()
+                .flat_map(|table| &table.ddl)
+                .map(String::as_str)
+                .filter(|sql| done.insert(*sql))
+                .collect();
+            let created = self
+                .transact(&format!("{BEGIN_CREATING}; {}", statements.join("; ")))
+                .await
+                .plainly();
+            created.with_context(|| format!("cannot create the tables in {}", self.endpoint))?;
+        }
+        Ok(())
+    }
+
+    async fn open(&mut self, job: Option<&str>) -> Result<Box<dyn Session>> {
+        let lease = match job {
+            Some(job) => Some(Lease::take(self, job).await?),
+            None => None,
+        };
+        let session =
+            writer::PostgresSession::open(self.endpoint.clone(), self.layout, self.role, lease);
+        Ok(Box::new(session.await?))
+    }
+
+    fn as_stored(&self, data_type: &LogicalType, text: &mut Option<Vec<u8>>) {
+        self.layout.as_stored(data_type, text);
+    }
+
+    fn catalog(&mut self) -> Option<&mut dyn Catalog> {
+        Some(self)
+    }
+
+    fn checkpoints(&mut self) -> Option<&mut dyn CheckpointStore> {
+        Some(self)
+    }
+
+    fn scanner(&mut self) -> Option<&mut dyn Scan> {
+        Some(self)
+    }
+}
+
+#[async_trait]
+impl Browse for PostgresSink {
     async fn list(&mut self) -> Result<BTreeMap<String, Vec<String>>> {
         catalog::list(&self.client).await
     }
@@ -123,10 +210,10 @@ impl Browse for PostgresSink {
             columns: table
                 .columns
                 .into_iter()
-                .map(|own| OutlineColumn {
-                    name: own.name,
-                    r#type: own.declared,
-                    nullable: own.nullable,
+                .map(|column| OutlineColumn {
+                    name: column.name,
+                    r#type: column.declared,
+                    nullable: column.nullable,
                 })
                 .collect(),
         }))
@@ -156,21 +243,18 @@ impl Catalog for PostgresSink {
         Ok(answers)
     }
 
-    fn design(&self, table: &Table) -> Result<Placement> {
-        let mut placement = self.layout.design(table)?;
-        let schema = self.layout.stored_id(&table.id).database;
-        if !self.schemas.contains(&schema) {
-            placement.ddl.insert(0, format!("CREATE SCHEMA IF NOT EXISTS {}", QUOTE.name(&schema)));
-        }
-        Ok(placement)
-    }
-
     async fn place(&mut self, tables: &[Table]) -> Result<Vec<Placement>> {
         let ids: Vec<_> = tables.iter().map(|table| self.layout.stored_id(&table.id)).collect();
         let (found, mut placements, mut missing) =
             (catalog::describe(&self.client, &ids).await?, Vec::new(), Vec::new());
+        let mut warnings = BTreeMap::<_, Vec<_>>::new();
+        for (id, reaction) in replica::reactions_of(&self.client, &ids).await? {
+            let warning = self.role.check(&format!("{id} in {}", self.endpoint), &reaction)?;
+            warnings.entry(id).or_default().extend(warning);
+        }
         for (table, id) in tables.iter().zip(ids) {
             let mut placement = self.design(table)?;
+            placement.warnings.extend(warnings.remove(&id).unwrap_or_default());
             match found.get(&id) {
                 Some(existing) if !existing.relation.is_writable => {
                     let help = format!(
@@ -189,27 +273,6 @@ impl Catalog for PostgresSink {
         }
         self.check_creation(&missing).await?;
         Ok(placements)
-    }
-
-    async fn create(&mut self, placements: &[Placement]) -> Result<()> {
-        let (missing, mut done) = (
-            Vec::from_iter(placements.iter().filter(|placement| !placement.exists)),
-            HashSet::new(),
-        );
-        for tables in missing.chunks(TABLES_IN_A_TRANSACTION) {
-            let statements: Vec<_> = tables
-                .iter()
-                .flat_map(|table| &table.ddl)
-                .map(String::as_str)
-                .filter(|sql| done.insert(*sql))
-                .collect();
-            let created = self
-                .transact(&format!("{BEGIN_CREATING}; {}", statements.join("; ")))
-                .await
-                .plainly();
-            created.with_context(|| format!("cannot create the tables in {}", self.endpoint))?;
-        }
-        Ok(())
     }
 
     async fn check(&mut self, steps: &[Alteration]) -> Result<()> {
@@ -249,8 +312,12 @@ impl Catalog for PostgresSink {
             };
             return Ok(result.map_err(failure)?);
         }
-        let statements =
-            alter::statements(&self.client, self.layout, alteration, &self.schemas).await?;
+        let is_replica = self.role == Role::Replica && alteration.writes_rows();
+        let mut statements = Vec::from_iter(is_replica.then(|| replica::FOR_TRANSACTION.into()));
+        statements.extend(
+            alter::statements(&self.client, self.layout, alteration, &self.schemas, is_replica)
+                .await?,
+        );
         match self.transact(&format!("BEGIN; {}", statements.join("; "))).await {
             Err(error) if connect::is_refusal(&error) => {
                 let message = format!(
@@ -267,51 +334,38 @@ impl Catalog for PostgresSink {
 }
 
 #[async_trait]
-impl Sink for PostgresSink {
-    fn abilities(&self) -> Abilities {
-        Abilities::DATABASE
-    }
-
-    async fn scan(&mut self, placement: &Placement, visit: &mut Visit<'_>) -> Result<()> {
-        scan::scan(&self.client, self.layout, placement, visit).await
-    }
-
-    fn as_stored(&self, data_type: &LogicalType, text: &mut Option<Vec<u8>>) {
-        self.layout.as_stored(data_type, text);
-    }
-
-    async fn progress(&mut self, job: &str) -> Result<Entries> {
-        let table = std::slice::from_ref(&self.progress);
+impl CheckpointStore for PostgresSink {
+    async fn checkpoint(&mut self, job: &str) -> Result<StoredCheckpoint> {
+        let table = std::slice::from_ref(&self.checkpoint_table);
         let found = catalog::relations(&self.client, table).await?.into_values().next();
-        if found.as_ref().is_some_and(|own| !own.is_writable)
+        if found.as_ref().is_some_and(|stored| !stored.is_writable)
             || found.is_none() && catalog::uncreatable(&self.client, table).await?.is_some()
         {
             let help = "grant the user that table, or CREATE on the database; or name another `progress-schema` on the sink";
             return Err(self.refuse(
-                &self.progress,
+                &self.checkpoint_table,
                 "the user may not keep the job's progress there",
                 help,
             ));
         }
         if found.is_none() {
-            return Ok(Entries::new());
+            return Ok(StoredCheckpoint::new());
         }
-        progress::read(&self.client, &self.progress, job).await
-    }
-
-    async fn open(&mut self, job: Option<&str>) -> Result<Box<dyn Load>> {
-        let claim = match job {
-            Some(job) => Some(Claim::take(self, job).await?),
-            None => None,
-        };
-        Ok(Box::new(writer::PostgresLoad::open(self.endpoint.clone(), self.layout, claim).await?))
+        checkpoint::read(&self.client, &self.checkpoint_table, job).await
     }
 
     async fn fence(&mut self, job: &str) -> Result<()> {
-        progress::fence(self, job).await
+        checkpoint::fence(self, job).await
     }
 
-    async fn post(&mut self, job: &str, entries: &Entries) -> Result<()> {
-        progress::post(self, job, entries).await
+    async fn post(&mut self, job: &str, entries: &StoredCheckpoint) -> Result<()> {
+        checkpoint::post(self, job, entries).await
+    }
+}
+
+#[async_trait]
+impl Scan for PostgresSink {
+    async fn scan(&mut self, placement: &Placement, visit: &mut Visit<'_>) -> Result<()> {
+        scan::scan(&self.client, self.layout, placement, visit).await
     }
 }

@@ -40,7 +40,7 @@ pub(crate) async fn scan(
             }
             _ => Ok(row.try_get::<_, Option<&str>>(index)?.map(Vec::from)),
         });
-        visit(cells.collect::<Result<_, _>>()?)?;
+        visit(cells.collect::<Result<Vec<_>, _>>()?.into())?;
     }
     Ok(())
 }

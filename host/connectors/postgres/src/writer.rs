@@ -13,27 +13,31 @@ use arrow_array::RecordBatch;
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::SinkExt;
-use millrace_model::{Entries, Load, Placement, Unstorable, Writer, Written};
+use millrace_model::{
+    ChangeBatch, KeyedWriter, Placement, Session, StoredCheckpoint, Unstorable, Writer, Written,
+};
 use tokio::sync::{Mutex, MutexGuard};
 use tokio_postgres::error::SqlState;
 use tokio_postgres::types::ToSql;
 use tokio_postgres::{Client, Error};
 
+use crate::checkpoint::Lease;
 use crate::connect::{Endpoint, Plainly, reason};
 use crate::encode::{Encoder, Kind};
 use crate::layout::Layout;
-use crate::progress::Claim;
+use crate::replica::{self, Role};
 
 struct Shared {
     endpoint: Endpoint,
     layout: Layout,
-    claim: Option<Claim>,
+    role: Role,
+    lease: Option<Lease>,
     /// The transaction that commits with the job.
     atomic: Mutex<Client>,
     has_begun: AtomicBool,
 }
 
-pub(crate) struct PostgresLoad(Arc<Shared>);
+pub(crate) struct PostgresSession(Arc<Shared>);
 
 struct PostgresWriter {
     shared: Arc<Shared>,
@@ -43,31 +47,36 @@ struct PostgresWriter {
     occupied: HashSet<String>,
 }
 
-async fn connect(endpoint: &Endpoint, claim: Option<&Claim>) -> Result<Client> {
+async fn connect(endpoint: &Endpoint, role: Role, lease: Option<&Lease>) -> Result<Client> {
     let client = endpoint.connect().await?;
-    if let Some(claim) = claim {
-        claim.enlist(&client).await?;
+    if role == Role::Replica {
+        client.batch_execute(replica::FOR_SESSION).await.plainly()?;
+    }
+    if let Some(lease) = lease {
+        lease.enlist(&client).await?;
     }
     Ok(client)
 }
 
-impl PostgresLoad {
+impl PostgresSession {
     pub(crate) async fn open(
         endpoint: Endpoint,
         layout: Layout,
-        claim: Option<Claim>,
+        role: Role,
+        lease: Option<Lease>,
     ) -> Result<Self> {
-        let atomic = Mutex::new(connect(&endpoint, claim.as_ref()).await?);
-        Ok(PostgresLoad(Arc::new(Shared {
+        let atomic = Mutex::new(connect(&endpoint, role, lease.as_ref()).await?);
+        Ok(PostgresSession(Arc::new(Shared {
             endpoint,
             layout,
-            claim,
+            role,
+            lease,
             atomic,
             has_begun: AtomicBool::new(false),
         })))
     }
 
-    fn writer(&self, client: Option<Client>) -> Box<dyn Writer> {
+    fn new_writer(&self, client: Option<Client>) -> Box<dyn Writer> {
         Box::new(PostgresWriter { shared: self.0.clone(), client, occupied: HashSet::new() })
     }
 }
@@ -81,9 +90,9 @@ impl Shared {
         Ok(client)
     }
 
-    async fn commit(&self, client: &Client, progress: &Entries) -> Result<()> {
-        if let Some(claim) = &self.claim {
-            claim.write(client, progress).await?;
+    async fn commit(&self, client: &Client, entries: &StoredCheckpoint) -> Result<()> {
+        if let Some(lease) = &self.lease {
+            lease.write(client, entries).await?;
         }
         client.batch_execute("COMMIT").await.plainly()
     }
@@ -166,14 +175,14 @@ impl Shared {
             };
             format!("ROW({})::text", all.iter().map(value).collect::<Vec<_>>().join(", "))
         };
-        let (own, given) = (
-            text(&|column| format!("own.{}", self.layout.quoted(&schema.columns[column].name))),
+        let (stored, given) = (
+            text(&|column| format!("target.{}", self.layout.quoted(&schema.columns[column].name))),
             text(&|column| format!("c{column}")),
         );
         let sql = format!(
-            "DELETE FROM {0} WHERE (tableoid, ctid) IN (SELECT part, place FROM (SELECT own.tableoid AS part, own.ctid AS place, doomed.times, \
-             row_number() OVER (PARTITION BY doomed.whole) AS number FROM {0} own \
-             JOIN (SELECT {given} AS whole, count(*) AS times FROM {1} GROUP BY 1) doomed ON {own} = doomed.whole) found WHERE number <= times)",
+            "DELETE FROM {0} WHERE (tableoid, ctid) IN (SELECT part, place FROM (SELECT target.tableoid AS part, target.ctid AS place, doomed.times, \
+             row_number() OVER (PARTITION BY doomed.whole) AS number FROM {0} target \
+             JOIN (SELECT {given} AS whole, count(*) AS times FROM {1} GROUP BY 1) doomed ON {stored} = doomed.whole) found WHERE number <= times)",
             to.name,
             unnest(&all)
         );
@@ -198,8 +207,10 @@ async fn execute(
     columns: &[usize],
 ) -> Result<Result<u64, Error>> {
     let arrays = encoder.arrays(columns)?;
-    let parameters: Vec<_> =
-        arrays.iter().map(|(array, own)| (array as &(dyn ToSql + Sync), own.clone())).collect();
+    let parameters: Vec<_> = arrays
+        .iter()
+        .map(|(array, array_type)| (array as &(dyn ToSql + Sync), array_type.clone()))
+        .collect();
     Ok(client.execute_typed(sql, &parameters).await)
 }
 
@@ -221,7 +232,8 @@ fn blame(error: Error) -> anyhow::Error {
 
 #[async_trait]
 impl Writer for PostgresWriter {
-    async fn write(&mut self, to: &Placement, rows: &RecordBatch) -> Result<Written> {
+    async fn write(&mut self, to: &Placement, batch: &ChangeBatch<'_>) -> Result<Written> {
+        let rows = &batch.rows;
         let (shared, has_key) = (&self.shared, to.table.schema.key.is_some());
         let Some(client) = self.client.as_ref().filter(|_| has_key) else {
             let client = shared.atomic().await?;
@@ -246,7 +258,7 @@ impl Writer for PostgresWriter {
                 shared.copy(client, to, rows).await
             } {
                 Ok(Ok(written)) => {
-                    return shared.commit(client, &Entries::new()).await.map(|()| written);
+                    return shared.commit(client, &StoredCheckpoint::new()).await.map(|()| written);
                 }
                 Ok(Err(error)) if !merges && error.code() == Some(&SqlState::UNIQUE_VIOLATION) => {
                     None
@@ -260,6 +272,13 @@ impl Writer for PostgresWriter {
         }
     }
 
+    fn keyed(&mut self) -> Option<&mut dyn KeyedWriter> {
+        Some(self)
+    }
+}
+
+#[async_trait]
+impl KeyedWriter for PostgresWriter {
     async fn delete(&mut self, to: &Placement, rows: &RecordBatch) -> Result<u64> {
         match to.table.schema.key {
             Some(_) => self.shared.by_key("DELETE", to, rows).await,
@@ -273,28 +292,23 @@ impl Writer for PostgresWriter {
 }
 
 #[async_trait]
-impl Load for PostgresLoad {
-    async fn writers(&mut self, parallelism: usize) -> Result<Vec<Box<dyn Writer>>> {
+impl Session for PostgresSession {
+    async fn backfill_writers(&mut self, parallelism: usize) -> Result<Vec<Box<dyn Writer>>> {
         let mut writers = Vec::new();
         for _ in 0..parallelism {
-            writers
-                .push(self.writer(Some(connect(&self.0.endpoint, self.0.claim.as_ref()).await?)));
+            let client = connect(&self.0.endpoint, self.0.role, self.0.lease.as_ref()).await?;
+            writers.push(self.new_writer(Some(client)));
         }
         Ok(writers)
     }
 
-    async fn atomic_writer(&mut self) -> Result<Box<dyn Writer>> {
-        Ok(self.writer(None))
+    async fn writer(&mut self) -> Result<Box<dyn Writer>> {
+        Ok(self.new_writer(None))
     }
 
-    async fn commit(&mut self, progress: &Entries) -> Result<()> {
+    async fn commit(&mut self, entries: &StoredCheckpoint) -> Result<()> {
         let client = self.0.atomic().await?;
         self.0.has_begun.store(false, Ordering::Relaxed);
-        self.0.commit(&client, progress).await
-    }
-
-    /// Closing a connection rolls it back.
-    async fn close(self: Box<Self>) -> Result<()> {
-        Ok(())
+        self.0.commit(&client, entries).await
     }
 }

@@ -3,7 +3,9 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
-use millrace_model::{Confinement, Diagnostic, Location, Options};
+use millrace_model::{
+    Confinement, ConnectionKeys, Diagnostic, Location, OptionKind, Options, Spec,
+};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum SslMode {
@@ -43,6 +45,23 @@ impl Address {
         "ssl-server-name",
     ];
     pub const CHECK_TLS: &str = "check `ssl-ca` and `ssl-server-name`; `ssl-mode: required` encrypts without checking the certificate";
+
+    /// The spec of a connector that has these keys. `port` and `username` are what `init` suggests.
+    pub fn spec(name: &'static str, port: &'static str, username: &'static str) -> Spec {
+        let known = Self::KEYS.into();
+        Spec::new(name)
+            .with(OptionKind::Plain, Self::KEYS)
+            .with(OptionKind::Address, &["hostname"])
+            .with(OptionKind::Secret, &["password"])
+            .with(OptionKind::PemFile, &["ssl-ca", "ssl-cert", "ssl-key"])
+            .asking(&[
+                ("hostname", "127.0.0.1"),
+                ("port", port),
+                ("username", username),
+                ("password", ""),
+            ])
+            .with_connection(ConnectionKeys::Only { known, required: &["hostname", "username"] })
+    }
 
     pub fn read(options: &Options, default_port: u16) -> Result<Self, Diagnostic> {
         use SslMode::*;
@@ -125,6 +144,6 @@ impl Address {
         Diagnostic::new(format!("cannot connect to {server}: {reason}"))
             .help(help)
             .at(self.location)
-            .transient()
+            .retryable()
     }
 }

@@ -3,13 +3,13 @@
 //! Knows no driver. An identifier reaches a statement only through [`Quote::name`].
 
 mod address;
-mod fence;
+pub mod lease;
+pub mod reactions;
 mod tls;
 
 use millrace_model::{Diagnostic, Index, Schema, TableId};
 
 pub use address::{Address, SslMode};
-pub use fence::Ending;
 
 /// Advice for a step that a server will not take.
 pub const ALTER_BY_HAND: &str =

@@ -92,7 +92,7 @@ impl Layout {
         for column in &after.columns {
             let (definition, quoted) = (self.column_definition(column), QUOTE.name(&column.name));
             let Some((_, declared, required, _)) =
-                actual.iter().find(|(own, ..)| column.is_named(own))
+                actual.iter().find(|(name, ..)| column.is_named(name))
             else {
                 let default = reshape.default_of(&column.name);
                 is_in_place &= default.is_none() && column.nullable;
@@ -110,10 +110,10 @@ impl Layout {
                 additions.is_empty() && value == quoted && is_kept && *required != column.nullable;
             columns.push((definition, value));
         }
-        for (own, declared, required, default) in
-            actual.iter().filter(|(own, ..)| after.column(own).is_none())
+        for (name, declared, required, default) in
+            actual.iter().filter(|(name, ..)| after.column(name).is_none())
         {
-            if before.column(own).is_some() {
+            if before.column(name).is_some() {
                 is_in_place = false;
                 continue;
             }
@@ -121,8 +121,8 @@ impl Layout {
                 default.as_ref().map(|sql| format!(" DEFAULT ({sql})")).unwrap_or_default();
             let required = if *required { " NOT NULL" } else { "" };
             columns.push((
-                format!("{} {declared}{required}{default}", QUOTE.name(own)),
-                QUOTE.name(own),
+                format!("{} {declared}{required}{default}", QUOTE.name(name)),
+                QUOTE.name(name),
             ));
         }
         if is_in_place {

@@ -50,7 +50,7 @@ pub(crate) fn scan(database: &Connection, table: &Table, visit: &mut Visit<'_>) 
                 ValueRef::Text(bytes) | ValueRef::Blob(bytes) => Some(bytes.into()),
             })
         });
-        visit(cells.collect::<Result<_>>()?)?;
+        visit(cells.collect::<Result<Vec<_>>>()?.into())?;
     }
     Ok(())
 }

@@ -116,7 +116,7 @@ impl Layout {
         let mut differences = Differences::default();
         for column in &table.schema.columns {
             let Some((_, declared, required, ..)) =
-                actual.iter().find(|(own, ..)| own.eq_ignore_ascii_case(&column.name))
+                actual.iter().find(|(name, ..)| name.eq_ignore_ascii_case(&column.name))
             else {
                 differences.missing_column(&column.name);
                 continue;
@@ -129,15 +129,15 @@ impl Layout {
                 differences.not_nullable(&column.name);
             }
         }
-        for (own, _, required, has_default, _) in &actual {
-            if *required && !has_default && table.schema.column(own).is_none() {
-                differences.unfilled_column(own);
+        for (name, _, required, has_default, _) in &actual {
+            if *required && !has_default && table.schema.column(name).is_none() {
+                differences.unfilled_column(name);
             }
         }
         let parts: Vec<_> = actual
             .iter()
             .filter(|(.., in_key)| *in_key)
-            .map(|(own, ..)| IndexPart::whole(own))
+            .map(|(name, ..)| IndexPart::whole(name))
             .collect();
         differences.compare_keys(
             (!parts.is_empty()).then(|| Index::primary(parts)).as_ref(),

@@ -5,16 +5,19 @@ use std::sync::{Arc, Mutex, PoisonError};
 use anyhow::Result;
 use arrow_array::RecordBatch;
 use async_trait::async_trait;
-use millrace_model::{Cells, Entries, Load, Placement, Table, Unstorable, Value, Writer, Written};
+use millrace_model::{
+    Cells, ChangeBatch, KeyedWriter, Placement, Session, StoredCheckpoint, Table, Unstorable,
+    Value, Writer, Written,
+};
 use rusqlite::types::ValueRef;
 use rusqlite::{Connection, Statement};
 use tokio::task::block_in_place;
 
 use crate::QUOTE;
-use crate::progress::Claim;
+use crate::checkpoint::Lease;
 use crate::schema::{BIG_UNSIGNED, Layout, Storage, table_name};
 
-/// Both the load and its only writer.
+/// Both the session and its only writer. Dropping it rolls back.
 #[derive(Clone)]
 pub(crate) struct Transaction(Arc<Shared>);
 
@@ -22,21 +25,21 @@ struct Shared {
     connection: Mutex<Connection>,
     layout: Layout,
 
-    claim: Option<Claim>,
+    lease: Option<Lease>,
 }
 
 pub(crate) fn open(
     connection: Connection,
     layout: Layout,
-    claim: Option<Claim>,
+    lease: Option<Lease>,
 ) -> Result<Transaction> {
     // A cache of 32 MB. Rows arrive in any order, so foreign keys cannot be checked.
     connection.execute_batch("PRAGMA cache_size = -32768; PRAGMA foreign_keys = OFF")?;
-    if claim.is_some() {
+    if lease.is_some() {
         // A job that commits again and again must not lock its readers out.
         connection.pragma_update(None, "journal_mode", "WAL")?;
     }
-    Ok(Transaction(Arc::new(Shared { connection: Mutex::new(connection), layout, claim })))
+    Ok(Transaction(Arc::new(Shared { connection: Mutex::new(connection), layout, lease })))
 }
 
 /// The columns that find a row, which are its key or else all, and the FROM clause that takes them.
@@ -152,8 +155,9 @@ impl Writer for Transaction {
     async fn write(
         &mut self,
         Placement { table, .. }: &Placement,
-        rows: &RecordBatch,
+        batch: &ChangeBatch<'_>,
     ) -> Result<Written> {
+        let rows = &batch.rows;
         let all = Vec::from_iter(0..rows.num_columns());
         self.for_each_row((&upsert(table), &all), table, rows, |statement| {
             statement.raw_execute()
@@ -161,6 +165,13 @@ impl Writer for Transaction {
         Ok(Written::default())
     }
 
+    fn keyed(&mut self) -> Option<&mut dyn KeyedWriter> {
+        Some(self)
+    }
+}
+
+#[async_trait]
+impl KeyedWriter for Transaction {
     async fn delete(
         &mut self,
         Placement { table, .. }: &Placement,
@@ -216,24 +227,17 @@ fn convert<'a>(
 }
 
 #[async_trait]
-impl Load for Transaction {
-    async fn writers(&mut self, _: usize) -> Result<Vec<Box<dyn Writer>>> {
-        Ok(vec![self.atomic_writer().await?])
-    }
-
-    async fn atomic_writer(&mut self) -> Result<Box<dyn Writer>> {
+impl Session for Transaction {
+    async fn writer(&mut self) -> Result<Box<dyn Writer>> {
         Ok(Box::new(self.clone()))
     }
 
-    async fn commit(&mut self, progress: &Entries) -> Result<()> {
+    async fn commit(&mut self, entries: &StoredCheckpoint) -> Result<()> {
         self.with_connection(|connection| {
-            self.0.claim.iter().try_for_each(|claim| claim.write(connection, progress))?;
+            if let Some(lease) = &self.0.lease {
+                crate::checkpoint::write(connection, &lease.job, entries)?;
+            }
             Ok(connection.execute_batch("COMMIT")?)
         })
-    }
-
-    /// Closing the connection rolls back.
-    async fn close(self: Box<Self>) -> Result<()> {
-        Ok(())
     }
 }

@@ -1,189 +1,145 @@
-//! A sink that prints what it gets, for debugging. It keeps nothing, not even the job's progress.
-
-mod events;
+//! A sink that prints what it gets in the words of Flink CDC's `values` sink, for debugging.
+//!
+//! It keeps nothing, not even a checkpoint, and so is the least that a sink can be.
 
 use std::collections::BTreeMap;
 
-use anyhow::{Result, bail};
-use arrow_array::RecordBatch;
+use anyhow::Result;
 use async_trait::async_trait;
+use millrace_expr::{Type, from_stored, text};
 use millrace_model::{
-    Abilities, Alteration, Browse, Catalog, Diagnostic, Entries, Load, Options, Outline, Placement,
-    SaveMode, Sink, Table, TableId, Visit, Writer, Written,
+    ChangeBatch, Column, Connector, Diagnostic, FlushOnly, JobFacts, LogicalType, Operation,
+    OptionKind, Options, Placement, Session, Sink, Size, Spec, Table, TableId, Writer, Written,
 };
-
-/// Shows lines to the user.
-pub type Print = fn(&[String]) -> std::io::Result<()>;
-
-pub struct ValuesSink {
-    printer: Printer,
-    /// Each table's event, as it was last printed.
-    created: BTreeMap<TableId, String>,
-    /// With their own types, which a placement's text has lost.
-    planned: BTreeMap<TableId, Table>,
-}
-
-#[derive(Clone)]
-struct Printer {
-    print: Print,
-    is_log: bool,
-    before: Vec<String>,
-}
 
 const NEEDLESS: [(&str, &str); 2] = [
     ("sink.api", "there is one way to print"),
     ("materialized.in.memory", "nothing could read the rows there"),
 ];
 
-impl ValuesSink {
-    pub fn keys() -> Vec<&'static str> {
-        [&["print.enabled"][..], &NEEDLESS.map(|(key, _)| key)].concat()
+pub struct Values;
+
+#[async_trait]
+impl Connector<dyn Sink> for Values {
+    fn spec(&self) -> Spec {
+        Spec::new("values")
+            .with(OptionKind::Plain, &["print.enabled", NEEDLESS[0].0, NEEDLESS[1].0])
     }
 
-    /// `common` are the keys of `options` that are not the connector's.
-    pub fn new(options: &Options, common: &[&str], print: Print) -> Result<Self, Diagnostic> {
-        options.allow(&[common, &Self::keys()])?;
-        options.needless(&NEEDLESS).iter().for_each(|note| log::warn!("{note}"));
-        let print: Print =
-            if options.flag("print.enabled")? == Some(false) { |_| Ok(()) } else { print };
-        Ok(ValuesSink {
-            printer: Printer { print, is_log: false, before: Vec::new() },
-            created: BTreeMap::new(),
-            planned: BTreeMap::new(),
-        })
+    async fn connect(&self, options: &Options, job: &JobFacts) -> Result<Box<dyn Sink>> {
+        options.needless(&NEEDLESS).iter().for_each(|note| tracing::warn!("{note}"));
+        let is_silent = options.flag("print.enabled")? == Some(false);
+        let print = if is_silent { |_: &[String]| Ok(()) } else { job.print };
+        let printer = Printer { print, before: Vec::new() };
+        Ok(Box::new(Console { printer, creations: BTreeMap::new() }))
     }
 }
 
-impl Printer {
-    fn width(&self, table: &Table) -> usize {
-        table.schema.columns.len() - if self.is_log { events::LOG_COLUMNS } else { 0 }
-    }
+struct Console {
+    printer: Printer,
+    /// The event that was last printed for each table's schema.
+    creations: BTreeMap<TableId, String>,
 }
 
 #[async_trait]
-impl Browse for ValuesSink {
+impl Sink for Console {
     fn location(&self) -> String {
         "the console".into()
     }
 
-    async fn list(&mut self) -> Result<BTreeMap<String, Vec<String>>> {
-        Ok(BTreeMap::new())
-    }
-
-    async fn outline(&mut self, _: &TableId) -> Result<Option<Outline>> {
-        Ok(None)
-    }
-}
-
-#[async_trait]
-impl Catalog for ValuesSink {
-    async fn exist(&mut self, tables: &[TableId]) -> Result<Vec<bool>> {
-        Ok(tables.iter().map(|id| self.created.contains_key(id)).collect())
-    }
-
-    async fn have_rows(&mut self, tables: &[TableId]) -> Result<Vec<bool>> {
-        Ok(vec![false; tables.len()])
-    }
-
-    fn design(&self, table: &Table) -> Result<Placement> {
-        let columns = table
-            .schema
-            .columns
-            .iter()
-            .map(|column| format!("{} {}", column.name, column.data_type));
-        let placement = Placement::new(table.in_unicode(), table.id.to_string(), columns.collect());
+    fn design(&self, planned: &Table) -> Result<Placement> {
+        let (mut table, mut lines) = (planned.in_unicode(), Vec::new());
+        for (column, planned) in table.schema.columns.iter_mut().zip(&planned.schema.columns) {
+            lines.push(format!("{} {}", planned.name, planned.data_type));
+            if let (LogicalType::Text { size, .. }, LogicalType::Text { size: declared, .. }) =
+                (&mut column.data_type, &planned.data_type)
+            {
+                *size = *declared;
+            }
+        }
         Ok(Placement {
-            exists: self.created.contains_key(&table.id),
             single_writer: true,
-            ..placement
+            ..Placement::new(table, planned.id.to_string(), lines)
         })
     }
 
-    async fn place(&mut self, tables: &[Table]) -> Result<Vec<Placement>> {
-        self.planned.extend(tables.iter().map(|table| (table.id.clone(), table.clone())));
-        tables.iter().map(|table| self.design(table)).collect()
-    }
-
     async fn create(&mut self, placements: &[Placement]) -> Result<()> {
-        for table in placements.iter().filter_map(|own| self.planned.get(&own.table.id)) {
-            let event = events::creation(table, self.printer.width(table));
-            if self.created.insert(table.id.clone(), event.clone()).as_ref() != Some(&event) {
+        for Placement { table, .. } in placements {
+            let (id, key) = (&table.id, table.schema.key_names());
+            let columns = table.schema.columns.iter().map(|column| describe(column, &key));
+            let (columns, key) = (Vec::from_iter(columns).join(","), key.join(";"));
+            let event = format!(
+                "CreateTableEvent{{tableId={id}, schema=columns={{{columns}}}, primaryKeys={key}, options=()}}"
+            );
+            if self.creations.insert(id.clone(), event.clone()).as_ref() != Some(&event) {
                 (self.printer.print)(&[event])?;
             }
         }
         Ok(())
     }
 
-    async fn check(&mut self, _: &[Alteration]) -> Result<()> {
-        Ok(())
-    }
-
-    async fn alter(&mut self, _: &Alteration) -> Result<()> {
-        bail!("what is printed cannot be changed")
+    async fn open(&mut self, _: Option<&str>) -> Result<Box<dyn Session>> {
+        Ok(Box::new(FlushOnly(self.printer.clone())))
     }
 }
 
-#[async_trait]
-impl Sink for ValuesSink {
-    fn abilities(&self) -> Abilities {
-        Abilities {
-            appends: true,
-            keeps_rows: false,
-            keeps_progress: false,
-            save_modes: &[SaveMode::KeepSchemaAndData],
-            swaps: false,
-            ..Abilities::DATABASE
+fn describe(column: &Column, key: &[String]) -> String {
+    let data_type = match &column.data_type {
+        sized @ LogicalType::Text { size: Size::Fixed(_) | Size::Varying(_), .. } => {
+            sized.to_string()
         }
-    }
-
-    async fn scan(&mut self, _: &Placement, _: &mut Visit<'_>) -> Result<()> {
-        bail!("what is printed cannot be read back")
-    }
-
-    async fn progress(&mut self, _: &str) -> Result<Entries> {
-        Ok(Entries::new())
-    }
-
-    async fn open(&mut self, job: Option<&str>) -> Result<Box<dyn Load>> {
-        self.printer.is_log = job.is_some();
-        Ok(Box::new(self.printer.clone()))
+        LogicalType::DateTime { precision } => format!("TIMESTAMP({precision})"),
+        LogicalType::Timestamp { precision } => format!("TIMESTAMP_LTZ({precision})"),
+        LogicalType::Time { precision } => format!("TIME({precision})"),
+        other => Type::of(other).to_string(),
+    };
+    let is_optional = column.nullable && !key.iter().any(|name| column.is_named(name));
+    let required = if is_optional { "" } else { " NOT NULL" };
+    match column.comment.replace('\'', "''").as_str() {
+        "" => format!("`{}` {data_type}{required}", column.name),
+        comment => format!("`{}` {data_type}{required} '{comment}'", column.name),
     }
 }
 
-#[async_trait]
-impl Load for Printer {
-    async fn writers(&mut self, _: usize) -> Result<Vec<Box<dyn Writer>>> {
-        Ok(vec![Box::new(self.clone())])
-    }
-
-    async fn atomic_writer(&mut self) -> Result<Box<dyn Writer>> {
-        Ok(Box::new(self.clone()))
-    }
-
-    async fn commit(&mut self, _: &Entries) -> Result<()> {
-        Ok(())
-    }
-
-    async fn close(self: Box<Self>) -> Result<()> {
-        Ok(())
-    }
+#[derive(Clone)]
+struct Printer {
+    print: fn(&[String]) -> std::io::Result<()>,
+    /// The first half of an update, until its second comes, perhaps in a later batch.
+    before: Vec<String>,
 }
 
 #[async_trait]
 impl Writer for Printer {
-    async fn write(&mut self, placement: &Placement, rows: &RecordBatch) -> Result<Written> {
-        let lines =
-            events::changes(&placement.table, self.width(&placement.table), rows, &mut self.before);
-        // Starting again would print everything once more, to the same closed pipe.
-        (self.print)(&lines).map_err(|error| Diagnostic::new(format!("cannot print: {error}")))?;
+    async fn write(&mut self, placement: &Placement, batch: &ChangeBatch<'_>) -> Result<Written> {
+        let (Table { id, schema }, mut events) = (&placement.table, Vec::new());
+        let types = schema.columns.iter().map(|column| &column.data_type);
+        let columns = batch.rows.columns().iter().zip(types);
+        let columns =
+            Vec::from_iter(columns.map(|(array, kind)| (from_stored(array, kind), Type::of(kind))));
+        let event = |before: &str, after: &str, operation| {
+            format!(
+                "DataChangeEvent{{tableId={id}, before=[{before}], after=[{after}], op={operation}, meta=()}}"
+            )
+        };
+        for (row, change) in batch.changes().enumerate() {
+            let values = columns.iter().map(|(array, kind)| text(array, kind, row));
+            let values = Vec::from_iter(values).join(", ");
+            if change.operation == Operation::UpdateBefore {
+                self.before.push(values);
+                continue;
+            }
+            // A transform may give the two halves of an update different numbers of rows.
+            let before = self.before.pop().filter(|_| change.operation == Operation::UpdateAfter);
+            events.extend(self.before.drain(..).map(|values| event(&values, "", "DELETE")));
+            events.push(match (change.operation, before) {
+                (_, Some(before)) => event(&before, &values, "UPDATE"),
+                (Operation::Delete, _) => event(&values, "", "DELETE"),
+                (Operation::Truncate, _) => format!("TruncateTableEvent{{tableId={id}}}"),
+                _ => event("", &values, "INSERT"),
+            });
+        }
+        // A retry would print everything once more, to the same closed pipe.
+        (self.print)(&events).map_err(|error| Diagnostic::new(format!("cannot print: {error}")))?;
         Ok(Written::default())
-    }
-
-    async fn delete(&mut self, _: &Placement, _: &RecordBatch) -> Result<u64> {
-        bail!("what is printed cannot be deleted")
-    }
-
-    async fn has_any(&mut self, _: &Placement, _: &RecordBatch) -> Result<bool> {
-        Ok(false)
     }
 }

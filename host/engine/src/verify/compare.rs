@@ -1,17 +1,18 @@
 //! Compares the rows that have one identity.
 
 use std::collections::{BTreeSet, HashMap};
+use std::path::Path;
 
 use anyhow::Result;
-use millrace_model::{Cells, Column, LogicalType, Value, parse_column};
+use millrace_model::{Cells, Column, Delivery, LogicalType, Value, parse_column};
 use millrace_plan::Change;
 use serde_json::Value as Json;
 
-use super::mend::Remedies;
 use super::records::{Cell, Record, Role, Sorter, respell};
-use super::{ColumnDifference, Difference, Subject, Verifier};
-use crate::branch::Branch;
-use crate::change_log;
+use super::repair::Repairs;
+use super::subject::Subject;
+use super::verdict::{ColumnDifference, Difference};
+use crate::sink::{Found, SinkTask};
 
 /// What the comparison of one subject goes by.
 struct Rules {
@@ -19,6 +20,11 @@ struct Rules {
     shard: Option<usize>,
     /// The names of the sources whose rows must all be the source's; `None` if that holds for every row.
     exact_shards: Option<BTreeSet<Vec<u8>>>,
+    /// The values of the shard column that this job has written.
+    shards: BTreeSet<Vec<u8>>,
+    /// Those that other jobs write. Not empty if there is such a job, with or without the column.
+    shards_of_others: BTreeSet<String>,
+    may_have_older_rows: bool,
     /// For each column, whether the target may keep a value where its source has none.
     is_retired: Vec<bool>,
     /// The column whose `-` marks a row that is softly deleted, if the target keeps no others.
@@ -28,40 +34,79 @@ struct Rules {
     cannot_delete: bool,
 }
 
+/// Who may have written a row.
+#[derive(Clone, Copy, PartialEq)]
+enum Owner {
+    ThisJob,
+    ThisJobOrEarlier,
+    /// This job, or another that writes the same target.
+    AnyJob,
+    Other,
+}
+
 impl Rules {
-    fn new(subject: &Subject, branch: &Branch) -> Self {
-        let (stored, entry) = (
-            &subject.stored,
-            branch.state.targets.get(subject.stored.id()).cloned().unwrap_or_default(),
+    fn new(
+        subject: &Subject,
+        SinkTask { scope, checkpoint, dataflow, ownership, .. }: &SinkTask,
+    ) -> Self {
+        let (placed, entry) = (
+            &subject.placed,
+            checkpoint.targets.get(subject.placed.id()).cloned().unwrap_or_default(),
         );
-        let (shard, sources) = (subject.shard_column(&branch.wiring), &stored.target.sources);
+        let (shard, sources) = (subject.shard_column, &placed.target.sources);
         let has_strangers = !entry.leftovers.is_empty()
             || entry.sources.iter().any(|source| !sources.contains(source));
         let exact =
             sources.iter().filter(|source| shard.is_some() && !entry.leftovers.contains(source));
-        let soft = || branch.wiring.sources_of(stored).filter(|flow| flow.soft_deletes);
+        let soft = || dataflow.sources_of(placed).filter(|flow| flow.soft_deletes);
         let marks: BTreeSet<_> =
-            soft().map(|flow| stored.schema().position(flow.event_column()?)).collect();
+            soft().map(|flow| placed.schema().position(flow.event_column()?)).collect();
         let is_marked = marks.len() == 1
             && soft().count() == sources.len()
             && entry.sources.len() <= sources.len()
-            && branch.policy().allows(Change::TruncateTable);
-        let abilities = branch.sink.abilities();
+            && scope.policy().allows(Change::TruncateTable);
         Rules {
             event_column: marks.into_iter().flatten().next().filter(|_| is_marked),
             identity: subject.identity(),
             shard,
+            shards: entry
+                .sources
+                .iter()
+                .chain(sources)
+                .map(|source| source.to_string().into())
+                .collect(),
+            shards_of_others: ownership.shards_of_others(scope, placed.id()),
+            may_have_older_rows: ownership.older_rows(scope, checkpoint, placed.id())
+                != Found::Empty,
             exact_shards: has_strangers
                 .then(|| exact.map(|source| source.to_string().into()).collect()),
-            is_retired: stored
+            is_retired: placed
                 .schema()
                 .columns
                 .iter()
                 .map(|column| entry.retired.contains(&column.name.to_lowercase()))
                 .collect(),
-            is_log: branch.appends(),
-            cannot_delete: abilities.appends && !branch.appends()
-                || !abilities.commits_whole && stored.is_keyless(),
+            is_log: scope.is_change_log(),
+            cannot_delete: scope.is_snapshot_only()
+                || scope.capabilities.delivery == Delivery::AtLeastOnce && placed.is_keyless(),
+        }
+    }
+
+    /// For a row that the source does not give.
+    fn owner(&self, row: &Record) -> Owner {
+        let Some(column) = self.shard else {
+            return match (self.shards_of_others.is_empty(), self.may_have_older_rows) {
+                (false, _) => Owner::AnyJob,
+                (true, true) => Owner::ThisJobOrEarlier,
+                (true, false) => Owner::ThisJob,
+            };
+        };
+        match row.cells[column].as_ref().filter(|shard| self.shards.contains(*shard)) {
+            None => Owner::Other,
+            Some(shard) if self.shards_of_others.contains(&*String::from_utf8_lossy(shard)) => {
+                Owner::AnyJob
+            }
+            Some(_) => Owner::ThisJob,
         }
     }
 
@@ -76,35 +121,34 @@ impl Rules {
     }
 }
 
-impl Verifier<'_> {
-    pub(super) fn compare(&mut self, sorter: Sorter) -> Result<Remedies> {
-        let rules: Vec<_> = self
-            .subjects
-            .iter()
-            .map(|subject| Rules::new(subject, &self.job.branches[subject.branch]))
-            .collect();
-        let mut remedies = Remedies::new(&self.job.shared.folder)?;
-        for part in sorter.into_parts() {
-            let mut groups = HashMap::<_, Vec<Record>>::new();
-            for record in part?
-                .into_iter()
-                .filter(|record| self.subjects[record.subject].verdict.skipped.is_none())
-            {
-                groups
-                    .entry(record.identity(&rules[record.subject].identity))
-                    .or_default()
-                    .push(record);
-            }
-            for group in groups.into_values() {
-                let index = group[0].subject;
-                self.subjects[index].compare(group, &rules[index], self.limit, &mut remedies)?;
-            }
+/// Fills in the subjects' verdicts, with up to `limit` differences each.
+pub(super) fn compare(
+    subjects: &mut [Subject],
+    tasks: &[SinkTask],
+    sorter: Sorter,
+    limit: usize,
+    folder: &Path,
+) -> Result<Repairs> {
+    let rules =
+        Vec::from_iter(subjects.iter().map(|subject| Rules::new(subject, &tasks[subject.sink])));
+    let mut repairs = Repairs::new(folder)?;
+    for part in sorter.into_parts() {
+        let mut groups = HashMap::<_, Vec<Record>>::new();
+        for record in part?.into_iter().filter(|record| subjects[record.subject].is_compared()) {
+            groups
+                .entry(record.identity(&rules[record.subject].identity))
+                .or_default()
+                .push(record);
         }
-        self.subjects.iter_mut().for_each(|subject| {
-            subject.verdict.differences.sort_by(|a, b| (a.kind, &a.key).cmp(&(b.kind, &b.key)))
-        });
-        Ok(remedies)
+        for group in groups.into_values() {
+            let index = group[0].subject;
+            subjects[index].compare(group, &rules[index], limit, &mut repairs)?;
+        }
     }
+    for subject in subjects {
+        subject.verdict.differences.sort_by(|a, b| (a.kind, &a.key).cmp(&(b.kind, &b.key)));
+    }
+    Ok(repairs)
 }
 
 impl Subject {
@@ -113,7 +157,7 @@ impl Subject {
         group: Vec<Record>,
         rules: &Rules,
         limit: usize,
-        remedies: &mut Remedies,
+        repairs: &mut Repairs,
     ) -> Result<()> {
         if group.iter().any(|record| record.role == Role::Touched) {
             self.verdict.in_flight += 1;
@@ -134,8 +178,8 @@ impl Subject {
             };
             actual.swap_remove(twin);
             self.verdict.equal += 1;
-            if self.is_mended && rules.cannot_delete {
-                remedies.writes.add(&Record { role: Role::Right, ..row })?;
+            if self.is_repaired && rules.cannot_delete {
+                repairs.writes.add(&Record { role: Role::Right, ..row })?;
             }
         }
         for row in unmatched {
@@ -152,41 +196,46 @@ impl Subject {
                 rules,
                 limit,
             );
-            self.is_mended.then(|| remedies.writes.add(&row)).transpose()?;
+            self.is_repaired.then(|| repairs.writes.add(&row)).transpose()?;
         }
         for row in actual {
-            if rules.is_kept(&row) {
+            let owner = rules.owner(&row);
+            if owner == Owner::Other {
+                self.verdict.others += 1;
+                continue;
+            }
+            if owner == Owner::AnyJob || rules.is_kept(&row) {
                 self.verdict.kept += 1;
                 continue;
             }
             self.verdict.extra += 1;
-            self.is_rewritten |= rules.cannot_delete;
             self.note("extra", (&row, None), rules, limit);
-            (self.is_mended && !rules.cannot_delete)
-                .then(|| remedies.deletes.add(&row))
+            if owner == Owner::ThisJobOrEarlier {
+                self.has_spared_rows = true;
+                continue;
+            }
+            self.is_rewritten |= rules.cannot_delete;
+            (self.is_repaired && !rules.cannot_delete)
+                .then(|| repairs.deletes.add(&row))
                 .transpose()?;
         }
         Ok(())
     }
 
     /// The rows that a change log's entries for one identity leave.
-    fn current(&self, entries: Vec<Record>, rules: &Rules) -> Vec<Record> {
-        let mut live: Vec<_> = entries
-            .into_iter()
-            .map(|row| (change_log::read(&row.cells[self.width..]), row))
-            .collect();
-        live.retain(|(logged, row)| {
-            let shard = rules.shard.and_then(|column| self.truncations.get(&row.cells[column]));
-            let truncated = shard.max(self.truncations.get(&None));
-            truncated.is_none_or(|truncated| {
-                logged.as_ref().is_some_and(|own| own.sequence > *truncated)
-            })
+    fn current(&self, mut entries: Vec<Record>, rules: &Rules) -> Vec<Record> {
+        let sequence = |row: &Record| row.change.map(|(_, sequence)| sequence);
+        entries.retain(|row| {
+            let shard_truncated =
+                rules.shard.and_then(|column| self.truncations.get(&row.cells[column]));
+            let truncated = shard_truncated.max(self.truncations.get(&None));
+            truncated.is_none_or(|&truncated| sequence(row) > Some(truncated))
         });
-        live.sort_by_key(|(logged, _)| logged.as_ref().map(|own| own.sequence));
+        entries.sort_by_key(sequence);
         let mut rows = Vec::new();
-        for (logged, row) in live {
-            let adds = logged.is_none_or(|own| own.adds);
-            if !adds || !self.stored.is_keyless() {
+        for row in entries {
+            let adds = row.change.is_none_or(|(operation, _)| operation.adds());
+            if !adds || !self.placed.is_keyless() {
                 rows.pop();
             }
             rows.extend(adds.then_some(row));
@@ -200,12 +249,12 @@ impl Subject {
         actual: &'a Record,
         rules: &'a Rules,
     ) -> impl Iterator<Item = usize> {
-        (0..self.width).filter(move |&index| {
-            let (own, other) = (&expected.cells[index], &actual.cells[index]);
-            !(own == other
+        (0..self.varies.len()).filter(move |&index| {
+            let (wanted, found) = (&expected.cells[index], &actual.cells[index]);
+            !(wanted == found
                 || self.varies[index]
-                || own.is_none() && rules.is_retired[index]
-                || is_same_value(own, other, &self.stored.schema().columns[index].data_type))
+                || wanted.is_none() && rules.is_retired[index]
+                || is_same_value(wanted, found, &self.placed.schema().columns[index].data_type))
         })
     }
 
@@ -219,7 +268,7 @@ impl Subject {
         if self.verdict.differences.len() >= limit {
             return;
         }
-        let all = &self.stored.schema().columns;
+        let all = &self.placed.schema().columns;
         let key: Vec<_> = rules
             .identity
             .iter()
@@ -244,7 +293,7 @@ fn is_same_value(expected: &Cell, actual: &Cell, data_type: &LogicalType) -> boo
     let parse = |cell: &Cell| serde_json::from_slice::<Json>(cell.as_ref()?).ok();
     *expected == actual
         || *data_type == LogicalType::Json
-            && parse(expected).is_some_and(|own| !has_float(&own) && Some(own) == parse(&actual))
+            && parse(expected).is_some_and(|json| !has_float(&json) && Some(json) == parse(&actual))
 }
 
 /// Parsing would round such a number, and so could hide a difference.
@@ -267,11 +316,12 @@ fn show(cell: &Cell, column: &Column) -> String {
 /// Long values are shown from shortly before their first difference.
 fn show_apart(expected: &Cell, actual: &Cell, column: &Column) -> (String, String) {
     let shown = (show(expected, column), show(actual, column));
-    let Some((own, other)) = expected.as_ref().zip(actual.as_ref()).filter(|_| shown.0 == shown.1)
+    let Some((expected, actual)) =
+        expected.as_ref().zip(actual.as_ref()).filter(|_| shown.0 == shown.1)
     else {
         return shown;
     };
-    let start = own.iter().zip(other).take_while(|(a, b)| a == b).count().saturating_sub(16);
+    let start = expected.iter().zip(actual).take_while(|(a, b)| a == b).count().saturating_sub(16);
     let rest = |bytes: &[u8]| format!("...{}", Value::Bytes(&bytes[start..]));
-    (rest(own), rest(other))
+    (rest(expected), rest(actual))
 }

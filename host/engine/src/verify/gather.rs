@@ -1,300 +1,253 @@
 //! Reads both ends and the log between them into the scratch file.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::iter::zip;
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use arrow_array::RecordBatch;
 use millrace_model::{
-    Batch, Cells, Copied, Position, Reading, Schema, SourceTable, Table, TableId, Timing,
+    Batch, Cells, KeyCursor, Operation, Position, Reading, ScannedRow, Schema, SnapshotRequest,
+    SourceTable, Table, TableId, Timing,
 };
-use tokio::task::block_in_place;
 
 use super::records::{Record, Role, Sorter, respell};
-use super::{Difference, Mending, Subject, Verifier};
-use crate::change_log::{self, Logged};
-use crate::channel::{Channel, Routed};
-use crate::dead_letters::Letter;
-use crate::events;
-use crate::state::earliest;
-use crate::wiring::Wiring;
+use super::subject::Subject;
+use super::verdict::Difference;
+use super::{Verifier, VerifyMode};
+use crate::operators::{Dataflow, OperatorChain, Routed, events};
+use crate::runtime::cpu::compute;
+use crate::runtime::dead_letters::Letter;
+use crate::stream::refuse_incomplete;
 
-/// What one source table's rows go through: for each branch that compares them, its channel and
-/// its subjects by name.
-type Passages = Vec<(Channel, BTreeMap<TableId, usize>)>;
-
-impl Subject {
-    /// The columns that tell its rows apart: its key, or else all that the source decides.
-    pub(super) fn identity(&self) -> Vec<usize> {
-        if self.stored.is_keyless() {
-            (0..self.width).filter(|&column| !self.varies[column]).collect()
-        } else {
-            self.stored.schema().key_columns()
-        }
-    }
-
-    fn is_open(&self) -> bool {
-        self.verdict.skipped.is_none()
-    }
+/// What one source table's rows go through for one sink.
+struct Path {
+    chain: OperatorChain,
+    /// The indices of the subjects that they can reach.
+    subjects: BTreeMap<TableId, usize>,
 }
 
 impl Verifier<'_> {
     pub(super) async fn gather(&mut self, sorter: &mut Sorter) -> Result<()> {
+        // A refused row is counted, and does not end the comparison.
+        let dataflows = Vec::from_iter(
+            self.tasks.iter().map(|task| Dataflow { dead_letters: true, ..task.dataflow.clone() }),
+        );
+        self.read_source(&dataflows, sorter).await?;
+        self.scan_targets(sorter).await?;
+        self.read_log(&dataflows, sorter).await
+    }
+
+    async fn read_source(&mut self, dataflows: &[Dataflow], sorter: &mut Sorter) -> Result<()> {
         let tables = self.current_tables().await?;
-        let wirings: Vec<_> = self
-            .job
-            .branches
-            .iter()
-            .map(|branch| Wiring { dead_letters: true, ..branch.wiring.clone() })
-            .collect();
-        let mut snapshot = self
-            .job
-            .source
-            .snapshot(
-                &tables,
-                &vec![Reading::default(); tables.len()],
-                &vec![Copied::Nothing; tables.len()],
-                1,
-                Timing::OneMoment,
-            )
-            .await?;
-        let (moment, mut open) =
-            (snapshot.position.as_ref().map(ToString::to_string), None::<(usize, Passages)>);
+        let request = SnapshotRequest {
+            tables: &tables,
+            readings: &vec![Reading::default(); tables.len()],
+            cursors: &vec![KeyCursor::Start; tables.len()],
+            parallelism: 1,
+            timing: Timing::OneMoment,
+            skips_altered: false,
+        };
+        let mut snapshot = self.source.snapshot(request).await?;
+        let (moment, mut open_table, mut paths) =
+            (snapshot.position.as_ref().map(ToString::to_string), None, Vec::new());
         for reader in &mut snapshot.readers {
             while let Some(Batch { table, rows }) = reader.next().await? {
                 let id = &tables[table].table.id;
-                let (_, passages) = match open.take().filter(|(own, _)| *own == table) {
-                    Some(same) => open.insert(same),
-                    None => open.insert((table, self.passages(&wirings, id, None)?)),
-                };
-                self.job.shared.progress.source(id).add(rows.num_rows(), 0);
-                self.job.shared.throttle.pay(rows.num_rows(), &self.job.shared.progress).await;
-                block_in_place(|| {
-                    self.pass(passages, &rows, Role::Expected, moment.as_deref(), sorter)
+                if open_table.replace(table) != Some(table) {
+                    paths.clear();
+                    for (sink, dataflow) in dataflows.iter().enumerate() {
+                        paths.extend(self.path(sink, dataflow, id)?);
+                    }
+                }
+                self.job.metrics.source(id).add(rows.num_rows(), 0);
+                self.job.throttle.pay(rows.num_rows(), &self.job.metrics).await;
+                compute(|| {
+                    paths.iter_mut().try_for_each(|path| {
+                        self.pass(path, &rows, Role::Expected, moment.as_deref(), sorter)
+                    })
                 })?;
             }
         }
-        // Its transaction would hold DDL up.
-        drop(snapshot);
-        self.scan_targets(sorter).await?;
-        self.read_log(&wirings, sorter).await
+        Ok(())
     }
 
     /// The sources of the subjects. One whose columns are not those that the job has come to cannot be compared.
     async fn current_tables(&mut self) -> Result<Vec<SourceTable>> {
-        let sources = |subjects: &[Subject]| -> BTreeSet<TableId> {
-            subjects
-                .iter()
-                .filter(|own| own.is_open())
-                .flat_map(|own| own.stored.target.sources.clone())
-                .collect()
+        let sources = |subjects: &[Subject]| {
+            BTreeSet::from_iter(
+                subjects
+                    .iter()
+                    .filter(|subject| subject.is_compared())
+                    .flat_map(Subject::sources)
+                    .cloned(),
+            )
         };
-        let described = self.job.source.describe_existing(&sources(&self.subjects)).await?.tables;
-        let mut tables =
-            BTreeMap::from_iter(described.into_iter().map(|own| (own.table.id.clone(), own)));
+        let described = self.source.describe_existing(&sources(&self.subjects)).await?.tables;
+        let mut tables = BTreeMap::from_iter(
+            described.into_iter().map(|source| (source.table.id.clone(), source)),
+        );
         let shape = |schema: &Schema| {
             Vec::from_iter(
                 schema.columns.iter().map(|column| (column.name.clone(), column.data_type.clone())),
             )
         };
-        for subject in self.subjects.iter_mut().filter(|own| own.is_open()) {
-            let flows = &self.job.branches[subject.branch].wiring.flows;
+        for subject in self.subjects.iter_mut().filter(|subject| subject.is_compared()) {
+            let flows = &self.tasks[subject.sink].dataflow.flows;
             let has_changed = |id: &&TableId| {
                 tables.get(id).is_none_or(|now| {
                     shape(&now.table.schema) != shape(&flows[id].source.table.schema)
                 })
             };
-            subject.verdict.skipped =
-                subject.stored.target.sources.iter().find(has_changed).map(changed_since);
+            subject.verdict.skipped = subject.sources().iter().find(has_changed).map(changed_since);
         }
         Ok(sources(&self.subjects).iter().filter_map(|id| tables.remove(id)).collect())
     }
 
-    fn passages(
-        &self,
-        wirings: &[Wiring],
-        source: &TableId,
-        only: Option<usize>,
-    ) -> Result<Passages> {
-        let mut passages = Passages::new();
-        for (branch, wiring) in
-            wirings.iter().enumerate().filter(|(branch, _)| only.is_none_or(|only| only == *branch))
-        {
-            // Subjects are in the order of their branches and names.
-            let find = |id| {
-                self.subjects
-                    .binary_search_by(|own| (own.branch, own.stored.id()).cmp(&(branch, id)))
-                    .ok()
-            };
-            let open = wiring
-                .targets_of(source)
-                .filter_map(|stored| find(stored.id()))
-                .filter(|&index| self.subjects[index].is_open());
-            let subjects: BTreeMap<_, _> =
-                open.map(|index| (self.subjects[index].stored.id().clone(), index)).collect();
-            if !subjects.is_empty() {
-                passages.push((Channel::open(&self.job.shared, wiring, source)?, subjects));
-            }
+    /// `None` if none of the source's targets in this sink is compared.
+    fn path(&self, sink: usize, dataflow: &Dataflow, source: &TableId) -> Result<Option<Path>> {
+        let subjects = BTreeMap::from_iter(dataflow.targets_of(source).filter_map(|placed| {
+            let index = self
+                .subjects
+                .binary_search_by(|subject| {
+                    (subject.sink, subject.placed.id()).cmp(&(sink, placed.id()))
+                })
+                .ok()?;
+            self.subjects[index].is_compared().then(|| (placed.id().clone(), index))
+        }));
+        if subjects.is_empty() {
+            return Ok(None);
         }
-        Ok(passages)
+        Ok(Some(Path { chain: OperatorChain::open(self.job, dataflow, source)?, subjects }))
     }
 
+    /// Takes source rows through the operators, and files what comes out under `role`.
     fn pass(
         &mut self,
-        passages: &mut Passages,
+        Path { chain, subjects }: &mut Path,
         rows: &RecordBatch,
         role: Role,
         moment: Option<&str>,
         sorter: &mut Sorter,
     ) -> Result<()> {
-        let keeps_letters = self.mending == Mending::Retry && role == Role::Expected;
-        for (channel, subjects) in passages {
-            let (routed, refusals) = channel.pass(rows, &events::of_copy())?;
-            let Some(&first) = subjects.values().next() else { continue };
-            let branch = &self.job.branches[self.subjects[first].branch];
-            let letter = |row: usize| {
-                Letter::new(branch.name(), &channel.flow().source.table, rows, row, moment)
-            };
-            for (row, why) in refusals.into_iter().filter(|_| role == Role::Expected) {
-                if keeps_letters {
-                    self.job.shared.reject(letter(row), &why)?;
-                }
-                let verdict = &mut self.subjects[first].verdict;
-                verdict.rejected += 1;
-                if verdict.differences.len() < self.limit {
-                    verdict.differences.push(Difference {
-                        kind: "rejected",
-                        key: why.message,
-                        columns: Vec::new(),
-                    });
-                }
+        let keeps_letters = self.mode == VerifyMode::Retry && role == Role::Expected;
+        let (routed, refusals) = chain.pass(rows, &events::of_backfill())?;
+        let Some(&first) = subjects.values().next() else { return Ok(()) };
+        let task = &self.tasks[self.subjects[first].sink];
+        let letter = |row: usize| {
+            Letter::new(task.scope.name(), &chain.flow().source.table, rows, row, moment)
+        };
+        for (row, why) in refusals.into_iter().filter(|_| role == Role::Expected) {
+            if keeps_letters {
+                self.job.reject(letter(row), &why)?;
             }
-            for Routed { stored, columns, parents } in routed {
-                let Some(&subject) = subjects.get(stored.id()) else { continue };
-                let (types, identity) =
-                    (&stored.schema().columns, self.subjects[subject].identity());
-                let cells: Vec<_> = columns
-                    .iter()
-                    .zip(types)
-                    .map(|(array, column)| Cells::new(array, &column.data_type))
-                    .collect();
-                for (row, &parent) in parents.values().iter().enumerate() {
-                    let mut cells: Vec<_> =
-                        cells.iter().map(|cells| cells.get(row).cell()).collect();
-                    cells
-                        .iter_mut()
-                        .zip(types)
-                        .for_each(|(cell, column)| branch.sink.as_stored(&column.data_type, cell));
-                    cells.extend(
-                        keeps_letters
-                            .then(|| serde_json::to_vec(&letter(parent as usize)).map(Some))
-                            .transpose()?,
-                    );
-                    sorter.add(&Record { role, subject, cells }, &identity)?;
-                }
+            let verdict = &mut self.subjects[first].verdict;
+            verdict.rejected += 1;
+            if verdict.differences.len() < self.limit {
+                verdict.differences.push(Difference {
+                    kind: "rejected",
+                    key: why.message,
+                    columns: Vec::new(),
+                });
+            }
+        }
+        for Routed { placed, columns: arrays, parents } in routed {
+            let Some(&subject) = subjects.get(placed.id()) else { continue };
+            let (columns, identity) = (&placed.schema().columns, self.subjects[subject].identity());
+            let values = Vec::from_iter(
+                zip(&arrays, columns).map(|(array, column)| Cells::new(array, &column.data_type)),
+            );
+            for (row, &parent) in parents.values().iter().enumerate() {
+                let mut cells = Vec::from_iter(values.iter().map(|cells| cells.get(row).cell()));
+                zip(&mut cells, columns)
+                    .for_each(|(cell, column)| task.client.as_stored(&column.data_type, cell));
+                let letter = keeps_letters
+                    .then(|| serde_json::to_vec(&letter(parent as usize)))
+                    .transpose()?;
+                sorter.add(&Record { role, subject, cells, change: None, letter }, &identity)?;
             }
         }
         Ok(())
     }
 
     async fn scan_targets(&mut self, sorter: &mut Sorter) -> Result<()> {
-        for (index, subject) in self
-            .subjects
-            .iter_mut()
-            .enumerate()
-            .filter(|(_, own)| own.is_open() && own.stored.placement.exists)
-        {
-            let (branch, stored, identity) = (
-                &mut self.job.branches[subject.branch],
-                subject.stored.clone(),
-                subject.identity(),
-            );
-            let shard = subject.shard_column(&branch.wiring);
-            let mut visit = |mut cells: Vec<Option<Vec<u8>>>| {
-                if let Some(Logged { sequence, is_truncation: true, .. }) =
-                    change_log::read(&cells[subject.width..])
-                {
-                    let last = subject
-                        .truncations
-                        .entry(shard.and_then(|column| cells[column].take()))
-                        .or_default();
+        for (index, subject) in self.subjects.iter_mut().enumerate() {
+            if !subject.is_compared() || !subject.placed.placement.exists {
+                continue;
+            }
+            let (client, placed, identity) =
+                (&mut self.tasks[subject.sink].client, subject.placed.clone(), subject.identity());
+            let mut visit = |ScannedRow { mut cells, change }| {
+                if let Some((Operation::Truncate, sequence)) = change {
+                    let shard = subject.shard_column.and_then(|column| cells[column].take());
+                    let last = subject.truncations.entry(shard).or_default();
                     *last = sequence.max(*last);
                     return Ok(());
                 }
                 identity.iter().for_each(|&column| {
-                    respell(&mut cells[column], &stored.schema().columns[column].data_type)
+                    respell(&mut cells[column], &placed.schema().columns[column].data_type)
                 });
-                sorter.add(&Record { role: Role::Actual, subject: index, cells }, &identity)
+                sorter.add(
+                    &Record { role: Role::Actual, subject: index, cells, change, letter: None },
+                    &identity,
+                )
             };
-            let scanned = branch.sink.scan(&stored.placement, &mut visit).await;
-            scanned.map_err(|error| {
-                error.context(format!("cannot read {} in {}", stored.id(), stored.location))
-            })?;
+            let scanned = client.scan(&placed.placement, &mut visit).await;
+            scanned
+                .with_context(|| format!("cannot read {} in {}", placed.id(), placed.location))?;
         }
         Ok(())
     }
 
-    async fn read_log(&mut self, wirings: &[Wiring], sorter: &mut Sorter) -> Result<()> {
+    /// Files the rows that have changed since the job's position.
+    async fn read_log(&mut self, dataflows: &[Dataflow], sorter: &mut Sorter) -> Result<()> {
         let mut followed = BTreeMap::<(usize, TableId), (Arc<Table>, Position)>::new();
-        for subject in self.subjects.iter().filter(|own| own.is_open()) {
-            let branch = &self.job.branches[subject.branch];
-            for id in &subject.stored.target.sources {
-                let position =
-                    branch.state.tables.get(id).and_then(|entry| branch.state.position(entry));
-                let table = || Arc::new(branch.wiring.flows[id].source.table.clone());
-                followed.extend(
-                    position.map(|position| {
-                        ((subject.branch, id.clone()), (table(), position.clone()))
-                    }),
-                );
+        for subject in self.subjects.iter().filter(|subject| subject.is_compared()) {
+            let task = &self.tasks[subject.sink];
+            for id in subject.sources() {
+                if let Some(position) = task
+                    .checkpoint
+                    .tables
+                    .get(id)
+                    .and_then(|entry| task.checkpoint.position_of(entry))
+                {
+                    let table = Arc::new(task.dataflow.flows[id].source.table.clone());
+                    followed.insert((subject.sink, id.clone()), (table, position.clone()));
+                }
             }
         }
-        let Some(start) = earliest(followed.values().map(|(_, position)| position)) else {
+        let Some(start) = Position::earliest(followed.values().map(|(_, position)| position))
+        else {
             return Ok(());
         };
-        let (end, mut reader) =
-            (self.job.source.log_end().await?, self.job.source.changes(start).await?);
-        let mut names: Vec<_> = followed.keys().cloned().collect();
+        let (end, mut reader) = (self.source.log_end().await?, self.source.changes(start).await?);
+        let mut subscribed = Vec::from_iter(followed.keys().cloned());
         reader.subscribe(followed.values().cloned().collect());
-        while let Some(changes) = reader.next(Some(&end)).await? {
-            for (Batch { table, rows }, _) in &changes.batches {
-                let (branch, id) = &names[*table];
-                block_in_place(|| {
-                    self.pass(
-                        &mut self.passages(wirings, id, Some(*branch))?,
-                        rows,
-                        Role::Touched,
-                        None,
-                        sorter,
-                    )
+        while let Some(batch) = reader.next(Some(&end)).await? {
+            refuse_incomplete(&batch, |table| &subscribed[table].1, self.source.advice())?;
+            for images in &batch.tables {
+                let (sink, id) = &subscribed[images.table];
+                compute(|| match self.path(*sink, &dataflows[*sink], id)? {
+                    Some(mut path) => {
+                        self.pass(&mut path, &images.rows, Role::Touched, None, sorter)
+                    }
+                    None => Ok(()),
                 })?;
             }
-            let Some(ddl) = changes.ddl else { continue };
-            for ((branch, id), _) in followed.extract_if(.., |(_, id), (_, position)| {
+            let Some(ddl) = batch.ddl else { continue };
+            for ((sink, id), _) in followed.extract_if(.., |(_, id), (_, position)| {
                 ddl.changes(id) && !ddl.is_before(position)
             }) {
                 let fed = self
                     .subjects
                     .iter_mut()
-                    .filter(|own| own.branch == branch && own.stored.target.sources.contains(&id));
+                    .filter(|subject| subject.sink == sink && subject.sources().contains(&id));
                 fed.for_each(|subject| subject.verdict.skipped = Some(changed_since(&id)));
             }
-            names = followed.keys().cloned().collect();
+            subscribed = followed.keys().cloned().collect();
             reader.subscribe(followed.values().cloned().collect());
         }
         Ok(())
-    }
-}
-
-impl Subject {
-    pub(super) fn shard_column(&self, wiring: &Wiring) -> Option<usize> {
-        let shard = self
-            .stored
-            .target
-            .sources
-            .iter()
-            .find_map(|source| wiring.flows.get(source)?.shard(self.stored.id()))?;
-        self.stored.schema().position(&shard.column)
     }
 }
 

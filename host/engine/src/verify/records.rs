@@ -5,10 +5,10 @@ use std::io::{self, BufReader, BufWriter, ErrorKind, Read, Seek, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use millrace_model::{Cells, LogicalType, parse_column};
+use millrace_model::{Cells, LogicalType, Operation, parse_column};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::spill::Spill;
+use crate::runtime::spill::Spill;
 
 /// One is in memory at a time, so a terabyte of rows takes 250 MB.
 const PARTS: usize = 4096;
@@ -27,42 +27,55 @@ pub(super) enum Role {
     Right,
 }
 
-/// A row in its target's columns. More cells may follow: a change log's own, or a dead letter.
+/// A row in its target's columns.
 pub(super) struct Record {
     pub(super) role: Role,
     pub(super) subject: usize,
     pub(super) cells: Vec<Cell>,
+    /// For a row of a change log: its operation and sequence number.
+    pub(super) change: Option<(Operation, u64)>,
+    /// In a retry: the source row as a dead letter's JSON, in case the sink refuses it again.
+    pub(super) letter: Option<Vec<u8>>,
 }
 
 impl Record {
     fn write(&self, out: &mut Vec<u8>) {
-        out.push(self.role as u8);
+        out.extend([
+            self.role as u8,
+            self.change.map_or(u8::MAX, |(operation, _)| operation as u8),
+        ]);
+        out.extend(self.change.iter().flat_map(|(_, sequence)| sequence.to_le_bytes()));
         out.extend(
             [self.subject, self.cells.len()]
                 .map(|number| (number as u32).to_le_bytes())
                 .as_flattened(),
         );
-        self.cells.iter().for_each(|cell| write_cell(out, cell));
+        self.cells.iter().chain([&self.letter]).for_each(|cell| write_cell(out, cell));
     }
 
     /// `None` at the end.
     fn read(input: &mut impl Read) -> io::Result<Option<Self>> {
-        let mut role = [0];
-        match input.read_exact(&mut role) {
+        let [role, operation] = match read_bytes(input) {
             Err(error) if error.kind() == ErrorKind::UnexpectedEof => return Ok(None),
-            result => result?,
-        }
-        let role =
-            [Role::Expected, Role::Actual, Role::Touched, Role::Right][usize::from(role[0] % 4)];
-        let (subject, count) = (read_number(input)? as usize, read_number(input)?);
-        let cells = (0..count).map(|_| match read_number(input)? {
-            u32::MAX => Ok(None),
-            length => {
-                let mut text = vec![0; length as usize];
-                input.read_exact(&mut text).map(|()| Some(text))
-            }
-        });
-        Ok(Some(Record { role, subject, cells: cells.collect::<io::Result<_>>()? }))
+            result => result?.map(usize::from),
+        };
+        let role = [Role::Expected, Role::Actual, Role::Touched, Role::Right][role % 4];
+        let change = match Operation::ALL.get(operation) {
+            Some(&operation) => Some((operation, u64::from_le_bytes(read_bytes(input)?))),
+            None => None,
+        };
+        let (subject, count) = (
+            u32::from_le_bytes(read_bytes(input)?) as usize,
+            u32::from_le_bytes(read_bytes(input)?),
+        );
+        let cells = (0..count).map(|_| read_cell(input)).collect::<io::Result<_>>()?;
+        Ok(Some(Record { role, subject, cells, change, letter: read_cell(input)? }))
+    }
+
+    /// About how much memory it takes.
+    pub(super) fn size(&self) -> usize {
+        let cells = self.cells.iter().chain([&self.letter]);
+        cells.map(|cell| cell.as_ref().map_or(0, Vec::len) + size_of_val(cell)).sum()
     }
 
     /// Bytes that are equal for the rows of one subject with the same values in `columns`.
@@ -78,9 +91,19 @@ fn write_cell(out: &mut Vec<u8>, cell: &Cell) {
     out.extend_from_slice(cell.as_deref().unwrap_or_default());
 }
 
-fn read_number(input: &mut impl Read) -> io::Result<u32> {
-    let mut bytes = [0; 4];
-    input.read_exact(&mut bytes).map(|()| u32::from_le_bytes(bytes))
+fn read_cell(input: &mut impl Read) -> io::Result<Cell> {
+    match u32::from_le_bytes(read_bytes(input)?) {
+        u32::MAX => Ok(None),
+        length => {
+            let mut text = vec![0; length as usize];
+            input.read_exact(&mut text).map(|()| Some(text))
+        }
+    }
+}
+
+fn read_bytes<const N: usize>(input: &mut impl Read) -> io::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    input.read_exact(&mut bytes).map(|()| bytes)
 }
 
 /// A sink may spell a value in its own way, or in a wider type that the column once had.

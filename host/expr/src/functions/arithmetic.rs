@@ -2,8 +2,8 @@
 
 use arrow_buffer::i256;
 
-use super::site::TOO_MANY_DIGITS;
-use super::{Family, Site, Want};
+use super::call_site::TOO_MANY_DIGITS;
+use super::{CallSite, Family, Want};
 use crate::Type;
 use crate::decimal::{self, Rounding, rescale};
 use crate::kernel::{Exact, Kernel, Refusal, kernel};
@@ -18,9 +18,9 @@ pub(super) const ALL: Family = &[
     ("%", binary),
     ("MOD", binary),
     ("ABS", abs),
-    ("CEIL", |site| whole(site, Rounding::Ceiling, f64::ceil)),
-    ("CEILING", |site| whole(site, Rounding::Ceiling, f64::ceil)),
-    ("FLOOR", |site| whole(site, Rounding::Floor, f64::floor)),
+    ("CEIL", |call_site| whole(call_site, Rounding::Ceiling, f64::ceil)),
+    ("CEILING", |call_site| whole(call_site, Rounding::Ceiling, f64::ceil)),
+    ("FLOOR", |call_site| whole(call_site, Rounding::Floor, f64::floor)),
     ("ROUND", round),
 ];
 
@@ -35,36 +35,37 @@ const MAX_SCALE: u8 = 30;
 
 #[inline]
 pub(super) fn in_range(value: Option<i64>, bits: u8) -> Exact<i64> {
-    value.filter(|own| matches!(own >> (bits - 1), 0 | -1)).ok_or(OVERFLOW)
+    value.filter(|number| matches!(number >> (bits - 1), 0 | -1)).ok_or(OVERFLOW)
 }
 
-fn binary(mut site: Site) -> Result<Node> {
-    if site.arguments.len() == 1 && matches!(site.name, "+" | "-") {
-        site.takes(&[Want::Number], &[])?;
-        return if site.name == "+" {
-            Ok(site.arguments.remove(0))
+fn binary(mut call_site: CallSite) -> Result<Node> {
+    if call_site.arguments.len() == 1 && matches!(call_site.name, "+" | "-") {
+        call_site.takes(&[Want::Number], &[])?;
+        return if call_site.name == "+" {
+            Ok(call_site.arguments.remove(0))
         } else {
-            sign(site, i64::checked_neg, i256::wrapping_neg, |own| -own)
+            sign(call_site, i64::checked_neg, i256::wrapping_neg, |number| -number)
         };
     }
-    if let Some(time) = site.arguments.iter().find(|own| own.data_type.is_temporal()) {
-        return Err(site
+    if let Some(time) = call_site.arguments.iter().find(|argument| argument.data_type.is_temporal())
+    {
+        return Err(call_site
             .misfit(time, "a number")
             .help("add an interval, as in `d + INTERVAL '1' DAY`, or use `TIMESTAMPDIFF`"));
     }
-    site.takes(&[Want::Number; 2], &[])?;
-    let operator = if site.name == "MOD" { "%" } else { site.name };
-    match (site.type_of(0).clone(), site.type_of(1).clone()) {
+    call_site.takes(&[Want::Number; 2], &[])?;
+    let operator = if call_site.name == "MOD" { "%" } else { call_site.name };
+    match (call_site.type_of(0).clone(), call_site.type_of(1).clone()) {
         (Type::Int(a), Type::Int(b)) => {
             let bits = if operator == "%" { b } else { a.max(b) };
-            site.gives(Type::Int(bits), integers(operator, bits))
+            call_site.gives(Type::Int(bits), integers(operator, bits))
         }
         (a, b) => match a.digits().zip(b.digits()) {
-            Some((a, b)) => decimals(site, operator, a, b),
+            Some((a, b)) => decimals(call_site, operator, a, b),
             None => {
-                let data_type = site.unify(0..2)?;
+                let data_type = call_site.unify(0..2)?;
                 let kernel = floats(operator, data_type == Type::Float);
-                site.gives(data_type, kernel)
+                call_site.gives(data_type, kernel)
             }
         },
     }
@@ -117,10 +118,10 @@ fn result_digits(operator: &str, (p1, s1): (u8, u8), (p2, s2): (u8, u8), most: u
     (precision.min(most).max(scale).max(1), scale)
 }
 
-fn decimals(mut site: Site, operator: &str, a: (u8, u8), b: (u8, u8)) -> Result<Node> {
-    let (precision, scale) = result_digits(operator, a, b, site.settings.decimal_digits);
+fn decimals(mut call_site: CallSite, operator: &str, a: (u8, u8), b: (u8, u8)) -> Result<Node> {
+    let (precision, scale) = result_digits(operator, a, b, call_site.settings.decimal_digits);
     for (index, (precision, scale)) in [a, b].into_iter().enumerate() {
-        site.convert(index, &Type::Decimal { precision, scale })?;
+        call_site.convert(index, &Type::Decimal { precision, scale })?;
     }
     let [s1, s2, to] = [a.1, b.1, scale].map(i32::from);
     let aligned =
@@ -151,64 +152,65 @@ fn decimals(mut site: Site, operator: &str, a: (u8, u8), b: (u8, u8)) -> Result<
             Ok(call.context.is_lossy.then(cut).flatten().unwrap_or(full))
         }),
     };
-    site.gives(Type::Decimal { precision, scale }, kernel)
+    call_site.gives(Type::Decimal { precision, scale }, kernel)
 }
 
-fn abs(mut site: Site) -> Result<Node> {
-    site.takes(&[Want::Number], &[])?;
-    sign(site, i64::checked_abs, i256::wrapping_abs, f64::abs)
+fn abs(mut call_site: CallSite) -> Result<Node> {
+    call_site.takes(&[Want::Number], &[])?;
+    sign(call_site, i64::checked_abs, i256::wrapping_abs, f64::abs)
 }
 
 fn sign(
-    site: Site,
+    call_site: CallSite,
     integer: fn(i64) -> Option<i64>,
     decimal: fn(i256) -> i256,
     float: fn(f64) -> f64,
 ) -> Result<Node> {
-    let data_type = site.type_of(0).clone();
+    let data_type = call_site.type_of(0).clone();
     let kernel = match data_type {
         Type::Int(bits) => kernel!(|value: i64| in_range(integer(value), bits)),
         Type::Decimal { .. } => kernel!(|value: i256| Ok(decimal(value))),
         _ => kernel!(|value: f64| Ok(float(value))),
     };
-    site.gives(data_type, kernel)
+    call_site.gives(data_type, kernel)
 }
 
-fn whole(mut site: Site, rounding: Rounding, float: fn(f64) -> f64) -> Result<Node> {
-    site.takes(&[Want::Number], &[])?;
-    match site.type_of(0).clone() {
-        Type::Decimal { precision, scale } => site.gives(
+fn whole(mut call_site: CallSite, rounding: Rounding, float: fn(f64) -> f64) -> Result<Node> {
+    call_site.takes(&[Want::Number], &[])?;
+    match call_site.type_of(0).clone() {
+        Type::Decimal { precision, scale } => call_site.gives(
             Type::Decimal { precision, scale: 0 },
             kernel!(|value: i256| rescale(value, scale.into(), 0, rounding).ok_or(TOO_MANY_DIGITS)),
         ),
-        own @ Type::Int(_) => site.gives(own, kernel!(|value: i64| Ok(value))),
-        own => site.gives(own, kernel!(|value: f64| Ok(float(value)))),
+        data_type @ Type::Int(_) => call_site.gives(data_type, kernel!(|value: i64| Ok(value))),
+        data_type => call_site.gives(data_type, kernel!(|value: f64| Ok(float(value)))),
     }
 }
 
-fn round(mut site: Site) -> Result<Node> {
-    site.takes(&[Want::Number], &[Want::Integer])?;
-    site.or_integer(1, 0);
+fn round(mut call_site: CallSite) -> Result<Node> {
+    call_site.takes(&[Want::Number], &[Want::Integer])?;
+    call_site.or_integer(1, 0);
     // The rounded value, and its scale.
     let rounded = |value: i256, scale: i32, places: i64| {
         let places = places.clamp(-1000, scale.max(-1000).into()) as i32;
-        rescale(value, scale, places, Rounding::HalfUp).map(|own| (own, places))
+        rescale(value, scale, places, Rounding::HalfUp).map(|unscaled| (unscaled, places))
     };
     let at_scale = move |value, from, places, to| {
         rounded(value, from, places)
-            .and_then(|(own, scale)| rescale(own, scale, to, Rounding::Never))
+            .and_then(|(unscaled, scale)| rescale(unscaled, scale, to, Rounding::Never))
     };
-    match site.type_of(0).clone() {
+    match call_site.type_of(0).clone() {
         Type::Int(bits) => {
             let kernel = kernel!(|value: i64, places: i64| in_range(
-                at_scale(value.into(), 0, places, 0).and_then(|own| own.to_i128()?.try_into().ok()),
+                at_scale(value.into(), 0, places, 0)
+                    .and_then(|number| number.to_i128()?.try_into().ok()),
                 bits
             ));
-            site.gives(Type::Int(bits), kernel)
+            call_site.gives(Type::Int(bits), kernel)
         }
         Type::Decimal { precision, scale: from } => {
-            let precision = precision.min(site.settings.decimal_digits).max(from);
-            let (precision, scale) = match site.arguments[1]
+            let precision = precision.min(call_site.settings.decimal_digits).max(from);
+            let (precision, scale) = match call_site.arguments[1]
                 .as_integer()
                 .filter(|places| *places < from.into())
             {
@@ -222,7 +224,7 @@ fn round(mut site: Site) -> Result<Node> {
                 scale.into()
             )
             .ok_or(TOO_MANY_DIGITS));
-            site.gives(Type::Decimal { precision, scale }, kernel)
+            call_site.gives(Type::Decimal { precision, scale }, kernel)
         }
         data_type => {
             let is_single = data_type == Type::Float;
@@ -233,13 +235,15 @@ fn round(mut site: Site) -> Result<Node> {
                 } else {
                     format!("{value:e}")
                 });
-                Ok(match digits.and_then(|(own, scale)| rounded(own, scale, places)) {
-                    Some((own, scale)) if is_single => decimal::to_float::<f32>(own, scale).into(),
-                    Some((own, scale)) => decimal::to_float(own, scale),
+                Ok(match digits.and_then(|(unscaled, scale)| rounded(unscaled, scale, places)) {
+                    Some((unscaled, scale)) if is_single => {
+                        decimal::to_float::<f32>(unscaled, scale).into()
+                    }
+                    Some((unscaled, scale)) => decimal::to_float(unscaled, scale),
                     None => value,
                 })
             });
-            site.gives(data_type, kernel)
+            call_site.gives(data_type, kernel)
         }
     }
 }

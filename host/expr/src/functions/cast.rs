@@ -8,8 +8,8 @@ use arrow_buffer::i256;
 use millrace_model::temporal::{self, DAY};
 use millrace_model::{LogicalType, nearest};
 
-use super::site::TOO_MANY_DIGITS;
-use super::{Family, Site, Want};
+use super::call_site::TOO_MANY_DIGITS;
+use super::{CallSite, Family, Want};
 use crate::decimal::{self, Rounding, rescale};
 use crate::kernel::{Call, Exact, Kernel, Outcome, Refusal, kernel, spread};
 use crate::mistake::Result;
@@ -18,8 +18,10 @@ use crate::node::Node;
 use crate::types::{fields, list_field};
 use crate::{Clock, Fraction, Moment, Type, Zone, render};
 
-pub(super) const ALL: Family =
-    &[("CAST", |site| bind(site, Manner::Written)), ("TRY_CAST", |site| bind(site, Manner::Tried))];
+pub(super) const ALL: Family = &[
+    ("CAST", |call_site| bind(call_site, Manner::Written)),
+    ("TRY_CAST", |call_site| bind(call_site, Manner::Tried)),
+];
 
 const NO_NUMBER: &Refusal = &Refusal::new(
     "the text is not a number that fits here",
@@ -55,17 +57,17 @@ impl Manner {
     }
 }
 
-fn bind(mut site: Site, manner: Manner) -> Result<Node> {
-    site.takes(&[Want::Any, Want::Text], &[Want::Integer; 2])?;
-    let written = site.arguments.split_off(1);
-    let (from, to) = (site.type_of(0).clone(), target(&site, &written)?);
-    let kernel = kernel(&from, &to, manner, &site.settings.zone)
-        .ok_or_else(|| site.at.mistake(format!("{from} cannot be cast to {to}")))?;
-    site.gives(to, kernel)
+fn bind(mut call_site: CallSite, manner: Manner) -> Result<Node> {
+    call_site.takes(&[Want::Any, Want::Text], &[Want::Integer; 2])?;
+    let written = call_site.arguments.split_off(1);
+    let (from, to) = (call_site.type_of(0).clone(), target(&call_site, &written)?);
+    let kernel = kernel(&from, &to, manner, &call_site.settings.zone)
+        .ok_or_else(|| call_site.at.mistake(format!("{from} cannot be cast to {to}")))?;
+    call_site.gives(to, kernel)
 }
 
 /// `written` is a type's name and its numbers.
-fn target(site: &Site, written: &[Node]) -> Result<Type> {
+fn target(call_site: &CallSite, written: &[Node]) -> Result<Type> {
     const NAMES: [&str; 13] = [
         "BOOLEAN",
         "TINYINT",
@@ -85,8 +87,8 @@ fn target(site: &Site, written: &[Node]) -> Result<Type> {
         let number = |node: &Node| {
             let value = node
                 .as_integer()
-                .and_then(|own| u8::try_from(own).ok())
-                .filter(|own| range.contains(own));
+                .and_then(|number| u8::try_from(number).ok())
+                .filter(|number| range.contains(number));
             value.ok_or_else(|| {
                 node.at.mistake(format!(
                     "expected a number from {} to {}",
@@ -98,10 +100,12 @@ fn target(site: &Site, written: &[Node]) -> Result<Type> {
         written.get(index).map(number).transpose()
     };
     // Without a precision, every decimal place stays.
-    let own = if site.type_of(0).is_temporal() { site.type_of(0).fraction().stored } else { 6 };
+    let usual_precision =
+        if call_site.type_of(0).is_temporal() { call_site.type_of(0).fraction().stored } else { 6 };
     let fraction = || {
-        number(1, 0..=9)
-            .map(|digits| digits.map_or(Fraction { declared: 0, stored: own }, Fraction::of))
+        number(1, 0..=9).map(|digits| {
+            digits.map_or(Fraction { declared: 0, stored: usual_precision }, Fraction::of)
+        })
     };
     Ok(match written[0].as_text().unwrap_or_default() {
         "BOOLEAN" => Type::Boolean,
@@ -114,8 +118,9 @@ fn target(site: &Site, written: &[Node]) -> Result<Type> {
         "DECIMAL" | "DEC" | "NUMERIC" => {
             let precision = number(1, 1..=LogicalType::MAX_DECIMAL_PRECISION)?.unwrap_or(10);
             let (scale, most) =
-                (number(2, 0..=precision)?.unwrap_or(0), site.settings.decimal_digits);
-            Type::Decimal { precision: precision.min(most), scale: scale.min(most) }
+                (number(2, 0..=precision)?.unwrap_or(0), call_site.settings.decimal_digits);
+            // Only a column's precision is limited, when the value gets there.
+            Type::Decimal { precision, scale: scale.min(most) }
         }
         "CHAR" | "CHARACTER" | "VARCHAR" | "STRING" => Type::Text,
         "BINARY" | "VARBINARY" | "BYTES" => Type::BYTES,
@@ -140,9 +145,9 @@ pub(super) fn kernel(from: &Type, to: &Type, manner: Manner, zone: &Zone) -> Opt
             let arrow = to.arrow();
             Box::new(move |call| Ok(new_null_array(&arrow, call.arguments[0].len())))
         }
-        (Type::Int(own), Type::Int(bits)) if own <= bits => same,
-        (Type::Decimal { scale: own, .. }, Type::Decimal { scale, .. })
-            if own == scale && manner == Manner::Implied =>
+        (Type::Int(from_bits), Type::Int(bits)) if from_bits <= bits => same,
+        (Type::Decimal { scale: from_scale, .. }, Type::Decimal { scale, .. })
+            if from_scale == scale && manner == Manner::Implied =>
         {
             same
         }
@@ -190,10 +195,10 @@ fn to_boolean(from: &Type) -> Option<Kernel> {
 
 /// As Java reads one.
 fn parse_float<T: std::str::FromStr>(text: &str) -> Option<T> {
-    let text = text.trim_matches(|own| own <= ' ');
+    let text = text.trim_matches(|character| character <= ' ');
     let is_word = matches!(text.trim_start_matches(['+', '-']), "NaN" | "Infinity");
     let digits = text.strip_suffix(['f', 'F', 'd', 'D']).unwrap_or(text);
-    digits.parse().ok().filter(|_| is_word || digits.bytes().any(|own| own.is_ascii_digit()))
+    digits.parse().ok().filter(|_| is_word || digits.bytes().any(|byte| byte.is_ascii_digit()))
 }
 
 fn to_integer(from: &Type, bits: u8, manner: Manner) -> Option<Kernel> {
@@ -209,13 +214,13 @@ fn to_integer(from: &Type, bits: u8, manner: Manner) -> Option<Kernel> {
         Type::Float | Type::Double => kernel!(|value: f64| Ok(of_float(value))),
         Type::Decimal { .. } if manner == Manner::Implied => {
             kernel!(|value: i256| super::arithmetic::in_range(
-                value.to_i128().and_then(|own| own.try_into().ok()),
+                value.to_i128().and_then(|number| number.try_into().ok()),
                 bits
             ))
         }
         Type::Decimal { scale, .. } => {
             kernel!(|value: i256| Ok(rescale(value, scale.into(), 0, Rounding::Down)
-                .map(|own| wrap(own.as_i128() as i64))))
+                .map(|whole| wrap(whole.as_i128() as i64))))
         }
         Type::Text | Type::Variant => kernel!(|text: &str| Ok(text
             .parse()
@@ -248,9 +253,9 @@ fn to_float(from: &Type, is_single: bool, manner: Manner) -> Option<Kernel> {
 }
 
 fn to_decimal(from: &Type, precision: u8, scale: i32, manner: Manner) -> Option<Kernel> {
-    let fit = move |(value, own): (i256, i32)| match manner {
-        Manner::Implied => rescale(value, own, scale, Rounding::Never),
-        _ => rescale(value, own, scale, Rounding::HalfUp)
+    let fit = move |(value, from_scale): (i256, i32)| match manner {
+        Manner::Implied => rescale(value, from_scale, scale, Rounding::Never),
+        _ => rescale(value, from_scale, scale, Rounding::HalfUp)
             .filter(|value| decimal::fits(*value, precision)),
     };
     Some(match *from {
@@ -258,8 +263,8 @@ fn to_decimal(from: &Type, precision: u8, scale: i32, manner: Manner) -> Option<
         Type::Int(_) => {
             kernel!(|value: i64| manner.or_null(fit((value.into(), 0)), TOO_MANY_DIGITS))
         }
-        Type::Decimal { scale: own, .. } => {
-            kernel!(|value: i256| manner.or_null(fit((value, own.into())), TOO_MANY_DIGITS))
+        Type::Decimal { scale: from_scale, .. } => {
+            kernel!(|value: i256| manner.or_null(fit((value, from_scale.into())), TOO_MANY_DIGITS))
         }
         Type::Float => {
             kernel!(|value: f64| Ok(decimal::parse(&format!("{:e}", value as f32)).and_then(fit)))
@@ -275,7 +280,8 @@ fn to_decimal(from: &Type, precision: u8, scale: i32, manner: Manner) -> Option<
 }
 
 fn to_temporal(from: &Type, to: &Type, manner: Manner, zone: Zone) -> Option<Kernel> {
-    let clock = if let Type::Timestamp(own, _) = *to { own } else { Clock::Plain };
+    let clock =
+        if let Type::Timestamp(target_clock, _) = *to { target_clock } else { Clock::Plain };
     let timestamp: Kernel = match (from, to) {
         (Type::Text, Type::Time(_)) => {
             return Some(kernel!(|text: &str| manner.tried(
@@ -289,7 +295,7 @@ fn to_temporal(from: &Type, to: &Type, manner: Manner, zone: Zone) -> Option<Ker
             kernel!(|text: &str| manner.tried(
                 parse_iso(text.trim_matches('"'))
                     .ok_or(NO_TIME)
-                    .and_then(|(own, from)| own.convert(from, clock, &zone))
+                    .and_then(|(moment, from)| moment.convert(from, clock, &zone))
             ))
         }
         (Type::Date, Type::Timestamp(..)) => kernel!(
@@ -302,11 +308,11 @@ fn to_temporal(from: &Type, to: &Type, manner: Manner, zone: Zone) -> Option<Ker
             manner.tried(
                 reading
                     .ok_or(NO_TIME_OF_DAY)
-                    .and_then(|own| own.convert(Clock::Plain, clock, &zone)),
+                    .and_then(|moment| moment.convert(Clock::Plain, clock, &zone)),
             )
         }),
-        (&Type::Timestamp(own, _), _) => {
-            kernel!(|moment: Moment| manner.tried(moment.convert(own, clock, &zone)))
+        (&Type::Timestamp(from_clock, _), _) => {
+            kernel!(|moment: Moment| manner.tried(moment.convert(from_clock, clock, &zone)))
         }
         _ => return None,
     };
@@ -324,12 +330,14 @@ fn nested(from: &Type, to: &Type, zone: &Zone) -> Option<Kernel> {
         Type::Row(vec![(String::new(), key.clone()), (String::new(), value.clone())])
     };
     let items = match (from, to) {
-        (Type::Array(own), Type::Array(item)) => kernel(own, item, Manner::Implied, zone)?,
-        (Type::Map(own_key, own), Type::Map(key, value)) => {
-            nested(&pair(own_key, own), &pair(key, value), zone)?
+        (Type::Array(from_item), Type::Array(item)) => {
+            kernel(from_item, item, Manner::Implied, zone)?
         }
-        (Type::Row(own), Type::Row(wanted)) if own.len() == wanted.len() => {
-            let kernels = own
+        (Type::Map(own_key, from_value), Type::Map(key, value)) => {
+            nested(&pair(own_key, from_value), &pair(key, value), zone)?
+        }
+        (Type::Row(from_fields), Type::Row(wanted)) if from_fields.len() == wanted.len() => {
+            let kernels = from_fields
                 .iter()
                 .zip(wanted)
                 .map(|((_, from), (_, to))| kernel(from, to, Manner::Implied, zone))
@@ -342,7 +350,7 @@ fn nested(from: &Type, to: &Type, zone: &Zone) -> Option<Kernel> {
                     .map(|(kernel, column)| whole(kernel, column, call))
                     .collect::<Outcome<Vec<_>>>()?;
                 Ok(Arc::new(StructArray::new(
-                    fields(columns.iter().map(|own| own.data_type().clone())),
+                    fields(columns.iter().map(|column| column.data_type().clone())),
                     columns,
                     rows.nulls().cloned(),
                 )))

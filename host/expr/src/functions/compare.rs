@@ -10,24 +10,24 @@ use arrow_schema::DataType;
 use arrow_select::concat::concat;
 use arrow_select::take::take;
 
-use super::{Family, Site, Want};
+use super::{CallSite, Family, Want};
 use crate::kernel::{Argument, Call, Kernel, TOO_LONG, is_set, kernel, spread, validity};
 use crate::mistake::Result;
 use crate::node::{Kind, Node};
 use crate::{Clock, Fraction, Moment, Type, decimal};
 
 pub(super) const ALL: Family = &[
-    ("=", |site| compare(site, Ordering::is_eq)),
-    ("<", |site| compare(site, Ordering::is_lt)),
-    ("<=", |site| compare(site, Ordering::is_le)),
-    (">", |site| compare(site, Ordering::is_gt)),
-    (">=", |site| compare(site, Ordering::is_ge)),
+    ("=", |call_site| compare(call_site, Ordering::is_eq)),
+    ("<", |call_site| compare(call_site, Ordering::is_lt)),
+    ("<=", |call_site| compare(call_site, Ordering::is_le)),
+    (">", |call_site| compare(call_site, Ordering::is_gt)),
+    (">=", |call_site| compare(call_site, Ordering::is_ge)),
     ("BETWEEN", between),
-    ("IN", |site| any_equal(site, true)),
-    ("IS NOT DISTINCT FROM", |site| any_equal(site, true)),
+    ("IN", |call_site| any_equal(call_site, true)),
+    ("IS NOT DISTINCT FROM", |call_site| any_equal(call_site, true)),
     ("IS NULL", is_null),
-    ("IS TRUE", |site| is(site, true)),
-    ("IS FALSE", |site| is(site, false)),
+    ("IS TRUE", |call_site| is(call_site, true)),
+    ("IS FALSE", |call_site| is(call_site, false)),
     ("NOT", not),
     ("NULLIF", null_if),
 ];
@@ -48,8 +48,8 @@ pub(super) fn comparator<'a>(left: &'a ArrayRef, right: &'a ArrayRef) -> Compara
             (is_set(&a_nulls, i) && is_set(&b_nulls, j)).then(|| order(&a(i), &b(j)))
         })
     }
-    let inner = |own: Option<Ordering>, a: &ArrayRef, i, b: &ArrayRef, j| {
-        own.unwrap_or_else(|| a.is_valid(i).cmp(&b.is_valid(j)))
+    let inner = |order: Option<Ordering>, a: &ArrayRef, i, b: &ArrayRef, j| {
+        order.unwrap_or_else(|| a.is_valid(i).cmp(&b.is_valid(j)))
     };
     let present = move |i, j| left.is_valid(i) && right.is_valid(j);
     match left.data_type() {
@@ -66,10 +66,12 @@ pub(super) fn comparator<'a>(left: &'a ArrayRef, right: &'a ArrayRef) -> Compara
             let (a, b) = (left.as_list::<i32>(), right.as_list::<i32>());
             let items = comparator(a.values(), b.values());
             Box::new(move |i, j| {
-                let (own, others) = (super::nested::members(a, i), super::nested::members(b, j));
-                let lengths = own.len().cmp(&others.len());
-                let mut orders =
-                    own.zip(others).map(|(i, j)| inner(items(i, j), a.values(), i, b.values(), j));
+                let (members, others) =
+                    (super::nested::members(a, i), super::nested::members(b, j));
+                let lengths = members.len().cmp(&others.len());
+                let mut orders = members
+                    .zip(others)
+                    .map(|(i, j)| inner(items(i, j), a.values(), i, b.values(), j));
                 present(i, j).then(|| orders.find(|order| order.is_ne()).unwrap_or(lengths))
             })
         }
@@ -78,8 +80,8 @@ pub(super) fn comparator<'a>(left: &'a ArrayRef, right: &'a ArrayRef) -> Compara
             let fields: Vec<_> = pairs.map(|(a, b)| (comparator(a, b), a, b)).collect();
             Box::new(move |i, j| {
                 present(i, j).then(|| {
-                    fields.iter().fold(Ordering::Equal, |order, (own, a, b)| {
-                        order.then_with(|| inner(own(i, j), a, i, b, j))
+                    fields.iter().fold(Ordering::Equal, |order, (compare, a, b)| {
+                        order.then_with(|| inner(compare(i, j), a, i, b, j))
                     })
                 })
             })
@@ -107,57 +109,57 @@ pub(super) fn booleans(rows: usize, truth: impl FnMut(usize) -> bool) -> ArrayRe
 pub(super) fn comparable(a: &Type, b: &Type) -> Option<Type> {
     let timestamp = |clock| Type::Timestamp(clock, Fraction::of(6));
     Some(match (a, b) {
-        (Type::Null, own) | (own, Type::Null) => own.clone(),
+        (Type::Null, other) | (other, Type::Null) => other.clone(),
         (Type::Boolean, Type::Int(8)) | (Type::Int(8), Type::Boolean) => Type::Boolean,
         _ if a.is_number() && b.is_number() && (a.is_float() || b.is_float()) => Type::Double,
         (Type::Timestamp(Clock::Zoned, _), Type::Timestamp(..)) => timestamp(Clock::Instant),
-        (Type::Text, own) | (own, Type::Text) => match own {
+        (Type::Text, other) | (other, Type::Text) => match other {
             Type::Float | Type::Double => Type::Double,
             Type::Int(_) | Type::Decimal { .. } => {
                 Type::Decimal { precision: decimal::MAX_DIGITS, scale: 30 }
             }
             Type::Date => timestamp(Clock::Plain),
-            Type::Text | Type::Time(_) | Type::Timestamp(..) => own.clone(),
+            Type::Text | Type::Time(_) | Type::Timestamp(..) => other.clone(),
             _ => return None,
         },
         _ => a.unify(b, decimal::MAX_DIGITS)?,
     })
 }
 
-fn compare(mut site: Site, holds: fn(Ordering) -> bool) -> Result<Node> {
-    site.unify_by(0..2, comparable)?;
+fn compare(mut call_site: CallSite, holds: fn(Ordering) -> bool) -> Result<Node> {
+    call_site.unify_by(0..2, comparable)?;
     let kernel: Kernel = Box::new(move |call| {
         let order = by_row(call, 0, 1);
         Ok(booleans(call.rows, |row| order(row).is_some_and(holds)))
     });
-    site.gives(Type::Boolean, kernel)
+    call_site.gives(Type::Boolean, kernel)
 }
 
-fn between(mut site: Site) -> Result<Node> {
-    site.takes(&[Want::Any; 3], &[])?;
-    site.unify_by(0..3, comparable)?;
+fn between(mut call_site: CallSite) -> Result<Node> {
+    call_site.takes(&[Want::Any; 3], &[])?;
+    call_site.unify_by(0..3, comparable)?;
     let kernel: Kernel = Box::new(|call| {
         let (low, high) = (by_row(call, 0, 1), by_row(call, 0, 2));
         Ok(booleans(call.rows, |row| {
             low(row).is_some_and(Ordering::is_ge) && high(row).is_some_and(Ordering::is_le)
         }))
     });
-    site.gives(Type::Boolean, kernel)
+    call_site.gives(Type::Boolean, kernel)
 }
 
 /// Whether the first argument equals any other.
-pub(crate) fn any_equal(mut site: Site, nulls_are_equal: bool) -> Result<Node> {
-    site.takes_many(2, Want::Any)?;
-    site.unify_by(0..site.arguments.len(), comparable)?;
+pub(crate) fn any_equal(mut call_site: CallSite, nulls_are_equal: bool) -> Result<Node> {
+    call_site.takes_many(2, Want::Any)?;
+    call_site.unify_by(0..call_site.arguments.len(), comparable)?;
     // The constants are sorted once, for a list may be long.
-    let constants: Vec<_> = site
+    let constants: Vec<_> = call_site
         .arguments
-        .extract_if(1.., |own| own.as_constant().is_some() && own.is_required)
+        .extract_if(1.., |argument| argument.as_constant().is_some() && argument.is_required)
         .collect();
     let constants: Vec<_> =
         constants.iter().filter_map(Node::as_constant).map(AsRef::as_ref).collect();
     let list = concat(&constants)
-        .unwrap_or_else(|_| arrow_array::new_empty_array(&site.type_of(0).arrow()));
+        .unwrap_or_else(|_| arrow_array::new_empty_array(&call_site.type_of(0).arrow()));
     let mut sorted: Vec<_> = (0..list.len()).collect();
     {
         let order = comparator(&list, &list);
@@ -167,49 +169,53 @@ pub(crate) fn any_equal(mut site: Site, nulls_are_equal: bool) -> Result<Node> {
         let (value, valid) = (&call.arguments[0], validity(&call.arguments[0], call.rows));
         let (listed, index) = (comparator(&list, value), spread(value));
         let others: Vec<_> = (1..call.arguments.len())
-            .map(|own| (by_row(call, 0, own), validity(&call.arguments[own], call.rows)))
+            .map(|candidate| {
+                (by_row(call, 0, candidate), validity(&call.arguments[candidate], call.rows))
+            })
             .collect();
         Ok(booleans(call.rows, |row| match is_set(&valid, row) {
             true => {
                 sorted
-                    .binary_search_by(|&own| listed(own, index(row)).unwrap_or(Ordering::Less))
+                    .binary_search_by(|&candidate| {
+                        listed(candidate, index(row)).unwrap_or(Ordering::Less)
+                    })
                     .is_ok()
                     || others.iter().any(|(order, _)| order(row) == Some(Ordering::Equal))
             }
             false => nulls_are_equal && others.iter().any(|(_, valid)| !is_set(valid, row)),
         }))
     });
-    site.gives(Type::Boolean, kernel)
+    call_site.gives(Type::Boolean, kernel)
 }
 
-fn is_null(site: Site) -> Result<Node> {
+fn is_null(call_site: CallSite) -> Result<Node> {
     let kernel: Kernel = Box::new(|call| {
         let valid = validity(&call.arguments[0], call.rows);
         Ok(booleans(call.rows, |row| !is_set(&valid, row)))
     });
-    site.gives(Type::Boolean, kernel)
+    call_site.gives(Type::Boolean, kernel)
 }
 
-fn is(mut site: Site, truth: bool) -> Result<Node> {
-    site.takes(&[Want::Boolean], &[])?;
+fn is(mut call_site: CallSite, truth: bool) -> Result<Node> {
+    call_site.takes(&[Want::Boolean], &[])?;
     let kernel: Kernel = Box::new(move |call| {
         let value = call.read_nullable(0);
         Ok(booleans(call.rows, |row| value(row) == Some(truth)))
     });
-    site.gives(Type::Boolean, kernel)
+    call_site.gives(Type::Boolean, kernel)
 }
 
-fn not(mut site: Site) -> Result<Node> {
-    site.takes(&[Want::Boolean], &[])?;
-    site.gives(Type::Boolean, kernel!(|truth: bool| Ok(!truth)))
+fn not(mut call_site: CallSite) -> Result<Node> {
+    call_site.takes(&[Want::Boolean], &[])?;
+    call_site.gives(Type::Boolean, kernel!(|truth: bool| Ok(!truth)))
 }
 
-fn null_if(mut site: Site) -> Result<Node> {
-    site.takes(&[Want::Any; 2], &[])?;
-    let (other, value) = (site.arguments.remove(1), site.arguments.remove(0));
+fn null_if(mut call_site: CallSite) -> Result<Node> {
+    call_site.takes(&[Want::Any; 2], &[])?;
+    let (other, value) = (call_site.arguments.remove(1), call_site.arguments.remove(0));
     let (data_type, at) = (value.data_type.clone(), value.at);
     let operand = || Node::new(Kind::Operand, data_type.clone(), at, Vec::new());
-    let is_equal = compare(site.inner(site.at, vec![operand(), other]), Ordering::is_eq)?;
+    let is_equal = compare(call_site.inner(call_site.at, vec![operand(), other]), Ordering::is_eq)?;
     let kernel: Kernel = Box::new(|call| {
         let (is_equal, index) = (call.read::<bool>(1), spread(&call.arguments[0]));
         let kept = UInt32Array::from_iter(
@@ -217,6 +223,8 @@ fn null_if(mut site: Site) -> Result<Node> {
         );
         take(&call.arguments[0], &kept, None).map_err(|_| (0, TOO_LONG))
     });
-    let body = site.inner(site.at, vec![operand(), is_equal]).gives(data_type.clone(), kernel)?;
-    Ok(Node::new(Kind::Let, data_type, site.at, vec![value, body]))
+    let body = call_site
+        .inner(call_site.at, vec![operand(), is_equal])
+        .gives(data_type.clone(), kernel)?;
+    Ok(Node::new(Kind::Let, data_type, call_site.at, vec![value, body]))
 }

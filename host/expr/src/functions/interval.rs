@@ -6,7 +6,7 @@ use millrace_model::temporal::{self, DAY, SECOND};
 use super::Want::{Any, Integer, Temporal, Text};
 use super::cast::NO_TIME_OF_DAY;
 use super::temporal::as_timestamp;
-use super::{Family, Site};
+use super::{CallSite, Family};
 use crate::kernel::{Exact, Refusal, kernel};
 use crate::mistake::Result;
 use crate::moment::{read_digits, read_fraction};
@@ -17,8 +17,10 @@ use crate::{Clock, Fraction, Moment, Type, Zone};
 pub(crate) const NAME: &str = "INTERVAL ";
 
 pub(super) const ALL: Family = &[
-    (NAME, |site| {
-        Err(site.at.mistake("an interval can only be added to a date or time, or taken from one"))
+    (NAME, |call_site| {
+        Err(call_site
+            .at
+            .mistake("an interval can only be added to a date or time, or taken from one"))
     }),
     ("TIMESTAMPADD", add),
     ("TIMESTAMPDIFF", difference),
@@ -35,7 +37,7 @@ enum Length {
 impl Length {
     fn of(unit: &Node) -> Result<Self> {
         let seconds = |count: i128| Length::Micros(count * i128::from(SECOND));
-        Ok(match unit.as_text().map(|own| own.strip_suffix('S').unwrap_or(own)) {
+        Ok(match unit.as_text().map(|name| name.strip_suffix('S').unwrap_or(name)) {
             Some("YEAR") => Length::Months(12),
             Some("QUARTER") => Length::Months(3),
             Some("MONTH") => Length::Months(1),
@@ -54,13 +56,13 @@ impl Length {
 
     fn times(self, count: i64) -> Self {
         match self {
-            Length::Months(own) => Length::Months(own * i128::from(count)),
-            Length::Micros(own) => Length::Micros(own * i128::from(count)),
+            Length::Months(months) => Length::Months(months * i128::from(count)),
+            Length::Micros(micros) => Length::Micros(micros * i128::from(count)),
         }
     }
 
     fn is_whole_days(self) -> bool {
-        !matches!(self, Length::Micros(own) if own % i128::from(DAY) != 0)
+        !matches!(self, Length::Micros(micros) if micros % i128::from(DAY) != 0)
     }
 
     /// An instant moves along the calendar of UTC.
@@ -99,7 +101,7 @@ impl Length {
         let place = |unit: &Node| {
             FIELDS
                 .iter()
-                .position(|(name, ..)| unit.as_text().is_some_and(|own| own.starts_with(name)))
+                .position(|(name, ..)| unit.as_text().is_some_and(|text| text.starts_with(name)))
         };
         let read = || {
             let (leading, mut rest) = read_digits(text, 15)?;
@@ -108,7 +110,7 @@ impl Length {
             let later = if first.as_text() == last.as_text() {
                 &[]
             } else {
-                FIELDS.get(place(first)? + 1..=place(last)?).filter(|own| !own.is_empty())?
+                FIELDS.get(place(first)? + 1..=place(last)?).filter(|fields| !fields.is_empty())?
             };
             for (_, size, separator) in later {
                 let (count, after) = read_digits(
@@ -134,42 +136,42 @@ impl Length {
 }
 
 /// `time + interval`. The arguments are the time and the interval's parts.
-pub(crate) fn bind(mut site: Site) -> Result<Node> {
-    site.takes(&[Temporal, Any, Any, Any, Any], &[])?;
-    let parts = site.arguments.split_off(1);
-    let is_negative = (site.name == "-") != (parts[0].as_text() == Some("-"));
+pub(crate) fn bind(mut call_site: CallSite) -> Result<Node> {
+    call_site.takes(&[Temporal, Any, Any, Any, Any], &[])?;
+    let parts = call_site.arguments.split_off(1);
+    let is_negative = (call_site.name == "-") != (parts[0].as_text() == Some("-"));
     let length =
         Length::parse(&parts[1], &parts[2], &parts[3])?.times(if is_negative { -1 } else { 1 });
-    let micros = if let Length::Micros(own) = length { own } else { 0 };
-    let finer = |own: Fraction| Fraction {
-        stored: (own.stored..6)
+    let micros = if let Length::Micros(micros) = length { micros } else { 0 };
+    let finer = |fraction: Fraction| Fraction {
+        stored: (fraction.stored..6)
             .find(|digits| micros % 10_i128.pow(6 - u32::from(*digits)) == 0)
             .unwrap_or(6),
-        ..own
+        ..fraction
     };
-    match *site.type_of(0) {
-        Type::Timestamp(clock, own) => site.gives(
-            Type::Timestamp(clock, finer(own)),
+    match *call_site.type_of(0) {
+        Type::Timestamp(clock, fraction) => call_site.gives(
+            Type::Timestamp(clock, finer(fraction)),
             kernel!(|moment: Moment| length.after(moment, clock)),
         ),
-        Type::Time(own) => {
+        Type::Time(fraction) => {
             let kernel = kernel!(|time: i64| if (0..DAY).contains(&time) {
                 Ok((i128::from(time) + micros).rem_euclid(DAY.into()) as i64)
             } else {
                 Err(NO_TIME_OF_DAY)
             });
-            site.gives(Type::Time(finer(own)), kernel)
+            call_site.gives(Type::Time(finer(fraction)), kernel)
         }
         _ => {
             const PART_OF_A_DAY: &Refusal = &Refusal::new(
                 "a date cannot move by a part of a day",
                 "`CAST` it to TIMESTAMP first",
             );
-            if !length.is_whole_days() && !site.settings.is_lossy {
-                return Err(site.at.mistake(PART_OF_A_DAY.problem).help(PART_OF_A_DAY.help));
+            if !length.is_whole_days() && !call_site.settings.is_lossy {
+                return Err(call_site.at.mistake(PART_OF_A_DAY.problem).help(PART_OF_A_DAY.help));
             }
-            let days = if let Length::Micros(own) = length {
-                Length::Micros(own - own % i128::from(DAY))
+            let days = if let Length::Micros(micros) = length {
+                Length::Micros(micros - micros % i128::from(DAY))
             } else {
                 length
             };
@@ -177,25 +179,26 @@ pub(crate) fn bind(mut site: Site) -> Result<Node> {
                 true => Ok(days.after(Moment::at(date * DAY), Clock::Plain)?.micros / DAY),
                 false => Err(PART_OF_A_DAY),
             });
-            site.gives(Type::Date, kernel)
+            call_site.gives(Type::Date, kernel)
         }
     }
 }
 
 /// The clock of an argument, once it is a timestamp.
-fn clock_of(site: &mut Site, index: usize) -> Result<Clock> {
-    match *site.type_of(index) {
+fn clock_of(call_site: &mut CallSite, index: usize) -> Result<Clock> {
+    match *call_site.type_of(index) {
         Type::Timestamp(clock, _) => Ok(clock),
-        Type::Date => as_timestamp(site, index, Clock::Plain).map(|()| Clock::Plain),
-        _ => Err(site.misfit(&site.arguments[index], "a date or timestamp")),
+        Type::Date => as_timestamp(call_site, index, Clock::Plain).map(|()| Clock::Plain),
+        _ => Err(call_site.misfit(&call_site.arguments[index], "a date or timestamp")),
     }
 }
 
-fn add(mut site: Site) -> Result<Node> {
-    site.takes(&[Text, Integer, Temporal], &[])?;
-    let (unit, zone) = (Length::of(&site.arguments.remove(0))?, site.settings.zone.clone());
-    if *site.type_of(1) == Type::Date && unit.is_whole_days() {
-        return site.gives(
+fn add(mut call_site: CallSite) -> Result<Node> {
+    call_site.takes(&[Text, Integer, Temporal], &[])?;
+    let (unit, zone) =
+        (Length::of(&call_site.arguments.remove(0))?, call_site.settings.zone.clone());
+    if *call_site.type_of(1) == Type::Date && unit.is_whole_days() {
+        return call_site.gives(
             Type::Date,
             kernel!(|count: i64, date: i64| Ok(unit
                 .times(count)
@@ -204,7 +207,7 @@ fn add(mut site: Site) -> Result<Node> {
                 / DAY)),
         );
     }
-    let (clock, data_type) = (clock_of(&mut site, 1)?, site.type_of(1).clone());
+    let (clock, data_type) = (clock_of(&mut call_site, 1)?, call_site.type_of(1).clone());
     // Hours are elapsed time, also where the clocks change between.
     let along = if unit.is_whole_days() || clock == Clock::Zoned { clock } else { Clock::Instant };
     let kernel = kernel!(call => |count: i64, moment: Moment| {
@@ -212,18 +215,19 @@ fn add(mut site: Site) -> Result<Node> {
         let in_millis = Moment { micros: moved.micros - moved.micros.rem_euclid(1000), nanos: 0, ..moved };
         Ok(if moved != in_millis && call.may_lose() { in_millis } else { moved })
     });
-    site.gives(data_type, kernel)
+    call_site.gives(data_type, kernel)
 }
 
 /// As in Flink CDC, months and years are the difference of those numbers alone, and an instant's are those of UTC.
-fn difference(mut site: Site) -> Result<Node> {
+fn difference(mut call_site: CallSite) -> Result<Node> {
     const TOO_FAR: &Refusal = &Refusal::null_in_flink(
         "the difference is too big for an INT",
         "count in a larger unit, or subtract two `UNIX_TIMESTAMP`s",
     );
-    site.takes(&[Text, Temporal, Temporal], &[])?;
-    let (unit, zone) = (Length::of(&site.arguments.remove(0))?, site.settings.zone.clone());
-    let clocks = [clock_of(&mut site, 0)?, clock_of(&mut site, 1)?];
+    call_site.takes(&[Text, Temporal, Temporal], &[])?;
+    let (unit, zone) =
+        (Length::of(&call_site.arguments.remove(0))?, call_site.settings.zone.clone());
+    let clocks = [clock_of(&mut call_site, 0)?, clock_of(&mut call_site, 1)?];
     let place = move |moment: Moment, clock: Clock| -> Exact<i64> {
         let reading = if clock == Clock::Instant {
             moment.convert(clock, Clock::Plain, &Zone::UTC)?
@@ -243,17 +247,17 @@ fn difference(mut site: Site) -> Result<Node> {
         let count = (place(to, clocks[1])? - place(from, clocks[0])?) / divisor;
         i32::try_from(count).map(i64::from).map_err(|_| TOO_FAR)
     });
-    site.gives(Type::INT, kernel)
+    call_site.gives(Type::INT, kernel)
 }
 
 /// Gives text, as in Flink CDC.
-fn add_days(mut site: Site) -> Result<Node> {
-    site.takes(&[Temporal, Integer], &[])?;
-    clock_of(&mut site, 0)?;
-    as_timestamp(&mut site, 0, Clock::Plain)?;
+fn add_days(mut call_site: CallSite) -> Result<Node> {
+    call_site.takes(&[Temporal, Integer], &[])?;
+    clock_of(&mut call_site, 0)?;
+    as_timestamp(&mut call_site, 0, Clock::Plain)?;
     let kernel = kernel!(|moment: Moment, days: i64| Ok(Value::Date(
         moment.plus_micros(i128::from(days) * i128::from(DAY))?.date()
     )
     .to_text()));
-    site.gives(Type::Text, kernel)
+    call_site.gives(Type::Text, kernel)
 }

@@ -1,4 +1,4 @@
-//! Java's regular expressions, and SQL's patterns.
+//! Java's regular expressions.
 
 use std::sync::Arc;
 
@@ -6,20 +6,20 @@ use arrow_array::builder::{ListBuilder, StringBuilder};
 use fancy_regex::{Regex, RegexBuilder};
 
 use super::Want::{Integer, Text};
-use super::site::Prepared;
+use super::call_site::Prepared;
 use super::text::{chars, check_size};
-use super::{Family, Site};
+use super::{CallSite, Family};
 use crate::Type;
 use crate::kernel::{Exact, Kernel, Refusal, TOO_LONG, is_set, kernel, text_kernel};
 use crate::mistake::Result;
 use crate::node::Node;
 
 pub(super) const ALL: Family = &[
-    ("LIKE", like),
-    ("SIMILAR TO", |site| sql_pattern(site, true)),
     ("REGEXP_REPLACE", replace),
     ("REGEXP_EXTRACT", extract),
-    ("REGEXP_SUBSTR", |mut site| site.takes(&[Text; 2], &[]).and_then(|()| extract(site))),
+    ("REGEXP_SUBSTR", |mut call_site| {
+        call_site.takes(&[Text; 2], &[]).and_then(|()| extract(call_site))
+    }),
     ("REGEXP_EXTRACT_ALL", extract_all),
     ("REGEXP_COUNT", count),
     ("REGEXP_INSTR", position),
@@ -32,7 +32,7 @@ const NO_GROUP: &Refusal = &Refusal::null_in_flink(
     "0 is the whole match",
 );
 
-fn checked<T>(result: fancy_regex::Result<T>) -> Exact<T> {
+pub(super) fn checked<T>(result: fancy_regex::Result<T>) -> Exact<T> {
     const TOO_SLOW: &Refusal = &Refusal::new(
         "the regular expression backtracks too much",
         "write it without look-around and back-references",
@@ -40,7 +40,7 @@ fn checked<T>(result: fancy_regex::Result<T>) -> Exact<T> {
     result.map_err(|_| TOO_SLOW)
 }
 
-fn build(pattern: &str) -> Result<Regex, String> {
+pub(super) fn build(pattern: &str) -> Result<Regex, String> {
     if pattern.len() > MAX_PATTERN_BYTES {
         return Err(format!("it is longer than {} KB", MAX_PATTERN_BYTES >> 10));
     }
@@ -53,7 +53,7 @@ fn build(pattern: &str) -> Result<Regex, String> {
 }
 
 /// Java's classes are ASCII, and it has a few escapes of its own.
-fn java(pattern: &str) -> Result<Regex, String> {
+pub(super) fn java(pattern: &str) -> Result<Regex, String> {
     const POSIX: [&str; 13] = [
         "Lower", "Upper", "ASCII", "Alpha", "Digit", "Alnum", "Punct", "Graph", "Print", "Blank",
         "Cntrl", "XDigit", "Space",
@@ -66,7 +66,7 @@ fn java(pattern: &str) -> Result<Regex, String> {
         (out, rest) = (out + plain, characters.as_str());
         let class = rest
             .strip_prefix('{')
-            .and_then(|own| own.split_once('}'))
+            .and_then(|braced| braced.split_once('}'))
             .filter(|(name, _)| POSIX.contains(name));
         out += &match (letter, class) {
             ('d' | 'D', _) => format!("[{negation}0-9]"),
@@ -89,76 +89,14 @@ fn java(pattern: &str) -> Result<Regex, String> {
     build(&(out + rest))
 }
 
-fn regex(site: &Site) -> Result<Prepared<Regex>> {
-    site.prepare(1, "regular expression", java)
-}
-
-fn like(mut site: Site) -> Result<Node> {
-    if site.arguments.len() > 2 {
-        return sql_pattern(site, false);
-    }
-    site.takes(&[Text; 2], &[])?;
-    let regex = regex(&site)?;
-    site.gives(
-        Type::Boolean,
-        kernel!(
-            |text: &str, pattern: &str| regex.with(pattern, |regex| checked(regex.is_match(text)))
-        ),
-    )
-}
-
-fn sql_pattern(mut site: Site, is_similar: bool) -> Result<Node> {
-    site.takes(&[Text; 2], &[Text])?;
-    let escape = site.arguments.drain(2..).next().map(|node| {
-        match Vec::from_iter(node.as_text().unwrap_or_default().chars())[..] {
-            [escape] => Ok(Some(escape)),
-            [] if node.as_constant().is_some() && !node.is_required => Ok(None),
-            _ => Err(node.at.mistake("`ESCAPE` takes one character, in quotes")),
-        }
-    });
-    let escape = match escape.transpose()? {
-        Some(None) => return site.converted(Node::null(site.at), &Type::Boolean),
-        own => own.flatten(),
-    };
-    let regex = site.prepare(1, "pattern", move |pattern| {
-        let (mut out, mut characters, mut in_class) = (String::new(), pattern.chars(), false);
-        while let Some(character) = characters.next() {
-            let literal = match character {
-                _ if Some(character) == escape => {
-                    characters.next().ok_or("it ends in its escape character")?
-                }
-                '%' | '_' if !in_class => {
-                    out += if character == '%' { ".*" } else { "." };
-                    continue;
-                }
-                _ if is_similar
-                    && ("[]()|*+?{}".contains(character) || in_class && character == '^') =>
-                {
-                    in_class = character == '[' || in_class && character != ']';
-                    out.push(character);
-                    continue;
-                }
-                _ => character,
-            };
-            out += &fancy_regex::escape(literal.encode_utf8(&mut [0; 4]));
-        }
-        for class in ["ALPHA", "UPPER", "LOWER", "DIGIT", "SPACE", "ALNUM"] {
-            out = out.replace(&format!("[:{class}:]"), &format!("[:{}:]", class.to_lowercase()));
-        }
-        build(&format!(r"(?s)\A(?:{out})\z"))
-    })?;
-    site.gives(
-        Type::Boolean,
-        kernel!(
-            |text: &str, pattern: &str| regex.with(pattern, |regex| checked(regex.is_match(text)))
-        ),
-    )
+pub(super) fn regex(call_site: &CallSite) -> Result<Prepared<Regex>> {
+    call_site.prepare(1, "regular expression", java)
 }
 
 /// As in Flink CDC, the replacement is plain text.
-fn replace(mut site: Site) -> Result<Node> {
-    site.takes(&[Text; 3], &[])?;
-    let regex = regex(&site)?;
+fn replace(mut call_site: CallSite) -> Result<Node> {
+    call_site.takes(&[Text; 3], &[])?;
+    let regex = regex(&call_site)?;
     let kernel = text_kernel!(out => |text: &str, pattern: &str, new: &str| regex.with(pattern, |regex| {
         let (start, mut done) = (out.len(), 0);
         for found in regex.find_iter(text) {
@@ -170,7 +108,7 @@ fn replace(mut site: Site) -> Result<Node> {
         out.push_str(&text[done..]);
         Ok(())
     }));
-    site.gives(Type::Text, kernel)
+    call_site.gives(Type::Text, kernel)
 }
 
 /// A group's text in each match.
@@ -180,20 +118,22 @@ fn groups<'a>(
     group: i64,
     most: usize,
 ) -> Exact<Vec<Option<&'a str>>> {
-    let group =
-        usize::try_from(group).ok().filter(|own| *own < regex.captures_len()).ok_or(NO_GROUP)?;
+    let group = usize::try_from(group)
+        .ok()
+        .filter(|index| *index < regex.captures_len())
+        .ok_or(NO_GROUP)?;
     regex
         .captures_iter(text)
         .take(most)
-        .map(|found| Ok(checked(found)?.get(group).map(|own| own.as_str())))
+        .map(|found| Ok(checked(found)?.get(group).map(|matched| matched.as_str())))
         .collect()
 }
 
-fn extract(mut site: Site) -> Result<Node> {
-    site.takes(&[Text; 2], &[Integer])?;
-    site.or_integer(2, 0);
-    let regex = regex(&site)?;
-    site.gives(
+fn extract(mut call_site: CallSite) -> Result<Node> {
+    call_site.takes(&[Text; 2], &[Integer])?;
+    call_site.or_integer(2, 0);
+    let regex = regex(&call_site)?;
+    call_site.gives(
         Type::Text,
         kernel!(|text: &str, pattern: &str, group: i64| regex.with(pattern, |regex| Ok(groups(
             regex, text, group, 1
@@ -203,10 +143,10 @@ fn extract(mut site: Site) -> Result<Node> {
     )
 }
 
-fn extract_all(mut site: Site) -> Result<Node> {
-    site.takes(&[Text; 2], &[Integer])?;
-    site.or_integer(2, 1);
-    let regex = regex(&site)?;
+fn extract_all(mut call_site: CallSite) -> Result<Node> {
+    call_site.takes(&[Text; 2], &[Integer])?;
+    call_site.or_integer(2, 1);
+    let regex = regex(&call_site)?;
     let kernel: Kernel = Box::new(move |call| {
         let (text, pattern, group) =
             (call.read::<&str>(0), call.read::<&str>(1), call.read::<i64>(2));
@@ -227,25 +167,25 @@ fn extract_all(mut site: Site) -> Result<Node> {
         }
         Ok(Arc::new(lists.finish()))
     });
-    site.gives(Type::Array(Box::new(Type::Text)), kernel)
+    call_site.gives(Type::Array(Box::new(Type::Text)), kernel)
 }
 
-fn count(mut site: Site) -> Result<Node> {
-    site.takes(&[Text; 2], &[])?;
-    let regex = regex(&site)?;
+fn count(mut call_site: CallSite) -> Result<Node> {
+    call_site.takes(&[Text; 2], &[])?;
+    let regex = regex(&call_site)?;
     let kernel = kernel!(|text: &str, pattern: &str| regex.with(pattern, |regex| regex
         .find_iter(text)
         .map(|found| checked(found).map(|_| 1))
         .sum::<Exact<i64>>()));
-    site.gives(Type::INT, kernel)
+    call_site.gives(Type::INT, kernel)
 }
 
-fn position(mut site: Site) -> Result<Node> {
-    site.takes(&[Text; 2], &[])?;
-    let regex = regex(&site)?;
+fn position(mut call_site: CallSite) -> Result<Node> {
+    call_site.takes(&[Text; 2], &[])?;
+    let regex = regex(&call_site)?;
     let kernel = kernel!(|text: &str, pattern: &str| regex
         .with(pattern, |regex| Ok(
             checked(regex.find(text))?.map_or(0, |found| chars(&text[..found.start()]) + 1)
         )));
-    site.gives(Type::INT, kernel)
+    call_site.gives(Type::INT, kernel)
 }

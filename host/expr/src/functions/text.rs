@@ -6,11 +6,11 @@ use base64::Engine;
 use base64::engine::general_purpose::{STANDARD, STANDARD_NO_PAD};
 
 use super::Want::{Bytes, Integer, Text};
-use super::{Family, Site, Want};
-use crate::Type;
+use super::{CallSite, Family, Want};
 use crate::kernel::{Call, Exact, Kernel, Refusal, TOO_LONG, kernel, text_kernel};
 use crate::mistake::Result;
 use crate::node::Node;
+use crate::{TextOperators, Type};
 
 pub(super) const ALL: Family = &[
     ("||", concat),
@@ -18,44 +18,53 @@ pub(super) const ALL: Family = &[
     ("CONCAT_WS", concat_with_separator),
     ("CHAR_LENGTH", length),
     ("CHARACTER_LENGTH", length),
-    ("UPPER", |site| case(site, str::make_ascii_uppercase, str::to_uppercase)),
-    ("LOWER", |site| case(site, str::make_ascii_lowercase, str::to_lowercase)),
-    ("TRIM", |site| {
+    ("UPPER", |call_site| case(call_site, str::make_ascii_uppercase, str::to_uppercase)),
+    ("LOWER", |call_site| case(call_site, str::make_ascii_lowercase, str::to_lowercase)),
+    ("TRIM", |call_site| {
         simple(
-            site,
+            call_site,
             &[Text],
             Type::Text,
-            kernel!(|text: &str| Ok(text.trim_matches(|own| own <= ' '))),
+            kernel!(|text: &str| Ok(text.trim_matches(|character| character <= ' '))),
         )
     }),
-    ("LTRIM", |site| {
+    ("LTRIM", |call_site| {
         trim(
-            site,
-            kernel!(|text: &str, cut: &str| Ok(text.trim_start_matches(|own| cut.contains(own)))),
+            call_site,
+            kernel!(|text: &str, cut: &str| Ok(
+                text.trim_start_matches(|character| cut.contains(character))
+            )),
         )
     }),
-    ("RTRIM", |site| {
+    ("RTRIM", |call_site| {
         trim(
-            site,
-            kernel!(|text: &str, cut: &str| Ok(text.trim_end_matches(|own| cut.contains(own)))),
+            call_site,
+            kernel!(|text: &str, cut: &str| Ok(
+                text.trim_end_matches(|character| cut.contains(character))
+            )),
         )
     }),
-    ("BTRIM", |site| {
-        trim(site, kernel!(|text: &str, cut: &str| Ok(text.trim_matches(|own| cut.contains(own)))))
+    ("BTRIM", |call_site| {
+        trim(
+            call_site,
+            kernel!(|text: &str, cut: &str| Ok(
+                text.trim_matches(|character| cut.contains(character))
+            )),
+        )
     }),
     ("SUBSTR", substring),
     ("SUBSTRING", substring),
-    ("LEFT", |site| {
+    ("LEFT", |call_site| {
         simple(
-            site,
+            call_site,
             &[Text, Integer],
             Type::Text,
             kernel!(|text: &str, count: i64| Ok(&text[..offset(text, count)])),
         )
     }),
-    ("RIGHT", |site| {
+    ("RIGHT", |call_site| {
         simple(
-            site,
+            call_site,
             &[Text, Integer],
             Type::Text,
             kernel!(|text: &str, count: i64| Ok(&text[offset(text, chars(text) - count.max(0))..])),
@@ -64,34 +73,34 @@ pub(super) const ALL: Family = &[
     ("OVERLAY", overlay),
     ("POSITION", position),
     ("LOCATE", position),
-    ("INSTR", |site| {
+    ("INSTR", |call_site| {
         simple(
-            site,
+            call_site,
             &[Text, Text],
             Type::INT,
             kernel!(|text: &str, sought: &str| Ok(find(sought, text, 1))),
         )
     }),
-    ("LPAD", |site| pad(site, true)),
-    ("RPAD", |site| pad(site, false)),
+    ("LPAD", |call_site| pad(call_site, true)),
+    ("RPAD", |call_site| pad(call_site, false)),
     ("REPLACE", replace),
     ("REPEAT", repeat),
-    ("STARTSWITH", |site| affix(site, <[u8]>::starts_with)),
-    ("ENDSWITH", |site| affix(site, <[u8]>::ends_with)),
+    ("STARTSWITH", |call_site| affix(call_site, <[u8]>::starts_with)),
+    ("ENDSWITH", |call_site| affix(call_site, <[u8]>::ends_with)),
     ("TO_BASE64", to_base64),
-    ("FROM_BASE64", |site| {
+    ("FROM_BASE64", |call_site| {
         simple(
-            site,
+            call_site,
             &[Text],
             Type::Text,
             kernel!(|text: &str| String::from_utf8(from_base64(text)?).map_err(|_| NO_UTF8)),
         )
     }),
-    ("FROM_BASE64_BINARY", |site| {
-        simple(site, &[Text], Type::BYTES, kernel!(|text: &str| from_base64(text)))
+    ("FROM_BASE64_BINARY", |call_site| {
+        simple(call_site, &[Text], Type::BYTES, kernel!(|text: &str| from_base64(text)))
     }),
-    ("UUID", |site| {
-        site.gives_anew(
+    ("UUID", |call_site| {
+        call_site.gives_anew(
             Type::Text,
             Box::new(|call| call.each(|_| Ok(uuid::Uuid::new_v4().to_string()))),
         )
@@ -104,13 +113,13 @@ const NO_UTF8: &Refusal =
     &Refusal::new("the decoded bytes are not UTF-8", "use `FROM_BASE64_BINARY`");
 
 pub(super) fn simple(
-    mut site: Site,
+    mut call_site: CallSite,
     takes: &[Want],
     data_type: Type,
     kernel: Kernel,
 ) -> Result<Node> {
-    site.takes(takes, &[])?;
-    site.gives(data_type, kernel)
+    call_site.takes(takes, &[])?;
+    call_site.gives(data_type, kernel)
 }
 
 pub(super) fn chars(text: &str) -> i64 {
@@ -131,21 +140,22 @@ fn texts<'a>(call: &Call<'a>) -> Vec<impl Fn(usize) -> Option<&'a str> + use<'a>
     (0..call.arguments.len()).map(|index| call.read_nullable(index)).collect()
 }
 
-fn concat(mut site: Site) -> Result<Node> {
-    site.takes_many(1, Text)?;
-    let kernel: Kernel = Box::new(|call| {
-        let parts = texts(call);
-        call.write(call.active.cloned(), |row, out| {
-            // As Java joins strings.
+fn concat(mut call_site: CallSite) -> Result<Node> {
+    call_site.takes_many(1, Text)?;
+    let joins_null = call_site.settings.text_operators == TextOperators::FlinkCdc;
+    let kernel: Kernel = Box::new(move |call| {
+        let (parts, rows) =
+            (texts(call), if joins_null { call.active.cloned() } else { call.complete() });
+        call.write(rows, |row, out| {
             out.extend(parts.iter().map(|part| part(row).unwrap_or("null")));
             Ok(())
         })
     });
-    site.gives(Type::Text, kernel)
+    call_site.gives(Type::Text, kernel)
 }
 
-fn concat_with_separator(mut site: Site) -> Result<Node> {
-    site.takes_many(2, Text)?;
+fn concat_with_separator(mut call_site: CallSite) -> Result<Node> {
+    call_site.takes_many(2, Text)?;
     let kernel: Kernel = Box::new(|call| {
         let parts = texts(call);
         call.write(Call { arguments: &call.arguments[..1], ..*call }.complete(), |row, out| {
@@ -155,14 +165,14 @@ fn concat_with_separator(mut site: Site) -> Result<Node> {
             Ok(())
         })
     });
-    site.gives(Type::Text, kernel)
+    call_site.gives(Type::Text, kernel)
 }
 
-fn length(site: Site) -> Result<Node> {
-    simple(site, &[Text], Type::INT, kernel!(|text: &str| Ok(chars(text))))
+fn length(call_site: CallSite) -> Result<Node> {
+    simple(call_site, &[Text], Type::INT, kernel!(|text: &str| Ok(chars(text))))
 }
 
-fn case(site: Site, ascii: fn(&mut str), unicode: fn(&str) -> String) -> Result<Node> {
+fn case(call_site: CallSite, ascii: fn(&mut str), unicode: fn(&str) -> String) -> Result<Node> {
     let kernel = text_kernel!(out => |text: &str| {
         let start = out.len();
         if text.is_ascii() {
@@ -173,38 +183,38 @@ fn case(site: Site, ascii: fn(&mut str), unicode: fn(&str) -> String) -> Result<
         }
         Ok(())
     });
-    simple(site, &[Text], Type::Text, kernel)
+    simple(call_site, &[Text], Type::Text, kernel)
 }
 
-fn trim(mut site: Site, kernel: Kernel) -> Result<Node> {
-    site.takes(&[Text], &[Text])?;
-    site.or_text(1, " ");
-    site.gives(Type::Text, kernel)
+fn trim(mut call_site: CallSite, kernel: Kernel) -> Result<Node> {
+    call_site.takes(&[Text], &[Text])?;
+    call_site.or_text(1, " ");
+    call_site.gives(Type::Text, kernel)
 }
 
-fn substring(mut site: Site) -> Result<Node> {
+fn substring(mut call_site: CallSite) -> Result<Node> {
     const NEGATIVE: &Refusal =
         &Refusal::new("the length of a substring is negative", "make it at least 0");
-    site.takes(&[Text, Integer], &[Integer])?;
-    site.or_integer(2, i64::MAX);
+    call_site.takes(&[Text, Integer], &[Integer])?;
+    call_site.or_integer(2, i64::MAX);
     let kernel = kernel!(|text: &str, start: i64, length: i64| {
         let skipped =
             if start < 0 { chars(text).saturating_add(start) } else { (start - 1).max(0) };
         let rest = if skipped < 0 { "" } else { &text[offset(text, skipped)..] };
         if length < 0 { Err(NEGATIVE) } else { Ok(&rest[..offset(rest, length)]) }
     });
-    site.gives(Type::Text, kernel)
+    call_site.gives(Type::Text, kernel)
 }
 
 /// Text, unless the first argument is bytes.
-fn text_or_bytes(site: &Site) -> Want {
-    if matches!(site.type_of(0), Type::Bytes(_)) { Bytes } else { Text }
+fn text_or_bytes(call_site: &CallSite) -> Want {
+    if matches!(call_site.type_of(0), Type::Bytes(_)) { Bytes } else { Text }
 }
 
-fn overlay(mut site: Site) -> Result<Node> {
+fn overlay(mut call_site: CallSite) -> Result<Node> {
     fn splice<T: Clone>(whole: &[T], new: &[T], start: i64, length: Option<i64>) -> Vec<T> {
         let (Some(kept), length) = (
-            usize::try_from(start.saturating_sub(1)).ok().filter(|own| *own < whole.len()),
+            usize::try_from(start.saturating_sub(1)).ok().filter(|index| *index < whole.len()),
             length.unwrap_or(new.len() as i64),
         ) else {
             return whole.to_vec();
@@ -213,12 +223,12 @@ fn overlay(mut site: Site) -> Result<Node> {
         let rest = whole.get(kept.saturating_add(length as usize)..).filter(|_| length > 0);
         [&whole[..kept], new, rest.unwrap_or_default()].concat()
     }
-    let kind = text_or_bytes(&site);
-    site.takes(&[kind, kind, Integer], &[Integer])?;
-    let has_length = site.arguments.len() == 4;
-    site.or_integer(3, 0);
+    let kind = text_or_bytes(&call_site);
+    call_site.takes(&[kind, kind, Integer], &[Integer])?;
+    let has_length = call_site.arguments.len() == 4;
+    call_site.or_integer(3, 0);
     if kind == Bytes {
-        return site.gives(
+        return call_site.gives(
             Type::BYTES,
             kernel!(|whole: &[u8], new: &[u8], start: i64, length: i64| Ok(splice(
                 whole,
@@ -232,7 +242,7 @@ fn overlay(mut site: Site) -> Result<Node> {
         out.extend(splice(&Vec::from_iter(whole.chars()), &Vec::from_iter(new.chars()), start, has_length.then_some(length)));
         Ok(())
     });
-    site.gives(Type::Text, kernel)
+    call_site.gives(Type::Text, kernel)
 }
 
 fn find(sought: &str, text: &str, from: i64) -> i64 {
@@ -240,10 +250,10 @@ fn find(sought: &str, text: &str, from: i64) -> i64 {
     text[start..].find(sought).map_or(0, |found| chars(&text[..start + found]) + 1)
 }
 
-fn position(mut site: Site) -> Result<Node> {
-    let kind = text_or_bytes(&site);
-    site.takes(&[kind, kind], &[Integer])?;
-    site.or_integer(2, 1);
+fn position(mut call_site: CallSite) -> Result<Node> {
+    let kind = text_or_bytes(&call_site);
+    call_site.takes(&[kind, kind], &[Integer])?;
+    call_site.or_integer(2, 1);
     let kernel = match kind {
         Bytes => kernel!(|sought: &[u8], bytes: &[u8], from: i64| {
             let mut starts =
@@ -254,10 +264,10 @@ fn position(mut site: Site) -> Result<Node> {
         }),
         _ => kernel!(|sought: &str, text: &str, from: i64| Ok(find(sought, text, from))),
     };
-    site.gives(Type::INT, kernel)
+    call_site.gives(Type::INT, kernel)
 }
 
-fn pad(site: Site, is_left: bool) -> Result<Node> {
+fn pad(call_site: CallSite, is_left: bool) -> Result<Node> {
     const IMPOSSIBLE: &Refusal = &Refusal::null_in_flink(
         "the length is negative, or the padding empty",
         "test for that first, with `CASE`",
@@ -273,10 +283,10 @@ fn pad(site: Site, is_left: bool) -> Result<Node> {
         out.push_str(if is_left { text } else { "" });
         Ok(())
     });
-    simple(site, &[Text, Integer, Text], Type::Text, kernel)
+    simple(call_site, &[Text, Integer, Text], Type::Text, kernel)
 }
 
-fn replace(site: Site) -> Result<Node> {
+fn replace(call_site: CallSite) -> Result<Node> {
     let kernel = text_kernel!(out => |text: &str, old: &str, new: &str| {
         let start = out.len();
         for (index, part) in text.split(old).enumerate() {
@@ -285,27 +295,27 @@ fn replace(site: Site) -> Result<Node> {
         }
         Ok(())
     });
-    simple(site, &[Text; 3], Type::Text, kernel)
+    simple(call_site, &[Text; 3], Type::Text, kernel)
 }
 
-fn repeat(site: Site) -> Result<Node> {
+fn repeat(call_site: CallSite) -> Result<Node> {
     let kernel = text_kernel!(out => |text: &str, count: i64| {
         let count = if text.is_empty() { 0 } else { count.max(0) as usize };
         check_size(text.len().saturating_mul(count)).map(|()| out.extend(repeat_n(text, count)))
     });
-    simple(site, &[Text, Integer], Type::Text, kernel)
+    simple(call_site, &[Text, Integer], Type::Text, kernel)
 }
 
-fn affix(site: Site, has: fn(&[u8], &[u8]) -> bool) -> Result<Node> {
-    match text_or_bytes(&site) {
+fn affix(call_site: CallSite, has: fn(&[u8], &[u8]) -> bool) -> Result<Node> {
+    match text_or_bytes(&call_site) {
         Bytes => simple(
-            site,
+            call_site,
             &[Bytes; 2],
             Type::Boolean,
             kernel!(|whole: &[u8], part: &[u8]| Ok(has(whole, part))),
         ),
         _ => simple(
-            site,
+            call_site,
             &[Text; 2],
             Type::Boolean,
             kernel!(|whole: &str, part: &str| Ok(has(whole.as_bytes(), part.as_bytes()))),
@@ -313,12 +323,17 @@ fn affix(site: Site, has: fn(&[u8], &[u8]) -> bool) -> Result<Node> {
     }
 }
 
-fn to_base64(site: Site) -> Result<Node> {
-    match text_or_bytes(&site) {
-        Bytes => {
-            simple(site, &[Bytes], Type::Text, kernel!(|bytes: &[u8]| Ok(STANDARD.encode(bytes))))
+fn to_base64(call_site: CallSite) -> Result<Node> {
+    match text_or_bytes(&call_site) {
+        Bytes => simple(
+            call_site,
+            &[Bytes],
+            Type::Text,
+            kernel!(|bytes: &[u8]| Ok(STANDARD.encode(bytes))),
+        ),
+        _ => {
+            simple(call_site, &[Text], Type::Text, kernel!(|text: &str| Ok(STANDARD.encode(text))))
         }
-        _ => simple(site, &[Text], Type::Text, kernel!(|text: &str| Ok(STANDARD.encode(text)))),
     }
 }
 

@@ -9,17 +9,22 @@ use serde_json::value::RawValue;
 
 use super::Want::{Any, Boolean, Integer, Text};
 use super::text::simple;
-use super::{Family, Site};
+use super::{CallSite, Family};
 use crate::Type;
 use crate::kernel::{Exact, Refusal, kernel, text_kernel};
 use crate::mistake::Result;
 use crate::node::Node;
 
 pub(super) const ALL: Family = &[
-    ("PARSE_JSON", |site| parse(site, false)),
-    ("TRY_PARSE_JSON", |site| parse(site, true)),
-    ("COMPACT_JSON", |site| {
-        simple(site, &[Text], Type::Variant, text_kernel!(out => |json: &str| compact(out, json)))
+    ("PARSE_JSON", |call_site| parse(call_site, false)),
+    ("TRY_PARSE_JSON", |call_site| parse(call_site, true)),
+    ("COMPACT_JSON", |call_site| {
+        simple(
+            call_site,
+            &[Text],
+            Type::Variant,
+            text_kernel!(out => |json: &str| compact(out, json)),
+        )
     }),
 ];
 
@@ -101,9 +106,10 @@ fn normalise(
     Ok(())
 }
 
-fn parse(mut site: Site, is_tried: bool) -> Result<Node> {
-    site.takes(&[Text], &[Boolean])?;
-    site.or(1, |at| Node::constant(Arc::new(BooleanArray::from(vec![false])), Type::Boolean, at));
+fn parse(mut call_site: CallSite, is_tried: bool) -> Result<Node> {
+    call_site.takes(&[Text], &[Boolean])?;
+    call_site
+        .or(1, |at| Node::constant(Arc::new(BooleanArray::from(vec![false])), Type::Boolean, at));
     let kernel = kernel!(call => |json: &str, allows_duplicates: bool| {
         let mut out = String::new();
         match read(json).and_then(|raw| normalise(&mut out, raw, allows_duplicates, 0)) {
@@ -111,7 +117,7 @@ fn parse(mut site: Site, is_tried: bool) -> Result<Node> {
             result => result.map(|()| Some(out)),
         }
     });
-    site.gives(Type::Variant, kernel)
+    call_site.gives(Type::Variant, kernel)
 }
 
 /// Removes the spaces between tokens, and changes nothing else.
@@ -125,21 +131,21 @@ fn compact(out: &mut String, json: &str) -> Exact<()> {
     Ok(())
 }
 
-pub(super) fn subscript(mut site: Site) -> Result<Node> {
-    if *site.type_of(1) == Type::Text {
+pub(super) fn subscript(mut call_site: CallSite) -> Result<Node> {
+    if *call_site.type_of(1) == Type::Text {
         let kernel = kernel!(|json: &str, key: &str| Ok(read(json)
             .ok()
-            .and_then(|Members(own)| own.into_iter().find(|(name, _)| name == key))
+            .and_then(|Members(members)| members.into_iter().find(|(name, _)| name == key))
             .map(|(_, value)| value.get())));
-        return site.gives(Type::Variant, kernel);
+        return call_site.gives(Type::Variant, kernel);
     }
-    site.takes(&[Any, Integer], &[])?;
+    call_site.takes(&[Any, Integer], &[])?;
     let kernel = kernel!(|json: &str, number: i64| {
         let items: Vec<&RawValue> = read(json).unwrap_or_default();
         Ok(usize::try_from(number.saturating_sub(1))
             .ok()
             .and_then(|index| items.get(index))
-            .map(|own| own.get()))
+            .map(|item| item.get()))
     });
-    site.gives(Type::Variant, kernel)
+    call_site.gives(Type::Variant, kernel)
 }

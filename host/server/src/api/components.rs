@@ -59,8 +59,9 @@ async fn upload_component(
     let name = name.trim_end_matches(".wasm");
     check_name("component", name)?;
     let (upload, sha256, size) = Upload::receive(&caller.tenant, body).await?;
-    let order = caller.order(Task::Inspect(upload.path().into()), name, "").await?;
-    let Inspection { world, config_schema } = caller.ask(&order).await?;
+    let worker_request =
+        caller.worker_request(Task::Inspect(upload.path().into()), name, "").await?;
+    let Inspection { world, config_schema } = caller.ask(&worker_request).await?;
 
     let _editing = caller.tenant.edit().await?;
     upload.keep(&caller.tenant.components(), &sha256).await?;
@@ -75,7 +76,7 @@ async fn upload_component(
     };
     let mut component =
         caller.find(name).await?.unwrap_or(Component { name: name.into(), versions: Vec::new() });
-    component.versions.retain(|own| own.sha256 != version.sha256);
+    component.versions.retain(|known| known.sha256 != version.sha256);
     component.versions.push(version.clone());
     caller.commit("component.upload", &version.reference, vec![caller.put(&component)?]).await?;
     Ok(Json(version))
@@ -90,7 +91,11 @@ async fn delete_component(
     let (_editing, component) =
         (caller.tenant.edit().await?, caller.get::<Component>(&name).await?);
     let uses = |pipeline: &Pipeline| {
-        pipeline.traits.components.iter().any(|own| Confinement::reference(own).0 == name)
+        pipeline
+            .traits
+            .components
+            .iter()
+            .any(|reference| Confinement::reference(reference).0 == name)
     };
     let saved =
         caller.all::<Pipeline>().await?.into_iter().find(uses).map(|pipeline| pipeline.name);
@@ -106,7 +111,7 @@ async fn delete_component(
     }
     caller.commit("component.delete", &name, vec![caller.remove::<Component>(&name)]).await?;
     let kept = Vec::from_iter(caller.component_hashes().await?.into_values().flatten());
-    for version in component.versions.iter().filter(|own| !kept.contains(&own.sha256)) {
+    for version in component.versions.iter().filter(|version| !kept.contains(&version.sha256)) {
         tokio::fs::remove_file(caller.tenant.components().join(&version.sha256)).await?;
     }
     Ok(StatusCode::NO_CONTENT)

@@ -1,12 +1,11 @@
 //! A tenant's named connections.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use axum::Json;
 use axum::extract::Path;
 use axum::http::StatusCode;
-use millrace_model::{Confinement, Options};
-use millrace_postgres::Endpoint;
+use millrace_model::{Confinement, ConnectionKeys, Options, Spec, is_public};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use utoipa::ToSchema;
@@ -15,7 +14,7 @@ use utoipa_axum::routes;
 use super::{Input, Routes};
 use crate::access::{Reader, Writer};
 use crate::error::{ApiError, Result};
-use crate::records::{Connection, ConnectionType, SealedConnection, as_texts, check_name};
+use crate::records::{Connection, S3, SealedConnection, VARIABLES, as_texts, check_name};
 
 pub(super) fn routes() -> Routes {
     Routes::new().routes(routes!(list_connections)).routes(routes!(
@@ -28,39 +27,46 @@ pub(super) fn routes() -> Routes {
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 struct ConnectionRequest {
-    r#type: ConnectionType,
+    /// That of a source or sink which reaches a server; or `s3`, or `variables`.
+    #[schema(example = "mysql")]
+    r#type: String,
     /// The keys as a pipeline has them, secrets too.
     #[schema(value_type = BTreeMap<String, String>, example = json!({ "hostname": "db.example.com", "username": "sync", "password": "secret" }))]
     settings: BTreeMap<String, Value>,
 }
 
-fn check_keys(kind: ConnectionType, settings: &BTreeMap<String, String>) -> Result<()> {
-    let (known, required): (Vec<&str>, &[&str]) = match kind {
-        ConnectionType::Mysql => (Endpoint::KEYS.into(), &["hostname", "username"]),
-        ConnectionType::Postgres => {
-            ([Endpoint::KEYS, &["database"]].concat(), &["hostname", "username", "database"])
-        }
-        ConnectionType::S3 => (Confinement::S3_KEYS.to_vec(), &["s3.access-key", "s3.secret-key"]),
-        // Their keys are many, and their connectors check them when a pipeline is planned.
-        ConnectionType::Kafka
-        | ConnectionType::Iceberg
-        | ConnectionType::Doris
-        | ConnectionType::Starrocks => return Ok(()),
-        ConnectionType::Variables => {
-            let is_name = |name: &&String| {
+/// The connectors that a connection can stand for.
+fn connectors() -> impl Iterator<Item = &'static Spec> {
+    Spec::installed().iter().filter(|spec| !matches!(spec.connection, ConnectionKeys::None))
+}
+
+fn check_keys(kind: &str, settings: &BTreeMap<String, String>) -> Result<()> {
+    let connection = connectors().find(|spec| spec.name == kind).map(|spec| &spec.connection);
+    let (known, required): (&[&str], &[&str]) = match (kind, connection) {
+        (_, Some(ConnectionKeys::Only { known, required })) => (known, required),
+        (_, Some(_)) => return Ok(()),
+        (S3, None) => (Confinement::S3_KEYS, &["s3.access-key", "s3.secret-key"]),
+        (VARIABLES, None) => {
+            let is_name = |name: &String| {
                 !name.is_empty()
-                    && name.bytes().all(|own| own.is_ascii_alphanumeric() || own == b'_')
+                    && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
             };
-            return match settings.keys().all(|name| is_name(&name)) {
+            return match settings.keys().all(is_name) {
                 true => Ok(()),
                 false => {
                     Err(ApiError::invalid("a variable's name has only letters, digits and `_`"))
                 }
             };
         }
+        (_, None) => {
+            let types =
+                BTreeSet::from_iter(connectors().map(|spec| spec.name).chain([S3, VARIABLES]));
+            return Err(ApiError::invalid(format!("`{kind:.100}` is no type of connection"))
+                .help(format!("the types are {}", Vec::from_iter(types).join(", "))));
+        }
     };
     if let Some(key) = settings.keys().find(|key| !known.contains(&key.as_str())) {
-        return Err(Options::unknown_key(&format!("{key:.100}"), "the connection", &known).into());
+        return Err(Options::unknown_key(&format!("{key:.100}"), "the connection", known).into());
     }
     match required.iter().find(|key| !settings.contains_key(**key)) {
         Some(key) => Err(ApiError::invalid(format!("the connection needs `{key}`"))),
@@ -71,7 +77,8 @@ fn check_keys(kind: ConnectionType, settings: &BTreeMap<String, String>) -> Resu
 /// The connections, without their secrets
 #[utoipa::path(get, path = "/v1/tenants/{tenant}/connections", responses((status = 200, body = Vec<Connection>)))]
 async fn list_connections(caller: Reader) -> Result<Json<Vec<Connection>>> {
-    Ok(Json(caller.all::<SealedConnection>().await?.into_iter().map(|own| own.public).collect()))
+    let connections = caller.all::<SealedConnection>().await?.into_iter();
+    Ok(Json(connections.map(|connection| connection.public.without_secrets()).collect()))
 }
 
 /// One connection, without its secrets
@@ -80,7 +87,7 @@ async fn get_connection(
     caller: Reader,
     Path((_, name)): Path<(String, String)>,
 ) -> Result<Json<Connection>> {
-    Ok(Json(caller.get::<SealedConnection>(&name).await?.public))
+    Ok(Json(caller.get::<SealedConnection>(&name).await?.public.without_secrets()))
 }
 
 /// Create a connection, or replace it whole
@@ -92,10 +99,10 @@ async fn save_connection(
 ) -> Result<Json<Connection>> {
     check_name("connection", &name)?;
     let (mut all, _editing) = (as_texts(settings)?, caller.tenant.edit().await?);
-    check_keys(r#type, &all)?;
-    let has_variables = r#type == ConnectionType::Variables;
+    check_keys(&r#type, &all)?;
+    let has_variables = r#type == VARIABLES;
     let (secrets, settings): (BTreeMap<_, _>, _) =
-        all.clone().into_iter().partition(|(key, _)| has_variables || Confinement::is_secret(key));
+        all.clone().into_iter().partition(|(key, value)| has_variables || !is_public(key, value));
     for SealedConnection { public: other, .. } in caller.all().await? {
         let is_rival = has_variables && other.r#type == r#type && other.name != name;
         if let Some(key) = other.secrets.iter().find(|key| is_rival && secrets.contains_key(*key)) {
@@ -105,11 +112,11 @@ async fn save_connection(
             )));
         }
     }
-    if !matches!(r#type, ConnectionType::S3 | ConnectionType::Variables) {
-        all.extend(json!(r#type).as_str().map(|name| ("type".into(), name.into())));
+    if ![S3, VARIABLES].contains(&r#type.as_str()) {
+        all.insert("type".into(), r#type.clone());
     }
     let sealed =
-        caller.app.vault.seal(&caller.secret_owner(&name), json!(all).to_string().into())?;
+        caller.app.store.vault.seal(&caller.secret_owner(&name), json!(all).to_string().into())?;
     let connection = SealedConnection {
         public: Connection { name, r#type, settings, secrets: secrets.into_keys().collect() },
         sealed,

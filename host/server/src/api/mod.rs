@@ -46,8 +46,8 @@ pub(crate) fn router(app: Arc<App>) -> Router {
         runs::routes(),
         schedules::routes(),
     ];
-    let own = parts.into_iter().fold(Routes::with_openapi(Document::openapi()), Routes::merge);
-    let (router, document) = own.nest("/v3", gateway::routes()).split_for_parts();
+    let merged = parts.into_iter().fold(Routes::with_openapi(Document::openapi()), Routes::merge);
+    let (router, document) = merged.nest("/v3", gateway::routes()).split_for_parts();
     let document = axum::body::Bytes::from(complete(json!(document)).to_string());
     // Flink's clients mix its versions, which do not differ in what is served here.
     let older = ["/v1", "/v2", "/v4"].into_iter();
@@ -85,7 +85,7 @@ fn complete(mut document: Value) -> Value {
                 .as_array()
                 .into_iter()
                 .flatten()
-                .filter(|own| own["in"] != "path");
+                .filter(|parameter| parameter["in"] != "path");
             operation["parameters"] = in_path.clone().chain(others.cloned()).collect();
             operation["responses"]["4XX"] = json!({ "description": "Refused", "content": { "application/json": { "schema": failure } } });
         }
@@ -108,8 +108,10 @@ async fn attend(State(app): State<Arc<App>>, request: Request, next: Next) -> Re
             .await
             .unwrap_or_else(|panic| ApiError::from(anyhow::Error::from(panic)).into_response()),
     };
-    let is_json =
-        response.headers().get(header::CONTENT_TYPE).is_some_and(|own| own == "application/json");
+    let is_json = response
+        .headers()
+        .get(header::CONTENT_TYPE)
+        .is_some_and(|content_type| content_type == "application/json");
     if response.status().is_client_error() && !is_json {
         let (head, body) = response.into_parts();
         let text = axum::body::to_bytes(body, 4096).await.unwrap_or_default();
@@ -119,9 +121,9 @@ async fn attend(State(app): State<Arc<App>>, request: Request, next: Next) -> Re
             String::from_utf8_lossy(&text).into()
         };
         response = ApiError::new(head.status, message).into_response();
-        response
-            .headers_mut()
-            .extend(head.headers.get(header::ALLOW).map(|own| (header::ALLOW, own.clone())));
+        response.headers_mut().extend(
+            head.headers.get(header::ALLOW).map(|methods| (header::ALLOW, methods.clone())),
+        );
     }
     for (name, value) in [
         (

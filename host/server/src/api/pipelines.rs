@@ -57,7 +57,7 @@ struct PreviewRequest {
 
 async fn check(caller: &Caller, name: &str, text: &str) -> Result<Traits> {
     check_name("pipeline", name)?;
-    caller.ask(&caller.order(Task::Check, name, text).await?).await
+    caller.ask(&caller.worker_request(Task::Check, name, text).await?).await
 }
 
 /// What a command prints for a draft, or for the saved text.
@@ -74,7 +74,9 @@ async fn report(
         None => caller.get::<Pipeline>(name).await?.text,
     };
     let output = caller
-        .errand(&caller.order(Task::Command { arguments, is_text }, name, &text).await?)
+        .run_briefly(
+            &caller.worker_request(Task::Command { arguments, is_text }, name, &text).await?,
+        )
         .await?;
     let kind = if is_text { "text/plain; charset=utf-8" } else { "application/json" };
     Ok(([(header::CONTENT_TYPE, kind)], output).into_response())
@@ -83,7 +85,7 @@ async fn report(
 /// The pipelines
 #[utoipa::path(get, path = "/v1/tenants/{tenant}/pipelines", responses((status = 200, body = Vec<Pipeline>)))]
 async fn list_pipelines(caller: Reader) -> Result<Json<Vec<Pipeline>>> {
-    caller.all().await.map(Json)
+    Ok(Json(caller.view(caller.all().await?)))
 }
 
 /// One pipeline
@@ -92,7 +94,7 @@ async fn get_pipeline(
     caller: Reader,
     Path((_, name)): Path<(String, String)>,
 ) -> Result<Json<Pipeline>> {
-    caller.get(&name).await.map(Json)
+    Ok(Json(caller.view(caller.get(&name).await?)))
 }
 
 /// Check a pipeline and save it. Runs that have been asked for keep their text

@@ -5,7 +5,7 @@ use std::io::{BufRead, BufReader, ErrorKind};
 
 use axum::Json;
 use axum::extract::{Path, Query};
-use millrace_model::Amendments;
+use millrace_model::RunOverrides;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::{IntoParams, ToSchema};
@@ -52,12 +52,12 @@ async fn list_runs(caller: Reader, Query(page): Query<Page>) -> Result<Json<Vec<
     let mut runs: Vec<Run> =
         caller.app.store.page(&caller.tenant.name, page.before.as_deref(), page.limit()).await?;
     for run in live {
-        match runs.iter_mut().find(|own| own.id == run.id) {
+        match runs.iter_mut().find(|known| known.id == run.id) {
             Some(stored) => *stored = run,
             None => runs.extend(page.before.is_none().then_some(run)),
         }
     }
-    Ok(Json(runs))
+    Ok(Json(caller.view(runs)))
 }
 
 /// Queue a run of a saved pipeline
@@ -66,8 +66,10 @@ async fn start_run(caller: Writer, Input(request): Input<RunRequest>) -> Result<
     request.check()?;
     let (_editing, pipeline) =
         (caller.tenant.edit().await?, caller.get::<Pipeline>(&request.pipeline).await?);
-    let is_endless = |own: &crate::run::Assignment| {
-        own.mode == Mode::Streaming && own.request.action == Action::Run && !own.is_canceled
+    let is_endless = |assignment: &crate::run::Assignment| {
+        assignment.mode == Mode::Streaming
+            && assignment.request.action == Action::Run
+            && !assignment.is_canceled
     };
     if caller
         .app
@@ -79,15 +81,16 @@ async fn start_run(caller: Writer, Input(request): Input<RunRequest>) -> Result<
         return Err(ApiError::conflict(format!("`{}` is streaming already", pipeline.name))
             .help("cancel that run first"));
     }
-    let live = caller.prepare(&pipeline, request, Amendments::default()).await?;
+    let live = caller.prepare(&pipeline, request, RunOverrides::default()).await?;
     caller.submit(live, Vec::new()).await.map(Json)
 }
 
 /// A run's state, progress and result
 #[utoipa::path(get, path = "/v1/tenants/{tenant}/runs/{id}", responses((status = 200, body = RunStatus)))]
 async fn get_run(caller: Reader, Path((_, id)): Path<(String, String)>) -> Result<Json<RunStatus>> {
-    let run = caller.run(&id).await?;
-    Ok(Json(RunStatus { run, course: caller.trace(&id, |trace| trace.course.clone()).await? }))
+    let (run, course) =
+        (caller.run(&id).await?, caller.trace(&id, |trace| trace.course.clone()).await?);
+    Ok(Json(RunStatus { run: caller.view(run), course: caller.view(course) }))
 }
 
 /// Tell a run to commit and stop
@@ -104,7 +107,9 @@ async fn read_log(
     Query(After { after }): Query<After>,
 ) -> Result<Json<Vec<LogLine>>> {
     let is_new = |line: &&LogLine| Some(line.number) > after;
-    caller.trace(&id, |trace| Json(trace.lines.iter().filter(is_new).cloned().collect())).await
+    let lines =
+        caller.trace(&id, |trace| trace.lines.iter().filter(is_new).cloned().collect()).await?;
+    Ok(Json(caller.view(lines)))
 }
 
 /// Up to 100 of the rows that a run has rejected and no retry has settled, as the source had them

@@ -34,6 +34,6 @@ async fn readiness(State(app): State<Arc<App>>) -> (StatusCode, &'static str) {
 
 /// Prometheus metrics of the token's tenant, or of the whole server
 #[utoipa::path(get, path = "/metrics", responses((status = 200, body = String)))]
-async fn metrics(token: Token, State(app): State<Arc<App>>) -> Metrics {
-    Metrics::of_server(&app, token.tenant.as_deref())
+async fn metrics(token: Token, State(app): State<Arc<App>>) -> crate::error::Result<Metrics> {
+    Ok(Metrics::of_server(&app, token.tenant.as_deref())?)
 }

@@ -39,11 +39,11 @@ struct TenantRequest {
 /// The tenants that the token may use
 #[utoipa::path(get, path = "/v1/tenants", responses((status = 200, body = Vec<Terms>)))]
 async fn list_tenants(token: Token, State(app): State<Arc<App>>) -> Json<Vec<Terms>> {
-    let own = app
+    let visible = app
         .all_tenants()
         .into_iter()
-        .filter(|tenant| token.tenant.as_ref().is_none_or(|own| *own == tenant.name));
-    Json(own.map(|tenant| lock(&tenant.terms).clone()).collect())
+        .filter(|tenant| token.tenant.as_ref().is_none_or(|allowed| *allowed == tenant.name));
+    Json(visible.map(|tenant| lock(&tenant.terms).clone()).collect())
 }
 
 /// A tenant's hosts and quotas
@@ -108,13 +108,13 @@ async fn delete_tenant(
     changes.extend(
         lock(&app.tokens)
             .values()
-            .filter(|own| is_its(own))
-            .map(|own| Change::remove::<HashedToken>(SERVER, &own.id)),
+            .filter(|token| is_its(token))
+            .map(|token| Change::remove::<HashedToken>(SERVER, &token.id)),
     );
     app.commit(SERVER, &token.actor(), "tenant.delete", &name, changes).await?;
     *exists = false;
     lock(&tenant.schedules).clear();
-    lock(&app.tokens).retain(|_, own| !is_its(own));
+    lock(&app.tokens).retain(|_, token| !is_its(token));
     lock(&app.tenants).remove(&name);
     remove_folder(&tenant.folder).await?;
     Ok(StatusCode::NO_CONTENT)

@@ -44,9 +44,9 @@ struct NewToken {
 fn managed(app: &App, admin: &Token) -> Result<Vec<(String, Token)>> {
     admin.require(Role::Admin as u8)?;
     let tokens = lock(&app.tokens);
-    let own =
+    let visible =
         tokens.iter().filter(|(_, token)| admin.tenant.is_none() || admin.tenant == token.tenant);
-    Ok(own.map(|(hash, token)| (hash.clone(), token.clone())).collect())
+    Ok(visible.map(|(hash, token)| (hash.clone(), token.clone())).collect())
 }
 
 /// The request's own token
@@ -103,9 +103,10 @@ async fn revoke_token(
     let (_turn, tokens) = (app.administering.lock().await, managed(&app, &admin)?);
     let (hash, token) = tokens
         .iter()
-        .find(|(_, own)| own.id == id)
+        .find(|(_, token)| token.id == id)
         .ok_or_else(|| ApiError::missing("token", &id))?;
-    if token.tenant.is_none() && tokens.iter().filter(|(_, own)| own.tenant.is_none()).count() == 1
+    if token.tenant.is_none()
+        && tokens.iter().filter(|(_, other)| other.tenant.is_none()).count() == 1
     {
         return Err(ApiError::conflict("that is the server's last admin token")
             .help("make another one first"));

@@ -39,8 +39,9 @@ pub(super) async fn resolve(
     identifier: &str,
 ) -> Result<(Pipeline, Option<String>)> {
     let (parts, mut pipelines) = (parts(identifier), caller.all::<Pipeline>().await?);
-    let named =
-        |pipelines: &[Pipeline], name: &str| pipelines.iter().find(|own| own.name == name).cloned();
+    let named = |pipelines: &[Pipeline], name: &str| {
+        pipelines.iter().find(|pipeline| pipeline.name == name).cloned()
+    };
     if let Some(pipeline) = named(&pipelines, &parts.join(".")) {
         return Ok((pipeline, None));
     }
@@ -53,10 +54,11 @@ pub(super) async fn resolve(
     if let Some(only) = named(&pipelines, &parts[0]).filter(|_| parts.len() == 3) {
         pipelines = vec![only];
     }
-    let writes =
-        |own: &Pipeline| own.targets.as_ref().is_some_and(|targets| targets.contains(&table));
+    let writes = |pipeline: &Pipeline| {
+        pipeline.targets.as_ref().is_some_and(|targets| targets.contains(&table))
+    };
     let (mut unplanned, were_known) =
-        (Vec::new(), Vec::from_iter(pipelines.iter().map(|own| own.targets.is_some())));
+        (Vec::new(), Vec::from_iter(pipelines.iter().map(|pipeline| pipeline.targets.is_some())));
     // The source may have gained the table since a pipeline was last planned.
     for round in [false, true] {
         for (pipeline, _) in
@@ -75,8 +77,8 @@ pub(super) async fn resolve(
         }
     }
     pipelines.retain(writes);
-    if pipelines.iter().any(|own| own.traits.mode != Mode::Streaming) {
-        pipelines.retain(|own| own.traits.mode != Mode::Streaming);
+    if pipelines.iter().any(|pipeline| pipeline.traits.mode != Mode::Streaming) {
+        pipelines.retain(|pipeline| pipeline.traits.mode != Mode::Streaming);
     }
     match (&pipelines[..], namesake) {
         ([only], _) => Ok((only.clone(), Some(table))),
@@ -98,13 +100,14 @@ pub(super) async fn resolve(
 
 async fn learn_targets(caller: &Caller, pipeline: &mut Pipeline) -> Result<()> {
     let task = Task::Command { arguments: vec!["plan".into()], is_text: false };
-    let plan: Plan = caller.ask(&caller.order(task, &pipeline.name, &pipeline.text).await?).await?;
-    pipeline.targets = Some(plan.tables.into_iter().map(|own| own.table).collect());
+    let plan: Plan =
+        caller.ask(&caller.worker_request(task, &pipeline.name, &pipeline.text).await?).await?;
+    pipeline.targets = Some(plan.tables.into_iter().map(|planned| planned.table).collect());
     let _editing = caller.tenant.edit().await?;
     if caller
         .find::<Pipeline>(&pipeline.name)
         .await?
-        .is_some_and(|own| own.saved_at == pipeline.saved_at)
+        .is_some_and(|saved| saved.saved_at == pipeline.saved_at)
     {
         caller.app.store.write(vec![caller.put(pipeline)?]).await?;
     }

@@ -20,9 +20,9 @@ use crate::api::Routes;
 use crate::error::Failure;
 
 pub(crate) fn routes() -> Routes {
-    let own = Routes::new().routes(routes!(gateway_versions)).routes(routes!(gateway_info));
+    let operations = Routes::new().routes(routes!(gateway_versions)).routes(routes!(gateway_info));
     let parts = [session::routes(), operation::routes(), refresh::routes(), statement::routes()];
-    parts.into_iter().fold(own, Routes::merge).layer(map_response(as_flink_error))
+    parts.into_iter().fold(operations, Routes::merge).layer(map_response(as_flink_error))
 }
 
 /// The protocol's versions

@@ -97,7 +97,8 @@ impl Session {
     }
 
     fn operation(&self, handle: &str) -> Result<Arc<Operation>> {
-        let found = lock(&self.operations).iter().find(|own| own.handle == handle).cloned();
+        let found =
+            lock(&self.operations).iter().find(|operation| operation.handle == handle).cloned();
         found.ok_or_else(|| ApiError::missing("operation", handle))
     }
 }
@@ -113,10 +114,10 @@ pub(super) fn routes() -> Routes {
 /// An operation's status, which is not that of its job
 #[utoipa::path(get, path = "/sessions/{session_handle}/operations/{operation_handle}/status", tag = "gateway", responses((status = 200, body = Object)))]
 async fn get_operation_status(
-    own: InSession,
+    in_session: InSession,
     Path((_, handle)): Path<(String, String)>,
 ) -> Result<Json<Value>> {
-    own.session.operation(&handle).map(|_| Json(json!({ "status": "FINISHED" })))
+    in_session.session.operation(&handle).map(|_| Json(json!({ "status": "FINISHED" })))
 }
 
 /// Refused, as Flink refuses it for an operation that has finished
@@ -126,8 +127,11 @@ async fn get_operation_status(
     tag = "gateway",
     responses()
 )]
-async fn cancel_operation(own: InSession, Path((_, handle)): Path<(String, String)>) -> Result<()> {
-    let job = &own.session.operation(&handle)?.job;
+async fn cancel_operation(
+    in_session: InSession,
+    Path((_, handle)): Path<(String, String)>,
+) -> Result<()> {
+    let job = &in_session.session.operation(&handle)?.job;
     Err(ApiError::conflict("the operation has finished")
         .help(format!("the statement `STOP JOB '{job}'` stops its job")))
 }
@@ -135,23 +139,24 @@ async fn cancel_operation(own: InSession, Path((_, handle)): Path<(String, Strin
 /// Forget an operation
 #[utoipa::path(delete, path = "/sessions/{session_handle}/operations/{operation_handle}/close", tag = "gateway", responses((status = 200, body = Object)))]
 async fn close_operation(
-    own: InSession,
+    in_session: InSession,
     Path((_, handle)): Path<(String, String)>,
 ) -> Result<Json<Value>> {
-    own.session.operation(&handle)?;
-    lock(&own.session.operations).retain(|operation| operation.handle != handle);
+    in_session.session.operation(&handle)?;
+    lock(&in_session.session.operations).retain(|operation| operation.handle != handle);
     Ok(Json(json!({ "status": "CLOSED" })))
 }
 
 /// An operation's one row at token 0, and the end at token 1
 #[utoipa::path(get, path = "/sessions/{session_handle}/operations/{operation_handle}/result/{token}", tag = "gateway", params(Fetch), responses((status = 200, body = Object)))]
 async fn fetch_results(
-    own: InSession,
+    in_session: InSession,
     Path((_, handle, token)): Path<(String, String, u64)>,
     Query(Fetch { row_format }): Query<Fetch>,
     OriginalUri(uri): OriginalUri,
 ) -> Result<Json<Value>> {
-    let (operation, format) = (own.session.operation(&handle)?, row_format.unwrap_or_default());
+    let (operation, format) =
+        (in_session.session.operation(&handle)?, row_format.unwrap_or_default());
     let columns = operation.row.iter().map(|(name, field)| json!({ "name": name, "logicalType": field.logical_type(), "comment": null }));
     let mut page = json!({
         "resultType": "EOS",
@@ -165,7 +170,7 @@ async fn fetch_results(
             let fields =
                 Value::from_iter(operation.row.iter().map(|(_, field)| field.value(format)));
             let (base, query) =
-                (uri.path().trim_end_matches('0'), uri.query().map(|own| format!("?{own}")));
+                (uri.path().trim_end_matches('0'), uri.query().map(|query| format!("?{query}")));
             page["results"]["data"] = json!([{ "kind": "INSERT", "fields": fields }]);
             page["nextResultUri"] = format!("{base}1{}", query.unwrap_or_default()).into();
             page["resultType"] = "PAYLOAD".into();

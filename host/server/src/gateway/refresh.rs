@@ -6,7 +6,7 @@ use axum::Json;
 use axum::extract::Path;
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
-use millrace_model::{Amendments, Confinement};
+use millrace_model::{Confinement, RunOverrides};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
@@ -72,9 +72,9 @@ struct RefreshRequest {
     execution_config: Option<Map<String, Value>>,
 }
 
-/// Options are stored with their run, and are shown.
+/// A scheduler keeps its options in clear.
 pub(super) fn refuse_secrets(options: &BTreeMap<String, String>) -> Result<()> {
-    let is_secret = |key: &&String| !is_flinks_own(key) && Confinement::is_secret(key);
+    let is_secret = |key: &&String| !is_flinks_own(key) && Confinement::is_credential(key);
     match options.keys().find(is_secret) {
         Some(key) => Err(ApiError::invalid(format!(
             "`{key:.100}` is a secret, which an option cannot carry"
@@ -141,11 +141,12 @@ async fn refresh_materialized_table(
     refuse_secrets(&overrides)?;
 
     let (mut pipeline, target) = identifier::resolve(&caller, &identifier).await?;
-    let mut amendments = Amendments { overrides, ..Amendments::default() };
-    if !amendments.overrides.is_empty() && pipeline.traits.mode != Mode::Streaming {
-        let mut order = caller.order(Task::Check, &pipeline.name, &pipeline.text).await?;
-        order.amendments.overrides.clone_from(&amendments.overrides);
-        pipeline.traits = caller.ask(&order).await?;
+    let mut run_overrides = RunOverrides { overrides, ..RunOverrides::default() };
+    if !run_overrides.overrides.is_empty() && pipeline.traits.mode != Mode::Streaming {
+        let mut worker_request =
+            caller.worker_request(Task::Check, &pipeline.name, &pipeline.text).await?;
+        worker_request.run_overrides.overrides.clone_from(&run_overrides.overrides);
+        pipeline.traits = caller.ask(&worker_request).await?;
     }
     match pipeline.traits.mode {
         Mode::Streaming => {
@@ -168,8 +169,8 @@ async fn refresh_materialized_table(
             ))
             .help(format!("if the scheduler is in another time zone, set `{ZONE}`")));
         }
-        Mode::Increment => amendments.end_time = time.map(Timestamp::as_microsecond),
-        Mode::Snapshot => (amendments.target, amendments.partition) = (target, partition),
+        Mode::Increment => run_overrides.end_time = time.map(Timestamp::as_microsecond),
+        Mode::Snapshot => (run_overrides.target, run_overrides.partition) = (target, partition),
     }
 
     let _editing = caller.tenant.edit().await?;
@@ -178,9 +179,9 @@ async fn refresh_materialized_table(
             json!([
                 pipeline.name,
                 time,
-                amendments.target,
-                amendments.partition,
-                amendments.overrides
+                run_overrides.target,
+                run_overrides.partition,
+                run_overrides.overrides
             ])
             .to_string(),
         )
@@ -196,11 +197,12 @@ async fn refresh_materialized_table(
         Some(run) => run,
         None => {
             let request = RunRequest { pipeline: pipeline.name.clone(), ..RunRequest::default() };
-            let mut live = caller.prepare(&pipeline, request, amendments).await?;
+            let mut live = caller.prepare(&pipeline, request, run_overrides).await?;
             for key in needless.keys().filter(|key| *key != ZONE) {
                 live.trace.log(
                     "warning",
                     format!("`{key:.100}` is an option of Flink's, and is not needed"),
+                    true,
                 );
             }
             let refresh =

@@ -62,10 +62,10 @@ impl FromRequestParts<Arc<App>> for InSession {
             path.iter().find(|(key, _)| *key == "session_handle").map_or("", |(_, handle)| handle);
         let session = lock(&app.sessions.0)
             .get(handle)
-            .filter(|own| lock(&own.used).elapsed() < IDLE)
+            .filter(|session| lock(&session.used).elapsed() < IDLE)
             .cloned();
         let session = session
-            .filter(|own| lock(&app.tokens).contains_key(&own.token_hash))
+            .filter(|session| lock(&app.tokens).contains_key(&session.token_hash))
             .ok_or_else(unknown)?;
         let token = match bearer(&parts.headers) {
             Some(secret) => app.authenticate(&sha256(secret))?,
@@ -121,8 +121,8 @@ async fn open_session(
     super::refresh::refuse_secrets(&config)?;
 
     let (handle, mut sessions) = (Uuid::new_v4().to_string(), lock(&app.sessions.0));
-    sessions.retain(|_, own| lock(&own.used).elapsed() < IDLE);
-    if sessions.values().filter(|own| own.tenant == tenant).count() >= MOST_FOR_A_TENANT {
+    sessions.retain(|_, session| lock(&session.used).elapsed() < IDLE);
+    if sessions.values().filter(|session| session.tenant == tenant).count() >= MOST_FOR_A_TENANT {
         let message = format!("the tenant has {MOST_FOR_A_TENANT} open sessions");
         return Err(
             ApiError::new(StatusCode::TOO_MANY_REQUESTS, message).help("close them after use")

@@ -26,13 +26,13 @@ struct StatementRequest {
 /// Run `DESC JOB 'id'`, `DESCRIBE JOB 'id'` or `STOP JOB 'id'`
 #[utoipa::path(post, path = "/sessions/{session_handle}/statements", tag = "gateway", request_body = StatementRequest, responses((status = 200, body = Started)))]
 async fn execute_statement(
-    own: InSession,
+    in_session: InSession,
     Input(request): Input<StatementRequest>,
 ) -> Result<Json<Started>> {
     let statement = request.statement.trim().trim_end_matches(';').to_lowercase();
     let (id, row) = match Vec::from_iter(statement.split_whitespace())[..] {
         ["desc" | "describe", "job", id] => {
-            let run = own.caller.run(id.trim_matches('\'')).await?;
+            let run = in_session.caller.view(in_session.caller.run(id.trim_matches('\'')).await?);
             let status = match run.state {
                 // DolphinScheduler's task fails on any state but RUNNING and FINISHED.
                 State::Queued | State::Running => "RUNNING",
@@ -50,9 +50,9 @@ async fn execute_statement(
             (run.id, row)
         }
         ["stop", "job", id] => {
-            own.token.require(Role::Write as u8)?;
+            in_session.token.require(Role::Write as u8)?;
             (
-                own.caller.cancel(id.trim_matches('\'')).await?.id,
+                in_session.caller.cancel(id.trim_matches('\'')).await?.id,
                 vec![("result", Field::Text("OK".into()))],
             )
         }
@@ -61,5 +61,5 @@ async fn execute_statement(
                 .help("it takes `DESC JOB 'id'` and `STOP JOB 'id'`"));
         }
     };
-    Ok(own.session.finish(id, row))
+    Ok(in_session.session.finish(id, row))
 }

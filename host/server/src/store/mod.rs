@@ -1,5 +1,8 @@
 //! The server's records, as JSON by kind, tenant and name, in SQLite or PostgreSQL.
+//!
+//! Each record of a tenant is encrypted, since pipelines, errors and logs may hold secrets or rows.
 
+mod encryption;
 mod postgres;
 mod sqlite;
 
@@ -12,12 +15,13 @@ use serde::de::DeserializeOwned;
 
 use self::postgres::Postgres;
 use self::sqlite::Sqlite;
+use crate::secrets::Vault;
 
-/// Each takes the store from the format of its index to the next. Only ever add to the list.
+/// Format 1 has the tenants' records in clear.
+const FORMAT: i64 = 2;
 /// `$NAME` is the type of text that sorts by its bytes.
-const MIGRATIONS: [&str; 1] =
-    ["CREATE TABLE millrace_records (kind $NAME NOT NULL, tenant $NAME NOT NULL, \
-    name $NAME NOT NULL, body TEXT NOT NULL, PRIMARY KEY (kind, tenant, name))"];
+const CREATE_RECORDS: &str = "CREATE TABLE millrace_records (kind $NAME NOT NULL, tenant $NAME NOT NULL, \
+    name $NAME NOT NULL, body TEXT NOT NULL, PRIMARY KEY (kind, tenant, name)); INSERT INTO millrace_formats VALUES (1)";
 
 // Both databases read these.
 const CREATE_FORMATS: &str =
@@ -57,39 +61,83 @@ impl Change {
     }
 }
 
-pub(crate) enum Store {
+enum Database {
     Sqlite(Sqlite),
     Postgres(Box<Postgres>),
 }
 
+impl Database {
+    async fn write(&self, changes: Vec<Change>) -> Result<()> {
+        match self {
+            Database::Sqlite(sqlite) => sqlite.write(changes).await,
+            Database::Postgres(postgres) => postgres.write(changes).await,
+        }
+        .context("cannot write to the store")
+    }
+
+    async fn read(&self, query: String, parameters: [String; 3]) -> Result<Vec<String>> {
+        match self {
+            Database::Sqlite(sqlite) => sqlite.read(query, parameters).await,
+            Database::Postgres(postgres) => postgres.read(query, parameters).await,
+        }
+        .context("cannot read the store")
+    }
+
+    /// Rewrites the files, so that they keep no earlier version of a record.
+    async fn vacuum(&self) -> Result<()> {
+        match self {
+            Database::Sqlite(sqlite) => sqlite.vacuum().await,
+            Database::Postgres(postgres) => postgres.vacuum().await,
+        }
+        .context("cannot compact the store")
+    }
+}
+
+pub(crate) struct Store {
+    database: Database,
+    pub(crate) vault: Vault,
+}
+
 impl Store {
-    /// Brings it to the current format.
-    pub(crate) async fn open(url: Option<&str>, folder: &Path) -> Result<Self> {
-        Ok(match url {
-            Some(url) => Store::Postgres(Postgres::open(url).await?.into()),
-            None => Store::Sqlite(Sqlite::open(&folder.join("server.db"))?),
-        })
+    /// Brings it to the current format. Without a `secret_key`, that is a file in `folder`.
+    pub(crate) async fn open(
+        url: Option<&str>,
+        folder: &Path,
+        secret_key: Option<&str>,
+    ) -> Result<Self> {
+        let (database, format) = match url {
+            Some(url) => Postgres::open(url)
+                .await
+                .map(|(postgres, format)| (Database::Postgres(postgres.into()), format)),
+            None => Sqlite::open(&folder.join("server.db"))
+                .map(|(sqlite, format)| (Database::Sqlite(sqlite), format)),
+        }?;
+        let vault =
+            encryption::open_vault(&database, secret_key, &folder.join("secret.key")).await?;
+        let store = Store { database, vault };
+        if format < FORMAT {
+            store.encrypt_format_1().await?;
+        }
+        Ok(store)
     }
 
     /// Makes all of `changes` durable, or none.
-    pub(crate) async fn write(&self, changes: Vec<Change>) -> Result<()> {
-        match self {
-            Store::Sqlite(own) => own.write(changes).await,
-            Store::Postgres(own) => own.write(changes).await,
+    pub(crate) async fn write(&self, mut changes: Vec<Change>) -> Result<()> {
+        for Change(statement, parameters) in &mut changes {
+            if let (PUT, [kind, tenant, _, body]) = (*statement, &mut parameters[..]) {
+                *body = self.encrypt(kind, tenant, std::mem::take(body))?;
+            }
         }
-        .context("cannot write to the store")
+        self.database.write(changes).await
     }
 
     async fn read<R: Record>(&self, query: String, tenant: &str, name: &str) -> Result<Vec<R>> {
         // PostgreSQL takes no NUL, and no name has one.
         let parameters = [R::KIND.into(), tenant.into(), name.replace('\0', "\u{1}")];
-        let bodies = match self {
-            Store::Sqlite(own) => own.read(query, parameters).await,
-            Store::Postgres(own) => own.read(query, parameters).await,
-        };
-        let bodies = bodies.context("cannot read the store")?;
-        let parsed = bodies.iter().map(|body| serde_json::from_str(body));
-        parsed.collect::<Result<_, _>>().with_context(|| format!("a stored {} is damaged", R::KIND))
+        let bodies = self.database.read(query, parameters).await?.into_iter();
+        let parsed =
+            bodies.map(|body| Ok(serde_json::from_slice(&self.decrypt(R::KIND, tenant, body)?)?));
+        parsed.collect::<Result<_>>().with_context(|| format!("a stored {} is damaged", R::KIND))
     }
 
     pub(crate) async fn get<R: Record>(&self, tenant: &str, name: &str) -> Result<Option<R>> {
@@ -114,17 +162,10 @@ impl Store {
     }
 }
 
-/// The statements that bring a store of `format` up to date.
-fn migration(format: i64, name_type: &str) -> Result<String, Diagnostic> {
-    Diagnostic::check_format(
-        "the server's store",
-        format.try_into().ok(),
-        MIGRATIONS.len() as u64,
-    )?;
-    let steps = MIGRATIONS.iter().zip(1..).filter(|(_, version)| *version > format);
-    let steps = steps
-        .map(|(step, version)| format!("{step}; INSERT INTO millrace_formats VALUES ({version});"));
-    Ok(String::from_iter(steps).replace("$NAME", name_type))
+/// The statements that a store of `format` needs before it can be read. A new store has format 0.
+fn preparation(format: i64, name_type: &str) -> Result<String, Diagnostic> {
+    Diagnostic::check_format("the server's store", format.try_into().ok(), FORMAT.unsigned_abs())?;
+    Ok(if format == 0 { CREATE_RECORDS.replace("$NAME", name_type) } else { String::new() })
 }
 
 pub(crate) fn in_use(what: &str) -> Diagnostic {

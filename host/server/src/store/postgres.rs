@@ -10,7 +10,7 @@ use tokio_postgres::config::Host;
 use tokio_postgres::types::{ToSql, Type};
 use tokio_postgres::{Client, Config};
 
-use super::{CREATE_FORMATS, Change, READ_FORMAT, in_use, migration};
+use super::{CREATE_FORMATS, Change, READ_FORMAT, in_use, preparation};
 
 /// Held for as long as the session lasts. Its number spells "millserv".
 const LOCK: &str = "SELECT pg_try_advisory_lock(x'6d696c6c73657276'::bigint)";
@@ -21,7 +21,8 @@ pub(crate) struct Postgres {
 }
 
 impl Postgres {
-    pub(super) async fn open(url: &str) -> Result<Self> {
+    /// With the store's format.
+    pub(super) async fn open(url: &str) -> Result<(Self, i64)> {
         let unplaced = |error| Diagnostic { location: None, ..error };
         let endpoint =
             options(url).and_then(|options| Endpoint::new(&options)).map_err(unplaced)?;
@@ -29,9 +30,9 @@ impl Postgres {
         let transaction = client.transaction().await?;
         transaction.batch_execute(CREATE_FORMATS).await?;
         let format = transaction.query_one(READ_FORMAT, &[]).await?.try_get(0)?;
-        transaction.batch_execute(&migration(format, r#"TEXT COLLATE "C""#)?).await?;
+        transaction.batch_execute(&preparation(format, r#"TEXT COLLATE "C""#)?).await?;
         transaction.commit().await?;
-        Ok(Postgres { endpoint, client: client.into() })
+        Ok((Postgres { endpoint, client: client.into() }, format))
     }
 
     async fn client(&self) -> Result<MutexGuard<'_, Client>> {
@@ -49,6 +50,10 @@ impl Postgres {
             transaction.query_typed(statement, &as_texts(parameters)).await?;
         }
         Ok(transaction.commit().await?)
+    }
+
+    pub(super) async fn vacuum(&self) -> Result<()> {
+        Ok(self.client().await?.batch_execute("VACUUM FULL millrace_records").await?)
     }
 
     pub(super) async fn read(&self, query: String, parameters: [String; 3]) -> Result<Vec<String>> {
@@ -92,8 +97,9 @@ fn options(url: &str) -> Result<Options, Diagnostic> {
     let mut pairs =
         vec![("hostname", host.clone()), ("username", user.into()), ("database", database.into())];
     pairs.extend(config.get_ports().first().map(|port| ("port", port.to_string())));
-    pairs
-        .extend(config.get_password().map(|own| ("password", String::from_utf8_lossy(own).into())));
+    pairs.extend(
+        config.get_password().map(|bytes| ("password", String::from_utf8_lossy(bytes).into())),
+    );
     for pair in query.split('&').filter(|pair| !pair.is_empty()) {
         pairs.push(
             pair.split_once('=').map(|(key, value)| (key, value.into())).ok_or_else(invalid)?,

@@ -8,7 +8,7 @@ use rusqlite::{Connection, params_from_iter};
 use tokio::sync::Mutex;
 use tokio::task::spawn_blocking;
 
-use super::{CREATE_FORMATS, Change, READ_FORMAT, migration};
+use super::{CREATE_FORMATS, Change, READ_FORMAT, preparation};
 
 /// Reads do not wait for a write's disk.
 pub(crate) struct Sqlite {
@@ -17,8 +17,9 @@ pub(crate) struct Sqlite {
 }
 
 impl Sqlite {
-    pub(super) fn open(path: &Path) -> Result<Self> {
-        let open = || -> Result<Self> {
+    /// With the store's format.
+    pub(super) fn open(path: &Path) -> Result<(Self, i64)> {
+        let open = || -> Result<_> {
             let mut writer = Connection::open(path)?;
             writer.execute_batch(
                 "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA secure_delete = ON",
@@ -26,12 +27,10 @@ impl Sqlite {
             let transaction = writer.transaction()?;
             transaction.execute_batch(CREATE_FORMATS)?;
             let format = transaction.query_row(READ_FORMAT, [], |row| row.get(0))?;
-            transaction.execute_batch(&migration(format, "TEXT")?)?;
+            transaction.execute_batch(&preparation(format, "TEXT")?)?;
             transaction.commit()?;
-            Ok(Sqlite {
-                writer: Arc::new(writer.into()),
-                reader: Arc::new(Connection::open(path)?.into()),
-            })
+            let reader = Arc::new(Connection::open(path)?.into());
+            Ok((Sqlite { writer: Arc::new(writer.into()), reader }, format))
         };
         open().with_context(|| format!("cannot open {}", path.display()))
     }
@@ -46,6 +45,12 @@ impl Sqlite {
             transaction.commit()
         };
         Ok(spawn_blocking(write).await??)
+    }
+
+    pub(super) async fn vacuum(&self) -> Result<()> {
+        let writer = self.writer.clone().lock_owned().await;
+        let vacuum = move || writer.execute_batch("VACUUM; PRAGMA wal_checkpoint(TRUNCATE)");
+        Ok(spawn_blocking(vacuum).await??)
     }
 
     pub(super) async fn read(&self, query: String, parameters: [String; 3]) -> Result<Vec<String>> {

@@ -5,7 +5,9 @@ use std::io::BufRead;
 
 use anyhow::{Result, ensure};
 use arrow_array::RecordBatch;
-use millrace_model::{Cells, Diagnostic, Options, Schema, Value, Visit};
+use millrace_model::{Cells, Diagnostic, Options, Schema, Value};
+
+use super::Visit;
 
 #[derive(Clone)]
 pub(crate) struct Csv {

@@ -8,8 +8,10 @@ use std::io::BufRead;
 
 use anyhow::Result;
 use arrow_array::RecordBatch;
-use millrace_model::{Cells, LogicalType, Schema, Unstorable, Value, Visit};
+use millrace_model::{Cells, LogicalType, Schema, Unstorable, Value};
 use serde_json::value::RawValue;
+
+use super::Visit;
 
 pub(super) fn lines(schema: &Schema, rows: &RecordBatch) -> Result<Vec<u8>> {
     let (cells, mut out) = (Cells::of(rows, schema), Vec::new());
@@ -67,7 +69,7 @@ pub(super) fn scan(file: impl BufRead, schema: &Schema, visit: &mut Visit<'_>) -
         let fields: BTreeMap<String, &RawValue> = serde_json::from_str(&line)?;
         let cells = schema.columns.iter().map(|column| {
             let field = fields.get(&column.name).or_else(|| {
-                fields.iter().find(|(name, _)| column.is_named(name)).map(|(_, own)| own)
+                fields.iter().find(|(name, _)| column.is_named(name)).map(|(_, value)| value)
             });
             Ok(match field.map_or("null", |field| field.get()) {
                 "null" => None,

@@ -15,14 +15,15 @@ use arrow_array::RecordBatch;
 use arrow_schema::DataType;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
-use millrace_model::{
-    Column, Diagnostic, LogicalType, Options, OutlineColumn, Schema, Value, Visit,
-};
+use millrace_model::{Column, Diagnostic, LogicalType, Options, OutlineColumn, Schema, Value};
 
 use self::appender::Appender;
 use self::csv::Csv;
 use self::parquet::Parquet;
 use self::row_groups::RowGroups;
+
+/// Takes one row's values, as texts.
+pub(crate) type Visit<'a> = dyn FnMut(Vec<Option<Vec<u8>>>) -> Result<()> + 'a;
 
 #[derive(Clone, Copy)]
 pub enum FileType {
@@ -51,6 +52,14 @@ pub(crate) enum Encoder {
 }
 
 impl FileType {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            FileType::Parquet => "parquet",
+            FileType::Csv => "csv",
+            FileType::Jsonl => "jsonl",
+        }
+    }
+
     pub(crate) fn keys(self) -> &'static [&'static str] {
         match self {
             FileType::Parquet => &["compression", "zero-dates", "times"],
@@ -101,8 +110,13 @@ impl Format {
             Format::Parquet(parquet) => millrace_columnar::outline(&parquet.mapping.schema(schema)),
             Format::Csv(_) | Format::Jsonl => schema.columns.iter().map(in_text).collect(),
         };
-        let lines = columns.iter().map(|own| {
-            format!("{} {}{}", own.name, own.r#type, if own.nullable { "" } else { " NOT NULL" })
+        let lines = columns.iter().map(|column| {
+            format!(
+                "{} {}{}",
+                column.name,
+                column.r#type,
+                if column.nullable { "" } else { " NOT NULL" }
+            )
         });
         lines.collect::<Vec<_>>().join("\n")
     }

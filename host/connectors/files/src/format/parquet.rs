@@ -5,13 +5,14 @@ use std::fs::File;
 use anyhow::{Context, Result};
 use arrow_array::{Array, RecordBatch};
 use millrace_columnar::{Mapping, Times};
-use millrace_model::{Cells, Diagnostic, Options, OutlineColumn, Schema, Visit, record_batch};
+use millrace_model::{Cells, Diagnostic, Options, OutlineColumn, Schema, record_batch};
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 use parquet::basic::Compression;
 use parquet::file::metadata::KeyValue;
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use parquet::schema::types::ColumnPath;
 
+use super::Visit;
 use super::{Appender, RowGroups};
 
 /// A column with more distinct values than fit here is written plainly. Filling a larger
@@ -102,10 +103,10 @@ pub(super) fn scan(file: File, schema: &Schema, visit: &mut Visit<'_>) -> Result
         let restored = restored.collect::<Result<Vec<_>>>()?;
         let cells: Vec<_> = restored
             .iter()
-            .map(|own| own.as_ref().map(|(array, data_type)| Cells::new(array, data_type)))
+            .map(|column| column.as_ref().map(|(array, data_type)| Cells::new(array, data_type)))
             .collect();
         (0..rows.num_rows()).try_for_each(|row| {
-            visit(cells.iter().map(|own| own.as_ref()?.get(row).cell()).collect())
+            visit(cells.iter().map(|column| column.as_ref()?.get(row).cell()).collect())
         })?;
     }
     Ok(())

@@ -124,7 +124,7 @@ mod tests {
         std::io::Write::flush(&mut groups.finish().unwrap()).unwrap();
 
         let reader = ParquetRecordBatchReaderBuilder::try_new(File::open(path).unwrap()).unwrap();
-        let lengths = reader.metadata().row_groups().iter().map(|own| own.num_rows() as usize);
+        let lengths = reader.metadata().row_groups().iter().map(|group| group.num_rows() as usize);
         assert_eq!(Vec::from_iter(lengths), [GROUP_ROWS, 5000]);
         let read = Vec::from_iter(reader.build().unwrap().map(Result::unwrap));
         assert!(concat_batches(rows.schema_ref(), &read).unwrap() == rows);

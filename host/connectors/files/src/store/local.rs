@@ -7,22 +7,22 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use async_trait::async_trait;
-use millrace_model::{Diagnostic, Entries};
+use millrace_model::{Diagnostic, StoredCheckpoint};
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 use tokio::task::block_in_place;
 
 use super::staging::{self, Staging, sync};
-use super::{JOBS, MARKER, Rename, Session, Store};
+use super::{JOBS, MARKER, Rename, Store, Transaction};
 
 /// An entry of a job's file, since one wrong digit there would skip changes. A file may lack it.
 const CHECKSUM: &str = "crc32";
 
 pub(super) struct Local(pub(super) PathBuf);
 
-struct LocalSession {
+struct LocalTransaction {
     staging: Staging,
     /// The job's file, with a lock that even a paused run keeps.
-    claim: Option<(String, File)>,
+    lease: Option<(String, File)>,
 }
 
 /// What a folder holds; nothing if it does not exist.
@@ -61,13 +61,13 @@ fn open(root: &Path, path: &str) -> Result<io::Result<File>> {
     Ok(staged.map_or_else(|| File::open(root.join(path)), Ok))
 }
 
-fn read_progress(root: &Path, job_file: &str) -> Result<Entries> {
+fn read_checkpoint(root: &Path, job_file: &str) -> Result<StoredCheckpoint> {
     let damaged = || {
         Diagnostic::new(format!("{} is damaged", root.join(job_file).display()))
             .help("remove it and the job's tables to start over")
     };
-    let mut entries: Entries = match open(root, job_file)? {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Entries::new()),
+    let mut entries: StoredCheckpoint = match open(root, job_file)? {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(StoredCheckpoint::new()),
         file => serde_json::from_str(&io::read_to_string(file?).with_context(damaged)?)
             .with_context(damaged)?,
     };
@@ -75,12 +75,12 @@ fn read_progress(root: &Path, job_file: &str) -> Result<Entries> {
     is_intact.then_some(entries).with_context(damaged)
 }
 
-fn checksum(entries: &Entries) -> String {
+fn checksum(entries: &StoredCheckpoint) -> String {
     let mut hasher = crc32fast::Hasher::new();
     entries
         .iter()
         .flat_map(|(name, value)| [name, value])
-        .for_each(|own| hasher.update(own.as_bytes()));
+        .for_each(|text| hasher.update(text.as_bytes()));
     hasher.finalize().to_string()
 }
 
@@ -170,13 +170,13 @@ impl Store for Local {
         exchange().with_context(|| format!("cannot swap the new files into {}", folder.display()))
     }
 
-    async fn progress(&self, job_file: &str) -> Result<Entries> {
-        block_in_place(|| read_progress(&self.0, job_file))
+    async fn checkpoint(&self, job_file: &str) -> Result<StoredCheckpoint> {
+        block_in_place(|| read_checkpoint(&self.0, job_file))
     }
 
-    async fn begin(&self, job: Option<(&str, String)>) -> Result<Box<dyn Session>> {
+    async fn begin(&self, job: Option<(&str, String)>) -> Result<Box<dyn Transaction>> {
         fs::create_dir_all(&self.0)?;
-        let claim = job.map(|(job, file)| -> Result<_> {
+        let lease = job.map(|(job, file)| -> Result<_> {
             fs::create_dir_all(self.0.join(JOBS))?;
             let lock = File::create(self.0.join(&file).with_extension("lock"))?;
             match lock.try_lock() {
@@ -184,13 +184,16 @@ impl Store for Local {
                 locked => Ok(locked.map(|()| (file, lock))?),
             }
         });
-        let claim = claim.transpose()?;
-        Ok(Box::new(LocalSession { staging: block_in_place(|| Staging::begin(&self.0))?, claim }))
+        let lease = lease.transpose()?;
+        Ok(Box::new(LocalTransaction {
+            staging: block_in_place(|| Staging::begin(&self.0))?,
+            lease,
+        }))
     }
 }
 
 #[async_trait]
-impl Session for LocalSession {
+impl Transaction for LocalTransaction {
     fn run(&self) -> &str {
         &self.staging.run
     }
@@ -203,15 +206,15 @@ impl Session for LocalSession {
         Ok(block_in_place(|| sync(&self.staging.folder.join(name)))?)
     }
 
-    async fn commit(&self, mut renames: Vec<Rename>, progress: &Entries) -> Result<()> {
+    async fn commit(&self, mut renames: Vec<Rename>, entries: &StoredCheckpoint) -> Result<()> {
         block_in_place(|| {
-            if let Some((job_file, _)) = &self.claim {
-                let (mut entries, from) =
-                    (read_progress(&self.staging.root, job_file)?, "progress.staged".to_owned());
-                millrace_model::apply_entries(&mut entries, progress);
-                entries.insert(CHECKSUM.into(), checksum(&entries));
+            if let Some((job_file, _)) = &self.lease {
+                let (mut stored, from) =
+                    (read_checkpoint(&self.staging.root, job_file)?, "progress.staged".to_owned());
+                millrace_model::apply_entries(&mut stored, entries);
+                stored.insert(CHECKSUM.into(), checksum(&stored));
                 let mut file = File::create(self.staging.folder.join(&from))?;
-                file.write_all(&serde_json::to_vec_pretty(&entries)?)?;
+                file.write_all(&serde_json::to_vec_pretty(&stored)?)?;
                 file.sync_all()?;
                 renames.push(Rename { from, to: job_file.clone() });
             }

@@ -11,7 +11,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
-use millrace_model::{Confinement, Diagnostic, Entries, Options};
+use millrace_model::{Confinement, Diagnostic, Options, StoredCheckpoint};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -54,15 +54,15 @@ pub(crate) trait Store: Send + Sync {
     async fn exchange(&self, shadow: &str, folder: &str) -> Result<()>;
 
     /// What the job with this file has committed.
-    async fn progress(&self, job_file: &str) -> Result<Entries>;
+    async fn checkpoint(&self, job_file: &str) -> Result<StoredCheckpoint>;
 
-    /// Finishes what dead runs have committed, and claims the job with this name and file.
-    async fn begin(&self, job: Option<(&str, String)>) -> Result<Box<dyn Session>>;
+    /// Finishes what dead runs have committed, and takes the lease of the job with this name and file.
+    async fn begin(&self, job: Option<(&str, String)>) -> Result<Box<dyn Transaction>>;
 }
 
 /// One run's writing.
 #[async_trait]
-pub(crate) trait Session: Send + Sync {
+pub(crate) trait Transaction: Send + Sync {
     /// Sorts by time, and differs between runs.
     fn run(&self) -> &str;
 
@@ -72,8 +72,8 @@ pub(crate) trait Session: Send + Sync {
     /// Makes a finished file of that folder durable.
     async fn stage(&self, name: &str) -> Result<()>;
 
-    /// Publishes staged files, all or none, together with the job's progress.
-    async fn commit(&self, renames: Vec<Rename>, progress: &Entries) -> Result<()>;
+    /// Publishes staged files, all or none, together with the job's checkpoint.
+    async fn commit(&self, renames: Vec<Rename>, entries: &StoredCheckpoint) -> Result<()>;
 
     /// Removes what is not committed.
     async fn close(&self) -> Result<()>;

@@ -14,7 +14,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use anyhow::{Context, Result, bail};
 use async_trait::async_trait;
 use futures_util::{StreamExt, TryStreamExt, stream};
-use millrace_model::{Confinement, Diagnostic, Entries, Options};
+use millrace_model::{Confinement, Diagnostic, Options, StoredCheckpoint};
 use object_store::path::Path;
 use object_store::{Error, ObjectStore, ObjectStoreExt, PutMode, UpdateVersion, WriteMultipart};
 use serde::{Deserialize, Serialize};
@@ -22,7 +22,7 @@ use tempfile::TempDir;
 use tokio::sync::{Mutex, OnceCell};
 
 use super::{
-    FORMAT_VERSION, JOBS, MANIFEST, MARKER, Rename, STAGING, Session, Store, new_run,
+    FORMAT_VERSION, JOBS, MANIFEST, MARKER, Rename, STAGING, Store, Transaction, new_run,
     parse_manifest,
 };
 use crate::CONCURRENCY;
@@ -46,10 +46,10 @@ struct Manifest {
     format_version: u64,
     run: String,
     renames: Vec<Rename>,
-    progress: Entries,
+    progress: StoredCheckpoint,
 }
 
-struct S3Session {
+struct S3Transaction {
     store: S3,
     run: String,
     scratch: TempDir,
@@ -151,10 +151,11 @@ impl S3 {
             let staged = self.objects(STAGING).await?;
             let names: BTreeSet<_> = staged.iter().map(|(path, _)| path).collect();
             let manifests = self.unfinished(&staged).await?;
-            let renames = manifests.iter().flat_map(|own| {
-                own.renames
+            let renames = manifests.iter().flat_map(|manifest| {
+                manifest
+                    .renames
                     .iter()
-                    .map(|rename| (rename.to.clone(), staged_file(&own.run, &rename.from)))
+                    .map(|rename| (rename.to.clone(), staged_file(&manifest.run, &rename.from)))
             });
             anyhow::Ok(renames.filter(|(_, from)| names.contains(from)).collect())
         };
@@ -196,7 +197,7 @@ impl Store for S3 {
         self.unpublished().await.map(drop).map_err(|error| match error.is::<Error>() {
             true => Diagnostic::new(format!("cannot read {}: {error}", self.root()))
                 .help("check that the bucket exists, and `s3.endpoint`, `s3.region`, `s3.access-key` and `s3.secret-key`")
-                .transient()
+                .retryable()
                 .into(),
             false => error,
         })
@@ -284,7 +285,7 @@ impl Store for S3 {
         bail!("S3 cannot swap two folders")
     }
 
-    async fn progress(&self, job_file: &str) -> Result<Entries> {
+    async fn checkpoint(&self, job_file: &str) -> Result<StoredCheckpoint> {
         self.check().await?;
         Ok(self
             .read_manifest(job_file)
@@ -293,7 +294,7 @@ impl Store for S3 {
             .unwrap_or_default())
     }
 
-    async fn begin(&self, job: Option<(&str, String)>) -> Result<Box<dyn Session>> {
+    async fn begin(&self, job: Option<(&str, String)>) -> Result<Box<dyn Transaction>> {
         let (run, staged) = (new_run()?, self.objects(STAGING).await?);
         for manifest in self.unfinished(&staged).await? {
             self.publish(&manifest).await?;
@@ -316,7 +317,7 @@ impl Store for S3 {
             *age > ABANDONED_AFTER || fenced.as_ref().is_some_and(|run| path.starts_with(run))
         };
         self.delete(staged.into_iter().filter(is_dead).map(|(path, _)| path)).await?;
-        Ok(Box::new(S3Session {
+        Ok(Box::new(S3Transaction {
             store: self.clone(),
             run,
             scratch: tempfile::tempdir()?,
@@ -327,7 +328,7 @@ impl Store for S3 {
 }
 
 #[async_trait]
-impl Session for S3Session {
+impl Transaction for S3Transaction {
     fn run(&self) -> &str {
         &self.run
     }
@@ -362,10 +363,10 @@ impl Session for S3Session {
         Ok(fs::remove_file(local)?)
     }
 
-    async fn commit(&self, renames: Vec<Rename>, progress: &Entries) -> Result<()> {
+    async fn commit(&self, renames: Vec<Rename>, entries: &StoredCheckpoint) -> Result<()> {
         let (manifest, version) = &mut *self.manifest.lock().await;
         manifest.renames = renames;
-        millrace_model::apply_entries(&mut manifest.progress, progress);
+        millrace_model::apply_entries(&mut manifest.progress, entries);
         let mode = version.clone().map_or(PutMode::Overwrite, PutMode::Update);
         let written = self.store.write_manifest(&self.manifest_file, manifest, mode).await?;
         version.iter_mut().for_each(|version| *version = written.clone());

@@ -95,7 +95,10 @@ fn recover(root: &Path, folder: &Path) -> Result<()> {
         locked => locked?,
     }
     if let Some(manifest) = read_manifest(folder)? {
-        log::info!("publishing the files that an interrupted job committed in {}", root.display());
+        tracing::info!(
+            "publishing the files that an interrupted job committed in {}",
+            root.display()
+        );
         publish(root, folder, &manifest.renames)?;
     }
     Ok(fs::remove_dir_all(folder)?)

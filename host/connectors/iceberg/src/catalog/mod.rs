@@ -15,10 +15,18 @@ use millrace_model::{Diagnostic, Options, TableId};
 
 use crate::storage::Storage;
 
-const TYPE: &str = "catalog.properties.type";
+pub(crate) const TYPE: &str = "catalog.properties.type";
 const URI: &str = "catalog.properties.uri";
-const WAREHOUSE: &str = "catalog.properties.warehouse";
+pub(crate) const WAREHOUSE: &str = "catalog.properties.warehouse";
 pub(crate) const KEYS: &[&str] = &[TYPE, URI, WAREHOUSE];
+pub(crate) const ADDRESSES: &[&str] = &[URI, WAREHOUSE, rest::TOKEN_URI];
+pub(crate) const SECRETS: &[&str] = &[rest::TOKEN, rest::CREDENTIAL];
+
+/// A REST catalog's warehouse is only a name.
+pub(crate) fn output_key(options: &Options) -> Option<&'static str> {
+    let is_rest = options.text(URI).is_some_and(|uri| uri.starts_with("http"));
+    (!is_rest).then_some(WAREHOUSE)
+}
 
 /// A table as it was when it was read.
 #[derive(Clone)]
@@ -69,7 +77,8 @@ pub(crate) enum Kind {
 pub(crate) fn read_kind(options: &Options) -> Result<Kind, Diagnostic> {
     let named = options.get("catalog.properties.catalog-impl").or(options.get(TYPE));
     let kinds = [("rest", Kind::Rest), ("sql", Kind::Sql), ("jdbc", Kind::Sql)];
-    let Some(named) = named.filter(|own| own.key != TYPE || options.choice(TYPE, &kinds).is_err())
+    let Some(named) =
+        named.filter(|setting| setting.key != TYPE || options.choice(TYPE, &kinds).is_err())
     else {
         return options.required_choice(TYPE, &kinds);
     };

@@ -16,9 +16,9 @@ use tokio::sync::Mutex;
 
 use super::{Loaded, Metastore, URI, WAREHOUSE};
 
-const TOKEN: &str = "catalog.properties.token";
-const CREDENTIAL: &str = "catalog.properties.credential";
-const TOKEN_URI: &str = "catalog.properties.oauth2-server-uri";
+pub(super) const TOKEN: &str = "catalog.properties.token";
+pub(super) const CREDENTIAL: &str = "catalog.properties.credential";
+pub(super) const TOKEN_URI: &str = "catalog.properties.oauth2-server-uri";
 const SCOPE: &str = "catalog.properties.scope";
 const PREFIX: &str = "catalog.properties.prefix";
 pub(super) const KEYS: &[&str] = &[TOKEN, CREDENTIAL, TOKEN_URI, SCOPE, PREFIX];
@@ -35,7 +35,9 @@ pub(super) struct Rest {
 
 fn below(base: &Url, path: &[&str]) -> Url {
     let mut url = base.clone();
-    url.path_segments_mut().iter_mut().for_each(|own| _ = own.pop_if_empty().extend(path));
+    url.path_segments_mut()
+        .iter_mut()
+        .for_each(|segments| _ = segments.pop_if_empty().extend(path));
     url
 }
 
@@ -67,7 +69,7 @@ impl Rest {
         });
         let (http, token) = (
             Http::new(Duration::from_secs(10), Duration::from_secs(120)),
-            options.text(TOKEN).map(|own| own.trim().into()),
+            options.text(TOKEN).map(|token| token.trim().into()),
         );
         let mut rest = Rest { http, base: below(&uri, &["v1"]), uri, token: token.into(), login };
 
@@ -96,7 +98,7 @@ impl Rest {
         let unreachable = |error| {
             Diagnostic::new(format!("cannot reach {}: {}", self.location(), reason(&error)))
                 .help(format!("check `{URI}`"))
-                .transient()
+                .retryable()
         };
         let response = request.send().await.map_err(unreachable)?;
         Ok((
@@ -161,7 +163,7 @@ impl Rest {
                     Err(refusal.help(format!("check `{TOKEN}` or `{CREDENTIAL}`, and its rights")))
                 }
                 _ if status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS => {
-                    Err(refusal.transient())
+                    Err(refusal.retryable())
                 }
                 _ => Err(refusal),
             };
@@ -204,7 +206,8 @@ impl Rest {
         loop {
             let page = self.send(Method::GET, url.clone(), None, None).await?.unwrap_or_default();
             items.extend(page[field].as_array().into_iter().flatten().cloned());
-            let Some(next) = page["next-page-token"].as_str().filter(|own| !own.is_empty()) else {
+            let Some(next) = page["next-page-token"].as_str().filter(|token| !token.is_empty())
+            else {
                 return Ok(items);
             };
             url.query_pairs_mut().clear().append_pair("pageToken", next);
@@ -233,7 +236,10 @@ impl Metastore for Rest {
             let tables = self.pages(&["namespaces", name, "tables"], "identifiers").await?;
             namespaces.insert(
                 name.into(),
-                tables.iter().filter_map(|own| own["name"].as_str().map(String::from)).collect(),
+                tables
+                    .iter()
+                    .filter_map(|table| table["name"].as_str().map(String::from))
+                    .collect(),
             );
         }
         Ok(namespaces)

@@ -183,8 +183,12 @@ impl Metastore for Sql {
         properties: HashMap<String, String>,
     ) -> Result<()> {
         // A renamed table keeps its folder, so a later one of its old name needs another.
-        let plain =
-            |name: &str| name.replace(|own: char| !own.is_ascii_alphanumeric() && own != '-', "_");
+        let plain = |name: &str| {
+            name.replace(
+                |character: char| !character.is_ascii_alphanumeric() && character != '-',
+                "_",
+            )
+        };
         let folder = format!(
             "{}/{:.64}/{:.64}-{:.8}",
             self.warehouse,
@@ -223,7 +227,7 @@ impl Metastore for Sql {
         let tidies = metadata
             .properties()
             .get("write.metadata.delete-after-commit.enabled")
-            .is_some_and(|own| own == "true");
+            .is_some_and(|value| value == "true");
         let expired = change
             .expired_metadata_logs
             .into_iter()

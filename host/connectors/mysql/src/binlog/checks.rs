@@ -1,11 +1,14 @@
 //! Whether the source's log has every change, and whether the user may read it.
 
 use std::collections::HashSet;
+use std::time::Duration;
 
 use anyhow::Result;
+use millrace_model::temporal::SECOND;
 use millrace_model::{Diagnostic, TableId};
 use mysql_async::Conn;
 
+use super::locate::server_time;
 use super::stream::Log;
 use crate::connect::{select, select_one};
 
@@ -38,8 +41,7 @@ pub(crate) async fn check(
             return refuse(format!("the source's {name} is {actual}, not {needed}"), help);
         }
     }
-    let probe = async { log.open(log.end(conn).await?).await?.next().await };
-    if let Err(error) = probe.await {
+    if let Err(error) = outlast_first_second(log, conn).await {
         if !error.to_string().contains("denied") {
             return Err(error);
         }
@@ -93,6 +95,17 @@ pub(crate) async fn check(
         warnings.push(message);
     }
     Ok(warnings)
+}
+
+/// Reads from the log, and waits if the log has begun in this very second. A file's creation time
+/// has whole seconds, so the file that a reset makes must not have the same one.
+async fn outlast_first_second(log: &Log, conn: &mut Conn) -> Result<()> {
+    let end = log.identified(log.end(conn).await?).await?;
+    let age = server_time(conn).await? - end.file_created.unwrap_or_default();
+    if (0..SECOND).contains(&age) && log.files(conn).await?.len() == 1 {
+        tokio::time::sleep(Duration::from_micros((SECOND - age).unsigned_abs())).await;
+    }
+    Ok(())
 }
 
 async fn first_cascade(conn: &mut Conn, tables: &[TableId]) -> Result<Option<(TableId, String)>> {

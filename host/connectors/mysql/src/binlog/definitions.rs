@@ -1,59 +1,69 @@
 //! Turns the log's DDL into events.
 
-use anyhow::Result;
-use millrace_model::{Ddl, Diagnostic, Position};
+use std::sync::Arc;
 
+use anyhow::Result;
+use millrace_model::{Ddl, Diagnostic, LogPosition, Position};
+
+use super::position::BinlogPosition;
 use super::statement::Query;
 use super::stream::{Item, Log};
+use crate::charsets;
 use crate::ddl::session::Session;
 use crate::ddl::statement;
-use crate::source::charsets;
 
 /// A statement that may be DDL, with its place in the log.
 pub(super) struct Logged {
     pub(super) query: Query,
-    pub(super) start: Position,
+    pub(super) start: BinlogPosition,
     pub(super) gtid: Option<(String, u64)>,
-    pub(super) end: Option<Position>,
+    pub(super) end: Option<BinlogPosition>,
 }
 
-impl Log {
-    /// `None` for a statement that changes no table and no database.
-    pub(super) async fn read_ddl(&self, logged: Logged) -> Result<Option<Ddl>> {
-        let Logged { query: Query { text: bytes, database, settings }, start, gtid, end } = logged;
-        let client = self.dialect.collations.get(&settings.client);
-        let mut text = String::new();
-        match client
-            .filter(|client| !bytes.is_ascii() && !client.is_utf8() && client.charset != "binary")
-        {
-            Some(client) => {
-                let charset =
-                    charsets::load(&mut self.endpoint.connect().await?, &client.charset).await?;
-                charset.decode(&bytes, &mut text);
-            }
-            None => text = String::from_utf8_lossy(&bytes).into(),
+/// `None` for a statement that changes no table and no database.
+pub(super) async fn read_ddl(log: &Log, logged: Logged) -> Result<Option<Ddl>> {
+    let Logged { query: Query { text: bytes, database, settings }, start, gtid, end } = logged;
+    let client = log.dialect.collations.get(&settings.client);
+    let mut text = String::new();
+    match client
+        .filter(|client| !bytes.is_ascii() && !client.is_utf8() && client.charset != "binary")
+    {
+        Some(client) => {
+            let charset =
+                charsets::load(&mut log.endpoint.connect().await?, &client.charset).await?;
+            charset.decode(&bytes, &mut text);
         }
-        let session = Session { dialect: self.dialect.clone(), settings, database };
-        let events = statement::events(&text, &session).map_err(|reason| {
-            Diagnostic::new(format!(
-                "cannot tell which tables the statement at {start} changes: {reason}: {text:.300}"
-            ))
-            .help("drop the target tables and run with `--restart`")
-        })?;
-        Ok((!events.is_empty()).then_some(Ddl { text, start, gtid, end, events }))
+        None => text = String::from_utf8_lossy(&bytes).into(),
     }
+    let session = Session { dialect: log.dialect.clone(), settings, database };
+    let events = statement::events(&text, &session).map_err(|reason| {
+        Diagnostic::new(format!(
+            "cannot tell which tables the statement at {start} changes: {reason}: {text:.300}"
+        ))
+        .help("drop the target tables and run with `--restart`")
+    })?;
+    let (ddl_start, end) = (start.clone().into(), end.map(Position::from));
+    let precedes = Arc::new(move |position: &Position| {
+        let position = position.get::<BinlogPosition>();
+        position.is_ok_and(|position| position.covers(&start, gtid.as_ref()))
+    });
+    Ok((!events.is_empty()).then_some(Ddl { text, start: ddl_start, precedes, end, events }))
+}
 
-    pub(crate) async fn ddl_between(&self, start: &Position, end: &Position) -> Result<Vec<Ddl>> {
-        let mut found = Vec::new();
-        if start.includes(end) {
-            return Ok(found);
-        }
-        let mut stream = self.open(start.clone()).await?;
-        while !stream.position.includes(end) {
-            if let Item::Defines(logged) = stream.next().await? {
-                found.extend(self.read_ddl(*logged).await?);
-            }
-        }
-        Ok(found)
+pub(crate) async fn ddl_between(
+    log: &Log,
+    start: &BinlogPosition,
+    end: &BinlogPosition,
+) -> Result<Vec<Ddl>> {
+    let mut found = Vec::new();
+    if start.includes(end) {
+        return Ok(found);
     }
+    let mut stream = log.open(start.clone()).await?;
+    while !stream.position.includes(end) {
+        if let Item::Defines(logged) = stream.next().await? {
+            found.extend(read_ddl(log, *logged).await?);
+        }
+    }
+    Ok(found)
 }

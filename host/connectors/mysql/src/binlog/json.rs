@@ -103,9 +103,9 @@ impl Json {
             match (operation, legs.iter().try_fold(&mut *self, Json::child)?, last, value) {
                 (REPLACE, target, _, Some(value)) => *target = value,
                 (INSERT | REMOVE, Json::Object(members), Some(Leg::Member(name)), value) => {
-                    members.retain(|(own, _)| *own != name);
+                    members.retain(|(key, _)| *key != name);
                     let place =
-                        members.partition_point(|(own, _)| (own.len(), own) < (name.len(), &name));
+                        members.partition_point(|(key, _)| (key.len(), key) < (name.len(), &name));
                     members.splice(place..place, value.map(|value| (name, value)));
                 }
                 (INSERT, Json::Array(items), Some(leg), Some(value)) => {
@@ -123,7 +123,7 @@ impl Json {
     fn child(&mut self, leg: &Leg) -> Option<&mut Json> {
         match (self, leg) {
             (Json::Object(members), Leg::Member(name)) => {
-                members.iter_mut().find(|(own, _)| own == name).map(|(_, value)| value)
+                members.iter_mut().find(|(key, _)| key == name).map(|(_, value)| value)
             }
             (Json::Array(items), leg) => {
                 leg.index(items.len()).and_then(|index| items.get_mut(index))

@@ -1,17 +1,16 @@
 //! Finds places in the log, by reading it from the start of a file.
 
 use anyhow::{Context, Result};
-use millrace_model::{Cause, Diagnostic, GtidSet, Place, Position};
+use millrace_model::{Diagnostic, ErrorKind, LogPosition};
 use mysql_async::binlog::events::Event;
 use mysql_async::prelude::Queryable;
 use mysql_async::{Conn, Row};
 
+use super::position::{BinlogPosition, Locator};
 use super::statement::Statement;
-use super::stream::{Item, Log};
+use super::stream::{Item, Log, START_OVER};
 use crate::connect::{Plainly, select_one};
 use crate::ddl::session::Dialect;
-
-const START_OVER: &str = "empty the targets and run with `--restart`";
 
 impl Log {
     pub(crate) async fn new(
@@ -32,12 +31,16 @@ impl Log {
 
     /// The end of the log. Its GTIDs may lag its offset by the transactions that are committing,
     /// unless commits are held off.
-    pub(crate) async fn end(&self, conn: &mut Conn) -> Result<Position> {
+    pub(crate) async fn end(&self, conn: &mut Conn) -> Result<BinlogPosition> {
         let status = status(conn).await?;
         let position = status.and_then(|status| {
             let text = |index: usize| status.get_opt::<String, _>(index)?.ok();
             let gtids = if self.has_gtids { Some(text(4)?.parse().ok()?) } else { None };
-            Some(Position { offset: text(1)?.parse().ok()?, gtids, ..self.start_of(&text(0)?) })
+            Some(BinlogPosition {
+                offset: text(1)?.parse().ok()?,
+                gtids,
+                ..self.start_of(&text(0)?)
+            })
         });
         position.context("the source has no binlog")
     }
@@ -52,7 +55,7 @@ impl Log {
     pub(crate) async fn bytes_after(
         &self,
         conn: &mut Conn,
-        position: &Position,
+        position: &BinlogPosition,
     ) -> Result<Option<u64>> {
         let files = self.files(conn).await?;
         let index = files
@@ -62,66 +65,42 @@ impl Log {
         Ok(bytes.map(|bytes| bytes.saturating_sub(position.offset)))
     }
 
-    pub(crate) async fn resume(&self, conn: &mut Conn, position: &Position) -> Result<Position> {
-        let end = self.end(conn).await?;
-        let known = |gtids: &&GtidSet| {
-            **gtids != GtidSet::default()
-                && end.gtids.as_ref().is_some_and(|own| own.includes(gtids))
-        };
-        if position.server != self.server {
-            return match position.gtids.as_ref().filter(known) {
-                Some(gtids) => self.locate(conn, &Place::Gtids(gtids.clone())).await,
-                None => Err(Diagnostic::new("the job's progress is from another source server, whose transactions this one lacks")
-                    .help(format!("point the job at that server or at a replica that has caught up; or {START_OVER}"))
-                    .into()),
-            };
-        }
-        if !end.includes(position) {
-            let message = format!(
-                "the job has read up to {position}, but the source's binlog ends at {end}: it has been reset"
-            );
-            return Err(Diagnostic::new(message).help(START_OVER).into());
-        }
-        if self.files(conn).await?.iter().any(|(name, _)| *name == position.file) {
-            return Ok(Position {
-                gtids: position.gtids.clone().filter(|_| self.has_gtids),
-                ..position.clone()
-            });
-        }
-        // The purged part may have held no transaction that the job lacks.
-        match position.gtids.as_ref().filter(known) {
-            Some(gtids) => self.locate(conn, &Place::Gtids(gtids.clone())).await,
-            None => Err(purged(&position.to_string()).into()),
-        }
+    /// Adds when the position's file was created, so that the position can be stored.
+    pub(crate) async fn identified(&self, position: BinlogPosition) -> Result<BinlogPosition> {
+        let file_created = self.open(self.start_of(&position.file)).await?.position.file_created;
+        Ok(BinlogPosition { file_created, ..position })
     }
 
-    pub(crate) async fn locate(&self, conn: &mut Conn, place: &Place) -> Result<Position> {
-        let now: i64 =
-            select_one(conn, "SELECT CAST(UNIX_TIMESTAMP(NOW(6)) * 1000000 AS SIGNED)").await?;
+    pub(crate) async fn locate(&self, conn: &mut Conn, place: &Locator) -> Result<BinlogPosition> {
+        let now = server_time(conn).await?;
         let (end, files) = (self.end(conn).await?, self.files(conn).await?);
         let refuse = |message: String| {
             Err(Diagnostic::new(message).help(format!("the binlog ends at {end}")).into())
         };
         let candidates: Vec<&String> = match place {
-            Place::Latest if !self.has_gtids => return Ok(end),
-            Place::Latest => vec![&end.file],
-            Place::Earliest => files.first().map(|(name, _)| name).into_iter().collect(),
-            Place::Offset { file, offset } => match files.iter().find(|(name, _)| name == file) {
+            Locator::Latest if !self.has_gtids => return self.identified(end).await,
+            Locator::Latest => vec![&end.file],
+            Locator::Earliest => files.first().map(|(name, _)| name).into_iter().collect(),
+            Locator::Offset { file, offset } => match files.iter().find(|(name, _)| name == file) {
                 Some((name, size)) if offset <= size => vec![name],
                 None if end.includes(&self.start_of(file)) => return Err(purged(file).into()),
                 _ => return refuse(format!("the binlog has no position {file}:{offset}")),
             },
-            Place::Gtids(set) if !end.gtids.as_ref().is_some_and(|own| own.includes(set)) => {
+            Locator::Gtids(set)
+                if !end.gtids.as_ref().is_some_and(|executed| executed.includes(set)) =>
+            {
                 return refuse("the source has not run every transaction of that GTID set, or has `gtid_mode` off".into());
             }
-            Place::Time(time) if *time > now => {
+            Locator::Time(time) if *time > now => {
                 let early = Diagnostic::new("that time is still to come on the source's clock");
                 return Err(early
                     .help(format!("the binlog ends at {end}"))
-                    .because(Cause::Early)
+                    .with_kind(ErrorKind::Early)
                     .into());
             }
-            Place::Gtids(_) | Place::Time(_) => files.iter().rev().map(|(name, _)| name).collect(),
+            Locator::Gtids(_) | Locator::Time(_) => {
+                files.iter().rev().map(|(name, _)| name).collect()
+            }
         };
         for (index, file) in candidates.iter().enumerate() {
             if let Some(position) =
@@ -137,10 +116,10 @@ impl Log {
     async fn scan(
         &self,
         file: &str,
-        place: &Place,
-        end: &Position,
+        place: &Locator,
+        end: &BinlogPosition,
         is_oldest: bool,
-    ) -> Result<Option<Position>> {
+    ) -> Result<Option<BinlogPosition>> {
         let mut stream = self.open(self.start_of(file)).await?;
         loop {
             let is_end = stream.position.includes(end);
@@ -152,7 +131,7 @@ impl Log {
                 Some(_)
                     if !is_first
                         && !stream.in_transaction()
-                        && matches!(place, Place::Offset { .. }) =>
+                        && matches!(place, Locator::Offset { .. }) =>
                 {
                     (None, 0)
                 }
@@ -161,10 +140,10 @@ impl Log {
             };
             // Here `position` is just before a transaction, or at the end.
             match place {
-                Place::Latest if !is_end => {}
-                Place::Latest | Place::Earliest => return Ok(Some(position.clone())),
-                Place::Offset { file, offset } => {
-                    let wanted = Position { offset: *offset, ..self.start_of(file) };
+                Locator::Latest if !is_end => {}
+                Locator::Latest | Locator::Earliest => return Ok(Some(position.clone())),
+                Locator::Offset { file, offset } => {
+                    let wanted = BinlogPosition { offset: *offset, ..self.start_of(file) };
                     // Between transactions lie only file headers, so the next boundary is the same place.
                     if position.includes(&wanted) {
                         if stream.last_transaction.contains(&(file.clone(), *offset)) {
@@ -177,7 +156,7 @@ impl Log {
                         return Ok(Some(position.clone()));
                     }
                 }
-                Place::Gtids(set) => {
+                Locator::Gtids(set) => {
                     if is_first
                         && !position.gtids.as_ref().is_some_and(|before| set.includes(before))
                     {
@@ -192,19 +171,24 @@ impl Log {
                         return Ok(Some(position));
                     }
                 }
-                Place::Time(wanted) if time >= *wanted => {
+                Locator::Time(wanted) if time >= *wanted => {
                     // Nothing came before a server's first file, or between a file's start and its first transaction.
                     let complete = !is_first
-                        || is_oldest && (file.ends_with(".000001") || stream.file_time < *wanted);
+                        || is_oldest
+                            && (file.ends_with(".000001") || position.file_created < Some(*wanted));
                     return Ok(complete.then(|| position.clone()));
                 }
-                Place::Time(_) => {}
+                Locator::Time(_) => {}
             }
         }
     }
 
     /// The events of the XA transaction `xid` that was last prepared before `commit`.
-    pub(super) async fn find_prepared(&self, xid: &str, commit: &Position) -> Result<Vec<Event>> {
+    pub(super) async fn find_prepared(
+        &self,
+        xid: &str,
+        commit: &BinlogPosition,
+    ) -> Result<Vec<Event>> {
         let mut conn = self.endpoint.connect().await?;
         let mut files = self.files(&mut conn).await?;
         files.retain(|(name, _)| commit.includes(&self.start_of(name)));
@@ -215,7 +199,7 @@ impl Log {
                 match stream.next().await? {
                     Item::Start { is_xa, .. } => held = super::reader::Held::new(is_xa),
                     Item::TableMap(event) | Item::Rows(event) => drop(held.keep(event)),
-                    Item::Statement(Statement::XaEnd(own)) if own == xid => {
+                    Item::Statement(Statement::XaEnd(ended)) if ended == xid => {
                         found = Some(held.release())
                     }
                     Item::Statement(statement) => held.follow(&statement),
@@ -230,6 +214,11 @@ impl Log {
     }
 }
 
+/// In microseconds since 1970.
+pub(super) async fn server_time(conn: &mut Conn) -> Result<i64> {
+    select_one(conn, "SELECT CAST(UNIX_TIMESTAMP(NOW(6)) * 1000000 AS SIGNED)").await
+}
+
 /// The log's file and offset, the databases that it takes and leaves out, and the executed GTIDs.
 pub(super) async fn status(conn: &mut Conn) -> Result<Option<Row>> {
     let renamed = ((8, 2, 0)..(10, 0, 0)).contains(&conn.server_version());
@@ -238,7 +227,7 @@ pub(super) async fn status(conn: &mut Conn) -> Result<Option<Row>> {
         .plainly()
 }
 
-fn purged(what: &str) -> Diagnostic {
+pub(super) fn purged(what: &str) -> Diagnostic {
     Diagnostic::new(format!("{what} has been purged from the source's binlog"))
         .help(format!("{START_OVER}; raise `binlog_expire_logs_seconds` so that it does not recur"))
 }

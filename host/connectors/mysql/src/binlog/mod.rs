@@ -5,10 +5,15 @@
 //! ```
 
 pub(crate) mod checks;
-mod definitions;
+pub(crate) mod definitions;
+mod event_type;
+mod gtids;
+mod indirect;
 mod json;
 pub(crate) mod locate;
+pub(crate) mod position;
 pub(crate) mod reader;
+mod resume;
 mod rows;
 mod statement;
 pub(crate) mod stream;

@@ -6,19 +6,24 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use async_trait::async_trait;
-use millrace_model::{Batch, ChangeReader, Changes, Diagnostic, Position, Table, TableId};
+use millrace_model::{
+    ChangeReader, Diagnostic, Image, LogBatch, LogPosition, Position, Table, TableId, TableImages,
+};
 use mysql_async::binlog::events::Event;
 
-use super::rows::{self, Fault};
+use super::definitions::read_ddl;
+use super::indirect::check_statement;
+use super::position::BinlogPosition;
+use super::rows;
 use super::statement::Statement;
 use super::stream::{Item, Log, Stream};
 use super::table_map::{self, Stored};
 use crate::bytes::Bytes;
-use crate::source::columns::{ColumnBuilder, Extent, finish_batch};
+use crate::columns::{ColumnBuilder, Extent, finish_batch};
 
-/// A stretch ends at the first boundary after this many bytes of rows, or at twice as many.
-const STRETCH_BYTES: usize = 4 << 20;
-const STRETCH_TIME: Duration = Duration::from_millis(50);
+/// A batch ends at the first boundary after this many bytes of rows, or at twice as many.
+const BATCH_BYTES: usize = 4 << 20;
+const BATCH_TIME: Duration = Duration::from_millis(50);
 /// With nothing new for this long, the reader has caught up.
 const LULL: Duration = Duration::from_millis(2);
 const START_OVER: &str = "drop the target tables and run with `--restart`";
@@ -32,21 +37,28 @@ pub(crate) struct Reader {
     /// The open transaction's tables by their number in the log, with those of `tables` that get their rows.
     mapped: HashMap<u64, (Vec<usize>, Vec<Stored>)>,
     /// Where the open transaction starts, without GTIDs, and its own GTID.
-    start: (Position, Option<(String, u64)>),
-    /// The open transaction has rows in this or an earlier stretch.
+    start: (BinlogPosition, Option<(String, u64)>),
+    /// The open transaction has rows in this or an earlier batch.
     has_rows: bool,
     held: Held,
     prepared: HashMap<String, Vec<Event>>,
-    stretch: Stretch,
-    /// Those of the last stretch's tables.
+    batch: OpenBatch,
+    /// Those of the last batch's tables.
     expected: HashMap<usize, Extent>,
 }
 
 #[derive(Default)]
-struct Stretch {
-    tables: BTreeMap<usize, (Vec<ColumnBuilder>, Vec<u32>)>,
-    changes: Changes,
+struct OpenBatch {
+    tables: BTreeMap<usize, TableRows>,
+    changes: LogBatch,
     bytes: usize,
+}
+
+/// What will be one table's [`TableImages`].
+struct TableRows {
+    builders: Vec<ColumnBuilder>,
+    images: Vec<u32>,
+    missing: Vec<(usize, usize)>,
 }
 
 /// The events of a transaction that may yet be undone: all of an XA transaction, and those after
@@ -94,10 +106,10 @@ impl Held {
 }
 
 impl Reader {
-    pub(crate) async fn open(log: Log, start: Position) -> Result<Self> {
+    pub(crate) async fn open(log: Log, start: BinlogPosition) -> Result<Self> {
         Ok(Reader {
             stream: log.follow(start.clone()).await?,
-            start: (Position { gtids: None, ..start }, None),
+            start: (BinlogPosition { gtids: None, ..start }, None),
             log,
             tables: Vec::new(),
             by_name: HashMap::new(),
@@ -105,21 +117,22 @@ impl Reader {
             has_rows: false,
             held: Held::default(),
             prepared: HashMap::new(),
-            stretch: Stretch::default(),
+            batch: OpenBatch::default(),
             expected: HashMap::new(),
         })
     }
 
     /// Whether the open transaction is news to a table.
     fn concerns(&self, table: usize) -> bool {
-        !self.tables[table].1.covers(&self.start.0, self.start.1.as_ref())
+        let from = self.tables[table].1.get::<BinlogPosition>();
+        !from.is_ok_and(|from| from.covers(&self.start.0, self.start.1.as_ref()))
     }
 
     async fn take(&mut self, item: Item) -> Result<()> {
         let events = match item {
             Item::Nothing => return Ok(()),
             Item::Defines(logged) => {
-                self.stretch.changes.ddl = self.log.read_ddl(*logged).await?;
+                self.batch.changes.ddl = read_ddl(&self.log, *logged).await?;
                 return Ok(());
             }
             Item::Start { gtid, is_xa, .. } => {
@@ -152,40 +165,26 @@ impl Reader {
             },
             Item::Statement(statement) => {
                 self.held.follow(&statement);
-                return Ok(self.check(&statement)?);
+                return self.check(&statement).await;
             }
         };
         events.iter().try_for_each(|event| self.decode(event))
     }
 
     /// Stops at a statement that changes a selected table's rows without row events.
-    fn check(&self, statement: &Statement) -> Result<(), Diagnostic> {
+    async fn check(&mut self, statement: &Statement) -> Result<()> {
         let at = &self.start.0;
         match statement {
-            // The text is left out: it has values, which a transform may be there to hide.
-            Statement::Writes(ids) => {
-                // Without case, as some servers compare names.
-                let folded = |id: &TableId| (id.database.to_lowercase(), id.table.to_lowercase());
-                let named: Vec<_> = ids.iter().map(folded).collect();
+            Statement::Writes(write) => {
                 let concerned = (0..self.tables.len()).filter(|&table| self.concerns(table));
-                match concerned
-                    .map(|table| &self.tables[table].0.id)
-                    .find(|id| named.contains(&folded(id)))
-                {
-                    Some(id) => Err(Diagnostic::new(format!(
-                        "a write to {id} at {at} is logged as a statement, not as rows"
-                    ))
-                    .help(format!(
-                        "have every session use `binlog_format = ROW`, then {}",
-                        Diagnostic::resnapshot(id)
-                    ))),
-                    None => Ok(()),
-                }
+                let selected = Vec::from_iter(concerned.map(|table| &self.tables[table].0.id));
+                check_statement(&self.log, write, &selected, at).await
             }
             Statement::Rollback if self.has_rows => Err(Diagnostic::new(format!(
                 "the transaction at {at} has rows, but ends in ROLLBACK"
             ))
-            .help(START_OVER)),
+            .help(START_OVER)
+            .into()),
             _ => Ok(()),
         }
     }
@@ -196,7 +195,7 @@ impl Reader {
         tables.retain(|&table| self.concerns(table));
         let mut stored = Vec::new();
         for &table in &tables {
-            let Some(own) = table_map::columns(rest, &self.tables[table].0.schema) else {
+            let Some(logged) = table_map::columns(rest, &self.tables[table].0.schema) else {
                 let message = format!(
                     "at {}, {id} has other columns than the job has tracked for it",
                     self.start.0
@@ -207,7 +206,7 @@ impl Reader {
                 );
                 return Some(Err(Diagnostic::new(message).help(help)));
             };
-            stored = own;
+            stored = logged;
         }
         self.mapped.insert(number, (tables, stored));
         Some(Ok(()))
@@ -228,36 +227,30 @@ impl Reader {
 
     fn decode_rows(&mut self, kind: u8, event: &[u8], time: u32) -> Option<Result<(), Diagnostic>> {
         let (indices, stored) = self.mapped.get(&Bytes(event).little(6)?)?;
-        let (Stretch { tables, changes, bytes }, at) = (&mut self.stretch, &self.start.0);
+        let (OpenBatch { tables, changes, bytes }, at) = (&mut self.batch, &self.start.0);
         Some(indices.iter().try_for_each(|&index| {
             let Table { id, schema } = &*self.tables[index].0;
             if !std::mem::replace(&mut self.has_rows, true) || changes.transactions.is_empty() {
                 changes.transactions.push(at.to_string());
             }
-            let (builders, order) = tables.entry(index).or_insert_with(|| {
+            let rows = tables.entry(index).or_insert_with(|| {
                 let expected = self.expected.remove(&index).unwrap_or_default();
-                (expected.builders(&schema.columns), Vec::new())
+                TableRows {
+                    builders: expected.builders(&schema.columns),
+                    images: Vec::new(),
+                    missing: Vec::new(),
+                }
             });
             *bytes += event.len();
-            let note = |operation| {
-                changes.times.push(time);
-                order.push(changes.log.len() as u32);
-                changes.log.push((operation, changes.transactions.len() as u32 - 1));
+            let note = |operation, missing: &[usize]| {
+                rows.missing.extend(missing.iter().map(|&column| (rows.images.len(), column)));
+                rows.images.push(changes.images.len() as u32);
+                let transaction = changes.transactions.len() as u32 - 1;
+                changes.images.push(Image { operation, transaction, time });
             };
-            rows::decode(kind, event, stored, schema, builders, note).map_err(|fault| {
-                let again = Diagnostic::resnapshot(id);
-                match fault {
-                    Fault::Malformed => {
-                        Diagnostic::new(format!("a row of {id} at {at} does not fit its columns"))
-                            .help(again)
-                    }
-                    Fault::PartialImage => Diagnostic::new(format!(
-                        "a row of {id} at {at} is logged without all its columns"
-                    ))
-                    .help(format!(
-                        "have every session use `binlog_row_image = FULL`, then {again}"
-                    )),
-                }
+            rows::decode(kind, event, stored, schema, &mut rows.builders, note).ok_or_else(|| {
+                Diagnostic::new(format!("a row of {id} at {at} does not fit its columns"))
+                    .help(Diagnostic::resnapshot(id))
             })
         }))
     }
@@ -273,7 +266,8 @@ impl ChangeReader for Reader {
         self.tables = tables;
     }
 
-    async fn next(&mut self, until: Option<&Position>) -> Result<Option<Changes>> {
+    async fn next(&mut self, until: Option<&Position>) -> Result<Option<LogBatch>> {
+        let until = until.map(Position::get::<BinlogPosition>).transpose()?;
         let is_done = |stream: &Stream| {
             !stream.in_transaction() && until.is_some_and(|end| stream.position.includes(end))
         };
@@ -281,7 +275,7 @@ impl ChangeReader for Reader {
             return Ok(None);
         }
         let mut first_boundary = None;
-        while self.stretch.changes.ddl.is_none() {
+        while self.batch.changes.ddl.is_none() {
             let item = if self.stream.in_transaction() || first_boundary.is_none() {
                 self.stream.next().await?
             } else if let Some(item) = self.stream.waiting() {
@@ -292,28 +286,26 @@ impl ChangeReader for Reader {
             };
             self.take(item).await?;
             let is_full = if self.stream.in_transaction() {
-                self.stretch.bytes >= 2 * STRETCH_BYTES
+                self.batch.bytes >= 2 * BATCH_BYTES
             } else {
                 let waited = first_boundary.get_or_insert_with(Instant::now).elapsed();
-                self.stretch.bytes >= STRETCH_BYTES
-                    || waited >= STRETCH_TIME
-                    || is_done(&self.stream)
+                self.batch.bytes >= BATCH_BYTES || waited >= BATCH_TIME || is_done(&self.stream)
             };
             if is_full {
                 break;
             }
         }
-        let Stretch { tables, mut changes, .. } = std::mem::take(&mut self.stretch);
+        let OpenBatch { tables, mut changes, .. } = std::mem::take(&mut self.batch);
         self.expected.clear();
-        for (table, (builders, order)) in tables {
-            self.expected.insert(table, Extent::of(&builders, order.len() + order.len() / 8));
-            let rows = finish_batch(&self.tables[table].0, builders, order.len())
+        for (table, TableRows { builders, images, missing }) in tables {
+            self.expected.insert(table, Extent::of(&builders, images.len() + images.len() / 8));
+            let rows = finish_batch(&self.tables[table].0, builders, images.len())
                 .context("cannot read the binlog")?;
-            changes.batches.push((Batch { table, rows }, order));
+            changes.tables.push(TableImages { table, rows, images, missing });
         }
         changes.end = match &changes.ddl {
             Some(ddl) => Some(ddl.start.clone()),
-            None => (!self.stream.in_transaction()).then(|| self.stream.position.clone()),
+            None => (!self.stream.in_transaction()).then(|| self.stream.position.clone().into()),
         };
         Ok(Some(changes))
     }

@@ -2,61 +2,59 @@
 
 use millrace_model::{Operation, Schema};
 
+use super::event_type::*;
 use super::json::Json;
 use super::table_map::Stored;
 use super::values;
 use crate::bytes::{Bytes, bit};
-use crate::source::columns::ColumnBuilder;
-
-const PARTIAL_UPDATE: u8 = 39;
-
-#[derive(Debug, PartialEq)]
-pub(super) enum Fault {
-    /// Some columns are left out, as under `binlog_row_image = MINIMAL`.
-    PartialImage,
-    Malformed,
-}
+use crate::columns::ColumnBuilder;
 
 /// The operation of each image of one row, if `kind` is a row event.
 pub(super) fn operations(kind: u8) -> Option<&'static [Operation]> {
     match kind {
-        23 | 30 => Some(&[Operation::Insert]),
-        24 | 31 | PARTIAL_UPDATE => Some(&[Operation::UpdateBefore, Operation::UpdateAfter]),
-        25 | 32 => Some(&[Operation::Delete]),
+        WRITE_ROWS_EVENT_V1 | WRITE_ROWS_EVENT => Some(&[Operation::Insert]),
+        UPDATE_ROWS_EVENT_V1 | UPDATE_ROWS_EVENT | PARTIAL_UPDATE_ROWS_EVENT => {
+            Some(&[Operation::UpdateBefore, Operation::UpdateAfter])
+        }
+        DELETE_ROWS_EVENT_V1 | DELETE_ROWS_EVENT => Some(&[Operation::Delete]),
         _ => None,
     }
 }
 
-/// Appends the event's images to `builders`, calling `note` for each. `stored` must match `schema`.
+/// Appends the event's images to `builders`. `note` gets each one's operation, and the columns that
+/// it lacks, as under `binlog_row_image = MINIMAL`. `stored` must match `schema`. `None` if the
+/// event is malformed.
 pub(super) fn decode(
     kind: u8,
     event: &[u8],
     stored: &[Stored],
     schema: &Schema,
     builders: &mut [ColumnBuilder],
-    mut note: impl FnMut(Operation),
-) -> Result<(), Fault> {
-    let operations = operations(kind).ok_or(Fault::Malformed)?;
-    let (mut bytes, present) =
-        head(kind, event, operations.len(), stored.len()).ok_or(Fault::Malformed)?;
-    if !present.iter().all(|present| (0..builders.len()).all(|column| bit(present, column))) {
-        return Err(Fault::PartialImage);
-    }
-    let mut image = Image { stored, schema, builders, json_before: vec![None; stored.len()] };
+    mut note: impl FnMut(Operation, &[usize]),
+) -> Option<()> {
+    let operations = operations(kind)?;
+    let (mut bytes, present) = head(kind, event, operations.len(), stored.len())?;
+    let count = |present: &&[u8]| (0..stored.len()).filter(|&column| bit(present, column)).count();
+    let counts = Vec::from_iter(present.iter().map(count));
+    // A row without any column takes no bytes, and the event would never end.
+    counts.iter().find(|count| **count > 0)?;
+    let json_before = vec![None; stored.len()];
+    let mut image = Image { stored, schema, builders, json_before, missing: Vec::new() };
     while !bytes.0.is_empty() {
-        for (&operation, present) in operations.iter().zip(&present) {
-            let may_be_partial = kind == PARTIAL_UPDATE && operation == Operation::UpdateAfter;
-            image.decode(&mut bytes, present, may_be_partial).ok_or(Fault::Malformed)?;
-            note(operation);
+        for ((&operation, present), &count) in operations.iter().zip(&present).zip(&counts) {
+            let may_be_partial =
+                kind == PARTIAL_UPDATE_ROWS_EVENT && operation == Operation::UpdateAfter;
+            image.decode(&mut bytes, (present, count), may_be_partial)?;
+            note(operation, &image.missing);
         }
     }
-    Ok(())
+    Some(())
 }
 
 /// The rows, and for each image of a row the columns that it has.
 fn head(kind: u8, event: &[u8], images: usize, columns: usize) -> Option<(Bytes<'_>, Vec<&[u8]>)> {
     let mut bytes = Bytes(event.get(8..)?);
-    if kind >= 30 {
+    if kind >= WRITE_ROWS_EVENT {
         let extra = bytes.little(2)?.checked_sub(2)?;
         bytes.take(extra as usize)?;
     }
@@ -71,13 +69,15 @@ struct Image<'a> {
     builders: &'a mut [ColumnBuilder],
     /// Each JSON column's value in the image before this one.
     json_before: Vec<Option<&'a [u8]>>,
+    /// The columns that the last image lacks.
+    missing: Vec<usize>,
 }
 
 impl<'a> Image<'a> {
     fn decode(
         &mut self,
         bytes: &mut Bytes<'a>,
-        present: &[u8],
+        (present, present_count): (&[u8], usize),
         may_be_partial: bool,
     ) -> Option<()> {
         let is_json = |stored: &&Stored| matches!(stored, Stored::Json { .. });
@@ -85,22 +85,31 @@ impl<'a> Image<'a> {
             true => bytes.take(self.stored.iter().filter(is_json).count().div_ceil(8))?,
             false => &[],
         };
-        // Only hidden columns can be missing, and they come last.
-        let hidden =
-            (self.builders.len()..self.stored.len()).filter(|&column| bit(present, column));
-        let nulls = bytes.take((self.builders.len() + hidden.clone().count()).div_ceil(8))?;
-        let mut json_columns = 0;
-        for (column, builder) in self.builders.iter_mut().enumerate() {
-            let stored = self.stored[column];
-            let value = if bit(nulls, column) { None } else { Some(values::take(bytes, stored)?) };
+        let nulls = bytes.take(present_count.div_ceil(8))?;
+        let (mut json_columns, mut present_columns) = (0, 0);
+        self.missing.clear();
+        for (column, &stored) in self.stored.iter().enumerate() {
+            json_columns += usize::from(is_json(&&stored));
+            let is_present = bit(present, column);
+            let has_value = is_present && !bit(nulls, present_columns);
+            present_columns += usize::from(is_present);
+            let mut value = if has_value { Some(values::take(bytes, stored)?) } else { None };
+            // The server's hidden columns come last, and have no builder.
+            let Some(builder) = self.builders.get_mut(column) else { continue };
+            if !is_present {
+                self.missing.push(column);
+            }
             if is_json(&&stored) {
                 let before = std::mem::replace(&mut self.json_before[column], value);
-                json_columns += 1;
-                if let Some(differences) = value.filter(|_| bit(partial, json_columns - 1)) {
-                    let mut json = Json::parse(before?)?;
-                    json.patch(differences)?;
-                    builder.push_bytes(json.to_string().as_bytes())?;
-                    continue;
+                if let Some(differences) = value.take_if(|_| bit(partial, json_columns - 1)) {
+                    if let Some(before) = before {
+                        let mut json = Json::parse(before)?;
+                        json.patch(differences)?;
+                        builder.push_bytes(json.to_string().as_bytes())?;
+                        continue;
+                    }
+                    // The image before lacks the document that the differences apply to.
+                    self.missing.push(column);
                 }
             }
             match value {
@@ -108,11 +117,6 @@ impl<'a> Image<'a> {
                     values::push(builder, value, stored, &self.schema.columns[column].data_type)?
                 }
                 None => builder.push_null(),
-            }
-        }
-        for (index, column) in hidden.enumerate() {
-            if !bit(nulls, self.builders.len() + index) {
-                values::take(bytes, self.stored[column])?;
             }
         }
         Some(())
@@ -158,8 +162,9 @@ mod tests {
             let schema =
                 Schema { columns: vec![Column::new("c", data_type, true)], ..Schema::default() };
             let event = [&[0; 8][..], &[2, 0, 1, 1, 1], &noise].concat();
-            let kind = [30, 31, PARTIAL_UPDATE][random.random_range(0..3)];
-            let _ = decode(kind, &event, &[stored], &schema, &mut builders, |_| decoded += 1);
+            let kind = [WRITE_ROWS_EVENT, UPDATE_ROWS_EVENT, PARTIAL_UPDATE_ROWS_EVENT]
+                [random.random_range(0..3)];
+            let _ = decode(kind, &event, &[stored], &schema, &mut builders, |_, _| decoded += 1);
             let _ = table_map::head(&noise).map(|(.., rest)| table_map::columns(rest, &schema));
             let _ = table_map::columns(Bytes(&noise), &schema);
             let _ = statement::parse(&noise, 0, false);

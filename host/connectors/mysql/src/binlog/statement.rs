@@ -19,9 +19,19 @@ pub(super) enum Statement {
     XaRollback(String),
     /// May define, change or remove tables.
     Defines(Query),
-    /// Changes rows without row events, of tables that may be any of these.
-    Writes(Vec<TableId>),
+    Writes(Write),
     Other,
+}
+
+/// A statement that changes rows without row events.
+pub(super) struct Write {
+    /// Every name in its text, read as that of a table, view or stored function.
+    pub(super) names: Vec<TableId>,
+    /// The databases of all tables that it has opened, through views, triggers and functions too.
+    /// MariaDB logs none, and neither does MySQL for more than 16 or for a foreign key's parent.
+    pub(super) opened_databases: Option<Vec<String>>,
+    /// The server logs a SELECT only as the call of a stored function that has written.
+    pub(super) is_function_call: bool,
 }
 
 pub(super) struct Query {
@@ -43,47 +53,72 @@ pub(super) fn parse(event: &[u8], extra: usize, is_mariadb: bool) -> Option<Stat
     if text == b"BEGIN" {
         return Some(Statement::Begin);
     }
-    let mut settings = Settings::default();
+    let (mut settings, mut opened_databases) = (Settings::default(), None);
     // The variables come in the order of their codes, so an unknown one hides none of those read here.
-    let _ = read_settings(variables, &mut settings, is_mariadb);
+    let _ = read_variables(variables, &mut settings, &mut opened_databases, is_mariadb);
     let query =
         Query { text: text.into(), database: String::from_utf8_lossy(database).into(), settings };
-    Some(classify(query, is_mariadb))
+    Some(classify(query, opened_databases, is_mariadb))
 }
 
-fn read_settings(mut bytes: Bytes, settings: &mut Settings, is_mariadb: bool) -> Option<()> {
+fn read_variables(
+    mut bytes: Bytes,
+    settings: &mut Settings,
+    opened_databases: &mut Option<Vec<String>>,
+    is_mariadb: bool,
+) -> Option<()> {
     const MARIADB_EXPLICIT_TIMESTAMPS: u64 = 1 << 24;
     const TOO_MANY_DATABASES: u8 = 254;
+    const Q_FLAGS2: u8 = 0;
+    const Q_SQL_MODE: u8 = 1;
+    const Q_AUTO_INCREMENT: u8 = 3;
+    const Q_CHARSET: u8 = 4;
+    const Q_TIME_ZONE: u8 = 5;
+    const Q_CATALOG_NZ: u8 = 6;
+    const Q_LC_TIME_NAMES: u8 = 7;
+    const Q_CHARSET_DATABASE: u8 = 8;
+    const Q_TABLE_MAP_FOR_UPDATE: u8 = 9;
+    const Q_MASTER_DATA_WRITTEN: u8 = 10;
+    const Q_INVOKER: u8 = 11;
+    const Q_UPDATED_DB_NAMES: u8 = 12;
+    const Q_MICROSECONDS: u8 = 13;
+    const Q_EXPLICIT_DEFAULTS_FOR_TIMESTAMP: u8 = 16;
+    const Q_DDL_LOGGED_WITH_XID: u8 = 17;
+    const Q_DEFAULT_COLLATION_FOR_UTF8MB4: u8 = 18;
     loop {
         match bytes.byte()? {
-            0 => {
+            Q_FLAGS2 => {
                 settings.old_timestamps =
                     bytes.little(4)? & MARIADB_EXPLICIT_TIMESTAMPS == 0 && is_mariadb
             }
-            1 => settings.sql_mode = bytes.little(8)?,
-            4 => {
+            Q_SQL_MODE => settings.sql_mode = bytes.little(8)?,
+            Q_CHARSET => {
                 settings.client = bytes.little(2)? as u16;
                 settings.server = (bytes.little(4)? >> 16) as u16;
             }
-            16 => settings.old_timestamps = bytes.byte()? == 0,
-            18 => settings.utf8mb4_default = bytes.little(2)? as u16,
-            5 | 6 => drop(bytes.prefixed(1)?),
-            11 => drop((bytes.prefixed(1)?, bytes.prefixed(1)?)),
-            12 => {
+            Q_EXPLICIT_DEFAULTS_FOR_TIMESTAMP => settings.old_timestamps = bytes.byte()? == 0,
+            Q_DEFAULT_COLLATION_FOR_UTF8MB4 => settings.utf8mb4_default = bytes.little(2)? as u16,
+            Q_TIME_ZONE | Q_CATALOG_NZ => drop(bytes.prefixed(1)?),
+            Q_INVOKER => drop((bytes.prefixed(1)?, bytes.prefixed(1)?)),
+            Q_UPDATED_DB_NAMES => {
+                let mut names = Vec::new();
                 for _ in 0..bytes.byte().map(|count| count % TOO_MANY_DATABASES)? {
-                    bytes.take(bytes.0.iter().position(|byte| *byte == 0)? + 1)?;
+                    let name = bytes.take(bytes.0.iter().position(|byte| *byte == 0)?)?;
+                    names.push(String::from_utf8_lossy(name).into_owned());
+                    bytes.take(1)?;
                 }
+                *opened_databases = Some(names).filter(|names| !names.is_empty());
             }
-            7 | 8 => drop(bytes.take(2)?),
-            13 => drop(bytes.take(3)?),
-            3 | 10 => drop(bytes.take(4)?),
-            9 | 17 => drop(bytes.take(8)?),
+            Q_LC_TIME_NAMES | Q_CHARSET_DATABASE => drop(bytes.take(2)?),
+            Q_MICROSECONDS => drop(bytes.take(3)?),
+            Q_AUTO_INCREMENT | Q_MASTER_DATA_WRITTEN => drop(bytes.take(4)?),
+            Q_TABLE_MAP_FOR_UPDATE | Q_DDL_LOGGED_WITH_XID => drop(bytes.take(8)?),
             _ => return None,
         }
     }
 }
 
-fn classify(query: Query, is_mariadb: bool) -> Statement {
+fn classify(query: Query, opened_databases: Option<Vec<String>>, is_mariadb: bool) -> Statement {
     let text = String::from_utf8_lossy(&query.text).into_owned();
     let tokens = tokens(&text, query.settings, is_mariadb);
     let keyword = |index: usize| match tokens.get(index) {
@@ -104,7 +139,7 @@ fn classify(query: Query, is_mariadb: bool) -> Statement {
         ("CREATE" | "ALTER" | "DROP" | "RENAME" | "TRUNCATE", _) | ("SET", "STATEMENT") => {
             Statement::Defines(query)
         }
-        ("INSERT" | "UPDATE" | "DELETE" | "REPLACE" | "LOAD" | "WITH", _) => {
+        (verb @ ("INSERT" | "UPDATE" | "DELETE" | "REPLACE" | "LOAD" | "WITH" | "SELECT"), _) => {
             let starts =
                 (0..tokens.len()).filter(|&index| index == 0 || !tokens[index - 1].is("."));
             let table_at = |index: usize| match &tokens[index..] {
@@ -113,7 +148,11 @@ fn classify(query: Query, is_mariadb: bool) -> Statement {
                 }
                 rest => Some(TableId::new(&query.database, rest.first()?.name()?)),
             };
-            Statement::Writes(starts.filter_map(table_at).collect())
+            Statement::Writes(Write {
+                names: starts.filter_map(table_at).collect(),
+                opened_databases,
+                is_function_call: verb == "SELECT",
+            })
         }
         _ => Statement::Other,
     }

@@ -7,13 +7,16 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail};
 use futures_util::{FutureExt, StreamExt};
 use millrace_model::temporal::SECOND;
-use millrace_model::{Diagnostic, GtidSet, Position};
+use millrace_model::{Diagnostic, LogPosition};
 use mysql_async::binlog::BinlogChecksumAlg;
 use mysql_async::binlog::events::{Event, EventData};
 use mysql_async::prelude::Queryable;
 use mysql_async::{BinlogStream, BinlogStreamRequest};
 
 use super::definitions::Logged;
+use super::event_type::*;
+use super::gtids::GtidSet;
+use super::position::BinlogPosition;
 use super::statement::{self, Statement};
 use crate::bytes::Bytes;
 use crate::connect::{Endpoint, Plainly, error_code, reason, select};
@@ -24,6 +27,7 @@ use crate::literal;
 const SILENCE: Duration = Duration::from_secs(30);
 const LOG_READ_ERROR: u16 = 1236;
 pub(crate) const FIRST_OFFSET: u64 = 4;
+pub(super) const START_OVER: &str = "empty the targets and run with `--restart`";
 
 /// How to reach one server's log.
 #[derive(Clone)]
@@ -58,11 +62,12 @@ pub(super) enum Item {
 pub(super) struct Stream {
     events: BinlogStream,
     /// The last boundary between transactions.
-    pub(super) position: Position,
+    pub(super) position: BinlogPosition,
     /// The file and offsets strictly inside the last transaction that has ended.
     pub(super) last_transaction: std::ops::Range<(String, u64)>,
-    /// When the current file was begun.
-    pub(super) file_time: i64,
+    /// The file and offset that a rotation has announced. The position moves there once the file's
+    /// first event says when it was created.
+    next_file: Option<(String, u64)>,
     /// Where the last event ended.
     offset: u64,
     /// The open transaction's GTID and time.
@@ -76,11 +81,12 @@ pub(super) struct Stream {
 }
 
 impl Log {
-    pub(super) fn start_of(&self, file: &str) -> Position {
+    pub(super) fn start_of(&self, file: &str) -> BinlogPosition {
         let gtids = self.has_gtids.then(GtidSet::default);
-        Position {
+        BinlogPosition {
             server: self.server.clone(),
             file: file.into(),
+            file_created: None,
             offset: FIRST_OFFSET,
             gtids,
             time: None,
@@ -89,17 +95,17 @@ impl Log {
 
     /// A stream that reads no further than the log reaches now. The server ends it there, rather than
     /// keep a thread until it notices that nobody listens.
-    pub(super) async fn open(&self, position: Position) -> Result<Stream> {
+    pub(super) async fn open(&self, position: BinlogPosition) -> Result<Stream> {
         self.request(position, false).await
     }
 
     /// The job's one lasting stream.
-    pub(super) async fn follow(&self, position: Position) -> Result<Stream> {
+    pub(super) async fn follow(&self, position: BinlogPosition) -> Result<Stream> {
         self.request(position, true).await
     }
 
     /// The server ends a stream when another with its id starts, so only the lasting one has the user's.
-    async fn request(&self, position: Position, is_lasting: bool) -> Result<Stream> {
+    async fn request(&self, position: BinlogPosition, is_lasting: bool) -> Result<Stream> {
         let mut conn = self.endpoint.connect().await?;
         let session = "SET @master_heartbeat_period = 1000000000, @source_heartbeat_period = 1000000000, @mariadb_slave_capability = 4";
         conn.query_drop(session).await.plainly()?;
@@ -126,12 +132,12 @@ impl Log {
             .with_pos(offset);
         let request = if is_lasting { request } else { request.with_non_blocking() };
         let events = conn.get_binlog_stream(request).await.plainly()?;
-        let start = Position { offset, ..position.clone() };
+        let start = BinlogPosition { offset, ..position.clone() };
         let mut stream = Stream {
             events,
             position: start,
             last_transaction: Default::default(),
-            file_time: 0,
+            next_file: None,
             offset,
             open: None,
             has_begun: false,
@@ -139,6 +145,12 @@ impl Log {
             has_format: false,
             is_mariadb: self.dialect.is_mariadb,
         };
+        while !stream.has_format {
+            stream.next().await?;
+        }
+        if position.file_created.is_some_and(|time| Some(time) != stream.position.file_created) {
+            return Err(replaced(&position, "that file has been written anew since").into());
+        }
         while !stream.position.includes(&position) {
             stream.next().await?;
         }
@@ -187,13 +199,19 @@ impl Stream {
     fn read(&mut self, event: Event) -> Result<Item> {
         let (header, malformed) = (event.header(), || anyhow!("an event is malformed"));
         let (kind, data) = (header.event_type_raw(), event.data());
-        let is_heartbeat = matches!(kind, 27 | 41);
-        if self.in_payload && (is_heartbeat || matches!(kind, 4 | 33 | 34 | 42)) {
+        let is_heartbeat = matches!(kind, HEARTBEAT_LOG_EVENT | HEARTBEAT_LOG_EVENT_V2);
+        let is_gtid =
+            matches!(kind, GTID_LOG_EVENT | ANONYMOUS_GTID_LOG_EVENT | GTID_TAGGED_LOG_EVENT);
+        if self.in_payload && (is_heartbeat || is_gtid || kind == ROTATE_EVENT) {
             // The driver gives no events, and no error, for a payload that does not decompress.
             bail!("a compressed transaction is damaged");
         }
+        let begins_file = kind == FORMAT_DESCRIPTION_EVENT;
+        if let Some(next_file) = self.next_file.take_if(|_| begins_file) {
+            (self.position.file, self.offset) = next_file;
+        }
         if !self.in_payload && !is_heartbeat {
-            let sum = event.checksum().filter(|_| kind != 15).map(u32::from_le_bytes);
+            let sum = event.checksum().filter(|_| !begins_file).map(u32::from_le_bytes);
             if sum.is_some_and(|sum| {
                 sum != event.calc_checksum(BinlogChecksumAlg::BINLOG_CHECKSUM_ALG_CRC32)
             }) {
@@ -206,7 +224,7 @@ impl Stream {
         }
         let seconds = i64::from(header.timestamp()) * SECOND;
         let item = match kind {
-            33 | 34 | 42 => {
+            _ if is_gtid => {
                 let Ok(Some(
                     EventData::GtidEvent(start)
                     | EventData::AnonymousGtidEvent(mysql_async::binlog::events::AnonymousGtidEvent(
@@ -216,30 +234,35 @@ impl Stream {
                 else {
                     return Err(malformed());
                 };
-                let gtid = (kind != 34)
+                let gtid = (kind != ANONYMOUS_GTID_LOG_EVENT)
                     .then(|| (origin(start.sid(), start.tag().map(|tag| &**tag)), start.gno()));
                 let time = Some(start.immediate_commit_timestamp() as i64).filter(|time| *time > 0);
                 self.start(gtid, time.unwrap_or(seconds), false, false)?
             }
             // MariaDB's GTID also stands for BEGIN or XA START, unless one statement follows.
-            162 => {
+            MARIADB_GTID_EVENT => {
+                const STANDALONE: u8 = 1;
+                const PREPARED_XA: u8 = 64;
                 let flags = data.get(12).ok_or_else(malformed)?;
-                self.start(None, seconds, flags & 1 == 0, flags & 64 != 0)?
+                self.start(None, seconds, flags & STANDALONE == 0, flags & PREPARED_XA != 0)?
             }
-            2 | 18 => {
-                let statement =
-                    statement::parse(data, if kind == 2 { 0 } else { 13 }, self.is_mariadb);
+            QUERY_EVENT | EXECUTE_LOAD_QUERY_EVENT => {
+                let statement = statement::parse(
+                    data,
+                    if kind == QUERY_EVENT { 0 } else { 13 },
+                    self.is_mariadb,
+                );
                 self.statement(statement.ok_or_else(malformed)?)
             }
-            16 | 38 => {
+            XID_EVENT | XA_PREPARE_LOG_EVENT => {
                 self.end();
-                if kind == 16 {
+                if kind == XID_EVENT {
                     Item::Commit
                 } else {
                     Item::XaPrepare { one_phase: data.first() == Some(&1) }
                 }
             }
-            19 => Item::TableMap(event),
+            TABLE_MAP_EVENT => Item::TableMap(event),
             _ if super::rows::operations(kind).is_some() => Item::Rows(event),
             _ => self.housekeep(&event).map(|()| Item::Nothing)?,
         };
@@ -261,7 +284,7 @@ impl Stream {
         self.has_begun |= query.text.ends_with(b"START TRANSACTION");
         let end = (!self.has_begun).then(|| {
             self.end();
-            Position { offset: self.offset, ..self.position.clone() }
+            BinlogPosition { offset: self.offset, ..self.position.clone() }
         });
         Item::Defines(Box::new(Logged { query, start, gtid, end }))
     }
@@ -270,17 +293,17 @@ impl Stream {
     fn housekeep(&mut self, event: &Event) -> Result<()> {
         const IGNORABLE: u16 = 0x80;
         match event.header().event_type_raw() {
-            15 => {
-                (self.has_format, self.file_time) =
-                    (true, i64::from(event.header().timestamp()) * SECOND)
+            FORMAT_DESCRIPTION_EVENT => {
+                self.has_format = true;
+                self.position.file_created = Some(i64::from(event.header().timestamp()) * SECOND);
             }
             // The first rotation only repeats the request.
-            4 if self.has_format => {
+            ROTATE_EVENT if self.has_format => {
                 let mut bytes = Bytes(event.data());
-                self.offset = bytes.little(8).context("a rotation is malformed")?;
-                self.position.file = String::from_utf8_lossy(bytes.0).into_owned();
+                let offset = bytes.little(8).context("a rotation is malformed")?;
+                self.next_file = Some((String::from_utf8_lossy(bytes.0).into_owned(), offset));
             }
-            35 => {
+            PREVIOUS_GTIDS_LOG_EVENT => {
                 if let (Some(gtids), Some(EventData::PreviousGtidsEvent(previous))) =
                     (&mut self.position.gtids, event.read_data()?)
                 {
@@ -292,18 +315,33 @@ impl Stream {
                     }
                 }
             }
-            40 => self.in_payload = true,
+            TRANSACTION_PAYLOAD_EVENT => self.in_payload = true,
             // Stop, context for statements, heartbeats, row annotations, and cluster bookkeeping.
-            3 | 4 | 5 | 9 | 11 | 13 | 14 | 17 | 27 | 28 | 29 | 36 | 37 | 41 | 160 | 161 | 163
-            | 164 => {}
+            STOP_EVENT
+            | ROTATE_EVENT
+            | INTVAR_EVENT
+            | APPEND_BLOCK_EVENT
+            | DELETE_FILE_EVENT
+            | RAND_EVENT
+            | USER_VAR_EVENT
+            | BEGIN_LOAD_QUERY_EVENT
+            | HEARTBEAT_LOG_EVENT
+            | HEARTBEAT_LOG_EVENT_V2
+            | IGNORABLE_LOG_EVENT
+            | ROWS_QUERY_LOG_EVENT
+            | TRANSACTION_CONTEXT_EVENT
+            | VIEW_CHANGE_EVENT
+            | MARIADB_ANNOTATE_ROWS_EVENT
+            | MARIADB_BINLOG_CHECKPOINT_EVENT
+            | MARIADB_GTID_LIST_EVENT
+            | MARIADB_START_ENCRYPTION_EVENT => {}
             _ if event.header().flags_raw() & IGNORABLE != 0 => {}
             kind => {
                 let (problem, help) = match kind {
-                    26 => (
-                        "the source has recorded an incident: changes are missing",
-                        "empty the targets and run with `--restart`",
-                    ),
-                    165..=171 => (
+                    INCIDENT_EVENT => {
+                        ("the source has recorded an incident: changes are missing", START_OVER)
+                    }
+                    MARIADB_QUERY_COMPRESSED_EVENT..=MARIADB_DELETE_ROWS_COMPRESSED_EVENT => (
                         "an event is compressed",
                         "run `SET GLOBAL log_bin_compress = OFF`, then run with `--restart`",
                     ),
@@ -342,6 +380,14 @@ impl Stream {
             gtids.add(&origin, number, number);
         }
     }
+}
+
+/// The source's log is not the one in which the job has come to `position`, as `evidence` shows.
+pub(super) fn replaced(position: &BinlogPosition, evidence: &str) -> Diagnostic {
+    Diagnostic::new(format!(
+        "the job has read up to {position}, but {evidence}: the source's binlog has been reset or restored"
+    ))
+    .help(START_OVER)
 }
 
 /// A GTID's `uuid` or `uuid:tag`.

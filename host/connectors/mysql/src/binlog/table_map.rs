@@ -152,12 +152,16 @@ fn stores(stored: Stored, data_type: &LogicalType) -> bool {
         (Stored::Bit { bytes }, LogicalType::Bit { width }) => {
             bytes == usize::from(width.div_ceil(8))
         }
-        (Stored::Decimal { precision, scale }, own) => {
-            *own == LogicalType::Decimal { precision, scale }
+        (Stored::Decimal { precision, scale }, tracked) => {
+            *tracked == LogicalType::Decimal { precision, scale }
         }
-        (Stored::DateTime { precision }, own) => *own == LogicalType::DateTime { precision },
-        (Stored::Timestamp { precision }, own) => *own == LogicalType::Timestamp { precision },
-        (Stored::Time { precision }, own) => *own == LogicalType::Time { precision },
+        (Stored::DateTime { precision }, tracked) => {
+            *tracked == LogicalType::DateTime { precision }
+        }
+        (Stored::Timestamp { precision }, tracked) => {
+            *tracked == LogicalType::Timestamp { precision }
+        }
+        (Stored::Time { precision }, tracked) => *tracked == LogicalType::Time { precision },
         (
             Stored::Prefixed { width },
             LogicalType::Text { size, .. } | LogicalType::Binary { size },

@@ -7,7 +7,7 @@ use millrace_model::{LogicalType, Size};
 use super::json::Json;
 use super::table_map::Stored;
 use crate::bytes::Bytes;
-use crate::source::columns::ColumnBuilder;
+use crate::columns::ColumnBuilder;
 use crate::wire::Cell;
 
 /// The bytes of a group of up to nine decimal digits.

@@ -57,6 +57,8 @@ pub(super) struct ColumnDefinition {
     comment: String,
     invisible: bool,
     automatic: Option<Automatic>,
+    /// The words of its generation expression or default that may name columns.
+    operands: Vec<String>,
     pub(super) default: Option<Literal>,
     /// The indexes that it declares on itself.
     pub(super) keys: Vec<IndexKind>,
@@ -182,7 +184,13 @@ impl ColumnDefinition {
             "UNICODE" => self.charset = Some("ucs2".into()),
             "BYTE" => self.charset = Some("binary".into()),
             "NOT NULL" | "NULL" => self.nullable = Some(attribute == "NULL"),
-            "DEFAULT" => self.default = Some(Literal::read(cursor)?),
+            "DEFAULT" => {
+                let rest = cursor.0;
+                self.default = Some(Literal::read(cursor)?);
+                if let Some(Literal::Expression) = self.default {
+                    self.operands = Cursor(&rest[..rest.len() - cursor.0.len()]).operands();
+                }
+            }
             "ON UPDATE" => drop(Literal::read(cursor)?),
             "AUTO_INCREMENT" => {
                 (self.nullable, self.automatic) = (Some(false), Some(Automatic::Increment))
@@ -194,7 +202,8 @@ impl ColumnDefinition {
             "VISIBLE" | "INVISIBLE" => self.invisible = attribute == "INVISIBLE",
             "SRID" => self.srid = Some(cursor.number()?),
             "AS" => {
-                self.automatic = cursor.required_group().map(|_| Some(Automatic::Expression))?
+                self.operands = cursor.required_group()?.operands();
+                self.automatic = Some(Automatic::Expression);
             }
             "COLUMN_FORMAT" | "STORAGE" | "ENGINE_ATTRIBUTE" | "SECONDARY_ENGINE_ATTRIBUTE" => {
                 cursor.eat("=");
@@ -239,6 +248,7 @@ impl ColumnDefinition {
             invisible: self.invisible,
             declared: column_type::declared(&spelling, &data_type),
             automatic: self.automatic,
+            derived_from: self.operands.clone(),
             data_type: settle(data_type),
         })
     }
@@ -248,7 +258,7 @@ impl ColumnDefinition {
         let (name, mut arguments) = (&*self.type_name, self.arguments.clone());
         let digits =
             [("tinyint", 3), ("smallint", 5), ("mediumint", 8), ("int", 10), ("bigint", 20)];
-        match (name, &self.arguments[..], digits.iter().find(|(own, _)| *own == name)) {
+        match (name, &self.arguments[..], digits.iter().find(|(known, _)| *known == name)) {
             (_, [] | [0], Some((_, digits))) if self.zerofill => arguments = vec![*digits],
             ("tinyint", [1], _) if !self.unsigned => {}
             (.., Some(_)) if !self.zerofill => arguments.clear(),

@@ -104,7 +104,8 @@ struct Clauses {
     dropped: Vec<usize>,
     renamed: Vec<(usize, String)>,
     invisible: Vec<(String, bool)>,
-    new_defaults: Vec<String>,
+    /// Each column with the words of its new default that may name columns.
+    new_defaults: Vec<(String, Vec<String>)>,
     indexes: Vec<IndexDefinition>,
     dropped_indexes: Vec<String>,
     renamed_indexes: Vec<(String, String)>,
@@ -117,7 +118,8 @@ impl Edit for Definition {
     fn apply(&self, old: &Schema, database: Option<&Encoding>) -> Read<Option<Edited>> {
         let clauses = self.read(old)?;
         let (options, session) = (&clauses.options, &self.session);
-        let conversion = options.conversion.as_ref().map(|own| own.encoding(session, database));
+        let conversion =
+            options.conversion.as_ref().map(|target| target.encoding(session, database));
         let encoding = match options.names_encoding() {
             true => options.encoding(session, database),
             false => {
@@ -144,13 +146,14 @@ impl Edit for Definition {
         {
             columns
                 .iter_mut()
-                .filter(|own| own.is_named(&part.column))
-                .for_each(|own| own.nullable = false);
+                .filter(|column| column.is_named(&part.column))
+                .for_each(|column| column.nullable = false);
         }
         self.settle_origins(old, &columns, &mut origins);
         let comment = clauses.options.comment.unwrap_or_else(|| old.comment.clone());
         let mut schema = Schema { columns, key: None, indexes, comment, encoding: Some(encoding) };
         choose_key(&mut schema);
+        schema.resolve_derivations();
         Ok(Some(Edited { schema, origins, needs_check }))
     }
 }
@@ -217,7 +220,7 @@ impl Definition {
             && new
                 .declared
                 .as_ref()
-                .is_some_and(|own| own.contains("UNSIGNED") || own.contains(','));
+                .is_some_and(|declared| declared.contains("UNSIGNED") || declared.contains(','));
         let holds_all = match (&old.data_type, &new.data_type) {
             (Int { .. }, Int { .. }) => is_strict || holds(&new.data_type, &old.data_type),
             (_, Float | Double | Decimal { .. }) if rounds => false,
@@ -360,8 +363,10 @@ impl Clauses {
                 let name = if verb == "CHANGE" { cursor.name()? } else { cursor.clone().name()? };
                 let column = ColumnDefinition::read(cursor, session)?;
                 // The server lets a statement modify a column that it adds.
-                let added =
-                    self.columns.iter().position(|(own, new)| own.is_none() && new.name == name);
+                let added = self
+                    .columns
+                    .iter()
+                    .position(|(replaces, new)| replaces.is_none() && new.name == name);
                 if let Some(added) = added.filter(|_| old.position(&name).is_none()) {
                     self.columns.remove(added);
                     self.define(None, column);
@@ -399,7 +404,14 @@ impl Clauses {
                 let name = cursor.name()?;
                 match cursor.eat_any(&["SET VISIBLE", "SET INVISIBLE"]) {
                     Some(words) => self.invisible.push((name, words == "SET INVISIBLE")),
-                    None => self.new_defaults.push(name),
+                    None if cursor.eat("DROP DEFAULT") => {
+                        self.new_defaults.push((name, Vec::new()))
+                    }
+                    None => {
+                        cursor.eat("SET DEFAULT");
+                        let default = cursor.clauses().first().map(|default| default.operands());
+                        self.new_defaults.push((name, default.unwrap_or_default()));
+                    }
                 }
                 cursor.skip_clause();
             }
@@ -424,7 +436,7 @@ impl Clauses {
                     Origin::Converted(index)
                 }
                 Some(index) => Origin::Kept(index),
-                None if self.new_defaults.iter().any(|name| column.is_named(name)) => {
+                None if self.new_defaults.iter().any(|(name, _)| column.is_named(name)) => {
                     Origin::Unknown
                 }
                 None => constant::origin(&column, definition.default.as_ref()),
@@ -435,19 +447,24 @@ impl Clauses {
         for (index, column) in
             old.columns.iter().enumerate().filter(|(index, _)| !self.dropped.contains(index))
         {
-            let new_name = self.renamed.iter().find(|(own, _)| *own == index).map(|(_, name)| name);
+            let new_name =
+                self.renamed.iter().find(|(renamed, _)| *renamed == index).map(|(_, name)| name);
             columns.push(
                 match self.columns.iter().find(|(replaces, _)| *replaces == Some(index)) {
                     Some((_, definition)) => define(Some(index), definition)?,
-                    None => (
-                        Column { name: new_name.unwrap_or(&column.name).clone(), ..column.clone() },
-                        Origin::Kept(index),
-                    ),
+                    None => {
+                        let name = new_name.unwrap_or(&column.name).clone();
+                        let inputs =
+                            column.derived_from.iter().filter_map(|name| old.position(name));
+                        let derived_from =
+                            inputs.map(|input| self.name_after(old, input)).collect();
+                        (Column { name, derived_from, ..column.clone() }, Origin::Kept(index))
+                    }
                 },
             );
         }
         for (replaces, definition) in
-            self.columns.iter().filter(|(own, new)| own.is_none() || new.place.is_some())
+            self.columns.iter().filter(|(replaces, new)| replaces.is_none() || new.place.is_some())
         {
             columns.retain(|(_, origin)| replaces.is_none() || origin.column() != *replaces);
             let position = match &definition.place {
@@ -461,13 +478,18 @@ impl Clauses {
             columns.insert(position, define(*replaces, definition)?);
         }
         for (column, origin) in &mut columns {
+            if let Some((_, operands)) =
+                self.new_defaults.iter().find(|(name, _)| column.is_named(name))
+            {
+                column.derived_from.clone_from(operands);
+            }
             if let Some((_, invisible)) =
                 self.invisible.iter().find(|(name, _)| column.is_named(name))
             {
                 column.invisible = *invisible;
             }
-            if let Some(encoding) =
-                conversion.filter(|to| column.data_type.encoding().is_some_and(|own| own != *to))
+            if let Some(encoding) = conversion
+                .filter(|to| column.data_type.encoding().is_some_and(|encoding| encoding != *to))
             {
                 let is_redefined = self.columns.iter().any(|(_, new)| new.name == column.name);
                 column.data_type = convert(&column.data_type, encoding, !is_redefined)?;
@@ -475,6 +497,14 @@ impl Clauses {
             }
         }
         Ok(columns)
+    }
+
+    /// What the statement calls the old column of this index.
+    fn name_after(&self, old: &Schema, index: usize) -> String {
+        let renamed = self.renamed.iter().find(|(renamed, _)| *renamed == index);
+        let redefined = self.columns.iter().find(|(replaced, _)| *replaced == Some(index));
+        let name = renamed.map(|(_, name)| name).or(redefined.map(|(_, column)| &column.name));
+        name.unwrap_or(&old.columns[index].name).clone()
     }
 
     fn surviving_indexes(
@@ -506,7 +536,7 @@ impl Clauses {
                             .filter(is_new)
                     });
                 let replaced =
-                    position.filter(|_| !origins.iter().any(|own| own.column() == position));
+                    position.filter(|_| !origins.iter().any(|origin| origin.column() == position));
                 part.prefix =
                     part.prefix.or_else(|| index::whole_length(&old.columns[replaced?].data_type));
                 successor.map(|position| &columns[position]).is_some_and(|column| {

@@ -108,16 +108,16 @@ pub(super) fn add(
     columns: &[Column],
 ) -> Read<()> {
     let serves = |index: &Index, key: &Index| {
-        let alike = |(own, other): (&IndexPart, &IndexPart)| {
-            own.prefix.is_none() && own.column.to_lowercase() == other.column.to_lowercase()
+        let alike = |(part, other): (&IndexPart, &IndexPart)| {
+            part.prefix.is_none() && part.column.to_lowercase() == other.column.to_lowercase()
         };
         index.parts.len() >= key.parts.len() && index.parts.iter().zip(&key.parts).all(alike)
     };
     let declared: Vec<_> = new
         .iter()
-        .map(|own| &own.index)
+        .map(|definition| &definition.index)
         .chain(&*indexes)
-        .filter(|own| !own.implied)
+        .filter(|index| !index.implied)
         .cloned()
         .collect();
     indexes.retain(|index| !index.implied || !declared.iter().any(|other| serves(other, index)));
@@ -168,7 +168,7 @@ pub(super) fn whole_length(data_type: &LogicalType) -> Option<u32> {
         DateTime { precision } => 5 + precision.div_ceil(2),
         Json | Geometry { .. } | Vector { .. } => 0,
     };
-    Some(u32::from(bytes) / data_type.encoding().map_or(1, |own| own.max_char_bytes()))
+    Some(u32::from(bytes) / data_type.encoding().map_or(1, |encoding| encoding.max_char_bytes()))
         .filter(|length| *length > 0)
 }
 

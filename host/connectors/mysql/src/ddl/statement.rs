@@ -123,6 +123,9 @@ impl Reader<'_> {
                 self.cursor.expect("WITH TABLE")?;
                 let other = self.table()?;
                 self.events.extend([removal(&table, true), removal(&other, true)]);
+                for (from, to) in [(&table, &other), (&other, &table)] {
+                    self.events.push(Event::MoveRows { from: from.clone(), to: to.clone() });
+                }
             } else if self.cursor.eat("RENAME")
                 && self.cursor.eat_any(&["COLUMN", "INDEX", "KEY"]).is_none()
             {

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use millrace_model::{
-    Cells, Copied, Edited, Encoding, Event, Options, Origin, Schema, Setting, Source, SourceTable,
-    Table, TableId,
+    Cells, Connector, Edited, Encoding, Event, JobFacts, KeyCursor, Options, Origin, Schema,
+    Setting, SnapshotRequest, Source, SourceTable, Table, TableId, Timing,
 };
 use mysql_async::prelude::Queryable;
 use rand::rngs::SmallRng;
@@ -16,7 +16,7 @@ use rand::{Rng, SeedableRng};
 use super::session::{Session, Settings};
 use super::statement;
 use crate::connect::Endpoint;
-use crate::{MySqlSource, QUOTE};
+use crate::{MySqlSourceConnector, QUOTE};
 
 /// Each type with defaults that it may take.
 const TYPES: &[(&str, &[&str])] = &[
@@ -111,7 +111,7 @@ impl Dice {
         self.pick(&Vec::from_iter(choices.split('|'))).into()
     }
 
-    fn own(&mut self, schema: &Schema) -> String {
+    fn existing_column(&mut self, schema: &Schema) -> String {
         schema.columns.choose(&mut self.0).map_or("id".into(), |column| {
             QUOTE.name(&column.name.to_uppercase().replace("SS", "ß"))
         })
@@ -135,36 +135,41 @@ impl Dice {
     fn index(&mut self, schema: &Schema) -> String {
         let kind = self.one_of("INDEX|KEY i|UNIQUE|UNIQUE INDEX j USING BTREE|CONSTRAINT u UNIQUE|CONSTRAINT PRIMARY KEY|PRIMARY KEY");
         let second = match self.0.random_range(0..8) {
-            0..3 => format!(", {} DESC", self.own(schema)),
+            0..3 => format!(", {} DESC", self.existing_column(schema)),
             3 => ", (id*2 >= 4)".into(),
             _ => String::new(),
         };
         format!(
             "{kind} ({}{}{second}) {}",
-            self.own(schema),
+            self.existing_column(schema),
             self.one_of("|||(4)|(9)"),
             self.one_of("||COMMENT 'x'|KEY_BLOCK_SIZE = 8")
         )
     }
 
     fn clause(&mut self, schema: &Schema) -> String {
-        let (own, new, column) = (self.own(schema), self.pick(NAMES), self.one_of("|COLUMN"));
-        let place =
-            [String::new(), String::new(), "FIRST".into(), format!("AFTER {}", self.own(schema))];
+        let (existing, new, column) =
+            (self.existing_column(schema), self.pick(NAMES), self.one_of("|COLUMN"));
+        let place = [
+            String::new(),
+            String::new(),
+            "FIRST".into(),
+            format!("AFTER {}", self.existing_column(schema)),
+        ];
         let place = place.choose(&mut self.0).unwrap();
         let index =
             schema.indexes.choose(&mut self.0).map_or("i".into(), |index| QUOTE.name(&index.name));
         match self.0.random_range(0..24) {
             0..6 => format!("ADD {column} {new} {} {place}", self.definition()),
             6 => format!("ADD {column} ({new} {}, {} INT)", self.definition(), self.pick(NAMES)),
-            7..11 => format!("MODIFY {column} {own} {} {place}", self.definition()),
-            11..13 => format!("CHANGE {column} {own} {new} {} {place}", self.definition()),
-            13..16 => format!("DROP {column} {own}"),
-            16 => format!("RENAME COLUMN {own} TO {new}"),
+            7..11 => format!("MODIFY {column} {existing} {} {place}", self.definition()),
+            11..13 => format!("CHANGE {column} {existing} {new} {} {place}", self.definition()),
+            13..16 => format!("DROP {column} {existing}"),
+            16 => format!("RENAME COLUMN {existing} TO {new}"),
             17..19 => format!("ADD {}", self.index(schema)),
             19 => self.one_of(&format!("DROP PRIMARY KEY|DROP INDEX {index}|DROP CONSTRAINT {index}|RENAME KEY {index} TO k|ALTER INDEX {index} VISIBLE")),
             20 => format!("{} {}", self.one_of("CONVERT TO|CONVERT TO|DEFAULT"), self.pick(ENCODINGS)),
-            21 => format!("ALTER {column} {own} {}", self.one_of("SET DEFAULT 1|DROP DEFAULT|SET INVISIBLE|SET VISIBLE")),
+            21 => format!("ALTER {column} {existing} {}", self.one_of("SET DEFAULT 1|DROP DEFAULT|SET INVISIBLE|SET VISIBLE")),
             _ => self.one_of("COMMENT = 'note' ENGINE InnoDB|ALGORITHM=COPY|FORCE|ROW_FORMAT=DYNAMIC -- a, b\n|AUTO_INCREMENT 9 # c\n|COLLATE = latin1_bin"),
         }
     }
@@ -187,7 +192,7 @@ impl Dice {
             2 => format!(
                 "CREATE {} INDEX n USING BTREE ON t ({}) ALGORITHM = COPY LOCK SHARED",
                 self.one_of("|UNIQUE"),
-                self.own(schema)
+                self.existing_column(schema)
             ),
             3 => "DROP INDEX n ON t".into(),
             4 => format!("ALTER DATABASE {}", self.pick(&ENCODINGS[..5])),
@@ -220,17 +225,16 @@ fn options(server: &str) -> Options {
 }
 
 /// The one row of a table, with numbers and times free of the zeros that their types print.
-async fn only_row(source: &mut MySqlSource, table: &SourceTable) -> Option<Vec<Option<String>>> {
-    let mut snapshot = source
-        .snapshot(
-            std::slice::from_ref(table),
-            &[Default::default()],
-            &[Copied::Nothing],
-            1,
-            millrace_model::Timing::OneMoment,
-        )
-        .await
-        .unwrap();
+async fn only_row(source: &mut dyn Source, table: &SourceTable) -> Option<Vec<Option<String>>> {
+    let request = SnapshotRequest {
+        tables: std::slice::from_ref(table),
+        readings: &[Default::default()],
+        cursors: &[KeyCursor::Start],
+        parallelism: 1,
+        timing: Timing::OneMoment,
+        skips_altered: false,
+    };
+    let mut snapshot = source.snapshot(request).await.unwrap();
     let rows = snapshot.readers[0].next().await.ok()??.rows;
     let mut values = Vec::new();
     for (array, column) in rows.columns().iter().zip(&table.table.schema.columns) {
@@ -272,7 +276,8 @@ fn comparable(mut schema: Schema) -> Schema {
 async fn tracks_random_ddl(server: &str, seed: u64) {
     let rounds = std::env::var("DDL_ROUNDS").map_or(700, |rounds| rounds.parse().unwrap());
     let (mut dice, id) = (Dice(SmallRng::seed_from_u64(seed)), TableId::new("random_ddl", "t"));
-    let mut source = MySqlSource::connect(&options(server), &[], Default::default()).await.unwrap();
+    let job = JobFacts { reads_log: false, worker: Default::default(), print: |_| Ok(()) };
+    let mut source = MySqlSourceConnector.connect(&options(server), &job).await.unwrap();
     let mut conn = Endpoint::new(&options(server)).unwrap().connect().await.unwrap();
     conn.query_drop("DROP DATABASE IF EXISTS random_ddl").await.unwrap();
     let mut reader = {
@@ -304,9 +309,9 @@ async fn tracks_random_ddl(server: &str, seed: u64) {
                         if table == id =>
                     {
                         let edited = edit.apply(&tracked.unwrap_or_default(), database.as_ref());
-                        let Edited { schema, origins: own, .. } =
+                        let Edited { schema, origins: edited_origins, .. } =
                             edited.unwrap_or_else(|error| panic!("{sql}: {error}")).unwrap();
-                        (tracked, origins) = (Some(schema), own);
+                        (tracked, origins) = (Some(schema), edited_origins);
                     }
                     Event::Drop(table) if table == id => (tracked, row) = (None, None),
                     Event::Database { name, encoding, .. } if name == id.database => {
@@ -326,8 +331,8 @@ async fn tracks_random_ddl(server: &str, seed: u64) {
                 let rest =
                     format!("{:?} {} {:?}", schema.encoding, schema.comment, schema.key_names());
                 columns
-                    .map(|own| format!("{own:?}"))
-                    .chain(indexes.map(|own| format!("{own:?}")))
+                    .map(|column| format!("{column:?}"))
+                    .chain(indexes.map(|index| format!("{index:?}")))
                     .chain([rest])
                     .collect::<Vec<_>>()
             };
@@ -340,14 +345,14 @@ async fn tracks_random_ddl(server: &str, seed: u64) {
         }
         *counts.entry("statements").or_default() += 1;
 
-        let old_row = std::mem::replace(&mut row, only_row(&mut source, &actual).await);
+        let old_row = std::mem::replace(&mut row, only_row(source.as_mut(), &actual).await);
         for (old, (index, origin)) in old_row
             .iter()
             .filter(|_| row.is_some())
-            .flat_map(|old| origins.iter().enumerate().map(move |own| (old, own)))
+            .flat_map(|old| origins.iter().enumerate().map(move |origin| (old, origin)))
         {
             let (kind, expected) = match origin {
-                Origin::Kept(own) => ("kept", old[*own].clone()),
+                Origin::Kept(old_index) => ("kept", old[*old_index].clone()),
                 Origin::Constant(value) => {
                     let cells = Cells::new(value, &schema.columns[index].data_type);
                     ("constant", cells.texts(1).remove(0).map(|bytes| plain(&bytes)))
@@ -372,7 +377,7 @@ async fn tracks_random_ddl(server: &str, seed: u64) {
                 .unwrap_or_else(|error| panic!("{sql}: {error:#}"))
                 .is_some()
             {}
-            row = only_row(&mut source, &actual).await;
+            row = only_row(source.as_mut(), &actual).await;
         }
     }
     assert!(faults.is_empty(), "{server}:\n{}", faults.join("\n"));

@@ -167,7 +167,7 @@ impl Token {
     /// `word` is a keyword in upper case, or a mark.
     pub(crate) fn is(&self, word: &str) -> bool {
         match self {
-            Token::Word(own) => own.eq_ignore_ascii_case(word),
+            Token::Word(text) => text.eq_ignore_ascii_case(word),
             Token::Mark(mark) => word.len() == 1 && word.starts_with(*mark),
             _ => false,
         }
@@ -292,6 +292,13 @@ impl<'a> Cursor<'a> {
             self.next();
         }
         clauses
+    }
+
+    /// The words of an expression that may name columns: all but those of functions.
+    pub(super) fn operands(self) -> Vec<String> {
+        let is_call = |index: usize| self.0.get(index + 1).is_some_and(|next| next.is("("));
+        let operands = self.0.iter().enumerate().filter(|(index, _)| !is_call(*index));
+        operands.filter_map(|(_, token)| token.name()).map(String::from).collect()
     }
 
     /// Whether `words` come anywhere in what is left, at any depth.

@@ -125,7 +125,7 @@ fn clauses(reshape: &Reshape, actual: &Schema) -> Vec<String> {
         };
         let old_name =
             reshape.renames.iter().find(|(_, to)| column.is_named(to)).map(|(from, _)| from);
-        let Some(own) = actual.column(&column.name).or_else(|| actual.column(old_name?)) else {
+        let Some(stored) = actual.column(&column.name).or_else(|| actual.column(old_name?)) else {
             let default = reshape.default_of(&column.name).map(default_clause).unwrap_or_default();
             clauses.push(format!(
                 "ADD COLUMN {}{default}{place}",
@@ -134,14 +134,14 @@ fn clauses(reshape: &Reshape, actual: &Schema) -> Vec<String> {
             continue;
         };
         let old = before.column(&column.name);
-        if reorders || old != Some(column) && own != column {
+        if reorders || old != Some(column) && stored != column {
             // A table that was made by hand may be wider than planned, and stays so.
-            let is_wider = old.is_some_and(|old| old.data_type != own.data_type)
-                && holds(&own.data_type, &column.data_type);
+            let is_wider = old.is_some_and(|old| old.data_type != stored.data_type)
+                && holds(&stored.data_type, &column.data_type);
             let wanted = match is_wider {
                 true => Column {
-                    data_type: own.data_type.clone(),
-                    declared: own.declared.clone(),
+                    data_type: stored.data_type.clone(),
+                    declared: stored.declared.clone(),
                     ..column.clone()
                 },
                 false => column.clone(),
@@ -149,13 +149,13 @@ fn clauses(reshape: &Reshape, actual: &Schema) -> Vec<String> {
             let place = if reorders { &place } else { "" };
             clauses.push(format!(
                 "CHANGE COLUMN {} {}{place}",
-                QUOTE.name(&own.name),
+                QUOTE.name(&stored.name),
                 ddl::column_definition(&wanted, None)
             ));
-        } else if own.name != column.name && old_name.is_some() {
+        } else if stored.name != column.name && old_name.is_some() {
             clauses.push(format!(
                 "RENAME COLUMN {} TO {}",
-                QUOTE.name(&own.name),
+                QUOTE.name(&stored.name),
                 QUOTE.name(&column.name)
             ));
         }
@@ -190,12 +190,12 @@ fn index_clauses(
     }
     let (before, after, actual) = (all(before), all(after), all(&actual));
     let has_namesake = |list: &[Index], index: &Index| {
-        list.iter().any(|own| own.name.to_lowercase() == index.name.to_lowercase())
+        list.iter().any(|other| other.name.to_lowercase() == index.name.to_lowercase())
     };
     let obsolete: Vec<_> = before.iter().filter(|index| !after.contains(index)).cloned().collect();
     let new: Vec<_> = after.iter().filter(|index| !before.contains(index)).cloned().collect();
-    let doomed = actual.iter().filter(|own| {
-        !after.contains(own) && (has_namesake(&obsolete, own) || has_namesake(&new, own))
+    let doomed = actual.iter().filter(|index| {
+        !after.contains(index) && (has_namesake(&obsolete, index) || has_namesake(&new, index))
     });
     let drops = doomed.map(|index| match index.kind {
         IndexKind::Primary => "DROP PRIMARY KEY".into(),

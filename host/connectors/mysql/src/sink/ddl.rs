@@ -27,7 +27,7 @@ pub(crate) fn column_type(column: &Column, default: Option<&Encoding>) -> String
     };
     name + &data_type
         .encoding()
-        .filter(|own| Some(*own) != default)
+        .filter(|encoding| Some(*encoding) != default)
         .map(encoding_clause)
         .unwrap_or_default()
 }

@@ -19,32 +19,32 @@ pub(super) fn adopt(table: &mut Table, existing: &Described) -> Differences {
             differences.missing_column(&column.name);
             continue;
         };
-        let own = &actual.columns[position];
+        let stored = &actual.columns[position];
         // A float with a fixed number of places rounds without a warning.
-        let rounds = matches!(own.data_type, LogicalType::Float | LogicalType::Double)
-            && own.declared.as_ref().is_some_and(|declared| declared.contains('('))
-            && own.declared != column.declared;
-        if rounds || !holds(&own.data_type, &column.data_type) {
+        let rounds = matches!(stored.data_type, LogicalType::Float | LogicalType::Double)
+            && stored.declared.as_ref().is_some_and(|declared| declared.contains('('))
+            && stored.declared != column.declared;
+        if rounds || !holds(&stored.data_type, &column.data_type) {
             differences.wrong_type(
                 &column.name,
-                &column_type(own, None),
+                &column_type(stored, None),
                 &column_type(column, None),
             );
         }
-        if column.nullable && !own.nullable {
+        if column.nullable && !stored.nullable {
             differences.not_nullable(&column.name);
         }
         if existing.traits[position].generated {
             differences.add(format!("`{}` is generated", column.name));
         }
-        if own.data_type.encoding() != column.data_type.encoding() {
-            recollated.push(&own.name);
+        if stored.data_type.encoding() != column.data_type.encoding() {
+            recollated.push(&stored.name);
         }
-        column.data_type = own.data_type.clone();
+        column.data_type = stored.data_type.clone();
     }
-    for (own, traits) in actual.columns.iter().zip(&existing.traits) {
-        if !traits.optional && table.schema.column(&own.name).is_none() {
-            differences.unfilled_column(&own.name);
+    for (stored, traits) in actual.columns.iter().zip(&existing.traits) {
+        if !traits.optional && table.schema.column(&stored.name).is_none() {
+            differences.unfilled_column(&stored.name);
         }
     }
 
@@ -67,13 +67,13 @@ pub(super) fn adopt(table: &mut Table, existing: &Described) -> Differences {
     match uniques.iter().position(|index| Index::same_key(Some(index), key)) {
         Some(position) => drop(uniques.remove(position)),
         None => {
-            let own = actual.key.as_ref().filter(|own| is_filled(own));
-            differences.compare_keys(own, key);
-            uniques.retain(|index| Some(index) != own);
+            let stored_key = actual.key.as_ref().filter(|key| is_filled(key));
+            differences.compare_keys(stored_key, key);
+            uniques.retain(|index| Some(index) != stored_key);
         }
     }
     for index in &uniques {
-        let planned = |own: &Index| own.kind == IndexKind::Unique && own.covers_same(index);
+        let planned = |other: &Index| other.kind == IndexKind::Unique && other.covers_same(index);
         let stricter = index.parts.iter().any(|part| recollated.contains(&&part.column));
         if key.is_some() && (stricter || !table.schema.indexes.iter().any(planned)) {
             differences
@@ -90,5 +90,5 @@ pub(super) fn adopt(table: &mut Table, existing: &Described) -> Differences {
 
 pub(super) fn has_own_columns(table: &Table, existing: &Described) -> bool {
     let mut columns = existing.schema.columns.iter().zip(&existing.traits);
-    columns.any(|(own, traits)| !traits.generated && table.schema.column(&own.name).is_none())
+    columns.any(|(column, traits)| !traits.generated && table.schema.column(&column.name).is_none())
 }

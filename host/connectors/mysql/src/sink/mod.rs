@@ -1,13 +1,14 @@
 //! MySQL as a sink.
 
 mod alter;
+mod checkpoint;
 mod ddl;
 mod existing;
 mod json;
 mod limits;
-mod progress;
 mod rights;
 mod rows;
+mod triggers;
 mod weights;
 mod writer;
 
@@ -16,29 +17,45 @@ use std::collections::{BTreeMap, HashSet};
 use anyhow::{Context, Result};
 use async_trait::async_trait;
 use millrace_model::{
-    Abilities, Alteration, Browse, Catalog, Diagnostic, Entries, Load, Options, Outline, Placement,
-    Sink, Table, TableId, Visit,
+    Alteration, Browse, Capabilities, Catalog, CheckpointStore, Connector, Diagnostic, JobFacts,
+    OptionKind, Options, Outline, Placement, Scan, Session, Sink, Spec, StoredCheckpoint, Table,
+    TableId, Visit,
 };
+use millrace_sql::{Address, reactions};
 use mysql_async::Conn;
 use mysql_async::prelude::Queryable;
 
+use self::checkpoint::Lease;
 pub(crate) use self::ddl::column_type;
-use self::progress::Claim;
 
-use self::writer::MySqlLoad;
+use self::writer::MySqlSession;
 use crate::connect::{self, Endpoint, Plainly, is_denied, reason, select, select_one};
 use crate::{QUOTE, browse, catalog};
 
 const DEADLOCK: u16 = 1213;
 const ATTEMPTS: usize = 10;
 
-pub struct MySqlSink {
+pub struct MySqlSinkConnector;
+
+#[async_trait]
+impl Connector<dyn Sink> for MySqlSinkConnector {
+    fn spec(&self) -> Spec {
+        Address::spec("mysql", "3306", "root")
+            .with(OptionKind::Plain, &["progress-database", reactions::TARGET_TRIGGERS])
+    }
+
+    async fn connect(&self, options: &Options, _: &JobFacts) -> Result<Box<dyn Sink>> {
+        Ok(Box::new(MySqlSink::connect(options).await?))
+    }
+}
+
+struct MySqlSink {
     endpoint: Endpoint,
     conn: Conn,
     identity: String,
     server: Server,
-
-    progress: TableId,
+    fires_triggers: bool,
+    checkpoint_table: TableId,
 }
 
 /// What the target server can do.
@@ -53,18 +70,13 @@ struct Server {
 }
 
 impl MySqlSink {
-    pub fn keys() -> Vec<&'static str> {
-        [millrace_sql::Address::KEYS, &["progress-database"]].concat()
-    }
-
-    /// `common` are the keys of `options` that are not the connector's.
-    pub async fn connect(options: &Options, common: &[&str]) -> Result<Self> {
-        options.allow(&[common, &Self::keys()])?;
-        let progress = TableId::new(
+    async fn connect(options: &Options) -> Result<Self> {
+        let checkpoint_table = TableId::new(
             options.text("progress-database").unwrap_or("_millrace"),
             "_millrace_progress",
         );
-        let endpoint = Endpoint::new(options)?;
+        let (endpoint, fires_triggers) =
+            (Endpoint::new(options)?, reactions::fires_triggers(options)?);
         let mut conn = endpoint.connect().await?;
         let settings = "SELECT @@local_infile, @@max_allowed_packet, @@lower_case_table_names <> 0, @@super_read_only";
         let (local_infile, max_packet_bytes, lowercase_names, read_only) =
@@ -89,7 +101,7 @@ impl MySqlSink {
                 .collect(),
         };
         let identity = connect::server_identity(&mut conn).await?;
-        Ok(MySqlSink { endpoint, conn, identity, server, progress })
+        Ok(MySqlSink { endpoint, conn, identity, server, fires_triggers, checkpoint_table })
     }
 
     fn stored_id(&self, id: &TableId) -> TableId {
@@ -127,11 +139,60 @@ async fn create_if_missing(conn: &mut Conn, statement: &str) -> Result<()> {
 }
 
 #[async_trait]
-impl Browse for MySqlSink {
+impl Sink for MySqlSink {
     fn location(&self) -> String {
         self.endpoint.to_string()
     }
 
+    fn capabilities(&self) -> Capabilities {
+        Capabilities::DATABASE
+    }
+
+    fn design(&self, table: &Table) -> Result<Placement> {
+        let placement = self.draft(table)?;
+        limits::check(&placement.table, &self.server)?;
+        Ok(placement)
+    }
+
+    async fn create(&mut self, placements: &[Placement]) -> Result<()> {
+        // A server may add a key of its own to keyless tables. Turning that off takes a privilege,
+        // and a table that gets one still holds the same rows.
+        let _ = self.conn.query_drop("SET sql_generate_invisible_primary_key = OFF").await;
+        let mut done = HashSet::new();
+        for placement in placements.iter().filter(|placement| !placement.exists) {
+            for statement in placement.ddl.iter().filter(|statement| done.insert(*statement)) {
+                let created = create_if_missing(&mut self.conn, statement).await;
+                created.with_context(|| {
+                    format!("cannot create {} in {}", placement.table.id, self.endpoint)
+                })?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn open(&mut self, job: Option<&str>) -> Result<Box<dyn Session>> {
+        let lease = match job {
+            Some(job) => Some(Lease::take(&mut self.conn, &self.checkpoint_table, job).await?),
+            None => None,
+        };
+        Ok(Box::new(MySqlSession::new(self.endpoint.clone(), self.server.clone(), lease)))
+    }
+
+    fn catalog(&mut self) -> Option<&mut dyn Catalog> {
+        Some(self)
+    }
+
+    fn checkpoints(&mut self) -> Option<&mut dyn CheckpointStore> {
+        Some(self)
+    }
+
+    fn scanner(&mut self) -> Option<&mut dyn Scan> {
+        Some(self)
+    }
+}
+
+#[async_trait]
+impl Browse for MySqlSink {
     async fn list(&mut self) -> Result<BTreeMap<String, Vec<String>>> {
         browse::list(&mut self.conn).await
     }
@@ -165,16 +226,6 @@ impl Catalog for MySqlSink {
         Ok(answers)
     }
 
-    async fn check(&mut self, steps: &[Alteration]) -> Result<()> {
-        self.check_removals(steps).await
-    }
-
-    fn design(&self, table: &Table) -> Result<Placement> {
-        let placement = self.draft(table)?;
-        limits::check(&placement.table, &self.server)?;
-        Ok(placement)
-    }
-
     async fn place(&mut self, tables: &[Table]) -> Result<Vec<Placement>> {
         tables.iter().try_for_each(limits::check_names)?;
         let ids: Vec<_> = tables.iter().map(|table| self.stored_id(&table.id)).collect();
@@ -193,8 +244,15 @@ impl Catalog for MySqlSink {
             placement.single_writer = table.schema.has_secondary_unique_key();
             placements.push(placement);
         }
-        self.check_writes(placements.iter().map(|own| (&own.table.id, own.exists)).collect())
-            .await?;
+        self.check_writes(
+            placements.iter().map(|placement| (&placement.table.id, placement.exists)).collect(),
+        )
+        .await?;
+        let existing = placements.iter().filter(|placement| placement.exists);
+        let existing = Vec::from_iter(existing.map(|placement| &placement.table));
+        if let Some(warning) = self.refuse_triggers(&existing).await? {
+            placements[0].warnings.push(warning);
+        }
         if let (Some(first), false) = (placements.first_mut(), self.server.local_infile) {
             let advice = "`SET GLOBAL local_infile = ON` there makes loading faster";
             first.warnings.push(format!("{} does not allow bulk loading; {advice}", self.endpoint));
@@ -202,20 +260,8 @@ impl Catalog for MySqlSink {
         Ok(placements)
     }
 
-    async fn create(&mut self, placements: &[Placement]) -> Result<()> {
-        // A server may add a key of its own to keyless tables. Turning that off takes a privilege,
-        // and a table that gets one still holds the same rows.
-        let _ = self.conn.query_drop("SET sql_generate_invisible_primary_key = OFF").await;
-        let mut done = HashSet::new();
-        for placement in placements.iter().filter(|placement| !placement.exists) {
-            for statement in placement.ddl.iter().filter(|statement| done.insert(*statement)) {
-                let created = create_if_missing(&mut self.conn, statement).await;
-                created.with_context(|| {
-                    format!("cannot create {} in {}", placement.table.id, self.endpoint)
-                })?;
-            }
-        }
-        Ok(())
+    async fn check(&mut self, steps: &[Alteration]) -> Result<()> {
+        self.check_removals(steps).await
     }
 
     /// On the connection that holds the job's lock, so that no later run starts while a statement
@@ -245,8 +291,12 @@ impl Catalog for MySqlSink {
         let actual =
             catalog::describe(&mut self.conn, std::slice::from_ref(&id)).await?.remove(&id);
         let _ = self.conn.query_drop("SET sql_generate_invisible_primary_key = OFF").await;
-        for statement in alter::statements(alteration, actual.as_ref().map(|own| &own.schema)) {
-            log::debug!("{}", String::from_utf8_lossy(&statement));
+        // Removing rows must not cascade, and dropping a table must not break a foreign key.
+        let checks = format!("SET foreign_key_checks = {}", u8::from(!alteration.writes_rows()));
+        self.conn.query_drop(checks).await.plainly()?;
+        for statement in alter::statements(alteration, actual.as_ref().map(|stored| &stored.schema))
+        {
+            tracing::debug!("{}", String::from_utf8_lossy(&statement));
             match self.conn.query_drop(&statement[..]).await {
                 Err(error) if connect::is_refusal(&error) => {
                     let message = format!(
@@ -273,17 +323,9 @@ impl Catalog for MySqlSink {
 }
 
 #[async_trait]
-impl Sink for MySqlSink {
-    fn abilities(&self) -> Abilities {
-        Abilities::DATABASE
-    }
-
-    async fn scan(&mut self, placement: &Placement, visit: &mut Visit<'_>) -> Result<()> {
-        crate::source::scan(&self.endpoint, &placement.table, visit).await
-    }
-
-    async fn progress(&mut self, job: &str) -> Result<Entries> {
-        let table = self.progress.clone();
+impl CheckpointStore for MySqlSink {
+    async fn checkpoint(&mut self, job: &str) -> Result<StoredCheckpoint> {
+        let table = self.checkpoint_table.clone();
         if let Some(denial) = self.denial(&rights::writing(&table, false)).await? {
             let grant = format!(
                 "GRANT CREATE, SELECT, INSERT, UPDATE, DELETE ON {}.* TO ...",
@@ -296,22 +338,21 @@ impl Sink for MySqlSink {
             .help(format!("run `{grant}` there, or name another `progress-database` on the sink"))
             .into());
         }
-        progress::read(&mut self.conn, &table, job).await
-    }
-
-    async fn open(&mut self, job: Option<&str>) -> Result<Box<dyn Load>> {
-        let claim = match job {
-            Some(job) => Some(Claim::take(&mut self.conn, &self.progress, job).await?),
-            None => None,
-        };
-        Ok(Box::new(MySqlLoad::new(self.endpoint.clone(), self.server.clone(), claim)))
+        checkpoint::read(&mut self.conn, &table, job).await
     }
 
     async fn fence(&mut self, job: &str) -> Result<()> {
-        progress::fence(&mut self.conn, &self.progress, job).await
+        checkpoint::fence(&mut self.conn, &self.checkpoint_table, job).await
     }
 
-    async fn post(&mut self, job: &str, entries: &Entries) -> Result<()> {
-        progress::post(&mut self.conn, &self.progress, job, entries).await
+    async fn post(&mut self, job: &str, entries: &StoredCheckpoint) -> Result<()> {
+        checkpoint::post(&mut self.conn, &self.checkpoint_table, job, entries).await
+    }
+}
+
+#[async_trait]
+impl Scan for MySqlSink {
+    async fn scan(&mut self, placement: &Placement, visit: &mut Visit<'_>) -> Result<()> {
+        crate::source::scan(&self.endpoint, &placement.table, visit).await
     }
 }

@@ -10,12 +10,15 @@ use arrow_array::{ArrayRef, RecordBatch};
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
-use millrace_model::{Cells, Entries, Load, Placement, Unstorable, Writer, Written};
+use millrace_model::{
+    Cells, ChangeBatch, KeyedWriter, Placement, Session, StoredCheckpoint, Unstorable, Writer,
+    Written,
+};
 use mysql_async::Conn;
 use mysql_async::prelude::Queryable;
 use tokio::sync::{MappedMutexGuard, Mutex, MutexGuard};
 
-use super::progress::Claim;
+use super::checkpoint::Lease;
 use super::rows::Destination;
 use super::{ATTEMPTS, DEADLOCK, Server, weights};
 use crate::connect::{Endpoint, Plainly, error_code, reason, select};
@@ -31,12 +34,12 @@ struct Shared {
     endpoint: Endpoint,
     server: Server,
 
-    claim: Option<Claim>,
+    lease: Option<Lease>,
     /// The transaction that commits with the job.
     atomic: Mutex<Option<Conn>>,
 }
 
-pub(super) struct MySqlLoad(Arc<Shared>);
+pub(super) struct MySqlSession(Arc<Shared>);
 
 struct MySqlWriter {
     shared: Arc<Shared>,
@@ -55,9 +58,9 @@ impl<E: Into<anyhow::Error>> From<E> for Failure {
     }
 }
 
-impl MySqlLoad {
-    pub(super) fn new(endpoint: Endpoint, server: Server, claim: Option<Claim>) -> Self {
-        MySqlLoad(Arc::new(Shared { endpoint, server, claim, atomic: Mutex::new(None) }))
+impl MySqlSession {
+    pub(super) fn new(endpoint: Endpoint, server: Server, lease: Option<Lease>) -> Self {
+        MySqlSession(Arc::new(Shared { endpoint, server, lease, atomic: Mutex::new(None) }))
     }
 }
 
@@ -71,9 +74,9 @@ impl Shared {
         Ok(MutexGuard::map(slot, |slot| slot.insert(conn)))
     }
 
-    async fn commit(&self, conn: &mut Conn, progress: &Entries) -> Result<()> {
-        if let Some(claim) = &self.claim {
-            claim.write(conn, progress).await?;
+    async fn commit(&self, conn: &mut Conn, entries: &StoredCheckpoint) -> Result<()> {
+        if let Some(lease) = &self.lease {
+            lease.write(conn, entries).await?;
         }
         conn.query_drop("COMMIT").await.plainly()
     }
@@ -85,8 +88,8 @@ impl Shared {
         let session = "SET autocommit = 0, foreign_key_checks = 0, unique_checks = 1, transaction_isolation = \
             IF(@@binlog_format = 'STATEMENT', 'REPEATABLE-READ', 'READ-COMMITTED')";
         conn.query_drop(session).await.plainly()?;
-        if let Some(claim) = &self.claim {
-            claim.enlist(&mut conn, writer).await?;
+        if let Some(lease) = &self.lease {
+            lease.enlist(&mut conn, writer).await?;
         }
         Ok(conn)
     }
@@ -203,7 +206,8 @@ async fn undo(conn: &mut Conn, statement: &str, error: anyhow::Error) -> Result<
 
 #[async_trait]
 impl Writer for MySqlWriter {
-    async fn write(&mut self, table: &Placement, rows: &RecordBatch) -> Result<Written> {
+    async fn write(&mut self, table: &Placement, batch: &ChangeBatch<'_>) -> Result<Written> {
+        let rows = &batch.rows;
         let (shared, to) = (&self.shared, &Destination::new(table));
         let Some(conn) = self.conn.as_mut().filter(|_| to.table.schema.key.is_some()) else {
             let mut conn = shared.atomic().await?;
@@ -217,7 +221,10 @@ impl Writer for MySqlWriter {
         for _ in 0..ATTEMPTS {
             match shared.write(conn, to, rows).await {
                 Ok(()) => {
-                    return shared.commit(conn, &Entries::new()).await.map(|()| Written::default());
+                    return shared
+                        .commit(conn, &StoredCheckpoint::new())
+                        .await
+                        .map(|()| Written::default());
                 }
                 // The server has rolled the batch back.
                 Err(Failure::Deadlock) => {}
@@ -227,6 +234,13 @@ impl Writer for MySqlWriter {
         Err(anyhow!("the target reported a deadlock {ATTEMPTS} times in a row"))
     }
 
+    fn keyed(&mut self) -> Option<&mut dyn KeyedWriter> {
+        Some(self)
+    }
+}
+
+#[async_trait]
+impl KeyedWriter for MySqlWriter {
     async fn delete(&mut self, table: &Placement, rows: &RecordBatch) -> Result<u64> {
         let (mut conn, mut deleted) = (self.shared.atomic().await?, 0);
         for statement in Destination::new(table).matching("DELETE", rows) {
@@ -264,8 +278,8 @@ impl Writer for MySqlWriter {
 }
 
 #[async_trait]
-impl Load for MySqlLoad {
-    async fn writers(&mut self, parallelism: usize) -> Result<Vec<Box<dyn Writer>>> {
+impl Session for MySqlSession {
+    async fn backfill_writers(&mut self, parallelism: usize) -> Result<Vec<Box<dyn Writer>>> {
         let mut writers = Vec::<Box<dyn Writer>>::new();
         for writer in 1..=parallelism {
             writers.push(Box::new(MySqlWriter {
@@ -276,12 +290,12 @@ impl Load for MySqlLoad {
         Ok(writers)
     }
 
-    async fn atomic_writer(&mut self) -> Result<Box<dyn Writer>> {
+    async fn writer(&mut self) -> Result<Box<dyn Writer>> {
         Ok(Box::new(MySqlWriter { shared: self.0.clone(), conn: None }))
     }
 
-    async fn commit(&mut self, progress: &Entries) -> Result<()> {
-        self.0.commit(&mut *self.0.atomic().await?, progress).await
+    async fn commit(&mut self, entries: &StoredCheckpoint) -> Result<()> {
+        self.0.commit(&mut *self.0.atomic().await?, entries).await
     }
 
     /// Closing a connection rolls it back, even in the middle of a statement.

@@ -1,16 +1,20 @@
 //! Cuts tables into key ranges of equal row counts, as readers ask for them.
 
-use std::time::Instant;
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use async_trait::async_trait;
-use millrace_model::{Copied, Cursor, Diagnostic, Reading, SourceTable, Table};
+use millrace_model::{
+    Diagnostic, ErrorKind, KeyCursor, Reading, SnapshotCursor, SnapshotRequest, SourceTable, Table,
+    Timing,
+};
 use tokio::sync::Mutex;
 
-use super::columns::select_list;
 use super::condition;
 use super::range_key::{RangeKey, Side};
 use crate::QUOTE;
+use crate::columns::select_list;
 use crate::wire::Wire;
 
 /// Skipping rows costs the server a seventh of what sending them does. Where a chunk of integer
@@ -20,6 +24,9 @@ const DENSE_CHUNKS: u32 = 8;
 pub(super) struct Chunks {
     pub(super) tables: Vec<Table>,
     readings: Vec<Reading>,
+    /// The cursors that the snapshot began with.
+    starts: Vec<KeyCursor>,
+    skips_altered: bool,
     rows: u64,
     /// Ends each query.
     suffix: String,
@@ -31,10 +38,11 @@ struct State {
     /// be cut does not run alone at the end.
     left: Vec<usize>,
     /// For each table, where its last chunk ended; keys are literals.
-    copied: Vec<Copied>,
+    cursors: Vec<KeyCursor>,
     /// How many more boundaries may be counted off, because the keys have no gaps around here.
     dense_chunks: u32,
     pause: Option<Instant>,
+    skipped: BTreeSet<usize>,
 }
 
 pub(super) struct Chunk {
@@ -43,12 +51,8 @@ pub(super) struct Chunk {
 }
 
 impl Chunks {
-    pub(super) fn new(
-        sources: &[SourceTable],
-        readings: &[Reading],
-        copied: &[Copied],
-        rows: u64,
-    ) -> Result<Self> {
+    pub(super) fn new(request: &SnapshotRequest, rows: u64) -> Result<Self> {
+        let SnapshotRequest { tables: sources, readings, cursors, skips_altered, .. } = *request;
         // Stored keys go into queries, and whoever can write to the sink could have changed them.
         let is_literal = |key: &String| {
             let body = key
@@ -65,25 +69,35 @@ impl Chunks {
                     .chars()
                     .all(|c| c.is_ascii_alphanumeric() || "_ '".contains(c))
         };
-        let starts = copied
+        let starts = cursors
             .iter()
-            .filter_map(|own| if let Copied::Through(key) = own { Some(key) } else { None });
-        let valid =
-            starts.chain(readings.iter().flat_map(|own| &own.through)).flatten().all(is_literal);
+            .filter_map(|cursor| if let KeyCursor::After(key) = cursor { Some(key) } else { None });
+        let valid = starts
+            .chain(readings.iter().flat_map(|reading| &reading.through))
+            .flatten()
+            .all(is_literal);
         ensure!(
             valid,
             Diagnostic::new("the job's stored progress is damaged").help("run with `--restart`")
         );
         let mut left: Vec<_> =
-            (0..sources.len()).rev().filter(|&index| copied[index] != Copied::All).collect();
+            (0..sources.len()).rev().filter(|&index| cursors[index] != KeyCursor::End).collect();
         left.sort_by_key(|&index| sources[index].estimated_rows);
         let tables = sources.iter().map(|source| source.table.clone()).collect();
         Ok(Chunks {
             tables,
             readings: readings.into(),
+            starts: cursors.into(),
+            skips_altered,
             rows,
             suffix: String::new(),
-            state: Mutex::new(State { left, copied: copied.into(), dense_chunks: 0, pause: None }),
+            state: Mutex::new(State {
+                left,
+                cursors: cursors.into(),
+                dense_chunks: 0,
+                pause: None,
+                skipped: BTreeSet::new(),
+            }),
         })
     }
 
@@ -101,19 +115,52 @@ impl Chunks {
         };
         let mut keyless = SourceTable { table: table.clone(), estimated_rows: 0 };
         keyless.table.schema.key = None;
-        Ok(Chunks {
-            suffix,
-            ..Chunks::new(&[keyless], &[Reading::default()], &[Copied::Nothing], 1)?
-        })
+        let request = SnapshotRequest {
+            tables: &[keyless],
+            readings: &[Reading::default()],
+            cursors: &[KeyCursor::Start],
+            parallelism: 1,
+            timing: Timing::OneMoment,
+            skips_altered: false,
+        };
+        Ok(Chunks { suffix, ..Chunks::new(&request, 1)? })
+    }
+
+    /// Leaves a table out if the error says that DDL has changed it, and the request allows that.
+    ///
+    /// A transaction that has opened a table holds DDL off it until it ends. So such an error meets
+    /// every chunk of the table, and no row of it has been read.
+    pub(super) async fn skip_or_fail(&self, table: usize, error: anyhow::Error) -> Result<()> {
+        self.skip_in(&mut *self.state.lock().await, table, error)
+    }
+
+    fn skip_in(&self, state: &mut State, table: usize, error: anyhow::Error) -> Result<()> {
+        if !self.skips_altered || ErrorKind::of(&error) != ErrorKind::StalePlan {
+            return Err(error.context(format!("cannot read {}", self.tables[table].id)));
+        }
+        state.left.retain(|index| *index != table);
+        state.cursors[table] = self.starts[table].clone();
+        state.skipped.insert(table);
+        Ok(())
     }
 
     pub(super) async fn next(&self, wire: &mut Wire) -> Result<Option<Chunk>> {
         let mut state = self.state.lock().await;
-        let paused = state.pause.is_some_and(|deadline| Instant::now() >= deadline);
-        let Some(&index) = state.left.last().filter(|_| !paused) else { return Ok(None) };
+        let is_paused = state.pause.is_some_and(|deadline| Instant::now() >= deadline);
+        while let Some(&index) = state.left.last().filter(|_| !is_paused) {
+            match self.cut(&mut state, index, wire).await {
+                Ok(chunk) => return Ok(Some(chunk)),
+                Err(error) => self.skip_in(&mut state, index, error)?,
+            }
+        }
+        Ok(None)
+    }
+
+    /// The next chunk of the table with this index, which is the last of those left.
+    async fn cut(&self, state: &mut State, index: usize, wire: &mut Wire) -> Result<Chunk> {
         let table = &self.tables[index];
         let key = RangeKey::of(table);
-        let start = if let Copied::Through(key) = &state.copied[index] {
+        let start = if let KeyCursor::After(key) = &state.cursors[index] {
             Some(key.as_slice())
         } else {
             None
@@ -122,14 +169,15 @@ impl Chunks {
             (&self.readings[index], &table.schema.columns);
         let between = |end: Option<&Vec<String>>| {
             let lower = start.map(|bound| key.compare(bound, Side::After));
-            Vec::from_iter(lower.into_iter().chain(end.map(|own| key.compare(own, Side::Through))))
+            Vec::from_iter(
+                lower.into_iter().chain(end.map(|last| key.compare(last, Side::Through))),
+            )
         };
         let counted = key.advance(start, self.rows, through.as_deref());
         let (end, dense_chunks) = if state.dense_chunks > 0 && counted.is_some() {
             (counted, state.dense_chunks - 1)
         } else {
-            let end = key.boundary(wire, &between(through.as_ref()), self.rows).await;
-            let end = end.with_context(|| format!("cannot read {}", table.id))?;
+            let end = key.boundary(wire, &between(through.as_ref()), self.rows).await?;
             let is_dense = counted.is_some() && counted == end;
             (end, if is_dense { DENSE_CHUNKS } else { 0 })
         };
@@ -138,27 +186,31 @@ impl Chunks {
             state.left.pop();
         }
         state.dense_chunks = dense_chunks;
-        state.copied[index] = end.map_or(Copied::All, Copied::Through);
+        state.cursors[index] = end.map_or(KeyCursor::End, KeyCursor::After);
         let mut query =
             format!("SELECT {} FROM {}", select_list(columns, unused), key.range(&conditions));
-        if let Some(own) = condition {
+        if let Some(pushed_down) = condition {
             query += &format!(
                 " {} {}",
                 if conditions.is_empty() { "WHERE" } else { "AND" },
-                condition::sql(own, columns)
+                condition::sql(pushed_down, columns)
             );
         }
-        Ok(Some(Chunk { table: index, query: query + &self.suffix }))
+        Ok(Chunk { table: index, query: query + &self.suffix })
     }
 }
 
 #[async_trait]
-impl Cursor for Chunks {
-    async fn pause_at(&self, deadline: Instant) {
-        self.state.lock().await.pause = Some(deadline);
+impl SnapshotCursor for Chunks {
+    async fn pause_after(&self, time: Duration) {
+        self.state.lock().await.pause = Some(Instant::now() + time);
     }
 
-    async fn copied(&self) -> Vec<Copied> {
-        self.state.lock().await.copied.clone()
+    async fn cursors(&self) -> Vec<KeyCursor> {
+        self.state.lock().await.cursors.clone()
+    }
+
+    async fn skipped(&self) -> BTreeSet<usize> {
+        self.state.lock().await.skipped.clone()
     }
 }

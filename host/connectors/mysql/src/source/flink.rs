@@ -54,13 +54,11 @@ const HARMLESS_IN_DEBEZIUM: [&str; 17] = [
     "snapshot.max.threads",
 ];
 
-pub(super) fn keys() -> Vec<&'static str> {
-    NEEDLESS
-        .iter()
-        .map(|(key, _)| *key)
-        .chain(SKIPS)
-        .chain([SNAPSHOT_FILTERS, "jdbc.properties.*", "debezium.*"])
-        .collect()
+/// The keys whose values are SQL, or go to libraries that we do not have.
+pub(super) const PASSED_ON: &[&str] = &[SNAPSHOT_FILTERS, "jdbc.properties.*", "debezium.*"];
+
+pub(super) fn needless_keys() -> Vec<&'static str> {
+    NEEDLESS.iter().map(|(key, _)| *key).chain(SKIPS).collect()
 }
 
 /// Turns the keys that have an equivalent into that, and refuses those that would change rows.
@@ -72,7 +70,7 @@ pub(super) fn settle(options: &mut Options) -> Result<Vec<String>, Diagnostic> {
             .at(setting.key_location))
     };
     if let Some(skip) =
-        SKIPS.iter().filter_map(|key| options.get(key)).find(|own| own.value.trim() != "0")
+        SKIPS.iter().filter_map(|key| options.get(key)).find(|setting| setting.value.trim() != "0")
     {
         return refuse(
             skip,

@@ -1,8 +1,6 @@
 //! MySQL as a source.
 
-pub(crate) mod charsets;
 mod chunks;
-pub(crate) mod columns;
 mod condition;
 mod flink;
 mod moment;
@@ -16,26 +14,45 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use async_trait::async_trait;
 use millrace_model::{
-    BatchReader, Browse, Cells, ChangeReader, Charset, Copied, Ddl, Description, Diagnostic,
-    Encoding, Options, Outline, Place, Position, Reading, Snapshot, Source, SourceTable, Table,
-    TableId, Timing, Visit, Worker,
+    Advice, BatchReader, Browse, Cells, ChangeReader, Charset, Connector, Ddl, Description,
+    Diagnostic, Encoding, ErrorKind, JobFacts, OptionKind, Options, Outline, Position, Rewind,
+    Snapshot, SnapshotRequest, Source, SourceTable, Spec, StartPosition, Table, TableId,
+    Uncopyable, Visit, Worker,
 };
 use mysql_async::Conn;
 
 use self::chunks::Chunks;
 use self::range_key::RangeKey;
 use self::reader::ChunkReader;
-use crate::binlog::{checks, reader::Reader, stream::Log};
+use crate::binlog::position::{BinlogPosition, Locator};
+use crate::binlog::{checks, definitions, reader::Reader, stream::Log};
 use crate::catalog::{self, Described};
 use crate::connect::{self, Endpoint, select};
-use crate::{QUOTE, browse};
+use crate::{QUOTE, browse, charsets};
 
 const CHUNK_ROWS: &str = "scan.incremental.snapshot.chunk.size";
 const LOCK_TIMEOUT: &str = "scan.snapshot.lock-timeout";
 const RETRIES: &str = "connect.max-retries";
 const CASCADES: &str = "foreign-key-cascades";
 
-pub struct MySqlSource {
+pub struct MySqlSourceConnector;
+
+#[async_trait]
+impl Connector<dyn Source> for MySqlSourceConnector {
+    fn spec(&self) -> Spec {
+        millrace_sql::Address::spec("mysql", "3306", "root")
+            .with(OptionKind::Plain, &[CHUNK_ROWS, LOCK_TIMEOUT, CASCADES, RETRIES, "server-id"])
+            .with(OptionKind::Plain, &flink::needless_keys())
+            .with(OptionKind::Secret, flink::PASSED_ON)
+            .with_positions::<BinlogPosition>()
+    }
+
+    async fn connect(&self, options: &Options, job: &JobFacts) -> Result<Box<dyn Source>> {
+        Ok(Box::new(MySqlSource::connect(options, job.worker).await?))
+    }
+}
+
+struct MySqlSource {
     log: Log,
     accept_cascades: bool,
     conn: Conn,
@@ -46,20 +63,9 @@ pub struct MySqlSource {
 }
 
 impl MySqlSource {
-    pub fn keys() -> Vec<&'static str> {
-        [
-            &flink::keys(),
-            millrace_sql::Address::KEYS,
-            &[CHUNK_ROWS, LOCK_TIMEOUT, CASCADES, RETRIES, "server-id"],
-        ]
-        .concat()
-    }
-
-    /// `common` are the keys of `options` that are not the connector's.
-    pub async fn connect(options: &Options, common: &[&str], worker: Worker) -> Result<Self> {
+    async fn connect(options: &Options, worker: Worker) -> Result<Self> {
         let mut options = options.clone();
         let notes = flink::settle(&mut options)?;
-        options.allow(&[common, &Self::keys()])?;
         let endpoint =
             Endpoint::new(&options)?.with_retries(options.number(RETRIES, 0..=1000)?.unwrap_or(0));
         let chunk_rows = options.number(CHUNK_ROWS, 1..=u64::from(u32::MAX))?.unwrap_or(100_000);
@@ -89,22 +95,25 @@ impl MySqlSource {
         let context = || format!("cannot read the schemas in {}", self.log.endpoint);
         let mut described =
             catalog::describe_with_estimates(&mut self.conn, ids).await.with_context(context)?;
-        let dropped = |id| Diagnostic::new(format!("{id} has just been dropped")).transient();
+        let dropped = |id| {
+            Diagnostic::new(format!("{id} has just been dropped")).with_kind(ErrorKind::StalePlan)
+        };
         ids.iter().map(|id| described.remove(id).with_context(|| dropped(id))).collect()
     }
 
     /// A description takes several queries. One that DDL between them may have torn is read again.
     async fn read_whole_schemas(&mut self, ids: &[TableId]) -> Result<Vec<Described>> {
         let described = self.read_schemas(ids).await?;
-        let suspects = ids.iter().zip(&described).filter(|(_, own)| own.may_be_torn());
+        let suspects =
+            ids.iter().zip(&described).filter(|(_, description)| description.may_be_torn());
         let (suspects, first): (Vec<_>, Vec<_>) =
-            suspects.map(|(id, own)| (id.clone(), own)).unzip();
+            suspects.map(|(id, description)| (id.clone(), description)).unzip();
         for ((id, first), second) in
             suspects.iter().zip(first).zip(self.read_schemas(&suspects).await?)
         {
             if first.schema != second.schema {
                 return Err(Diagnostic::new(format!("{id} has just been changed"))
-                    .transient()
+                    .with_kind(ErrorKind::StalePlan)
                     .into());
             }
         }
@@ -114,10 +123,6 @@ impl MySqlSource {
 
 #[async_trait]
 impl Browse for MySqlSource {
-    fn location(&self) -> String {
-        self.log.endpoint.to_string()
-    }
-
     async fn list(&mut self) -> Result<BTreeMap<String, Vec<String>>> {
         browse::list(&mut self.conn).await
     }
@@ -129,6 +134,17 @@ impl Browse for MySqlSource {
 
 #[async_trait]
 impl Source for MySqlSource {
+    fn location(&self) -> String {
+        self.log.endpoint.to_string()
+    }
+
+    fn advice(&self) -> Advice {
+        Advice {
+            exact_snapshot: "only the lock gives that: grant RELOAD, raise `scan.snapshot.lock-timeout`, or exclude the table",
+            full_images: "have every session use `binlog_row_image = FULL`",
+        }
+    }
+
     fn server_identity(&self) -> &str {
         &self.identity
     }
@@ -137,6 +153,12 @@ impl Source for MySqlSource {
         catalog::list_tables(&mut self.conn)
             .await
             .with_context(|| format!("cannot list the tables in {}", self.log.endpoint))
+    }
+
+    async fn list_uncopyable(&mut self) -> Result<Vec<Uncopyable>> {
+        catalog::list_uncopyable(&mut self.conn)
+            .await
+            .with_context(|| format!("cannot list the views in {}", self.log.endpoint))
     }
 
     async fn describe(&mut self, ids: &[TableId]) -> Result<Description> {
@@ -192,38 +214,37 @@ impl Source for MySqlSource {
         checks::check(&self.log, &mut self.conn, tables, self.accept_cascades).await
     }
 
-    async fn locate(&mut self, place: &Place) -> Result<Position> {
-        self.log.locate(&mut self.conn, place).await
+    async fn current_position(&mut self) -> Result<Position> {
+        self.locate(&StartPosition::Latest).await
     }
 
     async fn resume(&mut self, position: &Position) -> Result<Position> {
-        self.log.resume(&mut self.conn, position).await
+        Ok(self.log.resume(&mut self.conn, position.get()?).await?.into())
     }
 
     async fn log_end(&mut self) -> Result<Position> {
-        self.log.end(&mut self.conn).await
+        Ok(self.log.end(&mut self.conn).await?.into())
     }
 
     async fn bytes_after(&mut self, position: &Position) -> Result<Option<u64>> {
-        self.log.bytes_after(&mut self.conn, position).await
+        self.log.bytes_after(&mut self.conn, position.get()?).await
     }
 
     async fn changes(&mut self, start: &Position) -> Result<Box<dyn ChangeReader>> {
-        Ok(Box::new(Reader::open(self.log.clone(), start.clone()).await?))
+        let start = start.get::<BinlogPosition>()?.clone();
+        Ok(Box::new(Reader::open(self.log.clone(), start).await?))
     }
 
     async fn ddl_between(&mut self, start: &Position, end: &Position) -> Result<Vec<Ddl>> {
-        self.log.ddl_between(start, end).await
+        definitions::ddl_between(&self.log, start.get()?, end.get()?).await
     }
 
-    async fn snapshot(
-        &mut self,
-        tables: &[SourceTable],
-        readings: &[Reading],
-        copied: &[Copied],
-        parallelism: usize,
-        timing: Timing,
-    ) -> Result<Snapshot> {
+    fn rewind(&mut self) -> Option<&mut dyn Rewind> {
+        Some(self)
+    }
+
+    async fn snapshot(&mut self, request: SnapshotRequest<'_>) -> Result<Snapshot> {
+        let SnapshotRequest { tables, parallelism, timing, .. } = request;
         let moment =
             moment::open(&self.log, &mut self.conn, parallelism, self.lock_timeout, timing).await;
         let moment =
@@ -232,19 +253,29 @@ impl Source for MySqlSource {
         for (planned, now) in tables.iter().zip(self.read_schemas(&ids).await?) {
             if planned.table.schema != now.schema {
                 let message = format!("{} was altered while the job started", planned.table.id);
-                return Err(Diagnostic::new(message).help("run the job again").transient().into());
+                return Err(Diagnostic::new(message)
+                    .help("run the job again")
+                    .with_kind(ErrorKind::StalePlan)
+                    .into());
             }
         }
-        let chunks = Arc::new(Chunks::new(tables, readings, copied, self.chunk_rows)?);
+        let chunks = Arc::new(Chunks::new(&request, self.chunk_rows)?);
         let readers = moment.connections.into_iter();
         let readers = readers
             .map(|conn| Box::new(ChunkReader::new(conn, chunks.clone())) as Box<dyn BatchReader>);
         Ok(Snapshot {
             readers: readers.collect(),
             cursor: chunks,
-            position: moment.position,
+            position: moment.position.map(Position::from),
             exact: moment.exact,
         })
+    }
+}
+
+#[async_trait]
+impl Rewind for MySqlSource {
+    async fn locate(&mut self, wanted: &StartPosition) -> Result<Position> {
+        Ok(self.log.locate(&mut self.conn, &Locator::of(wanted)?).await?.into())
     }
 }
 
@@ -254,8 +285,9 @@ pub(crate) async fn scan(endpoint: &Endpoint, table: &Table, visit: &mut Visit<'
         ChunkReader::new(endpoint.wire().await?, Arc::new(Chunks::whole(table, None)?));
     while let Some(batch) = reader.next().await? {
         let cells = Cells::of(&batch.rows, &table.schema);
-        (0..batch.rows.num_rows())
-            .try_for_each(|row| visit(cells.iter().map(|cells| cells.get(row).cell()).collect()))?;
+        (0..batch.rows.num_rows()).try_for_each(|row| {
+            visit(Vec::from_iter(cells.iter().map(|cells| cells.get(row).cell())).into())
+        })?;
     }
     Ok(())
 }

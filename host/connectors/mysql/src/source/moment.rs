@@ -8,10 +8,11 @@ use std::time::Duration;
 
 use anyhow::Result;
 use futures_util::future::try_join_all;
-use millrace_model::{Diagnostic, Place, Position, Timing};
+use millrace_model::{Diagnostic, Timing};
 use mysql_async::Conn;
 use mysql_async::prelude::Queryable;
 
+use crate::binlog::position::{BinlogPosition, Locator};
 use crate::binlog::stream::Log;
 use crate::connect::{Plainly, error_code, is_denied, reason, select_one};
 use crate::wire::Wire;
@@ -20,7 +21,7 @@ const LOCK_WAIT_TIMEOUT: u16 = 1205;
 
 pub(super) struct Moment {
     pub(super) connections: Vec<Wire>,
-    pub(super) position: Option<Position>,
+    pub(super) position: Option<BinlogPosition>,
     pub(super) exact: bool,
 }
 
@@ -44,7 +45,8 @@ pub(super) async fn open(
         let position = log.end(control).await;
         control.query_drop("UNLOCK TABLES").await.plainly()?;
         begun?;
-        let position = if then_log { Some(position?) } else { position.ok() };
+        let position =
+            if then_log { Some(log.identified(position?).await?) } else { position.ok() };
         return Ok(Moment { connections, position, exact: true });
     };
     let mut position = None;
@@ -56,9 +58,9 @@ pub(super) async fn open(
             );
             return Err(Diagnostic::new(message).help("mend that, or turn `gtid_mode` on").into());
         };
-        position = Some(log.locate(control, &Place::Gtids(gtids)).await?);
+        position = Some(log.locate(control, &Locator::Gtids(gtids)).await?);
     } else if wanted > 1 {
-        log::warn!("reading over one connection instead of {wanted}, because {why}");
+        tracing::warn!("reading over one connection instead of {wanted}, because {why}");
         connections.truncate(1);
     }
     try_join_all(connections.iter_mut().map(begin)).await?;

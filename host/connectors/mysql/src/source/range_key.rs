@@ -7,8 +7,8 @@ use anyhow::{Result, anyhow};
 use millrace_model::{Cells, Column, IndexPart, LogicalType, Table, Value};
 use mysql_async::Conn;
 
-use super::columns::ColumnBuilder;
-use crate::connect::{Endpoint, Plainly, select_one};
+use crate::columns::ColumnBuilder;
+use crate::connect::{Endpoint, read_error, select_one};
 use crate::wire::{Cell, Wire};
 use crate::{QUOTE, literal};
 
@@ -140,13 +140,13 @@ impl<'a> RangeKey<'a> {
             order.collect::<Vec<_>>().join(", "),
             rows - 1
         );
-        wire.query(&query).await.plainly()?;
+        wire.query(&query).await.map_err(read_error)?;
         let mut key = None;
-        while let Some(row) = wire.row().await.plainly()? {
+        while let Some(row) = wire.row().await.map_err(read_error)? {
             let (literals, columns) =
                 (key.insert(Vec::new()), self.parts.iter().map(|(_, column)| *column));
             row.read(columns, |column, cell| {
-                key_literal(column, cell).map(|own| literals.push(own))
+                key_literal(column, cell).map(|literal| literals.push(literal))
             })
             .map_err(|part| anyhow!("`{}` has a value of another type", self.parts[part].1.name))?;
         }

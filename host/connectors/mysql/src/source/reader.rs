@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use arrow_array::RecordBatch;
 use async_trait::async_trait;
 use millrace_model::{Batch, BatchReader, Column, Table};
 
 use super::chunks::Chunks;
-use super::columns::{ColumnBuilder, Extent, finish_batch};
-use crate::connect::Plainly;
+use crate::columns::{ColumnBuilder, Extent, finish_batch};
+use crate::connect::read_error;
 use crate::wire::Wire;
 
 const BATCH_ROWS: usize = 8192;
@@ -30,11 +30,20 @@ impl ChunkReader {
         ChunkReader { wire, chunks, current: None, expected: Default::default() }
     }
 
-    async fn read(&mut self, index: usize, table: &Table) -> Result<RecordBatch> {
+    /// Without a `query`, goes on with the rows of the last one.
+    async fn read(
+        &mut self,
+        index: usize,
+        query: Option<String>,
+        table: &Table,
+    ) -> Result<RecordBatch> {
+        if let Some(query) = query {
+            self.wire.query(&query).await.map_err(read_error)?;
+        }
         let columns = &table.schema.columns;
         let mut builders = self.expected.builders(columns);
         let (mut rows, mut bytes) = (0, 0);
-        while let Some(row) = self.wire.row().await.plainly()? {
+        while let Some(row) = self.wire.row().await.map_err(read_error)? {
             if let Err(position) = row.read(builders.iter_mut(), ColumnBuilder::push) {
                 let Column { name, data_type, .. } = &columns[position.min(columns.len() - 1)];
                 bail!("`{name}` has a value that is no {data_type}; was the table altered?");
@@ -55,22 +64,21 @@ impl ChunkReader {
 impl BatchReader for ChunkReader {
     async fn next(&mut self) -> Result<Option<Batch>> {
         let chunks = self.chunks.clone();
-        let context = |index: usize| format!("cannot read {}", chunks.tables[index].id);
         loop {
-            let index = match self.current.take() {
-                Some(current) => current,
-                None => {
-                    let Some(chunk) = chunks.next(&mut self.wire).await? else { return Ok(None) };
-                    self.wire
-                        .query(&chunk.query)
-                        .await
-                        .plainly()
-                        .with_context(|| context(chunk.table))?;
-                    chunk.table
+            let (index, query) = match self.current.take() {
+                Some(current) => (current, None),
+                None => match chunks.next(&mut self.wire).await? {
+                    Some(chunk) => (chunk.table, Some(chunk.query)),
+                    None => return Ok(None),
+                },
+            };
+            let rows = match self.read(index, query, &chunks.tables[index]).await {
+                Ok(rows) => rows,
+                Err(error) => {
+                    chunks.skip_or_fail(index, error).await?;
+                    continue;
                 }
             };
-            let rows =
-                self.read(index, &chunks.tables[index]).await.with_context(|| context(index))?;
             if rows.num_rows() > 0 {
                 return Ok(Some(Batch { table: index, rows }));
             }

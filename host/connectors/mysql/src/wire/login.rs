@@ -40,7 +40,7 @@ pub(super) async fn log_in(
     let socket = match admitted {
         Some(admitted) => {
             let admitted =
-                Vec::from_iter(admitted.iter().map(|&own| SocketAddr::new(own, address.port)));
+                Vec::from_iter(admitted.iter().map(|&ip| SocketAddr::new(ip, address.port)));
             TcpStream::connect(&admitted[..]).await?
         }
         None => {
@@ -71,7 +71,7 @@ pub(super) async fn log_in(
         packets.sequence = sequence;
     }
 
-    let plugin = hello.auth_plugin().filter(|own| *own == AuthPlugin::CachingSha2Password);
+    let plugin = hello.auth_plugin().filter(|plugin| *plugin == AuthPlugin::CachingSha2Password);
     let (plugin, mut nonce) = (plugin.unwrap_or(AuthPlugin::MysqlNativePassword), hello.nonce());
     let response = HandshakeResponse::new(
         Some(scramble(&plugin, address, &mut nonce)?),
@@ -118,7 +118,7 @@ fn scramble(plugin: &AuthPlugin, address: &Address, nonce: &mut Vec<u8>) -> Resu
     nonce.resize(NONCE_BYTES, 0);
     Ok(plugin
         .gen_data(address.password.as_deref(), nonce)
-        .map(|own| own.to_vec())
+        .map(|data| data.to_vec())
         .unwrap_or_default())
 }
 

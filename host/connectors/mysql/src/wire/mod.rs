@@ -156,8 +156,9 @@ mod tests {
         let mut wire = endpoint("root", "", "disabled").wire().await.unwrap();
         for length in (0xFF_FFF7..0xFF_FFFC).chain([0x200_0000]) {
             wire.query(&format!("SELECT REPEAT('x', {length})")).await.unwrap();
-            let is_whole =
-                |(), cell| matches!(cell, Cell::Bytes(own) if own.len() == length).then_some(());
+            let is_whole = |(), cell| {
+                matches!(cell, Cell::Bytes(bytes) if bytes.len() == length).then_some(())
+            };
             wire.row().await.unwrap().unwrap().read([()].into_iter(), is_whole).unwrap();
             assert!(wire.row().await.unwrap().is_none());
         }

@@ -137,7 +137,7 @@ mod tests {
     use rand::{Rng, SeedableRng};
 
     use super::*;
-    use crate::source::columns::ColumnBuilder;
+    use crate::columns::ColumnBuilder;
 
     #[test]
     fn fuzz_rows() {
@@ -152,7 +152,7 @@ mod tests {
             (Form::Bytes, LogicalType::Json),
         ];
         let (rounds, mut accepted) =
-            (std::env::var("FUZZ_ROUNDS").map_or(50_000, |own| own.parse().unwrap()), 0);
+            (std::env::var("FUZZ_ROUNDS").map_or(50_000, |text| text.parse().unwrap()), 0);
         for _ in 0..rounds {
             let (form, data_type) = &columns[random.random_range(0..columns.len())];
             let mut payload = Vec::from_iter(

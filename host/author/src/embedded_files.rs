@@ -1,0 +1,71 @@
+//! The files that are embedded in the binary.
+
+use millrace_sandbox::World;
+
+use crate::Language;
+
+/// A path within a project, and its text.
+pub(crate) type File = (&'static str, &'static str);
+
+macro_rules! embedded {
+    ($($path:expr),+) => {
+        include_str!(concat!("../embedded/", $($path),+))
+    };
+}
+
+macro_rules! folder {
+    ($from:literal as $to:literal: $($name:literal)+) => {
+        [$((concat!("millrace-sdk/", $to, $name), embedded!($from, $name))),+].as_slice()
+    };
+}
+
+macro_rules! by_world {
+    ($world:expr, $before:literal, $after:literal) => {
+        match $world {
+            World::Transform => embedded!("templates/", $before, "transform", $after),
+            World::Router => embedded!("templates/", $before, "router", $after),
+            World::Function => embedded!("templates/", $before, "function", $after),
+        }
+    };
+}
+
+/// Millrace's part of a project, which each build renews.
+pub(crate) fn sdk(language: Language) -> Vec<File> {
+    let files = match language {
+        Language::Rust => [
+            folder!("rust/" as "src/": "batch.rs" "bindings.rs" "buffers.rs" "by_row.rs" "field.rs" "function.rs" "kinds.rs" "lib.rs"),
+            folder!("rust/" as "src/": "parse.rs" "plan.rs" "router.rs" "row.rs" "temporal.rs" "testing.rs" "transform.rs" "type_name.rs" "value.rs"),
+            &[("millrace-sdk/Cargo.toml", embedded!("templates/rust/sdk.toml"))],
+        ].concat(),
+        Language::Python => folder!("python/millrace/" as "millrace/": "__init__.py" "_arrays.py" "_declare.py" "_exports.py" "_types.py" "py.typed").into(),
+        Language::Js => folder!("js/" as "": "arrays.ts" "build.js" "exports.ts" "index.ts" "types.ts").into(),
+    };
+    [&files, folder!("wit/" as "wit/": "millrace.wit")].concat()
+}
+
+/// The author's part. `NAME` in it stands for the project's name.
+pub(crate) fn template(language: Language, world: World) -> Vec<File> {
+    let files = match language {
+        Language::Rust => vec![
+            ("Cargo.toml", embedded!("templates/rust/project.toml")),
+            (".cargo/config.toml", embedded!("templates/rust/config.toml")),
+            ("src/lib.rs", by_world!(world, "rust/", ".rs")),
+        ],
+        Language::Python => vec![("guest.py", by_world!(world, "python/", "_guest.py"))],
+        Language::Js => vec![
+            ("package.json", embedded!("templates/js/package.json")),
+            ("tsconfig.json", embedded!("templates/js/project-tsconfig.json")),
+            ("guest.ts", by_world!(world, "js/", ".ts")),
+        ],
+    };
+    let sample = match world {
+        World::Function => embedded!("templates/function-sample.csv"),
+        _ => embedded!("templates/sample.csv"),
+    };
+    let common = vec![
+        ("sample.csv", sample),
+        ("expected.csv", by_world!(world, "", "-expected.csv")),
+        (".gitignore", embedded!("templates/gitignore")),
+    ];
+    [files, common].concat()
+}

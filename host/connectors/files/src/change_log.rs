@@ -1,0 +1,70 @@
+//! The three columns with which a file records each row's change.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use anyhow::Result;
+use arrow_array::{ArrayRef, Int64Array, RecordBatch, StringArray};
+use millrace_model::{
+    ChangeBatch, Column, Diagnostic, LogicalType, Operation, ScannedRow, Schema, Table,
+    arrow_schema, record_batch,
+};
+
+const COLUMNS: [&str; 3] = ["_op", "_position", "_sequence"];
+
+fn name_of(operation: Operation) -> &'static str {
+    match operation {
+        Operation::Snapshot => "snapshot",
+        Operation::Insert => "insert",
+        Operation::Delete => "delete",
+        Operation::UpdateBefore => "update_before",
+        Operation::UpdateAfter => "update_after",
+        Operation::Truncate => "truncate",
+    }
+}
+
+pub(crate) fn check_names(table: &Table) -> Result<(), Diagnostic> {
+    let Some(name) = COLUMNS.iter().find(|name| table.schema.position(name).is_some()) else {
+        return Ok(());
+    };
+    let message =
+        format!("{} has a column `{name}`, which its change log needs for itself", table.id);
+    Err(Diagnostic::new(message).help("rename it with a transform"))
+}
+
+/// The columns of a table's files.
+pub(crate) fn file_schema(table: &Schema, is_change_log: bool) -> Cow<'_, Schema> {
+    let mut schema = Cow::Borrowed(table);
+    if is_change_log {
+        let number = LogicalType::Int { bits: 64, signed: true };
+        let types = [LogicalType::long_text(), LogicalType::long_text(), number];
+        let columns = COLUMNS.into_iter().zip(types);
+        schema.to_mut().columns.extend(columns.map(|(name, kind)| Column::new(name, kind, false)));
+    }
+    schema
+}
+
+/// The batch in the columns of `file_schema`, which is that of a change log.
+pub(crate) fn file_rows(batch: &ChangeBatch, file_schema: &Schema) -> Result<RecordBatch> {
+    let operations = batch.changes().map(|change| name_of(change.operation));
+    let positions = batch.changes().map(|change| change.position);
+    let sequences = batch.changes().map(|change| change.sequence as i64);
+    let labels: [ArrayRef; 3] = [
+        Arc::new(StringArray::from_iter_values(operations)),
+        Arc::new(StringArray::from_iter_values(positions)),
+        Arc::new(Int64Array::from_iter_values(sequences)),
+    ];
+    let columns = [batch.rows.columns(), &labels].concat();
+    record_batch(&arrow_schema(file_schema), columns, batch.rows.num_rows())
+}
+
+/// `cells` are in the columns of a change log's file. A `snapshot` job's file beside those has no change.
+pub(crate) fn scanned_row(mut cells: Vec<Option<Vec<u8>>>) -> ScannedRow {
+    let labels = cells.split_off(cells.len() - COLUMNS.len());
+    let change = || {
+        let [Some(name), _, Some(sequence)] = &labels[..] else { return None };
+        let operation = Operation::ALL.into_iter().find(|known| name_of(*known).as_bytes() == name);
+        Some((operation?, str::from_utf8(sequence).ok()?.parse().ok()?))
+    };
+    ScannedRow { change: change(), cells }
+}

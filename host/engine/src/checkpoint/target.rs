@@ -1,0 +1,51 @@
+//! What the job remembers of one target table.
+
+use std::collections::BTreeSet;
+
+use millrace_model::{Schema, TableId};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::format::hash;
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct TargetEntry {
+    /// As the job has made it.
+    pub(crate) schema: Schema,
+    /// Several tables or jobs have written it, so its columns only widen.
+    pub(crate) is_merged: bool,
+    /// Every table that has written to it.
+    pub(crate) sources: BTreeSet<TableId>,
+    /// The sources that have lost rows which it keeps.
+    pub(crate) leftovers: BTreeSet<TableId>,
+    /// Columns that it keeps although no source fills them, in lower case.
+    pub(crate) retired: BTreeSet<String>,
+    /// Columns that the sink has refused to add under `try_evolve`, in lower case.
+    pub(crate) refused: BTreeSet<String>,
+    /// Under `atomic`: it is still being loaded beside the table that it will replace.
+    pub(crate) shadow: Option<Shadow>,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Shadow {
+    /// Only the old table's rows will be replaced.
+    pub(crate) keeps_schema: bool,
+}
+
+/// What a run after a crash must know to come to the same steps for a target.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct PendingDdl {
+    /// The step is the target's creation.
+    pub(crate) is_created: bool,
+    /// The target may have held changes that the job had yet to read.
+    pub(crate) replays: bool,
+    /// The schemas that the steps lead through, where the log cannot tell them again: the target's
+    /// sources were planned as they stood then, and may have changed since.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) schemas: Vec<Schema>,
+}
+
+/// The table that is loaded beside `id`. It is named like a ghost table, so that no job copies it.
+pub(crate) fn shadow_of(id: &TableId) -> TableId {
+    TableId::new(&id.database, format!("_millrace_{:.16}_new", hash(&json!(id.table))))
+}

@@ -1,0 +1,269 @@
+//! Checks a migration against the sink, and takes its steps there. The caller's next commit records it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::iter::zip;
+use std::sync::Arc;
+
+use anyhow::Result;
+use arrow_array::{ArrayRef, StringArray, new_null_array};
+use millrace_model::{
+    Alteration, Change, ChangeBatch, Ddl, ErrorKind, Operation, Source, TableId, record_batch,
+};
+use millrace_plan::Behavior;
+use tracing::Instrument;
+
+use super::effects::DdlEffects;
+use super::migration::{Migration, Planner, SourceChange, TargetMigration};
+use super::sources::{plan_ddl, rename_destinations};
+use super::targets::plan_targets;
+use super::{leaks, pending_ddl, placement, removals, save_modes};
+use crate::checkpoint::PendingDdl;
+use crate::sink::{Ownership, Purpose, SinkTask, check_siblings};
+
+/// Follows a statement of the log. All before it must have been committed.
+pub(crate) async fn follow_ddl(
+    task: &mut SinkTask,
+    ddl: &Ddl,
+    effects: &DdlEffects,
+    source: &mut dyn Source,
+) -> Result<()> {
+    leaks::check_moved_rows(task, ddl, source).await?;
+    tighten_backfilled(task, source).await?;
+    let risky =
+        effects.present().filter(|(id, effect)| effect.needs_check && task.scope.selects(id));
+    if let risky @ [_, ..] = &Vec::from_iter(risky.map(|(id, _)| id.clone()))[..] {
+        task.scope.warn(source.check_log(risky).await?);
+    }
+    if !effects.tables.is_empty() {
+        task.ownership = Ownership::read(&task.scope, &mut task.client).await?;
+    }
+    let destinations = rename_destinations(&task.scope, effects);
+    let exist =
+        if destinations.is_empty() { Vec::new() } else { task.client.exist(&destinations).await? };
+    let existing = zip(destinations, exist).filter_map(|(id, exists)| exists.then_some(id));
+    let migration = plan_ddl(Planner::of(task), ddl, effects, &existing.collect())?;
+    apply(task, migration, source).await
+}
+
+/// Follows changes of source tables that a backfill has found.
+pub(crate) async fn follow_changes(
+    task: &mut SinkTask,
+    changes: Vec<SourceChange>,
+    source: &mut dyn Source,
+) -> Result<()> {
+    task.ownership = Ownership::read(&task.scope, &mut task.client).await?;
+    let migration = plan_targets(Planner::of(task), changes, BTreeSet::new())?;
+    apply(task, migration, source).await
+}
+
+/// Once every table is backfilled, gives the loose targets their exact schemas and their own names.
+pub(crate) async fn tighten(task: &mut SinkTask, source: &mut dyn Source) -> Result<()> {
+    if task.loose_targets.is_empty()
+        || task.checkpoint.needing_backfill().next().is_some()
+        || task.checkpoint.replays()
+    {
+        return Ok(());
+    }
+    let mut targets = std::mem::take(&mut task.loose_targets);
+    targets.extend(save_modes::swap_shadows(task).await?);
+    replan(task, targets, source).await
+}
+
+/// Tightens the loose targets whose own sources are backfilled. A run that starts after a crash does
+/// that first. So it must come before a statement's steps, or that run would take other steps.
+async fn tighten_backfilled(task: &mut SinkTask, source: &mut dyn Source) -> Result<()> {
+    if task.loose_targets.is_empty() || task.checkpoint.replays() {
+        return Ok(());
+    }
+    let is_backfilled = |id: &TableId| {
+        let placed = task.dataflow.targets.get(id);
+        placed.is_some_and(|placed| {
+            placed.target.sources.iter().all(|id| task.checkpoint.is_backfilled(id))
+        })
+    };
+    let targets = BTreeSet::from_iter(task.loose_targets.extract_if(.., is_backfilled));
+    if targets.is_empty() { Ok(()) } else { replan(task, targets, source).await }
+}
+
+async fn replan(
+    task: &mut SinkTask,
+    targets: BTreeSet<TableId>,
+    source: &mut dyn Source,
+) -> Result<()> {
+    let migration = plan_targets(Planner::of(task), Vec::new(), targets)?;
+    apply(task, migration, source).await?;
+    task.commit().await
+}
+
+async fn apply(
+    task: &mut SinkTask,
+    mut migration: Migration,
+    source: &mut dyn Source,
+) -> Result<()> {
+    leaks::check_changed_tables(task, &migration.sources, source).await?;
+    check(task, &mut migration, source).await?;
+    execute(task, &migration.targets, source).await
+}
+
+/// Adds the save modes' steps, places each target as it will be, and refuses what cannot be done.
+/// Writes nothing.
+pub(crate) async fn check(
+    task: &mut SinkTask,
+    migration: &mut Migration,
+    source: &mut dyn Source,
+) -> Result<()> {
+    task.scope.warn(std::mem::take(&mut migration.warnings));
+    let targets = &mut migration.targets;
+    if task.scope.purpose == Purpose::Run {
+        let new = targets.iter().filter(|migration| migration.is_new && migration.target.is_some());
+        let new = new.map(|migration| migration.id.clone()).collect();
+        check_siblings(&task.scope, &mut task.client, &new).await?;
+        save_modes::plan(task, targets).await?;
+        removals::check(task, targets).await?;
+    }
+    for TargetMigration { id, is_loose, target, .. } in targets.iter() {
+        if *is_loose || target.is_some() && task.checkpoint.written_id(id) != *id {
+            task.loose_targets.insert(id.clone());
+        }
+    }
+    placement::place_ahead(task, targets, source).await
+}
+
+/// Takes the steps of a checked migration, and creates the new targets.
+pub(crate) async fn execute(
+    task: &mut SinkTask,
+    migrations: &[TargetMigration],
+    source: &mut dyn Source,
+) -> Result<()> {
+    let mut touched = BTreeMap::from_iter(migrations.iter().filter_map(|migration| {
+        let (is_created, replays) = (is_created(task, migration), migration.replays);
+        let schemas = migration.steps.iter().filter_map(|step| match step {
+            Alteration::Reshape(reshape) if migration.is_unwritten => {
+                Some(reshape.after.schema.clone())
+            }
+            _ => None,
+        });
+        let is_touched = is_created || migration.all_steps().next().is_some();
+        is_touched.then(|| {
+            (migration.id.clone(), PendingDdl { is_created, replays, schemas: schemas.collect() })
+        })
+    }));
+    // A run after a crash must not take a renamed target for one that the user has dropped.
+    for step in migrations.iter().flat_map(|migration| &migration.steps) {
+        if let Alteration::Rename { from, .. } = step {
+            touched.entry(from.clone()).or_default();
+        }
+    }
+    pending_ddl::announce(task, touched.clone()).await?;
+    for migration in migrations {
+        let span = tracing::info_span!("table", table = %migration.id);
+        take_steps(task, migration).instrument(span).await?;
+    }
+    // The user's own SQL may have changed any table that is new to the job.
+    let mut all_steps = migrations.iter().flat_map(TargetMigration::all_steps);
+    let has_custom = all_steps.any(|step| matches!(step, Alteration::Custom { .. }));
+    let altered = migrations.iter().filter(|migration| {
+        has_custom && migration.is_new || migration.all_steps().next().is_some()
+    });
+    placement::place(
+        task,
+        &Vec::from_iter(altered.flat_map(|migration| &migration.target)),
+        source,
+    )
+    .await?;
+
+    let mut placements = Vec::new();
+    for migration @ TargetMigration { id, target, .. } in migrations {
+        match task.dataflow.targets.get(id).filter(|_| target.is_some()) {
+            Some(placed) if placed.obstacle.is_some() => continue,
+            Some(placed) => placements.push(placed.placement.clone()),
+            None => drop(task.dataflow.targets.remove(id)),
+        }
+        if target.is_none() || migration.is_new {
+            task.checkpoint.pending_ddl.remove(id);
+        }
+    }
+    task.checkpoint.pending_ddl.retain(|id, _| !touched.contains_key(id));
+    task.open_chains.clear();
+    task.client.create(&placements).await?;
+    removals::record_writers(task, migrations).await
+}
+
+/// Whether the migration is nothing but the creation of its target.
+fn is_created(task: &SinkTask, migration: &TargetMigration) -> bool {
+    let placed = task.dataflow.targets.get(&migration.id);
+    let is_missing =
+        placed.is_some_and(|placed| !placed.placement.exists && placed.obstacle.is_none());
+    migration.is_new
+        && migration.target.is_some()
+        && migration.save_mode_steps.is_empty()
+        && is_missing
+}
+
+async fn take_steps(task: &mut SinkTask, migration: &TargetMigration) -> Result<()> {
+    for step in &migration.save_mode_steps {
+        task.client.alter(step).await?;
+    }
+    for (index, step) in migration.steps.iter().enumerate() {
+        if task.scope.is_change_log() {
+            log_removal(task, &migration.id, step).await?;
+        } else if let Err(error) = task.client.alter(step).await {
+            let is_optional =
+                task.scope.policy().behavior == Behavior::TryEvolve && !migration.is_forced;
+            if !is_optional || ErrorKind::of(&error) != ErrorKind::Fatal {
+                return Err(error);
+            }
+            // The target's refusal may quote a row.
+            task.scope
+                .job
+                .metrics
+                .warn_privately(format!("{error}; the job goes on without that change"));
+            give_up(task, &migration.id, &migration.steps[index..]);
+            break;
+        }
+    }
+    Ok(())
+}
+
+/// Under `try_evolve`: records that the target has stayed as it was before these steps.
+fn give_up(task: &mut SinkTask, id: &TableId, steps: &[Alteration]) {
+    let first_reshape = steps.iter().find_map(|step| match step {
+        Alteration::Reshape(reshape) => Some(reshape),
+        _ => None,
+    });
+    if let Some((reshape, entry)) = first_reshape.zip(task.checkpoint.targets.get_mut(id)) {
+        let planned = std::mem::replace(&mut entry.schema, reshape.before.clone());
+        let missing =
+            planned.columns.iter().filter(|column| reshape.before.column(&column.name).is_none());
+        entry.refused.extend(missing.map(|column| column.name.to_lowercase()));
+    }
+}
+
+/// A change log is never altered. For a step that removes rows, it gets a truncation.
+async fn log_removal(task: &mut SinkTask, id: &TableId, step: &Alteration) -> Result<()> {
+    let shard = match step {
+        Alteration::Drop(_) => None,
+        Alteration::Clear { shard, .. } => shard.as_ref(),
+        _ => return Ok(()),
+    };
+    let Some(placed) = task.dataflow.targets.get(id) else { return Ok(()) };
+    let values = placed.schema().columns.iter().map(|column| -> ArrayRef {
+        match shard.filter(|shard| column.is_named(&shard.column)) {
+            Some(shard) => Arc::new(StringArray::from(vec![shard.source.as_str()])),
+            None => new_null_array(&column.data_type.arrow(), 1),
+        }
+    });
+    let row = record_batch(&placed.arrow, values.collect(), 1)?;
+    task.checkpoint.log.sequence += 1;
+    let position = task.checkpoint.start().map(ToString::to_string).unwrap_or_default();
+    let change = Change {
+        operation: Operation::Truncate,
+        position: &position,
+        sequence: task.checkpoint.log.sequence,
+    };
+    task.client
+        .writer()?
+        .write(&placed.placement, &ChangeBatch::uniform(row, change))
+        .await
+        .map(drop)
+}

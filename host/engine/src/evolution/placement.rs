@@ -1,0 +1,239 @@
+//! Asks the sink how it stores each target, and enters the answer into the dataflow.
+
+use std::collections::{BTreeSet, HashMap};
+use std::iter::zip;
+use std::sync::Arc;
+
+use anyhow::Result;
+use millrace_model::{Alteration, Diagnostic, ErrorKind, Placement, Source, Table, TableId};
+use millrace_plan::{Change, Custom, Target};
+
+use super::migration::TargetMigration;
+use crate::operators::{PlacedTarget, partition_filter};
+use crate::sink::{Purpose, SinkTask};
+
+/// The columns of a target that the job fills, under the name that it writes to for now.
+pub(super) fn written_table(task: &SinkTask, target: &Target) -> Result<Table, Diagnostic> {
+    let entry = task.checkpoint.targets.get(&target.table.id);
+    let held = entry.map_or(&target.table.schema, |entry| &entry.schema);
+    let mut table = millrace_plan::written(held, &target.table)?;
+    table.id = task.checkpoint.written_id(&table.id);
+    // A truncation's row has no values.
+    table
+        .schema
+        .columns
+        .iter_mut()
+        .for_each(|column| column.nullable |= task.scope.is_change_log());
+    Ok(table)
+}
+
+pub(super) fn has_pending_ddl(task: &SinkTask, migration: &TargetMigration) -> bool {
+    task.checkpoint.pending_ddl.contains_key(&migration.id) && !migration.is_new
+}
+
+/// Places each target before its steps are taken. One that they will change is taken as it will be.
+pub(super) async fn place_ahead(
+    task: &mut SinkTask,
+    migrations: &[TargetMigration],
+    source: &mut dyn Source,
+) -> Result<()> {
+    let (mut unaltered, mut untouched) = (Vec::new(), Vec::new());
+    for migration in migrations {
+        let Some(target) = &migration.target else { continue };
+        let is_remade =
+            migration.save_mode_steps.iter().any(|step| matches!(step, Alteration::Drop(_)));
+        let runs_save_mode = migration.is_new && task.scope.purpose == Purpose::Run;
+        let custom = task.scope.settings(target).custom.as_ref().filter(|_| runs_save_mode);
+        if is_remade || !migration.steps.is_empty() && !task.scope.is_change_log() {
+            let designed = task.client.design(&written_table(task, target)?)?;
+            enter(task, target, Placement { exists: !migration.is_new, ..designed }, None)?;
+        } else if has_pending_ddl(task, migration) || custom.is_some_and(may_define_tables) {
+            place_unsure(task, target, source).await?;
+        } else {
+            if runs_save_mode && migration.save_mode_steps.is_empty() && custom.is_none() {
+                untouched.push(&migration.id);
+            }
+            unaltered.push(target);
+        }
+    }
+    place(task, &unaltered, source).await?;
+    check_names(task)?;
+    check_new(task, &untouched).await
+}
+
+/// Places targets as the sink has them now, and fetches the character sets that their rows need.
+pub(crate) async fn place(
+    task: &mut SinkTask,
+    targets: &[&Target],
+    source: &mut dyn Source,
+) -> Result<()> {
+    let tables = targets.iter().map(|target| written_table(task, target));
+    let placements = task.client.place(&tables.collect::<Result<Vec<_>, _>>()?).await?;
+    let job = task.scope.job.clone();
+    for (target, placement) in zip(targets, placements) {
+        let names = job.pipeline.run_overrides.partition.keys();
+        let filtered =
+            Vec::from_iter(names.filter_map(|name| placement.table.schema.column(name).cloned()));
+        job.text.load_for(&filtered, source).await?;
+        enter(task, target, placement, None)?;
+    }
+    let sources = BTreeSet::from_iter(targets.iter().flat_map(|target| &target.sources));
+    job.text.load(task.dataflow.charsets(sources), source).await
+}
+
+/// Places a target that may not match its plan yet: a killed run has altered it for a statement
+/// that comes next in the log, or the user's own SQL is about to. A mismatch then stops the job
+/// only if a row comes first.
+pub(super) async fn place_unsure(
+    task: &mut SinkTask,
+    target: &Target,
+    source: &mut dyn Source,
+) -> Result<()> {
+    let id = &target.table.id;
+    let obstacle = match place(task, &[target], source).await {
+        Ok(()) => {
+            let exists =
+                task.dataflow.targets.get(id).is_some_and(|placed| placed.placement.exists);
+            if exists || !task.checkpoint.pending_ddl.contains_key(id) {
+                return Ok(());
+            }
+            Diagnostic::new(format!("{id} is gone from {}", task.client.location()))
+                .help("run with `--restart`")
+        }
+        Err(error) if ErrorKind::of(&error) == ErrorKind::Fatal => error.downcast()?,
+        Err(error) => return Err(error),
+    };
+    let designed = task.client.design(&written_table(task, target)?)?;
+    Ok(enter(task, target, Placement { exists: true, ..designed }, Some(obstacle))?)
+}
+
+fn enter(
+    task: &mut SinkTask,
+    target: &Target,
+    mut placement: Placement,
+    obstacle: Option<Diagnostic>,
+) -> Result<(), Diagnostic> {
+    let (scope, id) = (&task.scope, &target.table.id);
+    placement.partition_keys = partition_keys(task, target, &placement)?;
+    let partition = partition_filter::values(scope.pipeline(), id, &placement.table.schema)?;
+    let has_no_folder = |column: &usize| {
+        scope.capabilities.partitions && !placement.partition_keys.contains(column)
+    };
+    if let Some(column) = partition.iter().map(|(column, _)| *column).find(has_no_folder) {
+        let name = &placement.table.schema.columns[column].name;
+        return Err(Diagnostic::new(format!("the files of {id} are not partitioned by `{name}`"))
+            .help("add it to `partition-keys`"));
+    }
+    scope.warn(placement.warnings.clone());
+    let written = scope.job.metrics.target(scope.index, id, &target.sources);
+    let (location, settings) = (task.client.location(), scope.settings(target).clone());
+    let placed = PlacedTarget::new(target.clone(), placement, location, settings, written);
+    task.dataflow
+        .targets
+        .insert(id.clone(), Arc::new(PlacedTarget { partition, obstacle, ..placed }));
+    Ok(())
+}
+
+/// The columns that a source's transform rule names, or else those that the sink has for the table.
+fn partition_keys(
+    task: &SinkTask,
+    target: &Target,
+    placement: &Placement,
+) -> Result<Vec<usize>, Diagnostic> {
+    let (scope, id) = (&task.scope, &target.table.id);
+    let flows = target.sources.iter().filter_map(|source| task.dataflow.flows.get(source));
+    let mut of_rules =
+        BTreeSet::from_iter(flows.map(|flow| &flow.partition_keys).filter(|keys| !keys.is_empty()));
+    if of_rules.len() > 1 {
+        return Err(Diagnostic::new(format!(
+            "the sources of {id} have different `partition-keys`"
+        ))
+        .help("give them the same"));
+    }
+    if !scope.capabilities.partitions && of_rules.pop_first().is_some() {
+        scope.warn([format!(
+            "`partition-keys` do not apply to {id} in the sink `{}`, which has no folders",
+            scope.name()
+        )]);
+    }
+    let find = |name: &String| {
+        placement.table.schema.position(name).ok_or_else(|| {
+            Diagnostic::new(format!("{id} has no column `{name}`, which `partition-keys` names"))
+                .help("name one of its columns; `overrides` gives single tables keys of their own")
+        })
+    };
+    of_rules
+        .pop_first()
+        .unwrap_or(&scope.settings(target).partition_keys)
+        .iter()
+        .map(find)
+        .collect()
+}
+
+/// Refuses a target that is a source too, and two targets that get one name in the sink.
+fn check_names(task: &SinkTask) -> Result<(), Diagnostic> {
+    // Without case, as some servers compare names.
+    let folded = |id: &TableId| (id.database.to_lowercase(), id.table.to_lowercase());
+    let sources = if task.client.is_at_source { task.scope.job.metrics.read() } else { Vec::new() };
+    let sources: HashMap<_, _> =
+        sources.into_iter().map(|source| (folded(&source.table), source.table)).collect();
+    let mut names = HashMap::new();
+    for (id, placed) in
+        task.dataflow.targets.iter().filter(|(id, _)| task.checkpoint.targets.contains(id))
+    {
+        if let Some(source) = sources.get(&folded(id)) {
+            return Err(Diagnostic::new(format!(
+                "{source} is both a source and a target on the same server"
+            ))
+            .help("route it elsewhere, as with `sink-table: copy.<>` and `replace-symbol: <>`"));
+        }
+        let (name, sink) = (&placed.placement.name, task.scope.name());
+        if let Some(other) = names.insert(name, id) {
+            let message = format!("{other} and {id} would both be {name} in the sink `{sink}`");
+            return Err(Diagnostic::new(message).help("give one of them another name with a route"));
+        }
+    }
+    Ok(())
+}
+
+/// `targets` are new to the job, and no save mode touches them.
+async fn check_new(task: &mut SinkTask, targets: &[&TableId]) -> Result<()> {
+    let (scope, sink, mut at_risk) = (&task.scope, task.scope.name(), Vec::new());
+    for placed in targets.iter().filter_map(|id| task.dataflow.targets.get(id)) {
+        let (id, exists) = (placed.id(), placed.placement.exists);
+        if !exists && !scope.policy().allows(Change::CreateTable) {
+            let message = format!(
+                "{id} does not exist in the sink `{sink}`, whose schema changes leave out `create.table`"
+            );
+            return Err(Diagnostic::new(message)
+                .help("create it there, or let the job do so")
+                .into());
+        }
+        let gets_backfill =
+            !placed.target.sources.iter().any(|source| task.checkpoint.is_backfilled(source));
+        if exists && gets_backfill && (placed.is_keyless() || scope.appends()) {
+            at_risk.push(id.clone());
+        }
+    }
+    for (id, _) in
+        zip(&at_risk, task.client.have_rows(&at_risk).await?).filter(|(_, has_rows)| *has_rows)
+    {
+        if task.dataflow.targets[id].is_keyless() {
+            let message = format!(
+                "{id} has no key and has rows already in the sink `{sink}`, so copying it would repeat them"
+            );
+            let help = "set `save-mode: keep-schema-drop-data`, or leave its source out with `tables.exclude`";
+            return Err(Diagnostic::new(message).help(help).into());
+        }
+        scope.warn([format!("{id} has files already in the sink `{sink}`; the new ones go beside them, and readers see both")]);
+    }
+    Ok(())
+}
+
+/// Whether the user's SQL may change the tables that are there now.
+fn may_define_tables(custom: &Custom) -> bool {
+    const VERBS: [&str; 5] = ["ALTER", "CREATE", "DROP", "RENAME", "CALL"];
+    let mut words =
+        custom.text.split(|character: char| !character.is_alphanumeric() && character != '_');
+    words.any(|word| VERBS.iter().any(|verb| word.eq_ignore_ascii_case(verb)))
+}

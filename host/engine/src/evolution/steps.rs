@@ -1,0 +1,386 @@
+//! The steps that give one target its new columns, and the right values in them.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+use arrow_array::ArrayRef;
+use millrace_model::{
+    Alteration, Column, Constant, Diagnostic, Filling, Index, Origin, Reshape, Schema, Shard,
+    Table, TableId,
+};
+use millrace_plan::{Behavior, Change, Evolution, Evolved, Flow, Target, common_type};
+
+use super::migration::TargetMigration;
+use super::targets::Draft;
+use crate::checkpoint::TargetEntry;
+use crate::operators::coerce::fit;
+
+/// What is known so far of one target's needs. Names in sets are in lower case.
+#[derive(Default)]
+pub(super) struct TargetWork {
+    pub(super) renamed_from: Option<TableId>,
+    pub(super) drops: bool,
+    pub(super) clears: Vec<Option<Shard>>,
+    /// A backfill relies on the clearing.
+    pub(super) is_forced: bool,
+    renames: Vec<(String, String)>,
+    /// Each column's value in the source's type.
+    defaults: Vec<(String, Constant)>,
+    fills: Vec<(String, Filling, Option<Shard>)>,
+    /// Columns whose old values are wrong until a backfill has overwritten them.
+    unreliable: BTreeSet<String>,
+    /// Columns that a source has stopped filling.
+    lost: BTreeSet<String>,
+}
+
+impl Draft<'_> {
+    /// Decides, for each column that each source gives the target, how the old rows come by its values.
+    pub(super) fn assess(&mut self, target: &Target) -> Result<(), Diagnostic> {
+        let id = &target.table.id;
+        let Some(entry) = self.checkpoint.targets.get(id).cloned() else { return Ok(()) };
+        let mut work = self.work.remove(id).unwrap_or_default();
+        for flow in self
+            .feeders(id)
+            .iter()
+            .filter(|flow| self.has_written(flow))
+            .cloned()
+            .collect::<Vec<_>>()
+        {
+            for (index, column) in flow.output().columns.iter().enumerate() {
+                if self.assess_column(&flow, index, (&target.table, &entry), &mut work)? {
+                    continue;
+                }
+                work.unreliable.insert(column.name.to_lowercase());
+                let is_key = flow.output().key_columns().contains(&index);
+                if is_key { &mut self.replaced } else { &mut self.stale }.insert(flow.id().clone());
+            }
+            let Some((before, _)) = self.traces.get(flow.id()) else { continue };
+            for column in before
+                .output()
+                .columns
+                .iter()
+                .filter(|old| flow.output().column(&old.name).is_none())
+            {
+                work.lost.insert(column.name.to_lowercase());
+                // Another shard keeps the column, and a row without a key is found by all its values.
+                if entry.schema.key.is_none() && target.table.schema.column(&column.name).is_some()
+                {
+                    self.replaced.insert(flow.id().clone());
+                }
+            }
+        }
+        self.work.insert(id.clone(), work);
+        Ok(())
+    }
+
+    /// Says whether the column is right, or made so by `work`, without a copy.
+    fn assess_column(
+        &mut self,
+        flow: &Flow,
+        index: usize,
+        (planned, entry): (&Table, &TargetEntry),
+        work: &mut TargetWork,
+    ) -> Result<bool, Diagnostic> {
+        let (column, policy, appends) =
+            (&flow.output().columns[index], self.scope.policy(), self.scope.is_change_log());
+        let (name, traced) = (column.name.to_lowercase(), self.traces.get(flow.id()));
+        let origin = traced.map_or(Origin::Kept(index), |(_, trace)| trace.columns[index].clone());
+        let old_name = traced
+            .zip(origin.column())
+            .map(|((before, _), old)| &before.output().columns[old].name);
+        let old_name = old_name.filter(|old| !column.is_named(old));
+        let wanted = planned
+            .schema
+            .column(&name)
+            .map_or(&column.data_type, |planned_column| &planned_column.data_type);
+        let fits = |stored: &Column| {
+            !policy.allows(Change::AlterColumnType)
+                || common_type(&stored.data_type, wanted).is_some()
+        };
+        let (held, old) =
+            (entry.schema.column(&name), old_name.and_then(|old| entry.schema.column(old)));
+
+        let only_grows = entry.is_merged || policy.behavior == Behavior::Lenient;
+        if let Some(old) = old.filter(|old| {
+            !only_grows && held.is_none() && planned.schema.column(&old.name).is_none() && fits(old)
+        }) {
+            let what = format!("rename `{}` in {} to `{}`", old.name, planned.id, column.name);
+            if policy.admits(Change::RenameColumn, &what, &mut self.warnings)? {
+                work.renames.push((old.name.clone(), column.name.clone()));
+                return Ok(matches!(origin, Origin::Kept(_)) && !appends);
+            }
+        }
+        let is_refused = policy.behavior == Behavior::TryEvolve && entry.refused.contains(&name);
+        if held.is_none() && (is_refused || !policy.allows(Change::AddColumn)) {
+            return Ok(true);
+        }
+        let (is_present, shard) = (held.is_some_and(fits), flow.shard(&planned.id));
+        let constant = |array: ArrayRef| Constant { array, data_type: column.data_type.decoded() };
+        let filling = match origin {
+            Origin::Kept(_) if is_present && old_name.is_none() => return Ok(true),
+            Origin::Constant(value)
+                if value.is_null(0)
+                    && (!is_present || entry.is_merged && !entry.retired.contains(&name)) =>
+            {
+                return Ok(true);
+            }
+            _ if appends || entry.is_merged && shard.is_none() => return Ok(false),
+            Origin::Constant(value) if !is_present && !entry.is_merged => {
+                work.defaults.push((column.name.clone(), constant(value)));
+                return Ok(true);
+            }
+            Origin::Constant(value) => Filling::Constant(constant(value)),
+            Origin::Kept(_)
+                if only_grows && held.is_none_or(|stored| stored.data_type == *wanted) =>
+            {
+                match old.filter(|old| {
+                    old.data_type == *wanted && flow.output().column(&old.name).is_none()
+                }) {
+                    Some(old) => Filling::Column(old.name.clone()),
+                    None => return Ok(false),
+                }
+            }
+            _ => return Ok(false),
+        };
+        work.fills.push((column.name.clone(), filling, shard));
+        Ok(true)
+    }
+
+    /// Turns a target's work into steps, and records the target as it will be after them.
+    pub(super) fn conclude(
+        &mut self,
+        id: TableId,
+        mut work: TargetWork,
+        target: Option<Target>,
+    ) -> Result<TargetMigration> {
+        let mut steps = Vec::from_iter(
+            work.renamed_from.clone().map(|from| Alteration::Rename { from, to: id.clone() }),
+        );
+        let (flows, mut entry) = (self.feeders(&id), self.checkpoint.targets.get(&id).cloned());
+        // A killed run may have created it for a schema that has changed since.
+        let is_remnant = entry.is_none()
+            && target.is_some()
+            && self.checkpoint.has_just_created(&id)
+            && !self.ownership.is_shared(self.scope, &id)
+            && !self.scope.appends();
+        steps.extend((work.drops || is_remnant).then(|| Alteration::Drop(id.clone())));
+        let (is_cleared, has_rows) =
+            (work.clears.contains(&None), flows.iter().any(|flow| self.has_written(flow)));
+        if let Some(aside) = entry.as_ref().and_then(|entry| {
+            self.name_aside(&id, entry, &work, target.as_ref().filter(|_| !has_rows))
+        }) {
+            self.warnings.push(format!("{id} starts anew, and what it held is kept in {aside}"));
+            steps.push(Alteration::Rename { from: id.clone(), to: aside });
+            self.checkpoint.targets.remove(&id);
+            (entry, work.is_forced) = (None, true);
+        }
+        let (mut is_loose, mut is_unwritten) = (false, false);
+        let (is_new, written_id) = (entry.is_none(), self.checkpoint.written_id(&id));
+        if let Some(entry) = &mut entry {
+            steps.extend(work.clears.iter().map(|shard| Alteration::Clear {
+                table: written_id.clone(),
+                shard: shard.clone(),
+            }));
+            if is_cleared {
+                entry.leftovers.clear();
+                entry.sources.clear();
+            }
+            if let Some(target) = &target {
+                let is_empty = is_cleared || !has_rows && entry.leftovers.is_empty();
+                is_loose = !is_empty && self.may_hold_other_rows(&id);
+                is_unwritten = is_empty
+                    && flows.iter().all(|flow| self.checkpoint.tracked(flow.id()).is_none());
+                if is_unwritten {
+                    steps.extend(self.finish_pending(&id, entry));
+                }
+                steps.extend(self.reshape(entry, &target.table, &work, (is_empty, is_loose))?);
+            } else if !work.drops {
+                // Its source is planned further on in the log, and must then find the schema that the entry says.
+                is_unwritten = true;
+                steps.extend(self.finish_pending(&id, entry));
+            }
+        }
+        let new = |target: &Target| TargetEntry {
+            schema: target.table.schema.clone(),
+            ..TargetEntry::default()
+        };
+        if let Some(mut entry) = entry.or_else(|| target.as_ref().map(new)) {
+            entry.is_merged |=
+                flows.len() > 1 || flows.iter().any(|flow| flow.shard(&id).is_some());
+            entry.sources.extend(flows.iter().map(|flow| flow.id().clone()));
+            entry.leftovers.extend(
+                flows.iter().filter(|flow| flow.keeps_rows()).map(|flow| flow.id().clone()),
+            );
+            if self.checkpoint.targets.get(&id) != Some(&entry) {
+                self.checkpoint.targets.insert(id.clone(), entry);
+            }
+        }
+        Ok(TargetMigration {
+            is_forced: work.is_forced || work.renamed_from.is_some(),
+            replays: self.replays_into(&id),
+            id,
+            target,
+            steps,
+            save_mode_steps: Vec::new(),
+            is_loose,
+            is_unwritten,
+            is_new,
+        })
+    }
+
+    /// Takes the steps that a killed run has announced, so that the target's schema is known again.
+    fn finish_pending(&self, id: &TableId, entry: &mut TargetEntry) -> Vec<Alteration> {
+        let schemas =
+            self.checkpoint.pending_ddl.get(id).into_iter().flat_map(|pending| &pending.schemas);
+        let reshapes = schemas.map(|schema| Reshape {
+            before: std::mem::replace(&mut entry.schema, schema.clone()),
+            after: Table { id: self.checkpoint.written_id(id), schema: schema.clone() },
+            renames: Vec::new(),
+            defaults: Vec::new(),
+        });
+        let changes = reshapes.filter(|reshape| reshape.before != reshape.after.schema);
+        changes.map(|reshape| Alteration::Reshape(Box::new(reshape))).collect()
+    }
+
+    /// Whether the target may hold rows that are not those of its sources at the job's position. Its
+    /// schema must then stay wide enough for them.
+    fn may_hold_other_rows(&self, id: &TableId) -> bool {
+        self.replays_into(id)
+            || self.feeders(id).iter().any(|flow| !self.checkpoint.is_backfilled(flow.id()))
+    }
+
+    /// For a target that a killed run was altering, this is as that run found it, wherever the replay
+    /// boundary is now. So both runs come to the same steps.
+    fn replays_into(&self, id: &TableId) -> bool {
+        self.replays && self.checkpoint.pending_ddl.get(id).is_none_or(|pending| pending.replays)
+    }
+
+    /// A name for the old table, where a policy has kept something in it that cannot stay.
+    /// `successor` is its plan, if none of its rows are those of its present sources.
+    fn name_aside(
+        &self,
+        id: &TableId,
+        entry: &TargetEntry,
+        work: &TargetWork,
+        successor: Option<&Target>,
+    ) -> Option<TableId> {
+        let is_cleared = work.clears.contains(&None);
+        let has_other_key = |target: &Target| {
+            !Index::same_key(entry.schema.key.as_ref(), target.table.schema.key.as_ref())
+        };
+        let is_lenient = self.scope.policy().behavior == Behavior::Lenient;
+        let would_lose = is_cleared
+            && work.is_forced
+            && (!entry.leftovers.is_empty() || is_lenient && !entry.retired.is_empty());
+        let would_clash =
+            !is_cleared && !entry.leftovers.is_empty() && successor.is_some_and(has_other_key);
+        let is_allowed = !self.scope.is_change_log()
+            && self.scope.policy().allows(Change::CreateTable)
+            && self.scope.policy().allows(Change::AddColumn);
+        let position =
+            (is_allowed && (would_lose || would_clash)).then(|| self.checkpoint.start())??;
+        Some(TableId::new(
+            &id.database,
+            format!("{:.30}_until_{}", id.table, position.short_name()),
+        ))
+    }
+
+    /// Columns that are filled by an update come first as loose ones, and get their exact form afterwards.
+    fn reshape(
+        &mut self,
+        entry: &mut TargetEntry,
+        planned: &Table,
+        work: &TargetWork,
+        (is_empty, is_loose): (bool, bool),
+    ) -> Result<Vec<Alteration>> {
+        let written_id = self.checkpoint.written_id(&planned.id);
+        let fills = if is_empty { &[][..] } else { &work.fills };
+        let filled = work.defaults.iter().map(|(name, _)| name.to_lowercase()).collect();
+        let evolution = Evolution {
+            policy: self.scope.policy(),
+            held: &entry.schema,
+            planned,
+            is_merged: entry.is_merged,
+            is_empty,
+            is_loose: is_loose || !fills.is_empty(),
+            has_leftovers: !entry.leftovers.is_empty(),
+            retired: &entry.retired,
+            refused: &entry.refused,
+            unreliable: &work.unreliable,
+            filled: &filled,
+            renames: &work.renames,
+        };
+        let Evolved { cleared, set_aside, mut schema, warnings } = evolution.evolve()?;
+        let mut steps = Vec::new();
+        let change = |steps: &mut Vec<Alteration>,
+                      before: &Schema,
+                      after: &Schema,
+                      renames: &[(String, String)],
+                      defaults| {
+            let after = Table { id: written_id.clone(), schema: after.clone() };
+            let reshape =
+                Reshape { before: before.clone(), after, renames: renames.into(), defaults };
+            steps.extend(
+                (reshape.before != reshape.after.schema)
+                    .then(|| Alteration::Reshape(Box::new(reshape))),
+            );
+        };
+        change(&mut steps, &entry.schema, &cleared, &set_aside, Vec::new());
+        let key = schema
+            .key_columns()
+            .into_iter()
+            .filter(|&key| fills.iter().any(|(name, ..)| schema.columns[key].is_named(name)));
+        let retired: BTreeSet<_> = schema
+            .columns
+            .iter()
+            .map(|column| column.name.to_lowercase())
+            .filter(|name| planned.schema.column(name).is_none())
+            .collect();
+        let exact = match fills {
+            [] => None,
+            _ => Some(
+                Evolution { held: &schema, is_loose, retired: &retired, renames: &[], ..evolution }
+                    .evolve()?
+                    .schema,
+            ),
+        };
+        for column in key.collect::<Vec<_>>() {
+            (schema.columns[column].nullable, schema.key) = (true, None);
+        }
+        let defaults = work
+            .defaults
+            .iter()
+            .map(|(name, constant)| Ok((name.clone(), in_type_of(&schema, name, constant)?)));
+        change(&mut steps, &cleared, &schema, &work.renames, defaults.collect::<Result<_>>()?);
+        for (column, with, shard) in fills.iter().cloned() {
+            let with = match with {
+                Filling::Constant(constant) => {
+                    Filling::Constant(in_type_of(&schema, &column, &constant)?)
+                }
+                other => other,
+            };
+            steps.push(Alteration::Fill { table: written_id.clone(), column, with, shard });
+        }
+        exact.iter().for_each(|exact| change(&mut steps, &schema, exact, &[], Vec::new()));
+
+        let kept = entry.retired.union(&work.lost).filter(|_| entry.is_merged).cloned();
+        (entry.retired, entry.schema) = (kept.chain(retired).collect(), exact.unwrap_or(schema));
+        self.warnings.extend(warnings);
+        Ok(steps)
+    }
+}
+
+fn in_type_of(schema: &Schema, column: &str, constant: &Constant) -> Result<Constant> {
+    let data_type = schema
+        .column(column)
+        .map_or(constant.data_type.clone(), |stored| stored.data_type.decoded());
+    let array = fit(&constant.array, &constant.data_type, &data_type, 0).map_err(|error| {
+        Diagnostic::new(format!(
+            "the new column `{column}` holds {}, which {}",
+            constant.value(),
+            error.reason
+        ))
+        .help(error.help)
+    })?;
+    Ok(Constant { array, data_type })
+}

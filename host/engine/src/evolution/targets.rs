@@ -1,0 +1,299 @@
+//! Works out what a change of sources means for the rows that their targets hold.
+//!
+//! Where the old rows cannot be made right inside the sink, their source is backfilled again. If
+//! they keep their keys, the source is *stale* and the backfill overwrites them. Otherwise it is
+//! *replaced*, and they are removed first.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use anyhow::Result;
+use millrace_model::{Diagnostic, Origin, Shard, TableId};
+use millrace_plan::{Change, Flow, Target, Trace, merge, trace};
+
+use super::migration::{Migration, Planner, Rows, SourceChange};
+use super::steps::TargetWork;
+use crate::checkpoint::Checkpoint;
+use crate::operators::Flows;
+use crate::sink::{Ownership, Scope};
+
+/// A migration while it is being worked out.
+pub(super) struct Draft<'a> {
+    pub(super) scope: &'a Scope,
+    pub(super) ownership: &'a Ownership,
+    pub(super) checkpoint: &'a mut Checkpoint,
+    flows: &'a Flows,
+    /// Every target with the flows that feed it.
+    feeders: BTreeMap<TableId, Vec<Arc<Flow>>>,
+    /// The targets that are concerned.
+    pub(super) work: BTreeMap<TableId, TargetWork>,
+    /// For each source that goes on with old rows: its old flow, and how the new one's columns relate to it.
+    pub(super) traces: BTreeMap<TableId, (Arc<Flow>, Trace)>,
+    /// The sources that have written nothing yet.
+    arrivals: BTreeSet<TableId>,
+    pub(super) stale: BTreeSet<TableId>,
+    pub(super) replaced: BTreeSet<TableId>,
+    pub(super) warnings: Vec<String>,
+    /// The targets may hold changes that the job has yet to read.
+    pub(super) replays: bool,
+}
+
+/// Plans the targets of `changes` again, and `others` too. Brings the flows and the checkpoint up to
+/// after the migration.
+pub(crate) fn plan_targets(
+    planner: Planner,
+    changes: Vec<SourceChange>,
+    others: BTreeSet<TableId>,
+) -> Result<Migration> {
+    let Planner { scope, ownership, checkpoint, flows } = planner;
+    changes.iter().for_each(|change| drop(flows.remove(&change.source)));
+    flows.extend(
+        changes
+            .iter()
+            .flat_map(|change| &change.after)
+            .map(|flow| (flow.id().clone(), flow.clone())),
+    );
+    let mut feeders = BTreeMap::<_, Vec<_>>::new();
+    for flow in flows.values() {
+        for id in BTreeSet::from_iter(flow.targets()) {
+            feeders.entry(id.clone()).or_default().push(flow.clone());
+        }
+    }
+    let work = others.into_iter().map(|id| (id, TargetWork::default())).collect();
+    let (traces, arrivals, stale, replaced, warnings) = Default::default();
+    let replays = checkpoint.replays();
+    let mut draft = Draft {
+        scope,
+        ownership,
+        checkpoint,
+        flows,
+        feeders,
+        work,
+        traces,
+        arrivals,
+        stale,
+        replaced,
+        warnings,
+        replays,
+    };
+    changes.iter().try_for_each(|change| draft.follow_columns(change))?;
+    draft.note_merges();
+    changes.iter().try_for_each(|change| draft.follow_rows(change))?;
+
+    let mut planned = BTreeMap::new();
+    for id in Vec::from_iter(draft.work.keys().cloned()) {
+        if let Some(target) = draft.merge(&id)? {
+            draft.assess(&target)?;
+            planned.insert(id, target);
+        }
+    }
+    draft.spread_replacements();
+    for id in draft.stale.union(&draft.replaced) {
+        draft.checkpoint.tables.update(id, |entry| entry.phase.restart_backfill());
+    }
+    let mut targets = Vec::new();
+    for (id, work) in std::mem::take(&mut draft.work) {
+        let target =
+            planned.remove(&id).map_or_else(|| draft.merge(&id), |target| Ok(Some(target)))?;
+        target.iter().try_for_each(|target| draft.check_newcomers(target))?;
+        targets.push(draft.conclude(id, work, target)?);
+    }
+    Ok(Migration { sources: changes, targets, warnings: draft.warnings })
+}
+
+impl Draft<'_> {
+    fn work(&mut self, id: &TableId) -> &mut TargetWork {
+        self.work.entry(id.clone()).or_default()
+    }
+
+    pub(super) fn feeders(&self, id: &TableId) -> Vec<Arc<Flow>> {
+        self.feeders.get(id).cloned().unwrap_or_default()
+    }
+
+    /// Whether the flow's targets may hold rows of it.
+    pub(super) fn has_written(&self, flow: &Flow) -> bool {
+        !self.arrivals.contains(flow.id()) && self.checkpoint.tracked(flow.id()).is_some()
+    }
+
+    fn merge(&mut self, id: &TableId) -> Result<Option<Target>, Diagnostic> {
+        let flows = self.feeders.get(id).map(|flows| Vec::from_iter(flows.iter().map(Arc::as_ref)));
+        flows.map(|flows| merge(id.clone(), &flows, &mut self.warnings)).transpose()
+    }
+
+    /// Relates a source's new columns to its old ones, and moves the entries of renamed targets.
+    fn follow_columns(&mut self, change: &SourceChange) -> Result<(), Diagnostic> {
+        let arrivals = change.after.iter().flat_map(|flow| flow.targets());
+        change.shards.iter().map(|(id, _)| id).chain(arrivals).for_each(|id| _ = self.work(id));
+        let Some(after) = &change.after else { return Ok(()) };
+        let Some(before) = &change.before else {
+            self.arrivals.insert(after.id().clone());
+            return Ok(());
+        };
+        let unaltered = || (0..after.source.table.schema.columns.len()).map(Origin::Kept).collect();
+        let traced = trace(before, after, &change.origins.clone().unwrap_or_else(unaltered))?;
+        self.replaced.extend(traced.regroups.then(|| after.id().clone()));
+        self.stale.extend(change.is_stale.then(|| after.id().clone()));
+        self.traces.insert(after.id().clone(), (before.clone(), traced));
+        if before.id() == after.id() {
+            return Ok(());
+        }
+        for (from, to) in before.targets().zip(after.targets()) {
+            if let Some(mut entry) = self.checkpoint.targets.remove(from) {
+                for names in [&mut entry.sources, &mut entry.leftovers] {
+                    let renamed = names.take(before.id()).map(|_| after.id().clone());
+                    names.extend(renamed);
+                }
+                self.checkpoint.targets.insert(to.clone(), entry);
+            }
+            self.work(to).renamed_from = (from != to).then(|| from.clone());
+        }
+        Ok(())
+    }
+
+    /// A target stays merged for good, since it may keep rows and columns of shards that are gone.
+    fn note_merges(&mut self) {
+        for id in self.work.keys() {
+            let is_shared = self.ownership.is_shared(self.scope, id);
+            let (flows, targets) = (self.feeders(id), &mut self.checkpoint.targets);
+            let has_other_source = |names: &BTreeSet<TableId>| {
+                flows.iter().any(|flow| names.iter().any(|name| name != flow.id()))
+            };
+            if targets.get(id).is_some_and(|entry| {
+                !entry.is_merged
+                    && (flows.len() > 1 || is_shared || has_other_source(&entry.leftovers))
+            }) {
+                targets.update(id, |entry| entry.is_merged = true);
+            }
+        }
+    }
+
+    /// Decides whether rows that the source has lost without row events leave its targets too.
+    fn follow_rows(&mut self, change: &SourceChange) -> Result<(), Diagnostic> {
+        let (source, successor) =
+            (&change.source, change.after.as_ref().map(|flow| flow.id().clone()));
+        let (kind, event) = match change.rows {
+            Rows::Same => return Ok(()),
+            Rows::Replaced => {
+                change.shards.iter().for_each(|(id, shard)| self.clear(id, shard.clone(), source));
+                self.replaced.extend(successor);
+                return Ok(());
+            }
+            Rows::Dropped => (Change::DropTable, "was dropped or renamed"),
+            Rows::Truncated => (Change::TruncateTable, "was truncated"),
+            Rows::Fewer { .. } => (Change::TruncateTable, "lost a part of its rows"),
+            Rows::Swapped => (Change::TruncateTable, "was swapped"),
+        };
+        let at = self
+            .checkpoint
+            .log
+            .position
+            .as_ref()
+            .map(|position| format!(" at {position}"))
+            .unwrap_or_default();
+        let mut removable = Vec::new();
+        for (id, shard) in &change.shards {
+            let Some(entry) = self.checkpoint.targets.get(id) else { continue };
+            let (is_merged, policy, mut skipped) =
+                (entry.is_merged, self.scope.policy(), Vec::new());
+            let is_told_apart = !is_merged || shard.is_some();
+            if change.rows == Rows::Swapped {
+                // The tools copy every row, so the old ones may stay where they cannot be removed.
+                removable.extend(
+                    (is_told_apart && policy.allows(kind)).then_some((id, shard, is_merged)),
+                );
+            } else if !policy.admits(kind, &format!("remove them from {id}"), &mut skipped)?
+                || !is_told_apart
+            {
+                let reason = skipped.pop().unwrap_or_else(|| {
+                    format!("without `shard-column` the job cannot find them in {id}")
+                });
+                self.warnings.push(format!("{source} {event}{at}, and those rows stay: {reason}"));
+                self.checkpoint
+                    .targets
+                    .update(id, |entry| _ = entry.leftovers.insert(source.clone()));
+            } else {
+                removable.push((id, shard, is_merged));
+            }
+        }
+        for &(id, shard, is_merged) in &removable {
+            if change.rows == Rows::Dropped && !is_merged {
+                self.checkpoint.targets.remove(id);
+                self.work(id).drops = true;
+            } else {
+                self.work(id).clears.push(shard.clone().filter(|_| is_merged));
+                self.checkpoint.targets.update(id, |entry| _ = entry.leftovers.remove(source));
+            }
+        }
+        let has_others = matches!(change.rows, Rows::Swapped | Rows::Fewer { adds: true });
+        if has_others || matches!(change.rows, Rows::Fewer { .. }) && !removable.is_empty() {
+            removable.iter().for_each(|(id, ..)| self.work(id).is_forced = true);
+            self.stale.extend(successor);
+        }
+        Ok(())
+    }
+
+    /// Removes the rows of `source` from a target. Where they cannot be told from those of other
+    /// sources, all of them are copied again.
+    fn clear(&mut self, id: &TableId, shard: Option<Shard>, source: &TableId) {
+        let Some(entry) =
+            self.checkpoint.targets.get(id).filter(|entry| entry.sources.contains(source))
+        else {
+            return;
+        };
+        let shard =
+            shard.filter(|shard| entry.is_merged && entry.schema.column(&shard.column).is_some());
+        let work = self.work(id);
+        work.is_forced = true;
+        if work.clears.contains(&shard) || work.clears.contains(&None) {
+            return;
+        }
+        work.clears.push(shard.clone());
+        if shard.is_none() {
+            self.replaced.extend(self.feeders(id).iter().map(|flow| flow.id().clone()));
+        }
+    }
+
+    /// Clears the targets of each replaced source. That can replace other sources in turn.
+    fn spread_replacements(&mut self) {
+        let mut cleared = BTreeSet::new();
+        // Rows without a key cannot be copied over themselves.
+        for flow in Vec::from_iter(self.stale.iter().filter_map(|id| self.flows.get(id).cloned())) {
+            let was_keyless = |id: &TableId| {
+                self.checkpoint.targets.get(id).is_some_and(|entry| entry.schema.key.is_none())
+            };
+            if flow.output().key.is_none() || flow.targets().any(was_keyless) {
+                self.replaced.insert(flow.id().clone());
+            }
+        }
+        while let waiting @ [_, ..] =
+            &Vec::from_iter(self.replaced.difference(&cleared).cloned())[..]
+        {
+            for flow in Vec::from_iter(waiting.iter().filter_map(|id| self.flows.get(id).cloned()))
+            {
+                flow.targets().for_each(|id| self.clear(id, flow.shard(id), flow.id()));
+            }
+            cleared.extend(waiting.iter().cloned());
+        }
+    }
+
+    /// Rows that are copied now cannot be checked against those of shards that were copied before.
+    fn check_newcomers(&self, target: &Target) -> Result<(), Diagnostic> {
+        let (id, checkpoint) = (&target.table.id, &*self.checkpoint);
+        let Some(entry) = checkpoint.targets.get(id).filter(|_| target.keys_may_collide) else {
+            return Ok(());
+        };
+        let new = target
+            .sources
+            .iter()
+            .find(|source| !checkpoint.is_backfilled(source) && !entry.sources.contains(source));
+        match new.filter(|_| target.sources.iter().any(|source| checkpoint.is_backfilled(source))) {
+            Some(new) => Err(Diagnostic::new(format!(
+                "{new} is new, and its keys could collide with those that {id} has"
+            ))
+            .help(
+                "drop that table to have all its shards copied again; `shard-column` avoids this",
+            )),
+            None => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,252 @@
+//! Everything that happens before a job may write: each table's flow, and the checks on it.
+
+use std::cell::LazyCell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::iter::zip;
+
+use anyhow::Result;
+use millrace_model::{
+    Alteration, Diagnostic, Position, Source, SourceTable, Table, TableId, nearest,
+};
+use millrace_plan::{PlannedTarget, SinkPlan};
+
+use super::request::Request;
+use super::start::{self, Start};
+use crate::checkpoint::{TableEntry, TablePhase, Tracked};
+use crate::evolution::{
+    Creation, Planner, Rows, SourceChange, TargetMigration, executor, leaks, plan_targets,
+};
+use crate::runtime::JobContext;
+use crate::sink::{Ownership, SinkTask, check_siblings, recipes};
+
+/// Gives what each sink's targets need, and the position at which the run is to end.
+pub(super) async fn plan_tables(
+    job: &JobContext,
+    source: &mut dyn Source,
+    tasks: &mut [SinkTask],
+    request: &Request,
+) -> Result<(Vec<Vec<TargetMigration>>, Option<Position>)> {
+    let mut matched_patterns =
+        tasks.iter().flat_map(|task| task.checkpoint.notes.patterns.clone()).collect();
+    let mut warnings = job.pipeline.notes.clone();
+    let (listed, uncopyable) = (source.list_tables().await?, source.list_uncopyable().await?);
+    let selected =
+        job.pipeline.select(&listed, &uncopyable, &mut matched_patterns, &mut warnings)?;
+    if tasks.iter().any(|task| task.scope.has_checkpoint()) {
+        warnings.extend(source.check_log(&selected).await?);
+    }
+    let mut starts = Vec::new();
+    for task in tasks.iter_mut() {
+        task.checkpoint.notes.patterns.clone_from(&matched_patterns);
+        starts.push(start::decide(task, &selected, request, source).await?);
+    }
+    check_resnapshots(request, tasks, &selected)?;
+    let new_tables = Vec::from_iter(BTreeSet::from_iter(
+        starts.iter().flat_map(|start| start.new_tables.clone()),
+    ));
+    let description = source.describe(&new_tables).await?;
+    job.metrics.warn(warnings.into_iter().chain(description.warnings));
+    let described = BTreeMap::from_iter(zip(new_tables, description.tables));
+
+    let mut migrations = Vec::new();
+    for (task, start) in zip(tasks.iter_mut(), &starts) {
+        leaks::learn_derivations(task, source).await?;
+        let mut changes = derive_tracked(task, request.accept_changes)?;
+        changes.extend(derive_new(task, start, &described)?);
+        migrations.push(plan_sink(task, changes, &selected, source).await?);
+    }
+    check_sinks_stay_apart(tasks)?;
+    if let Some(only) = &job.pipeline.run_overrides.target
+        && tasks.iter().all(|task| task.dataflow.targets.is_empty())
+    {
+        return Err(Diagnostic::new(format!("the pipeline writes no table {only}")).into());
+    }
+    Ok((migrations, starts.into_iter().find_map(|start| start.to)))
+}
+
+async fn plan_sink(
+    task: &mut SinkTask,
+    changes: Vec<SourceChange>,
+    selected: &[TableId],
+    source: &mut dyn Source,
+) -> Result<Vec<TargetMigration>> {
+    let SinkTask { scope, client, checkpoint, dataflow, .. } = task;
+    let targets =
+        BTreeSet::from_iter(dataflow.flows.values().flat_map(|flow| flow.targets().cloned()));
+    // A worker does not know the targets of the others.
+    if scope.worker.count == 1 {
+        let arriving =
+            changes.iter().flat_map(|change| &change.after).flat_map(|flow| flow.targets());
+        let names = Vec::from_iter(selected.iter().chain(&targets).chain(arriving).cloned());
+        scope.pipeline().check_sink_patterns(
+            scope.index,
+            &names,
+            &mut checkpoint.notes.patterns,
+        )?;
+    }
+    check_siblings(scope, client, &targets).await?;
+    task.ownership = Ownership::read(scope, client).await?;
+    let mut migration = plan_targets(Planner::of(task), changes, targets)?;
+    leaks::check_all_tables(task, &migration.sources, source).await?;
+    executor::check(task, &mut migration, source).await?;
+    Ok(migration.targets)
+}
+
+/// Plans the tables of the checkpoint, with the schemas that they have at its position.
+fn derive_tracked(task: &mut SinkTask, accept_changes: bool) -> Result<Vec<SourceChange>> {
+    let (SinkTask { scope, checkpoint, dataflow, .. }, mut changes) = (task, Vec::new());
+    for id in checkpoint.tables.ids() {
+        let Some(entry) = checkpoint.tables.get(&id).filter(|entry| entry.phase.is_selected())
+        else {
+            continue;
+        };
+        let Some(tracked) = entry.phase.tracked() else {
+            changes.extend(
+                scope
+                    .resnapshot
+                    .contains(&id)
+                    .then(|| SourceChange::leaving(&id, entry, Rows::Replaced)),
+            );
+            continue;
+        };
+        let flow = match scope.derive(Table { id: id.clone(), schema: tracked.schema.clone() }, 0) {
+            Err(error) if recipes::has_changed(scope, &id, None, entry)? => {
+                return Err(advise_resnapshot(error, &id));
+            }
+            derived => derived?,
+        };
+        dataflow.flows.insert(id.clone(), flow.clone());
+        let added = Vec::from_iter(
+            flow.targets()
+                .filter(|target| !entry.targets.iter().any(|(known, _)| known == *target)),
+        );
+        if !added.is_empty() {
+            // A target that the table has fed before has missed deletes since.
+            let has_fed = |target: &&TableId| {
+                checkpoint.targets.get(target).is_some_and(|entry| entry.sources.contains(&id))
+            };
+            let rows = if added.iter().any(has_fed) { Rows::Replaced } else { Rows::Same };
+            changes
+                .push(SourceChange { is_stale: true, ..SourceChange::staying(flow.clone(), rows) });
+        }
+        if recipes::adopts(scope, &flow, entry, accept_changes)?
+            || entry.targets != TableEntry::targets_of(&flow)
+        {
+            let entry = recipes::entry_for(scope, &flow, entry.phase.clone())?;
+            checkpoint.tables.insert(id, entry);
+        }
+    }
+    Ok(changes)
+}
+
+/// A changed rule may be written for columns that the job has yet to come to.
+fn advise_resnapshot(mut error: anyhow::Error, id: &TableId) -> anyhow::Error {
+    if let Some(diagnostic) = error.downcast_mut::<Diagnostic>() {
+        diagnostic.help.get_or_insert_with(|| {
+            format!(
+                "these are its columns at the job's position; if it has others now, {}",
+                Diagnostic::resnapshot(id)
+            )
+        });
+    }
+    error
+}
+
+/// Plans the tables that the checkpoint has no schema for, with today's.
+fn derive_new(
+    task: &mut SinkTask,
+    start: &Start,
+    described: &BTreeMap<TableId, SourceTable>,
+) -> Result<Vec<SourceChange>> {
+    let mut changes = Vec::new();
+    for id in &start.new_tables {
+        let SourceTable { table, estimated_rows } = described[id].clone();
+        let streaming =
+            |position| TablePhase::Streaming(Tracked::new(position, table.schema.clone()));
+        let phase = start.new_tables_from.clone().map_or(TablePhase::Pending, streaming);
+        let flow = task.scope.derive(table, estimated_rows)?;
+        // The log has brought such a table, and an earlier run has ended before planning it.
+        let is_from_log =
+            task.checkpoint.tables.get(id).is_some_and(|entry| entry.targets.is_empty());
+        task.checkpoint.tables.insert(id.clone(), recipes::entry_for(&task.scope, &flow, phase)?);
+        changes.push(SourceChange {
+            creation: is_from_log.then_some(Creation::Defined),
+            ..SourceChange::arriving(flow, Rows::Same)
+        });
+    }
+    Ok(changes)
+}
+
+fn check_sinks_stay_apart(tasks: &[SinkTask]) -> Result<(), Diagnostic> {
+    let mut writers = BTreeMap::new();
+    for task in tasks {
+        for placed in task.dataflow.targets.values() {
+            let (name, id, location) = (task.scope.name(), placed.id(), &placed.location);
+            if let Some(other) = writers.insert((location, id), name) {
+                return Err(Diagnostic::new(format!(
+                    "the sinks `{other}` and `{name}` both write {id} to {location}"
+                ))
+                .help("keep them apart with `tables`, or with routes that name their `sinks`"));
+            }
+        }
+    }
+    Ok(())
+}
+
+fn check_resnapshots(
+    request: &Request,
+    tasks: &[SinkTask],
+    selected: &[TableId],
+) -> Result<(), Diagnostic> {
+    // A selected table that no task has is with another worker.
+    let known = tasks.iter().flat_map(|task| &task.scope.resnapshot).chain(selected);
+    let known = LazyCell::new(|| BTreeSet::from_iter(known.map(ToString::to_string)));
+    let Some(name) = request.resnapshot.iter().find(|name| !known.contains(*name)) else {
+        return Ok(());
+    };
+    let nearest = nearest(name, selected.iter().map(ToString::to_string), 3).join(", ");
+    Err(Diagnostic::new(format!("`--resnapshot` names {name}, which the job does not copy"))
+        .help(format!("the nearest tables are {nearest}")))
+}
+
+/// One sink's part of what `millrace plan` shows.
+pub(super) fn describe_sink(task: &SinkTask, migrations: &[TargetMigration]) -> SinkPlan {
+    let targets = migrations.iter().filter_map(|migration| {
+        let placed = task.dataflow.targets.get(&migration.id)?;
+        let shadow = task.checkpoint.targets.get(&migration.id).and_then(|entry| entry.shadow);
+        let swap = shadow.map(|shadow| {
+            let replaced = if shadow.keeps_schema { "that one's rows" } else { "that one" };
+            format!("loads it beside the old one, and then replaces {replaced}")
+        });
+        let save_mode_steps = migration.save_mode_steps.iter().filter(|_| shadow.is_none());
+        let preparations =
+            save_mode_steps.chain(&migration.steps).map(describe_step).chain(swap).collect();
+        Some(PlannedTarget {
+            target: placed.target.clone(),
+            placement: placed.placement.clone(),
+            preparations,
+        })
+    });
+    SinkPlan {
+        name: task.scope.name().into(),
+        location: task.client.location(),
+        flows: task.dataflow.flows.values().cloned().collect(),
+        targets: targets.collect(),
+    }
+}
+
+fn describe_step(step: &Alteration) -> String {
+    match step {
+        Alteration::Rename { from, to } => format!("renames {from} to {to}"),
+        Alteration::Drop(_) => "drops it".into(),
+        Alteration::Clear { shard: Some(shard), .. } => {
+            format!("removes the rows of {}", shard.source)
+        }
+        Alteration::Clear { .. } => "empties it".into(),
+        Alteration::ClearPartition { .. } => "removes the partition's rows".into(),
+        Alteration::Reshape(_) => "alters it".into(),
+        Alteration::Fill { column, .. } => format!("fills `{column}`"),
+        Alteration::Swap { .. } => "replaces it".into(),
+        Alteration::Custom { .. } => "runs the custom processing".into(),
+    }
+}

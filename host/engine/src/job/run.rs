@@ -1,0 +1,183 @@
+//! Runs a planned job.
+
+use std::collections::BTreeMap;
+use std::iter::zip;
+
+use anyhow::Result;
+use millrace_model::{
+    Delivery, Diagnostic, ErrorKind, KeyCursor, Position, SnapshotRequest, Timing,
+};
+use tokio_util::sync::CancellationToken;
+use tracing::Instrument;
+
+use super::Job;
+use crate::backfill::{Copier, readings};
+use crate::evolution::{executor, pending_ddl, save_modes};
+use crate::runtime::Stage;
+use crate::sink::check_siblings;
+use crate::stream::Stream;
+use crate::verify::{Verdict, Verifier, VerifyMode};
+
+pub struct Outcome {
+    /// For a `snapshot` job, both are the snapshot's position, which may be unknown.
+    pub start: Option<Position>,
+    pub end: Option<Position>,
+}
+
+impl Job {
+    /// Runs the save modes, creates every target, then moves the rows. `stop` interrupts a backfill,
+    /// and ends the reading of the log with a commit.
+    pub async fn run(mut self, stop: &CancellationToken) -> Result<Outcome> {
+        let span = self.context.span();
+        let work = async {
+            self.take_leases().await?;
+            self.begin(stop).await?;
+            match self.tasks.iter().any(|task| task.scope.has_checkpoint()) {
+                true => self.stream(stop, self.context.pipeline.bounded).await,
+                false => self.snapshot(stop).await,
+            }
+        };
+        let result = work.instrument(span.clone()).await;
+        self.close(result).instrument(span).await
+    }
+
+    /// Compares each target with its sources, listing up to `limit` differences of each. The job must
+    /// have been planned for [`crate::Purpose::Inspect`], or for a retry.
+    pub async fn verify(
+        mut self,
+        mode: VerifyMode,
+        limit: usize,
+        stop: &CancellationToken,
+    ) -> Result<Vec<Verdict>> {
+        let span = self.context.span();
+        let work = async {
+            let is_alone = mode == VerifyMode::Compare || self.open_for_repair(mode).await?;
+            let verifier =
+                Verifier::new(&self.context, self.source.as_mut(), &mut self.tasks, mode, limit);
+            verifier.run(&self.migrations, is_alone).await
+        };
+        let result = stop.run_until_cancelled(work.instrument(span)).await;
+        for task in &mut self.tasks {
+            task.client.close().await;
+        }
+        result.ok_or_else(Diagnostic::interrupted)?
+    }
+
+    /// Says whether it has got every lease. Tables can be repaired beside a running job too.
+    async fn open_for_repair(&mut self, mode: VerifyMode) -> Result<bool> {
+        let mut is_alone = true;
+        for (task, migrations) in zip(&mut self.tasks, &self.migrations) {
+            let may_share = mode == VerifyMode::Repair && !task.scope.is_change_log();
+            match self.claims[task.scope.index].take_lease(task).await {
+                Err(error) if may_share && ErrorKind::of(&error) == ErrorKind::Leased => {
+                    task.open(None).await?;
+                    is_alone = false;
+                }
+                result => result?,
+            }
+            if !task.scope.has_checkpoint() {
+                executor::execute(task, migrations, self.source.as_mut()).await?;
+            }
+        }
+        Ok(is_alone)
+    }
+
+    pub(super) async fn take_leases(&mut self) -> Result<()> {
+        self.context.components.save_cache();
+        self.context.metrics.reach(Stage::Planned);
+        for task in &mut self.tasks {
+            let span = task.span();
+            self.claims[task.scope.index].take_lease(task).instrument(span).await?;
+        }
+        self.context.metrics.reach(Stage::Leased);
+        Ok(())
+    }
+
+    /// Runs the save modes, creates every target, and commits where the run starts.
+    pub(super) async fn begin(&mut self, stop: &CancellationToken) -> Result<()> {
+        for (task, migrations) in zip(&mut self.tasks, std::mem::take(&mut self.migrations)) {
+            let (source, span) = (self.source.as_mut(), task.span());
+            let prepared = async {
+                pending_ddl::review(task, &migrations, source).await?;
+                executor::execute(task, &migrations, source).await
+            };
+            stop.run_until_cancelled(prepared.instrument(span.clone()))
+                .await
+                .ok_or_else(Diagnostic::interrupted)??;
+            if task.scope.has_checkpoint() {
+                task.checkpoint.log.may_be_ahead =
+                    task.scope.capabilities.delivery == Delivery::AtLeastOnce;
+                task.commit().await?;
+                // Another worker may have begun at the same moment.
+                check_siblings(
+                    &task.scope,
+                    &mut task.client,
+                    &task.dataflow.targets.keys().cloned().collect(),
+                )
+                .await?;
+                executor::tighten(task, source).instrument(span).await?;
+            }
+        }
+        self.context.metrics.reach(Stage::Begun);
+        Ok(())
+    }
+
+    /// If `is_bounded`, ends once it has caught up.
+    pub(super) async fn stream(
+        &mut self,
+        stop: &CancellationToken,
+        is_bounded: bool,
+    ) -> Result<Outcome> {
+        let copier = Copier { job: &self.context, stop };
+        let (start, end) =
+            Stream::new(copier, self.source.as_mut(), &mut self.tasks, self.to.take())
+                .run(is_bounded)
+                .await?;
+        for task in self.tasks.iter_mut().filter(|task| task.checkpoint.log.may_be_ahead) {
+            task.checkpoint.log.may_be_ahead = false;
+            task.commit().await?;
+        }
+        Ok(Outcome { start, end })
+    }
+
+    /// A `snapshot` job: all tables as of one moment, in one commit.
+    async fn snapshot(&mut self, stop: &CancellationToken) -> Result<Outcome> {
+        let flows = self.tasks.iter().flat_map(|task| &task.dataflow.flows);
+        let tables = BTreeMap::from_iter(flows.map(|(id, flow)| (id.clone(), flow.source.clone())));
+        let (ids, tables): (Vec<_>, Vec<_>) = tables.into_iter().unzip();
+        let request = SnapshotRequest {
+            tables: &tables,
+            readings: &readings(&self.tasks, &tables),
+            cursors: &vec![KeyCursor::Start; tables.len()],
+            parallelism: self.context.pipeline.parallelism,
+            timing: Timing::OneMoment,
+            skips_altered: false,
+        };
+        let copier = Copier { job: &self.context, stop };
+        let mut snapshot = copier.open_snapshot(self.source.as_mut(), request).await?;
+        let position = snapshot.position.clone();
+        copier.copy_all(&mut snapshot, ids, &mut self.tasks, position.as_ref()).await?;
+        for task in &mut self.tasks {
+            task.commit().await?;
+        }
+        for task in &mut self.tasks {
+            save_modes::swap_shadows(task).await?;
+        }
+        Ok(Outcome { start: position.clone(), end: position })
+    }
+
+    /// Closes every sink, whatever the result.
+    pub(super) async fn close<T>(&mut self, result: Result<T>) -> Result<T> {
+        let has_failed_midway = result.is_err() && self.context.metrics.stage() >= Stage::Leased;
+        for task in &mut self.tasks {
+            task.client.close().await;
+            if has_failed_midway
+                && !task.scope.has_checkpoint()
+                && let Err(error) = save_modes::drop_shadows(task).await
+            {
+                tracing::warn!("cannot clean up in {}: {error:#}", task.client.location());
+            }
+        }
+        result
+    }
+}

@@ -1,0 +1,152 @@
+//! The flows and targets of one sink, as they stand between two schema changes.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use arrow_array::{ArrayRef, UInt32Array};
+use arrow_schema::SchemaRef;
+use millrace_model::{
+    Constant, Diagnostic, LogicalType, OutputColumn, Placement, Schema, TableId, arrow_schema,
+};
+use millrace_plan::{Flow, TableSettings, Target};
+
+use super::partition::Partitioner;
+use crate::runtime::Counter;
+
+/// By source table.
+pub(crate) type Flows = BTreeMap<TableId, Arc<Flow>>;
+
+#[derive(Clone, Default)]
+pub(crate) struct Dataflow {
+    /// The sink's name.
+    pub(crate) sink: String,
+    /// Refused rows go to the dead-letter file.
+    pub(crate) dead_letters: bool,
+    pub(crate) flows: Flows,
+    pub(crate) targets: BTreeMap<TableId, Arc<PlacedTarget>>,
+    /// The source tables whose first row stops the job, each with the reason.
+    pub(crate) withheld: BTreeMap<TableId, Diagnostic>,
+}
+
+/// How one target's rows reach one sink.
+pub(crate) struct PlacedTarget {
+    pub(crate) target: Target,
+    pub(crate) placement: Placement,
+    /// Where the sink is.
+    pub(crate) location: String,
+    pub(crate) settings: TableSettings,
+    pub(crate) arrow: SchemaRef,
+    /// Two of its rows could have the same key, which must stop the job.
+    pub(crate) check_keys: bool,
+    pub(crate) partitioner: Partitioner,
+    pub(crate) written: Arc<Counter>,
+    /// It takes only the rows with these values in these columns.
+    pub(crate) partition: Vec<(usize, Constant)>,
+    /// Why it can take no rows: a killed run has altered it for DDL that is still to be read.
+    pub(crate) obstacle: Option<Diagnostic>,
+}
+
+/// Rows in the columns and types of one target.
+pub(crate) struct Routed {
+    pub(crate) placed: Arc<PlacedTarget>,
+    pub(crate) columns: Vec<ArrayRef>,
+    /// The source row of each.
+    pub(crate) parents: UInt32Array,
+}
+
+impl PlacedTarget {
+    pub(crate) fn new(
+        target: Target,
+        placement: Placement,
+        location: String,
+        settings: TableSettings,
+        written: Arc<Counter>,
+    ) -> Self {
+        let (planned, placed) = (&target.table.schema, &placement.table.schema);
+        // A table that was there before may equate keys that the source keeps apart.
+        let coarser = placed.key_parts().iter().enumerate().any(|(index, part)| {
+            let encoding =
+                |schema: &Schema| schema.column(&part.column)?.data_type.encoding().cloned();
+            placed.key_part_folds(index) && encoding(placed) != encoding(planned)
+        });
+        let check_keys = target.keys_may_collide || coarser;
+        let (arrow, partitioner) = (arrow_schema(placed), Partitioner::new(&placement, check_keys));
+        PlacedTarget {
+            target,
+            placement,
+            location,
+            settings,
+            arrow,
+            check_keys,
+            partitioner,
+            written,
+            partition: Vec::new(),
+            obstacle: None,
+        }
+    }
+
+    pub(crate) fn id(&self) -> &TableId {
+        &self.target.table.id
+    }
+
+    pub(crate) fn schema(&self) -> &Schema {
+        &self.placement.table.schema
+    }
+
+    pub(crate) fn is_keyless(&self) -> bool {
+        self.schema().key.is_none()
+    }
+}
+
+impl Dataflow {
+    /// The character sets that the flows of `sources` convert from or to.
+    pub(crate) fn charsets<'a>(
+        &self,
+        sources: impl IntoIterator<Item = &'a TableId>,
+    ) -> BTreeSet<&str> {
+        let flows = sources.into_iter().filter_map(|id| self.flows.get(id));
+        flows.flat_map(|flow| converted_charsets(flow, self)).collect()
+    }
+
+    pub(crate) fn has_keyless_target(&self, source: &TableId) -> bool {
+        self.targets_of(source).any(|target| target.is_keyless())
+    }
+
+    pub(crate) fn sources_of<'a>(
+        &'a self,
+        placed: &'a PlacedTarget,
+    ) -> impl Iterator<Item = &'a Arc<Flow>> {
+        placed.target.sources.iter().filter_map(|id| self.flows.get(id))
+    }
+
+    pub(crate) fn targets_of(&self, source: &TableId) -> impl Iterator<Item = &Arc<PlacedTarget>> {
+        self.flows
+            .get(source)
+            .into_iter()
+            .flat_map(|flow| flow.targets())
+            .filter_map(|id| self.targets.get(id))
+    }
+}
+
+fn converted_charsets<'a>(flow: &'a Flow, dataflow: &'a Dataflow) -> impl Iterator<Item = &'a str> {
+    let read = |schema: &'a Schema, reads: &'a [usize]| {
+        reads.iter().map(|&index| &schema.columns[index].data_type)
+    };
+    let mut types = Vec::new();
+    for (index, step) in flow.steps.iter().enumerate() {
+        types.extend(read(flow.input_of(index), &step.plan.reads));
+        types.extend(step.plan.columns.iter().filter_map(|column| match column {
+            OutputColumn::Computed(column) => Some(&column.data_type),
+            OutputColumn::Passed { .. } => None,
+        }));
+    }
+    let routers = flow.routes.iter().flat_map(|route| &route.router);
+    types.extend(routers.flat_map(|router| read(flow.output(), &router.reads)));
+    for placed in dataflow.targets_of(flow.id()).flat_map(|target| &target.schema().columns) {
+        let from = flow.output().column(&placed.name).map(|column| &column.data_type);
+        if from.and_then(LogicalType::raw_charset) != placed.data_type.raw_charset() {
+            types.extend(from.into_iter().chain([&placed.data_type]));
+        }
+    }
+    types.into_iter().filter_map(LogicalType::raw_charset)
+}

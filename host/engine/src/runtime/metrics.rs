@@ -1,0 +1,216 @@
+//! Counters that a running job advances and anyone may read. They outlast its restarts.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+
+use millrace_model::{PUBLIC_LOG, Position, TableId};
+
+/// A job that streams for years must not keep every warning.
+const MOST_WARNINGS: usize = 10_000;
+
+#[derive(Default)]
+pub struct Metrics(Mutex<Inner>);
+
+#[derive(Default)]
+struct Inner {
+    sources: BTreeMap<TableId, Arc<Counter>>,
+    /// By sink and table, each with its sources.
+    targets: BTreeMap<(usize, TableId), (Arc<Counter>, Vec<TableId>)>,
+    stage: Stage,
+    /// The furthest of any attempt.
+    furthest_stage: Stage,
+    /// Counts the signs of life other than rows, such as commits.
+    beats: u64,
+    /// How many steps are under way that may rightly take any time.
+    long_steps: usize,
+    /// The sinks in which this process has made itself known as a worker.
+    joined: BTreeSet<usize>,
+    position: Option<Position>,
+    /// As of when it was measured.
+    lag: Option<(Duration, Instant)>,
+    warnings: Vec<String>,
+    known_warnings: BTreeSet<String>,
+}
+
+/// How far a run has come, which decides what a failure means.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Stage {
+    #[default]
+    Planned,
+    /// It holds the lease in each of its sinks.
+    Leased,
+    /// The sinks have the request's starting point.
+    Begun,
+    /// It has committed rows or a later position.
+    Committed,
+}
+
+#[derive(Default)]
+pub(crate) struct Counter {
+    rows: AtomicU64,
+    altered_values: AtomicU64,
+    rejected: AtomicU64,
+}
+
+pub struct Count {
+    pub table: TableId,
+    pub rows: u64,
+    /// Values that `unmapped-text: replace` changed on reading, or the sink's options on writing.
+    pub altered_values: u64,
+    /// Letters in the dead-letter file; none for a target.
+    pub rejected: u64,
+}
+
+impl Counter {
+    pub(crate) fn add(&self, rows: usize, altered_values: u64) {
+        self.rows.fetch_add(rows as u64, Relaxed);
+        self.altered_values.fetch_add(altered_values, Relaxed);
+    }
+
+    pub(crate) fn reject(&self) {
+        self.rejected.fetch_add(1, Relaxed);
+    }
+
+    fn count(&self, table: &TableId) -> Count {
+        Count {
+            table: table.clone(),
+            rows: self.rows.load(Relaxed),
+            altered_values: self.altered_values.load(Relaxed),
+            rejected: self.rejected.load(Relaxed),
+        }
+    }
+}
+
+impl Metrics {
+    fn lock(&self) -> MutexGuard<'_, Inner> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn stage(&self) -> Stage {
+        self.lock().stage
+    }
+
+    /// Whether any attempt has got past its checks, and so may have written.
+    pub fn has_begun_work(&self) -> bool {
+        self.lock().furthest_stage >= Stage::Leased
+    }
+
+    /// The committed position, once the job reads the log.
+    pub fn position(&self) -> Option<Position> {
+        self.lock().position.clone()
+    }
+
+    /// How long after their commit the latest changes were applied. It grows while the job is stuck.
+    pub fn lag(&self) -> Option<Duration> {
+        const HEARTBEAT: Duration = Duration::from_secs(2);
+        self.lock().lag.map(|(lag, measured)| lag + measured.elapsed().saturating_sub(HEARTBEAT))
+    }
+
+    /// `time` is that of the commit, in microseconds since 1970; `None` if the log is idle.
+    pub(crate) fn note_applied(&self, time: Option<i64>) {
+        let age = |time: i64| {
+            SystemTime::now().duration_since(UNIX_EPOCH + Duration::from_micros(time as u64)).ok()
+        };
+        self.lock().lag = Some((time.and_then(age).unwrap_or_default(), Instant::now()));
+        self.beat();
+    }
+
+    /// Changes whenever the job gets anywhere. `None` during a step that may take any time.
+    pub fn pulse(&self) -> Option<u64> {
+        let inner = self.lock();
+        let counters =
+            inner.sources.values().chain(inner.targets.values().map(|(counter, _)| counter));
+        let rows = counters.map(|counter| counter.rows.load(Relaxed));
+        (inner.long_steps == 0).then(|| inner.beats + rows.sum::<u64>())
+    }
+
+    pub(crate) fn beat(&self) {
+        self.lock().beats += 1;
+    }
+
+    /// Keeps the watchdog off a step that may take any time: DDL, the user's own statements, or
+    /// waiting on purpose.
+    pub(crate) async fn however_long<T>(&self, step: impl Future<Output = T>) -> T {
+        struct Underway<'a>(&'a Metrics);
+        impl Drop for Underway<'_> {
+            fn drop(&mut self) {
+                let mut inner = self.0.lock();
+                (inner.long_steps, inner.beats) = (inner.long_steps - 1, inner.beats + 1);
+            }
+        }
+        self.lock().long_steps += 1;
+        let _underway = Underway(self);
+        step.await
+    }
+
+    pub fn read(&self) -> Vec<Count> {
+        self.lock().sources.iter().map(|(id, counter)| counter.count(id)).collect()
+    }
+
+    /// Each target with the index of its sink, and with its sources.
+    pub fn written(&self) -> Vec<(usize, Count, Vec<TableId>)> {
+        self.lock()
+            .targets
+            .iter()
+            .map(|((sink, id), (counter, sources))| (*sink, counter.count(id), sources.clone()))
+            .collect()
+    }
+
+    pub fn warnings(&self) -> Vec<String> {
+        self.lock().warnings.clone()
+    }
+
+    /// Logs each warning once. None may quote a row's value.
+    pub(crate) fn warn(&self, warnings: impl IntoIterator<Item = String>) {
+        self.log_once(warnings, |warning| tracing::warn!(target: PUBLIC_LOG, "{warning}"));
+    }
+
+    /// For a warning that may quote a row's value.
+    pub(crate) fn warn_privately(&self, warning: String) {
+        self.log_once([warning], |warning| tracing::warn!("{warning}"));
+    }
+
+    fn log_once(&self, warnings: impl IntoIterator<Item = String>, log: fn(&str)) {
+        let mut inner = self.lock();
+        for warning in warnings {
+            if inner.known_warnings.contains(&warning) {
+                continue;
+            }
+            log(&warning);
+            if inner.warnings.len() < MOST_WARNINGS {
+                inner.known_warnings.insert(warning.clone());
+                inner.warnings.push(warning);
+            }
+        }
+    }
+
+    pub(crate) fn join(&self, sink: usize) {
+        self.lock().joined.insert(sink);
+    }
+
+    pub(crate) fn has_joined(&self, sink: usize) -> bool {
+        self.lock().joined.contains(&sink)
+    }
+
+    pub(crate) fn reach(&self, stage: Stage) {
+        let mut inner = self.lock();
+        (inner.stage, inner.furthest_stage) = (stage, stage.max(inner.furthest_stage));
+    }
+
+    pub(crate) fn note_position(&self, position: &Position) {
+        self.lock().position = Some(position.clone());
+    }
+
+    pub(crate) fn source(&self, id: &TableId) -> Arc<Counter> {
+        self.lock().sources.entry(id.clone()).or_default().clone()
+    }
+
+    pub(crate) fn target(&self, sink: usize, id: &TableId, sources: &[TableId]) -> Arc<Counter> {
+        let mut inner = self.lock();
+        let (counter, known_sources) = inner.targets.entry((sink, id.clone())).or_default();
+        *known_sources = sources.into();
+        counter.clone()
+    }
+}

@@ -1,0 +1,83 @@
+//! What all sinks of one run share. Nothing here knows a sink or a table's phase.
+
+mod components;
+pub(crate) mod cpu;
+pub(crate) mod dead_letters;
+mod fingerprint;
+mod metrics;
+pub(crate) mod spill;
+mod text;
+mod throttle;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::Result;
+use components::Components;
+use dead_letters::{DeadLetters, Letter};
+use fingerprint::Fingerprints;
+pub(crate) use metrics::Counter;
+pub use metrics::{Count, Metrics, Stage};
+use millrace_model::Diagnostic;
+use millrace_plan::Pipeline;
+pub(crate) use text::Text;
+use throttle::Throttle;
+
+pub(crate) struct JobContext {
+    pub(crate) name: String,
+    pub(crate) pipeline: Arc<Pipeline>,
+    /// [`millrace_model::Source::location`].
+    pub(crate) source_location: String,
+    pub(crate) fingerprints: Fingerprints,
+    pub(crate) components: Components,
+    pub(crate) text: Text,
+    pub(crate) throttle: Throttle,
+    pub(crate) metrics: Arc<Metrics>,
+    pub(crate) dead_letters: DeadLetters,
+    /// The job's own folder, which is made only if it is needed.
+    pub(crate) folder: PathBuf,
+}
+
+impl JobContext {
+    /// Loads the pipeline's components.
+    pub(crate) fn new(
+        pipeline: Arc<Pipeline>,
+        name: &str,
+        source_location: String,
+        component_cache: Option<PathBuf>,
+        folder: PathBuf,
+        metrics: Arc<Metrics>,
+    ) -> Result<Self> {
+        let stem = name.replace(|c: char| !c.is_alphanumeric() && !"-_".contains(c), "_");
+        let usual_path = || folder.join(format!("{stem}.rejected.jsonl"));
+        Ok(JobContext {
+            name: name.into(),
+            source_location,
+            fingerprints: Fingerprints::new(name),
+            components: Components::load(&pipeline, component_cache)?,
+            text: Text::new(pipeline.unmapped_text),
+            throttle: Throttle::new(pipeline.rate_limit),
+            dead_letters: DeadLetters::new(
+                pipeline.dead_letter_path.clone().unwrap_or_else(usual_path),
+            ),
+            pipeline,
+            folder,
+            metrics,
+        })
+    }
+
+    /// Puts the job's name on log lines.
+    pub(crate) fn span(&self) -> tracing::Span {
+        tracing::info_span!("job", job = self.name)
+    }
+
+    /// Keeps a refused row, for a sink that goes on without it.
+    pub(crate) fn reject(&self, mut letter: Letter, why: &Diagnostic) -> Result<()> {
+        self.metrics.source(&letter.source).reject();
+        let path = self.dead_letters.path().display();
+        self.metrics.warn([format!("rows of {} are rejected, and kept in {path}", letter.source)]);
+        letter.run.clone_from(&self.pipeline.run_overrides.run);
+        letter.reason.clone_from(&why.message);
+        self.dead_letters.add(&letter)
+    }
+}

@@ -1,0 +1,209 @@
+//! The connection to one sink. It stands in for each optional trait that the sink lacks.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use millrace_model::{
+    Alteration, Catalog, ErrorKind, LogicalType, Placement, Position, Session, Sink,
+    StoredCheckpoint, Table, TableId, Visit, Writer,
+};
+use tokio::time::Instant;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use crate::runtime::Metrics;
+
+/// How long processes that start together may get in each other's way.
+const CONTENTION: Duration = Duration::from_secs(8);
+
+pub(crate) struct SinkClient {
+    sink: Box<dyn Sink>,
+    pub(crate) has_catalog: bool,
+    pub(crate) keeps_checkpoints: bool,
+    pub(crate) can_scan: bool,
+    /// The sink is the source's own server.
+    pub(crate) is_at_source: bool,
+    /// From the moment that the run has opened the sink: the session, and its writer of changes.
+    open: Option<(Box<dyn Session>, Box<dyn Writer>)>,
+    /// Tells this process from those it contends with, so that they pause for different times.
+    process_name: String,
+    metrics: Arc<Metrics>,
+}
+
+impl SinkClient {
+    pub(crate) fn new(
+        mut sink: Box<dyn Sink>,
+        source_identity: &str,
+        process_name: String,
+        metrics: Arc<Metrics>,
+    ) -> Self {
+        SinkClient {
+            has_catalog: sink.catalog().is_some(),
+            keeps_checkpoints: sink.checkpoints().is_some(),
+            can_scan: sink.scanner().is_some(),
+            is_at_source: sink
+                .catalog()
+                .is_some_and(|catalog| catalog.server_identity() == Some(source_identity)),
+            sink,
+            open: None,
+            process_name,
+            metrics,
+        }
+    }
+
+    pub(crate) fn location(&self) -> String {
+        self.sink.location()
+    }
+
+    pub(crate) fn as_stored(&self, data_type: &LogicalType, text: &mut Option<Vec<u8>>) {
+        self.sink.as_stored(data_type, text);
+    }
+
+    pub(crate) fn design(&self, table: &Table) -> Result<Placement> {
+        self.sink.design(table)
+    }
+
+    pub(crate) async fn place(&mut self, tables: &[Table]) -> Result<Vec<Placement>> {
+        match self.sink.catalog() {
+            Some(catalog) => catalog.place(tables).await,
+            None => tables.iter().map(|table| self.sink.design(table)).collect(),
+        }
+    }
+
+    pub(crate) async fn exist(&mut self, tables: &[TableId]) -> Result<Vec<bool>> {
+        match self.sink.catalog() {
+            Some(catalog) => catalog.exist(tables).await,
+            None => Ok(vec![false; tables.len()]),
+        }
+    }
+
+    /// `tables` exist.
+    pub(crate) async fn have_rows(&mut self, tables: &[TableId]) -> Result<Vec<bool>> {
+        if tables.is_empty() { Ok(Vec::new()) } else { self.catalog()?.have_rows(tables).await }
+    }
+
+    pub(crate) async fn check(&mut self, steps: &[Alteration]) -> Result<()> {
+        self.catalog()?.check(steps).await
+    }
+
+    pub(crate) async fn alter(&mut self, step: &Alteration) -> Result<()> {
+        self.metrics.clone().however_long(self.catalog()?.alter(step)).await
+    }
+
+    pub(crate) async fn create(&mut self, placements: &[Placement]) -> Result<()> {
+        self.metrics.however_long(self.sink.create(placements)).await
+    }
+
+    fn catalog(&mut self) -> Result<&mut dyn Catalog> {
+        self.sink.catalog().context("the sink cannot look at or change its tables")
+    }
+
+    pub(crate) async fn scan(
+        &mut self,
+        placement: &Placement,
+        visit: &mut Visit<'_>,
+    ) -> Result<()> {
+        self.sink.scanner().context("the sink keeps no rows")?.scan(placement, visit).await
+    }
+
+    /// What has been committed under this name.
+    pub(crate) async fn read_checkpoint(&mut self, name: &str) -> Result<StoredCheckpoint> {
+        match self.sink.checkpoints() {
+            Some(store) => store.checkpoint(name).await,
+            None => Ok(StoredCheckpoint::new()),
+        }
+    }
+
+    /// Commits entries of a list that several processes write.
+    pub(crate) async fn post(&mut self, list: &str, entries: &StoredCheckpoint) -> Result<()> {
+        let started = Instant::now();
+        while let Some(store) = self.sink.checkpoints()
+            && let Err(error) = store.post(list, entries).await
+        {
+            give_way(error, started, &self.process_name).await?;
+        }
+        Ok(())
+    }
+
+    /// Puts out whoever holds the lease of this name, waiting a while for one that is just ending.
+    pub(crate) async fn fence(&mut self, lease: &str) -> Result<()> {
+        let started = Instant::now();
+        while let Err(error) = self.try_fence(lease).await {
+            give_way(error, started, &self.process_name).await?;
+        }
+        Ok(())
+    }
+
+    pub(crate) async fn try_fence(&mut self, lease: &str) -> Result<()> {
+        match self.sink.checkpoints() {
+            Some(store) => store.fence(lease).await,
+            None => Ok(()),
+        }
+    }
+
+    /// Publishes or discards what the tasks of a split have staged.
+    pub(crate) async fn release(&mut self, stage: &str, publishes: bool) -> Result<()> {
+        match self.sink.staging() {
+            Some(staging) => staging.release(stage, publishes).await,
+            None => Ok(()),
+        }
+    }
+
+    /// With a `stage`, commits stay hidden until it is released, if the sink can do that.
+    pub(crate) async fn open(
+        &mut self,
+        lease: Option<&str>,
+        stage: Option<&str>,
+        position: Option<&Position>,
+    ) -> Result<()> {
+        let mut session = match lease.zip(stage).zip(self.sink.staging()) {
+            Some(((lease, stage), staging)) => staging.open_staged(lease, stage).await?,
+            None => self.sink.open(lease).await?,
+        };
+        position.into_iter().for_each(|position| session.note_position(position));
+        let writer = session.writer().await?;
+        self.open = Some((session, writer));
+        Ok(())
+    }
+
+    pub(crate) fn session(&mut self) -> Result<&mut dyn Session> {
+        Ok(self.open.as_mut().context("the sink is not open")?.0.as_mut())
+    }
+
+    pub(crate) fn writer(&mut self) -> Result<&mut dyn Writer> {
+        Ok(self.open.as_mut().context("the sink is not open")?.1.as_mut())
+    }
+
+    pub(super) async fn flush_and_commit(
+        &mut self,
+        entries: &StoredCheckpoint,
+        position: Option<&Position>,
+    ) -> Result<()> {
+        let committed = async {
+            self.writer()?.flush().await?;
+            let session = self.session()?;
+            position.into_iter().for_each(|position| session.note_position(position));
+            session.commit(entries).await
+        };
+        committed.await.with_context(|| format!("cannot commit to {}", self.location()))
+    }
+
+    pub(crate) async fn close(&mut self) {
+        let Some((session, writer)) = self.open.take() else { return };
+        drop(writer);
+        if let Err(error) = session.close().await {
+            tracing::warn!("cannot clean up in {}: {error:#}", self.location());
+        }
+    }
+}
+
+/// Waits a moment after another process has come between, or else gives the error back.
+async fn give_way(error: anyhow::Error, started: Instant, process_name: &str) -> Result<()> {
+    let waited = started.elapsed();
+    if ErrorKind::of(&error) == ErrorKind::Fatal || waited > CONTENTION {
+        return Err(error);
+    }
+    let jitter = xxh3_64_with_seed(process_name.as_bytes(), waited.as_nanos() as u64) % 256;
+    tokio::time::sleep(Duration::from_millis(20 + jitter)).await;
+    Ok(())
+}

@@ -1,0 +1,98 @@
+//! One sink's side of a job. Each sink has its own checkpoint, so one may be ahead of another.
+//!
+//! Nothing here decides what to write or when; the folders above do.
+
+mod client;
+mod ownership;
+pub(crate) mod recipes;
+mod schedule;
+mod scope;
+mod share;
+pub(crate) mod write;
+
+use std::collections::{BTreeSet, HashMap};
+
+use anyhow::Result;
+pub(crate) use client::SinkClient;
+use millrace_model::{Position, StoredCheckpoint, TableId};
+pub(crate) use ownership::{Found, Ownership, WRITERS_LIST};
+use schedule::CommitSchedule;
+pub use scope::Purpose;
+pub(crate) use scope::Scope;
+pub(crate) use share::{check_routes, check_siblings};
+
+use crate::checkpoint::{Checkpoint, TableEntry};
+use crate::operators::{Dataflow, OperatorChain};
+
+pub(crate) struct SinkTask {
+    /// Which tables the sink gets from this run, and by which rules.
+    pub(crate) scope: Scope,
+    pub(crate) client: SinkClient,
+    /// What the next commit will record.
+    pub(crate) checkpoint: Checkpoint,
+    /// The checkpoint as the sink held it when the job was planned, with what this worker inherits.
+    pub(crate) loaded: StoredCheckpoint,
+    pub(crate) dataflow: Dataflow,
+    /// The operators of the tables that the log has changed lately. A schema change drops them.
+    pub(crate) open_chains: HashMap<TableId, OperatorChain>,
+    pub(crate) ownership: Ownership,
+    pub(crate) schedule: CommitSchedule,
+    /// The targets that have a looser schema than planned until their rows are complete.
+    pub(crate) loose_targets: BTreeSet<TableId>,
+    /// Where the log ended when this run found DDL pending. The statement that caused it is before.
+    pub(crate) pending_ddl_end: Option<Position>,
+}
+
+impl SinkTask {
+    pub(crate) fn new(scope: Scope, client: SinkClient) -> Self {
+        let rule = scope.rule();
+        let (sink, dead_letters) = (rule.name.clone(), rule.dead_letters);
+        SinkTask {
+            dataflow: Dataflow { sink, dead_letters, ..Dataflow::default() },
+            scope,
+            client,
+            checkpoint: Checkpoint::default(),
+            loaded: StoredCheckpoint::new(),
+            open_chains: HashMap::new(),
+            ownership: Ownership::default(),
+            schedule: CommitSchedule::new(),
+            loose_targets: BTreeSet::new(),
+            pending_ddl_end: None,
+        }
+    }
+
+    /// Puts the sink's name on log lines.
+    pub(crate) fn span(&self) -> tracing::Span {
+        tracing::info_span!("sink", sink = self.scope.name())
+    }
+
+    /// Whether applying one of the table's changes twice would show in a target.
+    pub(crate) fn is_once_only(&self, table: &TableEntry) -> bool {
+        let mut targets =
+            table.targets.iter().filter_map(|(id, _)| self.checkpoint.targets.get(id));
+        self.scope.is_change_log() || targets.any(|target| target.schema.key.is_none())
+    }
+
+    /// Takes the lease of this name. Without one, the run writes beside whichever has the job.
+    pub(crate) async fn open(&mut self, lease: Option<&str>) -> Result<()> {
+        self.client.open(lease, None, self.checkpoint.start()).await
+    }
+
+    /// Makes all that has been written durable, together with the checkpoint.
+    pub(crate) async fn commit(&mut self) -> Result<()> {
+        let entries = match self.scope.has_checkpoint() {
+            true => self.checkpoint.take_changes()?,
+            false => StoredCheckpoint::new(),
+        };
+        self.commit_entries(&entries).await
+    }
+
+    /// As [`SinkTask::commit`], with other entries in place of the checkpoint's.
+    pub(crate) async fn commit_entries(&mut self, entries: &StoredCheckpoint) -> Result<()> {
+        self.scope.job.dead_letters.sync()?;
+        self.client.flush_and_commit(entries, self.checkpoint.start()).await?;
+        self.schedule = CommitSchedule::new();
+        self.scope.job.metrics.beat();
+        Ok(())
+    }
+}

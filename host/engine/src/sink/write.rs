@@ -1,0 +1,115 @@
+//! Calls a writer, and finds the rows at fault when the sink refuses a batch.
+
+use anyhow::{Context, Result};
+use arrow_array::{ArrayRef, RecordBatch};
+use millrace_model::{Cells, ChangeBatch, KeyedWriter, TableId, Unstorable, Writer};
+
+use crate::operators::{PlacedTarget, Refusals, explain, halves};
+
+pub(crate) fn keyed(writer: &mut dyn Writer) -> Result<&mut dyn KeyedWriter> {
+    writer.keyed().context("the sink's writer cannot find rows by their key")
+}
+
+/// The key's columns, with values whose bytes are equal exactly when the sink takes them for equal.
+pub(crate) async fn comparable_key(
+    writer: &mut dyn Writer,
+    placed: &PlacedTarget,
+    rows: &RecordBatch,
+) -> Result<Vec<ArrayRef>> {
+    let mut parts = Vec::new();
+    for (part, column) in placed.schema().key_columns().into_iter().enumerate() {
+        let values = rows.column(column).clone();
+        parts.push(match writer.keyed() {
+            Some(keyed) => keyed.comparable(&placed.placement, part, values).await?,
+            None => values,
+        });
+    }
+    Ok(parts)
+}
+
+pub(crate) fn key_cells<'a>(placed: &PlacedTarget, parts: &'a [ArrayRef]) -> Vec<Cells<'a>> {
+    let columns =
+        placed.schema().key_columns().into_iter().map(|index| &placed.schema().columns[index]);
+    parts
+        .iter()
+        .zip(columns)
+        .map(|(values, column)| Cells::new(values, &column.data_type))
+        .collect()
+}
+
+/// `source_of` names each row's source table. Unless it `tolerates` them, fails at the first row
+/// that the sink refuses.
+pub(crate) async fn write<'a>(
+    writer: &mut dyn Writer,
+    placed: &PlacedTarget,
+    batch: &ChangeBatch<'_>,
+    tolerates: bool,
+    source_of: impl Fn(usize) -> &'a TableId,
+) -> Result<Refusals> {
+    let (total, mut refusals) = (batch.rows.num_rows(), Refusals::new());
+    let most = placed.settings.batch_rows.unwrap_or(usize::MAX);
+    let mut parts: Vec<_> =
+        (0..total).step_by(most).map(|start| (start, most.min(total - start))).rev().collect();
+    while let Some((start, count)) = parts.pop() {
+        let part = batch.slice(start, count);
+        let error = match writer.write(&placed.placement, &part).await {
+            Ok(written) => {
+                placed.written.add(count, written.altered_values);
+                continue;
+            }
+            Err(error) => error,
+        };
+        match error.downcast_ref::<Unstorable>().map(|value| value.row.is_some()) {
+            Some(is_located) if count > 1 && (tolerates || !is_located) => {
+                parts.extend(halves(start, count))
+            }
+            Some(_) if tolerates => refusals.push((
+                start,
+                write_failure(placed, &part.rows, error, |_| source_of(start)).downcast()?,
+            )),
+            _ => {
+                return Err(write_failure(placed, &part.rows, error, |row| source_of(start + row)));
+            }
+        }
+    }
+    Ok(refusals)
+}
+
+/// Like [`write`], but a row that the sink could not have stored counts as not found.
+pub(crate) async fn delete<'a>(
+    writer: &mut dyn Writer,
+    placed: &PlacedTarget,
+    rows: &RecordBatch,
+    tolerates: bool,
+    source_of: impl Fn(usize) -> &'a TableId,
+) -> Result<u64> {
+    let (mut deleted, mut parts) = (0, vec![(0, rows.num_rows())]);
+    while let Some((start, count)) = parts.pop().filter(|(_, count)| *count > 0) {
+        let part = rows.slice(start, count);
+        match keyed(writer)?.delete(&placed.placement, &part).await {
+            Ok(count) => deleted += count,
+            Err(error) if tolerates && error.is::<Unstorable>() => {
+                parts.extend(halves(start, count).into_iter().filter(|_| count > 1))
+            }
+            Err(error) => {
+                return Err(write_failure(placed, &part, error, |row| source_of(start + row)));
+            }
+        }
+    }
+    Ok(deleted)
+}
+
+/// A writer's error about `rows`, with the table and, for one value, its source and key.
+fn write_failure<'a>(
+    placed: &PlacedTarget,
+    rows: &RecordBatch,
+    error: anyhow::Error,
+    source_of: impl Fn(usize) -> &'a TableId,
+) -> anyhow::Error {
+    match error.downcast::<Unstorable>() {
+        Ok(value) => {
+            explain(source_of(value.row.unwrap_or(0)), value, placed.schema(), rows).into()
+        }
+        Err(error) => error.context(format!("cannot write {} to {}", placed.id(), placed.location)),
+    }
+}

@@ -1,0 +1,284 @@
+//! Takes a batch of the log through the operators and into one sink.
+//!
+//! A row's image before a change goes through the same transforms and routers as any row, and
+//! removes whatever it gives. The image after adds whatever it gives. That alone makes an update
+//! that changes a key, a route or a number of rows come out right.
+
+use std::collections::BTreeMap;
+use std::collections::hash_map::Entry;
+use std::sync::Arc;
+
+use anyhow::Result;
+use arrow_array::{RecordBatch, UInt32Array};
+use arrow_select::concat::concat_batches;
+use arrow_select::take::take_record_batch;
+use millrace_model::{
+    Cells, Change, ChangeBatch, Diagnostic, LogBatch, Operation, TableId, TableImages, Unstorable,
+    Writer, describe_key, record_batch,
+};
+
+use super::compact::{self, Net};
+use crate::operators::{OperatorChain, PlacedTarget, Refusals, Routed, events, halves};
+use crate::runtime::cpu::compute;
+use crate::runtime::dead_letters::Letter;
+use crate::sink::SinkTask;
+use crate::sink::write::{comparable_key, delete, key_cells, keyed, write};
+
+/// Each open chain holds guest instances.
+const MOST_OPEN_CHAINS: usize = 64;
+
+/// One target's rows of a batch.
+struct TargetRows<'a> {
+    placed: Arc<PlacedTarget>,
+    rows: RecordBatch,
+    /// For each row: the index of the image that has given it, and that image's table.
+    origins: Vec<(u32, &'a TableId)>,
+    /// Each row's index and what it does to the target, in log order.
+    order: Vec<(u32, Operation)>,
+}
+
+/// `tables` are the sink's part of `batch`. `replays` says that the targets may have later changes already.
+pub(super) async fn apply(
+    task: &mut SinkTask,
+    batch: &LogBatch,
+    tables: &[(&TableId, &TableImages)],
+    replays: bool,
+) -> Result<()> {
+    let usual =
+        task.scope.pipeline().commit_interval.unwrap_or(task.scope.capabilities.commit_interval);
+    let targets = compute(|| gather(task, batch, tables))?;
+    if targets.is_empty() && !tables.is_empty() {
+        task.schedule.note_changes(usual);
+    }
+    for target in targets {
+        task.schedule.note_changes(target.placed.settings.flush_interval.unwrap_or(usual));
+        let refusals = match task.scope.is_change_log() {
+            true => append(task, batch, &target).await?,
+            false => upsert(task, &target, replays).await?,
+        };
+        for (row, why) in refusals {
+            let (image, source) = target.origins[row];
+            let images = tables.iter().filter(|(id, _)| *id == source);
+            if let Some((rows, row)) = images
+                .filter_map(|(_, rows)| Some((rows, rows.images.binary_search(&image).ok()?)))
+                .next()
+            {
+                reject(task, batch, (source, rows), row, &why)?;
+            }
+        }
+    }
+    Ok(())
+}
+
+/// An image that removes a row needs no dead letter: the row was refused when it came.
+fn reject(
+    task: &SinkTask,
+    batch: &LogBatch,
+    (source, images): (&TableId, &TableImages),
+    row: usize,
+    why: &Diagnostic,
+) -> Result<()> {
+    let image = images.images[row];
+    let flow = task.dataflow.flows.get(source);
+    let Some(flow) = flow.filter(|flow| batch.operation_of(image).adds() || flow.soft_deletes)
+    else {
+        return Ok(());
+    };
+    let position = Some(batch.position_of(image));
+    task.scope.job.reject(
+        Letter::new(task.scope.name(), &flow.source.table, &images.rows, row, position),
+        why,
+    )
+}
+
+/// Passes each table's images through its operators, and brings each target's rows together.
+fn gather<'a>(
+    task: &mut SinkTask,
+    batch: &LogBatch,
+    tables: &[(&'a TableId, &TableImages)],
+) -> Result<Vec<TargetRows<'a>>> {
+    let mut targets = BTreeMap::new();
+    for &(source, images) in tables {
+        if task.open_chains.len() >= MOST_OPEN_CHAINS && !task.open_chains.contains_key(source) {
+            task.open_chains.clear();
+        }
+        let chain = match task.open_chains.entry(source.clone()) {
+            Entry::Occupied(open) => open.into_mut(),
+            Entry::Vacant(closed) => {
+                closed.insert(OperatorChain::open(&task.scope.job, &task.dataflow, source)?)
+            }
+        };
+        let events = events::of_log(chain.flow(), &images.rows, &images.images, batch);
+        let (routed, refusals) = chain.pass(&images.rows, &events)?;
+        refusals
+            .iter()
+            .try_for_each(|(row, why)| reject(task, batch, (source, images), *row, why))?;
+        for Routed { placed, columns, parents } in routed {
+            // Rows without a key cannot be written twice, and the coming backfill will bring these.
+            if placed.is_keyless() && !task.checkpoint.is_backfilled(source) {
+                continue;
+            }
+            let part = record_batch(&placed.arrow, columns, parents.len())?;
+            let (_, parts, origins) =
+                targets.entry(placed.id().clone()).or_insert((placed, Vec::new(), Vec::new()));
+            origins
+                .extend(parents.values().iter().map(|&row| (images.images[row as usize], source)));
+            parts.push(part);
+        }
+    }
+    let targets = targets.into_values().map(|(placed, parts, origins)| {
+        let rows = concat_batches(&placed.arrow, &parts)?;
+        let flows = task.dataflow.sources_of(&placed);
+        let soft = Vec::from_iter(flows.filter(|flow| flow.soft_deletes).map(|flow| flow.id()));
+        let kinds =
+            Vec::from_iter(origins.iter().map(|(image, source)| (*image, soft.contains(source))));
+        let mut order =
+            Vec::from_iter((0..).zip(events::operations(placed.schema(), &rows, &kinds, batch)));
+        // Shards' changes interleave, and a key may pass from one shard to another.
+        order.sort_by_key(|&(row, _)| origins[row as usize].0);
+        Ok(TargetRows { placed: placed.clone(), rows, origins, order })
+    });
+    targets.collect()
+}
+
+/// Adds each change to a change log. The refusals name rows of `target`.
+async fn append(
+    task: &mut SinkTask,
+    batch: &LogBatch,
+    target: &TargetRows<'_>,
+) -> Result<Refusals> {
+    let first_sequence = task.checkpoint.log.sequence + 1;
+    let changes = Vec::from_iter(target.order.iter().map(|&(row, operation)| {
+        let image = target.origins[row as usize].0;
+        Change {
+            operation,
+            position: batch.position_of(image),
+            sequence: first_sequence + u64::from(image),
+        }
+    }));
+    let rows = Vec::from_iter(target.order.iter().map(|(row, _)| *row));
+    let changes = ChangeBatch::new(pick(&target.rows, &rows)?, &changes);
+    let source_of = |index: usize| target.source_of(rows[index]);
+    let refusals = write(
+        task.client.writer()?,
+        &target.placed,
+        &changes,
+        task.dataflow.dead_letters,
+        source_of,
+    )
+    .await?;
+    Ok(refusals.into_iter().map(|(index, why)| (rows[index] as usize, why)).collect())
+}
+
+/// Applies the changes' net effect to a table: deletes first, then writes. The refusals name rows
+/// of `target`.
+async fn upsert(task: &mut SinkTask, target: &TargetRows<'_>, replays: bool) -> Result<Refusals> {
+    let net = compact_and_check(task, target, replays).await?;
+    let (TargetRows { placed, rows, .. }, tolerates) = (target, task.dataflow.dead_letters);
+    let writer = task.client.writer()?;
+    if !net.deletes.is_empty() {
+        let source_of = |index: usize| target.source_of(net.deletes[index]);
+        let deleted =
+            delete(writer, placed, &pick(rows, &net.deletes)?, tolerates, source_of).await?;
+        if placed.is_keyless() && deleted != net.deletes.len() as u64 && !tolerates {
+            let message = format!(
+                "{} has no key, and lacks a row that the source has changed or deleted",
+                placed.id()
+            );
+            return Err(Diagnostic::new(message).help(Diagnostic::resnapshot(source_of(0))).into());
+        }
+        placed.written.add(net.deletes.len(), 0);
+    }
+    let insert = Change { operation: Operation::Insert, ..Change::UNLOGGED };
+    let writes = ChangeBatch::uniform(pick(rows, &net.writes)?, insert);
+    let refusals =
+        write(writer, placed, &writes, tolerates, |index| target.source_of(net.writes[index]))
+            .await?;
+    let refused = Vec::from_iter(refusals.iter().map(|(index, _)| net.writes[*index]));
+    if !placed.is_keyless() {
+        // A refused row's old values must not pass for its present ones.
+        delete(writer, placed, &pick(rows, &refused)?, true, |index| {
+            target.source_of(refused[index])
+        })
+        .await?;
+    }
+    Ok(refused.iter().zip(refusals).map(|(row, (_, why))| (*row as usize, why)).collect())
+}
+
+/// Fails if a new row has the key of another. That can be told only while the target is exactly as
+/// of the job's position: not in a replay, and not during a backfill.
+async fn compact_and_check(
+    task: &mut SinkTask,
+    target: &TargetRows<'_>,
+    replays: bool,
+) -> Result<Net> {
+    let (TargetRows { placed, rows, .. }, checkpoint) = (target, &task.checkpoint);
+    let order =
+        Vec::from_iter(target.order.iter().map(|(row, operation)| (*row, operation.adds())));
+    if placed.is_keyless() {
+        return Ok(compact::by_row(&Cells::of(rows, placed.schema()), &order));
+    }
+    let can_check = placed.check_keys
+        && !replays
+        && !task.dataflow.sources_of(placed).any(|flow| flow.keeps_rows())
+        && placed.target.sources.iter().all(|id| checkpoint.is_backfilled(id));
+    if !can_check {
+        let key = Vec::from_iter(
+            placed.schema().key_columns().into_iter().map(|column| rows.column(column).clone()),
+        );
+        return Ok(compact::by_key(&key_cells(placed, &key), &order));
+    }
+    let writer = task.client.writer()?;
+    let key = comparable_key(writer, placed, rows).await?;
+    let mut net = compact::by_key(&key_cells(placed, &key), &order);
+    // A source may use the keys of its own rows again, which the target has kept.
+    let leftovers = checkpoint.targets.get(placed.id()).map(|entry| &entry.leftovers);
+    net.fresh
+        .retain(|&row| !leftovers.is_some_and(|sources| sources.contains(target.source_of(row))));
+    let Some(row) = net.repeated.or(first_present(writer, placed, rows, &net.fresh).await?) else {
+        return Ok(net);
+    };
+    let key = describe_key(placed.schema(), rows, row as usize);
+    let message = format!(
+        "{} gives {} a key that another row has ({key})",
+        target.source_of(row),
+        placed.id()
+    );
+    Err(Diagnostic::new(message)
+        .help("add `shard-column: shard` to the route, and drop the target table")
+        .into())
+}
+
+impl<'a> TargetRows<'a> {
+    fn source_of(&self, row: u32) -> &'a TableId {
+        self.origins[row as usize].1
+    }
+}
+
+/// One of `candidates` whose key the target has.
+async fn first_present(
+    writer: &mut dyn Writer,
+    placed: &PlacedTarget,
+    rows: &RecordBatch,
+    candidates: &[u32],
+) -> Result<Option<u32>> {
+    let mut parts = vec![(0, candidates.len())];
+    while let Some((start, count)) = parts.pop().filter(|(_, count)| *count > 0) {
+        let part = pick(rows, &candidates[start..start + count])?;
+        match keyed(writer)?.has_any(&placed.placement, &part).await {
+            Ok(false) => {}
+            // A key that the sink cannot store is left for the write to refuse.
+            Err(error) if !error.is::<Unstorable>() => return Err(error),
+            Ok(true) if count == 1 => return Ok(Some(candidates[start])),
+            _ => parts.extend(halves(start, count).into_iter().filter(|_| count > 1)),
+        }
+    }
+    Ok(None)
+}
+
+fn pick(rows: &RecordBatch, indices: &[u32]) -> Result<RecordBatch> {
+    if indices.iter().copied().eq(0..rows.num_rows() as u32) {
+        return Ok(rows.clone());
+    }
+    Ok(take_record_batch(rows, &UInt32Array::from(indices.to_vec()))?)
+}

@@ -1,0 +1,109 @@
+//! One target under comparison.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use millrace_model::TableId;
+
+use super::verdict::Verdict;
+use crate::evolution::TargetMigration;
+use crate::operators::PlacedTarget;
+use crate::sink::SinkTask;
+
+pub(super) struct Subject {
+    /// An index into the job's sink tasks.
+    pub(super) sink: usize,
+    pub(super) placed: Arc<PlacedTarget>,
+    /// For each column, whether it differs between runs, and so is not compared.
+    pub(super) varies: Vec<bool>,
+    /// The index of its `shard-column`.
+    pub(super) shard_column: Option<usize>,
+    pub(super) is_repaired: bool,
+    pub(super) verdict: Verdict,
+    /// The sequence number of the last truncation in a change log, for the whole table and for each shard.
+    pub(super) truncations: BTreeMap<Option<Vec<u8>>, u64>,
+    /// Plain files have a row that is wrong, which only writing them anew removes.
+    pub(super) is_rewritten: bool,
+    /// It has extra rows that may be from before the job, which a repair leaves.
+    pub(super) has_spared_rows: bool,
+}
+
+impl Subject {
+    pub(super) fn new(
+        task: &SinkTask,
+        migration: &TargetMigration,
+        placed: &Arc<PlacedTarget>,
+        repairs: bool,
+    ) -> Self {
+        let (id, flows) = (placed.id(), || task.dataflow.sources_of(placed));
+        let is_complete = !task.scope.has_checkpoint()
+            || placed.target.sources.iter().all(|source| task.checkpoint.is_backfilled(source));
+        if repairs && !is_complete {
+            task.scope.warn([format!("{id} is not repaired, since the next run copies it")]);
+        }
+        let skipped = obstacle(task, migration, placed).map(String::from);
+        Subject {
+            sink: task.scope.index,
+            placed: placed.clone(),
+            varies: placed
+                .schema()
+                .columns
+                .iter()
+                .map(|column| flows().any(|flow| flow.varies(&column.name)))
+                .collect(),
+            shard_column: flows()
+                .find_map(|flow| flow.shard(id))
+                .and_then(|shard| placed.schema().position(&shard.column)),
+            is_repaired: repairs && is_complete,
+            verdict: Verdict {
+                table: id.to_string(),
+                sink: task.scope.name().into(),
+                skipped,
+                ..Verdict::default()
+            },
+            truncations: BTreeMap::new(),
+            is_rewritten: false,
+            has_spared_rows: false,
+        }
+    }
+
+    /// The columns that tell its rows apart: its key, or else all that the source decides.
+    pub(super) fn identity(&self) -> Vec<usize> {
+        match self.placed.is_keyless() {
+            true => (0..self.varies.len()).filter(|&column| !self.varies[column]).collect(),
+            false => self.placed.schema().key_columns(),
+        }
+    }
+
+    pub(super) fn is_compared(&self) -> bool {
+        self.verdict.skipped.is_none()
+    }
+
+    pub(super) fn sources(&self) -> &[TableId] {
+        &self.placed.target.sources
+    }
+}
+
+/// Why a target cannot be compared as it stands.
+fn obstacle(
+    task: &SinkTask,
+    migration: &TargetMigration,
+    placed: &PlacedTarget,
+) -> Option<&'static str> {
+    let checkpoint = &task.checkpoint;
+    let is_midway =
+        |id: &TableId| checkpoint.tracked(id).is_some() && !checkpoint.is_backfilled(id);
+    if !migration.steps.is_empty() || placed.obstacle.is_some() {
+        Some("its columns are not those that are planned now")
+    } else if task.dataflow.sources_of(placed).any(|flow| flow.has_varying_filter()) {
+        Some("its filter depends on more than the source's rows")
+    } else if !task.client.can_scan {
+        Some("its sink keeps no rows")
+    } else if placed.target.sources.iter().any(is_midway)
+        || checkpoint.written_id(placed.id()) != *placed.id()
+    {
+        Some("it is still being copied")
+    } else {
+        None
+    }
+}

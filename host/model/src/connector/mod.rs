@@ -1,0 +1,48 @@
+//! The contract between the engine and its connectors.
+//!
+//! A connector describes itself with a [`Spec`], and connects. What it gives is a [`Source`] or a
+//! [`Sink`]. Nothing here knows a binlog, a driver or a file format.
+
+mod catalog;
+mod sink;
+mod source;
+mod spec;
+
+use anyhow::Result;
+use async_trait::async_trait;
+pub use catalog::{Browse, Catalog, Outline, OutlineColumn, Placement, SaveMode};
+pub use sink::{
+    Capabilities, CheckpointStore, Delivery, FlushOnly, KeyedWriter, Scan, ScannedRow, Session,
+    Sink, Staging, StagingStore, StoredCheckpoint, Visit, Writer, Written, apply_entries,
+};
+pub use source::{
+    Advice, BatchReader, ChangeReader, Description, KeyCursor, Rewind, Snapshot, SnapshotCursor,
+    SnapshotRequest, Source, SourceTable, Timing, Uncopyable,
+};
+pub use spec::{ConnectionKeys, OptionKind, Spec};
+
+use crate::{Diagnostic, Options, Worker};
+
+/// One `type` of source or sink. `End` is `dyn Source` or `dyn Sink`.
+#[async_trait]
+pub trait Connector<End: ?Sized>: Sync {
+    fn spec(&self) -> Spec;
+
+    /// Refuses an unknown key. Needs no connection.
+    fn check_keys(&self, options: &Options, common_keys: &[&str]) -> Result<(), Diagnostic> {
+        options.allow(&[common_keys, &self.spec().keys()])
+    }
+
+    /// Checks the options' values and reaches the server. Writes nothing.
+    async fn connect(&self, options: &Options, job: &JobFacts) -> Result<Box<End>>;
+}
+
+/// What a connector may need to know of the job that uses it.
+#[derive(Clone, Copy)]
+pub struct JobFacts {
+    /// The job delivers changes, and not only one snapshot.
+    pub reads_log: bool,
+    pub worker: Worker,
+    /// Shows lines to the user.
+    pub print: fn(&[String]) -> std::io::Result<()>,
+}

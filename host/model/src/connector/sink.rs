@@ -1,0 +1,275 @@
+//! What the engine asks of a sink.
+//!
+//! ```text
+//! Sink --open--> Session --writer--> Writer::write(change batch) ... flush
+//!                Session::commit(checkpoint)
+//! ```
+//!
+//! Those three traits are all that a sink must have. [`Catalog`], [`CheckpointStore`], [`Scan`],
+//! [`Staging`] and [`KeyedWriter`] each add something that it can do.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::Result;
+use arrow_array::{ArrayRef, RecordBatch};
+use async_trait::async_trait;
+
+use crate::{Catalog, ChangeBatch, LogicalType, Operation, Placement, Position, Table};
+
+#[async_trait]
+pub trait Sink: Send {
+    /// Where the data is, for people to read. Holds no secret.
+    fn location(&self) -> String;
+
+    fn capabilities(&self) -> Capabilities {
+        Capabilities::APPEND_ONLY
+    }
+
+    /// How a table would be stored if it did not exist yet. Refuses one that cannot be.
+    fn design(&self, table: &Table) -> Result<Placement>;
+
+    /// Creates those of the tables that do not exist. It is also called after each schema change.
+    async fn create(&mut self, placements: &[Placement]) -> Result<()>;
+
+    /// Starts writing. With a `job`, a sink that has a [`CheckpointStore`] takes that job's lease:
+    /// this fails while another holder is alive, and one that was taken for dead can commit
+    /// nothing afterwards.
+    async fn open(&mut self, job: Option<&str>) -> Result<Box<dyn Session>>;
+
+    /// Changes a value's text as the sink's options would on writing it.
+    fn as_stored(&self, _data_type: &LogicalType, _text: &mut Option<Vec<u8>>) {}
+
+    /// Without it, every table counts as new, and the only save mode is the default.
+    fn catalog(&mut self) -> Option<&mut dyn Catalog> {
+        None
+    }
+
+    /// Without it, each run starts afresh.
+    fn checkpoints(&mut self) -> Option<&mut dyn CheckpointStore> {
+        None
+    }
+
+    /// Without it, there is no `verify`.
+    fn scanner(&mut self) -> Option<&mut dyn Scan> {
+        None
+    }
+
+    /// Without it, a task's rows show as soon as that task commits.
+    fn staging(&mut self) -> Option<&mut dyn Staging> {
+        None
+    }
+}
+
+/// The facts about a sink that no trait of it shows.
+#[derive(Clone, Copy)]
+pub struct Capabilities {
+    pub delivery: Delivery,
+    /// How long changes wait for their commit, unless the pipeline says.
+    pub commit_interval: Duration,
+    /// The key that holds the text of [`crate::SaveMode::CustomProcessing`], if it has that mode.
+    pub custom_key: Option<&'static str>,
+    /// It takes [`crate::Alteration::Swap`].
+    pub swaps: bool,
+    /// It takes `partition-keys`.
+    pub partitions: bool,
+    /// Two sessions can write to its location at once.
+    pub shares_location: bool,
+}
+
+/// What a sink does with a change, and when that is durable.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Delivery {
+    /// Each change is added to a change log, and is durable together with the checkpoint.
+    Append,
+    /// Changes are applied to tables, and are durable together with the checkpoint.
+    Transactional,
+    /// Changes are applied to tables, and may be durable before the checkpoint. After a crash they
+    /// come again, which only a table with a key can bear.
+    AtLeastOnce,
+}
+
+impl Capabilities {
+    pub const CUSTOM_SQL: &str = "custom-sql";
+    pub const CUSTOM_COMMAND: &str = "custom-command";
+
+    pub const APPEND_ONLY: Capabilities = Capabilities {
+        delivery: Delivery::Append,
+        commit_interval: Duration::ZERO,
+        custom_key: None,
+        swaps: false,
+        partitions: false,
+        shares_location: true,
+    };
+
+    pub const DATABASE: Capabilities = Capabilities {
+        delivery: Delivery::Transactional,
+        custom_key: Some(Self::CUSTOM_SQL),
+        swaps: true,
+        ..Self::APPEND_ONLY
+    };
+}
+
+/// One run's writing to one sink.
+#[async_trait]
+pub trait Session: Send {
+    /// The writer of the log's changes. Its work is durable as [`Capabilities::delivery`] says.
+    async fn writer(&mut self) -> Result<Box<dyn Writer>>;
+
+    /// Between one and `parallelism` writers for a backfill. What they write to tables with a key
+    /// may become visible before the commit.
+    async fn backfill_writers(&mut self, _parallelism: usize) -> Result<Vec<Box<dyn Writer>>> {
+        Ok(vec![self.writer().await?])
+    }
+
+    /// Tells where in the log the job is, for a sink that labels its commits. It is called on
+    /// opening and before each commit.
+    fn note_position(&mut self, _position: &Position) {}
+
+    /// Makes all that flushed writers wrote durable, together with `entries` of the job's
+    /// checkpoint, which apply as in [`apply_entries`]. Writing may go on afterwards. After an
+    /// error the commit may have happened or not.
+    async fn commit(&mut self, entries: &StoredCheckpoint) -> Result<()>;
+
+    /// Takes back what can be taken back since the last commit, where dropping the session does
+    /// not. What stays is harmless to write again.
+    async fn close(self: Box<Self>) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// The session of a sink that keeps no checkpoint, and whose writer's work is done once it is flushed.
+pub struct FlushOnly<W>(pub W);
+
+#[async_trait]
+impl<W: Writer + Clone + 'static> Session for FlushOnly<W> {
+    async fn writer(&mut self) -> Result<Box<dyn Writer>> {
+        Ok(Box::new(self.0.clone()))
+    }
+
+    async fn commit(&mut self, _: &StoredCheckpoint) -> Result<()> {
+        Ok(())
+    }
+}
+
+#[async_trait]
+pub trait Writer: Send {
+    /// Under [`Delivery::Append`], adds each change. Otherwise the batch holds only rows to add,
+    /// which replace those with the same key.
+    ///
+    /// A value that cannot be stored exactly is an [`crate::Unstorable`] error, after which none
+    /// of the rows is written. A cancelled call must be followed by closing the session.
+    async fn write(&mut self, table: &Placement, batch: &ChangeBatch<'_>) -> Result<Written>;
+
+    /// Hands over whatever is still buffered.
+    async fn flush(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    /// The [`Session::writer`] of a sink that applies changes to tables must have it.
+    fn keyed(&mut self) -> Option<&mut dyn KeyedWriter> {
+        None
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Written {
+    /// Values that the user's options let the sink change.
+    pub altered_values: u64,
+}
+
+/// Finds rows by their key. It sees what its writer has written, committed or not.
+#[async_trait]
+pub trait KeyedWriter: Send {
+    /// Deletes the rows with these rows' keys; without a key, one equal row for each.
+    /// Returns how many there were. After an [`crate::Unstorable`] error, none is deleted.
+    async fn delete(&mut self, table: &Placement, rows: &RecordBatch) -> Result<u64>;
+
+    /// Whether the table has any of these rows' keys.
+    async fn has_any(&mut self, table: &Placement, rows: &RecordBatch) -> Result<bool>;
+
+    /// For part `part` of a table's key, values whose bytes are equal exactly when the sink takes
+    /// the originals for equal. Matters where it has collations or key prefixes.
+    async fn comparable(
+        &mut self,
+        _table: &Placement,
+        _part: usize,
+        values: ArrayRef,
+    ) -> Result<ArrayRef> {
+        Ok(values)
+    }
+}
+
+/// A job's checkpoint, as texts by name. The sink stores them and does not read them.
+pub type StoredCheckpoint = BTreeMap<String, String>;
+
+/// Does to `stored` what a commit of `entries` does: each replaces its namesake, and an empty one
+/// removes it.
+pub fn apply_entries(stored: &mut StoredCheckpoint, entries: &StoredCheckpoint) {
+    stored.extend(entries.clone());
+    stored.retain(|_, value| !value.is_empty());
+}
+
+/// Keeps what [`Session::commit`] is given, under the name of the job that holds the lease.
+#[async_trait]
+pub trait CheckpointStore: Sink {
+    /// What `job` has committed. Writes nothing.
+    async fn checkpoint(&mut self, job: &str) -> Result<StoredCheckpoint>;
+
+    /// Sees to it that whoever holds the lease of `job` can commit nothing more. Fails as
+    /// [`Sink::open`] does where a live run cannot be put out.
+    async fn fence(&mut self, job: &str) -> Result<()> {
+        self.open(Some(job)).await?.close().await
+    }
+
+    /// Commits entries of a list that no run holds a lease on. May fail while another process does
+    /// the same.
+    async fn post(&mut self, list: &str, entries: &StoredCheckpoint) -> Result<()> {
+        let mut session = self.open(Some(list)).await?;
+        let committed = session.commit(entries).await;
+        session.close().await.and(committed)
+    }
+}
+
+/// Reads back what is committed.
+#[async_trait]
+pub trait Scan: Send {
+    /// Calls `visit` with each row of a table, in any order.
+    async fn scan(&mut self, placement: &Placement, visit: &mut Visit<'_>) -> Result<()>;
+}
+
+pub type Visit<'a> = dyn FnMut(ScannedRow) -> Result<()> + Send + 'a;
+
+pub struct ScannedRow {
+    /// In the placement's columns, as texts that [`crate::parse_column`] reads.
+    pub cells: Vec<Option<Vec<u8>>>,
+    /// In a change log: the row's operation and [`crate::Change::sequence`].
+    pub change: Option<(Operation, u64)>,
+}
+
+impl From<Vec<Option<Vec<u8>>>> for ScannedRow {
+    fn from(cells: Vec<Option<Vec<u8>>>) -> Self {
+        ScannedRow { cells, change: None }
+    }
+}
+
+/// Hides the commits of a split job's tasks from readers until all of them are done.
+#[async_trait]
+pub trait Staging: Send {
+    /// As [`Sink::open`], but commits go to the stage `stage`, a name of letters and digits.
+    async fn open_staged(&mut self, job: &str, stage: &str) -> Result<Box<dyn Session>>;
+
+    /// Publishes or discards what a stage holds. Is safe to do again.
+    async fn release(&mut self, stage: &str, publishes: bool) -> Result<()>;
+}
+
+/// Files that every process of a split job can reach.
+#[async_trait]
+pub trait StagingStore: Send + Sync {
+    fn location(&self) -> String;
+
+    /// Readers get the old content or the new, never a part.
+    async fn put(&self, name: &str, content: Vec<u8>) -> Result<()>;
+
+    async fn get(&self, name: &str) -> Result<Option<Vec<u8>>>;
+}

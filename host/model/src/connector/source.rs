@@ -1,0 +1,196 @@
+//! What the engine asks of a source: its tables, snapshots of them, and its log.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Batch, Browse, Charset, Ddl, Encoding, LogBatch, Position, Reading, StartPosition, Table,
+    TableId,
+};
+
+#[async_trait]
+pub trait Source: Browse {
+    /// Where the data is, for people to read. Holds no secret.
+    fn location(&self) -> String;
+
+    /// Equal to a sink's [`crate::Catalog::server_identity`] when both are the same server.
+    fn server_identity(&self) -> &str;
+
+    fn advice(&self) -> Advice;
+
+    /// Every table that holds rows of its own.
+    async fn list_tables(&mut self) -> Result<Vec<TableId>>;
+
+    /// Whatever else a table pattern can match.
+    async fn list_uncopyable(&mut self) -> Result<Vec<Uncopyable>>;
+
+    /// The schemas of `tables`, in that order. Fails for one that cannot be read exactly, and with
+    /// [`crate::ErrorKind::StalePlan`] for one that is gone.
+    async fn describe(&mut self, tables: &[TableId]) -> Result<Description>;
+
+    /// Those of `tables` that exist, in order.
+    async fn describe_existing(&mut self, tables: &BTreeSet<TableId>) -> Result<Description> {
+        let listed = BTreeSet::from_iter(self.list_tables().await?);
+        self.describe(&Vec::from_iter(listed.intersection(tables).cloned())).await
+    }
+
+    /// Each database's default for new tables.
+    async fn database_encodings(&mut self) -> Result<BTreeMap<String, Encoding>>;
+
+    async fn charset(&mut self, name: &str) -> Result<Charset>;
+
+    /// Fails with [`crate::ErrorKind::StalePlan`] if a schema is no longer the one given.
+    async fn snapshot(&mut self, request: SnapshotRequest<'_>) -> Result<Snapshot>;
+
+    /// The keys that end pieces of about these numbers of rows. Fewer if the table ends before, and
+    /// none if it cannot be read in ranges.
+    async fn cut(&mut self, table: &SourceTable, rows: &[u64]) -> Result<Vec<Vec<String>>>;
+
+    /// Up to `limit` rows from the start of a table's key. Takes no lock.
+    async fn first_rows(&mut self, table: &Table, limit: usize) -> Result<Box<dyn BatchReader>>;
+
+    /// Fails, saying how to mend it, unless the log has every change of `tables`. Gives warnings.
+    async fn check_log(&mut self, tables: &[TableId]) -> Result<Vec<String>>;
+
+    /// The end of the log, as a position that a job can start from and store.
+    async fn current_position(&mut self) -> Result<Position>;
+
+    /// Quicker than [`Source::current_position`], but good only as a position to stop at.
+    async fn log_end(&mut self) -> Result<Position>;
+
+    /// A stored position as this server has it. Fails if its log cannot go on from there.
+    async fn resume(&mut self, position: &Position) -> Result<Position>;
+
+    /// How much log follows `position`, if the source can tell.
+    async fn bytes_after(&mut self, position: &Position) -> Result<Option<u64>>;
+
+    /// Reads the log from `start`, which is not before what has been acknowledged.
+    async fn changes(&mut self, start: &Position) -> Result<Box<dyn ChangeReader>>;
+
+    /// The DDL between two positions, found by reading the log without its rows.
+    async fn ddl_between(&mut self, start: &Position, end: &Position) -> Result<Vec<Ddl>>;
+
+    /// Says that every sink of this worker has committed all before `position`, for every table
+    /// that the pipeline selects. A source that keeps its log for the job may drop that part.
+    async fn acknowledge(&mut self, _position: &Position) -> Result<()> {
+        Ok(())
+    }
+
+    /// Without it, a job starts only at its checkpoint or at the end of the log.
+    fn rewind(&mut self) -> Option<&mut dyn Rewind> {
+        None
+    }
+}
+
+/// A source that keeps its log whatever is acknowledged, and can find earlier positions in it.
+#[async_trait]
+pub trait Rewind: Send {
+    async fn locate(&mut self, wanted: &StartPosition) -> Result<Position>;
+}
+
+/// How a user gets what the engine sometimes needs of this source, in the source's own words.
+#[derive(Clone, Copy)]
+pub struct Advice {
+    /// For a snapshot that is [`Snapshot::exact`].
+    pub exact_snapshot: &'static str,
+    /// For row images that have all their columns.
+    pub full_images: &'static str,
+}
+
+/// Asks for up to `parallelism` readers that between them give once each row after the `cursors`,
+/// or as much of it as the `readings` ask for. Both lists have one item for each table.
+pub struct SnapshotRequest<'a> {
+    pub tables: &'a [SourceTable],
+    pub readings: &'a [Reading],
+    pub cursors: &'a [KeyCursor],
+    pub parallelism: usize,
+    pub timing: Timing,
+    /// A table that DDL changes before its first row is read is left out, and named by
+    /// [`SnapshotCursor::skipped`]. Otherwise its reader fails.
+    pub skips_altered: bool,
+}
+
+/// As of when a snapshot's rows must be.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Timing {
+    OneMoment,
+    /// A known position or later. Applying the log from there makes the rows consistent.
+    FromPosition,
+    /// Now or later, which takes no lock.
+    FromNow,
+}
+
+/// How much of a table a snapshot has read, in the order of its key.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum KeyCursor {
+    #[default]
+    Start,
+    /// Up to and with a key, in the source's own notation.
+    After(Vec<String>),
+    End,
+}
+
+pub struct Snapshot {
+    pub readers: Vec<Box<dyn BatchReader>>,
+    pub cursor: Arc<dyn SnapshotCursor>,
+    /// Every change before this is in the rows. Always known under [`Timing::FromPosition`].
+    pub position: Option<Position>,
+    /// No change after `position` is in the rows.
+    pub exact: bool,
+}
+
+/// Lets a snapshot's readers pause between chunks, so that a checkpoint can be committed.
+#[async_trait]
+pub trait SnapshotCursor: Send + Sync {
+    /// Once `time` has passed, each reader ends at the end of its chunk. A later call lets it go on.
+    async fn pause_after(&self, time: Duration);
+
+    /// One for each table. They hold once every reader has ended.
+    async fn cursors(&self) -> Vec<KeyCursor>;
+
+    /// The indices of the tables that have been left out. Their cursors have not moved.
+    async fn skipped(&self) -> BTreeSet<usize>;
+}
+
+#[async_trait]
+pub trait BatchReader: Send {
+    /// The next batch, which is never empty. A cancelled call leaves the reader unusable.
+    async fn next(&mut self) -> Result<Option<Batch>>;
+}
+
+#[async_trait]
+pub trait ChangeReader: Send {
+    /// From now on gives the changes of `tables`, each with its schema and the position before
+    /// which its changes are left out. A table may be listed more than once.
+    fn subscribe(&mut self, tables: Vec<(Arc<Table>, Position)>);
+
+    /// The next batch, which may be empty; an idle log gives one about every second. It ends at
+    /// `until` at the latest, and before any DDL. `None` once `until` is reached.
+    async fn next(&mut self, until: Option<&Position>) -> Result<Option<LogBatch>>;
+}
+
+/// Something that is named like a table, and that the source cannot give.
+pub struct Uncopyable {
+    pub id: TableId,
+    /// What it is, as in "a view".
+    pub kind: String,
+    /// It stores rows that no other table has, so a target without it is incomplete.
+    pub stores_rows: bool,
+}
+
+pub struct Description {
+    pub tables: Vec<SourceTable>,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SourceTable {
+    pub table: Table,
+    pub estimated_rows: u64,
+}

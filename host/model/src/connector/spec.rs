@@ -1,0 +1,102 @@
+//! A connector's description of its options. The check for unknown keys, the JSON Schema, `init`,
+//! `deploy`, and the server's connections and secrets all follow from it.
+
+use std::sync::OnceLock;
+
+use crate::position::PositionFormat;
+use crate::{LogPosition, Options};
+
+static INSTALLED: OnceLock<Vec<Spec>> = OnceLock::new();
+
+pub struct Spec {
+    /// The value of `type`.
+    pub name: &'static str,
+    /// A key that ends in `*` stands for all keys that start so.
+    options: Vec<(&'static str, OptionKind)>,
+    /// The keys that `init` asks for, each with a likely value.
+    pub questions: Vec<(&'static str, &'static str)>,
+    pub connection: ConnectionKeys,
+    /// The key, if any, that names a file or folder which the sink writes.
+    pub output_key: fn(&Options) -> Option<&'static str>,
+    pub(crate) position_format: Option<PositionFormat>,
+}
+
+/// What an option's value is, which decides who may see it.
+#[derive(Clone, Copy, PartialEq)]
+pub enum OptionKind {
+    /// A number, a word or a name.
+    Plain,
+    /// A host, a path or a URL. It is secret if it has a user or a query.
+    Address,
+    /// The path of a file of certificates or keys, or that file's content.
+    PemFile,
+    Secret,
+}
+
+/// What a server's saved connection of this type may hold.
+pub enum ConnectionKeys {
+    /// The connector reaches no server.
+    None,
+    Only {
+        known: Vec<&'static str>,
+        required: &'static [&'static str],
+    },
+    /// Any key. The connector checks them when a pipeline is planned.
+    Any,
+}
+
+impl Spec {
+    pub fn new(name: &'static str) -> Self {
+        Spec {
+            name,
+            options: Vec::new(),
+            questions: Vec::new(),
+            connection: ConnectionKeys::None,
+            output_key: |_| None,
+            position_format: None,
+        }
+    }
+
+    /// Adds options. For a key that is there already, this changes its kind.
+    pub fn with(mut self, kind: OptionKind, keys: &[&'static str]) -> Self {
+        self.options.retain(|(key, _)| !keys.contains(key));
+        self.options.extend(keys.iter().map(|key| (*key, kind)));
+        self
+    }
+
+    pub fn asking(mut self, questions: &[(&'static str, &'static str)]) -> Self {
+        self.questions.extend(questions);
+        self
+    }
+
+    pub fn with_connection(self, connection: ConnectionKeys) -> Self {
+        Spec { connection, ..self }
+    }
+
+    pub fn with_output(self, output_key: fn(&Options) -> Option<&'static str>) -> Self {
+        Spec { output_key, ..self }
+    }
+
+    /// For a source: the type of the positions in its log.
+    pub fn with_positions<P: LogPosition>(self) -> Self {
+        Spec { position_format: Some(PositionFormat::of::<P>()), ..self }
+    }
+
+    pub fn keys(&self) -> Vec<&'static str> {
+        self.options.iter().map(|(key, _)| *key).collect()
+    }
+
+    /// Only a key that is spelled out has a kind, so one of a family counts as secret.
+    pub fn kind_of(&self, key: &str) -> Option<OptionKind> {
+        self.options.iter().find(|(known, _)| *known == key).map(|(_, kind)| *kind)
+    }
+
+    /// Makes the program's connectors known to the whole process. Only the first call counts.
+    pub fn install(specs: Vec<Spec>) {
+        INSTALLED.get_or_init(|| specs);
+    }
+
+    pub fn installed() -> &'static [Spec] {
+        INSTALLED.get().map_or(&[], Vec::as_slice)
+    }
+}

@@ -1,0 +1,150 @@
+//! Drives the real engine against a source and sinks in memory, from one seed.
+//!
+//! The seed picks a pipeline, the application's transactions and DDL, the numbers of workers, and at
+//! which calls to a connector a request is lost, a reply is lost or the process dies. The runtime has
+//! one thread and a simulated clock, so a seed always runs the same way. At the end every target
+//! must equal what a model derives from the source's tables.
+
+mod database;
+mod network;
+mod rows;
+mod scenario;
+mod sink;
+mod source;
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use database::Database;
+use millrace_engine::{Connections, Job, Metrics, Request, Restarts};
+use millrace_model::{ErrorKind, Sink, Spec, Worker};
+use millrace_plan::Pipeline;
+use network::{Dice, Network};
+use scenario::Scenario;
+use sink::{MemorySink, Store};
+use source::{MemorySource, Offset};
+use tokio::task::{JoinSet, LocalSet};
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+
+/// What outlasts the job's processes.
+struct World {
+    dice: Dice,
+    scenario: Scenario,
+    database: Mutex<Database>,
+    stores: Vec<Arc<Mutex<Store>>>,
+}
+
+/// Fails if the job stops although nothing is wrong with its input, or if a target ends up wrong.
+pub fn simulate(seed: u64) -> Result<()> {
+    Spec::install(vec![Spec::new("memory").with_positions::<Offset>()]);
+    let runtime =
+        tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build()?;
+    let dice = Dice::new(seed);
+    let scenario = Scenario::new(&dice);
+    let stores =
+        scenario.sinks.iter().map(|&delivery| Arc::new(Mutex::new(Store::new(delivery)))).collect();
+    let world = Arc::new(World {
+        database: Database::new(&scenario, &dice).into(),
+        dice,
+        scenario,
+        stores,
+    });
+    let run = async {
+        timeout(Duration::from_secs(3600), run_and_check(&world))
+            .await
+            .context("the job does not end")?
+    };
+    LocalSet::new().block_on(&runtime, run).with_context(|| {
+        let history = world.database.lock().unwrap().history();
+        format!("seed {seed}, with {:?} and the log\n{history}", world.scenario)
+    })
+}
+
+async fn run_and_check(world: &Arc<World>) -> Result<()> {
+    let (dice, pipeline) = (&world.dice, world.scenario.pipeline("STREAMING")?);
+    let worker_count = || if world.scenario.has_workers { 1 + dice.below(3) as u32 } else { 1 };
+    for _ in 0..=dice.below(3) {
+        let (stop, mut workers) = (CancellationToken::new(), JoinSet::new());
+        for worker in (Worker { index: 0, count: worker_count() }).group() {
+            workers.spawn_local(keep_running(
+                world.clone(),
+                pipeline.clone(),
+                worker,
+                stop.clone(),
+            ));
+        }
+        for _ in 0..dice.below(20) {
+            sleep(Duration::from_millis(dice.below(300) as u64)).await;
+            world.database.lock().unwrap().change(dice);
+        }
+        // The workers are told to stop, or are killed wherever they stand.
+        if dice.one_in(2) {
+            stop.cancel();
+        } else {
+            workers.abort_all();
+        }
+        while let Some(ended) = workers.join_next().await {
+            match ended {
+                Err(error) => ensure!(error.is_cancelled(), error),
+                Ok(result) => result?,
+            }
+        }
+        (0..dice.below(4)).for_each(|_| world.database.lock().unwrap().change(dice));
+    }
+    let (pipeline, stop) = (world.scenario.pipeline("BATCH")?, CancellationToken::new());
+    for worker in (Worker { index: 0, count: worker_count() }).group() {
+        run_process(world, &pipeline, worker, &Network::new(world.clone(), 0), &stop).await?;
+    }
+    let expected = world.scenario.expected_targets(&world.database.lock().unwrap());
+    for (index, store) in world.stores.iter().enumerate() {
+        let actual = store.lock().unwrap().contents();
+        ensure!(actual == expected, "sink {index} has\n{actual:?}\nand should have\n{expected:?}");
+    }
+    Ok(())
+}
+
+/// Starts a new process for the worker whenever one has died, as a supervisor would.
+async fn keep_running(
+    world: Arc<World>,
+    pipeline: Arc<Pipeline>,
+    worker: Worker,
+    stop: CancellationToken,
+) -> Result<()> {
+    while !stop.is_cancelled() {
+        let network = Network::new(world.clone(), world.scenario.calls_per_fault);
+        let process = run_process(&world, &pipeline, worker, &network, &stop);
+        if let Some(Err(error)) = network.has_crashed.run_until_cancelled(process).await {
+            let is_expected =
+                matches!(ErrorKind::of(&error), ErrorKind::Retryable | ErrorKind::Interrupted);
+            ensure!(is_expected, error.context(format!("worker {worker} has stopped")));
+        }
+    }
+    Ok(())
+}
+
+/// What `millrace run` does.
+async fn run_process(
+    world: &Arc<World>,
+    pipeline: &Arc<Pipeline>,
+    worker: Worker,
+    network: &Network,
+    stop: &CancellationToken,
+) -> Result<()> {
+    let (request, metrics) = (Request { worker, ..Request::default() }, Arc::<Metrics>::default());
+    let plan = async |request: &Request| {
+        let connect = |(index, store): (usize, &Arc<Mutex<Store>>)| {
+            Box::new(MemorySink::new(index, store.clone(), network.clone())) as Box<dyn Sink>
+        };
+        let connections = Connections {
+            source: Box::new(MemorySource::new(network.clone())),
+            sinks: world.stores.iter().enumerate().map(connect).collect(),
+            component_cache: None,
+            folder: std::env::temp_dir(),
+        };
+        Job::plan(pipeline.clone(), "simulated", request, connections, metrics.clone()).await
+    };
+    let restarts = Restarts::new(pipeline, request.role, stop);
+    restarts.run(request, &metrics, plan, async |job| job.run(stop).await.map(drop)).await
+}

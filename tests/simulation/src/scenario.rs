@@ -1,0 +1,102 @@
+//! The pipeline that a seed picks, and the model of what its targets must hold.
+
+use std::collections::BTreeMap;
+use std::fmt::Write;
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+
+use anyhow::Result;
+use millrace_model::{Delivery, TableId};
+use millrace_plan::Pipeline;
+
+use crate::database::Database;
+use crate::network::Dice;
+use crate::rows::{Contents, sorted};
+
+/// By their text. Compiling a pipeline's patterns takes longer than a short run.
+static PARSED: Mutex<BTreeMap<String, Arc<Pipeline>>> = Mutex::new(BTreeMap::new());
+
+#[derive(Debug)]
+pub(crate) struct Scenario {
+    pub(crate) sinks: Vec<Delivery>,
+    pub(crate) has_workers: bool,
+    pub(crate) calls_per_fault: usize,
+    /// `shard_0.t` and `shard_1.t` are merged into `dw.t`. Without the column, the job checks that
+    /// their keys do not collide.
+    pub(crate) has_shard_column: bool,
+    /// Only the rows of `app.a` with an even `v` are copied.
+    has_filter: bool,
+    /// `app.a` goes to both `dw.a1` and `dw.a2`.
+    has_fan_out: bool,
+}
+
+impl Scenario {
+    pub(crate) fn new(dice: &Dice) -> Self {
+        let deliveries = [Delivery::Transactional, Delivery::AtLeastOnce, Delivery::Append];
+        let count = if dice.one_in(4) { 2 } else { 1 };
+        Scenario {
+            sinks: (0..count).map(|_| dice.pick(&deliveries)).collect(),
+            has_workers: dice.one_in(3),
+            calls_per_fault: dice.pick(&[15, 40, 200]),
+            has_shard_column: dice.one_in(2),
+            has_filter: dice.one_in(2),
+            has_fan_out: dice.one_in(3),
+        }
+    }
+
+    pub(crate) fn pipeline(&self, mode: &str) -> Result<Arc<Pipeline>> {
+        let mut text = String::from("source:\n  type: memory\n  tables: \\.*.\\.*\nsink:\n");
+        for index in 0..self.sinks.len() {
+            writeln!(text, "  - {{ type: memory, name: s{index} }}")?;
+        }
+        if self.has_filter {
+            text += "transform:\n  - { source-table: app.a, filter: v % 2 = 0 }\n";
+        }
+        text += "route:\n  - source-table: shard_\\.*.t\n    sink-table: dw.t\n";
+        if self.has_shard_column {
+            text += "    shard-column: shard\n";
+        }
+        if self.has_fan_out {
+            text += "  - { source-table: app.a, sink-table: dw.a1 }\n  - { source-table: app.a, sink-table: dw.a2 }\n";
+        }
+        writeln!(
+            text,
+            "pipeline:\n  parallelism: 2\n  schema.change.behavior: evolve\n  execution.runtime-mode: {mode}"
+        )?;
+        text += "  commit-interval: 100ms\n";
+        let mut parsed = PARSED.lock().unwrap();
+        if !parsed.contains_key(&text) {
+            parsed.insert(
+                text.clone(),
+                Arc::new(Pipeline::parse(&text, Path::new(""), Default::default())?),
+            );
+        }
+        Ok(parsed[&text].clone())
+    }
+
+    pub(crate) fn expected_targets(&self, database: &Database) -> Contents {
+        let mut targets = Contents::new();
+        for (id, table) in &database.tables {
+            let (is_a, is_shard) =
+                (*id == TableId::new("app", "a"), id.database.starts_with("shard"));
+            let mut rows = table.rows.clone();
+            rows.retain(|row| {
+                !(is_a && self.has_filter) || row["v"].ends_with(['0', '2', '4', '6', '8'])
+            });
+            for row in rows.iter_mut().filter(|_| is_shard && self.has_shard_column) {
+                row.insert("shard".into(), id.to_string());
+            }
+            let names = match () {
+                () if is_shard => vec![TableId::new("dw", "t")],
+                () if is_a && self.has_fan_out => {
+                    vec![TableId::new("dw", "a1"), TableId::new("dw", "a2")]
+                }
+                () => vec![id.clone()],
+            };
+            names
+                .into_iter()
+                .for_each(|name| targets.entry(name).or_default().extend(rows.clone()));
+        }
+        sorted(targets)
+    }
+}

@@ -1,0 +1,402 @@
+//! A source over [`Database`]. It cannot rewind, and drops its log as the job acknowledges it.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::fmt;
+use std::iter::zip;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+use async_trait::async_trait;
+use millrace_model::{
+    Advice, Batch, BatchReader, Browse, ChangeReader, Charset, Ddl, Description, Diagnostic,
+    Encoding, ErrorKind, Image, KeyCursor, LogBatch, LogPosition, Operation, Outline, Position,
+    Snapshot, SnapshotCursor, SnapshotRequest, Source, SourceTable, Table, TableId, TableImages,
+    Uncopyable,
+};
+use serde::{Deserialize, Serialize};
+use tokio::time::{Instant, sleep};
+
+use crate::database::{Database, LogEntry};
+use crate::network::Network;
+use crate::rows::{Row, to_batch};
+
+const CHUNK_ROWS: usize = 2;
+
+/// How many entries of the log are before a position.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Offset(usize);
+
+impl fmt::Display for Offset {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl LogPosition for Offset {
+    const NOTATION: &str = "a number";
+
+    fn is_notation(text: &str) -> bool {
+        text.parse::<usize>().is_ok()
+    }
+
+    fn includes(&self, other: &Self) -> bool {
+        self.0 >= other.0
+    }
+
+    fn time(&self) -> Option<i64> {
+        None
+    }
+
+    fn short_name(&self) -> String {
+        self.to_string()
+    }
+}
+
+fn offset_of(position: &Position) -> usize {
+    position.get::<Offset>().unwrap().0
+}
+
+/// Fails if the job needs a part of the log that it has acknowledged.
+fn retained(database: &Database, position: &Position) -> Result<usize> {
+    let (offset, purged) = (offset_of(position), database.purged);
+    ensure!(
+        offset >= purged,
+        Diagnostic::new(format!(
+            "the log is needed from {offset}, but was acknowledged up to {purged}"
+        ))
+    );
+    Ok(offset)
+}
+
+fn statement_at(database: &Database, offset: usize) -> Option<Ddl> {
+    let LogEntry::Statement { text, event } = database.log.get(offset)? else { return None };
+    Some(Ddl {
+        text: text.clone(),
+        start: Offset(offset).into(),
+        precedes: Arc::new(move |position| offset_of(position) > offset),
+        end: Some(Offset(offset + 1).into()),
+        events: vec![event.clone()],
+    })
+}
+
+fn stale(id: &TableId) -> Diagnostic {
+    Diagnostic::new(format!("{id} has just changed")).with_kind(ErrorKind::StalePlan)
+}
+
+pub(crate) struct MemorySource(Network);
+
+impl MemorySource {
+    pub(crate) fn new(network: Network) -> Self {
+        MemorySource(network)
+    }
+
+    async fn query<T>(&self, work: impl FnOnce(&mut Database) -> Result<T>) -> Result<T> {
+        self.0.call(|| work(&mut self.0.world.database.lock().unwrap())).await
+    }
+}
+
+#[async_trait]
+impl Browse for MemorySource {
+    async fn list(&mut self) -> Result<BTreeMap<String, Vec<String>>> {
+        bail!("a run does not browse")
+    }
+
+    async fn outline(&mut self, _: &TableId) -> Result<Option<Outline>> {
+        bail!("a run does not browse")
+    }
+}
+
+#[async_trait]
+impl Source for MemorySource {
+    fn location(&self) -> String {
+        "the simulated source".into()
+    }
+
+    fn server_identity(&self) -> &str {
+        "source"
+    }
+
+    fn advice(&self) -> Advice {
+        Advice { exact_snapshot: "", full_images: "" }
+    }
+
+    async fn list_tables(&mut self) -> Result<Vec<TableId>> {
+        self.query(|database| Ok(database.tables.keys().cloned().collect())).await
+    }
+
+    async fn list_uncopyable(&mut self) -> Result<Vec<Uncopyable>> {
+        Ok(Vec::new())
+    }
+
+    async fn describe(&mut self, tables: &[TableId]) -> Result<Description> {
+        self.query(|database| {
+            let tables = tables.iter().map(|id| {
+                let stored = database.tables.get(id).ok_or_else(|| stale(id))?;
+                Ok(SourceTable {
+                    table: Table { id: id.clone(), schema: stored.schema.clone() },
+                    estimated_rows: stored.rows.len() as u64,
+                })
+            });
+            Ok(Description { tables: tables.collect::<Result<_>>()?, warnings: Vec::new() })
+        })
+        .await
+    }
+
+    async fn database_encodings(&mut self) -> Result<BTreeMap<String, Encoding>> {
+        Ok(BTreeMap::new())
+    }
+
+    async fn charset(&mut self, name: &str) -> Result<Charset> {
+        bail!("no simulated column is in {name}")
+    }
+
+    async fn snapshot(&mut self, request: SnapshotRequest<'_>) -> Result<Snapshot> {
+        let (network, dice) = (&self.0, &self.0.world.dice);
+        self.query(|database| {
+            let position = Some(Offset(database.log.len()).into());
+            // Without a lock, rows may be later than the position. Only tables with a key can bear that.
+            let exact = network.is_quiet()
+                || request.tables.iter().any(|source| source.table.schema.key.is_none())
+                || dice.one_in(2);
+            (0..2).filter(|_| !exact).for_each(|_| database.transact(dice));
+            let mut chunks = Chunks {
+                waiting: VecDeque::new(),
+                cursors: request.cursors.into(),
+                pause_at: None,
+            };
+            for (index, (SourceTable { table, .. }, cursor)) in
+                zip(request.tables, request.cursors).enumerate()
+            {
+                let stored =
+                    database.tables.get(&table.id).filter(|stored| stored.schema == table.schema);
+                chunks.add_table(
+                    index,
+                    table,
+                    stored.ok_or_else(|| stale(&table.id))?.rows.clone(),
+                    cursor,
+                )?;
+            }
+            let chunks = SharedChunks(Arc::new(chunks.into()), network.clone());
+            let readers = (0..request.parallelism)
+                .map(|_| Box::new(chunks.clone()) as Box<dyn BatchReader>)
+                .collect();
+            Ok(Snapshot { readers, cursor: Arc::new(chunks), position, exact })
+        })
+        .await
+    }
+
+    async fn cut(&mut self, _: &SourceTable, _: &[u64]) -> Result<Vec<Vec<String>>> {
+        Ok(Vec::new())
+    }
+
+    async fn first_rows(&mut self, _: &Table, _: usize) -> Result<Box<dyn BatchReader>> {
+        bail!("a run without hidden columns reads no first rows")
+    }
+
+    async fn check_log(&mut self, _: &[TableId]) -> Result<Vec<String>> {
+        Ok(Vec::new())
+    }
+
+    async fn current_position(&mut self) -> Result<Position> {
+        self.log_end().await
+    }
+
+    async fn log_end(&mut self) -> Result<Position> {
+        self.query(|database| Ok(Offset(database.log.len()).into())).await
+    }
+
+    async fn resume(&mut self, position: &Position) -> Result<Position> {
+        self.query(|database| retained(database, position).map(|_| position.clone())).await
+    }
+
+    async fn bytes_after(&mut self, _: &Position) -> Result<Option<u64>> {
+        Ok(None)
+    }
+
+    async fn changes(&mut self, start: &Position) -> Result<Box<dyn ChangeReader>> {
+        let offset = self.query(|database| retained(database, start)).await?;
+        Ok(Box::new(LogReader {
+            network: self.0.clone(),
+            offset,
+            rows_given: 0,
+            subscriptions: Vec::new(),
+        }))
+    }
+
+    async fn ddl_between(&mut self, start: &Position, end: &Position) -> Result<Vec<Ddl>> {
+        self.query(|database| {
+            Ok((retained(database, start)?..offset_of(end))
+                .filter_map(|offset| statement_at(database, offset))
+                .collect())
+        })
+        .await
+    }
+
+    /// Several workers would each need a log of their own.
+    async fn acknowledge(&mut self, position: &Position) -> Result<()> {
+        let purged = if self.0.world.scenario.has_workers { 0 } else { offset_of(position) };
+        self.query(|database| {
+            database.purged = database.purged.max(purged);
+            Ok(())
+        })
+        .await
+    }
+}
+
+struct Chunks {
+    /// Each with its table's index, and that table's cursor once it has been read.
+    waiting: VecDeque<(usize, Option<Batch>, KeyCursor)>,
+    cursors: Vec<KeyCursor>,
+    pause_at: Option<Instant>,
+}
+
+impl Chunks {
+    fn add_table(
+        &mut self,
+        index: usize,
+        table: &Table,
+        mut rows: Vec<Row>,
+        cursor: &KeyCursor,
+    ) -> Result<()> {
+        rows.sort_by(|a, b| a["id"].cmp(&b["id"]));
+        rows.retain(|row| match cursor {
+            KeyCursor::Start => true,
+            KeyCursor::After(key) => row["id"] > key[0],
+            KeyCursor::End => false,
+        });
+        let size = if table.schema.key.is_some() { CHUNK_ROWS } else { usize::MAX };
+        let count = rows.chunks(size).len();
+        for (number, chunk) in rows.chunks(size).enumerate() {
+            let cursor = if number + 1 == count {
+                KeyCursor::End
+            } else {
+                KeyCursor::After(vec![chunk[size - 1]["id"].clone()])
+            };
+            self.waiting.push_back((
+                index,
+                Some(Batch { table: index, rows: to_batch(&table.schema, chunk)? }),
+                cursor,
+            ));
+        }
+        self.waiting.extend(rows.is_empty().then_some((index, None, KeyCursor::End)));
+        Ok(())
+    }
+
+    fn take_batch(&mut self) -> Option<Batch> {
+        while self.pause_at.is_none_or(|time| Instant::now() < time) {
+            let (table, batch, cursor) = self.waiting.pop_front()?;
+            self.cursors[table] = cursor;
+            if batch.is_some() {
+                return batch;
+            }
+        }
+        None
+    }
+}
+
+#[derive(Clone)]
+struct SharedChunks(Arc<Mutex<Chunks>>, Network);
+
+#[async_trait]
+impl BatchReader for SharedChunks {
+    async fn next(&mut self) -> Result<Option<Batch>> {
+        self.1.call(|| Ok(self.0.lock().unwrap().take_batch())).await
+    }
+}
+
+#[async_trait]
+impl SnapshotCursor for SharedChunks {
+    async fn pause_after(&self, time: Duration) {
+        self.0.lock().unwrap().pause_at = Some(Instant::now() + time);
+    }
+
+    async fn cursors(&self) -> Vec<KeyCursor> {
+        self.0.lock().unwrap().cursors.clone()
+    }
+
+    async fn skipped(&self) -> BTreeSet<usize> {
+        BTreeSet::new()
+    }
+}
+
+struct LogReader {
+    network: Network,
+    offset: usize,
+    /// Of the transaction at `offset`.
+    rows_given: usize,
+    subscriptions: Vec<(Arc<Table>, Position)>,
+}
+
+impl LogReader {
+    /// A few entries, of which the last may be cut short.
+    fn read(&mut self, database: &Database, end: usize) -> Result<LogBatch> {
+        let (dice, mut batch, mut tables) = (
+            &self.network.world.dice,
+            LogBatch::default(),
+            BTreeMap::<_, (Vec<Row>, Vec<u32>)>::new(),
+        );
+        let end = end.min(self.offset + 1 + dice.below(6));
+        'entries: while let Some(LogEntry::Transaction(rows)) = database.log[..end].get(self.offset)
+        {
+            batch.transactions.push(self.offset.to_string());
+            for logged in &rows[self.rows_given..] {
+                let subscriptions = self.subscriptions.iter().enumerate();
+                for (index, (table, _)) in subscriptions.filter(|(_, (table, from))| {
+                    table.id == logged.table && offset_of(from) <= self.offset
+                }) {
+                    ensure!(
+                        table.schema == logged.schema,
+                        Diagnostic::new(format!(
+                            "{} is read with a wrong schema at {}",
+                            table.id, self.offset
+                        ))
+                    );
+                    let (rows, images) = tables.entry(index).or_default();
+                    rows.push(logged.row.clone());
+                    images.push(batch.images.len() as u32);
+                }
+                batch.images.push(Image {
+                    operation: logged.operation,
+                    transaction: batch.transactions.len() as u32 - 1,
+                    time: 0,
+                });
+                self.rows_given += 1;
+                if logged.operation != Operation::UpdateBefore && dice.one_in(20) {
+                    break 'entries;
+                }
+            }
+            (self.offset, self.rows_given) = (self.offset + 1, 0);
+        }
+        for (table, (rows, images)) in tables {
+            let rows = to_batch(&self.subscriptions[table].0.schema, &rows)?;
+            batch.tables.push(TableImages { table, rows, images, missing: Vec::new() });
+        }
+        batch.end = (self.rows_given == 0).then(|| Offset(self.offset).into());
+        batch.ddl = statement_at(database, self.offset).filter(|_| self.offset < end);
+        self.offset += usize::from(batch.ddl.is_some());
+        Ok(batch)
+    }
+}
+
+#[async_trait]
+impl ChangeReader for LogReader {
+    fn subscribe(&mut self, tables: Vec<(Arc<Table>, Position)>) {
+        self.subscriptions = tables;
+    }
+
+    async fn next(&mut self, until: Option<&Position>) -> Result<Option<LogBatch>> {
+        let (until, network) = (until.map_or(usize::MAX, offset_of), self.network.clone());
+        if self.offset >= until {
+            return Ok(None);
+        }
+        if self.offset == network.world.database.lock().unwrap().log.len() {
+            sleep(Duration::from_millis(300)).await;
+        }
+        let read = || {
+            let database = network.world.database.lock().unwrap();
+            self.read(&database, until.min(database.log.len())).map(Some)
+        };
+        network.call(read).await
+    }
+}

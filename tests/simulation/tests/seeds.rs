@@ -1,0 +1,30 @@
+//! `./dev simulate 17..18` runs one seed again; `./dev soak` runs many more.
+
+use std::num::NonZero;
+use std::{env, thread};
+
+use millrace_simulation::simulate;
+
+/// Each has once found a fault. They stop meaning that when the scenarios' random choices change.
+#[test]
+fn seeds_that_have_found_faults() {
+    [474, 5831, 5983, 7457, 7781].into_iter().for_each(|seed| simulate(seed).unwrap());
+}
+
+#[test]
+fn every_target_ends_equal_to_the_model() {
+    let seeds = env::var("SIMULATION_SEEDS").unwrap_or("0..2000".into());
+    let (first, end) = seeds.split_once("..").expect("a range such as 0..100");
+    let (first, end) = (first.parse::<u64>().unwrap(), end.parse::<u64>().unwrap());
+    let threads = thread::available_parallelism().map_or(1, NonZero::get);
+    let failures = thread::scope(|scope| {
+        let run = |offset| {
+            let seeds = (first + offset as u64..end).step_by(threads);
+            scope.spawn(|| Vec::from_iter(seeds.filter_map(|seed| simulate(seed).err())))
+        };
+        let running = Vec::from_iter((0..threads).map(run));
+        Vec::from_iter(running.into_iter().flat_map(|thread| thread.join().unwrap()))
+    });
+    failures.iter().take(10).for_each(|failure| eprintln!("{failure:#}\n"));
+    assert!(failures.is_empty(), "{} of the seeds {seeds} fail", failures.len());
+}
