@@ -1,5 +1,6 @@
 """Times the backlog of changes.sql beside other tools. Run it with `./dev bench binlog`."""
 
+import argparse
 import bisect
 import json
 import shutil
@@ -19,9 +20,11 @@ from measure import (
     Contender,
     Figures,
     Server,
+    as_baseline,
     connection,
     judge,
     measure,
+    medians,
     print_figures,
     require_equal,
 )
@@ -34,12 +37,17 @@ BROKER = f"127.0.0.1:{KAFKA.port}"
 
 
 def job(
-    folder: Path, name: str, table: str, sink: dict[str, object], mode: str = "BATCH"
+    folder: Path,
+    name: str,
+    table: str,
+    sink: dict[str, object],
+    mode: str = "BATCH",
+    database: str = "copy",
 ) -> list[str]:
-    """The command for a job. Into MySQL, it writes the database `copy`."""
+    """The command for a job that writes `database`."""
     pipeline = {
         "source": {**connection(SOURCE), "tables": f"bench.{table}"},
-        "route": [{"source-table": f"bench.{table}", "sink-table": f"copy.{table}"}],
+        "route": [{"source-table": f"bench.{table}", "sink-table": f"{database}.{table}"}],
         "sink": sink,
         "pipeline": {"parallelism": 2, "execution.runtime-mode": mode},
     }
@@ -66,6 +74,42 @@ def count_changes(topic: str, earlier: int) -> None:
         count += b'"op":"r"' not in message.value()
     consumer.close()
     require_equal(str(count), str(CHANGES))
+
+
+def count_log_entries(table_folder: Path) -> None:
+    images = f"FROM '{table_folder}/*.parquet' WHERE _op NOT IN ('snapshot', 'update_before')"
+    require_equal(str(duckdb.sql(f"SELECT COUNT(*) {images}").fetchall()[0][0]), str(CHANGES))
+
+
+def followers(folder: Path, database: str, baseline: str | None = None) -> list[Contender]:
+    """A job for each sink that writes `database`, brought level with the source."""
+    lake, table = folder / "lake", f"{database}.orders"
+    sinks: list[tuple[str, dict[str, object], Callable[[], object], Server]] = [
+        (
+            "Parquet",
+            {"type": "parquet", "path": str(lake / database)},
+            lambda: count_log_entries(lake / database / database / "orders"),
+            TARGET,
+        ),
+        (
+            "Kafka",
+            {"type": "kafka", "properties.bootstrap.servers": BROKER},
+            lambda: count_changes(table, COPIED),
+            KAFKA,
+        ),
+        ("MySQL", connection(TARGET), equals_source("bench.orders", table), TARGET),
+    ]
+    contenders = []
+    for kind, sink, check, server in sinks:
+        name, command = (
+            f"{kind}: Millrace",
+            job(folder, f"{kind}-{database}", "orders", sink, database=database),
+        )
+        if baseline:
+            name, command[0] = as_baseline(name), baseline
+        subprocess.run(command, check=True, capture_output=True)
+        contenders.append(Contender(name, [command], lambda: None, check, server))
+    return contenders
 
 
 def prepare_replica() -> None:
@@ -134,7 +178,7 @@ def streaming_p99_ms(folder: Path) -> float:
     return sorted(delays)[len(delays) * 99 // 100] * 1000
 
 
-def run(folder: Path) -> None:
+def run(folder: Path, runs: int, baseline: str | None) -> None:
     results: dict[str, Figures] = {}
 
     def time_once(
@@ -146,29 +190,26 @@ def run(folder: Path) -> None:
         print(f"{name}: {results[name].wall_seconds:.2f} s", flush=True)
         return results[name]
 
-    def check_log() -> None:
-        files = f"'{folder}/lake/copy/orders/*.parquet'"
-        images = f"FROM {files} WHERE _op NOT IN ('snapshot', 'update_before')"
-        require_equal(str(duckdb.sql(f"SELECT COUNT(*) {images}").fetchall()[0][0]), str(CHANGES))
-
     print("Loading bench/orders.sql, and bringing every contender level with it", flush=True)
     SOURCE.sql("CREATE DATABASE bench; USE bench;\n" + Path("bench/orders.sql").read_text())
-    to_parquet = job(folder, "lake", "orders", {"type": "parquet", "path": "lake"})
-    to_mysql = job(folder, "mysql", "orders", connection(TARGET))
-    to_kafka = job(
-        folder, "kafka", "orders", {"type": "kafka", "properties.bootstrap.servers": BROKER}
-    )
-    for command in (debezium(folder, 0), to_parquet, to_mysql, to_kafka):
-        subprocess.run(command, check=True, capture_output=True)
+    subprocess.run(debezium(folder, 0), check=True, capture_output=True)
+    # A backlog can be taken only once, so each run has jobs of its own.
+    contenders = []
+    for turn in range(runs):
+        contenders += followers(folder, f"copy{turn or ''}")
+        contenders += followers(folder, f"baseline{turn}", baseline) if baseline else []
     prepare_replica()
     SOURCE.sql("USE bench;\n" + Path("bench/changes.sql").read_text())
 
-    lake = time_once("Parquet: Millrace", to_parquet, check_log)
+    timings: dict[str, list[Figures]] = {}
+    for contender in contenders:
+        figures = measure(contender, folder / "time.txt")
+        print(f"{contender.name}: {figures.wall_seconds:.2f} s", flush=True)
+        timings.setdefault(contender.name, []).append(figures)
+    results |= {name: medians(figures) for name, figures in timings.items()}
+    lake, queue, ours = (results[f"{kind}: Millrace"] for kind in ("Parquet", "Kafka", "MySQL"))
     peer = time_once("Discarded: Debezium, whole process", debezium(folder, CHANGES), lambda: None)
     warm = float((folder / "seconds").read_text()) / 0.9
-    queue = time_once(
-        "Kafka: Millrace", to_kafka, lambda: count_changes("copy.orders", COPIED), KAFKA
-    )
     time_once(
         "Kafka: Debezium, whole process",
         debezium(folder, CHANGES, BROKER),
@@ -176,7 +217,6 @@ def run(folder: Path) -> None:
         KAFKA,
     )
     sending = float((folder / "seconds").read_text()) / 0.9
-    ours = time_once("MySQL: Millrace", to_mysql, equals_source("bench.orders", "copy.orders"))
     native = time_once("MySQL: replica", replicate(), equals_source("bench.orders", "bench.orders"))
     p99 = streaming_p99_ms(folder)
 
@@ -216,7 +256,13 @@ def run(folder: Path) -> None:
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, default=1, help="of Millrace; each peer runs once")
+    parser.add_argument(
+        "--baseline", help="another build of millrace, to run in turn with this one"
+    )
+    arguments = parser.parse_args()
     if missing := [tool for tool in ("java", "mvn", "time") if not shutil.which(tool)]:
         raise SystemExit(f"missing: {' '.join(missing)}")
     with tempfile.TemporaryDirectory() as scratch:
-        run(Path(scratch))
+        run(Path(scratch), arguments.runs, arguments.baseline)

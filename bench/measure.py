@@ -7,7 +7,7 @@ import subprocess
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 
 
@@ -96,6 +96,21 @@ def snapshot_job(
     return [["target/release/millrace", "run", str(file)]]
 
 
+def with_baseline(contenders: Sequence[Contender], binary: str | None) -> list[Contender]:
+    """Follows each plain Millrace contender with the same work by `binary`, if that is given."""
+    result = []
+    for contender in contenders:
+        result.append(contender)
+        if binary and contender.name.endswith(": Millrace"):
+            commands = [[binary, *command[1:]] for command in contender.commands]
+            result.append(replace(contender, name=as_baseline(contender.name), commands=commands))
+    return result
+
+
+def as_baseline(name: str) -> str:
+    return name.replace("Millrace", "baseline")
+
+
 def growth(name: str, few: Figures, many: Figures) -> list[tuple[str, str, bool]]:
     """What ten times the rows may cost."""
     time, memory = many.wall_seconds / few.wall_seconds, many.peak_megabytes / few.peak_megabytes
@@ -141,10 +156,11 @@ def alternate(contenders: Sequence[Contender], runs: int, folder: Path) -> dict[
             figures = measure(contender, folder / "time.txt")
             print(f"{contender.name}: {figures.wall_seconds:.2f} s", flush=True)
             results[contender.name].append(figures)
-    return {
-        name: Figures(*map(statistics.median, zip(*map(astuple, all_runs), strict=True)))
-        for name, all_runs in results.items()
-    }
+    return {name: medians(all_runs) for name, all_runs in results.items()}
+
+
+def medians(runs: Sequence[Figures]) -> Figures:
+    return Figures(*map(statistics.median, zip(*map(astuple, runs), strict=True)))
 
 
 def print_figures(results: dict[str, Figures], rows: int | None = None) -> None:

@@ -17,6 +17,7 @@ from measure import (
     SOURCE,
     TARGET,
     Contender,
+    Figures,
     Server,
     alternate,
     connection,
@@ -26,6 +27,7 @@ from measure import (
     print_figures,
     require_equal,
     snapshot_job,
+    with_baseline,
 )
 
 TABLE = "bench.orders"
@@ -158,20 +160,20 @@ def multiply_rows() -> None:
         )
 
 
-def run(folder: Path, runs: int, chart: Path) -> None:
+def run(folder: Path, runs: int, chart: Path, baseline: str | None) -> None:
     duckdb_extensions.import_extension("mysql_scanner")
     duckdb_extensions.import_extension("postgres_scanner")
     print("Loading bench/orders.sql", flush=True)
     SOURCE.sql("CREATE DATABASE bench; USE bench;\n" + Path("bench/orders.sql").read_text())
-    small = alternate(parquet_contenders(folder), runs, folder)
-    small |= alternate(mysql_contenders(folder), runs, folder)
-    small |= alternate(postgres_contenders(folder), runs, folder)
+    small: dict[str, Figures] = {}
+    for contenders in (parquet_contenders, mysql_contenders, postgres_contenders):
+        small |= alternate(with_baseline(contenders(folder), baseline), runs, folder)
     multiply_rows()
     large = alternate([*parquet_contenders(folder)[:2], mysql_contenders(folder)[0]], 1, folder)
 
     print_figures(small, ROWS)
     print_figures({f"{name}, 20M rows": measured for name, measured in large.items()}, 10 * ROWS)
-    draw(small, chart)
+    draw({name: measured for name, measured in small.items() if "baseline" not in name}, chart)
 
     def speedup(ours: str, peers: Sequence[str]) -> float:
         return min(small[peer].wall_seconds for peer in peers) / small[ours].wall_seconds
@@ -213,8 +215,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--chart", type=Path, default="target/snapshot.svg")
+    parser.add_argument(
+        "--baseline", help="another build of millrace, to run in turn with this one"
+    )
     arguments = parser.parse_args()
     if missing := [tool for tool in ("mydumper", "myloader", "time") if not shutil.which(tool)]:
         raise SystemExit(f"missing: {' '.join(missing)} (Debian has `mydumper` and `time`)")
     with tempfile.TemporaryDirectory() as scratch:
-        run(Path(scratch), arguments.runs, arguments.chart)
+        run(Path(scratch), arguments.runs, arguments.chart, arguments.baseline)

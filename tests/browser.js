@@ -77,6 +77,9 @@ try {
   await look("components");
 
   await press("Connections", "link");
+  await page.getByLabel("Type").selectOption("kafka");
+  await page.getByLabel("properties.bootstrap.servers").waitFor();
+  await page.getByLabel("Type").selectOption("mysql");
   for (const [label, value] of Object.entries({
     Name: "store",
     hostname: "127.0.0.1",

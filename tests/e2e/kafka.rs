@@ -134,4 +134,10 @@ fn tls_and_sasl() {
     job.edit("cret-not", "cret");
     job.edit(&format!("properties.ssl.truststore.location: {keys}/ca.pem,"), "");
     job.plan().refuses(&["cannot connect to Kafka"]);
+
+    // Neither a key store nor a login may pass for protection that the protocol does not give.
+    job.edit("SASL_SSL", "SASL_PLAINTEXT");
+    job.plan().refuses(&["`properties.ssl.keystore.location` has no effect"]);
+    job.edit("SASL_PLAINTEXT, properties.sasl.mechanism: SCRAM-SHA-512", "SSL");
+    job.plan().refuses(&["`properties.sasl.jaas.config` has no effect"]);
 }

@@ -7,7 +7,9 @@ use std::time::Instant;
 use std::{env, fs};
 
 use anyhow::Result;
-use millrace_engine::{Connections, Job, Metrics, Preview, Purpose, Request, Status, VerifyMode};
+use millrace_engine::{
+    Connections, Job, Metrics, Preview, Purpose, Request, Status, VerifyMode, unless_stopped,
+};
 use millrace_model::{Diagnostic, RunOverrides, Worker};
 use millrace_plan::Pipeline;
 use tokio_util::sync::CancellationToken;
@@ -105,10 +107,7 @@ impl<'a> Invocation<'a> {
             Command::Preview { rows, .. } => {
                 let request = Request { restart: true, ..for_purpose(Purpose::Inspect) };
                 let mut job = self.plan(&pipeline, &request, &stop).await?;
-                let previews = stop
-                    .run_until_cancelled(Preview::of(&mut job, rows.into()))
-                    .await
-                    .ok_or_else(Diagnostic::interrupted)??;
+                let previews = unless_stopped(&stop, Preview::of(&mut job, rows.into())).await?;
                 report::print(&PreviewReport::new(previews, self.metrics.warnings()), json)?;
             }
             Command::Run { options, .. } => {
@@ -141,14 +140,8 @@ impl<'a> Invocation<'a> {
             }
             Command::Import { .. } => {}
             Command::Catalog { name, only, .. } => {
-                let browsed = stop
-                    .run_until_cancelled(catalog::browse(
-                        &pipeline,
-                        only.as_deref(),
-                        name.as_deref(),
-                    ))
-                    .await;
-                report::print(&browsed.ok_or_else(Diagnostic::interrupted)??, json)?;
+                let browsing = catalog::browse(&pipeline, only.as_deref(), name.as_deref());
+                report::print(&unless_stopped(&stop, browsing).await?, json)?;
             }
         }
         Ok(ExitCode::SUCCESS)
@@ -216,7 +209,7 @@ impl<'a> Invocation<'a> {
             Job::plan(pipeline.clone(), &name, request, connections, self.metrics.clone()).await
         };
         let planning = watchdog::watch(&self.metrics, pipeline.stall_timeout, planning);
-        stop.run_until_cancelled(planning).await.ok_or_else(Diagnostic::interrupted)?
+        unless_stopped(stop, planning).await
     }
 
     pub(crate) fn fail(&self, error: &anyhow::Error) -> ExitCode {

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use millrace_model::{Diagnostic, Location, Patterns, Spec};
+use millrace_model::{Diagnostic, Location, OptionKind, Patterns, Spec, ValueType};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
@@ -79,19 +79,23 @@ pub(crate) fn execute(file: &Path, json: bool) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// A password is never asked for: the file gets a variable, whose name joins `variables`.
+/// A secret is never asked for: the file gets a variable, whose name joins `variables`.
 fn ask_keys(spec: &Spec, end: &str, variables: &mut Vec<String>) -> Result<Map<String, Value>> {
     let mut answers = Map::from_iter([("type".into(), spec.name.into())]);
     for &(key, usual) in &spec.questions {
-        let value = match key {
-            "password" if choose("is there a password", &["yes", "no"], "yes")? == 1 => continue,
-            "password" => {
-                variables.push(format!("{end}_PASSWORD"));
-                json!(format!("${{{end}_PASSWORD}}"))
+        let value = match spec.option(key).map(|option| (option.kind, option.value_type)) {
+            Some((OptionKind::Secret, _)) => {
+                if choose(&format!("is there a {key}"), &["yes", "no"], "yes")? == 1 {
+                    continue;
+                }
+                let variable = format!("{end}_{}", key.to_uppercase());
+                variables.push(variable.clone());
+                json!(format!("${{{variable}}}"))
             }
-            "port" => json!(ask(key, usual, |text| text
-                .parse::<std::num::NonZeroU16>()
-                .map_err(|_| "write a number up to 65535".into()))?),
+            Some((_, ValueType::Number { least, most })) => json!(ask(key, usual, |text| {
+                let number = text.parse().ok().filter(|number| (least..=most).contains(number));
+                number.ok_or_else(|| format!("write a number up to {most}"))
+            })?),
             _ => json!(ask(key, usual, |text| Ok(text.to_owned()))?),
         };
         answers.insert(key.into(), value);

@@ -9,7 +9,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use clap::{Args, Subcommand};
 use indicatif::HumanCount;
-use millrace_engine::{Connections, Job, Outcome, Request, Restarts, Role, Split, Task};
+use millrace_engine::{
+    Connections, Job, Outcome, Request, Restarts, Role, Split, Task, pause, unless_stopped,
+};
 use millrace_model::{Diagnostic, ErrorKind, StagingStore, TableId, Worker, parse_duration};
 use millrace_plan::Pipeline;
 use serde::Serialize;
@@ -200,8 +202,7 @@ impl Waiting<'_> {
             tracing::info!("waiting: {reason}");
             self.reason = reason;
         }
-        let paused = self.stop.run_until_cancelled(tokio::time::sleep(POLL)).await;
-        Ok(paused.ok_or_else(Diagnostic::interrupted)?)
+        Ok(pause(self.stop, POLL).await?)
     }
 }
 
@@ -273,10 +274,7 @@ impl<'a> Step<'a> {
                     let connections = Connections { folder: folder.path().into(), ..connections };
                     Task::open(pipeline.clone(), split, index, connections, metrics.clone()).await
                 };
-                let task = stop
-                    .run_until_cancelled(opening)
-                    .await
-                    .ok_or_else(Diagnostic::interrupted)??;
+                let task = unless_stopped(stop, opening).await?;
                 if task.is_done() {
                     tracing::info!("task {index} is done already");
                     return Ok(Outcome { start: Some(split.position.clone()), end: None });

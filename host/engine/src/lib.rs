@@ -32,6 +32,6 @@ pub use job::{
     Connections, Job, Outcome, Preview, Request, Restarts, Role, Split, Status, TableStatus, Task,
     has_panicked, is_retryable, note_panic, sample,
 };
-pub use runtime::{Count, Metrics, Stage};
+pub use runtime::{Count, Metrics, Stage, pause, unless_stopped};
 pub use sink::Purpose;
 pub use verify::{ColumnDifference, Difference, Verdict, VerifyMode};

@@ -117,7 +117,7 @@ impl Options {
         }
     }
 
-    fn missing(&self, key: &str) -> Diagnostic {
+    pub(crate) fn missing(&self, key: &str) -> Diagnostic {
         let present =
             self.settings.iter().map(|setting| (setting.key.as_str(), setting.key_location));
         Self::missing_key(key, &self.section, self.location, present)
@@ -170,7 +170,7 @@ impl Options {
     }
 
     /// One of several words, in any case and with `_` for `-`.
-    pub fn choice<T: Copy>(&self, key: &str, choices: &[(&str, T)]) -> Result<Option<T>> {
+    pub fn choice<T: Clone>(&self, key: &str, choices: &[(&str, T)]) -> Result<Option<T>> {
         let words: Vec<_> = choices.iter().map(|(word, _)| format!("`{word}`")).collect();
         let expected = match words.as_slice() {
             [only] => only.clone(),
@@ -178,7 +178,10 @@ impl Options {
         };
         let plain = |word: &str| word.to_ascii_lowercase().replace('_', "-");
         self.parse(key, expected, |text| {
-            choices.iter().find(|(word, _)| plain(word) == plain(text)).map(|(_, value)| *value)
+            choices
+                .iter()
+                .find(|(word, _)| plain(word) == plain(text))
+                .map(|(_, value)| value.clone())
         })
     }
 

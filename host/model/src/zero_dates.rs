@@ -1,6 +1,6 @@
 //! The key `zero-dates` of a sink whose dates must be on the calendar.
 
-use crate::{Diagnostic, LogicalType, Options, temporal};
+use crate::{Key, LogicalType, temporal};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum ZeroDates {
@@ -10,11 +10,11 @@ pub enum ZeroDates {
 }
 
 impl ZeroDates {
-    pub fn read(options: &Options) -> Result<Self, Diagnostic> {
-        let choices =
-            [("error", ZeroDates::Error), ("null", ZeroDates::Null), ("text", ZeroDates::Text)];
-        Ok(options.choice("zero-dates", &choices)?.unwrap_or(ZeroDates::Error))
-    }
+    pub const KEY: Key<Self> = Key::choice(
+        "zero-dates",
+        &[("error", ZeroDates::Error), ("null", ZeroDates::Null), ("text", ZeroDates::Text)],
+    )
+    .or("error");
 
     /// Changes a value's text as writing it would.
     pub fn as_stored(self, data_type: &LogicalType, text: &mut Option<Vec<u8>>) {

@@ -1,13 +1,16 @@
 //! A JSON Schema of the pipeline file, from the lists of keys that its readers check.
 //!
-//! It leaves values open, since any may be a variable and words may be in any case.
+//! It takes any text for a value, since that may be a variable, and words may be in any case. Editors
+//! get each connector option's choices and default.
 
-use millrace_model::{Limits, Options, SaveMode, Spec};
+use millrace_model::{Limits, OptionSpec, Options, SaveMode, Spec, ValueType};
 use serde_json::{Map, Value, json};
 
 use crate::route_rule::RouteRule;
 use crate::transform_rule::TransformRule;
 use crate::{Pipeline, SinkRule, flink, policy};
+
+const ANY_VALUE: [&str; 4] = ["string", "number", "boolean", "null"];
 
 pub fn json_schema(sources: &[Spec], sinks: &[Spec]) -> Value {
     // On a server, a saved connection gives the type and its keys.
@@ -17,6 +20,7 @@ pub fn json_schema(sources: &[Spec], sinks: &[Spec]) -> Value {
         let spellings = String::from_iter(spec.name.chars().map(|letter| format!("[{letter}{}]", letter.to_ascii_uppercase())));
         let is_type = json!({ "properties": { "type": { "pattern": format!("^{spellings}$") } }, "required": ["type"] });
         let mut section = end(&[], &spec.keys());
+        add_types(&mut section, spec);
         Pipeline::SINK_KEYS.iter().for_each(|key| section["properties"][key] = json!(true));
         json!({ "if": is_type, "then": section })
     });
@@ -25,12 +29,13 @@ pub fn json_schema(sources: &[Spec], sinks: &[Spec]) -> Value {
     sink["type"] = types(sinks);
     let mut source =
         end(Pipeline::SOURCE_KEYS, &Vec::from_iter(sources.iter().flat_map(Spec::keys)));
+    sources.iter().for_each(|spec| add_types(&mut source, spec));
     (source["required"], source["properties"]["type"]) = (json!(["tables"]), types(sources));
     let mut schema = section(Pipeline::SECTIONS, &["source", "sink"]);
     schema["$schema"] = json!("http://json-schema.org/draft-07/schema#");
     schema["title"] = json!("A Millrace pipeline file");
     schema["definitions"] = json!({
-        "value": { "type": ["string", "number", "boolean", "null"] },
+        "value": { "type": ANY_VALUE },
         "source": source,
         "transform": section(&TransformRule::keys(), &["source-table"]),
         "steps": section(&TransformRule::step_keys(), &[]),
@@ -63,6 +68,28 @@ fn section(keys: &[&str], required: &[&str]) -> Value {
         section["required"] = json!(required);
     }
     section
+}
+
+/// Gives the section's properties the types and defaults of a connector's options.
+fn add_types(section: &mut Value, spec: &Spec) {
+    for OptionSpec { key, value_type, words, default, .. } in &spec.options {
+        let mut property = match value_type {
+            ValueType::Text if default.is_none() => continue,
+            ValueType::Text => json!({ "type": ANY_VALUE }),
+            ValueType::Word => json!({ "type": ANY_VALUE, "examples": words }),
+            ValueType::Flag => json!({ "type": ["boolean", "string", "null"] }),
+            ValueType::Number { least, most } => {
+                json!({ "type": ["integer", "string", "null"], "minimum": least, "maximum": most })
+            }
+            ValueType::Duration | ValueType::Bytes => {
+                json!({ "type": ["integer", "string", "null"] })
+            }
+        };
+        if let Some(default) = default {
+            property["default"] = serde_json::from_str(default).unwrap_or_else(|_| json!(default));
+        }
+        section["properties"][key] = property;
+    }
 }
 
 fn content(key: &str) -> Value {

@@ -1,17 +1,15 @@
 // Saving and listing connections.
 
-import { api, session } from "./api.js";
+import { api, request, session } from "./api.js";
 import { button, card, field, fill, header, html, table } from "./dom.js";
 
-/** @type {Record<string, string[]>} */
-const KEYS = {
-  mysql: ["hostname", "port", "username", "password", "ssl-mode"],
-  postgres: ["hostname", "port", "database", "username", "password", "ssl-mode"],
-  s3: ["s3.endpoint", "s3.region", "s3.access-key", "s3.secret-key"],
-};
+/** @typedef {{ name: string, is_secret: boolean, default: string | null }} Key */
 
 export async function connectionsPage() {
   const [outlet, list, inputs] = [html("div"), html("div"), html("div", { class: "fields" })];
+
+  /** @type {{ type: string, keys: Key[] }[]} */
+  const types = await request("GET", "connection-types");
 
   async function update() {
     const rows = (await api("GET", ["connections"])).map(
@@ -38,12 +36,13 @@ export async function connectionsPage() {
   const type = html(
     "select",
     {},
-    Object.keys(KEYS).map((kind) => html("option", {}, kind)),
+    types.map((kind) => html("option", {}, kind.type)),
   );
-  const input = (/** @type {string} */ key) =>
+  const input = (/** @type {Key} */ key) =>
     html("input", {
-      name: key,
-      type: /password|-key/.test(key) ? "password" : "text",
+      name: key.name,
+      type: key.is_secret ? "password" : "text",
+      placeholder: key.default ?? "",
       autocomplete: "off",
     });
   const reset = () =>
@@ -51,7 +50,7 @@ export async function connectionsPage() {
       inputs,
       field("Name", name),
       field("Type", type),
-      KEYS[type.value].map((key) => field(key, input(key))),
+      types[type.selectedIndex].keys.map((key) => field(key.name, input(key))),
     );
   type.onchange = reset;
   reset();

@@ -92,7 +92,8 @@ fn no_route_shows_or_changes_anything_without_the_tenants_own_token() {
             }
             let (status, answer) = ask(&path, Some(&stranger));
             let is_about_the_caller = method == "GET"
-                && ["/v1/tenants", "/v1/tokens", "/v1/whoami", "/metrics"].contains(&&*path);
+                && ["/v1/tenants", "/v1/tokens", "/v1/whoami", "/v1/connection-types", "/metrics"]
+                    .contains(&&*path);
             assert!(
                 if is_about_the_caller {
                     !answer.to_string().contains("victim")

@@ -47,7 +47,9 @@ impl Scenario {
     pub(crate) fn pipeline(&self, mode: &str) -> Result<Arc<Pipeline>> {
         let mut text = String::from("source:\n  type: memory\n  tables: \\.*.\\.*\nsink:\n");
         for index in 0..self.sinks.len() {
-            writeln!(text, "  - {{ type: memory, name: s{index} }}")?;
+            // The second sink commits seldom, so that it falls behind the first.
+            let interval = if index == 0 { "" } else { ", flush-interval: 2s" };
+            writeln!(text, "  - {{ type: memory, name: s{index}{interval} }}")?;
         }
         if self.has_filter {
             text += "transform:\n  - { source-table: app.a, filter: v % 2 = 0 }\n";

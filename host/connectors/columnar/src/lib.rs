@@ -11,7 +11,7 @@ use arrow_array::{Array, ArrayRef, ArrowPrimitiveType, PrimitiveArray};
 use arrow_schema::{DataType, Field, SchemaRef, TimeUnit};
 use millrace_model::temporal::{self, DAY, ZERO_TIMESTAMP};
 use millrace_model::{
-    Cells, Column, Diagnostic, LogicalType, Options, OutlineColumn, Schema, Unstorable, Value,
+    Cells, Column, Diagnostic, Key, LogicalType, Options, OutlineColumn, Schema, Unstorable, Value,
     ZeroDates,
 };
 
@@ -32,14 +32,14 @@ pub enum Times {
 }
 
 impl Mapping {
-    pub const KEYS: &[&str] = &["zero-dates", "times"];
+    /// Each sink gives it a default of its own.
+    pub const TIMES: Key<Times> = Key::choice(
+        "times",
+        &[("time", Times::OfDay), ("micros", Times::Micros), ("text", Times::Text)],
+    );
 
-    pub fn read(options: &Options, usual_times: Times) -> Result<Self, Diagnostic> {
-        let times = [("time", Times::OfDay), ("micros", Times::Micros), ("text", Times::Text)];
-        Ok(Mapping {
-            zero_dates: ZeroDates::read(options)?,
-            times: options.choice("times", &times)?.unwrap_or(usual_times),
-        })
+    pub fn read(options: &Options, times: &Key<Times>) -> Result<Self, Diagnostic> {
+        Ok(Mapping { zero_dates: ZeroDates::KEY.read(options)?, times: times.read(options)? })
     }
 
     /// Changes a value's text as writing it would.

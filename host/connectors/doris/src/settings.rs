@@ -1,9 +1,11 @@
 //! The sink's keys, under Flink CDC's names.
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use millrace_model::{
-    ConnectionKeys, Diagnostic, Location, OptionKind, Options, Setting, Spec, ZeroDates,
+    AnyKey, ConnectionKeys, Diagnostic, Key, Location, OptionKind, Options, Setting, Spec,
+    ZeroDates,
 };
 use reqwest::Url;
 use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
@@ -13,19 +15,34 @@ use crate::layout::Layout;
 
 type Result<T> = std::result::Result<T, Diagnostic>;
 
-const KEYS: &[&str] = &[
-    "username",
-    "zero-dates",
-    "table.create.num-buckets",
-    "table.schema-change.timeout",
-    "sink.label-prefix",
-    "sink.max-retries",
-    "sink.connect.timeout-ms",
-    "sink.socket.timeout-ms",
-    "sink.buffer-flush.max-bytes",
-    "sink.buffer-flush.max-rows",
-    "sink.buffer-flush.interval",
-    "sink.buffer-flush.interval-ms",
+const BUCKETS: Key<u32> = Key::number("table.create.num-buckets", 1..=100_000);
+const ALTER_TIMEOUT: Key<Duration> = Key::duration("table.schema-change.timeout").or("30min");
+const LABEL_PREFIX: Key<String> = Key::text("sink.label-prefix").or("millrace");
+const RETRIES: Key<u32> = Key::number("sink.max-retries", 0..=100).or("3");
+const CONNECT_TIMEOUT: Key<i64> = Key::number("sink.connect.timeout-ms", MILLIS).or("30000");
+/// The default is a little over the servers' own limit for a load.
+const LOAD_TIMEOUT: Key<i64> = Key::number("sink.socket.timeout-ms", MILLIS).or("660000");
+const BATCH_BYTES: Key<u64> = Key::bytes("sink.buffer-flush.max-bytes").or("32MB");
+const BATCH_ROWS: Key<usize> =
+    Key::number("sink.buffer-flush.max-rows", 1..=u32::MAX as i64).or("500000");
+const INTERVAL: Key<Duration> = Key::duration("sink.buffer-flush.interval");
+const INTERVAL_MILLIS: Key<i64> = Key::number("sink.buffer-flush.interval-ms", MILLIS).or("10000");
+const DELETES: Key<()> = Key::choice("sink.enable-delete", &[("true", ())]).or("true");
+/// 0 and -1 ask for the default.
+const MILLIS: RangeInclusive<i64> = -1..=86_400_000;
+
+const KEYS: &[&dyn AnyKey] = &[
+    &ZeroDates::KEY,
+    &BUCKETS,
+    &ALTER_TIMEOUT,
+    &LABEL_PREFIX,
+    &RETRIES,
+    &CONNECT_TIMEOUT,
+    &LOAD_TIMEOUT,
+    &BATCH_BYTES,
+    &BATCH_ROWS,
+    &INTERVAL,
+    &INTERVAL_MILLIS,
 ];
 const NEEDLESS: [(&str, &str); 9] = [
     ("auto-redirect", "a frontend's redirect is always followed"),
@@ -161,14 +178,14 @@ impl Dialect {
 
 pub(crate) fn spec(dialect: Dialect) -> Spec {
     let spec = match dialect {
-        Dialect::Doris => Spec::new("doris")
-            .with(OptionKind::Address, &["benodes"])
-            .with(OptionKind::Plain, &["sink.enable-delete"]),
+        Dialect::Doris => {
+            Spec::new("doris").with(OptionKind::Address, &["benodes"]).with_typed(&[&DELETES])
+        }
         Dialect::StarRocks => Spec::new("starrocks"),
     };
-    spec.with(OptionKind::Plain, KEYS)
+    spec.with_typed(KEYS)
         .with(OptionKind::Plain, &NEEDLESS.map(|(key, _)| key))
-        .with(OptionKind::Plain, &["table.create.properties.replication_num"])
+        .with(OptionKind::Plain, &["username", "table.create.properties.replication_num"])
         .with(OptionKind::Address, &[dialect.frontends_key(), "jdbc-url"])
         .with(OptionKind::Secret, &["password", "sink.properties.*", "table.create.properties.*"])
         .asking(&[
@@ -185,7 +202,7 @@ pub(crate) fn read(dialect: Dialect, mut options: Options) -> Result<(Settings, 
     let (headers, properties) =
         (headers(options.take_prefixed("sink.properties."))?, options.take_prefixed(PROPERTIES));
     options.needless(&NEEDLESS).iter().for_each(|note| tracing::warn!("{note}"));
-    options.choice("sink.enable-delete", &[("true", ())]).map_err(|error| {
+    DELETES.read(&options).map_err(|error| {
         error.help("`converter-after-transform: SOFT_DELETE` keeps deleted rows")
     })?;
 
@@ -196,21 +213,15 @@ pub(crate) fn read(dialect: Dialect, mut options: Options) -> Result<(Settings, 
         }
         _ => query_servers(options.required("jdbc-url")?)?,
     };
-    let millis = |key| {
-        Ok::<_, Diagnostic>(
-            options
-                .number(key, -1..=86_400_000_i64)?
-                .filter(|millis| *millis > 0)
-                .map(|millis| Duration::from_millis(millis as u64)),
-        )
+    let millis = |key: &Key<i64>| {
+        let given = key.given(&options)?.filter(|millis| *millis > 0);
+        let millis = given.map_or_else(|| key.read_default(&options), Ok)?;
+        Ok::<_, Diagnostic>(Duration::from_millis(millis.unsigned_abs()))
     };
     let is_label = |text: &str| {
         (1..=40).contains(&text.len())
             && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
     };
-    let interval = options
-        .duration("sink.buffer-flush.interval")?
-        .or(millis("sink.buffer-flush.interval-ms")?);
     let settings = Settings {
         dialect,
         location: options.location(),
@@ -221,29 +232,23 @@ pub(crate) fn read(dialect: Dialect, mut options: Options) -> Result<(Settings, 
         password: options.text("password").map(String::from),
         headers,
         label_prefix: options
-            .parse("sink.label-prefix", "up to 40 letters, digits, `-` and `_`", |text| {
+            .parse(LABEL_PREFIX.name, "up to 40 letters, digits, `-` and `_`", |text| {
                 is_label(text).then(|| text.into())
             })?
-            .unwrap_or("millrace".into()),
-        retries: options.number("sink.max-retries", 0..=100)?.unwrap_or(3),
-        connect_timeout: millis("sink.connect.timeout-ms")?.unwrap_or(Duration::from_secs(30)),
-        // A little over the servers' own limit for a load.
-        load_timeout: millis("sink.socket.timeout-ms")?.unwrap_or(Duration::from_secs(660)),
-        alter_timeout: options
-            .duration("table.schema-change.timeout")?
-            .unwrap_or(Duration::from_secs(1800)),
-        commit_interval: interval.unwrap_or(Duration::from_secs(10)),
+            .unwrap_or(LABEL_PREFIX.read_default(&options)?),
+        retries: RETRIES.read(&options)?,
+        connect_timeout: millis(&CONNECT_TIMEOUT)?,
+        load_timeout: millis(&LOAD_TIMEOUT)?,
+        alter_timeout: ALTER_TIMEOUT.read(&options)?,
+        commit_interval: INTERVAL.given(&options)?.unwrap_or(millis(&INTERVAL_MILLIS)?),
         // Both servers take a JSON body of at most 100 MB by default.
-        batch_bytes: options.bytes("sink.buffer-flush.max-bytes")?.unwrap_or(32 << 20).min(64 << 20)
-            as usize,
-        batch_rows: options
-            .number("sink.buffer-flush.max-rows", 1..=u32::MAX as usize)?
-            .unwrap_or(500_000),
+        batch_bytes: BATCH_BYTES.read(&options)?.min(64 << 20) as usize,
+        batch_rows: BATCH_ROWS.read(&options)?,
     };
     let layout = Layout {
         dialect,
-        zero_dates: ZeroDates::read(&options)?,
-        buckets: options.number("table.create.num-buckets", 1..=100_000)?,
+        zero_dates: ZeroDates::KEY.read(&options)?,
+        buckets: BUCKETS.given(&options)?,
         properties: properties
             .into_iter()
             .map(|setting| (setting.key[PROPERTIES.len()..].into(), setting.value))

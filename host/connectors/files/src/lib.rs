@@ -19,7 +19,7 @@ use async_trait::async_trait;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use millrace_model::{
     Alteration, Browse, Capabilities, Catalog, CheckpointStore, Confinement, Connector, JobFacts,
-    LogicalType, OptionKind, Options, Outline, Placement, Scan, Session, Sink, Spec, Staging,
+    Key, LogicalType, OptionKind, Options, Outline, Placement, Scan, Session, Sink, Spec, Staging,
     StoredCheckpoint, Table, TableId, Visit,
 };
 use tokio::task::block_in_place;
@@ -30,17 +30,17 @@ pub use self::staging_store::open_staging_store;
 use self::store::{Rename, Store, Transaction};
 use self::writer::{Created, FileSession, Output};
 
+const FILE_BYTES: Key<u64> = Key::bytes("file-size").or("256MB");
 /// How many requests go to a store at once.
 const CONCURRENCY: usize = 16;
 
 #[async_trait]
 impl Connector<dyn Sink> for FileType {
     fn spec(&self) -> Spec {
-        let [endpoint, _, access_key, secret_key, _] = *Confinement::S3_KEYS;
-        Spec::new(self.name())
-            .with(OptionKind::Plain, &[&["file-size"], self.keys(), Confinement::S3_KEYS].concat())
-            .with(OptionKind::Address, &["path", endpoint])
-            .with(OptionKind::Secret, &[access_key, secret_key])
+        millrace_net::with_s3_keys(Spec::new(self.name()), Confinement::S3_KEYS)
+            .with(OptionKind::Address, &["path"])
+            .with_typed(&[&FILE_BYTES])
+            .with_typed(self.keys())
             .asking(&[("path", "lake")])
             .with_output(|_| Some("path"))
     }
@@ -48,7 +48,7 @@ impl Connector<dyn Sink> for FileType {
     async fn connect(&self, options: &Options, job: &JobFacts) -> Result<Box<dyn Sink>> {
         Ok(Box::new(FileSink {
             format: Format::read(*self, options)?,
-            file_bytes: options.bytes("file-size")?.unwrap_or(256 << 20),
+            file_bytes: FILE_BYTES.read(options)?,
             store: store::open(options)?,
             is_change_log: job.reads_log,
             base: options.base(),

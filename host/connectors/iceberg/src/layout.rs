@@ -11,10 +11,12 @@ use iceberg::spec::{
 };
 use millrace_columnar::{Mapping, Times};
 use millrace_model::{
-    Cells, Column, Diagnostic, LogicalType, Options, Outline, OutlineColumn, Placement, Table,
+    Cells, Column, Diagnostic, Key, LogicalType, Options, Outline, OutlineColumn, Placement, Table,
     TableId, Unstorable, record_batch,
 };
 use millrace_sql::Differences;
+
+pub(crate) const TIMES: Key<Times> = Mapping::TIMES.or("text");
 
 /// Marks a table that Millrace has created.
 pub(crate) const FORMAT_PROPERTY: &str = "millrace.format-version";
@@ -117,7 +119,7 @@ impl Layout {
         }
         crate::rows::settings(&properties).map_err(|error| error.at(options.location()))?;
         // Spark cannot read Iceberg's `time`.
-        Ok(Layout { mapping: Mapping::read(options, Times::Text)?, properties })
+        Ok(Layout { mapping: Mapping::read(options, &TIMES)?, properties })
     }
 
     pub(crate) fn stored_type(&self, column: &Column) -> Type {

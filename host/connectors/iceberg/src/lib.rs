@@ -25,11 +25,10 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use async_trait::async_trait;
 use futures_util::{StreamExt, TryStreamExt, stream};
-use millrace_columnar::Mapping;
 use millrace_model::{
     Alteration, Browse, Capabilities, Catalog, CheckpointStore, ConnectionKeys, Connector,
     Delivery, Diagnostic, JobFacts, LogicalType, OptionKind, Options, Outline, Placement, Scan,
-    Session, Sink, Spec, StoredCheckpoint, Table, TableId, Visit,
+    Session, Sink, Spec, StoredCheckpoint, Table, TableId, Visit, ZeroDates,
 };
 
 use self::catalog::{Loaded, Metastore};
@@ -71,18 +70,13 @@ pub struct Iceberg;
 #[async_trait]
 impl Connector<dyn Sink> for Iceberg {
     fn spec(&self) -> Spec {
-        let [endpoint, _, access_key, secret_key, _] = *storage::KEYS;
         let catalogs = [catalog::Kind::Sql, catalog::Kind::Rest].map(catalog::keys).concat();
-        Spec::new("iceberg")
-            .with(OptionKind::Plain, &catalogs)
-            .with(
-                OptionKind::Plain,
-                &[catalog::KEYS, storage::KEYS, Mapping::KEYS, Partitions::KEYS].concat(),
-            )
+        millrace_net::with_s3_keys(Spec::new("iceberg"), storage::KEYS)
+            .with(OptionKind::Plain, &[&catalogs, Partitions::KEYS].concat())
+            .with_typed(&[&catalog::KIND, &ZeroDates::KEY, &layout::TIMES])
             .with(OptionKind::Address, catalog::ADDRESSES)
-            .with(OptionKind::Address, &[endpoint])
             .with(OptionKind::Secret, catalog::SECRETS)
-            .with(OptionKind::Secret, &[access_key, secret_key, "table.properties.*"])
+            .with(OptionKind::Secret, &["table.properties.*"])
             .asking(&[(catalog::TYPE, "sql"), (catalog::WAREHOUSE, "lake")])
             .with_connection(ConnectionKeys::Any)
             .with_output(catalog::output_key)

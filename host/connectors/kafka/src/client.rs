@@ -5,39 +5,99 @@ use std::time::Duration;
 use krafka::auth::{AuthConfig, TlsConfig};
 use krafka::producer::ProducerBuilder;
 use krafka::{Compression, Kafka, KafkaBuilder};
-use millrace_model::{Diagnostic, Options};
+use millrace_model::{Diagnostic, Key, OptionKind, Options, Spec};
 
 type Result<T> = std::result::Result<T, Diagnostic>;
 
 pub(crate) const SERVERS: &str = "properties.bootstrap.servers";
-pub(crate) const SECRETS: &[&str] = &[
+const SECRETS: &[&str] = &[
     "properties.sasl.jaas.config",
     "properties.sasl.password",
     "properties.ssl.truststore.certificates",
     "properties.ssl.keystore.key",
     "properties.ssl.keystore.certificate.chain",
 ];
-pub(crate) const PEM_FILES: &[&str] =
-    &["properties.ssl.truststore.location", "properties.ssl.keystore.location"];
-/// The client's other keys.
-pub(crate) const KEYS: &[&str] = &[
-    "properties.client.id",
-    "properties.request.timeout.ms",
+const CLIENT_ID: Key<String> = Key::text("properties.client.id").or("millrace");
+const REQUEST_TIMEOUT: Key<Duration> =
+    Key::millis("properties.request.timeout.ms", 1000).or("30000");
+/// Whether there is SASL, and whether there is TLS.
+const PROTOCOL: Key<(bool, bool)> = Key::choice(
     "properties.security.protocol",
+    &[
+        ("PLAINTEXT", (false, false)),
+        ("SSL", (false, true)),
+        ("SASL_PLAINTEXT", (true, false)),
+        ("SASL_SSL", (true, true)),
+    ],
+)
+.or("PLAINTEXT");
+const MECHANISM: Key<Login> = Key::<Login>::choice(
     "properties.sasl.mechanism",
-    "properties.sasl.username",
-    "properties.ssl.truststore.type",
-    "properties.ssl.keystore.type",
-    "properties.acks",
-    "properties.enable.idempotence",
-    "properties.batch.size",
-    "properties.buffer.memory",
+    &[
+        ("PLAIN", AuthConfig::sasl_plain),
+        ("SCRAM-SHA-256", AuthConfig::sasl_scram_sha256),
+        ("SCRAM-SHA-512", AuthConfig::sasl_scram_sha512),
+    ],
+);
+const TRUSTSTORE_TYPE: Key<()> =
+    Key::choice("properties.ssl.truststore.type", &[("PEM", ())]).or("PEM");
+const KEYSTORE_TYPE: Key<()> =
+    Key::choice("properties.ssl.keystore.type", &[("PEM", ())]).or("PEM");
+const ACKS: Key<()> = Key::choice("properties.acks", &[("all", ()), ("-1", ())]).or("all");
+const IDEMPOTENCE: Key<()> =
+    Key::choice("properties.enable.idempotence", &[("true", ())]).or("true");
+const COMPRESSION: Key<Compression> = Key::choice(
     "properties.compression.type",
-    "properties.delivery.timeout.ms",
-    "properties.linger.ms",
-    "properties.max.request.size",
-    "properties.transaction.timeout.ms",
-];
+    &[
+        ("none", Compression::None),
+        ("gzip", Compression::Gzip),
+        ("snappy", Compression::Snappy),
+        ("lz4", Compression::Lz4),
+        ("zstd", Compression::Zstd),
+    ],
+)
+.or("none");
+const MESSAGE_BYTES: Key<usize> = Key::number("properties.max.request.size", 1024..=1 << 30);
+const BATCH_BYTES: Key<usize> = Key::number("properties.batch.size", 1024..=1 << 30).or("524288");
+const BUFFER_BYTES: Key<usize> = Key::number("properties.buffer.memory", 1024..=1 << 30);
+/// The default is the most that a broker allows unless it is told otherwise.
+const TRANSACTION_TIMEOUT: Key<Duration> =
+    Key::millis("properties.transaction.timeout.ms", 1000).or("900000");
+const DELIVERY_TIMEOUT: Key<Duration> =
+    Key::millis("properties.delivery.timeout.ms", 1000).or("120000");
+const LINGER: Key<Duration> = Key::millis("properties.linger.ms", 0).or("10");
+
+/// Takes the user and the password.
+type Login = fn(String, String) -> AuthConfig;
+
+/// The part of the connector's spec that is the client's.
+pub(crate) fn spec() -> Spec {
+    Spec::new("kafka")
+        .with(OptionKind::Address, &[SERVERS])
+        .with(OptionKind::Plain, &["properties.sasl.username"])
+        .with(
+            OptionKind::PemFile,
+            &["properties.ssl.truststore.location", "properties.ssl.keystore.location"],
+        )
+        .with(OptionKind::Secret, SECRETS)
+        .with_typed(&[
+            &CLIENT_ID,
+            &REQUEST_TIMEOUT,
+            &PROTOCOL,
+            &MECHANISM,
+            &TRUSTSTORE_TYPE,
+            &KEYSTORE_TYPE,
+        ])
+        .with_typed(&[
+            &ACKS,
+            &IDEMPOTENCE,
+            &COMPRESSION,
+            &MESSAGE_BYTES,
+            &BATCH_BYTES,
+            &BUFFER_BYTES,
+        ])
+        .with_typed(&[&TRANSACTION_TIMEOUT, &DELIVERY_TIMEOUT, &LINGER])
+}
 
 /// Each as its host and port.
 pub(crate) fn bootstrap_servers(options: &Options) -> Result<Vec<(String, u16)>> {
@@ -55,28 +115,16 @@ pub(crate) fn bootstrap_servers(options: &Options) -> Result<Vec<(String, u16)>>
         .ok_or_else(|| setting.invalid("of the form `host:9092,host:9092`"))
 }
 
-fn millis(options: &Options, key: &str, least: u64) -> Result<Option<Duration>> {
-    Ok(options.number(key, least..=i32::MAX as u64)?.map(Duration::from_millis))
-}
-
 pub(crate) fn connection(options: &Options, servers: &str) -> Result<KafkaBuilder> {
+    let timeout = REQUEST_TIMEOUT.read(options)?;
     let builder = Kafka::builder(servers)
-        .client_id(options.text("properties.client.id").unwrap_or("millrace"));
-    let timeout =
-        millis(options, "properties.request.timeout.ms", 1000)?.unwrap_or(Duration::from_secs(30));
-    let builder =
-        builder.request_timeout(timeout).connect_timeout(timeout.min(Duration::from_secs(10)));
-    let protocols = [
-        ("PLAINTEXT", (false, false)),
-        ("SSL", (false, true)),
-        ("SASL_PLAINTEXT", (true, false)),
-        ("SASL_SSL", (true, true)),
-    ];
-    let (has_sasl, has_tls) =
-        options.choice("properties.security.protocol", &protocols)?.unwrap_or_default();
+        .client_id(CLIENT_ID.read(options)?)
+        .request_timeout(timeout)
+        .connect_timeout(timeout.min(Duration::from_secs(10)));
+    let (has_sasl, has_tls) = PROTOCOL.read(options)?;
     let is_idle =
         |key: &&&str| key.contains(".sasl.") && !has_sasl || key.contains(".ssl.") && !has_tls;
-    if let Some(idle) = KEYS.iter().filter(is_idle).find_map(|key| options.get(key)) {
+    if let Some(idle) = spec().keys().iter().filter(is_idle).find_map(|key| options.get(key)) {
         return Err(Diagnostic::new(format!(
             "`{}` has no effect under this `properties.security.protocol`",
             idle.key
@@ -100,12 +148,7 @@ fn sasl(options: &Options) -> Result<AuthConfig> {
             options.required("properties.sasl.password")?.value.clone(),
         ),
     };
-    let mechanisms: [(&str, fn(_, _) -> _); 3] = [
-        ("PLAIN", AuthConfig::sasl_plain),
-        ("SCRAM-SHA-256", AuthConfig::sasl_scram_sha256),
-        ("SCRAM-SHA-512", AuthConfig::sasl_scram_sha512),
-    ];
-    Ok(options.required_choice("properties.sasl.mechanism", &mechanisms)?(user, password))
+    Ok(MECHANISM.read(options)?(user, password))
 }
 
 /// What stands after `key=` in a line such as `Module required username="a" password='b';`.
@@ -130,10 +173,10 @@ fn jaas_value(line: &str, key: &str) -> Option<String> {
 }
 
 fn tls(options: &Options) -> Result<TlsConfig> {
-    let pem = |store: &str, inline: &str| -> Result<Option<Vec<u8>>> {
+    let pem = |store: &str, store_type: &Key<()>, inline: &str| -> Result<Option<Vec<u8>>> {
         let key = |end: &str| format!("properties.ssl.{store}.{end}");
         let convert = |error: Diagnostic| error.help("convert a JKS or PKCS12 store to PEM");
-        options.choice(&key("type"), &[("PEM", ())]).map_err(convert)?;
+        store_type.read(options).map_err(convert)?;
         let Some(setting) = options.get(&key("location")) else {
             return Ok(options.text(&key(inline)).map(Into::into));
         };
@@ -143,10 +186,11 @@ fn tls(options: &Options) -> Result<TlsConfig> {
         if is_pem { Ok(Some(bytes)) } else { Err(convert(setting.invalid("a PEM file"))) }
     };
     let mut config = TlsConfig::new();
-    if let Some(authorities) = pem("truststore", "certificates")? {
+    if let Some(authorities) = pem("truststore", &TRUSTSTORE_TYPE, "certificates")? {
         config = config.with_ca_cert_pem(authorities);
     }
-    match (pem("keystore", "certificate.chain")?, pem("keystore", "key")?) {
+    let keystore = |inline| pem("keystore", &KEYSTORE_TYPE, inline);
+    match (keystore("certificate.chain")?, keystore("key")?) {
         (Some(chain), Some(key)) => Ok(config.with_client_cert_pem(chain, key)),
         (None, None) => Ok(config),
         _ => Err(Diagnostic::new(
@@ -173,31 +217,15 @@ impl Tuning {
 
     pub(crate) fn read(options: &Options) -> Result<Self> {
         let needed = |error: Diagnostic| error.help("anything else could lose or repeat messages");
-        options.choice("properties.acks", &[("all", ()), ("-1", ())]).map_err(needed)?;
-        options.choice("properties.enable.idempotence", &[("true", ())]).map_err(needed)?;
-        use Compression::{Gzip, Lz4, Snappy, Zstd};
-        let codecs = [
-            ("none", Compression::None),
-            ("gzip", Gzip),
-            ("snappy", Snappy),
-            ("lz4", Lz4),
-            ("zstd", Zstd),
-        ];
-        let bytes = |key| options.number(key, 1024..=1 << 30);
+        ACKS.read(options).and(IDEMPOTENCE.read(options)).map_err(needed)?;
         Ok(Tuning {
-            message_bytes: bytes("properties.max.request.size")?,
-            // The most that a broker allows by default.
-            transaction_timeout: millis(options, "properties.transaction.timeout.ms", 1000)?
-                .unwrap_or(Duration::from_secs(900)),
-            batch_bytes: bytes("properties.batch.size")?.unwrap_or(512 << 10),
-            buffer_bytes: bytes("properties.buffer.memory")?,
-            compression: options
-                .choice("properties.compression.type", &codecs)?
-                .unwrap_or(Compression::None),
-            delivery_timeout: millis(options, "properties.delivery.timeout.ms", 1000)?
-                .unwrap_or(Duration::from_secs(120)),
-            linger: millis(options, "properties.linger.ms", 0)?
-                .unwrap_or(Duration::from_millis(10)),
+            message_bytes: MESSAGE_BYTES.given(options)?,
+            transaction_timeout: TRANSACTION_TIMEOUT.read(options)?,
+            batch_bytes: BATCH_BYTES.read(options)?,
+            buffer_bytes: BUFFER_BYTES.given(options)?,
+            compression: COMPRESSION.read(options)?,
+            delivery_timeout: DELIVERY_TIMEOUT.read(options)?,
+            linger: LINGER.read(options)?,
         })
     }
 

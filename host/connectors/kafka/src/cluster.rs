@@ -8,10 +8,13 @@ use anyhow::{Context, Result, bail};
 use krafka::admin::{ListOffsetsOptions, NewTopic, OffsetSpec, TopicPartition};
 use krafka::error::ErrorCode;
 use krafka::{Kafka, KrafkaError};
-use millrace_model::{Confinement, Diagnostic, Options};
+use millrace_model::{AnyKey, Confinement, Diagnostic, Key, Options};
 
 use crate::client::{self, Tuning};
 use crate::gate;
+
+const PARTITIONS: Key<i32> = Key::number("topic.partitions", 1..=100_000);
+const REPLICATION: Key<i16> = Key::number("topic.replication-factor", 1..=i16::MAX as i64);
 
 #[derive(Clone)]
 pub(crate) struct Cluster {
@@ -32,12 +35,12 @@ fn is_unknown(error: &KrafkaError) -> bool {
 }
 
 impl Cluster {
-    pub(crate) const KEYS: &[&str] = &["topic.partitions", "topic.replication-factor"];
+    pub(crate) const KEYS: &[&dyn AnyKey] = &[&PARTITIONS, &REPLICATION];
 
     pub(crate) async fn connect(options: &Options) -> Result<Self> {
         let (servers, tuning) = (client::bootstrap_servers(options)?, Tuning::read(options)?);
-        let partitions = options.number("topic.partitions", 1..=100_000)?.unwrap_or(-1);
-        let replication = options.number("topic.replication-factor", 1..=i16::MAX)?.unwrap_or(-1);
+        let partitions = PARTITIONS.given(options)?.unwrap_or(-1);
+        let replication = REPLICATION.given(options)?.unwrap_or(-1);
         let addresses =
             Vec::from_iter(servers.iter().map(|(host, port)| format!("{host}:{port}"))).join(",");
         let (location, mut builder) =

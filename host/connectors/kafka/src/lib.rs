@@ -35,13 +35,9 @@ pub struct Kafka;
 #[async_trait]
 impl Connector<dyn Sink> for Kafka {
     fn spec(&self) -> Spec {
-        let plain = [Cluster::KEYS, Routing::KEYS, Style::KEYS, &NEEDLESS.map(|(key, _)| key)];
-        Spec::new("kafka")
-            .with(OptionKind::Plain, client::KEYS)
-            .with(OptionKind::Plain, &plain.concat())
-            .with(OptionKind::Address, &[client::SERVERS])
-            .with(OptionKind::PemFile, client::PEM_FILES)
-            .with(OptionKind::Secret, client::SECRETS)
+        client::spec()
+            .with_typed(&[Cluster::KEYS, Routing::KEYS, Style::KEYS].concat())
+            .with(OptionKind::Plain, &NEEDLESS.map(|(key, _)| key))
             .with(OptionKind::Secret, &[routing::HEADERS])
             .asking(&[(client::SERVERS, "127.0.0.1:9092")])
             .with_connection(ConnectionKeys::Any)

@@ -4,13 +4,24 @@ use std::ops::Range;
 
 use arrow_array::RecordBatch;
 use bytes::Bytes;
-use millrace_model::{Cells, Diagnostic, Options, Table, Unstorable, Value, ZeroDates};
+use millrace_model::{
+    AnyKey, Cells, Diagnostic, Key, Options, Table, Unstorable, Value, ZeroDates,
+};
 use serde_json::json;
 
 use crate::value::{self, Form};
 
-const WITH_SCHEMA: [&str; 2] =
-    ["debezium-json.include-schema.enabled", "sink.debezium-json.include-schema.enabled"];
+const FORMAT: Key<Format> = Key::choice(
+    "value.format",
+    &[("debezium-json", Format::Debezium), ("canal-json", Format::Canal)],
+)
+.or("debezium-json");
+const WITH_SCHEMA: [Key<bool>; 2] = [
+    Key::flag("debezium-json.include-schema.enabled").or("false"),
+    Key::flag("sink.debezium-json.include-schema.enabled").or("false"),
+];
+const CSV_KEYS: Key<bool> = Key::choice("key.format", &[("json", false), ("csv", true)]).or("json");
+const TOMBSTONES: Key<bool> = Key::flag("tombstones.on.delete").or("false");
 
 #[derive(Clone, Copy, PartialEq)]
 enum Format {
@@ -28,24 +39,17 @@ pub(crate) struct Style {
 }
 
 impl Style {
-    pub(crate) const KEYS: &[&str] = &[
-        "value.format",
-        "key.format",
-        "zero-dates",
-        "tombstones.on.delete",
-        WITH_SCHEMA[0],
-        WITH_SCHEMA[1],
-    ];
+    pub(crate) const KEYS: &[&dyn AnyKey] =
+        &[&FORMAT, &CSV_KEYS, &ZeroDates::KEY, &TOMBSTONES, &WITH_SCHEMA[0], &WITH_SCHEMA[1]];
 
     pub(crate) fn read(options: &Options) -> Result<Self, Diagnostic> {
-        let formats = [("debezium-json", Format::Debezium), ("canal-json", Format::Canal)];
-        let mut format = options.choice("value.format", &formats)?.unwrap_or(Format::Debezium);
+        let mut format = FORMAT.read(options)?;
         for key in WITH_SCHEMA {
-            match (options.flag(key)?, format) {
-                (Some(true), Format::Canal) => {
-                    return Err(options.required(key)?.invalid("false for `canal-json`"));
+            match (key.read(options)?, format) {
+                (true, Format::Canal) => {
+                    return Err(options.required(key.name)?.invalid("false for `canal-json`"));
                 }
-                (Some(true), _) => format = Format::DebeziumWithSchema,
+                (true, _) => format = Format::DebeziumWithSchema,
                 _ => {}
             }
         }
@@ -56,11 +60,9 @@ impl Style {
         }
         Ok(Style {
             format,
-            has_csv_keys: options
-                .choice("key.format", &[("json", false), ("csv", true)])?
-                .unwrap_or(false),
-            zero_dates: ZeroDates::read(options)?,
-            has_tombstones: options.flag("tombstones.on.delete")?.unwrap_or(false),
+            has_csv_keys: CSV_KEYS.read(options)?,
+            zero_dates: ZeroDates::KEY.read(options)?,
+            has_tombstones: TOMBSTONES.read(options)?,
         })
     }
 

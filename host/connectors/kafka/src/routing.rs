@@ -3,11 +3,14 @@
 use std::cell::Cell;
 
 use krafka::producer::murmur2;
-use millrace_model::{Diagnostic, Options, Patterns, TableId};
+use millrace_model::{AnyKey, Diagnostic, Key, Options, Patterns, TableId};
 
 pub(crate) const LONGEST_TOPIC: usize = 249;
 const MAPPING: &str = "sink.tableId-to-topic.mapping";
-const TABLE_HEADERS: &str = "sink.add-tableId-to-header-enabled";
+const HASHES_KEYS: Key<bool> =
+    Key::choice("partition.strategy", &[("all-to-zero", false), ("hash-by-key", true)])
+        .or("all-to-zero");
+const TABLE_HEADERS: Key<bool> = Key::flag("sink.add-tableId-to-header-enabled").or("false");
 pub(crate) const HEADERS: &str = "sink.custom-header";
 
 pub(crate) struct Routing {
@@ -33,8 +36,8 @@ fn valid_topic(name: &str) -> Option<String> {
 }
 
 impl Routing {
-    pub(crate) const KEYS: &[&str] =
-        &["topic", "partition.strategy", MAPPING, TABLE_HEADERS, HEADERS];
+    pub(crate) const KEYS: &[&dyn AnyKey] =
+        &[&Key::text("topic"), &Key::text(MAPPING), &HASHES_KEYS, &TABLE_HEADERS];
 
     pub(crate) fn read(options: &Options) -> Result<Self, Diagnostic> {
         let (mut mapping, bytes) = (Vec::new(), Cell::default());
@@ -66,10 +69,8 @@ impl Routing {
                 valid_topic,
             )?,
             mapping,
-            hashes_keys: options
-                .choice("partition.strategy", &[("all-to-zero", false), ("hash-by-key", true)])?
-                .unwrap_or(false),
-            names_table: options.flag(TABLE_HEADERS)?.unwrap_or(false),
+            hashes_keys: HASHES_KEYS.read(options)?,
+            names_table: TABLE_HEADERS.read(options)?,
             headers: options
                 .parse(HEADERS, "of the form `name:value,name:value`", pairs)?
                 .unwrap_or_default(),

@@ -13,6 +13,8 @@ use tokio_rustls::rustls::ClientConfig;
 
 use crate::wire::Wire;
 
+pub(crate) const PORT: &str = "3306";
+
 /// The protocol's own limit, so that only the server's setting matters.
 pub(crate) const MAX_PACKET_BYTES: usize = 1 << 30;
 
@@ -38,7 +40,7 @@ pub(crate) struct Endpoint {
 
 impl Endpoint {
     pub(crate) fn new(options: &Options) -> Result<Self, Diagnostic> {
-        let address = Address::read(options, 3306)?;
+        let address = Address::read(options, PORT)?;
         let builder = OptsBuilder::default()
             .ip_or_hostname(&address.hostname)
             .tcp_port(address.port)

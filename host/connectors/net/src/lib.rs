@@ -10,7 +10,7 @@ use millrace_model::{Confinement, Diagnostic};
 use reqwest::{Client, Url, redirect};
 use tokio::sync::Mutex;
 
-pub use self::s3::s3;
+pub use self::s3::{s3, with_s3_keys};
 
 /// In a confined process, the only addresses to connect to. The name must not be looked up again,
 /// since the answer may have changed.

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use async_trait::async_trait;
-use millrace_model::{Confinement, Diagnostic, Options};
+use millrace_model::{Confinement, Diagnostic, Key, OptionKind, Options, Spec};
 use object_store::aws::AmazonS3Builder;
 use object_store::client::{
     HttpClient, HttpConnector, HttpError, HttpErrorKind, HttpRequest, HttpResponse, HttpService,
@@ -12,6 +12,15 @@ use object_store::{ClientOptions, RetryConfig};
 use reqwest::Url;
 
 use crate::{Http, plain_url};
+
+/// Adds the `keys` of [`s3`] to a connector's spec.
+pub fn with_s3_keys(spec: Spec, keys: &[&'static str; 5]) -> Spec {
+    let [endpoint, region, access_key, secret_key, path_style] = *keys;
+    spec.with(OptionKind::Address, &[endpoint])
+        .with(OptionKind::Plain, &[region])
+        .with(OptionKind::Secret, &[access_key, secret_key])
+        .with_typed(&[&Key::flag(path_style)])
+}
 
 /// `keys` name the endpoint, the region, the access key, the secret key, and whether the bucket is in the path.
 pub fn s3(options: &Options, keys: &[&str; 5]) -> Result<AmazonS3Builder, Diagnostic> {

@@ -25,12 +25,13 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
+    pub(crate) const PORT: &str = "5432";
     pub const KEYS: &[&str] = Address::KEYS;
 
     /// With `database`, those that it reads.
     pub fn new(options: &Options) -> Result<Self, Diagnostic> {
         let (address, database) =
-            (Address::read(options, 5432)?, options.required("database")?.value.clone());
+            (Address::read(options, Self::PORT)?, options.required("database")?.value.clone());
         Ok(Endpoint { tls: MakeRustlsConnect::new(address.tls()?), address, database })
     }
 

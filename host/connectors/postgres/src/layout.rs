@@ -1,8 +1,8 @@
 //! Which name and type each table and column gets, and whether an existing table will do.
 
 use millrace_model::{
-    Column, Diagnostic, Index, IndexPart, LogicalType, Options, Placement, Size, Table, TableId,
-    holds, temporal,
+    AnyKey, Column, Diagnostic, Index, IndexPart, Key, LogicalType, Options, Placement, Size,
+    Table, TableId, holds, temporal,
 };
 use millrace_sql::Differences;
 use xxhash_rust::xxh3::xxh3_64;
@@ -33,26 +33,31 @@ pub(crate) enum Misfit {
     Retype,
 }
 
+const ZERO_DATES: Key<Misfit> = Key::choice(
+    "zero-dates",
+    &[("error", Misfit::Error), ("null", Misfit::Replace), ("text", Misfit::Retype)],
+)
+.or("error");
+const NUL_BYTES: Key<Misfit> = Key::choice(
+    "nul-bytes",
+    &[("error", Misfit::Error), ("replace", Misfit::Replace), ("bytea", Misfit::Retype)],
+)
+.or("error");
+const TIMES: Key<&str> =
+    Key::choice("times", &[("time", "time"), ("interval", "interval"), ("text", "text")])
+        .or("time");
+const SHORTENS_NAMES: Key<bool> =
+    Key::choice("long-names", &[("error", false), ("shorten", true)]).or("error");
+
 impl Layout {
-    pub(crate) const KEYS: &[&str] = &["zero-dates", "nul-bytes", "times", "long-names"];
+    pub(crate) const KEYS: &[&dyn AnyKey] = &[&ZERO_DATES, &NUL_BYTES, &TIMES, &SHORTENS_NAMES];
 
     pub(crate) fn read(options: &Options) -> Result<Self, Diagnostic> {
-        let misfit = |key, replace, retype| {
-            let choice = options.choice(
-                key,
-                &[("error", Misfit::Error), (replace, Misfit::Replace), (retype, Misfit::Retype)],
-            )?;
-            Ok(choice.unwrap_or(Misfit::Error))
-        };
         Ok(Layout {
-            zero_dates: misfit("zero-dates", "null", "text")?,
-            nul_bytes: misfit("nul-bytes", "replace", "bytea")?,
-            times: options
-                .choice("times", &["time", "interval", "text"].map(|name| (name, name)))?
-                .unwrap_or("time"),
-            shortens_names: options
-                .choice("long-names", &[("error", false), ("shorten", true)])?
-                .unwrap_or(false),
+            zero_dates: ZERO_DATES.read(options)?,
+            nul_bytes: NUL_BYTES.read(options)?,
+            times: TIMES.read(options)?,
+            shortens_names: SHORTENS_NAMES.read(options)?,
         })
     }
 

@@ -16,11 +16,11 @@ use anyhow::{Context, Result};
 use async_trait::async_trait;
 use millrace_model::{
     Alteration, Browse, Capabilities, Catalog, CheckpointStore, ConnectionKeys, Connector,
-    Diagnostic, JobFacts, LogicalType, OptionKind, Options, Outline, OutlineColumn, Placement,
+    Diagnostic, JobFacts, Key, LogicalType, OptionKind, Options, Outline, OutlineColumn, Placement,
     Scan, Session, Sink, Spec, StoredCheckpoint, Table, TableId, Visit,
 };
 use millrace_sql::Address;
-use millrace_sql::reactions::{TARGET_FOREIGN_KEYS, TARGET_TRIGGERS};
+use millrace_sql::reactions::{ENFORCES_FOREIGN_KEYS, FIRES_TRIGGERS};
 use tokio_postgres::Client;
 
 use self::checkpoint::Lease;
@@ -30,6 +30,7 @@ use self::layout::Layout;
 use self::replica::Role;
 
 const QUOTE: millrace_sql::Quote = millrace_sql::Quote('"');
+const CHECKPOINT_SCHEMA: Key<String> = Key::text("progress-schema").or("_millrace");
 /// Each new table holds several locks until its transaction ends, and the server has few.
 const TABLES_IN_A_TRANSACTION: usize = 100;
 /// IF NOT EXISTS does not hold against another session that is creating the same.
@@ -41,12 +42,10 @@ pub struct Postgres;
 impl Connector<dyn Sink> for Postgres {
     fn spec(&self) -> Spec {
         let known = [Address::KEYS, &["database"]].concat();
-        Address::spec("postgres", "5432", "postgres")
-            .with(OptionKind::Plain, Layout::KEYS)
-            .with(
-                OptionKind::Plain,
-                &["database", "progress-schema", TARGET_TRIGGERS, TARGET_FOREIGN_KEYS],
-            )
+        Address::spec("postgres", Endpoint::PORT, "postgres")
+            .with(OptionKind::Plain, &["database"])
+            .with_typed(Layout::KEYS)
+            .with_typed(&[&CHECKPOINT_SCHEMA, &FIRES_TRIGGERS, &ENFORCES_FOREIGN_KEYS])
             .asking(&[("database", "postgres")])
             .with_connection(ConnectionKeys::Only {
                 known,
@@ -80,10 +79,7 @@ impl PostgresSink {
                 .at(options.location())
                 .into());
         }
-        let checkpoint_table = TableId::new(
-            options.text("progress-schema").unwrap_or("_millrace"),
-            "_millrace_progress",
-        );
+        let checkpoint_table = TableId::new(CHECKPOINT_SCHEMA.read(options)?, "_millrace_progress");
         Ok(PostgresSink {
             schemas: row.try_get::<_, Vec<String>>(1)?.into_iter().collect(),
             role: Role::choose(options, &client).await?,

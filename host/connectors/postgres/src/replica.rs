@@ -34,8 +34,8 @@ pub(crate) struct Reaction {
 
 impl Role {
     pub(crate) async fn choose(options: &Options, client: &Client) -> Result<Role> {
-        let fires_triggers = reactions::fires_triggers(options)?;
-        let enforces_foreign_keys = reactions::enforces_foreign_keys(options)?;
+        let fires_triggers = reactions::FIRES_TRIGGERS.read(options)?;
+        let enforces_foreign_keys = reactions::ENFORCES_FOREIGN_KEYS.read(options)?;
         let origin = Role::Origin { fires_triggers, enforces_foreign_keys };
         if fires_triggers || enforces_foreign_keys {
             return Ok(origin);

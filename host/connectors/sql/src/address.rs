@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use millrace_model::{
-    Confinement, ConnectionKeys, Diagnostic, Location, OptionKind, Options, Spec,
+    Confinement, ConnectionKeys, Diagnostic, Key, Location, OptionKind, Options, Spec,
 };
 
 #[derive(Clone, Copy, PartialEq)]
@@ -14,6 +14,18 @@ pub enum SslMode {
     Required,
     VerifyIdentity,
 }
+
+const TIMEOUT: Key<Duration> = Key::duration("connect.timeout").or("30s");
+/// Its default depends on the other keys.
+const SSL_MODE: Key<SslMode> = Key::choice(
+    "ssl-mode",
+    &[
+        ("disabled", SslMode::Disabled),
+        ("preferred", SslMode::Preferred),
+        ("required", SslMode::Required),
+        ("verify-identity", SslMode::VerifyIdentity),
+    ],
+);
 
 /// Has no `Debug`, because it holds the password.
 #[derive(Clone)]
@@ -37,8 +49,8 @@ impl Address {
         "port",
         "username",
         "password",
-        "connect.timeout",
-        "ssl-mode",
+        TIMEOUT.name,
+        SSL_MODE.name,
         "ssl-ca",
         "ssl-cert",
         "ssl-key",
@@ -46,11 +58,16 @@ impl Address {
     ];
     pub const CHECK_TLS: &str = "check `ssl-ca` and `ssl-server-name`; `ssl-mode: required` encrypts without checking the certificate";
 
-    /// The spec of a connector that has these keys. `port` and `username` are what `init` suggests.
+    const fn port(default: &'static str) -> Key<u16> {
+        Key::number("port", 1..=u16::MAX as i64).or(default)
+    }
+
+    /// The spec of a connector that has these keys. `port` is its default, and `username` is what `init` suggests.
     pub fn spec(name: &'static str, port: &'static str, username: &'static str) -> Spec {
         let known = Self::KEYS.into();
         Spec::new(name)
             .with(OptionKind::Plain, Self::KEYS)
+            .with_typed(&[&Self::port(port), &TIMEOUT, &SSL_MODE])
             .with(OptionKind::Address, &["hostname"])
             .with(OptionKind::Secret, &["password"])
             .with(OptionKind::PemFile, &["ssl-ca", "ssl-cert", "ssl-key"])
@@ -63,21 +80,15 @@ impl Address {
             .with_connection(ConnectionKeys::Only { known, required: &["hostname", "username"] })
     }
 
-    pub fn read(options: &Options, default_port: u16) -> Result<Self, Diagnostic> {
+    pub fn read(options: &Options, default_port: &'static str) -> Result<Self, Diagnostic> {
         use SslMode::*;
         let (hostname, port) = (
             options.required("hostname")?.value.trim().into(),
-            options.number("port", 1..=u16::MAX)?,
+            Self::port(default_port).read(options)?,
         );
-        let modes = [
-            ("disabled", Disabled),
-            ("preferred", Preferred),
-            ("required", Required),
-            ("verify-identity", VerifyIdentity),
-        ];
         let verifying = options.get("ssl-ca").or(options.get("ssl-server-name"));
         let identifying = options.get("ssl-cert").or(options.get("ssl-key"));
-        let ssl_mode = options.choice("ssl-mode", &modes)?.unwrap_or(if verifying.is_some() {
+        let ssl_mode = SSL_MODE.given(options)?.unwrap_or(if verifying.is_some() {
             VerifyIdentity
         } else {
             Preferred
@@ -104,7 +115,7 @@ impl Address {
         };
         Ok(Address {
             hostname,
-            port: port.unwrap_or(default_port),
+            port,
             ssl_mode,
             ssl_ca: options.get("ssl-ca").map(|_| read("ssl-ca")).transpose()?,
             ssl_cert_and_key: identifying
@@ -113,7 +124,7 @@ impl Address {
             ssl_server_name: options.text("ssl-server-name").map(String::from),
             username: options.required("username")?.value.clone(),
             password: options.text("password").map(String::from),
-            timeout: options.duration("connect.timeout")?.unwrap_or(Duration::from_secs(30)),
+            timeout: TIMEOUT.read(options)?,
             location: options.location(),
         })
     }

@@ -3,20 +3,17 @@
 //! The source's log has the effects of the source's triggers already, and rows do not arrive in the
 //! order that foreign keys need. So a sink writes as a replica does, with both turned off.
 
-use millrace_model::{Diagnostic, Options};
+use millrace_model::{Diagnostic, Key};
 
 pub const TARGET_TRIGGERS: &str = "target-triggers";
 pub const TARGET_FOREIGN_KEYS: &str = "target-foreign-keys";
 
 /// Whether the user has asked for the target's triggers to run.
-pub fn fires_triggers(options: &Options) -> Result<bool, Diagnostic> {
-    Ok(options.choice(TARGET_TRIGGERS, &[("skip", false), ("fire", true)])?.unwrap_or(false))
-}
-
+pub const FIRES_TRIGGERS: Key<bool> =
+    Key::choice(TARGET_TRIGGERS, &[("skip", false), ("fire", true)]).or("skip");
 /// Whether the user has asked for the target's foreign keys to be checked, and to cascade.
-pub fn enforces_foreign_keys(options: &Options) -> Result<bool, Diagnostic> {
-    Ok(options.choice(TARGET_FOREIGN_KEYS, &[("skip", false), ("enforce", true)])?.unwrap_or(false))
-}
+pub const ENFORCES_FOREIGN_KEYS: Key<bool> =
+    Key::choice(TARGET_FOREIGN_KEYS, &[("skip", false), ("enforce", true)]).or("skip");
 
 /// `trigger` reads as in "the trigger `audit`". `remedy` says how it can be kept from firing.
 pub fn trigger_would_fire(table: &str, trigger: &str, remedy: &str) -> Diagnostic {

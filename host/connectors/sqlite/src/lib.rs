@@ -16,8 +16,8 @@ use anyhow::{Context, Result};
 use async_trait::async_trait;
 use millrace_model::{
     Alteration, Browse, Capabilities, Catalog, CheckpointStore, Connector, Diagnostic, JobFacts,
-    OptionKind, Options, Outline, Placement, Scan, Session, Sink, Spec, StoredCheckpoint, Table,
-    TableId, Visit,
+    Key, OptionKind, Options, Outline, Placement, Scan, Session, Sink, Spec, StoredCheckpoint,
+    Table, TableId, Visit,
 };
 use millrace_sql::reactions;
 use rusqlite::config::DbConfig;
@@ -30,6 +30,8 @@ use self::schema::Layout;
 const QUOTE: millrace_sql::Quote = millrace_sql::Quote('"');
 /// SQLite's name for the one database in a file.
 const DATABASE: &str = "main";
+const UNSIGNED_AS_TEXT: Key<bool> =
+    Key::choice("big-unsigned", &[("error", false), ("text", true)]).or("error");
 const BUSY_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Sqlite;
@@ -39,7 +41,7 @@ impl Connector<dyn Sink> for Sqlite {
     fn spec(&self) -> Spec {
         Spec::new("sqlite")
             .with(OptionKind::Address, &["path"])
-            .with(OptionKind::Plain, &["big-unsigned", reactions::TARGET_TRIGGERS])
+            .with_typed(&[&UNSIGNED_AS_TEXT, &reactions::FIRES_TRIGGERS])
             .asking(&[("path", "copy.db")])
             .with_output(|_| Some("path"))
     }
@@ -57,11 +59,10 @@ struct SqliteSink {
 
 impl SqliteSink {
     fn new(options: &Options) -> Result<Self, Diagnostic> {
-        let as_text = options.choice("big-unsigned", &[("error", false), ("text", true)])?;
+        let layout = Layout { unsigned_as_text: UNSIGNED_AS_TEXT.read(options)? };
         // Absolute, so that SQLite takes no name for a URI or for `:memory:`.
         let path = options.output_path("path")?;
-        let layout = Layout { unsigned_as_text: as_text.unwrap_or(false) };
-        Ok(SqliteSink { path, layout, fires_triggers: reactions::fires_triggers(options)? })
+        Ok(SqliteSink { path, layout, fires_triggers: reactions::FIRES_TRIGGERS.read(options)? })
     }
 
     fn connect(&self, flags: OpenFlags) -> Result<Connection> {

@@ -8,10 +8,11 @@ use anyhow::Result;
 use async_trait::async_trait;
 use millrace_expr::{Type, from_stored, text};
 use millrace_model::{
-    ChangeBatch, Column, Connector, Diagnostic, FlushOnly, JobFacts, LogicalType, Operation,
+    ChangeBatch, Column, Connector, Diagnostic, FlushOnly, JobFacts, Key, LogicalType, Operation,
     OptionKind, Options, Placement, Session, Sink, Size, Spec, Table, TableId, Writer, Written,
 };
 
+const PRINTS: Key<bool> = Key::flag("print.enabled").or("true");
 const NEEDLESS: [(&str, &str); 2] = [
     ("sink.api", "there is one way to print"),
     ("materialized.in.memory", "nothing could read the rows there"),
@@ -23,13 +24,13 @@ pub struct Values;
 impl Connector<dyn Sink> for Values {
     fn spec(&self) -> Spec {
         Spec::new("values")
-            .with(OptionKind::Plain, &["print.enabled", NEEDLESS[0].0, NEEDLESS[1].0])
+            .with_typed(&[&PRINTS])
+            .with(OptionKind::Plain, &NEEDLESS.map(|(key, _)| key))
     }
 
     async fn connect(&self, options: &Options, job: &JobFacts) -> Result<Box<dyn Sink>> {
         options.needless(&NEEDLESS).iter().for_each(|note| tracing::warn!("{note}"));
-        let is_silent = options.flag("print.enabled")? == Some(false);
-        let print = if is_silent { |_: &[String]| Ok(()) } else { job.print };
+        let print = if PRINTS.read(options)? { job.print } else { |_: &[String]| Ok(()) };
         let printer = Printer { print, before: Vec::new() };
         Ok(Box::new(Console { printer, creations: BTreeMap::new() }))
     }

@@ -4,8 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use millrace_model::{
-    BatchReader, Diagnostic, Position, Reading, Snapshot, SnapshotRequest, Source, SourceTable,
-    TableId,
+    BatchReader, Position, Reading, Snapshot, SnapshotRequest, Source, SourceTable, TableId,
 };
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
@@ -15,7 +14,7 @@ use tracing::Instrument;
 use super::destination::Destinations;
 use super::lane;
 use super::writer::{Parcel, WriterTask};
-use crate::runtime::{JobContext, cpu};
+use crate::runtime::{JobContext, cpu, unless_stopped};
 use crate::sink::SinkTask;
 
 /// Batches that wait for a lane, and for a writer. Full queues are what slows the source.
@@ -54,10 +53,7 @@ impl Copier<'_> {
         source: &mut dyn Source,
         request: SnapshotRequest<'_>,
     ) -> Result<Snapshot> {
-        self.stop
-            .run_until_cancelled(source.snapshot(request))
-            .await
-            .ok_or_else(Diagnostic::interrupted)?
+        unless_stopped(self.stop, source.snapshot(request)).await
     }
 
     /// Copies all of a snapshot of `tables`, and leaves the rows ready to be committed. In a change
@@ -95,8 +91,7 @@ impl Copier<'_> {
             }
             Ok(())
         };
-        let result = self.stop.run_until_cancelled(work).await;
-        let result = result.unwrap_or_else(|| Err(Diagnostic::interrupted().into()));
+        let result = unless_stopped(self.stop, work).await;
         if result.is_err() {
             self.job.components.interrupt();
             running.shutdown().await;

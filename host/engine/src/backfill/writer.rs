@@ -15,6 +15,7 @@ use crate::operators::PlacedTarget;
 use crate::operators::collisions::{Collision, SeenKeys};
 use crate::runtime::JobContext;
 use crate::runtime::cpu::compute;
+use crate::runtime::spill::scratch_error;
 use crate::sink::write::{comparable_key, key_cells, write};
 
 /// How many keys all of a sink's writers together hold in memory, at about 24 bytes each.
@@ -39,10 +40,8 @@ pub(super) struct WriterTask {
 
 impl WriterTask {
     pub(super) fn new(writer: Box<dyn Writer>, writers: usize, folder: &Path) -> Self {
-        let scratch_error =
-            format!("cannot keep scratch data in {} (`--state` moves it)", folder.display());
         let seen = SeenKeys::new(KEYS_IN_MEMORY / writers, folder.into());
-        WriterTask { writer, seen, numbers: HashMap::new(), scratch_error }
+        WriterTask { writer, seen, numbers: HashMap::new(), scratch_error: scratch_error(folder) }
     }
 
     pub(super) async fn run(

@@ -114,6 +114,12 @@ impl Checkpoint {
         self.log.seen = Some(reached.clone().later(self.log.seen.as_ref()));
     }
 
+    /// The position and the sequence number for a change log's entry that is not from the source's log.
+    pub(crate) fn number_entry(&mut self) -> (String, u64) {
+        self.log.sequence += 1;
+        (self.start().map(ToString::to_string).unwrap_or_default(), self.log.sequence)
+    }
+
     /// Notes that the targets may hold changes up to `position`, if not further.
     pub(crate) fn raise_replay_boundary(&mut self, position: &Position) {
         self.log.replay_boundary = Some(position.clone().later(self.log.replay_boundary.as_ref()));

@@ -254,13 +254,8 @@ async fn log_removal(task: &mut SinkTask, id: &TableId, step: &Alteration) -> Re
         }
     });
     let row = record_batch(&placed.arrow, values.collect(), 1)?;
-    task.checkpoint.log.sequence += 1;
-    let position = task.checkpoint.start().map(ToString::to_string).unwrap_or_default();
-    let change = Change {
-        operation: Operation::Truncate,
-        position: &position,
-        sequence: task.checkpoint.log.sequence,
-    };
+    let (position, sequence) = task.checkpoint.number_entry();
+    let change = Change { operation: Operation::Truncate, position: &position, sequence };
     task.client
         .writer()?
         .write(&placed.placement, &ChangeBatch::uniform(row, change))

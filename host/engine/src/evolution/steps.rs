@@ -232,14 +232,12 @@ impl Draft<'_> {
     fn finish_pending(&self, id: &TableId, entry: &mut TargetEntry) -> Vec<Alteration> {
         let schemas =
             self.checkpoint.pending_ddl.get(id).into_iter().flat_map(|pending| &pending.schemas);
-        let reshapes = schemas.map(|schema| Reshape {
-            before: std::mem::replace(&mut entry.schema, schema.clone()),
-            after: Table { id: self.checkpoint.written_id(id), schema: schema.clone() },
-            renames: Vec::new(),
-            defaults: Vec::new(),
+        let written_id = self.checkpoint.written_id(id);
+        let reshapes = schemas.filter_map(|after| {
+            let before = std::mem::replace(&mut entry.schema, after.clone());
+            reshape_step(&written_id, [&before, after], &[], Vec::new())
         });
-        let changes = reshapes.filter(|reshape| reshape.before != reshape.after.schema);
-        changes.map(|reshape| Alteration::Reshape(Box::new(reshape))).collect()
+        reshapes.collect()
     }
 
     /// Whether the target may hold rows that are not those of its sources at the job's position. Its
@@ -311,21 +309,12 @@ impl Draft<'_> {
             renames: &work.renames,
         };
         let Evolved { cleared, set_aside, mut schema, warnings } = evolution.evolve()?;
-        let mut steps = Vec::new();
-        let change = |steps: &mut Vec<Alteration>,
-                      before: &Schema,
-                      after: &Schema,
-                      renames: &[(String, String)],
-                      defaults| {
-            let after = Table { id: written_id.clone(), schema: after.clone() };
-            let reshape =
-                Reshape { before: before.clone(), after, renames: renames.into(), defaults };
-            steps.extend(
-                (reshape.before != reshape.after.schema)
-                    .then(|| Alteration::Reshape(Box::new(reshape))),
-            );
-        };
-        change(&mut steps, &entry.schema, &cleared, &set_aside, Vec::new());
+        let mut steps = Vec::from_iter(reshape_step(
+            &written_id,
+            [&entry.schema, &cleared],
+            &set_aside,
+            Vec::new(),
+        ));
         let key = schema
             .key_columns()
             .into_iter()
@@ -351,7 +340,8 @@ impl Draft<'_> {
             .defaults
             .iter()
             .map(|(name, constant)| Ok((name.clone(), in_type_of(&schema, name, constant)?)));
-        change(&mut steps, &cleared, &schema, &work.renames, defaults.collect::<Result<_>>()?);
+        let defaults = defaults.collect::<Result<_>>()?;
+        steps.extend(reshape_step(&written_id, [&cleared, &schema], &work.renames, defaults));
         for (column, with, shard) in fills.iter().cloned() {
             let with = match with {
                 Filling::Constant(constant) => {
@@ -361,13 +351,29 @@ impl Draft<'_> {
             };
             steps.push(Alteration::Fill { table: written_id.clone(), column, with, shard });
         }
-        exact.iter().for_each(|exact| change(&mut steps, &schema, exact, &[], Vec::new()));
+        if let Some(exact) = &exact {
+            steps.extend(reshape_step(&written_id, [&schema, exact], &[], Vec::new()));
+        }
 
         let kept = entry.retired.union(&work.lost).filter(|_| entry.is_merged).cloned();
         (entry.retired, entry.schema) = (kept.chain(retired).collect(), exact.unwrap_or(schema));
         self.warnings.extend(warnings);
         Ok(steps)
     }
+}
+
+/// `None` if the two schemas are the same.
+fn reshape_step(
+    id: &TableId,
+    [before, after]: [&Schema; 2],
+    renames: &[(String, String)],
+    defaults: Vec<(String, Constant)>,
+) -> Option<Alteration> {
+    (before != after).then(|| {
+        let after = Table { id: id.clone(), schema: after.clone() };
+        let reshape = Reshape { before: before.clone(), after, renames: renames.into(), defaults };
+        Alteration::Reshape(Box::new(reshape))
+    })
 }
 
 fn in_type_of(schema: &Schema, column: &str, constant: &Constant) -> Result<Constant> {

@@ -7,13 +7,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::Result;
-use millrace_model::{Diagnostic, ErrorKind};
+use millrace_model::ErrorKind;
 use millrace_plan::{Pipeline, Startup};
 use tokio_util::sync::CancellationToken;
 
 use super::Job;
 use super::request::{Request, Role};
-use crate::runtime::{Metrics, Stage};
+use crate::runtime::{Metrics, Stage, pause};
 
 /// How often in a row a stale plan is made again without a pause or a warning.
 const MOST_REPLANS: u32 = 20;
@@ -108,13 +108,9 @@ impl<'a> Restarts<'a> {
         if !is_retryable(&error) || self.failures >= self.most_failures {
             return Err(error);
         }
-        let pause = Duration::from_millis(500 << self.failures.min(6));
-        tracing::warn!("{error:#}; starting again in {pause:?}");
+        let delay = Duration::from_millis(500 << self.failures.min(6));
+        tracing::warn!("{error:#}; starting again in {delay:?}");
         self.failures += 1;
-        Ok(self
-            .stop
-            .run_until_cancelled(tokio::time::sleep(pause))
-            .await
-            .ok_or_else(Diagnostic::interrupted)?)
+        Ok(pause(self.stop, delay).await?)
     }
 }

@@ -4,16 +4,14 @@ use std::collections::BTreeMap;
 use std::iter::zip;
 
 use anyhow::Result;
-use millrace_model::{
-    Delivery, Diagnostic, ErrorKind, KeyCursor, Position, SnapshotRequest, Timing,
-};
+use millrace_model::{Delivery, ErrorKind, KeyCursor, Position, SnapshotRequest, Timing};
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use super::Job;
 use crate::backfill::{Copier, readings};
 use crate::evolution::{executor, pending_ddl, save_modes};
-use crate::runtime::Stage;
+use crate::runtime::{Stage, unless_stopped};
 use crate::sink::check_siblings;
 use crate::stream::Stream;
 use crate::verify::{Verdict, Verifier, VerifyMode};
@@ -56,11 +54,11 @@ impl Job {
                 Verifier::new(&self.context, self.source.as_mut(), &mut self.tasks, mode, limit);
             verifier.run(&self.migrations, is_alone).await
         };
-        let result = stop.run_until_cancelled(work.instrument(span)).await;
+        let result = unless_stopped(stop, work.instrument(span)).await;
         for task in &mut self.tasks {
             task.client.close().await;
         }
-        result.ok_or_else(Diagnostic::interrupted)?
+        result
     }
 
     /// Says whether it has got every lease. Tables can be repaired beside a running job too.
@@ -101,9 +99,7 @@ impl Job {
                 pending_ddl::review(task, &migrations, source).await?;
                 executor::execute(task, &migrations, source).await
             };
-            stop.run_until_cancelled(prepared.instrument(span.clone()))
-                .await
-                .ok_or_else(Diagnostic::interrupted)??;
+            unless_stopped(stop, prepared.instrument(span.clone())).await?;
             if task.scope.has_checkpoint() {
                 task.checkpoint.log.may_be_ahead =
                     task.scope.capabilities.delivery == Delivery::AtLeastOnce;

@@ -6,6 +6,7 @@ pub(crate) mod dead_letters;
 mod fingerprint;
 mod metrics;
 pub(crate) mod spill;
+mod stop;
 mod text;
 mod throttle;
 
@@ -20,6 +21,7 @@ pub(crate) use metrics::Counter;
 pub use metrics::{Count, Metrics, Stage};
 use millrace_model::Diagnostic;
 use millrace_plan::Pipeline;
+pub use stop::{pause, unless_stopped};
 pub(crate) use text::Text;
 use throttle::Throttle;
 

@@ -6,6 +6,11 @@ use std::path::Path;
 
 const BLOCK_BYTES: usize = 4096;
 
+/// The context for an error with any scratch file in `folder`.
+pub(crate) fn scratch_error(folder: &Path) -> String {
+    format!("cannot keep scratch data in {} (`--state` moves it)", folder.display())
+}
+
 pub(crate) struct Spill {
     file: File,
     length: u64,

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use millrace_model::{Cells, LogicalType, Operation, parse_column};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::runtime::spill::Spill;
+use crate::runtime::spill::{Spill, scratch_error};
 
 /// One is in memory at a time, so a terabyte of rows takes 250 MB.
 const PARTS: usize = 4096;
@@ -135,10 +135,6 @@ fn whole_number(text: &[u8]) -> Option<Vec<u8>> {
     }
     let (whole, fraction) = text.split_once('.')?;
     fraction.bytes().all(|digit| digit == b'0').then(|| whole.into())
-}
-
-fn scratch_error(folder: &Path) -> String {
-    format!("cannot keep scratch data in {} (`--state` moves it)", folder.display())
 }
 
 /// Brings the records with one identity together.

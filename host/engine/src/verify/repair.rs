@@ -109,14 +109,13 @@ impl Subject {
                 delete(task.client.writer()?, &placed, &rows, true, |_| placed.id()).await?;
             return Ok(());
         }
-        let position = task.checkpoint.start().map(ToString::to_string).unwrap_or_default();
-        let mut change = Change::UNLOGGED;
-        if task.scope.is_change_log() {
-            task.checkpoint.log.sequence += 1;
-            let operation = if removes { Operation::Delete } else { Operation::Insert };
-            change =
-                Change { operation, position: &position, sequence: task.checkpoint.log.sequence };
-        }
+        let entry = task.scope.is_change_log().then(|| task.checkpoint.number_entry());
+        let operation = if removes { Operation::Delete } else { Operation::Insert };
+        let change = entry.as_ref().map_or(Change::UNLOGGED, |(position, sequence)| Change {
+            operation,
+            position,
+            sequence: *sequence,
+        });
         let (batch, tolerates) =
             (ChangeBatch::uniform(rows, change), task.dataflow.dead_letters || is_retry);
         let refusals =

@@ -4,6 +4,7 @@
 //! [`Sink`]. Nothing here knows a binlog, a driver or a file format.
 
 mod catalog;
+mod key;
 mod sink;
 mod source;
 mod spec;
@@ -11,6 +12,7 @@ mod spec;
 use anyhow::Result;
 use async_trait::async_trait;
 pub use catalog::{Browse, Catalog, Outline, OutlineColumn, Placement, SaveMode};
+pub use key::{AnyKey, Key, ValueType};
 pub use sink::{
     Capabilities, CheckpointStore, Delivery, FlushOnly, KeyedWriter, Scan, ScannedRow, Session,
     Sink, Staging, StagingStore, StoredCheckpoint, Visit, Writer, Written, apply_entries,
@@ -19,7 +21,7 @@ pub use source::{
     Advice, BatchReader, ChangeReader, Description, KeyCursor, Rewind, Snapshot, SnapshotCursor,
     SnapshotRequest, Source, SourceTable, Timing, Uncopyable,
 };
-pub use spec::{ConnectionKeys, OptionKind, Spec};
+pub use spec::{ConnectionKeys, OptionKind, OptionSpec, Spec};
 
 use crate::{Diagnostic, Options, Worker};
 

@@ -4,21 +4,30 @@
 use std::sync::OnceLock;
 
 use crate::position::PositionFormat;
-use crate::{LogPosition, Options};
+use crate::{AnyKey, LogPosition, Options, ValueType};
 
 static INSTALLED: OnceLock<Vec<Spec>> = OnceLock::new();
 
 pub struct Spec {
     /// The value of `type`.
     pub name: &'static str,
-    /// A key that ends in `*` stands for all keys that start so.
-    options: Vec<(&'static str, OptionKind)>,
+    pub options: Vec<OptionSpec>,
     /// The keys that `init` asks for, each with a likely value.
     pub questions: Vec<(&'static str, &'static str)>,
     pub connection: ConnectionKeys,
     /// The key, if any, that names a file or folder which the sink writes.
     pub output_key: fn(&Options) -> Option<&'static str>,
     pub(crate) position_format: Option<PositionFormat>,
+}
+
+pub struct OptionSpec {
+    /// One that ends in `*` stands for all keys that start so.
+    pub key: &'static str,
+    pub kind: OptionKind,
+    pub value_type: ValueType,
+    /// The choices of a [`ValueType::Word`].
+    pub words: Vec<&'static str>,
+    pub default: Option<&'static str>,
 }
 
 /// What an option's value is, which decides who may see it.
@@ -57,10 +66,29 @@ impl Spec {
         }
     }
 
-    /// Adds options. For a key that is there already, this changes its kind.
+    /// Adds options whose values are text. For a key that is there already, this changes its kind.
     pub fn with(mut self, kind: OptionKind, keys: &[&'static str]) -> Self {
-        self.options.retain(|(key, _)| !keys.contains(key));
-        self.options.extend(keys.iter().map(|key| (*key, kind)));
+        self.options.retain(|option| !keys.contains(&option.key));
+        self.options.extend(keys.iter().map(|key| OptionSpec {
+            key,
+            kind,
+            value_type: ValueType::Text,
+            words: Vec::new(),
+            default: None,
+        }));
+        self
+    }
+
+    /// Adds options that have a type or a default. None of them is secret.
+    pub fn with_typed(mut self, keys: &[&dyn AnyKey]) -> Self {
+        self.options.retain(|option| keys.iter().all(|key| key.name() != option.key));
+        self.options.extend(keys.iter().map(|key| OptionSpec {
+            key: key.name(),
+            kind: OptionKind::Plain,
+            value_type: key.value_type(),
+            words: key.words(),
+            default: key.default(),
+        }));
         self
     }
 
@@ -83,12 +111,16 @@ impl Spec {
     }
 
     pub fn keys(&self) -> Vec<&'static str> {
-        self.options.iter().map(|(key, _)| *key).collect()
+        self.options.iter().map(|option| option.key).collect()
+    }
+
+    pub fn option(&self, key: &str) -> Option<&OptionSpec> {
+        self.options.iter().find(|option| option.key == key)
     }
 
     /// Only a key that is spelled out has a kind, so one of a family counts as secret.
     pub fn kind_of(&self, key: &str) -> Option<OptionKind> {
-        self.options.iter().find(|(known, _)| *known == key).map(|(_, kind)| *kind)
+        self.option(key).map(|option| option.kind)
     }
 
     /// Makes the program's connectors known to the whole process. Only the first call counts.

@@ -5,23 +5,22 @@ use std::collections::{BTreeMap, BTreeSet};
 use axum::Json;
 use axum::extract::Path;
 use axum::http::StatusCode;
-use millrace_model::{Confinement, ConnectionKeys, Options, Spec, is_public};
-use serde::Deserialize;
+use millrace_model::{Confinement, ConnectionKeys, OptionKind, Options, Spec, is_public};
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use utoipa::ToSchema;
 use utoipa_axum::routes;
 
 use super::{Input, Routes};
-use crate::access::{Reader, Writer};
+use crate::access::{Reader, Token, Writer};
 use crate::error::{ApiError, Result};
 use crate::records::{Connection, S3, SealedConnection, VARIABLES, as_texts, check_name};
 
 pub(super) fn routes() -> Routes {
-    Routes::new().routes(routes!(list_connections)).routes(routes!(
-        get_connection,
-        save_connection,
-        delete_connection
-    ))
+    Routes::new()
+        .routes(routes!(list_connection_types))
+        .routes(routes!(list_connections))
+        .routes(routes!(get_connection, save_connection, delete_connection))
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -33,6 +32,20 @@ struct ConnectionRequest {
     /// The keys as a pipeline has them, secrets too.
     #[schema(value_type = BTreeMap<String, String>, example = json!({ "hostname": "db.example.com", "username": "sync", "password": "secret" }))]
     settings: BTreeMap<String, Value>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct ConnectionType {
+    r#type: String,
+    /// The keys that a form should ask for. The type may take others too.
+    keys: Vec<ConnectionKey>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct ConnectionKey {
+    name: String,
+    is_secret: bool,
+    default: Option<String>,
 }
 
 /// The connectors that a connection can stand for.
@@ -72,6 +85,36 @@ fn check_keys(kind: &str, settings: &BTreeMap<String, String>) -> Result<()> {
         Some(key) => Err(ApiError::invalid(format!("the connection needs `{key}`"))),
         None => Ok(()),
     }
+}
+
+/// The types of connection that reach a server
+#[utoipa::path(get, path = "/v1/connection-types", responses((status = 200, body = Vec<ConnectionType>)))]
+async fn list_connection_types(_: Token) -> Json<Vec<ConnectionType>> {
+    let of_connectors = connectors().map(|spec| match &spec.connection {
+        ConnectionKeys::Only { known, .. } => (spec.name, known.clone()),
+        _ => (spec.name, spec.questions.iter().map(|(key, _)| *key).collect()),
+    });
+    let mut types = Vec::<ConnectionType>::new();
+    for (name, keys) in of_connectors.chain([(S3, Confinement::S3_KEYS.into())]) {
+        // A source and a sink of one name share their connections.
+        if types.iter().all(|known| known.r#type != name) {
+            let keys = keys.iter().filter_map(|key| describe_key(name, key)).collect();
+            types.push(ConnectionType { r#type: name.into(), keys });
+        }
+    }
+    Json(types)
+}
+
+/// `None` for a certificate or a private key, whose lines do not fit a form's field.
+fn describe_key(connection_type: &str, key: &str) -> Option<ConnectionKey> {
+    let mut specs =
+        Spec::installed().iter().filter(|spec| [spec.name, S3].contains(&connection_type));
+    let option = specs.find_map(|spec| spec.option(key))?;
+    (option.kind != OptionKind::PemFile).then(|| ConnectionKey {
+        name: key.into(),
+        is_secret: option.kind == OptionKind::Secret,
+        default: option.default.map(String::from),
+    })
 }
 
 /// The connections, without their secrets

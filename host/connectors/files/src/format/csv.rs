@@ -5,7 +5,7 @@ use std::io::BufRead;
 
 use anyhow::{Result, ensure};
 use arrow_array::RecordBatch;
-use millrace_model::{Cells, Diagnostic, Options, Schema, Value};
+use millrace_model::{AnyKey, Cells, Diagnostic, Key, Options, Schema, Value};
 
 use super::Visit;
 
@@ -15,20 +15,24 @@ pub(crate) struct Csv {
     null: Vec<u8>,
 }
 
+const DELIMITER: Key<String> = Key::text("delimiter").or(",");
+const NULL_TEXT: Key<String> = Key::text("null-text");
+
 impl Csv {
+    pub(super) const KEYS: &[&dyn AnyKey] = &[&DELIMITER, &NULL_TEXT];
+
     pub(super) fn read(options: &Options) -> Result<Self, Diagnostic> {
-        let delimiter =
-            match options.get("delimiter").map(|setting| (setting, setting.value.as_bytes())) {
-                None => b',',
-                Some((_, b"\t" | b"\\t" | b"tab")) => b'\t',
-                Some((_, &[mark])) if mark.is_ascii_punctuation() && mark != b'"' => mark,
-                Some((setting, _)) => {
-                    return Err(setting.invalid("one punctuation mark other than `\"`, or `tab`"));
-                }
-            };
+        let delimiter = match DELIMITER.read(options)?.as_bytes() {
+            b"\t" | b"\\t" | b"tab" => b'\t',
+            &[mark] if mark.is_ascii_punctuation() && mark != b'"' => mark,
+            _ => {
+                let expected = "one punctuation mark other than `\"`, or `tab`";
+                return Err(options.required(DELIMITER.name)?.invalid(expected));
+            }
+        };
         let mut csv = Csv { delimiter, null: Vec::new() };
         let null = options.parse(
-            "null-text",
+            NULL_TEXT.name,
             "text without quotes, line ends and the delimiter",
             |text| (!csv.needs_quotes(text.as_bytes())).then(|| text.into()),
         );

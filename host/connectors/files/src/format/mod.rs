@@ -15,7 +15,9 @@ use arrow_array::RecordBatch;
 use arrow_schema::DataType;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
-use millrace_model::{Column, Diagnostic, LogicalType, Options, OutlineColumn, Schema, Value};
+use millrace_model::{
+    AnyKey, Column, Diagnostic, LogicalType, Options, OutlineColumn, Schema, Value,
+};
 
 use self::appender::Appender;
 use self::csv::Csv;
@@ -60,10 +62,10 @@ impl FileType {
         }
     }
 
-    pub(crate) fn keys(self) -> &'static [&'static str] {
+    pub(crate) fn keys(self) -> &'static [&'static dyn AnyKey] {
         match self {
-            FileType::Parquet => &["compression", "zero-dates", "times"],
-            FileType::Csv => &["delimiter", "null-text"],
+            FileType::Parquet => Parquet::KEYS,
+            FileType::Csv => Csv::KEYS,
             FileType::Jsonl => &[],
         }
     }

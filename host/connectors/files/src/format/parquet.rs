@@ -5,7 +5,9 @@ use std::fs::File;
 use anyhow::{Context, Result};
 use arrow_array::{Array, RecordBatch};
 use millrace_columnar::{Mapping, Times};
-use millrace_model::{Cells, Diagnostic, Options, OutlineColumn, Schema, record_batch};
+use millrace_model::{
+    AnyKey, Cells, Diagnostic, Key, Options, OutlineColumn, Schema, ZeroDates, record_batch,
+};
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 use parquet::basic::Compression;
 use parquet::file::metadata::KeyValue;
@@ -30,18 +32,25 @@ pub(crate) struct Parquet {
     pub(super) mapping: Mapping,
 }
 
+/// `ZSTD` has no constant form, so each choice is a function.
+const COMPRESSION: Key<fn() -> Compression> = Key::<fn() -> Compression>::choice(
+    "compression",
+    &[
+        ("snappy", || Compression::SNAPPY),
+        ("zstd", || Compression::ZSTD(Default::default())),
+        ("none", || Compression::UNCOMPRESSED),
+    ],
+)
+.or("snappy");
+const TIMES: Key<Times> = Mapping::TIMES.or("time");
+
 impl Parquet {
+    pub(super) const KEYS: &[&dyn AnyKey] = &[&COMPRESSION, &ZeroDates::KEY, &TIMES];
+
     pub(super) fn read(options: &Options) -> Result<Self, Diagnostic> {
-        let compressions = [
-            ("snappy", Compression::SNAPPY),
-            ("zstd", Compression::ZSTD(Default::default())),
-            ("none", Compression::UNCOMPRESSED),
-        ];
         Ok(Parquet {
-            compression: options
-                .choice("compression", &compressions)?
-                .unwrap_or(Compression::SNAPPY),
-            mapping: Mapping::read(options, Times::OfDay)?,
+            compression: COMPRESSION.read(options)?(),
+            mapping: Mapping::read(options, &TIMES)?,
         })
     }
 

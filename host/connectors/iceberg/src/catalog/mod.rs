@@ -11,14 +11,15 @@ use async_trait::async_trait;
 use iceberg::spec::{
     Schema, TableMetadata, TableMetadataBuildResult, TableMetadataBuilder, UnboundPartitionSpec,
 };
-use millrace_model::{Diagnostic, Options, TableId};
+use millrace_model::{Diagnostic, Key, Options, TableId};
 
 use crate::storage::Storage;
 
 pub(crate) const TYPE: &str = "catalog.properties.type";
 const URI: &str = "catalog.properties.uri";
 pub(crate) const WAREHOUSE: &str = "catalog.properties.warehouse";
-pub(crate) const KEYS: &[&str] = &[TYPE, URI, WAREHOUSE];
+pub(crate) const KIND: Key<Kind> =
+    Key::choice(TYPE, &[("rest", Kind::Rest), ("sql", Kind::Sql), ("jdbc", Kind::Sql)]);
 pub(crate) const ADDRESSES: &[&str] = &[URI, WAREHOUSE, rest::TOKEN_URI];
 pub(crate) const SECRETS: &[&str] = &[rest::TOKEN, rest::CREDENTIAL];
 
@@ -76,11 +77,9 @@ pub(crate) enum Kind {
 
 pub(crate) fn read_kind(options: &Options) -> Result<Kind, Diagnostic> {
     let named = options.get("catalog.properties.catalog-impl").or(options.get(TYPE));
-    let kinds = [("rest", Kind::Rest), ("sql", Kind::Sql), ("jdbc", Kind::Sql)];
-    let Some(named) =
-        named.filter(|setting| setting.key != TYPE || options.choice(TYPE, &kinds).is_err())
+    let Some(named) = named.filter(|setting| setting.key != TYPE || KIND.given(options).is_err())
     else {
-        return options.required_choice(TYPE, &kinds);
+        return KIND.read(options);
     };
     let name = named.value.to_lowercase();
     let advice = match () {

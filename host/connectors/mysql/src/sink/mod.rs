@@ -18,8 +18,8 @@ use anyhow::{Context, Result};
 use async_trait::async_trait;
 use millrace_model::{
     Alteration, Browse, Capabilities, Catalog, CheckpointStore, Connector, Diagnostic, JobFacts,
-    OptionKind, Options, Outline, Placement, Scan, Session, Sink, Spec, StoredCheckpoint, Table,
-    TableId, Visit,
+    Key, Options, Outline, Placement, Scan, Session, Sink, Spec, StoredCheckpoint, Table, TableId,
+    Visit,
 };
 use millrace_sql::{Address, reactions};
 use mysql_async::Conn;
@@ -32,6 +32,7 @@ use self::writer::MySqlSession;
 use crate::connect::{self, Endpoint, Plainly, is_denied, reason, select, select_one};
 use crate::{QUOTE, browse, catalog};
 
+const CHECKPOINT_DATABASE: Key<String> = Key::text("progress-database").or("_millrace");
 const DEADLOCK: u16 = 1213;
 const ATTEMPTS: usize = 10;
 
@@ -40,8 +41,8 @@ pub struct MySqlSinkConnector;
 #[async_trait]
 impl Connector<dyn Sink> for MySqlSinkConnector {
     fn spec(&self) -> Spec {
-        Address::spec("mysql", "3306", "root")
-            .with(OptionKind::Plain, &["progress-database", reactions::TARGET_TRIGGERS])
+        Address::spec("mysql", connect::PORT, "root")
+            .with_typed(&[&CHECKPOINT_DATABASE, &reactions::FIRES_TRIGGERS])
     }
 
     async fn connect(&self, options: &Options, _: &JobFacts) -> Result<Box<dyn Sink>> {
@@ -71,12 +72,10 @@ struct Server {
 
 impl MySqlSink {
     async fn connect(options: &Options) -> Result<Self> {
-        let checkpoint_table = TableId::new(
-            options.text("progress-database").unwrap_or("_millrace"),
-            "_millrace_progress",
-        );
+        let checkpoint_table =
+            TableId::new(CHECKPOINT_DATABASE.read(options)?, "_millrace_progress");
         let (endpoint, fires_triggers) =
-            (Endpoint::new(options)?, reactions::fires_triggers(options)?);
+            (Endpoint::new(options)?, reactions::FIRES_TRIGGERS.read(options)?);
         let mut conn = endpoint.connect().await?;
         let settings = "SELECT @@local_infile, @@max_allowed_packet, @@lower_case_table_names <> 0, @@super_read_only";
         let (local_infile, max_packet_bytes, lowercase_names, read_only) =

@@ -15,7 +15,7 @@ use anyhow::{Context, Result};
 use async_trait::async_trait;
 use millrace_model::{
     Advice, BatchReader, Browse, Cells, ChangeReader, Charset, Connector, Ddl, Description,
-    Diagnostic, Encoding, ErrorKind, JobFacts, OptionKind, Options, Outline, Position, Rewind,
+    Diagnostic, Encoding, ErrorKind, JobFacts, Key, OptionKind, Options, Outline, Position, Rewind,
     Snapshot, SnapshotRequest, Source, SourceTable, Spec, StartPosition, Table, TableId,
     Uncopyable, Visit, Worker,
 };
@@ -30,18 +30,21 @@ use crate::catalog::{self, Described};
 use crate::connect::{self, Endpoint, select};
 use crate::{QUOTE, browse, charsets};
 
-const CHUNK_ROWS: &str = "scan.incremental.snapshot.chunk.size";
-const LOCK_TIMEOUT: &str = "scan.snapshot.lock-timeout";
-const RETRIES: &str = "connect.max-retries";
-const CASCADES: &str = "foreign-key-cascades";
+const CHUNK_ROWS: Key<u64> =
+    Key::number("scan.incremental.snapshot.chunk.size", 1..=u32::MAX as i64).or("100000");
+const LOCK_TIMEOUT: Key<Duration> = Key::duration("scan.snapshot.lock-timeout").or("5s");
+const RETRIES: Key<u32> = Key::number("connect.max-retries", 0..=1000).or("0");
+const ACCEPTS_CASCADES: Key<bool> =
+    Key::choice("foreign-key-cascades", &[("error", false), ("ignore", true)]).or("error");
 
 pub struct MySqlSourceConnector;
 
 #[async_trait]
 impl Connector<dyn Source> for MySqlSourceConnector {
     fn spec(&self) -> Spec {
-        millrace_sql::Address::spec("mysql", "3306", "root")
-            .with(OptionKind::Plain, &[CHUNK_ROWS, LOCK_TIMEOUT, CASCADES, RETRIES, "server-id"])
+        millrace_sql::Address::spec("mysql", connect::PORT, "root")
+            .with_typed(&[&CHUNK_ROWS, &LOCK_TIMEOUT, &ACCEPTS_CASCADES, &RETRIES])
+            .with(OptionKind::Plain, &["server-id"])
             .with(OptionKind::Plain, &flink::needless_keys())
             .with(OptionKind::Secret, flink::PASSED_ON)
             .with_positions::<BinlogPosition>()
@@ -66,12 +69,10 @@ impl MySqlSource {
     async fn connect(options: &Options, worker: Worker) -> Result<Self> {
         let mut options = options.clone();
         let notes = flink::settle(&mut options)?;
-        let endpoint =
-            Endpoint::new(&options)?.with_retries(options.number(RETRIES, 0..=1000)?.unwrap_or(0));
-        let chunk_rows = options.number(CHUNK_ROWS, 1..=u64::from(u32::MAX))?.unwrap_or(100_000);
-        let lock_timeout = options.duration(LOCK_TIMEOUT)?.unwrap_or(Duration::from_secs(5));
-        let accept_cascades =
-            options.choice(CASCADES, &[("error", false), ("ignore", true)])?.unwrap_or(false);
+        let endpoint = Endpoint::new(&options)?.with_retries(RETRIES.read(&options)?);
+        let chunk_rows = CHUNK_ROWS.read(&options)?;
+        let lock_timeout = LOCK_TIMEOUT.read(&options)?;
+        let accept_cascades = ACCEPTS_CASCADES.read(&options)?;
         // As in Flink CDC, each reader of the log takes its own from a range.
         let expected = match worker.count {
             1 => "a number from 1 to 4294967295, or a range of them".into(),

@@ -18,6 +18,7 @@ use crate::backfill::phases;
 use crate::checkpoint::SplitNote;
 use crate::job::Job;
 use crate::job::load::unfinished_split;
+use crate::runtime::unless_stopped;
 use crate::sink::SinkTask;
 
 impl Split {
@@ -53,8 +54,8 @@ impl Split {
             }
             Ok(split)
         };
-        let result = stop.run_until_cancelled(work.instrument(span)).await;
-        job.close(result.unwrap_or_else(|| Err(Diagnostic::interrupted().into()))).await
+        let result = unless_stopped(stop, work.instrument(span)).await;
+        job.close(result).await
     }
 }
 

@@ -12,7 +12,7 @@ use tracing::Instrument;
 use super::{Receipt, SPLIT_AGAIN, Split, fetch};
 use crate::checkpoint::{TablePhase, Tracked};
 use crate::job::{Job, Outcome};
-use crate::runtime::JobContext;
+use crate::runtime::{JobContext, unless_stopped};
 use crate::sink::SinkTask;
 
 /// How many of the missing tasks an error names.
@@ -38,10 +38,7 @@ impl Split {
             }
             anyhow::Ok(receipts)
         };
-        let receipts = stop
-            .run_until_cancelled(checked.instrument(span.clone()))
-            .await
-            .ok_or_else(Diagnostic::interrupted)??;
+        let receipts = unless_stopped(stop, checked.instrument(span.clone())).await?;
         let result = self.publish(&mut job, &receipts, staging, stop).instrument(span).await;
         job.close(result).await
     }

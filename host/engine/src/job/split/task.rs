@@ -19,7 +19,7 @@ use crate::backfill::{Copier, phases, readings};
 use crate::checkpoint::Checkpoint;
 use crate::evolution::{leaks, placement};
 use crate::job::{Connections, Job, Outcome, Request, Role};
-use crate::runtime::{Metrics, Stage};
+use crate::runtime::{Metrics, Stage, unless_stopped};
 use crate::sink::SinkTask;
 
 pub struct Task<'a> {
@@ -79,9 +79,7 @@ impl<'a> Task<'a> {
     ) -> Result<Outcome> {
         let span = self.job.context.span();
         let work = async {
-            stop.run_until_cancelled(self.take_leases(takes_over))
-                .await
-                .ok_or_else(Diagnostic::interrupted)??;
+            unless_stopped(stop, self.take_leases(takes_over)).await?;
             let share = self.plan_share().await?;
             let moment = self.copy(&share, stop).await?;
             self.commit(share.skipped, moment, staging).await?;

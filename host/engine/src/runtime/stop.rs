@@ -1,0 +1,20 @@
+//! Giving up on work when the job is told to stop.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use millrace_model::Diagnostic;
+use tokio_util::sync::CancellationToken;
+
+/// Drops `work` at its next await once `stop` is cancelled, and fails as interrupted.
+pub async fn unless_stopped<T>(
+    stop: &CancellationToken,
+    work: impl Future<Output = Result<T>>,
+) -> Result<T> {
+    stop.run_until_cancelled(work).await.ok_or_else(Diagnostic::interrupted)?
+}
+
+/// Waits, or fails as interrupted.
+pub async fn pause(stop: &CancellationToken, time: Duration) -> Result<(), Diagnostic> {
+    stop.run_until_cancelled(tokio::time::sleep(time)).await.ok_or_else(Diagnostic::interrupted)
+}
