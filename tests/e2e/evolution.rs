@@ -261,11 +261,23 @@ fn files_start_anew_and_are_read_together_by_name() {
         "ALTER TABLE t ADD c INT, MODIFY b BIGINT, DROP a; INSERT INTO t VALUES (3, 1e10, 3)",
         "ALTER TABLE t DROP c; ALTER TABLE t ADD c INT DEFAULT 4; DELETE FROM t WHERE id = 1",
         "TRUNCATE t; INSERT INTO t VALUES (9, 9, 9)",
+        "RENAME TABLE t TO aside; DELETE FROM aside; INSERT INTO aside VALUES (8, 8, 8); RENAME TABLE aside TO t",
+        "DROP TABLE t; CREATE TABLE t (id INT PRIMARY KEY, b INT, c INT); INSERT INTO t VALUES (7, 7, 7)",
     ] {
         SOURCE.sql(&format!("USE lake_ddl; {statements}"));
         job.run().succeeds();
         current();
     }
+}
+
+/// The table is planned only at the statement, but its old rows are void from the start of the run.
+#[test]
+fn a_resnapshot_empties_a_change_log_although_ddl_lies_ahead() {
+    let tables = format!("{TABLE} CREATE TABLE other (id INT PRIMARY KEY)");
+    let job = copied("lake_anew", &tables, "evolve", "type: parquet, path: lake", "");
+    SOURCE.sql("USE lake_anew; DELETE FROM t WHERE id = 1; ALTER TABLE t ADD c INT");
+    job.run_with(&["--resnapshot", "lake_anew.t"]).succeeds();
+    Sink::Parquet.assert_equals(&job, SOURCE, &["lake_anew".into()]);
 }
 
 #[test]

@@ -164,6 +164,11 @@ impl Pipeline {
         line(a) == line(b)
     }
 
+    /// The `partition-keys` of the table's transform rule.
+    pub fn partition_keys<'a>(&'a self, sink: usize, id: &'a TableId) -> &'a [String] {
+        self.transform_rules(sink, id).next().map_or(&[], |rule| &rule.partition_keys)
+    }
+
     /// What decides the target rows of one source row, apart from the names of plain targets and
     /// from which components stand in its steps. It is stored, so it must stay the same between versions.
     pub fn recipe(&self, sink: usize, id: &TableId) -> Value {

@@ -26,6 +26,7 @@ pub(crate) struct Database {
     has_change_log: bool,
     allows_keyless: bool,
     has_shard_column: bool,
+    reuses_names: bool,
 }
 
 #[derive(Clone)]
@@ -71,6 +72,7 @@ impl Database {
             has_change_log: scenario.sinks.contains(&Delivery::Append),
             allows_keyless: !scenario.sinks.contains(&Delivery::AtLeastOnce),
             has_shard_column: scenario.has_shard_column,
+            reuses_names: scenario.reuses_names,
         };
         for (name, table) in [("app", "a"), ("app", "b"), ("shard_0", "t"), ("shard_1", "t")] {
             let has_key = table != "b" || !database.allows_keyless || dice.one_in(2);
@@ -140,6 +142,9 @@ impl Database {
     }
 
     fn run_statement(&mut self, dice: &Dice) {
+        if self.reuses_names && dice.one_in(3) {
+            return self.reuse_name(dice);
+        }
         let id = dice.pick(&Vec::from_iter(self.tables.keys())).clone();
         let fresh_name = format!("n{}", self.log.len());
         let added_column = self.tables[&id].schema.columns.get(2).map(|column| column.name.clone());
@@ -150,15 +155,9 @@ impl Database {
                 TableId::new("app", fresh_name),
                 Definition::Create { has_key: !self.allows_keyless || dice.one_in(2) },
             ),
-            (1, _) if is_added_table => {
-                self.tables.remove(&id);
-                self.record(format!("DROP {id}"), Event::Drop(id));
-            }
+            (1, _) if is_added_table => self.drop_table(id),
             (2, _) if is_added_table && changes_values => {
-                let (to, table) =
-                    (TableId::new("app", fresh_name), self.tables.remove(&id).unwrap());
-                self.tables.insert(to.clone(), table);
-                self.record(format!("RENAME {id} TO {to}"), Event::Rename { from: id, to });
+                self.rename(id, TableId::new("app", fresh_name))
             }
             (3, _) if !is_shard(&id) || self.has_shard_column => {
                 self.tables.get_mut(&id).unwrap().rows.clear();
@@ -173,6 +172,31 @@ impl Database {
             (8 | 9, _) => self.define(id, Definition::ToggleNullable),
             _ => self.define(id, Definition::Add(fresh_name, None)),
         }
+    }
+
+    /// Frees the name `app.b`, and takes it again.
+    fn reuse_name(&mut self, dice: &Dice) {
+        let (id, aside) = (TableId::new("app", "b"), TableId::new("app", "aside"));
+        if dice.one_in(2) {
+            let has_key = self.tables[&id].schema.key.is_some();
+            self.drop_table(id.clone());
+            self.define(id, Definition::Create { has_key });
+        } else {
+            self.rename(id.clone(), aside.clone());
+            self.transact(dice);
+            self.rename(aside, id);
+        }
+    }
+
+    fn drop_table(&mut self, id: TableId) {
+        self.tables.remove(&id);
+        self.record(format!("DROP {id}"), Event::Drop(id));
+    }
+
+    fn rename(&mut self, from: TableId, to: TableId) {
+        let table = self.tables.remove(&from).unwrap();
+        self.tables.insert(to.clone(), table);
+        self.record(format!("RENAME {from} TO {to}"), Event::Rename { from, to });
     }
 
     fn define(&mut self, id: TableId, definition: Definition) {

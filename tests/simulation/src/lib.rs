@@ -42,7 +42,7 @@ pub fn simulate(seed: u64) -> Result<()> {
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build()?;
     let dice = Dice::new(seed);
-    let scenario = Scenario::new(&dice);
+    let scenario = Scenario::new(seed, &dice);
     let stores =
         scenario.sinks.iter().map(|&delivery| Arc::new(Mutex::new(Store::new(delivery)))).collect();
     let world = Arc::new(World {
@@ -95,7 +95,8 @@ async fn run_and_check(world: &Arc<World>) -> Result<()> {
     }
     let (pipeline, stop) = (world.scenario.pipeline("BATCH")?, CancellationToken::new());
     for worker in (Worker { index: 0, count: worker_count() }).group() {
-        run_process(world, &pipeline, worker, &Network::new(world.clone(), 0), &stop).await?;
+        let request = Request { worker, ..Request::default() };
+        run_process(world, &pipeline, request, &Network::new(world.clone(), 0), &stop).await?;
     }
     let expected = world.scenario.expected_targets(&world.database.lock().unwrap());
     for (index, store) in world.stores.iter().enumerate() {
@@ -114,7 +115,11 @@ async fn keep_running(
 ) -> Result<()> {
     while !stop.is_cancelled() {
         let network = Network::new(world.clone(), world.scenario.calls_per_fault);
-        let process = run_process(&world, &pipeline, worker, &network, &stop);
+        let mut request = Request { worker, ..Request::default() };
+        if world.scenario.has_resnapshots && world.dice.one_in(3) {
+            request.resnapshot.push(world.dice.pick(&["app.a", "app.b", "shard_0.t"]).into());
+        }
+        let process = run_process(&world, &pipeline, request, &network, &stop);
         if let Some(Err(error)) = network.has_crashed.run_until_cancelled(process).await {
             let is_expected =
                 matches!(ErrorKind::of(&error), ErrorKind::Retryable | ErrorKind::Interrupted);
@@ -128,11 +133,11 @@ async fn keep_running(
 async fn run_process(
     world: &Arc<World>,
     pipeline: &Arc<Pipeline>,
-    worker: Worker,
+    request: Request,
     network: &Network,
     stop: &CancellationToken,
 ) -> Result<()> {
-    let (request, metrics) = (Request { worker, ..Request::default() }, Arc::<Metrics>::default());
+    let metrics = Arc::<Metrics>::default();
     let plan = async |request: &Request| {
         let connect = |(index, store): (usize, &Arc<Mutex<Store>>)| {
             Box::new(MemorySink::new(index, store.clone(), network.clone())) as Box<dyn Sink>

@@ -28,10 +28,16 @@ pub(crate) struct Scenario {
     has_filter: bool,
     /// `app.a` goes to both `dw.a1` and `dw.a2`.
     has_fan_out: bool,
+    /// Tables are dropped and made again under their names, or renamed and renamed back.
+    pub(crate) reuses_names: bool,
+    /// Some runs are started with `--resnapshot`.
+    pub(crate) has_resnapshots: bool,
+    /// A second sink commits seldom, so that it falls behind the first.
+    has_slow_sink: bool,
 }
 
 impl Scenario {
-    pub(crate) fn new(dice: &Dice) -> Self {
+    pub(crate) fn new(seed: u64, dice: &Dice) -> Self {
         let deliveries = [Delivery::Transactional, Delivery::AtLeastOnce, Delivery::Append];
         let count = if dice.one_in(4) { 2 } else { 1 };
         Scenario {
@@ -41,14 +47,18 @@ impl Scenario {
             has_shard_column: dice.one_in(2),
             has_filter: dice.one_in(2),
             has_fan_out: dice.one_in(3),
+            // Not from the dice, so that each seed that has found a fault still runs as it did then.
+            reuses_names: seed.is_multiple_of(5),
+            has_resnapshots: seed.is_multiple_of(5) && dice.one_in(2),
+            has_slow_sink: seed.is_multiple_of(5),
         }
     }
 
     pub(crate) fn pipeline(&self, mode: &str) -> Result<Arc<Pipeline>> {
         let mut text = String::from("source:\n  type: memory\n  tables: \\.*.\\.*\nsink:\n");
         for index in 0..self.sinks.len() {
-            // The second sink commits seldom, so that it falls behind the first.
-            let interval = if index == 0 { "" } else { ", flush-interval: 2s" };
+            let is_slow = index > 0 && self.has_slow_sink;
+            let interval = if is_slow { ", flush-interval: 2s" } else { "" };
             writeln!(text, "  - {{ type: memory, name: s{index}{interval} }}")?;
         }
         if self.has_filter {

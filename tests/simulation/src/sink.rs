@@ -269,13 +269,12 @@ impl Catalog for MemorySink {
     }
 
     async fn have_rows(&mut self, tables: &[TableId]) -> Result<Vec<bool>> {
-        self.call(|store| {
-            tables
-                .iter()
-                .map(|id| Ok(!find(&mut store.tables, id)?.current_rows().is_empty()))
-                .collect()
-        })
-        .await
+        // Like files and topics, a change log counts as filled even if its last entry is a truncation.
+        let has_rows = |store: &mut Store, id| {
+            let table = find(&mut store.tables, id)?;
+            Ok(!table.rows.is_empty() || !table.changes.is_empty())
+        };
+        self.call(|store| tables.iter().map(|id| has_rows(store, id)).collect()).await
     }
 
     async fn place(&mut self, tables: &[Table]) -> Result<Vec<Placement>> {

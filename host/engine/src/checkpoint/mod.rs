@@ -64,6 +64,10 @@ pub(crate) struct Notes {
     pub(crate) patterns: BTreeSet<String>,
     /// The hashes of the `custom-sql` texts that have run.
     pub(crate) custom_sql: BTreeSet<String>,
+    /// The targets that the job has dropped from a change log. Their entries are still there, but
+    /// end in a truncation, so a table that takes the name again starts from no rows.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub(crate) dropped_logs: BTreeSet<TableId>,
     /// The name of the sink whose checkpoint this is.
     pub(crate) sink: String,
     /// The job's last split.

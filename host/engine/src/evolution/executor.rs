@@ -156,6 +156,11 @@ pub(crate) async fn execute(
     }
     pending_ddl::announce(task, touched.clone()).await?;
     for migration in migrations {
+        // A truncation is a row, so a change log cannot be emptied without a placement.
+        let is_unplaced = !task.dataflow.targets.contains_key(&migration.id);
+        if task.scope.is_change_log() && is_unplaced && !migration.steps.is_empty() {
+            placement::place_unplanned(task, &migration.id, source).await?;
+        }
         let span = tracing::info_span!("table", table = %migration.id);
         take_steps(task, migration).instrument(span).await?;
     }
@@ -186,7 +191,10 @@ pub(crate) async fn execute(
     task.checkpoint.pending_ddl.retain(|id, _| !touched.contains_key(id));
     task.open_chains.clear();
     task.client.create(&placements).await?;
-    removals::record_writers(task, migrations).await
+    removals::record_writers(task, migrations).await?;
+    let dropped_logs = &mut task.checkpoint.notes.dropped_logs;
+    dropped_logs.retain(|id| !task.dataflow.targets.contains_key(id));
+    Ok(())
 }
 
 /// Whether the migration is nothing but the creation of its target.
@@ -242,7 +250,10 @@ fn give_up(task: &mut SinkTask, id: &TableId, steps: &[Alteration]) {
 /// A change log is never altered. For a step that removes rows, it gets a truncation.
 async fn log_removal(task: &mut SinkTask, id: &TableId, step: &Alteration) -> Result<()> {
     let shard = match step {
-        Alteration::Drop(_) => None,
+        Alteration::Drop(_) => {
+            task.checkpoint.notes.dropped_logs.insert(id.clone());
+            None
+        }
         Alteration::Clear { shard, .. } => shard.as_ref(),
         _ => return Ok(()),
     };

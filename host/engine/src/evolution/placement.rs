@@ -81,6 +81,26 @@ pub(crate) async fn place(
     job.text.load(task.dataflow.charsets(sources), source).await
 }
 
+/// Places a target whose sources are planned only further on in the log, as the checkpoint has it.
+pub(super) async fn place_unplanned(
+    task: &mut SinkTask,
+    id: &TableId,
+    source: &mut dyn Source,
+) -> Result<()> {
+    let Some(entry) = task.checkpoint.targets.get(id) else { return Ok(()) };
+    let feeding = task
+        .checkpoint
+        .tables
+        .iter()
+        .filter(|(_, table)| table.targets.iter().any(|(target, _)| target == id));
+    let target = Target {
+        table: Table { id: id.clone(), schema: entry.schema.clone() },
+        sources: feeding.map(|(source, _)| source.clone()).collect(),
+        keys_may_collide: false,
+    };
+    place(task, &[&target], source).await
+}
+
 /// Places a target that may not match its plan yet: a killed run has altered it for a statement
 /// that comes next in the log, or the user's own SQL is about to. A mismatch then stops the job
 /// only if a row comes first.
@@ -141,9 +161,9 @@ fn partition_keys(
     placement: &Placement,
 ) -> Result<Vec<usize>, Diagnostic> {
     let (scope, id) = (&task.scope, &target.table.id);
-    let flows = target.sources.iter().filter_map(|source| task.dataflow.flows.get(source));
-    let mut of_rules =
-        BTreeSet::from_iter(flows.map(|flow| &flow.partition_keys).filter(|keys| !keys.is_empty()));
+    let keys =
+        target.sources.iter().map(|source| scope.pipeline().partition_keys(scope.index, source));
+    let mut of_rules = BTreeSet::from_iter(keys.filter(|keys| !keys.is_empty()));
     if of_rules.len() > 1 {
         return Err(Diagnostic::new(format!(
             "the sources of {id} have different `partition-keys`"
@@ -211,7 +231,8 @@ async fn check_new(task: &mut SinkTask, targets: &[&TableId]) -> Result<()> {
         }
         let gets_backfill =
             !placed.target.sources.iter().any(|source| task.checkpoint.is_backfilled(source));
-        if exists && gets_backfill && (placed.is_keyless() || scope.appends()) {
+        let may_have_rows = exists && !task.checkpoint.notes.dropped_logs.contains(id);
+        if may_have_rows && gets_backfill && (placed.is_keyless() || scope.appends()) {
             at_risk.push(id.clone());
         }
     }

@@ -100,6 +100,7 @@ async fn occupied(
 ) -> Result<BTreeSet<TableId>> {
     let is_unexamined = |id: &&TableId| {
         task.checkpoint.written_id(id) == **id
+            && !task.checkpoint.notes.dropped_logs.contains(id)
             && task.ownership.found(&task.scope, id) != Some(Found::Empty)
             && task.dataflow.targets.get(id).is_some_and(|placed| placed.placement.exists)
     };

@@ -42,6 +42,7 @@ pub(super) fn inherit(scope: &Scope, mut earlier: Vec<Earlier>, heir: &mut Check
             heir.log.may_be_ahead |= checkpoint.log.may_be_ahead;
         }
         heir.notes.patterns.extend(checkpoint.notes.patterns.clone());
+        heir.notes.dropped_logs.extend(checkpoint.notes.dropped_logs.clone());
         heir.notes.custom_sql.extend(checkpoint.notes.custom_sql.clone());
     }
     if let Some(slowest) = slowest(me, &earlier) {
