@@ -164,3 +164,11 @@ fn plan_and_run_print_every_table() {
     assert!(summary.contains("Read 3 rows and wrote 6 in"), "{summary}");
     assert_eq!(job.duckdb("SELECT COUNT(*) FROM '**/*.parquet'"), "3");
 }
+
+#[test]
+fn traces_of_copying_from_a_page_are_named() {
+    Job::from_file(format!("```yaml\n{CLEAN}```\n")).plan().refuses(&["lines of backticks"]);
+    Job::from_file(CLEAN.replace("type: mysql", "type:\u{A0}mysql"))
+        .plan()
+        .refuses(&["no-break space"]);
+}

@@ -230,10 +230,15 @@ fn location(marker: &Marker) -> Location {
 fn syntax_error(text: &str, error: &ScanError) -> Diagnostic {
     let location = location(error.marker());
     let line = text.lines().nth(location.line.saturating_sub(1)).unwrap_or_default();
+    let line_above = location.line.checked_sub(2).and_then(|index| text.lines().nth(index));
     let help = if line.contains('\t') || error.info().contains("tab") {
         "indent with spaces, not tabs"
     } else if line.contains('\u{A0}') {
         "this line has no-break spaces, as text copied from a web page does; type plain ones"
+    } else if line_above.is_some_and(|line| line.contains(":\u{A0}")) {
+        "the line above has a no-break space after its colon; type a plain one"
+    } else if line.starts_with("```") {
+        "remove the lines of backticks, which mark a code block in Markdown"
     } else if line.contains("projection: *") {
         r"YAML takes a leading `*` for an alias; write `\*`, or put the value in quotes"
     } else if line.contains("projection: `")
