@@ -129,11 +129,11 @@ fn another_value_of_a_variable_in_an_expression_is_refused() {
 #[test]
 fn every_other_value_of_a_variable_in_a_config_is_noticed() {
     let rule =
-        rule("transform", "rekeyed.t", "mask", "config: { columns: [email], key: '${KEY}' }");
-    let job = following("rekeyed", &rule).with_variable("KEY", "key-95");
+        rule("transform", "rotated.t", "mask", "config: { columns: [email], key: '${KEY}' }");
+    let job = following("rotated", &rule).with_variable("KEY", "key-95");
     job.run().succeeds();
     assert!(!job.run().succeeds().stderr.contains("have changed"));
     job.with_variable("KEY", "key-397")
         .run()
-        .ends_with(0, &["their config of rekeyed.t have changed"]);
+        .ends_with(0, &["their config of rotated.t have changed"]);
 }

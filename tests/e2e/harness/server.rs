@@ -1,5 +1,6 @@
 //! The MySQL servers, reached through the `mysql` client so that no expectation comes from our code.
 
+use std::collections::BTreeMap;
 use std::io::Write;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
@@ -102,7 +103,18 @@ impl Server {
     /// Makes `database` anew, and runs `sql` in it.
     #[track_caller]
     pub fn create(self, database: &str, sql: &str) {
+        self.claim(database);
         self.sql(&format!("DROP DATABASE IF EXISTS {database}; CREATE DATABASE {database} CHARSET utf8mb4; USE {database};\n{sql}"));
+    }
+
+    /// Two tests with one database would fail only when they happen to run together.
+    #[track_caller]
+    fn claim(self, database: &str) {
+        static OWNERS: Mutex<BTreeMap<(&str, String), String>> = Mutex::new(BTreeMap::new());
+        let Some(test) = std::thread::current().name().map(String::from) else { return };
+        let owner =
+            OWNERS.lock().unwrap().entry((self.0, database.into())).or_insert(test.clone()).clone();
+        assert_eq!(owner, test, "both tests make the database {database}");
     }
 
     pub fn drop(self, database: &str) {

@@ -19,7 +19,7 @@ pub fn assert_none_is_shown_or_stored(hub: &Hub, reader: &Tenant) {
 #[test]
 fn a_reader_sees_no_secret_and_no_value() {
     SOURCE.create(
-        "private",
+        "confided",
         "SET sql_mode = ''; CREATE TABLE cards (n VARCHAR(20) PRIMARY KEY, day DATE); INSERT INTO cards VALUES ('s3cret-1', '0000-00-00')",
     );
     let hub = Hub::start(&[]);
@@ -43,11 +43,11 @@ fn a_reader_sees_no_secret_and_no_value() {
 
     writer.upload("mask");
     let inline = "type: iceberg, catalog.properties.type: rest, catalog.properties.uri: 'http://me:s3cret@127.0.0.1:1'";
-    let masking = "transform: [{ source-table: private.cards, component: mask, config: { columns: [n], key: s3cret-key } }] # s3cret";
-    writer.save("inline", "snapshot", "private.cards", inline, masking);
-    writer.save("zero", "snapshot", "private.cards", "type: parquet, path: lake", "");
-    writer.save("kept", "snapshot", "private.cards", "type: sqlite, path: out.db", "");
-    writer.save("misspelt", "snapshot", "private.card", "type: sqlite, path: out.db", "");
+    let masking = "transform: [{ source-table: confided.cards, component: mask, config: { columns: [n], key: s3cret-key } }] # s3cret";
+    writer.save("inline", "snapshot", "confided.cards", inline, masking);
+    writer.save("zero", "snapshot", "confided.cards", "type: parquet, path: lake", "");
+    writer.save("kept", "snapshot", "confided.cards", "type: sqlite, path: out.db", "");
+    writer.save("misspelt", "snapshot", "confided.card", "type: sqlite, path: out.db", "");
     let end = |line: &str| {
         let id = writer.cli(&format!("runs start {line}")).succeeds().json()["id"].clone();
         let id = id.as_str().unwrap();
@@ -60,11 +60,11 @@ fn a_reader_sees_no_secret_and_no_value() {
     assert!(end("zero").0.contains("s3cret-1"));
     assert!(end("misspelt").1["error"]["message"].as_str().unwrap().contains("matches no table"));
     end("kept");
-    SOURCE.sql("UPDATE private.cards SET n = 's3cret-2'");
+    SOURCE.sql("UPDATE confided.cards SET n = 's3cret-2'");
     let (whole, redacted) = end("kept --action verify");
     assert!(whole.contains("s3cret-2") && redacted["result"]["missing"] == 1, "{whole}");
 
     assert_none_is_shown_or_stored(&hub, &reader);
     let text = reader.get("pipelines/inline")["text"].to_string();
-    assert!(text.contains("private.cards") && text.contains("(hidden)"), "{text}");
+    assert!(text.contains("confided.cards") && text.contains("(hidden)"), "{text}");
 }
