@@ -271,17 +271,35 @@ fn a_table_is_away_for_a_moment_while_it_is_described() {
 fn ddl_that_overtakes_a_backfill_is_no_fault() {
     let tables = "CREATE TABLE a (id INT PRIMARY KEY); INSERT INTO a VALUES (1); \
         CREATE TABLE b (id INT PRIMARY KEY, page INT); INSERT INTO b VALUES (1, 2)";
-    SOURCE.create("overtaken", tables);
-    TARGET.drop("overtaken");
+    SOURCE.create("outrun", tables);
+    TARGET.drop("outrun");
     let source = Proxy::to(&SOURCE.port());
     let rest = "pipeline: { parallelism: 1, execution.runtime-mode: BATCH, schema.change.behavior: evolve }";
-    let job = Job::following(&source.keys(), r"overtaken.\.*", &TARGET.keys(), rest);
-    let (mut reading, run) = (source.delay("FROM `overtaken`.`a`"), job.stream());
+    let job = Job::following(&source.keys(), r"outrun.\.*", &TARGET.keys(), rest);
+    let (mut reading, run) = (source.delay("FROM `outrun`.`a`"), job.stream());
     reading.await_request();
-    SOURCE.sql("SET lock_wait_timeout = 20; ALTER TABLE overtaken.b RENAME COLUMN page TO folio");
+    SOURCE.sql("SET lock_wait_timeout = 20; ALTER TABLE outrun.b RENAME COLUMN page TO folio");
     drop(reading);
 
     let log = run.end().succeeds().stderr;
     assert!(!log.contains("starting again") && !log.contains("Unknown column"), "{log}");
-    TARGET.assert_equals(SOURCE, "overtaken");
+    TARGET.assert_equals(SOURCE, "outrun");
+}
+
+/// The checkpoint from before that run still says that the table is copied.
+#[test]
+fn a_target_that_a_failed_run_has_emptied_is_copied_by_the_next() {
+    let scene = Scene::new("emptied");
+    let fails_after = |statement, arguments: &[&str]| {
+        scene.sink.arm(Harm::LoseReply(statement));
+        scene.job.run_with(arguments).fails(&[]);
+        assert_eq!(scene.rows(), "");
+        scene.job.run().succeeds();
+        assert_eq!(scene.rows(), "1 2 3");
+    };
+    fails_after("TRUNCATE TABLE", &["--resnapshot", "emptied.t"]);
+    TARGET.sql("DROP TABLE emptied.t");
+    fails_after("`emptied`.`t` (", &[]);
+    scene.job.edit("sink: {", "sink: { save-mode: keep-schema-drop-data,");
+    fails_after("TRUNCATE TABLE", &["--restart"]);
 }

@@ -38,8 +38,8 @@ pub fn derive(
     guests: &dyn Guests,
 ) -> Result<Flow> {
     let id = source.table.id.clone();
-    let (steps, routes, partition_keys, table_options, soft_deletes) = Default::default();
-    let mut flow = Flow { source, steps, routes, partition_keys, table_options, soft_deletes };
+    let (steps, routes, table_options, soft_deletes) = Default::default();
+    let mut flow = Flow { source, steps, routes, table_options, soft_deletes };
     if pipeline.conversions != Default::default() {
         let step = pipeline.evaluation(None, &flow, false, guests)?;
         flow.steps.push(step);
@@ -81,8 +81,7 @@ fn add_steps(pipeline: &Pipeline, sink: usize, flow: &mut Flow, guests: &dyn Gue
         .at(shadowed.location)
         .into());
     }
-    (flow.partition_keys, flow.table_options, flow.soft_deletes) =
-        (rule.partition_keys.clone(), rule.table_options.clone(), rule.soft_deletes);
+    (flow.table_options, flow.soft_deletes) = (rule.table_options.clone(), rule.soft_deletes);
     let sets_key = |step: &StepRule| matches!(step, StepRule::Expressions(expression) if !pipeline.expressions[*expression].primary_keys.is_empty());
     for (index, step) in rule.steps.iter().enumerate() {
         let step = match *step {

@@ -34,8 +34,7 @@ pub struct Flow {
     pub steps: Vec<Step>,
     /// Each gets every row.
     pub routes: Vec<Route>,
-    /// This and the next two are those of its transform rule.
-    pub partition_keys: Vec<String>,
+    /// This and the next are those of its transform rule.
     pub table_options: Vec<(String, String)>,
     /// A delete writes the row instead of removing it.
     pub soft_deletes: bool,

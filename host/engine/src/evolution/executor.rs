@@ -1,6 +1,6 @@
 //! Checks a migration against the sink, and takes its steps there. The caller's next commit records it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::iter::zip;
 use std::sync::Arc;
 
@@ -17,7 +17,6 @@ use super::migration::{Migration, Planner, SourceChange, TargetMigration};
 use super::sources::{plan_ddl, rename_destinations};
 use super::targets::plan_targets;
 use super::{leaks, pending_ddl, placement, removals, save_modes};
-use crate::checkpoint::PendingDdl;
 use crate::sink::{Ownership, Purpose, SinkTask, check_siblings};
 
 /// Follows a statement of the log. All before it must have been committed.
@@ -135,25 +134,7 @@ pub(crate) async fn execute(
     migrations: &[TargetMigration],
     source: &mut dyn Source,
 ) -> Result<()> {
-    let mut touched = BTreeMap::from_iter(migrations.iter().filter_map(|migration| {
-        let (is_created, replays) = (is_created(task, migration), migration.replays);
-        let schemas = migration.steps.iter().filter_map(|step| match step {
-            Alteration::Reshape(reshape) if migration.is_unwritten => {
-                Some(reshape.after.schema.clone())
-            }
-            _ => None,
-        });
-        let is_touched = is_created || migration.all_steps().next().is_some();
-        is_touched.then(|| {
-            (migration.id.clone(), PendingDdl { is_created, replays, schemas: schemas.collect() })
-        })
-    }));
-    // A run after a crash must not take a renamed target for one that the user has dropped.
-    for step in migrations.iter().flat_map(|migration| &migration.steps) {
-        if let Alteration::Rename { from, .. } = step {
-            touched.entry(from.clone()).or_default();
-        }
-    }
+    let touched = pending_ddl::of(task, migrations);
     pending_ddl::announce(task, touched.clone()).await?;
     for migration in migrations {
         // A truncation is a row, so a change log cannot be emptied without a placement.
@@ -195,17 +176,6 @@ pub(crate) async fn execute(
     let dropped_logs = &mut task.checkpoint.notes.dropped_logs;
     dropped_logs.retain(|id| !task.dataflow.targets.contains_key(id));
     Ok(())
-}
-
-/// Whether the migration is nothing but the creation of its target.
-fn is_created(task: &SinkTask, migration: &TargetMigration) -> bool {
-    let placed = task.dataflow.targets.get(&migration.id);
-    let is_missing =
-        placed.is_some_and(|placed| !placed.placement.exists && placed.obstacle.is_none());
-    migration.is_new
-        && migration.target.is_some()
-        && migration.save_mode_steps.is_empty()
-        && is_missing
 }
 
 async fn take_steps(task: &mut SinkTask, migration: &TargetMigration) -> Result<()> {

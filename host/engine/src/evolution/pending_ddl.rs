@@ -3,12 +3,65 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use millrace_model::{Position, Source, TableId};
+use millrace_model::{Alteration, Position, Source, TableId};
 
 use super::migration::TargetMigration;
 use super::placement;
-use crate::checkpoint::PendingDdl;
+use crate::checkpoint::{PendingDdl, TablePhase};
 use crate::sink::SinkTask;
+
+/// The targets that the migrations change in the sink, each with what a run after a crash must know.
+pub(super) fn of(task: &SinkTask, migrations: &[TargetMigration]) -> BTreeMap<TableId, PendingDdl> {
+    let mut touched = BTreeMap::new();
+    for migration in migrations {
+        let is_created = is_created(task, migration);
+        if is_created || migration.all_steps().next().is_some() {
+            let schemas = migration.steps.iter().filter_map(|step| match step {
+                Alteration::Reshape(reshape) if migration.is_unwritten => {
+                    Some(reshape.after.schema.clone())
+                }
+                _ => None,
+            });
+            let pending = PendingDdl {
+                is_created,
+                replays: migration.replays,
+                schemas: schemas.collect(),
+                reset_sources: Vec::new(),
+            };
+            touched.insert(migration.id.clone(), pending);
+        }
+    }
+    // A run after a crash must not take a renamed target for one that the user has dropped.
+    for step in migrations.iter().flat_map(|migration| &migration.steps) {
+        if let Alteration::Rename { from, .. } = step {
+            touched.entry(from.clone()).or_default();
+        }
+    }
+    let checkpoint = &task.checkpoint;
+    for (source, entry) in
+        checkpoint.tables.iter().filter(|(_, entry)| entry.phase == TablePhase::Pending)
+    {
+        // A target that is loaded beside the old one keeps its rows until then.
+        for (target, _) in entry.targets.iter().filter(|(id, _)| checkpoint.written_id(id) == *id) {
+            touched
+                .get_mut(target)
+                .into_iter()
+                .for_each(|pending| pending.reset_sources.push(source.clone()));
+        }
+    }
+    touched
+}
+
+/// Whether the migration is nothing but the creation of its target.
+fn is_created(task: &SinkTask, migration: &TargetMigration) -> bool {
+    let placed = task.dataflow.targets.get(&migration.id);
+    let is_missing =
+        placed.is_some_and(|placed| !placed.placement.exists && placed.obstacle.is_none());
+    migration.is_new
+        && migration.target.is_some()
+        && migration.save_mode_steps.is_empty()
+        && is_missing
+}
 
 /// Commits which targets are about to change, so that a run after a crash does not take them for
 /// damaged. That run comes to the same steps, and takes them again.

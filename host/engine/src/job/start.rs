@@ -38,6 +38,11 @@ pub(super) async fn decide(
     task.scope.resnapshot = known
         .filter(|id| request.resnapshot.contains(&id.to_string()) && task.scope.selects(id))
         .collect();
+    let unfinished =
+        task.checkpoint.pending_ddl.values().flat_map(|pending| &pending.reset_sources);
+    task.scope
+        .resnapshot
+        .extend(unfinished.filter(|id| task.checkpoint.tracked(id).is_some()).cloned());
     follow_selection(task);
     forget_dropped_targets(task).await?;
     reset_void_tables(task)?;
