@@ -27,6 +27,6 @@ fn every_target_ends_equal_to_the_model() {
         let running = Vec::from_iter((0..threads).map(run));
         Vec::from_iter(running.into_iter().flat_map(|thread| thread.join().unwrap()))
     });
-    failures.iter().take(10).for_each(|failure| eprintln!("{failure:#}\n"));
+    failures.iter().take(25).for_each(|failure| eprintln!("{failure:#}\n"));
     assert!(failures.is_empty(), "{} of the seeds {seeds} fail", failures.len());
 }
