@@ -162,6 +162,11 @@ impl Checkpoint {
         self.pending_ddl.get(target).is_some_and(|pending| pending.is_created)
     }
 
+    /// Whether a run that was cut short was renaming another target to this one.
+    pub(crate) fn has_just_renamed_to(&self, target: &TableId) -> bool {
+        self.pending_ddl.get(target).is_some_and(|pending| pending.is_renamed)
+    }
+
     /// The name under which a target is written for now: its own, or that of its shadow table.
     pub(crate) fn written_id(&self, target: &TableId) -> TableId {
         match self.targets.get(target).and_then(|entry| entry.shadow) {

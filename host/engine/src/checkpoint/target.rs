@@ -37,6 +37,10 @@ pub(crate) struct Shadow {
 pub(crate) struct PendingDdl {
     /// The step is the target's creation.
     pub(crate) is_created: bool,
+    /// Another target is being renamed to this one. A next run with other workers, or with
+    /// `--resnapshot`, copies the table in place of that, and must first drop what it finds here.
+    #[serde(default)]
+    pub(crate) is_renamed: bool,
     /// The target may have held changes that the job had yet to read.
     pub(crate) replays: bool,
     /// The schemas that the steps lead through, where the log cannot tell them again: the target's

@@ -22,8 +22,11 @@ pub(super) fn of(task: &SinkTask, migrations: &[TargetMigration]) -> BTreeMap<Ta
                 }
                 _ => None,
             });
+            let is_renamed = task.checkpoint.has_just_renamed_to(&migration.id)
+                || matches!(migration.steps.first(), Some(Alteration::Rename { to, .. }) if *to == migration.id);
             let pending = PendingDdl {
                 is_created,
+                is_renamed,
                 replays: migration.replays,
                 schemas: schemas.collect(),
                 reset_sources: Vec::new(),

@@ -242,7 +242,8 @@ impl Statement<'_, '_> {
             && scope.worker.count == 1;
         let can_rename = |from: &TableId, to: &TableId| {
             // A killed run may have done the rename already.
-            let is_free = !self.existing.contains(to) || checkpoint.pending_ddl.contains_key(to);
+            let is_free = !self.existing.contains(to)
+                || checkpoint.pending_ddl.get(to).is_some_and(|pending| !pending.is_created);
             let is_plain = checkpoint
                 .targets
                 .get(from)
@@ -312,9 +313,18 @@ impl Statement<'_, '_> {
                 .tables
                 .update(id, |entry| entry.phase.swap_out(ghost.clone()));
         }
-        let removed = self.planner.checkpoint.tables.remove(id);
-        if let Some(entry) = removed.filter(|_| !self.continued.contains(id)) {
-            self.changes.push(SourceChange::leaving(id, &entry, Rows::Dropped));
+        let Planner { scope, checkpoint, .. } = self.planner;
+        let removed = checkpoint.tables.remove(id);
+        let Some(mut entry) = removed.filter(|_| !self.continued.contains(id)) else { return };
+        if entry.targets.is_empty() {
+            // The table was never planned under this name, but a killed run may have renamed a target for it.
+            let named = scope.pipeline().named_targets(scope.index, id).into_iter();
+            entry.targets.extend(
+                named
+                    .filter(|target| checkpoint.has_just_renamed_to(target))
+                    .map(|target| (target, None)),
+            );
         }
+        self.changes.push(SourceChange::leaving(id, &entry, Rows::Dropped));
     }
 }

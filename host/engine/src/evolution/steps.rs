@@ -157,10 +157,10 @@ impl Draft<'_> {
             work.renamed_from.clone().map(|from| Alteration::Rename { from, to: id.clone() }),
         );
         let (flows, mut entry) = (self.feeders(&id), self.checkpoint.targets.get(&id).cloned());
-        // A killed run may have created it for a schema that has changed since.
+        // A killed run may have created it for a schema that has changed since, or renamed a table to it.
         let is_remnant = entry.is_none()
-            && target.is_some()
-            && self.checkpoint.has_just_created(&id)
+            && (target.is_some() && self.checkpoint.has_just_created(&id)
+                || self.checkpoint.has_just_renamed_to(&id))
             && !self.ownership.is_shared(self.scope, &id)
             && !self.scope.appends();
         steps.extend((work.drops || is_remnant).then(|| Alteration::Drop(id.clone())));

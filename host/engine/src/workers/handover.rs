@@ -30,9 +30,10 @@ pub(super) fn inherit(scope: &Scope, mut earlier: Vec<Earlier>, heir: &mut Check
         take_tables(checkpoint, heir, is_inherited);
         let is_superseded = later_rivals().any(|rival| covers(me, later, rival.count));
         if worker.overlaps(me) && !is_superseded {
-            // A target that was being created has no entry yet, and so no known source.
-            let unborn =
-                checkpoint.pending_ddl.iter().filter(|(id, _)| !known_targets.contains(id));
+            // A target that was being created or renamed to has no entry yet, and so no known source.
+            let unborn = checkpoint.pending_ddl.iter().filter(|(id, pending)| {
+                !known_targets.contains(id) || pending.is_renamed && !heir.targets.contains(id)
+            });
             heir.pending_ddl.extend(unborn.map(|(id, pending)| (id.clone(), pending.clone())));
             checkpoint
                 .log
