@@ -159,3 +159,18 @@ fn a_worker_knows_what_the_others_hide() {
     }
     assert_nothing_leaked(&job);
 }
+
+#[test]
+fn a_worker_knows_what_the_others_show() {
+    let [_, job] =
+        jobs("shown", "CREATE TABLE scores (points BIGINT); INSERT INTO scores VALUES (3)");
+    let run_all = || ["0/2", "1/2"].map(|worker| job.run_with(&["--worker", worker]).succeeds());
+    run_all();
+    for table in ["a", "b", "c", "d"] {
+        SOURCE.sql(&format!("USE shown; CREATE TABLE {table} AS SELECT * FROM scores"));
+    }
+    run_all();
+    for table in ["a", "b", "c", "d"] {
+        assert_eq!(Sink::Jsonl.rows(&job, ("shown", table), "points", ""), ["3"]);
+    }
+}

@@ -6,7 +6,7 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use millrace_model::{Column, Diagnostic, OutputColumn, Schema, TableId};
+use millrace_model::{Column, Diagnostic, OutputColumn, Schema, Table, TableId};
 
 use crate::Flow;
 
@@ -155,13 +155,13 @@ impl Hiders {
     pub fn query_behind<'a>(
         &self,
         flow: &Flow,
-        others: impl Iterator<Item = &'a Arc<Flow>>,
+        others: impl Iterator<Item = &'a Table>,
     ) -> Option<Resemblance> {
         let hiders = Vec::from_iter(self.0.values().flatten());
         let hidden = Vec::from_iter(hiders.iter().flat_map(|hider| hider.hidden_columns()));
         let visible: HashSet<_> = others
-            .filter(|other| other.id() != flow.id())
-            .flat_map(|other| &other.source.table.schema.columns)
+            .filter(|other| other.id != *flow.id())
+            .flat_map(|other| &other.schema.columns)
             .map(|column| (column.name.to_lowercase(), column.data_type.to_string()))
             .filter(|(name, _)| !self.0.contains_key(name))
             .collect();

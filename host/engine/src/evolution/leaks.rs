@@ -8,12 +8,12 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use anyhow::Result;
-use millrace_model::{Ddl, Event, Source, SourceTable, Table};
+use millrace_model::{Ddl, Event, Source, SourceTable, Table, TableId};
 use millrace_plan::{Flow, Hiders};
 
 use super::effects::is_news;
 use super::migration::{Creation, SourceChange};
-use crate::sink::SinkTask;
+use crate::sink::{Scope, SinkTask};
 
 /// For a job that is being planned: checks every table, and refuses a withheld one that has rows.
 pub(crate) async fn check_all_tables(
@@ -22,7 +22,7 @@ pub(crate) async fn check_all_tables(
     source: &mut dyn Source,
 ) -> Result<()> {
     let hiders = hiders(task, source).await?;
-    refuse_new_copies(task, changes, &hiders)?;
+    refuse_new_copies(task, changes, &hiders, source).await?;
     withhold(task, &Vec::from_iter(task.dataflow.flows.values().cloned()), &hiders);
     for (id, reason) in &task.dataflow.withheld {
         let table = &task.dataflow.flows[id].source.table;
@@ -46,7 +46,7 @@ pub(super) async fn check_changed_tables(
         return Ok(());
     }
     let hiders = hiders(task, source).await?;
-    refuse_new_copies(task, changes, &hiders)?;
+    refuse_new_copies(task, changes, &hiders, source).await?;
     withhold(task, &flows, &hiders);
     Ok(())
 }
@@ -57,17 +57,25 @@ pub(crate) fn check_share(task: &mut SinkTask, tables: &[SourceTable]) {
     withhold(task, &flows, &hiders_with(task, tables));
 }
 
-fn refuse_new_copies(task: &SinkTask, changes: &[SourceChange], hiders: &Hiders) -> Result<()> {
+async fn refuse_new_copies(
+    task: &SinkTask,
+    changes: &[SourceChange],
+    hiders: &Hiders,
+    source: &mut dyn Source,
+) -> Result<()> {
     for change in changes {
         let Some((flow, creation)) = change.after.as_ref().zip(change.creation) else { continue };
         if hiders.is_empty() || task.scope.pipeline().spells_out(task.scope.index, flow.id()) {
             continue;
         }
-        let query = || match creation {
-            Creation::FromQuery => hiders.query_behind(flow, task.dataflow.flows.values()),
-            Creation::Defined => None,
-        };
-        if let Some(resemblance) = hiders.original_of(flow).or_else(query) {
+        let mut resemblance = hiders.original_of(flow);
+        if resemblance.is_none() && creation == Creation::FromQuery {
+            let of_siblings = siblings_tables(&task.scope, source, |_| true).await?;
+            let planned = task.dataflow.flows.values().map(|flow| &flow.source);
+            resemblance =
+                hiders.query_behind(flow, planned.chain(&of_siblings).map(|other| &other.table));
+        }
+        if let Some(resemblance) = resemblance {
             return Err(resemblance.refusal().into());
         }
     }
@@ -112,14 +120,23 @@ pub(super) async fn check_moved_rows(
 
 /// This worker's tables with hidden columns, and those of the other workers as they are now.
 async fn hiders(task: &SinkTask, source: &mut dyn Source) -> Result<Hiders> {
-    let (scope, mut described) = (&task.scope, Vec::new());
-    if scope.worker.count > 1 {
-        let mut others = source.list_tables().await?;
-        others
-            .retain(|id| scope.is_siblings(id) && scope.pipeline().has_transform(scope.index, id));
-        described = source.describe(&others).await?.tables;
+    let scope = &task.scope;
+    let has_transform = |id: &TableId| scope.pipeline().has_transform(scope.index, id);
+    Ok(hiders_with(task, &siblings_tables(scope, source, has_transform).await?))
+}
+
+/// The `wanted` ones among the tables of the job's other workers, as they are now.
+async fn siblings_tables(
+    scope: &Scope,
+    source: &mut dyn Source,
+    wanted: impl Fn(&TableId) -> bool,
+) -> Result<Vec<SourceTable>> {
+    if scope.worker.count == 1 {
+        return Ok(Vec::new());
     }
-    Ok(hiders_with(task, &described))
+    let mut tables = source.list_tables().await?;
+    tables.retain(|id| scope.is_siblings(id) && wanted(id));
+    Ok(source.describe(&tables).await?.tables)
 }
 
 /// Adds `others` to the planned tables. One that its rule does not fit stops whoever copies it.
