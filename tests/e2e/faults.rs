@@ -10,6 +10,23 @@ use rand::{Rng, SeedableRng};
 
 use crate::harness::*;
 
+/// Waits until the job has copied every table, and has committed changes that came after the last harm.
+fn await_recovery(job: &Job, stream: &mut Stream, database: &str) {
+    let order = |position: &str| {
+        position
+            .split_once(':')
+            .map(|(file, offset)| (file.to_owned(), offset.parse::<u64>().unwrap()))
+    };
+    let harmed = order(&SOURCE.log_end());
+    stream.wait_until("the job has gone on by itself", || {
+        SOURCE.sql(&format!("INSERT INTO {database}.bag (v) VALUES (9)"));
+        let status = job.command(&["status", "--json"]).succeeds().json();
+        status["tables"].as_array().unwrap().iter().all(|table| {
+            table["phase"] != "snapshot" && table["position"].as_str().and_then(order) > harmed
+        })
+    });
+}
+
 /// One streaming process lives through it all, behind a proxy at each end.
 fn survive_bad_connections(sink: Sink, port: String) {
     let (mut ordeal, job) = Ordeal::new("harmed", &[sink]);
@@ -66,14 +83,13 @@ fn survive_bad_connections(sink: Sink, port: String) {
             });
             let stall = if matches!(harm, Harm::Stall(_)) { 5000 } else { 0 };
             std::thread::sleep(Duration::from_millis(stall + random.random_range(0..1500)));
+            // Otherwise the pauses between attempts would grow to half a minute each.
+            if index >= 3 && index % 2 == 1 {
+                await_recovery(&job, &mut stream, &ordeal.database);
+            }
         }
     });
-    let lag = || job.command(&["status", "--json"]).json()["tables"][0]["position"].clone();
-    let before = lag();
-    stream.wait_until("the job has gone on by itself", || {
-        SOURCE.sql(&format!("INSERT INTO {}.bag (v) VALUES (9)", ordeal.database));
-        lag() != before
-    });
+    await_recovery(&job, &mut stream, &ordeal.database);
     stream.stop().ends_with(0, &["starting again", "nothing has been read or written for 5s"]);
     job.edit("stall-timeout: 5s, ", "");
     let job = job.in_mode("BATCH", 2);

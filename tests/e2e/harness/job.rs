@@ -279,7 +279,11 @@ impl Stream {
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        let _ = self.0.as_mut().map(Child::kill);
+        if let Some(mut child) = self.0.take() {
+            let _ = child.kill();
+            // The test's output shows it only if the test fails.
+            eprintln!("{}", Outcome::from(child).stderr);
+        }
     }
 }
 

@@ -163,7 +163,8 @@ impl Ordeal {
             scope.spawn(|| {
                 let mut random = SmallRng::seed_from_u64(!self.seed);
                 // Bounded, so that a run that must catch up does so in the end.
-                for _ in (0..rounds(10) * 60).take_while(|_| !done.load(Ordering::Relaxed)) {
+                let writes = rounds(10) * if self.needs_keys() { 4 } else { 60 };
+                for _ in (0..writes).take_while(|_| !done.load(Ordering::Relaxed)) {
                     self.write(&mut random);
                 }
             });
