@@ -32,10 +32,10 @@ fn a_column_computed_from_a_hidden_one_needs_a_rule() {
         "ADD low VARCHAR(90) AS (CONCAT('it''s `', email)) STORED",
         "ADD low VARCHAR(80); ALTER TABLE people ALTER low SET DEFAULT (email); INSERT INTO people (id, email) VALUES (2, 'b@secret.example')",
     ] {
-        let [masking, dropping] = jobs("derived", "");
+        let [masking, dropping] = jobs("inferred", "");
         [&masking, &dropping].iter().for_each(|job| drop(job.run().succeeds()));
-        SOURCE.sql(&format!("USE derived; ALTER TABLE people {change}"));
-        let reason = "`low` of derived.people is computed from the hidden column `email`";
+        SOURCE.sql(&format!("USE inferred; ALTER TABLE people {change}"));
+        let reason = "`low` of inferred.people is computed from the hidden column `email`";
         for job in [&masking, &dropping] {
             job.run().fails(&[reason]);
             job.run_with(&["--restart"]).refuses(&[reason, "* EXCEPT (low)", "*, low"]);
@@ -43,7 +43,7 @@ fn a_column_computed_from_a_hidden_one_needs_a_rule() {
         masking.edit("[email]", "[email, low]");
         dropping.edit("(email)", "(email, low)");
         for job in [&masking, &dropping] {
-            job.run_with(&["--resnapshot", "derived.people"]).succeeds();
+            job.run_with(&["--resnapshot", "inferred.people"]).succeeds();
             assert_nothing_leaked(job);
         }
     }

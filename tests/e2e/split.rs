@@ -98,8 +98,8 @@ fn files_appear_with_the_commit_and_the_plan_holds_no_secret() {
 
 #[test]
 fn a_snapshot_is_of_one_moment_or_refused() {
-    shop("uneven");
-    TARGET.drop("uneven");
+    shop("moments");
+    TARGET.drop("moments");
     let with_lock = |job: Job| {
         job.edit("scan.startup.mode", "scan.snapshot.lock-timeout: 2min, scan.startup.mode");
         job.edit("pipeline: {", &format!("pipeline: {{ name: {},", job.name()));
@@ -107,23 +107,23 @@ fn a_snapshot_is_of_one_moment_or_refused() {
     };
     let options = "save-mode: drop-schema, atomic: true";
     let jobs =
-        [Sink::MySql, Sink::Csv].map(|sink| with_lock(sink.snapshot(r"uneven.\.*", options, "")));
+        [Sink::MySql, Sink::Csv].map(|sink| with_lock(sink.snapshot(r"moments.\.*", options, "")));
     for job in &jobs {
         job.step("split job.yaml --tasks 2").succeeds();
         task(job, 0).end().succeeds();
     }
-    SOURCE.sql("USE uneven; UPDATE dense SET id = 9001 - id + 20000 WHERE id % 50 = 0; INSERT INTO bag VALUES (2); ALTER TABLE skewed ADD c INT DEFAULT 3");
+    SOURCE.sql("USE moments; UPDATE dense SET id = 9001 - id + 20000 WHERE id % 50 = 0; INSERT INTO bag VALUES (2); ALTER TABLE skewed ADD c INT DEFAULT 3");
     jobs.iter().for_each(|job| drop(task(job, 1).end().succeeds()));
     jobs[0].step("commit").succeeds();
-    TARGET.assert_equals(SOURCE, "uneven");
+    TARGET.assert_equals(SOURCE, "moments");
 
     let files = &jobs[1];
-    files.step("commit").refuses(&["uneven."]);
+    files.step("commit").refuses(&["moments."]);
     files.step("split job.yaml --tasks 2 --restart").succeeds();
     task(files, 0).end().succeeds();
-    SOURCE.sql("UPDATE uneven.dense SET email = NULL WHERE id = 1");
+    SOURCE.sql("UPDATE moments.dense SET email = NULL WHERE id = 1");
     task(files, 1).end().succeeds();
-    files.step("commit").refuses(&["uneven.dense has changed while the tasks ran", "`--force`"]);
+    files.step("commit").refuses(&["moments.dense has changed while the tasks ran", "`--force`"]);
     files.step("commit --force").succeeds();
     assert_eq!(files.verify(&[]).json()["missing"], 0);
     assert!(
