@@ -303,3 +303,31 @@ fn a_target_that_a_failed_run_has_emptied_is_copied_by_the_next() {
     scene.job.edit("sink: {", "sink: { save-mode: keep-schema-drop-data,");
     fails_after("TRUNCATE TABLE", &["--restart"]);
 }
+
+/// The user takes the new route back, so no run fills the target that it led to.
+#[test]
+fn a_target_that_was_emptied_for_another_route_is_copied_when_the_old_one_returns() {
+    let scene = Scene::new("rerouted");
+    TARGET.sql("CREATE TABLE rerouted.u LIKE rerouted.t");
+    let route = "route: [{ source-table: rerouted.t, sink-table: rerouted.u }]\npipeline: {";
+    scene.job.edit("pipeline: {", route);
+    scene.sink.arm(Harm::LoseReply("TRUNCATE TABLE"));
+    scene.job.run_with(&["--resnapshot", "rerouted.t"]).fails(&[]);
+    assert_eq!(scene.rows(), "");
+    scene.job.edit(route, "pipeline: {");
+    scene.job.run().succeeds();
+    assert_eq!(scene.rows(), "1 2 3");
+}
+
+#[test]
+fn a_target_that_was_emptied_is_copied_when_its_table_is_selected_again() {
+    let scene = Scene::new("benched");
+    SOURCE.sql("CREATE TABLE benched.other (id INT PRIMARY KEY)");
+    scene.sink.arm(Harm::LoseReply("TRUNCATE TABLE"));
+    scene.job.run_with(&["--resnapshot", "benched.t"]).fails(&[]);
+    scene.job.edit("benched.t", "benched.other");
+    scene.job.run().succeeds();
+    scene.job.edit("benched.other", "benched.t");
+    scene.job.run().succeeds();
+    assert_eq!(scene.rows(), "1 2 3");
+}

@@ -49,8 +49,8 @@ pub(crate) struct PendingDdl {
     pub(crate) schemas: Vec<Schema>,
     /// The sources that the run was starting over, as under `--resnapshot`. Their rows may be gone
     /// from the target already, so the next run starts them over too, with or without that flag.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub(crate) reset_sources: Vec<TableId>,
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub(crate) reset_sources: BTreeSet<TableId>,
 }
 
 /// The table that is loaded beside `id`. It is named like a ghost table, so that no job copies it.

@@ -136,12 +136,12 @@ pub(crate) async fn execute(
 ) -> Result<()> {
     let touched = pending_ddl::of(task, migrations);
     pending_ddl::announce(task, touched.clone()).await?;
+    // A truncation is a row, so a change log cannot be emptied without a placement.
+    if task.scope.is_change_log() {
+        let altered = migrations.iter().filter(|migration| !migration.steps.is_empty());
+        placement::place_unplanned(task, altered.map(|migration| &migration.id), source).await?;
+    }
     for migration in migrations {
-        // A truncation is a row, so a change log cannot be emptied without a placement.
-        let is_unplaced = !task.dataflow.targets.contains_key(&migration.id);
-        if task.scope.is_change_log() && is_unplaced && !migration.steps.is_empty() {
-            placement::place_unplanned(task, &migration.id, source).await?;
-        }
         let span = tracing::info_span!("table", table = %migration.id);
         take_steps(task, migration).instrument(span).await?;
     }

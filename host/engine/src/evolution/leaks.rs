@@ -63,6 +63,11 @@ async fn refuse_new_copies(
     hiders: &Hiders,
     source: &mut dyn Source,
 ) -> Result<()> {
+    let is_from_query = |change: &SourceChange| change.creation == Some(Creation::FromQuery);
+    let of_siblings = match !hiders.is_empty() && changes.iter().any(is_from_query) {
+        true => siblings_tables(&task.scope, source, |_| true).await?,
+        false => Vec::new(),
+    };
     for change in changes {
         let Some((flow, creation)) = change.after.as_ref().zip(change.creation) else { continue };
         if hiders.is_empty() || task.scope.pipeline().spells_out(task.scope.index, flow.id()) {
@@ -70,7 +75,6 @@ async fn refuse_new_copies(
         }
         let mut resemblance = hiders.original_of(flow);
         if resemblance.is_none() && creation == Creation::FromQuery {
-            let of_siblings = siblings_tables(&task.scope, source, |_| true).await?;
             let planned = task.dataflow.flows.values().map(|flow| &flow.source);
             resemblance =
                 hiders.query_behind(flow, planned.chain(&of_siblings).map(|other| &other.table));

@@ -1,5 +1,6 @@
 //! What goes into a decision about schemas, and what comes out.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use millrace_model::{Alteration, Origin, Shard, TableId};
@@ -109,6 +110,10 @@ pub(crate) struct TargetMigration {
     pub(crate) steps: Vec<Alteration>,
     /// The steps of its save mode, which come first.
     pub(crate) save_mode_steps: Vec<Alteration>,
+    /// The target that its first step renames to this one.
+    pub(crate) renamed_from: Option<TableId>,
+    /// The tables that had written to it, if the steps remove rows. They may feed it no longer.
+    pub(crate) cleared_sources: BTreeSet<TableId>,
     /// The job has not written to this table before.
     pub(crate) is_new: bool,
     /// The job cannot go on without the steps, not even under `try_evolve`.

@@ -23,13 +23,24 @@ pub(super) fn of(task: &SinkTask, migrations: &[TargetMigration]) -> BTreeMap<Ta
                 _ => None,
             });
             let is_renamed = task.checkpoint.has_just_renamed_to(&migration.id)
-                || matches!(migration.steps.first(), Some(Alteration::Rename { to, .. }) if *to == migration.id);
+                || migration.renamed_from.is_some();
+            let starts_over = |source: &&TableId| {
+                task.checkpoint
+                    .tables
+                    .get(source)
+                    .is_some_and(|entry| entry.phase == TablePhase::Pending)
+            };
             let pending = PendingDdl {
                 is_created,
                 is_renamed,
                 replays: migration.replays,
                 schemas: schemas.collect(),
-                reset_sources: Vec::new(),
+                reset_sources: migration
+                    .cleared_sources
+                    .iter()
+                    .filter(starts_over)
+                    .cloned()
+                    .collect(),
             };
             touched.insert(migration.id.clone(), pending);
         }
@@ -40,6 +51,7 @@ pub(super) fn of(task: &SinkTask, migrations: &[TargetMigration]) -> BTreeMap<Ta
             touched.entry(from.clone()).or_default();
         }
     }
+    // Such a source may also be coming to a target that is created anew, or that a save mode empties.
     let checkpoint = &task.checkpoint;
     for (source, entry) in
         checkpoint.tables.iter().filter(|(_, entry)| entry.phase == TablePhase::Pending)
@@ -49,7 +61,7 @@ pub(super) fn of(task: &SinkTask, migrations: &[TargetMigration]) -> BTreeMap<Ta
             touched
                 .get_mut(target)
                 .into_iter()
-                .for_each(|pending| pending.reset_sources.push(source.clone()));
+                .for_each(|pending| _ = pending.reset_sources.insert(source.clone()));
         }
     }
     touched

@@ -1,6 +1,6 @@
 //! Asks the sink how it stores each target, and enters the answer into the dataflow.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::iter::zip;
 use std::sync::Arc;
 
@@ -81,24 +81,29 @@ pub(crate) async fn place(
     job.text.load(task.dataflow.charsets(sources), source).await
 }
 
-/// Places a target whose sources are planned only further on in the log, as the checkpoint has it.
+/// Places targets whose sources are planned only further on in the log, as the checkpoint has them.
 pub(super) async fn place_unplanned(
     task: &mut SinkTask,
-    id: &TableId,
+    ids: impl Iterator<Item = &TableId>,
     source: &mut dyn Source,
 ) -> Result<()> {
-    let Some(entry) = task.checkpoint.targets.get(id) else { return Ok(()) };
-    let feeding = task
-        .checkpoint
-        .tables
-        .iter()
-        .filter(|(_, table)| table.targets.iter().any(|(target, _)| target == id));
-    let target = Target {
-        table: Table { id: id.clone(), schema: entry.schema.clone() },
-        sources: feeding.map(|(source, _)| source.clone()).collect(),
-        keys_may_collide: false,
-    };
-    place(task, &[&target], source).await
+    let unplaced = ids.filter(|id| !task.dataflow.targets.contains_key(id));
+    let mut targets = BTreeMap::from_iter(unplaced.filter_map(|id| {
+        let table =
+            Table { id: id.clone(), schema: task.checkpoint.targets.get(id)?.schema.clone() };
+        Some((id, Target { table, sources: Vec::new(), keys_may_collide: false }))
+    }));
+    if targets.is_empty() {
+        return Ok(());
+    }
+    for (source_id, entry) in task.checkpoint.tables.iter() {
+        for (target_id, _) in &entry.targets {
+            if let Some(target) = targets.get_mut(target_id) {
+                target.sources.push(source_id.clone());
+            }
+        }
+    }
+    place(task, &Vec::from_iter(targets.values()), source).await
 }
 
 /// Places a target that may not match its plan yet: a killed run has altered it for a statement

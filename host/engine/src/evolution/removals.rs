@@ -68,10 +68,7 @@ pub(super) async fn record_writers(
         let is_created =
             *is_new && dataflow.targets.get(id).is_some_and(|placed| !placed.placement.exists);
         let is_emptied = is_created || migration.all_steps().any(removes_all_rows);
-        let old_name = migration.steps.iter().find_map(|step| match step {
-            Alteration::Rename { from, to } if to == id => Some(from),
-            _ => None,
-        });
+        let old_name = migration.renamed_from.as_ref();
         let found = match ownership.found(scope, id).or_else(|| ownership.found(scope, old_name?)) {
             _ if is_emptied => Found::Empty,
             found if *is_new && occupied.contains(id) => found.unwrap_or(Found::Rows),

@@ -176,6 +176,8 @@ impl Draft<'_> {
         }
         let (mut is_loose, mut is_unwritten) = (false, false);
         let (is_new, written_id) = (entry.is_none(), self.checkpoint.written_id(&id));
+        let cleared = entry.as_ref().filter(|_| !work.clears.is_empty());
+        let cleared_sources = cleared.map(|entry| entry.sources.clone()).unwrap_or_default();
         if let Some(entry) = &mut entry {
             steps.extend(work.clears.iter().map(|shard| Alteration::Clear {
                 table: written_id.clone(),
@@ -222,6 +224,8 @@ impl Draft<'_> {
             target,
             steps,
             save_mode_steps: Vec::new(),
+            renamed_from: work.renamed_from,
+            cleared_sources,
             is_loose,
             is_unwritten,
             is_new,
