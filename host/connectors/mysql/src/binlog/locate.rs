@@ -1,5 +1,7 @@
 //! Finds places in the log, by reading it from the start of a file.
 
+use std::collections::hash_map::Entry;
+
 use anyhow::{Context, Result};
 use millrace_model::{Diagnostic, ErrorKind, LogPosition};
 use mysql_async::binlog::events::Event;
@@ -26,6 +28,7 @@ impl Log {
             has_gtids,
             server_id,
             dialect: Dialect::load(conn).await?.into(),
+            file_times: Default::default(),
         })
     }
 
@@ -67,7 +70,11 @@ impl Log {
 
     /// Adds when the position's file was created, so that the position can be stored.
     pub(crate) async fn identified(&self, position: BinlogPosition) -> Result<BinlogPosition> {
-        let file_created = self.open(self.start_of(&position.file)).await?.position.file_created;
+        let file_created = match self.file_times.lock().await.entry(position.file.clone()) {
+            Entry::Occupied(known) => *known.get(),
+            Entry::Vacant(unknown) => *unknown
+                .insert(self.open(self.start_of(&position.file)).await?.position.file_created),
+        };
         Ok(BinlogPosition { file_created, ..position })
     }
 

@@ -1,5 +1,6 @@
 //! Events from the server, with their checksums verified and their positions tracked.
 
+use std::collections::HashMap;
 use std::hash::BuildHasher;
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,6 +13,7 @@ use mysql_async::binlog::BinlogChecksumAlg;
 use mysql_async::binlog::events::{Event, EventData};
 use mysql_async::prelude::Queryable;
 use mysql_async::{BinlogStream, BinlogStreamRequest};
+use tokio::sync::Mutex;
 
 use super::definitions::Logged;
 use super::event_type::*;
@@ -37,6 +39,9 @@ pub(crate) struct Log {
     pub(crate) has_gtids: bool,
     pub(crate) server_id: Option<u32>,
     pub(super) dialect: Arc<Dialect>,
+    /// The creation time of each file that has been looked up, since that takes a connection. If a
+    /// file is written anew after that, reading from a position with the old time fails.
+    pub(super) file_times: Arc<Mutex<HashMap<String, Option<i64>>>>,
 }
 
 pub(super) enum Item {
