@@ -122,7 +122,8 @@ fn a_stalled_copy_says_so_and_a_lost_reply_repeats_nothing() {
     let settings =
         "pipeline: { execution.runtime-mode: BATCH, stall-timeout: 3s, restart-attempts: 0 }";
     let job = Job::following(&source.keys(), "stalled.bag", &sink.keys(), settings);
-    sink.arm(Harm::Stall(30_000));
+    // The size alone would also fit the list of writers, which grows with the other tests.
+    sink.arm_after("LOAD DATA", Harm::Stall(30_000));
     job.run().fails(&["nothing has been read or written for 3s", "`stall-timeout`"]);
     // Whatever the stalled connection has locked, the next stall frees.
     job.edit("restart-attempts: 0", "restart-attempts: 9");
