@@ -307,12 +307,12 @@ fn a_target_that_a_failed_run_has_emptied_is_copied_by_the_next() {
 /// The user takes the new route back, so no run fills the target that it led to.
 #[test]
 fn a_target_that_was_emptied_for_another_route_is_copied_when_the_old_one_returns() {
-    let scene = Scene::new("rerouted");
-    TARGET.sql("CREATE TABLE rerouted.u LIKE rerouted.t");
-    let route = "route: [{ source-table: rerouted.t, sink-table: rerouted.u }]\npipeline: {";
+    let scene = Scene::new("detour");
+    TARGET.sql("CREATE TABLE detour.u LIKE detour.t");
+    let route = "route: [{ source-table: detour.t, sink-table: detour.u }]\npipeline: {";
     scene.job.edit("pipeline: {", route);
     scene.sink.arm(Harm::LoseReply("TRUNCATE TABLE"));
-    scene.job.run_with(&["--resnapshot", "rerouted.t"]).fails(&[]);
+    scene.job.run_with(&["--resnapshot", "detour.t"]).fails(&[]);
     assert_eq!(scene.rows(), "");
     scene.job.edit(route, "pipeline: {");
     scene.job.run().succeeds();
