@@ -54,12 +54,16 @@ def pipeline(file: Path, sink: dict[str, object]) -> str:
 @contextmanager
 def counting_connections(counts: list[int]) -> Iterator[None]:
     done = threading.Event()
+    cursor = pymysql.connect(host="127.0.0.1", port=int(SOURCE.port), user="root").cursor()
+    # The server lists an earlier run's binlog thread until its next heartbeat fails.
+    counter_id = int(SOURCE.sql("SELECT CONNECTION_ID()"))
 
     def watch() -> None:
-        cursor = pymysql.connect(host="127.0.0.1", port=int(SOURCE.port), user="root").cursor()
         while not done.wait(0.02):
             cursor.execute("SHOW PROCESSLIST")
-            counts.append(sum(row[1] == "sync" for row in cursor.fetchall()))
+            counts.append(
+                sum(row[0] > counter_id and row[1] == "sync" for row in cursor.fetchall())
+            )
 
     watcher = threading.Thread(target=watch)
     watcher.start()
