@@ -63,14 +63,17 @@ async fn refuse_new_copies(
     hiders: &Hiders,
     source: &mut dyn Source,
 ) -> Result<()> {
+    if hiders.is_empty() {
+        return Ok(());
+    }
     let is_from_query = |change: &SourceChange| change.creation == Some(Creation::FromQuery);
-    let of_siblings = match !hiders.is_empty() && changes.iter().any(is_from_query) {
+    let of_siblings = match changes.iter().any(is_from_query) {
         true => siblings_tables(&task.scope, source, |_| true).await?,
         false => Vec::new(),
     };
     for change in changes {
         let Some((flow, creation)) = change.after.as_ref().zip(change.creation) else { continue };
-        if hiders.is_empty() || task.scope.pipeline().spells_out(task.scope.index, flow.id()) {
+        if task.scope.pipeline().spells_out(task.scope.index, flow.id()) {
             continue;
         }
         let mut resemblance = hiders.original_of(flow);

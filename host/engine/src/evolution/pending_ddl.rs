@@ -7,7 +7,7 @@ use millrace_model::{Alteration, Position, Source, TableId};
 
 use super::migration::TargetMigration;
 use super::placement;
-use crate::checkpoint::{PendingDdl, TablePhase};
+use crate::checkpoint::{Checkpoint, PendingDdl, TableEntry, TablePhase};
 use crate::sink::SinkTask;
 
 /// The targets that the migrations change in the sink, each with what a run after a crash must know.
@@ -24,23 +24,12 @@ pub(super) fn of(task: &SinkTask, migrations: &[TargetMigration]) -> BTreeMap<Ta
             });
             let is_renamed = task.checkpoint.has_just_renamed_to(&migration.id)
                 || migration.renamed_from.is_some();
-            let starts_over = |source: &&TableId| {
-                task.checkpoint
-                    .tables
-                    .get(source)
-                    .is_some_and(|entry| entry.phase == TablePhase::Pending)
-            };
             let pending = PendingDdl {
                 is_created,
                 is_renamed,
                 replays: migration.replays,
                 schemas: schemas.collect(),
-                reset_sources: migration
-                    .cleared_sources
-                    .iter()
-                    .filter(starts_over)
-                    .cloned()
-                    .collect(),
+                ..PendingDdl::default()
             };
             touched.insert(migration.id.clone(), pending);
         }
@@ -51,20 +40,35 @@ pub(super) fn of(task: &SinkTask, migrations: &[TargetMigration]) -> BTreeMap<Ta
             touched.entry(from.clone()).or_default();
         }
     }
-    // Such a source may also be coming to a target that is created anew, or that a save mode empties.
-    let checkpoint = &task.checkpoint;
-    for (source, entry) in
-        checkpoint.tables.iter().filter(|(_, entry)| entry.phase == TablePhase::Pending)
-    {
-        // A target that is loaded beside the old one keeps its rows until then.
-        for (target, _) in entry.targets.iter().filter(|(id, _)| checkpoint.written_id(id) == *id) {
-            touched
-                .get_mut(target)
-                .into_iter()
-                .for_each(|pending| _ = pending.reset_sources.insert(source.clone()));
+    for (source, target) in resets(&task.checkpoint, migrations) {
+        if let Some(pending) = touched.get_mut(target) {
+            pending.reset_sources.insert(source.clone());
         }
     }
     touched
+}
+
+/// Each source that starts over, with each target that may lose its rows: those that it is cleared
+/// from, and those that it feeds now, which may be created anew or emptied by a save mode.
+fn resets<'a>(
+    checkpoint: &'a Checkpoint,
+    migrations: &'a [TargetMigration],
+) -> impl Iterator<Item = (&'a TableId, &'a TableId)> {
+    let starts_over = |entry: &TableEntry| entry.phase == TablePhase::Pending;
+    let cleared = migrations
+        .iter()
+        .flat_map(|migration| {
+            migration.cleared_sources.iter().map(|source| (source, &migration.id))
+        })
+        .filter(move |(source, _)| checkpoint.tables.get(source).is_some_and(starts_over));
+    let fed = checkpoint
+        .tables
+        .iter()
+        .filter(move |(_, entry)| starts_over(entry))
+        .flat_map(|(source, entry)| entry.targets.iter().map(move |(target, _)| (source, target)))
+        // A target that is loaded beside the old one keeps its rows until then.
+        .filter(|(_, target)| checkpoint.written_id(target) == **target);
+    cleared.chain(fed)
 }
 
 /// Whether the migration is nothing but the creation of its target.
