@@ -71,6 +71,14 @@ impl Scene {
         wait_until("the statement is done", || TARGET.lock_holder(&name) == "NULL");
     }
 
+    /// Has a run fail just after `statement`, which leaves the target without rows.
+    #[track_caller]
+    fn fail_once_it_has_emptied_the_target(&self, statement: &'static str, arguments: &[&str]) {
+        self.sink.arm(Harm::LoseReply(statement));
+        self.job.run_with(arguments).fails(&[]);
+        assert_eq!(self.rows(), "");
+    }
+
     fn rows(&self) -> String {
         TARGET.sql(&format!("TABLE {}.t", self.database)).replace('\t', " ")
     }
@@ -291,9 +299,7 @@ fn ddl_that_overtakes_a_backfill_is_no_fault() {
 fn a_target_that_a_failed_run_has_emptied_is_copied_by_the_next() {
     let scene = Scene::new("emptied");
     let fails_after = |statement, arguments: &[&str]| {
-        scene.sink.arm(Harm::LoseReply(statement));
-        scene.job.run_with(arguments).fails(&[]);
-        assert_eq!(scene.rows(), "");
+        scene.fail_once_it_has_emptied_the_target(statement, arguments);
         scene.job.run().succeeds();
         assert_eq!(scene.rows(), "1 2 3");
     };
@@ -311,9 +317,7 @@ fn a_target_that_was_emptied_for_another_route_is_copied_when_the_old_one_return
     TARGET.sql("CREATE TABLE detour.u LIKE detour.t");
     let route = "route: [{ source-table: detour.t, sink-table: detour.u }]\npipeline: {";
     scene.job.edit("pipeline: {", route);
-    scene.sink.arm(Harm::LoseReply("TRUNCATE TABLE"));
-    scene.job.run_with(&["--resnapshot", "detour.t"]).fails(&[]);
-    assert_eq!(scene.rows(), "");
+    scene.fail_once_it_has_emptied_the_target("TRUNCATE TABLE", &["--resnapshot", "detour.t"]);
     scene.job.edit(route, "pipeline: {");
     scene.job.run().succeeds();
     assert_eq!(scene.rows(), "1 2 3");
@@ -323,8 +327,7 @@ fn a_target_that_was_emptied_for_another_route_is_copied_when_the_old_one_return
 fn a_target_that_was_emptied_is_copied_when_its_table_is_selected_again() {
     let scene = Scene::new("benched");
     SOURCE.sql("CREATE TABLE benched.other (id INT PRIMARY KEY)");
-    scene.sink.arm(Harm::LoseReply("TRUNCATE TABLE"));
-    scene.job.run_with(&["--resnapshot", "benched.t"]).fails(&[]);
+    scene.fail_once_it_has_emptied_the_target("TRUNCATE TABLE", &["--resnapshot", "benched.t"]);
     scene.job.edit("benched.t", "benched.other");
     scene.job.run().succeeds();
     scene.job.edit("benched.other", "benched.t");
