@@ -15,10 +15,10 @@ EXCLUDED lists. With READER=spark, Spark reads Iceberg in place of pyiceberg.
 
 import base64
 import csv
+import gc
 import json
 import os
 import sqlite3
-import subprocess
 import sys
 import tempfile
 from array import array
@@ -155,12 +155,24 @@ def replay(entries: list[dict[str, object]], columns: list[str], key: list[str])
     return [row for alike in rows.values() for row in alike]
 
 
-def mysql(port: str, sql: str) -> list[list[str]]:
-    client = ["mysql", "--no-defaults", "-h127.0.0.1", f"-P{port}", "-uroot", "-NB"]
-    options = ["--default-character-set=utf8mb4", "--max-allowed-packet=1G", "--ssl-mode=DISABLED"]
-    session = "SET NAMES utf8mb4, time_zone = '+00:00', sql_mode = '';"
-    output = subprocess.check_output([*client, *options, "-e", session + sql], text=True)
-    return [line.split("\t") for line in output.splitlines()]
+@cache
+def source_connection(port: str) -> Any:
+    import pymysql
+
+    return pymysql.connect(
+        host="127.0.0.1",
+        port=int(port),
+        user="root",
+        init_command="SET NAMES utf8mb4, time_zone = '+00:00', sql_mode = ''",
+        autocommit=True,
+        ssl_disabled=True,
+    )
+
+
+def mysql(port: str, sql: str) -> list[tuple[str, ...]]:
+    with source_connection(port).cursor() as cursor:
+        cursor.execute(sql)
+        return list(cursor.fetchall())
 
 
 def as_hex(column: str, data_type: str) -> str:
@@ -208,7 +220,7 @@ def compare(kind: str, path: str, port: str, database: str) -> None:
         types = [data_type for _, data_type in columns]
         selected = ", ".join(as_hex(*column) for column in columns)
         source = [
-            tuple(None if cell == "NULL" else bytes.fromhex(cell) for cell in row)
+            tuple(None if cell is None else bytes.fromhex(cell) for cell in row)
             for row in mysql(port, f"SELECT {selected} FROM `{database}`.`{table}`")
         ]
         names = [column for column, _ in columns]
@@ -259,6 +271,8 @@ def main(verb: str, arguments: list[str], scratch: str) -> list[Row]:
 
 
 if __name__ == "__main__":
+    # Collecting takes a fifth of the time of a process that mostly imports, and then ends.
+    gc.disable()
     with tempfile.TemporaryDirectory() as temporary:
         for result_row in main(sys.argv[1], sys.argv[2:], temporary):
             print("\t".join("NULL" if cell is None else str(cell) for cell in result_row))

@@ -2,23 +2,16 @@
 
 use crate::harness::*;
 
-/// Runs each case in a new database on `server`, and gives that database's name.
-fn load_cases(server: Server, prefix: &str) -> impl Iterator<Item = String> {
-    Case::all().map(move |case| {
-        let database = format!("{prefix}_{}", case.name);
-        case.create(server, &database);
-        case.change(server, &database);
-        database
-    })
-}
-
 fn in_small_chunks(source: Server, database: &str, sink: &str, rest: &str) -> Job {
     let source = format!("{}, scan.incremental.snapshot.chunk.size: 999", source.keys());
     Job::between(&source, &format!(r"{database}.\.*"), sink, rest)
 }
 
 fn copy_cases(source: Server, target: Server, prefix: &str) {
-    for database in load_cases(source, prefix) {
+    for case in Case::all() {
+        let database = format!("{prefix}_{}", case.name);
+        case.create(source, &database);
+        case.change(source, &database);
         target.drop(&database);
         let job = in_small_chunks(source, &database, &target.keys(), "");
         job.run().succeeds();
@@ -155,26 +148,26 @@ fn from_8_0_to_9() {
 
 #[test]
 fn through_a_guest_that_rewrites_every_column() {
-    for database in load_cases(SOURCE, "guest") {
+    for database in Case::shared_after_changes() {
         let rule = format!(
             r"transform: [{{ source-table: '\.*.\.*', component: {} }}]",
             guest("passthrough")
         );
         let job = in_small_chunks(
             SOURCE,
-            &database,
+            database,
             "type: sqlite, path: out.db, big-unsigned: text",
             &rule,
         );
         job.run().succeeds();
-        job.assert_output_equals("sqlite", SOURCE, &database);
+        job.assert_output_equals("sqlite", SOURCE, database);
     }
 }
 
 #[test]
 fn into_parquet() {
-    for database in load_cases(SOURCE, "lake") {
-        let job = in_small_chunks(SOURCE, &database, "type: parquet, path: lake", "");
+    for database in Case::shared_after_changes() {
+        let job = in_small_chunks(SOURCE, database, "type: parquet, path: lake", "");
         if ["dates_and_times", "every_type", "keys_and_names"]
             .iter()
             .any(|case| database.contains(case))
@@ -183,7 +176,7 @@ fn into_parquet() {
             job.edit("path: lake", "path: lake, zero-dates: text, times: text");
         }
         job.run().succeeds();
-        job.assert_output_equals("parquet", SOURCE, &database);
+        job.assert_output_equals("parquet", SOURCE, database);
     }
 }
 

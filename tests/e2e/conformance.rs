@@ -6,8 +6,12 @@ const TABLE: &str =
     "CREATE TABLE t (id INT PRIMARY KEY, v INT); INSERT INTO t VALUES (1, 1), (2, 2);";
 
 /// Doris and StarRocks hold no value of over 1 MB.
-fn cases(sink: Sink) -> impl Iterator<Item = Case> {
-    Case::all().filter(move |case| !sink.is_warehouse() || !case.name.contains("binary"))
+fn can_hold(sink: Sink, case: &str) -> bool {
+    !sink.is_warehouse() || !case.contains("binary")
+}
+
+fn those_it_can_hold(sink: Sink, databases: &[String]) -> Vec<String> {
+    Vec::from_iter(databases.iter().filter(|database| can_hold(sink, database)).cloned())
 }
 
 fn without_tables_it_cannot_take(job: Job, sink: Sink) -> Job {
@@ -20,8 +24,10 @@ fn without_tables_it_cannot_take(job: Job, sink: Sink) -> Job {
 
 /// All cases in one job: copied, changed through the binlog with their DDL, and replayed.
 fn types_changes_evolution_and_replay(sink: Sink) {
-    let cases: Vec<_> =
-        cases(sink).map(|case| (sink.database(&format!("all_{}", case.name)), case)).collect();
+    let cases: Vec<_> = Case::all()
+        .filter(|case| can_hold(sink, &case.name))
+        .map(|case| (sink.database(&format!("all_{}", case.name)), case))
+        .collect();
     cases.iter().for_each(|(database, case)| case.create(SOURCE, database));
     let databases: Vec<_> = cases.iter().map(|(database, _)| database.clone()).collect();
     let job = sink.following(
@@ -47,11 +53,13 @@ fn types_changes_evolution_and_replay(sink: Sink) {
 
 /// With its default options, a sink holds a case or names the option that settles it.
 fn exact_or_refused(sink: Sink) {
-    for case in cases(sink) {
-        let database = sink.database(&format!("exact_{}", case.name));
-        case.create(SOURCE, &database);
-        case.change(SOURCE, &database);
-        let job = sink.snapshot(&format!(r"{database}.\.*"), "save-mode: drop-schema", "");
+    let databases = those_it_can_hold(sink, Case::shared_after_changes());
+    // One folder serves all cases, because a reader takes seconds to start.
+    let job = Job::from_file("");
+    for database in &databases {
+        let with_defaults =
+            sink.snapshot(&format!(r"{database}.\.*"), "save-mode: drop-schema", "");
+        job.write("job.yaml", &with_defaults.text());
         let mut options = sink.exact_options().to_vec();
         while let Some(refusal) = Some(job.run()).filter(|outcome| outcome.status != Some(0)) {
             let is_named = |option: &&str| {
@@ -64,8 +72,8 @@ fn exact_or_refused(sink: Sink) {
                 options.remove(named.unwrap_or_else(|| panic!("{database}: {}", refusal.stderr)));
             job.edit("save-mode:", &format!("{option}, save-mode:"));
         }
-        sink.assert_equals(&job, SOURCE, &[database]);
     }
+    sink.assert_equals(&job, SOURCE, &databases);
 }
 
 /// Also tables whose columns could be taken for those of a change log.
@@ -77,11 +85,8 @@ fn a_split_snapshot_holds_every_case(sink: Sink) {
          INSERT INTO t VALUES (1, 'Ann', 'Oslo', 5), (2, 'delete', 'Rome', 6); \
          CREATE TABLE narrow (id INT PRIMARY KEY, v INT); INSERT INTO narrow VALUES (1, 1)",
     );
-    let mut databases = vec![lookalikes];
-    for case in cases(sink) {
-        databases.push(sink.database(&format!("parts_{}", case.name)));
-        case.create(SOURCE, &databases[databases.len() - 1]);
-    }
+    let mut databases = those_it_can_hold(sink, Case::shared_before_changes());
+    databases.push(lookalikes);
     let tables = format!(r"({}).\.*", databases.join("|"));
     let job = sink.snapshot(&tables, &sink.exact_options().join(", "), "").split_if(true);
     let job = without_tables_it_cannot_take(job, sink);

@@ -15,7 +15,6 @@ import tempfile
 import time
 from pathlib import Path
 
-import readers
 import servers
 
 BINARY, ARCHIVE = (Path(argument).resolve() for argument in sys.argv[1:3])
@@ -46,7 +45,7 @@ VARIABLES = {"S3_SECRET": "millrace-secret", "REGION": "eu", "LABEL": "word"}
 
 
 def source(sql: str) -> list[list[str]]:
-    return readers.mysql(os.environ["RESTORED_PORT"], sql)
+    return servers.mysql("RESTORED", sql)
 
 
 def create(job: str, tables: str = "t", rows: int = 3) -> None:

@@ -26,6 +26,13 @@ def mysql_options(server: str) -> list[str]:
     return ["--no-defaults", "-h127.0.0.1", "-uroot", f"-P{os.environ[f'{server}_PORT']}"]
 
 
+def mysql(server: str, sql: str) -> list[list[str]]:
+    """Runs statements in a session of their own."""
+    options = [*mysql_options(server), "-NB", "--default-character-set=utf8mb4"]
+    output = subprocess.check_output(["mysql", *options, "-e", sql], text=True)
+    return [line.split("\t") for line in output.splitlines()]
+
+
 def postgres_options() -> list[str]:
     return ["-h127.0.0.1", "-Upostgres", f"-p{os.environ['POSTGRES_PORT']}"]
 
@@ -35,7 +42,7 @@ def kafka_settings() -> dict[str, str]:
 
 
 def dump_mysql(server: str) -> bytes:
-    listed = readers.mysql(os.environ[f"{server}_PORT"], f"SHOW DATABASES LIKE '{MARK}%'")
+    listed = mysql(server, f"SHOW DATABASES LIKE '{MARK}%'")
     options = ["--set-gtid-purged=OFF", "--skip-comments", "--databases"]
     databases = [name for [name] in listed]
     return subprocess.check_output(["mysqldump", *mysql_options(server), *options, *databases])

@@ -1,3 +1,4 @@
+mod case;
 mod hub;
 mod job;
 mod ordeal;
@@ -8,6 +9,7 @@ mod sink;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+pub use case::{Case, KEYLESS};
 pub use hub::{Hub, Tenant, http};
 pub use job::{Job, Outcome, Stream};
 pub use ordeal::{Ordeal, rounds};
@@ -15,39 +17,6 @@ pub use proxy::{Delay, Harm, Proxy};
 pub use server::{MARIADB, MYSQL9, MYSQL80, PRIMARY, REPLICA, RESTORED, SOURCE, Server, TARGET};
 
 pub use sink::{Sink, psql, sorted, variable};
-
-/// The tables of the cases that have no key, at least at first.
-pub const KEYLESS: [&str; 4] = ["log", "one_column", "keyless_twins", "bag"];
-
-/// A file of `tests/cases`.
-pub struct Case {
-    /// As in `01_integer_extremes`.
-    pub name: String,
-    snapshot: String,
-    changes: String,
-}
-
-impl Case {
-    pub fn all() -> impl Iterator<Item = Case> {
-        files_in(&repository().join("tests/cases")).into_iter().map(|path| {
-            let text = std::fs::read_to_string(&path).unwrap();
-            let (snapshot, changes) = text.split_once("-- @changes").unwrap();
-            let name = path.file_stem().unwrap().to_str().unwrap().replace('-', "_");
-            Case { name, snapshot: snapshot.into(), changes: changes.into() }
-        })
-    }
-
-    pub fn create(&self, server: Server, database: &str) {
-        server.create(database, &self.snapshot);
-    }
-
-    pub fn change(&self, server: Server, database: &str) {
-        // The ids of XA transactions are the whole server's.
-        static XA: std::sync::Mutex<()> = std::sync::Mutex::new(());
-        let _turn = self.changes.contains("XA START").then(|| XA.lock());
-        server.sql(&format!("USE {database};{}", self.changes));
-    }
-}
 
 pub fn repository() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
