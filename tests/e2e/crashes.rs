@@ -33,7 +33,7 @@ pub fn survive_kills(stem: &str, sinks: &[Sink]) {
             );
             if kill % 10 == 4 {
                 job = job.in_mode("BATCH", 2);
-                earlier = Some(job.run().end());
+                earlier = Some(ordeal.catch_up(&job).end());
             }
         }
         job.in_mode("BATCH", 3)

@@ -1,8 +1,9 @@
 //! A job under random transactions and DDL. MySQL itself is the model: it computes what each target
 //! must hold.
 
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
@@ -94,6 +95,8 @@ pub struct Ordeal {
     pub has_ddl: bool,
     pub may_repeat: bool,
     pub crashes_servers: bool,
+    /// From then on, the writer waits for a run that is catching up.
+    pause_at: Mutex<Option<Instant>>,
 }
 
 /// Sets its flag also when the test fails.
@@ -142,6 +145,7 @@ impl Ordeal {
             has_ddl: true,
             may_repeat: false,
             crashes_servers,
+            pause_at: Mutex::new(None),
         };
         if ordeal.needs_keys() {
             job.edit(
@@ -163,14 +167,29 @@ impl Ordeal {
             scope.spawn(|| {
                 let mut random = SmallRng::seed_from_u64(!self.seed);
                 // Bounded, so that a run that must catch up does so in the end.
-                let writes = rounds(10) * if self.needs_keys() { 4 } else { 60 };
-                for _ in (0..writes).take_while(|_| !done.load(Ordering::Relaxed)) {
-                    self.write(&mut random);
+                let mut writes = 0..rounds(10) * if self.needs_keys() { 4 } else { 60 };
+                while !done.load(Ordering::Relaxed) {
+                    if self.pause_at.lock().unwrap().is_some_and(|at| at <= Instant::now()) {
+                        std::thread::sleep(Duration::from_millis(50));
+                    } else if writes.next().is_some() {
+                        self.write(&mut random);
+                    } else {
+                        break;
+                    }
                 }
             });
             let _done = Done(&done);
             harm(&mut SmallRng::seed_from_u64(self.seed))
         })
+    }
+
+    /// Runs a `BATCH` job under three seconds of writes at most. On a slow machine it would otherwise
+    /// chase the writer's DDL until no writes were left for the harm that comes after it.
+    pub fn catch_up(&self, job: &Job) -> Outcome {
+        *self.pause_at.lock().unwrap() = Some(Instant::now() + Duration::from_secs(3));
+        let outcome = job.run();
+        *self.pause_at.lock().unwrap() = None;
+        outcome
     }
 
     fn write(&self, random: &mut SmallRng) {
