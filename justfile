@@ -39,7 +39,7 @@ simulate seeds="0..2000" *arguments:
     SIMULATION_SEEDS=$1 cargo test --workspace --locked --test seeds {{ arguments }}
 
 # The tests without the lints. One more runs at a time than there are cores, since many wait
-check *arguments: debug-build (guests "debug" examples + " " + test_guests) (python-packages "tests") node-packages
+check *arguments: (debug-build "--all-targets") (guests "debug" examples + " " + test_guests) (python-packages "tests") node-packages
     scripts/with-mysql {{ test_servers }} -- scripts/with-postgres {{ test_postgres }} -- scripts/with-s3 -- \
         scripts/with-kafka -- scripts/with-stand-ins -- env RUST_TEST_THREADS="${RUST_TEST_THREADS:-$(($(nproc) + 1))}" \
         cargo test --workspace --locked {{ arguments }}
@@ -122,8 +122,8 @@ format: (python-packages "tests") node-packages
 
 # Always the whole workspace: a part of it would get other features, and build everything again.
 [private]
-debug-build:
-    cargo build --workspace --locked
+debug-build *arguments:
+    cargo build --workspace --locked {{ arguments }}
 
 [private]
 guests profile names:
