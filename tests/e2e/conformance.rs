@@ -59,7 +59,7 @@ fn exact_or_refused(sink: Sink) {
     for database in &databases {
         let with_defaults =
             sink.snapshot(&format!(r"{database}.\.*"), "save-mode: drop-schema", "");
-        job.write("job.yaml", &with_defaults.text());
+        job.write("job.yaml", with_defaults.text());
         let mut options = sink.exact_options().to_vec();
         while let Some(refusal) = Some(job.run()).filter(|outcome| outcome.status != Some(0)) {
             let is_named = |option: &&str| {
