@@ -275,23 +275,53 @@ fn a_table_is_away_for_a_moment_while_it_is_described() {
     }
 }
 
+/// Runs a job over the tables `a` and `b`, and alters `b` once the snapshot is open and before `b` is read.
+fn overtake_copy(database: &str, change: &str, job: impl FnOnce(&str, &str) -> Job) -> Outcome {
+    let tables = "CREATE TABLE a (id INT PRIMARY KEY, marker INT); INSERT INTO a VALUES (1, 1), (2, 2); \
+        CREATE TABLE b (id INT PRIMARY KEY, page INT NOT NULL, pin INT, mood ENUM('good')); \
+        INSERT INTO b VALUES (1, 2, NULL, 'good'); ANALYZE TABLE a, b";
+    SOURCE.create(database, tables);
+    TARGET.drop(database);
+    let source = Proxy::to(&SOURCE.port());
+    let job = job(&source.keys(), &format!(r"{database}.\.*"));
+    let (mut reading, run) = (source.delay("`marker` FROM"), job.stream());
+    reading.await_request();
+    SOURCE.sql(&format!("SET lock_wait_timeout = 20; ALTER TABLE {database}.b {change}"));
+    drop(reading);
+    run.end()
+}
+
+/// MySQL does these in place, and an older read view then gives the new columns without an error.
+const SWAP_NAMES: &str = "RENAME COLUMN page TO pin, RENAME COLUMN pin TO page";
+const REPLACE_COLUMN: &str = "DROP page, ADD page INT AFTER id";
+
 #[test]
 fn ddl_that_overtakes_a_backfill_is_no_fault() {
-    let tables = "CREATE TABLE a (id INT PRIMARY KEY); INSERT INTO a VALUES (1); \
-        CREATE TABLE b (id INT PRIMARY KEY, page INT); INSERT INTO b VALUES (1, 2)";
-    SOURCE.create("outrun", tables);
-    TARGET.drop("outrun");
-    let source = Proxy::to(&SOURCE.port());
     let rest = "pipeline: { parallelism: 1, execution.runtime-mode: BATCH, schema.change.behavior: evolve }";
-    let job = Job::following(&source.keys(), r"outrun.\.*", &TARGET.keys(), rest);
-    let (mut reading, run) = (source.delay("FROM `outrun`.`a`"), job.stream());
-    reading.await_request();
-    SOURCE.sql("SET lock_wait_timeout = 20; ALTER TABLE outrun.b RENAME COLUMN page TO folio");
-    drop(reading);
+    for change in ["RENAME COLUMN page TO folio", SWAP_NAMES, REPLACE_COLUMN] {
+        let outcome = overtake_copy("outrun", change, |source, tables| {
+            Job::following(source, tables, &TARGET.keys(), rest)
+        });
+        let log = outcome.succeeds().stderr;
+        assert!(!log.contains("starting again") && !log.contains("Unknown column"), "{log}");
+        TARGET.assert_equals(SOURCE, "outrun");
+    }
+}
 
-    let log = run.end().succeeds().stderr;
-    assert!(!log.contains("starting again") && !log.contains("Unknown column"), "{log}");
-    TARGET.assert_equals(SOURCE, "outrun");
+#[test]
+fn ddl_that_overtakes_a_snapshot_job_cannot_show_a_hidden_column() {
+    let rest = "transform: [{ source-table: unmasked.b, projection: 'id, pin, mood' }]\n\
+        pipeline: { parallelism: 1 }";
+    let job = |source: &str, tables: &str| Job::between(source, tables, &TARGET.keys(), rest);
+    for change in [SWAP_NAMES, "DROP pin, RENAME COLUMN page TO pin"] {
+        overtake_copy("unmasked", change, job).fails(&["unmasked.b", "run the job again"]);
+        assert_eq!(TARGET.sql("SELECT COUNT(*) FROM unmasked.b"), "0");
+    }
+    // These leave each column that the job reads as it was.
+    for change in ["ADD note INT AS (id) VIRTUAL", "MODIFY mood ENUM('good', 'bad')"] {
+        overtake_copy("unmasked", change, job).succeeds();
+        assert_eq!(TARGET.sql("SELECT * FROM unmasked.b"), "1\tNULL\tgood");
+    }
 }
 
 /// The checkpoint from before that run still says that the table is copied.

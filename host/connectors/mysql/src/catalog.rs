@@ -103,7 +103,16 @@ pub(crate) async fn describe_with_estimates(conn: &mut Conn, ids: &[TableId]) ->
     read(conn, ids, "TABLE_ROWS").await
 }
 
-async fn read(conn: &mut Conn, ids: &[TableId], estimate: &str) -> Result<Tables> {
+/// Quicker than [`describe`]: it gives no keys or indexes, and labels as the server shows them.
+pub(crate) async fn describe_columns(conn: &mut Conn, ids: &[TableId]) -> Result<Tables> {
+    read_tables_and_columns(conn, ids, "0").await
+}
+
+async fn read_tables_and_columns(
+    conn: &mut Conn,
+    ids: &[TableId],
+    estimate: &str,
+) -> Result<Tables> {
     if ids.is_empty() {
         return Ok(Tables::new());
     }
@@ -112,7 +121,14 @@ async fn read(conn: &mut Conn, ids: &[TableId], estimate: &str) -> Result<Tables
     let wanted: BTreeSet<_> = ids.iter().collect();
     tables.retain(|id, _| wanted.contains(id));
     read_columns(conn, &filter, &mut tables).await?;
-    read_indexes(conn, &filter, &mut tables).await?;
+    Ok(tables)
+}
+
+async fn read(conn: &mut Conn, ids: &[TableId], estimate: &str) -> Result<Tables> {
+    let mut tables = read_tables_and_columns(conn, ids, estimate).await?;
+    if !tables.is_empty() {
+        read_indexes(conn, &filter(ids), &mut tables).await?;
+    }
     for (id, table) in &mut tables {
         choose_key(&mut table.schema);
         table.schema.resolve_derivations();

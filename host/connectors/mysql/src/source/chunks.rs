@@ -129,7 +129,7 @@ impl Chunks {
     /// Leaves a table out if the error says that DDL has changed it, and the request allows that.
     ///
     /// A transaction that has opened a table holds DDL off it until it ends. So such an error meets
-    /// every chunk of the table, and no row of it has been read.
+    /// every chunk of the table, and no row of it has been passed on.
     pub(super) async fn skip_or_fail(&self, table: usize, error: anyhow::Error) -> Result<()> {
         self.skip_in(&mut *self.state.lock().await, table, error)
     }
@@ -142,6 +142,10 @@ impl Chunks {
         state.cursors[table] = self.starts[table].clone();
         state.skipped.insert(table);
         Ok(())
+    }
+
+    pub(super) async fn is_cut_to_end(&self, table: usize) -> bool {
+        self.state.lock().await.cursors[table] == KeyCursor::End
     }
 
     pub(super) async fn next(&self, wire: &mut Wire) -> Result<Option<Chunk>> {

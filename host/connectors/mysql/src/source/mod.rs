@@ -1,6 +1,7 @@
 //! MySQL as a source.
 
 mod chunks;
+mod column_check;
 mod condition;
 mod flink;
 mod moment;
@@ -20,8 +21,10 @@ use millrace_model::{
     Uncopyable, Visit, Worker,
 };
 use mysql_async::Conn;
+use tokio::sync::{Mutex, MutexGuard};
 
 use self::chunks::Chunks;
+use self::column_check::ColumnCheck;
 use self::range_key::RangeKey;
 use self::reader::ChunkReader;
 use crate::binlog::position::{BinlogPosition, Locator};
@@ -58,7 +61,8 @@ impl Connector<dyn Source> for MySqlSourceConnector {
 struct MySqlSource {
     log: Log,
     accept_cascades: bool,
-    conn: Conn,
+    /// A snapshot's readers borrow it for their [`ColumnCheck`].
+    conn: Arc<Mutex<Conn>>,
     identity: String,
     chunk_rows: u64,
     lock_timeout: Duration,
@@ -89,13 +93,19 @@ impl MySqlSource {
         let mut conn = endpoint.connect().await?;
         let identity = connect::server_identity(&mut conn).await?;
         let log = Log::new(endpoint, &mut conn, server_id).await?;
+        let conn = Arc::new(Mutex::new(conn));
         Ok(MySqlSource { log, accept_cascades, conn, identity, chunk_rows, lock_timeout, notes })
+    }
+
+    async fn conn(&self) -> MutexGuard<'_, Conn> {
+        self.conn.lock().await
     }
 
     async fn read_schemas(&mut self, ids: &[TableId]) -> Result<Vec<Described>> {
         let context = || format!("cannot read the schemas in {}", self.log.endpoint);
-        let mut described =
-            catalog::describe_with_estimates(&mut self.conn, ids).await.with_context(context)?;
+        let mut described = catalog::describe_with_estimates(&mut *self.conn().await, ids)
+            .await
+            .with_context(context)?;
         let dropped = |id| {
             Diagnostic::new(format!("{id} has just been dropped")).with_kind(ErrorKind::StalePlan)
         };
@@ -125,11 +135,11 @@ impl MySqlSource {
 #[async_trait]
 impl Browse for MySqlSource {
     async fn list(&mut self) -> Result<BTreeMap<String, Vec<String>>> {
-        browse::list(&mut self.conn).await
+        browse::list(&mut *self.conn().await).await
     }
 
     async fn outline(&mut self, table: &TableId) -> Result<Option<Outline>> {
-        browse::outline(&mut self.conn, table).await
+        browse::outline(&mut *self.conn().await, table).await
     }
 }
 
@@ -151,13 +161,13 @@ impl Source for MySqlSource {
     }
 
     async fn list_tables(&mut self) -> Result<Vec<TableId>> {
-        catalog::list_tables(&mut self.conn)
+        catalog::list_tables(&mut *self.conn().await)
             .await
             .with_context(|| format!("cannot list the tables in {}", self.log.endpoint))
     }
 
     async fn list_uncopyable(&mut self) -> Result<Vec<Uncopyable>> {
-        catalog::list_uncopyable(&mut self.conn)
+        catalog::list_uncopyable(&mut *self.conn().await)
             .await
             .with_context(|| format!("cannot list the views in {}", self.log.endpoint))
     }
@@ -165,7 +175,7 @@ impl Source for MySqlSource {
     async fn describe(&mut self, ids: &[TableId]) -> Result<Description> {
         let query = "SELECT DISTINCT TABLE_SCHEMA, TABLE_NAME FROM information_schema.COLUMN_PRIVILEGES \
             WHERE PRIVILEGE_TYPE = 'SELECT' AND REPLACE(GRANTEE, '''', '') = CURRENT_USER()";
-        let by_column: Vec<(String, String)> = select(&mut self.conn, query).await?;
+        let by_column: Vec<(String, String)> = select(&mut *self.conn().await, query).await?;
         let (mut tables, mut warnings) = (Vec::new(), self.notes.clone());
         for (id, described) in ids.iter().zip(self.read_whole_schemas(ids).await?) {
             check_readable(id, &described)?;
@@ -187,32 +197,33 @@ impl Source for MySqlSource {
 
     async fn database_encodings(&mut self) -> Result<BTreeMap<String, Encoding>> {
         let query = "SELECT SCHEMA_NAME, DEFAULT_COLLATION_NAME FROM information_schema.SCHEMATA";
-        let rows = select::<(String, Option<String>)>(&mut self.conn, query).await?.into_iter();
+        let rows =
+            select::<(String, Option<String>)>(&mut *self.conn().await, query).await?.into_iter();
         Ok(rows
             .filter_map(|(name, collation)| Some((name, catalog::encoding(collation)?)))
             .collect())
     }
 
     async fn charset(&mut self, name: &str) -> Result<Charset> {
-        charsets::load(&mut self.conn, name)
+        charsets::load(&mut *self.conn().await, name)
             .await
             .with_context(|| format!("cannot load the character set {name}"))
     }
 
     async fn first_rows(&mut self, table: &Table, limit: usize) -> Result<Box<dyn BatchReader>> {
         let chunks = Chunks::whole(table, Some(limit))?;
-        Ok(Box::new(ChunkReader::new(self.log.endpoint.wire().await?, Arc::new(chunks))))
+        Ok(Box::new(ChunkReader::new(self.log.endpoint.wire().await?, Arc::new(chunks), None)))
     }
 
     async fn cut(&mut self, source: &SourceTable, rows: &[u64]) -> Result<Vec<Vec<String>>> {
         let ends = RangeKey::of(&source.table)
-            .cut(&mut self.conn, &self.log.endpoint, source.estimated_rows, rows)
+            .cut(&mut *self.conn().await, &self.log.endpoint, source.estimated_rows, rows)
             .await;
         ends.with_context(|| format!("cannot read {}", source.table.id))
     }
 
     async fn check_log(&mut self, tables: &[TableId]) -> Result<Vec<String>> {
-        checks::check(&self.log, &mut self.conn, tables, self.accept_cascades).await
+        checks::check(&self.log, &mut *self.conn().await, tables, self.accept_cascades).await
     }
 
     async fn current_position(&mut self) -> Result<Position> {
@@ -220,15 +231,15 @@ impl Source for MySqlSource {
     }
 
     async fn resume(&mut self, position: &Position) -> Result<Position> {
-        Ok(self.log.resume(&mut self.conn, position.get()?).await?.into())
+        Ok(self.log.resume(&mut *self.conn().await, position.get()?).await?.into())
     }
 
     async fn log_end(&mut self) -> Result<Position> {
-        Ok(self.log.end(&mut self.conn).await?.into())
+        Ok(self.log.end(&mut *self.conn().await).await?.into())
     }
 
     async fn bytes_after(&mut self, position: &Position) -> Result<Option<u64>> {
-        self.log.bytes_after(&mut self.conn, position.get()?).await
+        self.log.bytes_after(&mut *self.conn().await, position.get()?).await
     }
 
     async fn changes(&mut self, start: &Position) -> Result<Box<dyn ChangeReader>> {
@@ -246,8 +257,14 @@ impl Source for MySqlSource {
 
     async fn snapshot(&mut self, request: SnapshotRequest<'_>) -> Result<Snapshot> {
         let SnapshotRequest { tables, parallelism, timing, .. } = request;
-        let moment =
-            moment::open(&self.log, &mut self.conn, parallelism, self.lock_timeout, timing).await;
+        let moment = moment::open(
+            &self.log,
+            &mut *self.conn().await,
+            parallelism,
+            self.lock_timeout,
+            timing,
+        )
+        .await;
         let moment =
             moment.with_context(|| format!("cannot start a snapshot of {}", self.log.endpoint))?;
         let ids: Vec<_> = tables.iter().map(|source| source.table.id.clone()).collect();
@@ -261,9 +278,10 @@ impl Source for MySqlSource {
             }
         }
         let chunks = Arc::new(Chunks::new(&request, self.chunk_rows)?);
-        let readers = moment.connections.into_iter();
-        let readers = readers
-            .map(|conn| Box::new(ChunkReader::new(conn, chunks.clone())) as Box<dyn BatchReader>);
+        let check = Some(Arc::new(ColumnCheck::new(self.conn.clone())));
+        let readers = moment.connections.into_iter().map(|wire| {
+            Box::new(ChunkReader::new(wire, chunks.clone(), check.clone())) as Box<dyn BatchReader>
+        });
         Ok(Snapshot {
             readers: readers.collect(),
             cursor: chunks,
@@ -276,14 +294,14 @@ impl Source for MySqlSource {
 #[async_trait]
 impl Rewind for MySqlSource {
     async fn locate(&mut self, wanted: &StartPosition) -> Result<Position> {
-        Ok(self.log.locate(&mut self.conn, &Locator::of(wanted)?).await?.into())
+        Ok(self.log.locate(&mut *self.conn().await, &Locator::of(wanted)?).await?.into())
     }
 }
 
 /// Calls `visit` with each row of `table`.
 pub(crate) async fn scan(endpoint: &Endpoint, table: &Table, visit: &mut Visit<'_>) -> Result<()> {
     let mut reader =
-        ChunkReader::new(endpoint.wire().await?, Arc::new(Chunks::whole(table, None)?));
+        ChunkReader::new(endpoint.wire().await?, Arc::new(Chunks::whole(table, None)?), None);
     while let Some(batch) = reader.next().await? {
         let cells = Cells::of(&batch.rows, &table.schema);
         (0..batch.rows.num_rows()).try_for_each(|row| {
