@@ -284,6 +284,29 @@ fn a_repair_leaves_another_jobs_rows(sink: Sink) {
     assert_eq!(sink.rows(&job, (&database, "merged"), "id", "id"), ["1", "2", "9"]);
 }
 
+/// For sinks whose lease passes on without ending a connection. The old run finds the new one's rows
+/// in the target, and must not take them for a collision of keys.
+fn a_run_that_was_taken_over_says_so(sink: Sink) {
+    let database = sink.database("ousted");
+    SOURCE.create(&database, &format!("{TABLE} CREATE TABLE u LIKE t"));
+    let route =
+        format!(r"route: [{{ source-table: {database}.\.*, sink-table: {database}.both }}]");
+    let job = sink.following(&format!(r"{database}.\.*"), "", &route);
+    job.run().succeeds();
+    let ids = || sink.rows(&job, (&database, "both"), "id", "id");
+    job.edit("BATCH", "STREAMING, commit-interval: 100ms");
+    let mut old = job.stream();
+    SOURCE.sql(&format!("INSERT INTO {database}.u VALUES (8, 8)"));
+    old.wait_until("the row has arrived", || ids() == ["1", "2", "8"]);
+    old.signal("-STOP");
+    SOURCE.sql(&format!("INSERT INTO {database}.u VALUES (9, 9)"));
+    job.edit("STREAMING", "BATCH");
+    job.run().succeeds();
+    old.signal("-CONT");
+    old.end().fails(&["another run has taken this job over"]);
+    assert_eq!(ids(), ["1", "2", "8", "9"]);
+}
+
 fn the_catalog_lists_and_describes(sink: Sink) {
     let database = sink.database("browsed");
     SOURCE.create(&database, TABLE);
@@ -371,8 +394,12 @@ conforms!(mysql, Sink::MySql, all and [loads_atomically, verify_finds_and_repair
 conforms!(postgres, Sink::Postgres, all and [loads_atomically, verify_finds_and_repairs]);
 conforms!(sqlite, Sink::Sqlite, all and [loads_atomically, verify_finds_and_repairs]);
 conforms!(parquet, Sink::Parquet, all and [loads_atomically, verify_finds_and_repairs]);
-conforms!(doris, Sink::Doris, all and [loads_atomically, verify_finds_and_repairs]);
-conforms!(iceberg, Sink::Iceberg, all and [refuses_atomic_loads, verify_finds_and_repairs]);
+conforms!(doris, Sink::Doris, all and [
+    loads_atomically, verify_finds_and_repairs, a_run_that_was_taken_over_says_so
+]);
+conforms!(iceberg, Sink::Iceberg, all and [
+    refuses_atomic_loads, verify_finds_and_repairs, a_run_that_was_taken_over_says_so
+]);
 conforms!(kafka, Sink::Kafka, all and [refuses_atomic_loads, refuses_to_verify]);
 // These two differ from `parquet` only in the format.
 conforms!(csv, Sink::Csv, [

@@ -91,6 +91,10 @@ impl Session for DorisSession {
         self.0.check().await?;
         checkpoint::store(&self.0.cluster, job, entries, self.0.label()).await
     }
+
+    async fn check_lease(&mut self) -> Result<()> {
+        self.0.check().await
+    }
 }
 
 /// The texts of a key's columns.

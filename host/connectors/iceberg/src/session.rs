@@ -112,7 +112,7 @@ impl IcebergSession {
 
     /// Comes between reading a table and committing to it. A run that takes over later either finds
     /// this one's snapshot, or makes its commit fail.
-    async fn check_lease(&self) -> Result<()> {
+    async fn ensure_leased(&self) -> Result<()> {
         match &self.lease {
             Some(lease) => lease.check(&self.lake).await.map(drop),
             None => Ok(()),
@@ -154,7 +154,7 @@ impl IcebergSession {
             }
             after_conflict(&id, &mut attempts).await?;
             found = self.lake.catalog.load(&id).await?;
-            self.check_lease().await?;
+            self.ensure_leased().await?;
         }
     }
 }
@@ -179,7 +179,7 @@ impl Session for IcebergSession {
         let (layers, this) = (std::mem::take(&mut *self.layers.lock()), &*self);
         if !layers.is_empty() {
             let tables = self.lake.tables(layers.keys().cloned().collect()).await?;
-            self.check_lease().await?;
+            self.ensure_leased().await?;
             let commits = layers
                 .into_iter()
                 .zip(tables)
@@ -193,6 +193,10 @@ impl Session for IcebergSession {
             Some(lease) => lease.store(&self.lake, entries).await,
             None => Ok(()),
         }
+    }
+
+    async fn check_lease(&mut self) -> Result<()> {
+        self.ensure_leased().await
     }
 
     async fn close(self: Box<Self>) -> Result<()> {

@@ -162,8 +162,26 @@ impl Job {
         Ok(Outcome { start: position.clone(), end: position })
     }
 
+    /// A run that has been taken over finds its successor's rows and schemas in the targets. What it
+    /// makes of them is no fault to mend, and no reason to start again and take the job back.
+    async fn find_cause(&mut self, error: anyhow::Error) -> anyhow::Error {
+        use ErrorKind::{Fenced, Interrupted, Stalled};
+        if !matches!(ErrorKind::of(&error), Fenced | Interrupted | Stalled) {
+            for task in &mut self.tasks {
+                if let Some(takeover) = task.client.find_takeover().await {
+                    return takeover;
+                }
+            }
+        }
+        error
+    }
+
     /// Closes every sink, whatever the result.
     pub(super) async fn close<T>(&mut self, result: Result<T>) -> Result<T> {
+        let result = match result {
+            Err(error) => Err(self.find_cause(error).await),
+            result => result,
+        };
         let has_failed_midway = result.is_err() && self.context.metrics.stage() >= Stage::Leased;
         for task in &mut self.tasks {
             task.client.close().await;

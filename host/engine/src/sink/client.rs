@@ -188,6 +188,12 @@ impl SinkClient {
         committed.await.with_context(|| format!("cannot commit to {}", self.location()))
     }
 
+    /// The error that says so, if another run has taken the lease.
+    pub(crate) async fn find_takeover(&mut self) -> Option<anyhow::Error> {
+        let error = self.session().ok()?.check_lease().await.err()?;
+        (ErrorKind::of(&error) == ErrorKind::Fenced).then_some(error)
+    }
+
     pub(crate) async fn close(&mut self) {
         let Some((session, writer)) = self.open.take() else { return };
         drop(writer);

@@ -131,6 +131,12 @@ pub trait Session: Send {
     /// error the commit may have happened or not.
     async fn commit(&mut self, entries: &StoredCheckpoint) -> Result<()>;
 
+    /// Fails with [`crate::ErrorKind::Fenced`] if another run has taken the lease. A sink needs it
+    /// if a run can go on reading its tables after that.
+    async fn check_lease(&mut self) -> Result<()> {
+        Ok(())
+    }
+
     /// Takes back what can be taken back since the last commit, where dropping the session does
     /// not. What stays is harmless to write again.
     async fn close(self: Box<Self>) -> Result<()> {
