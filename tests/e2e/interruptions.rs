@@ -291,14 +291,13 @@ fn overtake_copy(database: &str, change: &str, job: impl FnOnce(&str, &str) -> J
     run.end()
 }
 
-/// MySQL does these in place, and an older read view then gives the new columns without an error.
+/// MySQL does this in place, and an older read view then gives each column for the other, with no error.
 const SWAP_NAMES: &str = "RENAME COLUMN page TO pin, RENAME COLUMN pin TO page";
-const REPLACE_COLUMN: &str = "DROP page, ADD page INT AFTER id";
 
 #[test]
 fn ddl_that_overtakes_a_backfill_is_no_fault() {
     let rest = "pipeline: { parallelism: 1, execution.runtime-mode: BATCH, schema.change.behavior: evolve }";
-    for change in ["RENAME COLUMN page TO folio", SWAP_NAMES, REPLACE_COLUMN] {
+    for change in ["RENAME COLUMN page TO folio", SWAP_NAMES, "DROP page, ADD page INT AFTER id"] {
         let outcome = overtake_copy("outrun", change, |source, tables| {
             Job::following(source, tables, &TARGET.keys(), rest)
         });

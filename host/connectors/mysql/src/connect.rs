@@ -200,12 +200,17 @@ pub(crate) fn read_error(error: Error) -> anyhow::Error {
     match error_code(&error) {
         Some(
             UNKNOWN_DATABASE | UNKNOWN_COLUMN | NO_SUCH_TABLE | NO_SUCH_INDEX | DEFINITION_CHANGED,
-        ) => Diagnostic::new(reason(&error))
-            .help("DDL has changed the table; run the job again")
-            .with_kind(ErrorKind::StalePlan)
-            .into(),
+        ) => table_changed(reason(&error)),
         _ => plain_error(error),
     }
+}
+
+/// DDL has changed a planned table. `sign` is what shows it.
+pub(crate) fn table_changed(sign: impl Into<String>) -> anyhow::Error {
+    Diagnostic::new(sign)
+        .help("DDL has changed the table; run the job again")
+        .with_kind(ErrorKind::StalePlan)
+        .into()
 }
 
 /// A query's rows. One of an unexpected shape is an error, where the driver would panic.

@@ -1,9 +1,9 @@
 //! Makes sure that a snapshot has read the columns that the job was planned with.
 //!
-//! MySQL renames, drops and adds columns in place. A read view from before such a statement then
-//! gives the new columns under the old names, with no error, and a hidden value could pass for a
-//! visible one. A transaction holds DDL off only the tables that it has read, so each table is
-//! checked after its first query, and before any of its rows is passed on.
+//! MySQL renames columns in place. A read view from before that then gives whichever column has a
+//! name now, with no error, and a hidden value could pass for a visible one. A transaction holds DDL
+//! off only the tables that it has read, so each table is checked after its first query, and before
+//! any of its rows is passed on.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;

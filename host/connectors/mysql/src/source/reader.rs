@@ -6,12 +6,12 @@ use std::sync::Arc;
 use anyhow::{Result, bail};
 use arrow_array::RecordBatch;
 use async_trait::async_trait;
-use millrace_model::{Batch, BatchReader, Column, Diagnostic, ErrorKind, Table};
+use millrace_model::{Batch, BatchReader, Column, Table};
 
 use super::chunks::Chunks;
 use super::column_check::ColumnCheck;
 use crate::columns::{ColumnBuilder, Extent, finish_batch};
-use crate::connect::read_error;
+use crate::connect::{read_error, table_changed};
 use crate::wire::Wire;
 
 const BATCH_ROWS: usize = 8192;
@@ -52,10 +52,8 @@ impl ChunkReader {
         let queried = BTreeSet::from_iter(batches.iter().map(|batch| batch.table));
         let altered = check.find_altered(&self.chunks.tables, queried).await?;
         for &table in &altered {
-            let stale = Diagnostic::new("its columns have changed since the snapshot began")
-                .help("DDL has changed the table; run the job again")
-                .with_kind(ErrorKind::StalePlan);
-            self.chunks.skip_or_fail(table, stale.into()).await?;
+            let stale = table_changed("its columns have changed since the snapshot began");
+            self.chunks.skip_or_fail(table, stale).await?;
         }
         if self.current.take_if(|table| altered.contains(table)).is_some() {
             while self.wire.row().await.map_err(read_error)?.is_some() {}
