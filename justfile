@@ -14,7 +14,7 @@ test_servers := "SOURCE,--max-binlog-size=1M,--default-time-zone=+08:00,--charac
     " TARGET,--default-time-zone=-05:00,--character-set-server=gbk,--local-infile=ON,--sql-mode=NO_BACKSLASH_ESCAPES" + \
     " MYSQL80@8.0,--max-binlog-size=1M,--default-time-zone=+03:00 MYSQL9@9,--max-binlog-size=1M,--local-infile=ON" + \
     " PRIMARY,--performance-schema=OFF REPLICA,--performance-schema=OFF,--server-id=2" + \
-    " RESTORED,--performance-schema=OFF"
+    " RESTORED,--performance-schema=OFF NO_GTIDS,--performance-schema=OFF,--gtid-mode=OFF"
 
 test_postgres := "timezone=Asia/Kolkata datestyle=German extra_float_digits=-3 standard_conforming_strings=off fsync=off"
 
@@ -48,7 +48,7 @@ check *arguments: (debug-build "--all-targets") (guests "debug" examples + " " +
 build: && (guests "release" examples)
     cargo build --workspace --locked --release
 
-# Measure speed and memory: `bench snapshot`, `shapes`, `binlog`, `scale`, `tables`, `verify`, `guest` or `tenants`
+# Measure speed and memory: `bench snapshot`, `shapes`, `binlog`, `backfill`, `scale`, `tables`, `verify`, `guest` or `tenants`
 bench name *arguments: build (guests "release" test_guests) (python-packages "bench") node-packages
     scripts/with-mysql {{ if name =~ "snapshot|shapes" { snapshot_servers } else { binlog_servers } }} -- \
         scripts/with-postgres {{ bench_postgres }} -- {{ if name == "binlog" { "scripts/with-kafka --" } else { "" } }} \

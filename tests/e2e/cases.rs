@@ -16,9 +16,8 @@ fn copy_cases(source: Server, target: Server, prefix: &str) {
         let job = in_small_chunks(source, &database, &target.keys(), "");
         job.run().succeeds();
         target.assert_equals(source, &database);
-        // A second run changes nothing; with a keyless table it is refused.
-        let keyless = ["keyless", "every_type"].iter().any(|case| database.contains(case));
-        job.run().ends_with(if keyless { 2 } else { 0 }, &[]);
+        // A second run changes nothing, also in a table without a key.
+        job.run().succeeds();
         target.assert_equals(source, &database);
     }
 }

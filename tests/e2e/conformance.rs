@@ -1,5 +1,9 @@
 //! What every sink must do. The lists at the end say which cases apply to which sink.
 
+use crate::archive::{a_second_snapshot_equals_the_source, what_ddl_destroys_is_archived};
+use crate::backfill::{
+    a_backfill_makes_the_targets_equal_again, a_newly_masked_column_leaves_no_old_value,
+};
 use crate::harness::*;
 
 const TABLE: &str =
@@ -367,7 +371,8 @@ macro_rules! conforms {
     ($module:ident, $sink:expr, [$($case:ident),*], soak: [$($repeated:ident),*]) => {
         mod $module {
             use super::Sink;
-            conforms!(@tests $sink, save_modes, the_catalog_lists_and_describes $(, $case)*);
+            conforms!(@tests $sink, save_modes, the_catalog_lists_and_describes,
+                a_backfill_makes_the_targets_equal_again, a_second_snapshot_equals_the_source $(, $case)*);
             $(#[test]
             #[ignore = "runs in `./dev soak`"]
             fn $repeated() {
@@ -379,7 +384,7 @@ macro_rules! conforms {
         conforms!($module, $sink, [
             types_changes_evolution_and_replay, exact_or_refused, a_split_snapshot_holds_every_case,
             a_save_mode_runs_once, save_modes_of_a_split, survives_kills, splits_into_tasks,
-            a_repair_leaves_another_jobs_rows $(, $case)*
+            a_repair_leaves_another_jobs_rows, a_newly_masked_column_leaves_no_old_value $(, $case)*
         ], soak: []);
     };
     (@tests $sink:expr, $($case:ident),*) => {
@@ -390,15 +395,23 @@ macro_rules! conforms {
     };
 }
 
-conforms!(mysql, Sink::MySql, all and [loads_atomically, verify_finds_and_repairs]);
-conforms!(postgres, Sink::Postgres, all and [loads_atomically, verify_finds_and_repairs]);
-conforms!(sqlite, Sink::Sqlite, all and [loads_atomically, verify_finds_and_repairs]);
+conforms!(mysql, Sink::MySql, all and [
+    loads_atomically, verify_finds_and_repairs, what_ddl_destroys_is_archived
+]);
+conforms!(postgres, Sink::Postgres, all and [
+    loads_atomically, verify_finds_and_repairs, what_ddl_destroys_is_archived
+]);
+conforms!(sqlite, Sink::Sqlite, all and [
+    loads_atomically, verify_finds_and_repairs, what_ddl_destroys_is_archived
+]);
 conforms!(parquet, Sink::Parquet, all and [loads_atomically, verify_finds_and_repairs]);
 conforms!(doris, Sink::Doris, all and [
-    loads_atomically, verify_finds_and_repairs, a_run_that_was_taken_over_says_so
+    loads_atomically, verify_finds_and_repairs, a_run_that_was_taken_over_says_so,
+    what_ddl_destroys_is_archived
 ]);
 conforms!(iceberg, Sink::Iceberg, all and [
-    refuses_atomic_loads, verify_finds_and_repairs, a_run_that_was_taken_over_says_so
+    refuses_atomic_loads, verify_finds_and_repairs, a_run_that_was_taken_over_says_so,
+    what_ddl_destroys_is_archived
 ]);
 conforms!(kafka, Sink::Kafka, all and [refuses_atomic_loads, refuses_to_verify]);
 // These two differ from `parquet` only in the format.
@@ -420,9 +433,10 @@ conforms!(s3, Sink::S3, [
     survives_kills, splits_into_tasks, verify_finds_and_repairs, a_repair_leaves_another_jobs_rows
 ], soak: [types_changes_evolution_and_replay, exact_or_refused]);
 // It differs from `iceberg` only in the catalog and the storage.
-conforms!(rest, Sink::Rest, [refuses_atomic_loads, survives_kills], soak: [types_changes_evolution_and_replay]);
+conforms!(rest, Sink::Rest, [refuses_atomic_loads, survives_kills, what_ddl_destroys_is_archived], soak: [types_changes_evolution_and_replay]);
 // It differs from `doris` in its types and its DDL.
 conforms!(starrocks, Sink::StarRocks, [
     types_changes_evolution_and_replay, exact_or_refused, a_split_snapshot_holds_every_case,
-    refuses_atomic_loads, verify_finds_and_repairs, a_repair_leaves_another_jobs_rows
+    refuses_atomic_loads, verify_finds_and_repairs, a_repair_leaves_another_jobs_rows,
+    what_ddl_destroys_is_archived
 ], soak: [a_save_mode_runs_once, save_modes_of_a_split, survives_kills, splits_into_tasks]);

@@ -1,4 +1,4 @@
-//! Kills, replays and changes of parallelism under live writes. `just soak` runs the same for longer.
+//! Kills, replays, backfills and changes of parallelism under live writes. `just soak` runs the same for longer.
 
 use std::time::Duration;
 
@@ -15,6 +15,7 @@ pub fn survive_kills(stem: &str, sinks: &[Sink]) {
             job = job.in_mode("STREAMING", random.random_range(1..5));
             let from = earlier.iter().flat_map(|from| ["--from", from]).filter(|_| kill % 3 == 0);
             let mut child = job.start(&["run"].into_iter().chain(from).collect::<Vec<_>>());
+            let asking = random.random_ratio(1, 2).then(|| ordeal.ask_for_backfill(&job, random));
             std::thread::sleep(Duration::from_millis(random.random_range(50..900)));
             if ordeal.crashes_servers && kill % 25 == 12 {
                 wait_until("the job has connected", || {
@@ -25,11 +26,13 @@ pub fn survive_kills(stem: &str, sinks: &[Sink]) {
                 std::thread::sleep(Duration::from_secs(2));
             }
             child.kill().unwrap();
-            let outcome = Outcome::from(child);
+            // Where it finds no run, the request runs the job itself.
+            let has_rival = asking.map(Stream::kill).is_some();
+            let Outcome { status, stderr, .. } = child.into();
+            let is_ousted = has_rival && stderr.contains("has taken this job over");
             assert!(
-                outcome.status.is_none() || outcome.stderr.contains("running already"),
-                "{}",
-                outcome.stderr
+                status.is_none() || stderr.contains("running already") || is_ousted,
+                "{stderr}"
             );
             if kill % 10 == 4 {
                 job = job.in_mode("BATCH", 2);

@@ -141,3 +141,52 @@ fn tls_and_sasl() {
     job.edit("SASL_PLAINTEXT, properties.sasl.mechanism: SCRAM-SHA-512", "SSL");
     job.plan().refuses(&["`properties.sasl.jaas.config` has no effect"]);
 }
+
+/// Flink's `debezium-json` reader stops at `"op": "t"`.
+#[test]
+fn a_truncate_is_a_delete_for_each_key_unless_a_marker_is_asked_for() {
+    for (option, expected) in
+        [("", ["r1", "r2", "d1", "d2"].as_slice()), ("truncations: marker", &["r1", "r2", "t"])]
+    {
+        let database = Sink::Kafka.database(&format!("truncated{}_", option.len()));
+        SOURCE.create(
+            &database,
+            "CREATE TABLE t (id INT PRIMARY KEY); INSERT INTO t VALUES (1), (2)",
+        );
+        let job = Sink::Kafka.following(&format!("{database}.t"), option, "");
+        job.edit("hash-by-key, topic.partitions: 2", "all-to-zero, topic.partitions: 1");
+        job.run().succeeds();
+        SOURCE.sql(&format!("TRUNCATE {database}.t"));
+        job.run().succeeds();
+        let mut found = Vec::from_iter(messages(&job, &format!("{database}.t")).into_iter().map(
+            |(.., value)| {
+                let id = value["after"]["id"].as_u64().or(value["before"]["id"].as_u64());
+                value["op"].as_str().unwrap().to_owned()
+                    + &id.map(|id| id.to_string()).unwrap_or_default()
+            },
+        ));
+        found[2..].sort();
+        assert_eq!(found, expected);
+    }
+}
+
+#[test]
+fn a_first_copy_may_take_ten_times_as_long_as_a_transaction() {
+    let database = Sink::Kafka.database("slow_copy");
+    SOURCE.create(
+        &database,
+        &format!("CREATE TABLE t (id INT PRIMARY KEY); {}", fill("t", 4400, "i")),
+    );
+    let job = Sink::Kafka.following(
+        &format!("{database}.t"),
+        "properties.transaction.timeout.ms: 2000",
+        "",
+    );
+    job.edit("tables:", "scan.rate-limit: 200, tables:");
+    job.edit("restart-attempts: 0", "restart-attempts: 3");
+    job.run().succeeds();
+    assert_eq!(
+        Sink::Kafka.rows(&job, (&database, "t"), "id", ""),
+        sorted(&SOURCE.sql(&format!("TABLE {database}.t")))
+    );
+}

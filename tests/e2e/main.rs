@@ -1,6 +1,8 @@
 //! Runs the `millrace` binary against real servers. `./dev test` builds it and starts them.
 
+mod archive;
 mod authoring;
+mod backfill;
 mod cases;
 mod changes;
 mod charsets;
@@ -17,6 +19,7 @@ mod expressions;
 mod faults;
 mod files;
 mod harness;
+mod hosted;
 mod hostile;
 mod iceberg;
 mod interruptions;

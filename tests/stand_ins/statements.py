@@ -79,6 +79,9 @@ class Cluster:
 
     def execute(self, sql: str) -> Result:
         self.advance()
+        if sql.startswith("SELECT DATA_LENGTH FROM information_schema.tables"):
+            database, table = (sqlglot.parse_one(text).this for text in re.findall(TEXT, sql))
+            return [(len(str(self.databases[database][table].rows)),)], ["DATA_LENGTH"]
         if re.match("SELECT|INSERT|UPDATE|DELETE", sql):
             results = [self.run(parsed) for parsed in sqlglot.parse(sql, self.dialect)]
             return results[-1]

@@ -34,11 +34,15 @@ impl Gauge {
     pub(crate) fn read(&self) -> Activity {
         let (estimates, sinks) = &*self.planned.lock().unwrap_or_else(PoisonError::into_inner);
         let position = self.metrics.position().map(|position| position.to_string());
+        let backfills = self.metrics.backfills();
         let sources = self.metrics.read().into_iter().map(|read| SourceActivity {
-            rows_expected: estimates
-                .get(&read.table)
-                .filter(|_| position.is_none())
-                .map(|rows| read.rows.max(*rows)),
+            rows_expected: match backfills.get(&read.table) {
+                Some(progress) => Some(read.rows + progress.expected_rows - progress.rows),
+                None => estimates
+                    .get(&read.table)
+                    .filter(|_| position.is_none())
+                    .map(|rows| read.rows.max(*rows)),
+            },
             table: read.table.to_string(),
             rows_read: read.rows,
             rows_rejected: read.rejected,

@@ -8,7 +8,8 @@ use std::{env, fs};
 
 use anyhow::Result;
 use millrace_engine::{
-    Connections, Job, Metrics, Preview, Purpose, Request, Status, VerifyMode, unless_stopped,
+    BackfillRequest, Connections, Job, Metrics, Preview, Purpose, Request, Status, VerifyMode,
+    unless_stopped,
 };
 use millrace_model::{Diagnostic, RunOverrides, Worker};
 use millrace_plan::Pipeline;
@@ -20,9 +21,7 @@ use crate::preview::PreviewReport;
 use crate::report::{self, PlanReport, RunReport};
 use crate::status::StatusReport;
 use crate::verification::VerifyReport;
-use crate::{
-    Arguments, JobCommand as Command, LISTED_ROWS, catalog, connectors, progress, watchdog,
-};
+use crate::{Arguments, JobCommand as Command, catalog, connectors, progress, watchdog};
 
 pub(crate) const FAILED: u8 = 1;
 pub(crate) const REFUSED: u8 = 2;
@@ -92,6 +91,7 @@ impl<'a> Invocation<'a> {
             Command::Plan { file }
             | Command::Preview { file, .. }
             | Command::Run { file, .. }
+            | Command::Backfill { file, .. }
             | Command::Status { file }
             | Command::Verify { file, .. }
             | Command::Retry { file }
@@ -123,21 +123,19 @@ impl<'a> Invocation<'a> {
             }
             Command::Status { .. } => {
                 let mut job = self.plan(&pipeline, &for_purpose(Purpose::Inspect), &stop).await?;
-                let status = Status::of(&mut job).await?;
-                let status =
-                    status.ok_or_else(|| Diagnostic::new("a `snapshot` job keeps no progress"))?;
-                report::print(&StatusReport::new(&status), json)?;
+                report::print(&StatusReport::new(&Status::of(&mut job).await?)?, json)?;
+            }
+            Command::Backfill { tables, wait, .. } => {
+                let job = self.plan(&pipeline, &for_purpose(Purpose::Inspect), &stop).await?;
+                let request = BackfillRequest::new(job, &tables)?;
+                report::print(&self.backfill(&pipeline, request, wait, &stop).await?, json)?;
             }
             Command::Verify { repair, strict, limit, .. } => {
                 let job = self.plan(&pipeline, &for_purpose(Purpose::Inspect), &stop).await?;
                 let mode = if repair { VerifyMode::Repair } else { VerifyMode::Compare };
                 return Ok(self.verify(job, mode, limit, &stop).await?.exit_status(strict));
             }
-            Command::Retry { .. } => {
-                let job = self.plan(&pipeline, &for_purpose(Purpose::Retry), &stop).await?;
-                let report = self.verify(job, VerifyMode::Retry, LISTED_ROWS, &stop).await?;
-                return Ok(report.exit_status(false));
-            }
+            Command::Retry { .. } => return self.retry(&pipeline, &stop).await,
             Command::Import { .. } => {}
             Command::Catalog { name, only, .. } => {
                 let browsing = catalog::browse(&pipeline, only.as_deref(), name.as_deref());
@@ -171,7 +169,7 @@ impl<'a> Invocation<'a> {
         self.file.parent().unwrap_or(Path::new(""))
     }
 
-    async fn verify(
+    pub(crate) async fn verify(
         &mut self,
         job: Job,
         mode: VerifyMode,

@@ -2,6 +2,7 @@
 
 mod activity;
 mod allocator;
+mod backfill;
 mod catalog;
 mod commands;
 mod connectors;
@@ -105,7 +106,18 @@ enum JobCommand {
         #[command(flatten)]
         options: running::RunOptions,
     },
-    /// Print each table's position and lag
+    /// Have the running job copy tables again beside the binlog; if none runs, do it now
+    Backfill {
+        /// The pipeline file
+        file: PathBuf,
+        /// Source tables [default: all]
+        #[arg(value_name = "DB.TABLE")]
+        tables: Vec<String>,
+        /// Return only once the running job is done with them
+        #[arg(long)]
+        wait: bool,
+    },
+    /// Print each table's position and lag, and what the archive holds
     Status {
         /// The pipeline file
         file: PathBuf,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use clap::Args;
-use millrace_engine::{Job, Request, Restarts};
+use millrace_engine::{HiddenValues, Job, Request, Restarts};
 use millrace_model::{Diagnostic, StartPosition, Worker};
 use millrace_plan::{Pipeline, Startup};
 use serde::Serialize;
@@ -41,12 +41,16 @@ pub(crate) struct Overrides {
     /// Forget the job's progress, and start as on the first run
     #[arg(long)]
     restart: bool,
-    /// Remove this source table's rows from its targets, and copy it again as it is now
+    /// Start this source table over, with the schema that it has now
     #[arg(long, value_name = "DB.TABLE")]
     resnapshot: Vec<String>,
-    /// Go on although components or expressions have changed, and deletes may miss old rows
+    /// Go on without a backfill although rules or components have changed
     #[arg(long)]
     accept_changes: bool,
+    /// What becomes of old values that a changed rule hides, where they would stay readable
+    #[arg(long, value_name = "CHOICE", value_parser = ["purge", "keep"])]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    hidden_values: Option<String>,
 }
 
 #[derive(Args, Clone)]
@@ -59,10 +63,14 @@ pub(crate) struct Watch {
 impl RunOptions {
     pub(crate) fn request(&self, pipeline: &Pipeline) -> Result<Request, Diagnostic> {
         let RunOptions { from, to, overrides, worker, .. } = self.clone();
-        let Overrides { force, restart, resnapshot, accept_changes } = overrides;
+        let Overrides { force, restart, resnapshot, accept_changes, hidden_values } = overrides;
+        let hidden_values = hidden_values.map(|choice| match choice.as_str() {
+            "purge" => HiddenValues::Purge,
+            _ => HiddenValues::Keep,
+        });
         if pipeline.startup == Startup::Snapshot {
-            if from.is_some() || to.is_some() || !resnapshot.is_empty() {
-                let message = "a `snapshot` job does not read the binlog, so it takes no `--from`, `--to` or `--resnapshot`";
+            if from.is_some() || to.is_some() || !resnapshot.is_empty() || hidden_values.is_some() {
+                let message = "a `snapshot` job does not read the binlog, so it takes no `--from`, `--to`, `--resnapshot` or `--hidden-values`";
                 return Err(Diagnostic::new(message).help("set `scan.startup.mode: initial`"));
             }
             if worker.is_some_and(|worker| worker.count > 1) {
@@ -80,6 +88,7 @@ impl RunOptions {
             restart,
             resnapshot,
             accept_changes,
+            hidden_values,
             worker,
             ..Request::default()
         })

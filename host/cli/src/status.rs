@@ -3,8 +3,11 @@
 use std::fmt::{self, Display};
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use indicatif::HumanBytes;
-use millrace_engine::Status;
+use anyhow::Result;
+use indicatif::{HumanBytes, HumanCount};
+use jiff::Timestamp;
+use millrace_engine::{ArchiveStatus, Cause, Status};
+use millrace_model::Diagnostic;
 use serde::Serialize;
 
 use crate::logger::printable;
@@ -13,9 +16,28 @@ use crate::logger::printable;
 pub(crate) struct StatusReport {
     /// That of the table that is furthest behind.
     position: Option<String>,
-    source_position: String,
+    source_position: Option<String>,
     lag_bytes: Option<u64>,
     tables: Vec<TableStatus>,
+    archive: Vec<ArchivedTable>,
+}
+
+#[derive(Serialize)]
+struct Backfill {
+    /// `requested`, `copying`, or `reviewing` once all rows are written.
+    stage: &'static str,
+    rows: u64,
+    expected_rows: u64,
+}
+
+#[derive(Serialize)]
+struct ArchivedTable {
+    table: String,
+    sink: String,
+    target: String,
+    cause: Cause,
+    time: Timestamp,
+    bytes: Option<u64>,
 }
 
 #[derive(Serialize)]
@@ -27,10 +49,14 @@ struct TableStatus {
     lag_bytes: Option<u64>,
     /// The age of the last transaction applied, while there are more.
     lag_seconds: Option<u64>,
+    backfill: Option<Backfill>,
 }
 
 impl StatusReport {
-    pub(crate) fn new(status: &Status) -> Self {
+    pub(crate) fn new(status: &Status) -> Result<Self> {
+        if status.log_end.is_none() && status.archive.is_empty() {
+            return Err(Diagnostic::new("a `snapshot` job keeps no progress").into());
+        }
         let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
         let tables = status.tables.iter().map(|table| {
             let age = table
@@ -40,7 +66,7 @@ impl StatusReport {
             TableStatus {
                 table: table.table.to_string(),
                 sink: table.sink.clone(),
-                phase: match (&table.position, table.is_backfilled) {
+                phase: match (&table.position, table.backfill.is_none()) {
                     (None, _) => "new",
                     (_, true) => "binlog",
                     _ => "snapshot",
@@ -48,21 +74,31 @@ impl StatusReport {
                 position: table.position.as_ref().map(ToString::to_string),
                 lag_bytes: table.bytes_behind,
                 lag_seconds: if table.bytes_behind == Some(0) { Some(0) } else { age },
+                backfill: Backfill::of(table),
             }
         });
         let tables: Vec<_> = tables.collect();
         let last = tables.iter().max_by_key(|table| table.lag_bytes);
-        StatusReport {
+        let archive = status.archive.iter().map(|ArchiveStatus { sink, archived, bytes }| {
+            Ok(ArchivedTable {
+                table: archived.table.to_string(),
+                sink: sink.clone(),
+                target: archived.target.to_string(),
+                cause: archived.cause,
+                time: Timestamp::from_second(archived.time.try_into()?)?,
+                bytes: *bytes,
+            })
+        });
+        Ok(StatusReport {
+            archive: archive.collect::<Result<_>>()?,
             position: last.and_then(|table| table.position.clone()),
-            source_position: status.log_end.to_string(),
+            source_position: status.log_end.as_ref().map(ToString::to_string),
             lag_bytes: last.and_then(|table| table.lag_bytes),
             tables,
-        }
+        })
     }
-}
 
-impl Display for StatusReport {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    fn write_tables(&self, f: &mut fmt::Formatter<'_>, source_position: &str) -> fmt::Result {
         let width = self.tables.iter().map(|table| table.table.chars().count()).fold(5, usize::max);
         let sink_width =
             self.tables.iter().map(|table| table.sink.chars().count()).fold(4, usize::max);
@@ -87,6 +123,70 @@ impl Display for StatusReport {
                 lag.join(", ")
             )?;
         }
-        writeln!(f, "The source's binlog ends at {}.", self.source_position)
+        for (table, backfill) in
+            self.tables.iter().filter_map(|table| Some(table).zip(table.backfill.as_ref()))
+        {
+            writeln!(
+                f,
+                "Backfill of {} into {}: {backfill}.",
+                printable(&table.table),
+                table.sink
+            )?;
+        }
+        writeln!(f, "The source's binlog ends at {source_position}.")
+    }
+
+    fn write_archive(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let bytes = self.archive.iter().filter_map(|table| table.bytes).sum();
+        writeln!(f, "The archive holds {}:", HumanBytes(bytes))?;
+        for ArchivedTable { table, sink, target, cause, time, bytes } in &self.archive {
+            let content = match cause {
+                Cause::Dropped => "as it was dropped",
+                Cause::Emptied => "as it was emptied",
+                Cause::ColumnsChanged => "columns that were dropped or retyped",
+                Cause::RowsGone => "rows that the source no longer gave",
+            };
+            let size = bytes.map(|bytes| format!(", {}", HumanBytes(bytes))).unwrap_or_default();
+            writeln!(
+                f,
+                "  {} in {sink}{size}: {}, {content}, at {time}",
+                printable(table),
+                printable(target)
+            )?;
+        }
+        Ok(())
+    }
+}
+
+impl Backfill {
+    /// A table that the job has not begun is `new`, and has none.
+    fn of(table: &millrace_engine::TableStatus) -> Option<Self> {
+        let (stage, progress) = match table.backfill.filter(|_| table.position.is_some()) {
+            _ if table.is_requested => ("requested", None),
+            Some(progress) if table.is_in_review => ("reviewing", Some(progress)),
+            Some(progress) => ("copying", Some(progress)),
+            None => return None,
+        };
+        let (rows, expected_rows) =
+            progress.map_or((0, 0), |progress| (progress.rows, progress.expected_rows));
+        Some(Backfill { stage, rows, expected_rows })
+    }
+}
+
+impl Display for Backfill {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [rows, expected] = [self.rows, self.expected_rows].map(HumanCount);
+        match self.stage {
+            "requested" => write!(f, "asked for, and not begun"),
+            "reviewing" => write!(f, "{rows} rows written, and now looking for stale ones"),
+            _ => write!(f, "{rows} of about {expected} rows"),
+        }
+    }
+}
+
+impl Display for StatusReport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.source_position.iter().try_for_each(|position| self.write_tables(f, position))?;
+        if self.archive.is_empty() { Ok(()) } else { self.write_archive(f) }
     }
 }

@@ -47,11 +47,10 @@ pub(crate) async fn execute() -> Result<ExitCode> {
         Task::Command { arguments, is_text } => (arguments.clone(), !is_text),
         Task::Check | Task::Inspect(_) => (vec!["plan".into()], true),
     };
-    let words = ["millrace".into()]
-        .into_iter()
-        .chain(words)
-        .map(OsString::from)
-        .chain([file.clone().into()]);
+    // The file comes directly after the command, before any table's name.
+    let mut words =
+        Vec::from_iter(["millrace".into()].into_iter().chain(words).map(OsString::from));
+    words.insert(words.len().min(2), file.clone().into());
     let arguments = Arguments { json, state: Some(state), ..Arguments::try_parse_from(words)? };
     let mut invocation = Invocation::new(&arguments);
     invocation.given = Some((text, run_overrides));

@@ -9,6 +9,7 @@
 //! | `verify` | Compares and repairs |
 //! | `stream` | The loop that applies the log |
 //! | `backfill` | Reads tables in chunks, for a first copy or a later one |
+//! | `review` | Sweeps a backfill's targets of stale rows, and checks their keys |
 //! | `evolution` | Turns a schema change into steps, and takes them |
 //! | `sink` | One sink's side of a job: its scope, its connection and its commits |
 //! | `operators` | Transform, route, coerce and partition |
@@ -22,16 +23,19 @@ mod checkpoint;
 mod evolution;
 mod job;
 mod operators;
+mod review;
 mod runtime;
 mod sink;
 mod stream;
 mod verify;
 mod workers;
 
+pub use evolution::exposure::HiddenValues;
 pub use job::{
-    Connections, Job, Outcome, Preview, Request, Restarts, Role, Split, Status, TableStatus, Task,
-    has_panicked, is_retryable, note_panic, sample,
+    ArchiveStatus, Asked, BackfillRequest, Connections, Job, Outcome, Preview, Request, Restarts,
+    Role, Split, Status, TableStatus, Task, has_panicked, is_retryable, note_panic, sample,
 };
-pub use runtime::{Count, Metrics, Stage, pause, unless_stopped};
+pub use runtime::{BackfillProgress, Count, Metrics, Stage, pause, unless_stopped};
 pub use sink::Purpose;
+pub use sink::archive::{ArchivedTable, Cause};
 pub use verify::{ColumnDifference, Difference, Verdict, VerifyMode};

@@ -13,6 +13,8 @@ pub enum Alteration {
         from: TableId,
         to: TableId,
     },
+    /// Comes before the step that destroys what it saves.
+    Archive(Box<Archival>),
     Drop(TableId),
     /// Removes all rows, or those of one shard.
     Clear {
@@ -58,6 +60,39 @@ pub struct Reshape {
     pub defaults: Vec<(String, Constant)>,
 }
 
+/// Makes the table `to`, with rows of `table`. It appears whole or not at all, and is left as it is
+/// if it exists.
+#[derive(Clone, Debug)]
+pub struct Archival {
+    pub table: TableId,
+    pub to: TableId,
+    /// Those of them that the table has; all columns if there is no list.
+    pub columns: Option<Vec<String>>,
+    pub shard: Option<Shard>,
+    pub fate: Fate,
+}
+
+/// What the next step does to a table that is being archived.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fate {
+    Altered,
+    Emptied,
+    Dropped,
+}
+
+impl Archival {
+    /// Whether the table may be renamed in place of a copy. Unless it is to be dropped, an empty one
+    /// like it must then take its place.
+    pub fn may_move(&self) -> bool {
+        self.fate != Fate::Altered && self.columns.is_none() && self.shard.is_none()
+    }
+
+    pub fn has_column(&self, name: &str) -> bool {
+        let is_named = |listed: &String| listed.to_lowercase() == name.to_lowercase();
+        self.columns.as_ref().is_none_or(|columns| columns.iter().any(is_named))
+    }
+}
+
 /// The rows whose `column` holds `source`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Shard {
@@ -101,6 +136,7 @@ impl Alteration {
             | Alteration::Fill { table, .. } => table,
             Alteration::Swap { table, .. } => &table.id,
             Alteration::Reshape(reshape) => &reshape.after.id,
+            Alteration::Archive(archival) => &archival.table,
         }
     }
 }

@@ -112,6 +112,12 @@ impl Diagnostic {
         Diagnostic { kind, ..self }
     }
 
+    pub fn altered_while_starting(table: &crate::TableId) -> Self {
+        Diagnostic::new(format!("{table} was altered while the job started"))
+            .help("run the job again")
+            .with_kind(ErrorKind::StalePlan)
+    }
+
     /// This run was taken for dead, and another has taken the job's lease.
     pub fn taken_over() -> Self {
         Diagnostic::new("another run has taken this job over")

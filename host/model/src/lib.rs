@@ -26,7 +26,7 @@ mod widen;
 mod worker;
 mod zero_dates;
 
-pub use alteration::{Alteration, Constant, Filling, Reshape, Shard};
+pub use alteration::{Alteration, Archival, Constant, Fate, Filling, Reshape, Shard};
 pub use batch::{
     Batch, Change, ChangeBatch, Image, LogBatch, Operation, TableImages, arrow_schema, record_batch,
 };

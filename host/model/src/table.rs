@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Encoding, LogicalType};
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct TableId {
     pub database: String,
     pub table: String,

@@ -21,7 +21,7 @@ pub(crate) const FLINK_CONF: &str = "flink-conf";
 const ZONE: &str = "local-time-zone";
 const DECIMALS: &str = "transform.decimal.precision.mode";
 const LOSS: &str = "transform.lossy-results";
-const TEXT_OPERATORS: &str = "transform.text-operators";
+pub(crate) const TEXT_OPERATORS: &str = "transform.text-operators";
 pub(crate) const PIPELINE_KEYS: &[&str] =
     &[FUNCTIONS, FLINK_CONF, ZONE, DECIMALS, LOSS, TEXT_OPERATORS];
 

@@ -38,6 +38,8 @@ pub struct Pipeline {
     pub sinks: Vec<SinkRule>,
     pub components: Vec<ComponentRule>,
     pub newcomers: Newcomers,
+    /// The file sets `transform.text-operators`.
+    pub names_text_operators: bool,
     /// Of the keys that are not needed.
     pub notes: Vec<String>,
     pub run_overrides: RunOverrides,
@@ -96,6 +98,7 @@ impl Pipeline {
         "flush-interval",
         "partition-keys",
         sink::ON_ERROR,
+        sink::ARCHIVE_RETENTION,
         policy::INCLUDE,
         policy::EXCLUDE,
     ];
@@ -166,7 +169,7 @@ impl Pipeline {
         let (behavior, dead_letters) =
             (Behavior::read(&job)?, sink::read_on_error(&job)?.unwrap_or(false));
         let behavior = if source.flag(flink::SCHEMA_CHANGES)? == Some(false) {
-            Behavior::Ignore
+            Some(Behavior::Ignore)
         } else {
             behavior
         };
@@ -216,6 +219,7 @@ impl Pipeline {
                 })?
                 .unwrap_or(Duration::from_secs(900)),
             newcomers: Newcomers::read(&source)?,
+            names_text_operators: job.get(flink::TEXT_OPERATORS).is_some(),
             settings: flink::read_settings(&job, &source)?,
             conversions: Conversions::read(&source)?,
             routes_once: job

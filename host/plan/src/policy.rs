@@ -8,6 +8,8 @@ pub(crate) const EXCLUDE: &str = "exclude.schema.changes";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Behavior {
+    /// As `Evolve`, but what a change would destroy goes to the archive first.
+    Preserve,
     Exception,
     Evolve,
     TryEvolve,
@@ -42,29 +44,33 @@ const TAGS: [(Change, &str, &[&str]); 8] = [
 #[derive(Clone, Debug)]
 pub struct Policy {
     pub behavior: Behavior,
+    /// The pipeline file names the behaviour.
+    pub is_explicit: bool,
     passed: Vec<Change>,
 }
 
 impl Behavior {
-    pub(crate) fn read(job: &Options) -> Result<Self, Diagnostic> {
+    pub(crate) fn read(job: &Options) -> Result<Option<Self>, Diagnostic> {
         use Behavior::*;
         let words = [
+            ("preserve", Preserve),
             ("exception", Exception),
             ("evolve", Evolve),
             ("try_evolve", TryEvolve),
             ("lenient", Lenient),
             ("ignore", Ignore),
         ];
-        Ok(job.choice(BEHAVIOR, &words)?.unwrap_or(Lenient))
+        job.choice(BEHAVIOR, &words)
     }
 }
 
 impl Policy {
     pub(crate) fn new(
-        behavior: Behavior,
+        given: Option<Behavior>,
         include: Option<Vec<Setting>>,
         exclude: Option<Vec<Setting>>,
     ) -> Result<Self, Diagnostic> {
+        let behavior = given.unwrap_or(Behavior::Preserve);
         let mut passed = match include.filter(|tags| !tags.is_empty()) {
             // A list that only chooses among changes must not keep the tables from being made.
             Some(tags) => [changes(&tags)?, vec![Change::CreateTable]].concat(),
@@ -76,7 +82,7 @@ impl Policy {
             (None, _) => Vec::new(),
         };
         passed.retain(|change| !excluded.contains(change));
-        Ok(Policy { behavior, passed })
+        Ok(Policy { behavior, is_explicit: given.is_some(), passed })
     }
 
     /// Whether such a change is made in the sink.
@@ -100,7 +106,7 @@ impl Policy {
             return Err(Diagnostic::new(format!(
                 "the job would {what}, and `{BEHAVIOR}` is `exception`"
             ))
-            .help("set it to `evolve`, `lenient` or `ignore` to go on"));
+            .help("set it to `preserve`, `evolve`, `lenient` or `ignore` to go on"));
         }
         let tag = TAGS.iter().find(|(known, ..)| *known == change).map_or("", |(_, tag, _)| tag);
         skipped.push(match self.behavior {
@@ -112,9 +118,14 @@ impl Policy {
         Ok(false)
     }
 
+    /// Whether a target with one source loses a column that is no longer filled.
+    pub fn drops_columns(&self) -> bool {
+        self.behavior != Behavior::Lenient && self.allows(Change::DropColumn)
+    }
+
     /// Whether a target with one source takes that source's schema exactly.
     pub fn mirrors(&self) -> bool {
-        matches!(self.behavior, Behavior::Evolve | Behavior::TryEvolve | Behavior::Exception)
+        !matches!(self.behavior, Behavior::Lenient | Behavior::Ignore)
     }
 }
 

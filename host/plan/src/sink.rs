@@ -2,13 +2,16 @@
 
 use std::time::Duration;
 
-use millrace_model::{Capabilities, Confinement, Diagnostic, Location, Options, SaveMode, TableId};
+use millrace_model::{
+    Capabilities, Confinement, Delivery, Diagnostic, Location, Options, SaveMode, TableId,
+};
 
 use crate::policy::{self, Behavior, Policy};
 use crate::section::Section;
 use millrace_model::Patterns;
 
 pub(crate) const ON_ERROR: &str = "on-error";
+pub(crate) const ARCHIVE_RETENTION: &str = "archive-retention";
 /// The keys that `overrides` may set.
 pub(crate) const TABLE_KEYS: [&str; 7] = [
     "save-mode",
@@ -28,6 +31,8 @@ pub struct SinkRule {
     pub policy: Policy,
     /// A row that is refused goes to the dead-letter file, and does not stop the job.
     pub dead_letters: bool,
+    /// How long the archive keeps a table; `None` for ever.
+    pub archive_retention: Option<Duration>,
     /// Without patterns, it gets every table.
     pub(crate) tables: Option<Patterns>,
     template: TableSettings,
@@ -37,7 +42,8 @@ pub struct SinkRule {
 /// How one target is written.
 #[derive(Clone, Default)]
 pub struct TableSettings {
-    pub save_mode: SaveMode,
+    /// Without one, a target's rows stay, except those that the job has written and the source has lost.
+    pub save_mode: Option<SaveMode>,
     pub is_atomic: bool,
     pub custom: Option<Custom>,
     pub batch_rows: Option<usize>,
@@ -67,7 +73,7 @@ impl SinkRule {
 
     pub(crate) fn read(
         mut section: Section,
-        behavior: Behavior,
+        behavior: Option<Behavior>,
         dead_letters: bool,
     ) -> Result<Self, Diagnostic> {
         let tables = section.take_patterns("tables")?;
@@ -96,7 +102,17 @@ impl SinkRule {
             options.text("name").map_or(kind, String::from),
             read_on_error(&options)?.unwrap_or(dead_letters),
         );
-        Ok(SinkRule { name, options, policy, dead_letters, tables, template, overrides })
+        let archive_retention = options.duration(ARCHIVE_RETENTION)?;
+        Ok(SinkRule {
+            name,
+            options,
+            policy,
+            dead_letters,
+            archive_retention,
+            tables,
+            template,
+            overrides,
+        })
     }
 
     /// Those of the first override that names the target or one of its sources, or else the sink's.
@@ -118,13 +134,20 @@ impl SinkRule {
             _ => has_catalog,
         });
         let save_modes = Vec::from_iter(save_modes);
+        let retention = self.options.get(ARCHIVE_RETENTION);
+        if let Some(idle) = retention.filter(|_| capabilities.delivery == Delivery::Append) {
+            return Err(
+                idle.invalid("left out for a sink that only appends, and so has no archive")
+            );
+        }
         let custom_key = capabilities.custom_key.unwrap_or_default();
         for settings in self.overrides.iter().map(|(_, settings)| settings).chain([&self.template])
         {
             let modes = Vec::from_iter(save_modes.iter().map(|mode| format!("`{}`", mode.name())));
+            let save_mode = settings.save_mode.unwrap_or(SaveMode::KeepSchemaAndData);
             let (what, help) = match &settings.custom {
-                _ if !save_modes.contains(&settings.save_mode) => (
-                    format!("`save-mode: {}`", settings.save_mode.name()),
+                _ if !save_modes.contains(&save_mode) => (
+                    format!("`save-mode: {}`", save_mode.name()),
                     format!("it has {}", modes.join(", ")),
                 ),
                 Some(custom) if custom.key != custom_key => {
@@ -173,9 +196,10 @@ impl TableSettings {
         let command =
             command.map(|raw| Custom { key: Capabilities::CUSTOM_COMMAND, text: raw.clone(), raw });
 
-        let save_mode = options
+        let given_mode = options
             .choice("save-mode", &SaveMode::ALL.map(|mode| (mode.name(), mode)))?
-            .unwrap_or(self.save_mode);
+            .or(self.save_mode);
+        let save_mode = given_mode.unwrap_or(SaveMode::KeepSchemaAndData);
         let (is_custom, atomic) = (
             save_mode == SaveMode::CustomProcessing,
             options.choice("atomic", &[("true", true), ("false", false)])?,
@@ -216,7 +240,7 @@ impl TableSettings {
             );
         }
         let settings = TableSettings {
-            save_mode,
+            save_mode: given_mode,
             is_atomic: atomic.unwrap_or(self.is_atomic) && save_mode.replaces(),
             custom,
             batch_rows: options.number("batch-rows", 1..=u32::MAX as usize)?.or(self.batch_rows),

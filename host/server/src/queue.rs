@@ -1,6 +1,6 @@
 //! The runs that have not ended, and whose turn it is.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex};
 
 use jiff::Timestamp;
@@ -8,7 +8,8 @@ use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
 use crate::app::lock;
-use crate::run::{Assignment, Run, State, Trace};
+use crate::records::Mode;
+use crate::run::{Action, Assignment, Run, State, Trace};
 use crate::tenant::Tenant;
 
 pub(crate) struct Entry {
@@ -69,23 +70,35 @@ impl Queue {
     }
 
     /// Marks as running the oldest ready run of the tenant that has the fewest running; of equals,
-    /// the one that has waited longest. A pipeline's runs keep their order, and never overlap.
+    /// the one that has waited longest. A pipeline's runs keep their order, and never overlap,
+    /// except that one request at a time goes to a streaming run. That takes no place in the quota.
     pub(crate) fn take_next(&self) -> Option<Arc<Entry>> {
         let (entries, mut served, now) =
             (lock(&self.entries), lock(&self.served), Timestamp::now());
         let (mut running, mut pipelines, mut ready) =
-            (HashMap::<_, u32>::new(), HashSet::new(), Vec::new());
+            (HashMap::<_, u32>::new(), HashMap::new(), Vec::new());
         for entry in entries.values() {
-            let (live, is_first) =
-                (lock(&entry.live), pipelines.insert((&entry.tenant.name, &entry.pipeline)));
+            let live = lock(&entry.live);
+            let is_streaming = live.run.state == State::Running
+                && (live.run.action, live.assignment.mode) == (Action::Run, Mode::Streaming)
+                && live.trace.course.activity.has_begun;
+            let before = pipelines.insert((&entry.tenant.name, &entry.pipeline), is_streaming);
+            let is_request =
+                before == Some(true) && matches!(live.run.action, Action::Backfill | Action::Retry);
             match live.run.state {
-                State::Running => *running.entry(&entry.tenant.name).or_default() += 1,
-                State::Queued if is_first && live.not_before <= now => ready.push(entry),
+                State::Running if !is_request => {
+                    *running.entry(&entry.tenant.name).or_default() += 1
+                }
+                State::Queued if (before.is_none() || is_request) && live.not_before <= now => {
+                    ready.push((entry, is_request))
+                }
                 _ => {}
             }
         }
         let count = |entry: &Entry| running.get(&entry.tenant.name).copied().unwrap_or(0);
-        let allowed = ready.into_iter().filter(|entry| count(entry) < entry.tenant.quotas().runs);
+        let allowed = ready.into_iter().filter_map(|(entry, is_request)| {
+            (is_request || count(entry) < entry.tenant.quotas().runs).then_some(entry)
+        });
         let next =
             allowed.min_by_key(|entry| (count(entry), served.get(&entry.tenant.name).copied()))?;
         served.insert(next.tenant.name.clone(), now);

@@ -35,9 +35,18 @@ pub(crate) enum Action {
     Repair,
     /// Tries the rejected rows again.
     Retry,
+    /// `backfill --wait`.
+    Backfill,
 }
 
-/// All but `pipeline` and `action` are the flags of `millrace run`.
+#[derive(Clone, Copy, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum HiddenValues {
+    Purge,
+    Keep,
+}
+
+/// All but `pipeline`, `action` and `tables` are the flags of `millrace run`.
 #[derive(Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct RunRequest {
@@ -50,6 +59,9 @@ pub(crate) struct RunRequest {
     pub(crate) restart: bool,
     pub(crate) resnapshot: Vec<String>,
     pub(crate) accept_changes: bool,
+    pub(crate) hidden_values: Option<HiddenValues>,
+    /// For the action `backfill`: source tables as `database.table`; without any, all.
+    pub(crate) tables: Vec<String>,
 }
 
 impl RunRequest {
@@ -58,6 +70,9 @@ impl RunRequest {
             place
                 .parse::<StartPosition>()
                 .map_err(|error| ApiError::invalid(format!("`{place:.100}`: {error}")))?;
+        }
+        if self.action != Action::Backfill && !self.tables.is_empty() {
+            return Err(ApiError::invalid("only the action `backfill` takes `tables`"));
         }
         match self.action != Action::Run && !self.flags().is_empty() {
             true => Err(ApiError::invalid("only the action `run` takes flags")),
@@ -70,6 +85,8 @@ impl RunRequest {
             (self.force, "--force"),
             (self.restart, "--restart"),
             (self.accept_changes, "--accept-changes"),
+            (matches!(self.hidden_values, Some(HiddenValues::Purge)), "--hidden-values=purge"),
+            (matches!(self.hidden_values, Some(HiddenValues::Keep)), "--hidden-values=keep"),
         ];
         let switches =
             switches.into_iter().filter(|(is_set, _)| *is_set).map(|(_, flag)| flag.into());
@@ -86,8 +103,10 @@ impl RunRequest {
             Action::Verify => &["verify"],
             Action::Repair => &["verify", "--repair"],
             Action::Retry => &["retry"],
+            Action::Backfill => &["backfill", "--wait", "--"],
         };
-        command.iter().map(|word| (*word).into()).chain(self.flags()).collect()
+        let words = command.iter().map(|word| (*word).into());
+        words.chain(self.flags()).chain(self.tables.iter().cloned()).collect()
     }
 }
 

@@ -7,7 +7,7 @@ use super::{SOURCE, Server, files_in, repository};
 /// The tables of the cases that have no key, at least at first.
 pub const KEYLESS: [&str; 4] = ["log", "one_column", "keyless_twins", "bag"];
 
-/// A file of `tests/cases`.
+/// A file of `tests/cases` or `tests/field`.
 pub struct Case {
     /// As in `01_integer_extremes`.
     pub name: String,
@@ -17,7 +17,11 @@ pub struct Case {
 
 impl Case {
     pub fn all() -> impl Iterator<Item = Case> {
-        files_in(&repository().join("tests/cases")).into_iter().map(|path| {
+        Case::all_in("tests/cases")
+    }
+
+    pub fn all_in(folder: &str) -> impl Iterator<Item = Case> + use<> {
+        files_in(&repository().join(folder)).into_iter().map(|path| {
             let text = std::fs::read_to_string(&path).unwrap();
             let (snapshot, changes) = text.split_once("-- @changes").unwrap();
             let name = path.file_stem().unwrap().to_str().unwrap().replace('-', "_");

@@ -14,7 +14,9 @@ pub use hub::{Hub, Tenant, http};
 pub use job::{Job, Outcome, Stream};
 pub use ordeal::{Ordeal, rounds};
 pub use proxy::{Delay, Harm, Proxy};
-pub use server::{MARIADB, MYSQL9, MYSQL80, PRIMARY, REPLICA, RESTORED, SOURCE, Server, TARGET};
+pub use server::{
+    MARIADB, MYSQL9, MYSQL80, NO_GTIDS, PRIMARY, REPLICA, RESTORED, SOURCE, Server, TARGET,
+};
 
 pub use sink::{Sink, psql, sorted, variable};
 

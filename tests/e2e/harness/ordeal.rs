@@ -12,6 +12,7 @@ use super::*;
 
 const TABLES: &str = "
     CREATE TABLE plain (id INT PRIMARY KEY, seat INT UNIQUE, v INT);
+    CREATE TABLE hops (id INT PRIMARY KEY, v INT);
     CREATE TABLE words (k VARCHAR(9) PRIMARY KEY, v INT);
     CREATE TABLE bag (v INT);
     CREATE TABLE shifty (id INT PRIMARY KEY, v INT, a INT, b VARCHAR(9));
@@ -19,7 +20,7 @@ const TABLES: &str = "
     CREATE TABLE posts (id INT PRIMARY KEY, region CHAR(2), tags JSON);";
 
 /// Each target with its columns and key, and the query that gives its rows from the source.
-fn expectations(shifty: &str) -> [(&str, &str, &str, String); 7] {
+fn expectations(shifty: &str) -> [(&str, &str, &str, String); 8] {
     let posts = |condition: &str| {
         format!(
             "SELECT id, region, tag, n - 1 FROM posts, JSON_TABLE(tags, '$[*]' COLUMNS (n FOR ORDINALITY, tag INT PATH '$')) j WHERE {condition}"
@@ -29,6 +30,7 @@ fn expectations(shifty: &str) -> [(&str, &str, &str, String); 7] {
         // Read without their keys, change logs also show a change that is there twice.
         ("plain", "id, seat, v", "", "TABLE plain".into()),
         ("bag", "v", "", "TABLE bag".into()),
+        ("hops", "id, v", "id", "TABLE hops".into()),
         ("words", "k, v", "k", "TABLE words".into()),
         ("eu", "id, region, tags, tags_index", "id, tags_index", posts("region = 'eu'")),
         ("rest", "id, region, tags, tags_index", "id, tags_index", posts("region <> 'eu'")),
@@ -41,7 +43,7 @@ fn transaction(random: &mut SmallRng) -> String {
     let statements = (0..random.random_range(1..6)).map(|_| {
         let [a, b, c] = [(); 3].map(|()| random.random_range(0..40));
         let (id, word) = (a * 500 + 1, format!("{}{}", ["e", "E", "é"][b % 3], a % 9));
-        match random.random_range(0..14) {
+        match random.random_range(0..16) {
             0 => format!("REPLACE INTO plain VALUES ({id}, -{b}, {c});"),
             1 => format!("UPDATE IGNORE plain SET id = {} WHERE id = {id};", b * 500 + 1),
             2 => format!("UPDATE plain SET seat = NULL WHERE seat = -{b}; UPDATE plain SET seat = -{b} WHERE id = {id};"),
@@ -53,6 +55,7 @@ fn transaction(random: &mut SmallRng) -> String {
             8 => format!("REPLACE INTO posts VALUES ({a}, '{}', '{:?}');", ["eu", "us"][b % 2], &[a, b, c][..c % 4]),
             9 => format!("UPDATE posts SET region = IF(region = 'eu', 'us', 'eu'), tags = JSON_REMOVE(tags, '$[0]') WHERE id % 7 = {};", a % 7),
             10..13 => format!("REPLACE INTO shifty (id, v) VALUES ({a}, {b}); DELETE FROM shifty WHERE id = {c} + 20; REPLACE INTO side VALUES ({b}, {c});"),
+            13..15 => format!("UPDATE IGNORE hops SET id = id + {}, v = {c} WHERE id >= {} ORDER BY id LIMIT 3;", (b as i32 - a as i32) * 200 + c as i32, a * 200),
             _ => format!("UPDATE IGNORE posts SET id = {b}, tags = JSON_ARRAY_APPEND(tags, '$', {c}) WHERE id = {a};"),
         }
     });
@@ -122,7 +125,11 @@ impl Ordeal {
         let keys: Vec<_> = sinks.iter().map(|sink| format!("{{ {} }}", sink.keys())).collect();
         SOURCE.create(
             &database,
-            &format!("{TABLES} {} ANALYZE TABLE plain", fill("plain", 20_000, "i, i, 0")),
+            &format!(
+                "{TABLES} {} {} ANALYZE TABLE plain",
+                fill("plain", 20_000, "i, i, 0"),
+                fill("hops", 2000, "i * 4, 0")
+            ),
         );
         TARGET.drop(&database);
         let posts = format!("{database}.posts");
@@ -137,6 +144,10 @@ impl Ordeal {
         let job =
             Job::following(&SOURCE.keys(), &format!(r"{database}.\.*"), "SINKS", &rules.join("\n"));
         job.edit("{ SINKS }", &format!("[{}]", keys.join(", ")));
+        job.edit(
+            "scan.startup.mode",
+            "scan.incremental.snapshot.chunk.size: 250, scan.startup.mode",
+        );
         let crashes_servers = std::env::var_os("SOAK_CRASH_SERVERS").is_some();
         let ordeal = Ordeal {
             database,
@@ -154,6 +165,13 @@ impl Ordeal {
             );
         }
         (ordeal, job.in_mode("BATCH", 2))
+    }
+
+    /// Starts `millrace backfill` for a table other than `plain`, whose changes must not repeat.
+    pub fn ask_for_backfill(&self, job: &Job, random: &mut SmallRng) -> Stream {
+        let tables = ["bag", "hops", "hops", "hops", "words", "posts", "shifty"];
+        let table = tables[random.random_range(usize::from(self.needs_keys())..tables.len())];
+        job.stream_with(&["backfill", "job.yaml", &format!("{}.{table}", self.database)])
     }
 
     fn needs_keys(&self) -> bool {

@@ -21,6 +21,8 @@ pub const PRIMARY: Server = Server("PRIMARY");
 pub const REPLICA: Server = Server("REPLICA");
 /// For the tests that reset or replace the binlog, which take turns through [`Server::reserve`].
 pub const RESTORED: Server = Server("RESTORED");
+/// Its tests change global settings, and take turns as well.
+pub const NO_GTIDS: Server = Server("NO_GTIDS");
 
 impl Server {
     /// Keeps other tests that reserve a server waiting.

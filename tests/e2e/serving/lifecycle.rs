@@ -242,3 +242,17 @@ fn a_job_by_itself_serves_its_metrics() {
     signal(child.id(), "-TERM");
     assert!(child.wait().unwrap().success());
 }
+
+#[test]
+fn a_backfill_is_asked_of_the_streaming_run() {
+    numbers("served_again", 3);
+    let hub = Hub::start(&[]);
+    let acme = hub.tenant("acme", "");
+    acme.save("p", "STREAMING", "served_again.t", SQLITE, "");
+    let (streaming, reader) = (acme.start("p"), hub.reader(&acme));
+    acme.wait(&streaming, |run| run["progress"]["rows_written"] == 3);
+    SOURCE.sql("SET sql_log_bin = 0; DELETE FROM served_again.t WHERE id = 2");
+    acme.cli("runs start p --action backfill --table served_again.t --wait").succeeds();
+    assert_eq!(reader.sqlite("SELECT id FROM served_again_t"), "1\n3");
+    assert_eq!(acme.get(&format!("runs/{streaming}"))["state"], "running");
+}

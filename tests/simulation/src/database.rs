@@ -19,6 +19,8 @@ const MOST_LOG_ENTRIES: usize = 60;
 
 pub(crate) struct Database {
     pub(crate) tables: BTreeMap<TableId, StoredTable>,
+    /// What queries see while the log's last transaction is still committing.
+    committed: Option<BTreeMap<TableId, StoredTable>>,
     pub(crate) log: Vec<LogEntry>,
     /// The log before this index has been acknowledged, and is gone.
     pub(crate) purged: usize,
@@ -27,6 +29,7 @@ pub(crate) struct Database {
     allows_keyless: bool,
     has_shard_column: bool,
     reuses_names: bool,
+    has_ddl: bool,
 }
 
 #[derive(Clone)]
@@ -67,12 +70,14 @@ impl Database {
     pub(crate) fn new(scenario: &Scenario, dice: &Dice) -> Self {
         let mut database = Database {
             tables: BTreeMap::new(),
+            committed: None,
             log: Vec::new(),
             purged: 0,
             has_change_log: scenario.sinks.contains(&Delivery::Append),
             allows_keyless: !scenario.sinks.contains(&Delivery::AtLeastOnce),
             has_shard_column: scenario.has_shard_column,
             reuses_names: scenario.reuses_names,
+            has_ddl: !scenario.copies_once,
         };
         for (name, table) in [("app", "a"), ("app", "b"), ("shard_0", "t"), ("shard_1", "t")] {
             let has_key = table != "b" || !database.allows_keyless || dice.one_in(2);
@@ -80,16 +85,30 @@ impl Database {
         }
         (0..dice.below(12)).for_each(|_| database.transact(dice));
         database.log.clear();
+        database.commit_all();
         database
     }
 
     pub(crate) fn change(&mut self, dice: &Dice) {
         if self.log.len() < MOST_LOG_ENTRIES {
-            if dice.one_in(5) { self.run_statement(dice) } else { self.transact(dice) }
+            if self.has_ddl && dice.one_in(5) {
+                self.run_statement(dice)
+            } else {
+                self.transact(dice)
+            }
         }
     }
 
+    pub(crate) fn visible(&self) -> &BTreeMap<TableId, StoredTable> {
+        self.committed.as_ref().unwrap_or(&self.tables)
+    }
+
+    pub(crate) fn commit_all(&mut self) {
+        self.committed = None;
+    }
+
     pub(crate) fn transact(&mut self, dice: &Dice) {
+        self.committed = dice.one_in(2).then(|| self.tables.clone());
         let mut logged = Vec::new();
         for _ in 0..=dice.below(5) {
             let id = dice.pick(&Vec::from_iter(self.tables.keys())).clone();
@@ -159,7 +178,14 @@ impl Database {
             (2, _) if is_added_table && changes_values => {
                 self.rename(id, TableId::new("app", fresh_name))
             }
-            (3, _) if !is_shard(&id) || self.has_shard_column => {
+            (3, _) if dice.one_in(3) => {
+                self.tables.get_mut(&id).unwrap().rows.retain(|_| dice.one_in(2));
+                self.record(
+                    format!("DROP PARTITION of {id}"),
+                    Event::RemoveRows { table: id, adds: false },
+                );
+            }
+            (3, _) => {
                 self.tables.get_mut(&id).unwrap().rows.clear();
                 self.record(format!("TRUNCATE {id}"), Event::Truncate(id));
             }
@@ -231,6 +257,7 @@ impl Database {
     }
 
     fn record(&mut self, text: String, event: Event) {
+        self.commit_all();
         self.log.push(LogEntry::Statement { text, event });
     }
 

@@ -15,9 +15,9 @@ mod source;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use database::Database;
-use millrace_engine::{Connections, Job, Metrics, Request, Restarts};
+use millrace_engine::{BackfillRequest, Connections, Job, Metrics, Purpose, Request, Restarts};
 use millrace_model::{ErrorKind, Sink, Spec, Worker};
 use millrace_plan::Pipeline;
 use network::{Dice, Network};
@@ -42,7 +42,7 @@ pub fn simulate(seed: u64) -> Result<()> {
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build()?;
     let dice = Dice::new(seed);
-    let scenario = Scenario::new(seed, &dice);
+    let scenario = Scenario::new(&dice);
     let stores =
         scenario.sinks.iter().map(|&delivery| Arc::new(Mutex::new(Store::new(delivery)))).collect();
     let world = Arc::new(World {
@@ -63,9 +63,10 @@ pub fn simulate(seed: u64) -> Result<()> {
 }
 
 async fn run_and_check(world: &Arc<World>) -> Result<()> {
-    let (dice, pipeline) = (&world.dice, world.scenario.pipeline("STREAMING")?);
+    let dice = &world.dice;
     let worker_count = || if world.scenario.has_workers { 1 + dice.below(3) as u32 } else { 1 };
-    for _ in 0..=dice.below(3) {
+    for phases_left in (0..=dice.below(3)).rev() {
+        let pipeline = world.scenario.pipeline("STREAMING", phases_left)?;
         let (stop, mut workers) = (CancellationToken::new(), JoinSet::new());
         for worker in (Worker { index: 0, count: worker_count() }).group() {
             workers.spawn_local(keep_running(
@@ -78,6 +79,9 @@ async fn run_and_check(world: &Arc<World>) -> Result<()> {
         for _ in 0..dice.below(20) {
             sleep(Duration::from_millis(dice.below(300) as u64)).await;
             world.database.lock().unwrap().change(dice);
+            if world.scenario.has_requests && dice.one_in(6) {
+                ask_for_backfill(world, &pipeline).await;
+            }
         }
         // The workers are told to stop, or are killed wherever they stand.
         if dice.one_in(2) {
@@ -93,7 +97,7 @@ async fn run_and_check(world: &Arc<World>) -> Result<()> {
         }
         (0..dice.below(4)).for_each(|_| world.database.lock().unwrap().change(dice));
     }
-    let (pipeline, stop) = (world.scenario.pipeline("BATCH")?, CancellationToken::new());
+    let (pipeline, stop) = (world.scenario.pipeline("BATCH", 0)?, CancellationToken::new());
     for worker in (Worker { index: 0, count: worker_count() }).group() {
         let request = Request { worker, ..Request::default() };
         run_process(world, &pipeline, request, &Network::new(world.clone(), 0), &stop).await?;
@@ -102,6 +106,11 @@ async fn run_and_check(world: &Arc<World>) -> Result<()> {
     for (index, store) in world.stores.iter().enumerate() {
         let actual = store.lock().unwrap().contents();
         ensure!(actual == expected, "sink {index} has\n{actual:?}\nand should have\n{expected:?}");
+        if let Some(repeat) =
+            store.lock().unwrap().first_repeat().filter(|_| world.scenario.copies_once)
+        {
+            bail!("sink {index} has {repeat}");
+        }
     }
     Ok(())
 }
@@ -129,6 +138,20 @@ async fn keep_running(
     Ok(())
 }
 
+/// What `millrace backfill` does first. It may fail, as when DDL comes in its way.
+async fn ask_for_backfill(world: &Arc<World>, pipeline: &Arc<Pipeline>) {
+    let request = Request { purpose: Purpose::Inspect, ..Request::default() };
+    let tables = world.dice.pick(&[&["app.a"][..], &["app.b"], &["shard_1.t"], &[]]);
+    let ask = async {
+        let job = plan(world, pipeline, &request, &Network::new(world.clone(), 0), Arc::default())
+            .await?;
+        BackfillRequest::new(job, &Vec::from_iter(tables.iter().map(ToString::to_string)))?
+            .post()
+            .await
+    };
+    let _ = ask.await;
+}
+
 /// What `millrace run` does.
 async fn run_process(
     world: &Arc<World>,
@@ -138,18 +161,27 @@ async fn run_process(
     stop: &CancellationToken,
 ) -> Result<()> {
     let metrics = Arc::<Metrics>::default();
-    let plan = async |request: &Request| {
-        let connect = |(index, store): (usize, &Arc<Mutex<Store>>)| {
-            Box::new(MemorySink::new(index, store.clone(), network.clone())) as Box<dyn Sink>
-        };
-        let connections = Connections {
-            source: Box::new(MemorySource::new(network.clone())),
-            sinks: world.stores.iter().enumerate().map(connect).collect(),
-            component_cache: None,
-            folder: std::env::temp_dir(),
-        };
-        Job::plan(pipeline.clone(), "simulated", request, connections, metrics.clone()).await
-    };
+    let plan =
+        async |request: &Request| plan(world, pipeline, request, network, metrics.clone()).await;
     let restarts = Restarts::new(pipeline, request.role, stop);
     restarts.run(request, &metrics, plan, async |job| job.run(stop).await.map(drop)).await
+}
+
+async fn plan(
+    world: &World,
+    pipeline: &Arc<Pipeline>,
+    request: &Request,
+    network: &Network,
+    metrics: Arc<Metrics>,
+) -> Result<Job> {
+    let connect = |(index, store): (usize, &Arc<Mutex<Store>>)| {
+        Box::new(MemorySink::new(index, store.clone(), network.clone())) as Box<dyn Sink>
+    };
+    let connections = Connections {
+        source: Box::new(MemorySource::new(network.clone())),
+        sinks: world.stores.iter().enumerate().map(connect).collect(),
+        component_cache: None,
+        folder: std::env::temp_dir(),
+    };
+    Job::plan(pipeline.clone(), "simulated", request, connections, metrics).await
 }

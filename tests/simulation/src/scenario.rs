@@ -19,6 +19,8 @@ static PARSED: Mutex<BTreeMap<String, Arc<Pipeline>>> = Mutex::new(BTreeMap::new
 #[derive(Debug)]
 pub(crate) struct Scenario {
     pub(crate) sinks: Vec<Delivery>,
+    /// Nothing happens that would have a row copied twice, so a change log must have no repeats.
+    pub(crate) copies_once: bool,
     pub(crate) has_workers: bool,
     pub(crate) calls_per_fault: usize,
     /// `shard_0.t` and `shard_1.t` are merged into `dw.t`. Without the column, the job checks that
@@ -32,29 +34,39 @@ pub(crate) struct Scenario {
     pub(crate) reuses_names: bool,
     /// Some runs are started with `--resnapshot`.
     pub(crate) has_resnapshots: bool,
+    /// Users ask for backfills, also while the job runs.
+    pub(crate) has_requests: bool,
+    /// From one phase to the next, the filter keeps the odd values of `v` or the even ones.
+    changes_filter: bool,
+    behavior: &'static str,
     /// A second sink commits seldom, so that it falls behind the first.
     has_slow_sink: bool,
 }
 
 impl Scenario {
-    pub(crate) fn new(seed: u64, dice: &Dice) -> Self {
+    pub(crate) fn new(dice: &Dice) -> Self {
         let deliveries = [Delivery::Transactional, Delivery::AtLeastOnce, Delivery::Append];
         let count = if dice.one_in(4) { 2 } else { 1 };
+        let copies_once = dice.one_in(5);
         Scenario {
+            copies_once,
             sinks: (0..count).map(|_| dice.pick(&deliveries)).collect(),
-            has_workers: dice.one_in(3),
+            has_workers: !copies_once && dice.one_in(3),
             calls_per_fault: dice.pick(&[15, 40, 200]),
             has_shard_column: dice.one_in(2),
             has_filter: dice.one_in(2),
             has_fan_out: dice.one_in(3),
-            // Not from the dice, so that each seed that has found a fault still runs as it did then.
-            reuses_names: seed.is_multiple_of(5),
-            has_resnapshots: seed.is_multiple_of(5) && dice.one_in(2),
-            has_slow_sink: seed.is_multiple_of(5),
+            reuses_names: dice.one_in(4),
+            has_resnapshots: !copies_once && dice.one_in(4),
+            has_requests: !copies_once && dice.one_in(2),
+            changes_filter: !copies_once && dice.one_in(2),
+            behavior: dice.pick(&["preserve", "evolve"]),
+            has_slow_sink: dice.one_in(3),
         }
     }
 
-    pub(crate) fn pipeline(&self, mode: &str) -> Result<Arc<Pipeline>> {
+    /// The last phase is number 0.
+    pub(crate) fn pipeline(&self, mode: &str, phases_left: usize) -> Result<Arc<Pipeline>> {
         let mut text = String::from("source:\n  type: memory\n  tables: \\.*.\\.*\nsink:\n");
         for index in 0..self.sinks.len() {
             let is_slow = index > 0 && self.has_slow_sink;
@@ -62,7 +74,8 @@ impl Scenario {
             writeln!(text, "  - {{ type: memory, name: s{index}{interval} }}")?;
         }
         if self.has_filter {
-            text += "transform:\n  - { source-table: app.a, filter: v % 2 = 0 }\n";
+            let rest = if self.changes_filter { phases_left % 2 } else { 0 };
+            writeln!(text, "transform:\n  - {{ source-table: app.a, filter: v % 2 = {rest} }}")?;
         }
         text += "route:\n  - source-table: shard_\\.*.t\n    sink-table: dw.t\n";
         if self.has_shard_column {
@@ -73,7 +86,8 @@ impl Scenario {
         }
         writeln!(
             text,
-            "pipeline:\n  parallelism: 2\n  schema.change.behavior: evolve\n  execution.runtime-mode: {mode}"
+            "pipeline:\n  parallelism: 2\n  schema.change.behavior: {}\n  execution.runtime-mode: {mode}",
+            self.behavior
         )?;
         text += "  commit-interval: 100ms\n";
         let mut parsed = PARSED.lock().unwrap();

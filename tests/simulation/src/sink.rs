@@ -10,8 +10,9 @@ use arrow_array::RecordBatch;
 use async_trait::async_trait;
 use millrace_model::{
     Alteration, Browse, Capabilities, Catalog, ChangeBatch, CheckpointStore, Constant, Delivery,
-    Diagnostic, Filling, KeyedWriter, Operation, Outline, Placement, Reshape, Schema, Session,
-    Shard, Sink, StoredCheckpoint, Table, TableId, Writer, Written, apply_entries,
+    Diagnostic, Filling, KeyedWriter, Operation, Outline, Placement, Reshape, Scan, ScannedRow,
+    Schema, Session, Shard, Sink, StoredCheckpoint, Table, TableId, Visit, Writer, Written,
+    apply_entries,
 };
 
 use crate::network::Network;
@@ -52,9 +53,24 @@ impl Store {
 
     /// What a reader sees.
     pub(crate) fn contents(&self) -> Contents {
-        rows::sorted(
-            self.tables.iter().map(|(id, table)| (id.clone(), table.current_rows())).collect(),
-        )
+        let targets = self.tables.iter().filter(|(id, _)| id.database != Capabilities::ARCHIVE);
+        rows::sorted(targets.map(|(id, table)| (id.clone(), table.current_rows())).collect())
+    }
+
+    /// A change that does not fit the changes before it, as a reader that counts rows would see them.
+    pub(crate) fn first_repeat(&self) -> Option<String> {
+        self.tables.iter().find_map(|(id, table)| {
+            let mut current = Vec::new();
+            let repeat = table.ordered_changes().into_iter().find(|(_, operation, row)| {
+                if !operation.adds() {
+                    return !rows::delete(&mut current, &[], row);
+                }
+                let count = current.len();
+                rows::upsert(&mut current, &table.key, row.clone());
+                current.len() == count
+            });
+            repeat.map(|change| format!("{change:?} out of place in {id}: {:?}", table.changes))
+        })
     }
 
     fn grant(&mut self, name: &str) -> Lease {
@@ -75,6 +91,12 @@ impl Store {
             }
             Alteration::Drop(id) => drop(self.tables.remove(id)),
             _ if !self.tables.contains_key(step.table()) => {}
+            Alteration::Archive(archival) if self.tables.contains_key(&archival.to) => {}
+            Alteration::Archive(archival) => {
+                let mut copy = find(&mut self.tables, &archival.table)?.clone();
+                copy.rows.retain(|row| is_in(&archival.shard, row));
+                self.tables.insert(archival.to.clone(), copy);
+            }
             Alteration::Clear { table, shard } => {
                 find(&mut self.tables, table)?.rows.retain(|row| !is_in(shard, row))
             }
@@ -121,10 +143,15 @@ fn not_null(schema: &Schema) -> BTreeSet<String> {
 }
 
 impl TargetTable {
-    fn current_rows(&self) -> Vec<Row> {
-        let (mut current, mut changes) = (self.rows.clone(), self.changes.clone());
+    fn ordered_changes(&self) -> Vec<(u64, Operation, Row)> {
+        let mut changes = self.changes.clone();
         changes.sort_by_key(|(sequence, ..)| *sequence);
-        for (_, operation, row) in changes {
+        changes
+    }
+
+    fn current_rows(&self) -> Vec<Row> {
+        let mut current = self.rows.clone();
+        for (_, operation, row) in self.ordered_changes() {
             match operation {
                 Operation::Truncate => current
                     .retain(|other| row.get("shard").is_some_and(|shard| other["shard"] != *shard)),
@@ -248,6 +275,28 @@ impl Sink for MemorySink {
 
     fn checkpoints(&mut self) -> Option<&mut dyn CheckpointStore> {
         Some(self)
+    }
+
+    fn scanner(&self) -> Option<Box<dyn Scan>> {
+        Some(Box::new(self.clone()))
+    }
+}
+
+#[async_trait]
+impl Scan for MemorySink {
+    async fn scan(&mut self, placement: &Placement, visit: &mut Visit<'_>) -> Result<()> {
+        let Table { id, schema } = &placement.table;
+        let table = self.call(|store| Ok(find(&mut store.tables, id)?.clone())).await?;
+        let changes = table
+            .changes
+            .into_iter()
+            .map(|(sequence, operation, row)| (Some((operation, sequence)), row));
+        for (change, row) in table.rows.into_iter().map(|row| (None, row)).chain(changes) {
+            let cells =
+                schema.columns.iter().map(|column| row.get(&column.name).cloned().map(Vec::from));
+            visit(ScannedRow { cells: cells.collect(), change })?;
+        }
+        Ok(())
     }
 }
 
@@ -406,6 +455,11 @@ impl KeyedWriter for MemorySession {
                 as u64
         })
         .await
+    }
+
+    async fn clear(&mut self, placement: &Placement, shard: Option<&Shard>) -> Result<bool> {
+        let is_kept = |row: &Row| shard.is_some_and(|shard| row[&shard.column] != shard.source);
+        self.with_table(placement, |table| table.rows.retain(is_kept)).await.map(|()| true)
     }
 
     async fn has_any(&mut self, placement: &Placement, batch: &RecordBatch) -> Result<bool> {

@@ -2,24 +2,24 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::fmt;
-use std::iter::zip;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
+use arrow_array::RecordBatch;
 use async_trait::async_trait;
 use millrace_model::{
     Advice, Batch, BatchReader, Browse, ChangeReader, Charset, Ddl, Description, Diagnostic,
     Encoding, ErrorKind, Image, KeyCursor, LogBatch, LogPosition, Operation, Outline, Position,
     Snapshot, SnapshotCursor, SnapshotRequest, Source, SourceTable, Table, TableId, TableImages,
-    Uncopyable,
+    Timing, Uncopyable,
 };
 use serde::{Deserialize, Serialize};
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 
 use crate::database::{Database, LogEntry};
 use crate::network::Network;
-use crate::rows::{Row, to_batch};
+use crate::rows::{Row, from_batch, to_batch};
 
 const CHUNK_ROWS: usize = 2;
 
@@ -118,7 +118,7 @@ impl Source for MemorySource {
     }
 
     fn advice(&self) -> Advice {
-        Advice { exact_snapshot: "", full_images: "" }
+        Advice { full_images: "" }
     }
 
     async fn list_tables(&mut self) -> Result<Vec<TableId>> {
@@ -154,40 +154,58 @@ impl Source for MemorySource {
     async fn snapshot(&mut self, request: SnapshotRequest<'_>) -> Result<Snapshot> {
         let (network, dice) = (&self.0, &self.0.world.dice);
         self.query(|database| {
-            let position = Some(Offset(database.log.len()).into());
-            // Without a lock, rows may be later than the position. Only tables with a key can bear that.
-            let exact = network.is_quiet()
-                || request.tables.iter().any(|source| source.table.schema.key.is_none())
-                || dice.one_in(2);
-            (0..2).filter(|_| !exact).for_each(|_| database.transact(dice));
+            let exact = if let Timing::Exact(tables) = request.timing { tables } else { &[] };
+            if !exact.is_empty() {
+                database.commit_all();
+            }
+            let position = (!exact.is_empty()).then(|| Offset(database.log.len()).into());
             let mut chunks = Chunks {
                 waiting: VecDeque::new(),
                 cursors: request.cursors.into(),
-                pause_at: None,
+                skipped: BTreeSet::new(),
+                left: request.budget.map_or(usize::MAX, |_| 1 + dice.below(4)),
             };
-            for (index, (SourceTable { table, .. }, cursor)) in
-                zip(request.tables, request.cursors).enumerate()
-            {
-                let stored =
-                    database.tables.get(&table.id).filter(|stored| stored.schema == table.schema);
-                chunks.add_table(
-                    index,
-                    table,
-                    stored.ok_or_else(|| stale(&table.id))?.rows.clone(),
-                    cursor,
-                )?;
+            for (index, SourceTable { table, .. }) in request.tables.iter().enumerate() {
+                // Without a lock, each table is read at a moment of its own.
+                if exact.is_empty() && !network.is_quiet() && dice.one_in(3) {
+                    database.transact(dice);
+                }
+                match database
+                    .visible()
+                    .get(&table.id)
+                    .filter(|stored| stored.schema == table.schema)
+                {
+                    Some(stored) => chunks.add_table(
+                        index,
+                        &request,
+                        stored.rows.clone(),
+                        exact.contains(&index),
+                    )?,
+                    None if request.skips_altered => _ = chunks.skipped.insert(index),
+                    None => bail!(stale(&table.id)),
+                }
             }
             let chunks = SharedChunks(Arc::new(chunks.into()), network.clone());
             let readers = (0..request.parallelism)
                 .map(|_| Box::new(chunks.clone()) as Box<dyn BatchReader>)
                 .collect();
-            Ok(Snapshot { readers, cursor: Arc::new(chunks), position, exact })
+            Ok(Snapshot { readers, cursor: Arc::new(chunks), position })
         })
         .await
     }
 
     async fn cut(&mut self, _: &SourceTable, _: &[u64]) -> Result<Vec<Vec<String>>> {
         Ok(Vec::new())
+    }
+
+    async fn are_after(
+        &mut self,
+        table: &Table,
+        rows: &RecordBatch,
+        key: &[String],
+    ) -> Result<Vec<bool>> {
+        let rows = from_batch(&table.schema, rows);
+        self.query(|_| Ok(rows.iter().map(|row| row["id"] > key[0]).collect())).await
     }
 
     async fn first_rows(&mut self, _: &Table, _: usize) -> Result<Box<dyn BatchReader>> {
@@ -199,7 +217,18 @@ impl Source for MemorySource {
     }
 
     async fn current_position(&mut self) -> Result<Position> {
-        self.log_end().await
+        let end = self.log_end().await?;
+        self.await_visible(&end).await.map(|()| end)
+    }
+
+    async fn await_visible(&mut self, position: &Position) -> Result<()> {
+        self.query(|database| {
+            if offset_of(position) >= database.log.len() {
+                database.commit_all();
+            }
+            Ok(())
+        })
+        .await
     }
 
     async fn log_end(&mut self) -> Result<Position> {
@@ -248,24 +277,30 @@ struct Chunks {
     /// Each with its table's index, and that table's cursor once it has been read.
     waiting: VecDeque<(usize, Option<Batch>, KeyCursor)>,
     cursors: Vec<KeyCursor>,
-    pause_at: Option<Instant>,
+    skipped: BTreeSet<usize>,
+    /// How many more chunks the budget allows.
+    left: usize,
 }
 
 impl Chunks {
     fn add_table(
         &mut self,
         index: usize,
-        table: &Table,
+        request: &SnapshotRequest,
         mut rows: Vec<Row>,
-        cursor: &KeyCursor,
+        is_exact: bool,
     ) -> Result<()> {
+        let schema = &request.tables[index].table.schema;
         rows.sort_by(|a, b| a["id"].cmp(&b["id"]));
-        rows.retain(|row| match cursor {
+        rows.retain(|row| match &request.cursors[index] {
             KeyCursor::Start => true,
             KeyCursor::After(key) => row["id"] > key[0],
             KeyCursor::End => false,
         });
-        let size = if table.schema.key.is_some() { CHUNK_ROWS } else { usize::MAX };
+        rows.retain(|row| {
+            request.readings[index].through.as_ref().is_none_or(|key| row["id"] <= key[0])
+        });
+        let size = if schema.key.is_some() && !is_exact { CHUNK_ROWS } else { usize::MAX };
         let count = rows.chunks(size).len();
         for (number, chunk) in rows.chunks(size).enumerate() {
             let cursor = if number + 1 == count {
@@ -275,7 +310,7 @@ impl Chunks {
             };
             self.waiting.push_back((
                 index,
-                Some(Batch { table: index, rows: to_batch(&table.schema, chunk)? }),
+                Some(Batch { table: index, rows: to_batch(schema, chunk)? }),
                 cursor,
             ));
         }
@@ -284,9 +319,9 @@ impl Chunks {
     }
 
     fn take_batch(&mut self) -> Option<Batch> {
-        while self.pause_at.is_none_or(|time| Instant::now() < time) {
+        while self.left > 0 {
             let (table, batch, cursor) = self.waiting.pop_front()?;
-            self.cursors[table] = cursor;
+            (self.cursors[table], self.left) = (cursor, self.left - 1);
             if batch.is_some() {
                 return batch;
             }
@@ -307,8 +342,8 @@ impl BatchReader for SharedChunks {
 
 #[async_trait]
 impl SnapshotCursor for SharedChunks {
-    async fn pause_after(&self, time: Duration) {
-        self.0.lock().unwrap().pause_at = Some(Instant::now() + time);
+    async fn close(&self) -> Result<()> {
+        Ok(())
     }
 
     async fn cursors(&self) -> Vec<KeyCursor> {
@@ -316,7 +351,7 @@ impl SnapshotCursor for SharedChunks {
     }
 
     async fn skipped(&self) -> BTreeSet<usize> {
-        BTreeSet::new()
+        self.0.lock().unwrap().skipped.clone()
     }
 }
 

@@ -40,8 +40,11 @@ pub(crate) enum RunsCommand {
         /// Show its log until it ends, and exit by its state
         #[arg(long)]
         wait: bool,
-        #[arg(long, value_parser = ["run", "verify", "repair", "retry"], default_value = "run")]
+        #[arg(long, value_parser = ["run", "verify", "repair", "retry", "backfill"], default_value = "run")]
         action: String,
+        /// For the action `backfill`: a source table [default: all]
+        #[arg(long = "table", value_name = "DB.TABLE")]
+        tables: Vec<String>,
         #[arg(long, value_name = "POS")]
         from: Option<String>,
         #[arg(long, value_name = "POS")]
@@ -75,7 +78,7 @@ impl RunsCommand {
         invocation: &mut Invocation<'_>,
     ) -> Result<ExitCode> {
         let (value, fields) = match self {
-            RunsCommand::Start { pipeline, wait, action, from, to, overrides } => {
+            RunsCommand::Start { pipeline, wait, action, tables, from, to, overrides } => {
                 let mut request = json!(overrides);
                 let named = [
                     ("pipeline", json!(pipeline)),
@@ -84,6 +87,9 @@ impl RunsCommand {
                     ("to", json!(to)),
                 ];
                 named.into_iter().for_each(|(key, value)| request[key] = value);
+                if !tables.is_empty() {
+                    request["tables"] = json!(tables);
+                }
                 let run = runs.post(&request).await?;
                 if *wait {
                     return follow(runs.at(&[run["id"].as_str().unwrap_or_default()])?, invocation)

@@ -2,7 +2,8 @@
 
 use anyhow::{Context, Result};
 use millrace_model::{
-    Alteration, Column, Constant, Diagnostic, Filling, LogicalType, Reshape, Shard, TableId,
+    Alteration, Archival, Column, Constant, Diagnostic, Filling, LogicalType, Reshape, Shard,
+    TableId,
 };
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -73,6 +74,10 @@ impl Cluster {
             anyhow::Ok(field(&actual, column)?.equals(Some(source)))
         };
         let statement = match (step, other) {
+            (Alteration::Archive(archival), _) => {
+                let only = archival.shard.as_ref().map(of_shard).transpose()?;
+                return self.archive(archival, actual, only).await;
+            }
             (Alteration::Drop(_), _) => return self.drop_table(id).await,
             (Alteration::Swap { table, keeps_schema: true, .. }, Some((shadow, _))) => {
                 let columns = QUOTE.columns(&table.schema);
@@ -138,42 +143,67 @@ impl Cluster {
 
     /// Neither server moves a table to another database.
     async fn rename(&self, from: &TableId, stored: &Stored, to: &TableId) -> Result<()> {
-        let rename = |table: &TableId| {
-            format!("ALTER TABLE {} RENAME {}", QUOTE.table(table), QUOTE.name(&to.table))
-        };
         if from.database == to.database {
-            return self.frontend.change(to, &rename(from)).await;
+            return self.rename_in_database(from, to).await;
         }
-        self.frontend
-            .change(to, &format!("CREATE DATABASE IF NOT EXISTS {}", QUOTE.name(&to.database)))
-            .await?;
-        self.copy(
-            from,
-            &scratch_of(to),
-            stored,
-            stored.columns.iter().map(|field| QUOTE.name(&field.name)).collect(),
-        )
-        .await?;
-        self.frontend.change(to, &rename(&scratch_of(to))).await?;
+        self.copy_whole(from, to, stored, None).await?;
         self.drop_table(from).await
     }
 
-    /// Makes `to` anew, and fills its columns with `values` from the rows of `from`.
+    async fn rename_in_database(&self, from: &TableId, to: &TableId) -> Result<()> {
+        let rename = format!("ALTER TABLE {} RENAME {}", QUOTE.table(from), QUOTE.name(&to.table));
+        self.frontend.change(to, &rename).await
+    }
+
+    async fn archive(
+        &self,
+        archival: &Archival,
+        mut stored: Stored,
+        only: Option<String>,
+    ) -> Result<()> {
+        if self.frontend.exist(std::slice::from_ref(&archival.to)).await? == [true] {
+            return Ok(());
+        }
+        // A part of a key would merge rows.
+        let keeps_key = stored.key().iter().all(|name| archival.has_column(name));
+        stored.columns.retain(|field| archival.has_column(&field.name));
+        stored.columns.iter_mut().for_each(|field| field.is_key &= keeps_key);
+        self.copy_whole(&archival.table, &archival.to, &stored, only).await
+    }
+
+    /// `to` appears only once it has all the rows.
+    async fn copy_whole(
+        &self,
+        from: &TableId,
+        to: &TableId,
+        stored: &Stored,
+        condition: Option<String>,
+    ) -> Result<()> {
+        let database = format!("CREATE DATABASE IF NOT EXISTS {}", QUOTE.name(&to.database));
+        self.frontend.change(to, &database).await?;
+        let values = stored.columns.iter().map(|field| QUOTE.name(&field.name)).collect();
+        self.copy(from, &scratch_of(to), stored, values, condition).await?;
+        self.rename_in_database(&scratch_of(to), to).await
+    }
+
+    /// Makes `to` anew, and fills its columns with `values` from the rows of `from` that meet `condition`.
     async fn copy(
         &self,
         from: &TableId,
         to: &TableId,
         stored: &Stored,
         values: Vec<String>,
+        condition: Option<String>,
     ) -> Result<()> {
         self.drop_table(to).await?;
         self.frontend.change(from, &self.layout.create(to, stored)).await?;
         let columns = QUOTE.list(stored.columns.iter().map(|field| &field.name));
         let insert = format!(
-            "INSERT INTO {} ({columns}) SELECT {} FROM {}",
+            "INSERT INTO {} ({columns}) SELECT {} FROM {}{}",
             QUOTE.table(to),
             values.join(", "),
-            QUOTE.table(from)
+            QUOTE.table(from),
+            condition.map(|condition| format!(" WHERE {condition}")).unwrap_or_default()
         );
         self.frontend.change(from, &insert).await
     }
@@ -191,7 +221,7 @@ impl Cluster {
     }
 
     async fn rebuild(&self, id: &TableId, stored: &Stored, values: Vec<String>) -> Result<()> {
-        self.copy(id, &scratch_of(id), stored, values).await?;
+        self.copy(id, &scratch_of(id), stored, values, None).await?;
         self.replace(id, &scratch_of(id)).await
     }
 

@@ -71,6 +71,9 @@ impl Sink for DorisSink {
         Capabilities {
             delivery: Delivery::AtLeastOnce,
             commit_interval: self.0.settings.commit_interval,
+            // A database's name must start with a letter.
+            archive: "millrace_archive",
+            refuses_second_run: false,
             // StarRocks can only exchange two tables, which a run after a crash would undo.
             swaps: self.0.settings.dialect == Dialect::Doris,
             ..Capabilities::DATABASE
@@ -111,8 +114,8 @@ impl Sink for DorisSink {
         Some(self)
     }
 
-    fn scanner(&mut self) -> Option<&mut dyn Scan> {
-        Some(self)
+    fn scanner(&self) -> Option<Box<dyn Scan>> {
+        Some(Box::new(DorisSink(self.0.clone())))
     }
 }
 
@@ -163,6 +166,16 @@ impl Catalog for DorisSink {
         Ok(answers)
     }
 
+    async fn size(&mut self, table: &TableId) -> Result<Option<u64>> {
+        let [database, table] =
+            [&table.database, &table.table].map(|name| kind::literal(Some(name)));
+        let query = format!(
+            "SELECT DATA_LENGTH FROM information_schema.tables WHERE TABLE_SCHEMA = {database} AND TABLE_NAME = {table}"
+        );
+        let rows = self.0.frontend.query(&query).await?;
+        Ok(rows.first().and_then(|row| row.values().next()?.parse().ok()))
+    }
+
     async fn place(&mut self, tables: &[Table]) -> Result<Vec<Placement>> {
         let exist =
             self.exist(&Vec::from_iter(tables.iter().map(|table| table.id.clone()))).await?;
@@ -206,8 +219,9 @@ impl Scan for DorisSink {
                 .map(|(cell, column)| Some(kind::restore(cell?, &column.data_type)));
             visit(Vec::from_iter(restored).into())
         };
-        self.0
-            .frontend
+        // On a connection of its own, since the job goes on using the sink's.
+        Frontend::connect(&self.0.settings)
+            .await?
             .stream(&query, restore)
             .await
             .with_context(|| format!("cannot read {}", table.id))

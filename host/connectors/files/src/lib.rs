@@ -57,6 +57,7 @@ impl Connector<dyn Sink> for FileType {
     }
 }
 
+#[derive(Clone)]
 struct FileSink {
     store: Arc<dyn Store>,
     format: Format,
@@ -117,6 +118,8 @@ impl Sink for FileSink {
             custom_key: Some(Capabilities::CUSTOM_COMMAND),
             swaps: self.store.can_exchange(),
             partitions: true,
+            refuses_second_run: self.store.can_exchange(),
+            history: self.is_change_log.then_some("the change log's files"),
             // Each commit makes files.
             commit_interval: Duration::from_secs(30),
             ..Capabilities::APPEND_ONLY
@@ -165,8 +168,8 @@ impl Sink for FileSink {
         Some(self)
     }
 
-    fn scanner(&mut self) -> Option<&mut dyn Scan> {
-        Some(self)
+    fn scanner(&self) -> Option<Box<dyn Scan>> {
+        Some(Box::new(self.clone()))
     }
 
     fn staging(&mut self) -> Option<&mut dyn Staging> {

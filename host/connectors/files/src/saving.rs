@@ -8,7 +8,7 @@ use tokio::task::block_in_place;
 
 use crate::FileSink;
 use crate::folders::{file_name, folder, is_data, is_ours, is_placeholder, partition_level};
-use crate::store::MARKER;
+use crate::store::{MARKER, Rename};
 
 impl FileSink {
     /// The files that a step removes. Fails if it would remove others' too, or leave their rows.
@@ -54,7 +54,10 @@ impl FileSink {
             }
             Alteration::Drop(_) => self.store.remove(&name, doomed, true).await,
             Alteration::Swap { shadow, .. } => {
-                self.store.exchange(&folder(shadow)?, &name).await?;
+                match self.store.can_exchange() {
+                    true => self.store.exchange(&folder(shadow)?, &name).await?,
+                    false => self.move_over(shadow, &name, doomed).await?,
+                }
                 let old = self.doomed_files(&Alteration::Drop(shadow.clone())).await?;
                 self.store.remove(&folder(shadow)?, old, true).await
             }
@@ -63,6 +66,24 @@ impl FileSink {
             }
             _ => bail!("files are only appended to"),
         }
+    }
+
+    /// Moves the files of `shadow` into the folder `to`, and removes the `old` ones there. The earliest
+    /// new file goes last, so that after a crash its name still tells the old files from the moved ones.
+    async fn move_over(&self, shadow: &TableId, to: &str, mut old: Vec<String>) -> Result<()> {
+        let from = folder(shadow)?;
+        if !self.store.exists(&from).await? {
+            return Ok(());
+        }
+        let new = self.data_files(&from).await?;
+        old.retain(|path| {
+            is_data(path, self.format.extension())
+                && new.first().is_none_or(|earliest| file_name(path) < file_name(earliest))
+        });
+        let rename = |path: &String| Rename { to: path.replacen(&from, to, 1), from: path.clone() };
+        self.store.rename(new.iter().skip(1).map(rename).collect()).await?;
+        self.store.remove(to, old, false).await?;
+        self.store.rename(new.iter().take(1).map(rename).collect()).await
     }
 
     /// Names reach the command in its environment, so that the shell never reads them as code.

@@ -16,6 +16,7 @@ use millrace_model::{
 };
 use millrace_sql::ALTER_BY_HAND;
 
+use crate::archive::archive;
 use crate::catalog::Loaded;
 use crate::contents::Contents;
 use crate::keys::Keys;
@@ -31,6 +32,9 @@ pub(crate) async fn take_step(lake: &Lake, step: &Alteration) -> Result<()> {
                 return lake.catalog.rename(from, to).await;
             }
             (Alteration::Rename { .. }, _) | (_, None) => return Ok(()),
+            (Alteration::Archive(archival), Some(table)) => {
+                return archive(lake, archival, table).await;
+            }
             (Alteration::Drop(_), Some(table)) => return remove(lake, table).await,
             (_, Some(table)) => table,
         };

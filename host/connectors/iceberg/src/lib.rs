@@ -5,6 +5,7 @@
 //! catalogs take only its own transactions, which cannot delete, so the catalogs here are ours.
 
 mod alter;
+mod archive;
 mod catalog;
 mod checkpoint;
 mod contents;
@@ -125,6 +126,7 @@ impl Sink for IcebergSink {
             delivery: Delivery::AtLeastOnce,
             commit_interval: Duration::from_secs(60),
             partitions: true,
+            history: Some("the table's earlier snapshots"),
             ..Capabilities::APPEND_ONLY
         }
     }
@@ -172,8 +174,8 @@ impl Sink for IcebergSink {
         Some(self)
     }
 
-    fn scanner(&mut self) -> Option<&mut dyn Scan> {
-        Some(self)
+    fn scanner(&self) -> Option<Box<dyn Scan>> {
+        Some(Box::new(Scanner { lake: self.lake.clone() }))
     }
 }
 
@@ -209,6 +211,11 @@ impl Catalog for IcebergSink {
         Ok(answers)
     }
 
+    async fn size(&mut self, table: &TableId) -> Result<Option<u64>> {
+        let contents = Contents::read(&self.lake, self.lake.table(table).await?).await?;
+        Ok(Some(contents.files.iter().map(|file| file.data().file_size_in_bytes()).sum()))
+    }
+
     async fn place(&mut self, tables: &[Table]) -> Result<Vec<Placement>> {
         let found = self.lake.tables(tables.iter().map(|table| table.id.clone()).collect()).await?;
         let mut placements = Vec::new();
@@ -242,8 +249,12 @@ impl CheckpointStore for IcebergSink {
     }
 }
 
+struct Scanner {
+    lake: Arc<Lake>,
+}
+
 #[async_trait]
-impl Scan for IcebergSink {
+impl Scan for Scanner {
     async fn scan(&mut self, placement: &Placement, visit: &mut Visit<'_>) -> Result<()> {
         let contents =
             Contents::read(&self.lake, self.lake.table(&placement.table.id).await?).await?;

@@ -1,11 +1,12 @@
 //! A job's checkpoint: a compacted topic with one message for each entry. Each job has its own, since
 //! a dead job's open transaction holds up every reader of its partition.
 
+use std::collections::HashMap;
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use krafka::Record;
-use krafka::consumer::{AutoOffsetReset, IsolationLevel};
 use millrace_model::StoredCheckpoint;
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -30,7 +31,14 @@ pub(crate) fn records<'a>(
     })
 }
 
-pub(crate) async fn read(cluster: &Cluster, job: &str) -> Result<StoredCheckpoint> {
+/// What has been read of each topic, with its offsets then. A job looks for requests every few seconds.
+pub(crate) type Cache = HashMap<String, (Range<i64>, StoredCheckpoint)>;
+
+pub(crate) async fn read(
+    cluster: &Cluster,
+    job: &str,
+    cache: &mut Cache,
+) -> Result<StoredCheckpoint> {
     let (topic, mut entries) = (topic(job), StoredCheckpoint::new());
     let mut settled = cluster.offsets(&topic, true).await?.pop();
     // The last run's commit may be a moment from being marked in the topic.
@@ -42,13 +50,10 @@ pub(crate) async fn read(cluster: &Cluster, job: &str) -> Result<StoredCheckpoin
         settled = cluster.offsets(&topic, true).await?.pop();
     }
     let Some(settled) = settled.filter(|offsets| !offsets.is_empty()) else { return Ok(entries) };
-    let builder =
-        cluster.kafka.consumer_without_group().metrics_push(false).enable_auto_commit(false);
-    let builder = builder
-        .isolation_level(IsolationLevel::ReadCommitted)
-        .auto_offset_reset(AutoOffsetReset::Earliest);
-    let (consumer, started) =
-        (builder.fetch_max_wait(Duration::from_millis(10)).build().await?, Instant::now());
+    if let Some((_, entries)) = cache.get(&topic).filter(|(offsets, _)| *offsets == settled) {
+        return Ok(entries.clone());
+    }
+    let (consumer, started) = (cluster.consumer().await?, Instant::now());
     consumer.assign(&topic, vec![0]).await?;
     while consumer.position(&topic, 0).await < Some(settled.end) {
         ensure!(started.elapsed() < READ_TIMEOUT, "cannot read the topic {topic} to its end");
@@ -63,5 +68,6 @@ pub(crate) async fn read(cluster: &Cluster, job: &str) -> Result<StoredCheckpoin
         }
     }
     consumer.close().await?;
+    cache.insert(topic, (settled, entries.clone()));
     Ok(entries)
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use krafka::admin::{ListOffsetsOptions, NewTopic, OffsetSpec, TopicPartition};
+use krafka::consumer::{AutoOffsetReset, Consumer, IsolationLevel};
 use krafka::error::ErrorCode;
 use krafka::{Kafka, KrafkaError};
 use millrace_model::{AnyKey, Confinement, Diagnostic, Key, Options};
@@ -173,6 +174,16 @@ impl Cluster {
         }
         let (starts, ends) = bounds.split_at(count as usize);
         Ok(starts.iter().zip(ends).map(|(start, end)| *start..*end).collect())
+    }
+
+    /// Reads committed messages, from the earliest on.
+    pub(crate) async fn consumer(&self) -> Result<Consumer> {
+        let builder =
+            self.kafka.consumer_without_group().metrics_push(false).enable_auto_commit(false);
+        let builder = builder
+            .isolation_level(IsolationLevel::ReadCommitted)
+            .auto_offset_reset(AutoOffsetReset::Earliest);
+        Ok(builder.fetch_max_wait(Duration::from_millis(10)).build().await?)
     }
 
     pub(crate) async fn has_messages(&self, topic: &str) -> Result<bool> {

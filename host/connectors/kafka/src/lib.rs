@@ -5,7 +5,9 @@ mod checkpoint;
 mod client;
 mod cluster;
 mod gate;
+mod live_rows;
 mod message;
+mod retraction;
 mod routing;
 mod value;
 mod writer;
@@ -23,7 +25,7 @@ use millrace_model::{
 };
 
 use self::cluster::Cluster;
-use self::message::Style;
+use self::message::{Style, Truncations};
 use self::routing::Routing;
 use self::writer::KafkaSession;
 
@@ -52,13 +54,15 @@ struct KafkaSink {
     cluster: Cluster,
     routing: Arc<Routing>,
     style: Style,
+    checkpoints: checkpoint::Cache,
 }
 
 impl KafkaSink {
     async fn connect(options: &Options) -> Result<Self> {
         options.needless(&NEEDLESS).iter().for_each(|note| tracing::warn!("{note}"));
         let (routing, style) = (Routing::read(options)?.into(), Style::read(options)?);
-        Ok(KafkaSink { cluster: Cluster::connect(options).await?, routing, style })
+        let cluster = Cluster::connect(options).await?;
+        Ok(KafkaSink { cluster, routing, style, checkpoints: Default::default() })
     }
 
     fn topics(&self, tables: &[TableId]) -> Vec<String> {
@@ -73,7 +77,14 @@ impl Sink for KafkaSink {
     }
 
     fn capabilities(&self) -> Capabilities {
-        Capabilities { commit_interval: Duration::from_millis(100), ..Capabilities::APPEND_ONLY }
+        Capabilities {
+            commit_interval: Duration::from_millis(100),
+            longest_transaction: Some(self.cluster.tuning.transaction_timeout / 4),
+            marks_truncations: self.style.truncations == Truncations::Marker,
+            retracts: true,
+            history: Some("the topic"),
+            ..Capabilities::APPEND_ONLY
+        }
     }
 
     fn design(&self, table: &Table) -> Result<Placement> {
@@ -192,6 +203,6 @@ impl Catalog for KafkaSink {
 #[async_trait]
 impl CheckpointStore for KafkaSink {
     async fn checkpoint(&mut self, job: &str) -> Result<StoredCheckpoint> {
-        checkpoint::read(&self.cluster, job).await
+        checkpoint::read(&self.cluster, job, &mut self.checkpoints).await
     }
 }

@@ -22,6 +22,24 @@ const WITH_SCHEMA: [Key<bool>; 2] = [
 ];
 const CSV_KEYS: Key<bool> = Key::choice("key.format", &[("json", false), ("csv", true)]).or("json");
 const TOMBSTONES: Key<bool> = Key::flag("tombstones.on.delete").or("false");
+const TRUNCATIONS: Key<Truncations> = Key::choice(
+    "truncations",
+    &[
+        ("delete", Truncations::Delete),
+        ("delete-retained", Truncations::DeleteRetained),
+        ("marker", Truncations::Marker),
+    ],
+)
+.or("delete");
+
+/// How readers learn that a table has lost all its rows.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Truncations {
+    Delete,
+    /// Also if the topic no longer has a message for each row.
+    DeleteRetained,
+    Marker,
+}
 
 #[derive(Clone, Copy, PartialEq)]
 enum Format {
@@ -36,11 +54,19 @@ pub(crate) struct Style {
     has_csv_keys: bool,
     zero_dates: ZeroDates,
     pub(crate) has_tombstones: bool,
+    pub(crate) truncations: Truncations,
 }
 
 impl Style {
-    pub(crate) const KEYS: &[&dyn AnyKey] =
-        &[&FORMAT, &CSV_KEYS, &ZeroDates::KEY, &TOMBSTONES, &WITH_SCHEMA[0], &WITH_SCHEMA[1]];
+    pub(crate) const KEYS: &[&dyn AnyKey] = &[
+        &FORMAT,
+        &CSV_KEYS,
+        &ZeroDates::KEY,
+        &TOMBSTONES,
+        &TRUNCATIONS,
+        &WITH_SCHEMA[0],
+        &WITH_SCHEMA[1],
+    ];
 
     pub(crate) fn read(options: &Options) -> Result<Self, Diagnostic> {
         let mut format = FORMAT.read(options)?;
@@ -63,6 +89,7 @@ impl Style {
             has_csv_keys: CSV_KEYS.read(options)?,
             zero_dates: ZeroDates::KEY.read(options)?,
             has_tombstones: TOMBSTONES.read(options)?,
+            truncations: TRUNCATIONS.read(options)?,
         })
     }
 

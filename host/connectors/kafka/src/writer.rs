@@ -10,8 +10,8 @@ use bytes::Bytes;
 use krafka::producer::{DeliveryHandle, Producer, TransactionalProducer};
 use krafka::{KrafkaError, Record};
 use millrace_model::{
-    Change, ChangeBatch, Diagnostic, Operation, Placement, Session, StoredCheckpoint, TableId,
-    Writer, Written,
+    Change, ChangeBatch, Diagnostic, Operation, Placement, Position, Retractor, Session,
+    StoredCheckpoint, TableId, Writer, Written,
 };
 
 use crate::checkpoint;
@@ -33,10 +33,12 @@ enum Sender {
 
 #[derive(Clone)]
 pub(crate) struct KafkaSession {
-    cluster: Cluster,
-    routing: Arc<Routing>,
-    style: Style,
+    pub(crate) cluster: Cluster,
+    pub(crate) routing: Arc<Routing>,
+    pub(crate) style: Style,
     sender: Arc<Sender>,
+    /// Where in its log the job is.
+    pub(crate) position: String,
 }
 
 impl KafkaSession {
@@ -68,10 +70,10 @@ impl KafkaSession {
                 Sender::Transactional(producer, topic)
             }
         };
-        Ok(KafkaSession { cluster, routing, style, sender: sender.into() })
+        Ok(KafkaSession { cluster, routing, style, sender: sender.into(), position: String::new() })
     }
 
-    fn explain(&self, error: KrafkaError) -> anyhow::Error {
+    pub(crate) fn explain(&self, error: KrafkaError) -> anyhow::Error {
         let KrafkaError::Fenced { .. } = error else { return error.into() };
         let limit = self.cluster.tuning.transaction_timeout;
         Diagnostic::taken_over()
@@ -79,7 +81,7 @@ impl KafkaSession {
             .into()
     }
 
-    async fn send(&self, record: Record) -> Result<DeliveryHandle> {
+    pub(crate) async fn send(&self, record: Record) -> Result<DeliveryHandle> {
         let sent = match &*self.sender {
             Sender::Plain(producer) => producer.enqueue(record).await,
             Sender::Transactional(producer, _) => producer.enqueue(record).await,
@@ -104,6 +106,14 @@ impl Session for KafkaSession {
 
     async fn writer(&mut self) -> Result<Box<dyn Writer>> {
         Ok(self.new_writer())
+    }
+
+    fn retractor(&mut self) -> Option<&mut dyn Retractor> {
+        Some(self)
+    }
+
+    fn note_position(&mut self, position: &Position) {
+        self.position = position.to_string();
     }
 
     async fn commit(&mut self, entries: &StoredCheckpoint) -> Result<()> {

@@ -46,7 +46,7 @@ pub(crate) struct ColumnTraits {
 type Tables = HashMap<TableId, Described>;
 
 pub(crate) const OWN_DATABASES: &str =
-    "'mysql', 'sys', 'performance_schema', 'information_schema', '_millrace'";
+    "'mysql', 'sys', 'performance_schema', 'information_schema', '_millrace', '_millrace_archive'";
 
 pub(crate) async fn list_tables(conn: &mut Conn) -> Result<Vec<TableId>> {
     let query = format!(

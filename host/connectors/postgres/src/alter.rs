@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use millrace_model::{
-    Alteration, Constant, Diagnostic, Filling, LogicalType, Reshape, Shard, TableId, Value,
-    temporal, widest,
+    Alteration, Archival, Constant, Diagnostic, Fate, Filling, LogicalType, Reshape, Shard,
+    TableId, Value, temporal, widest,
 };
 use tokio_postgres::Client;
 
@@ -27,22 +27,18 @@ pub(crate) async fn statements(
         Alteration::Rename { from, .. } | Alteration::Swap { shadow: from, .. } => {
             Some(layout.stored_id(from))
         }
+        Alteration::Archive(archival) => Some(layout.stored_id(&archival.to)),
         _ => None,
     };
     let found =
         catalog::describe(client, &Vec::from_iter(other.iter().chain([&id]).cloned())).await?;
     let (name, other) = (QUOTE.table(&id), other.filter(|other| found.contains_key(other)));
-    let only = |shard: &Option<Shard>| {
-        let source =
-            |shard: &Shard| layout.literal(Value::Text(&shard.source), &LogicalType::long_text());
-        shard
-            .iter()
-            .map(|shard| {
-                Ok(format!(" WHERE {} = {}", layout.quoted(&shard.column), source(shard)?))
-            })
-            .collect::<Result<String>>()
-    };
+    let only = |shard: &Option<Shard>| layout.only(shard.as_ref());
     Ok(match (alteration, found.get(&id), other) {
+        (Alteration::Archive(archival), Some(actual), None) => {
+            layout.archive(archival, actual, schemas)?
+        }
+        (Alteration::Archive(_), ..) => Vec::new(),
         (_, None, Some(from)) => rename(&from, &id, schemas),
         (Alteration::Swap { table, keeps_schema: true, .. }, _, Some(shadow)) => {
             let (shadow, columns) = (
@@ -57,6 +53,10 @@ pub(crate) async fn statements(
         }
         (Alteration::Rename { .. } | Alteration::Swap { .. } | Alteration::Custom { .. }, ..)
         | (_, None, _) => Vec::new(),
+        // The server would refuse, and the table may well be created again, as when a dump is loaded.
+        (Alteration::Drop(_), Some(actual), _) if actual.relation.has_views => {
+            vec![format!("DELETE FROM {name}")]
+        }
         (Alteration::Drop(_), ..) => vec![format!("DROP TABLE {name}")],
         // Even a replica may not truncate a table that a foreign key refers to.
         (Alteration::Clear { shard: None, .. }, Some(actual), _)
@@ -112,6 +112,59 @@ fn rename(from: &TableId, to: &TableId, schemas: &BTreeSet<String>) -> Vec<Strin
 }
 
 impl Layout {
+    /// The WHERE clause for one shard's rows.
+    pub(crate) fn only(self, shard: Option<&Shard>) -> Result<String> {
+        let Some(Shard { column, source }) = shard else { return Ok(String::new()) };
+        let source = self.literal(Value::Text(source), &LogicalType::long_text())?;
+        Ok(format!(" WHERE {} = {source}", self.quoted(column)))
+    }
+
+    /// Views, foreign keys and grants follow a renamed table. So one that stays is copied.
+    fn archive(
+        self,
+        archival: &Archival,
+        actual: &Existing,
+        schemas: &BTreeSet<String>,
+    ) -> Result<Vec<String>> {
+        let (from, to) = (self.stored_id(&archival.table), self.stored_id(&archival.to));
+        let (name, schema) = (QUOTE.table(&from), QUOTE.name(&to.database));
+        let mut statements = Vec::from_iter(
+            (!schemas.contains(&to.database))
+                .then(|| format!("CREATE SCHEMA IF NOT EXISTS {schema}")),
+        );
+        if archival.may_move()
+            && archival.fate == Fate::Dropped
+            && actual.relation.obstacle(false).is_none()
+        {
+            // Its indexes move too, and their names may be taken in the archive.
+            statements.extend(actual.keys.iter().enumerate().map(|(number, key)| {
+                let index = QUOTE.table(&TableId::new(&from.database, &key.name));
+                format!(
+                    "ALTER INDEX {index} RENAME TO {}",
+                    QUOTE.name(&format!("{}_{number}", to.table))
+                )
+            }));
+            let renamed = TableId::new(&from.database, &to.table);
+            statements.extend(rename(&from, &renamed, schemas));
+            statements.push(format!("ALTER TABLE {} SET SCHEMA {schema}", QUOTE.table(&renamed)));
+            return Ok(statements);
+        }
+        let listed = archival
+            .columns
+            .as_ref()
+            .map(|columns| Vec::from_iter(columns.iter().map(|column| self.stored_name(column))));
+        let columns = actual.columns.iter().map(|column| &column.name);
+        let columns =
+            columns.filter(|name| listed.as_ref().is_none_or(|listed| listed.contains(name)));
+        statements.push(format!(
+            "CREATE TABLE {} AS SELECT {} FROM {name}{}",
+            QUOTE.table(&to),
+            QUOTE.list(columns),
+            self.only(archival.shard.as_ref())?
+        ));
+        Ok(statements)
+    }
+
     /// Columns keep their order, which PostgreSQL cannot change.
     fn reshape(self, reshape: &Reshape, actual: &Existing) -> Result<Vec<String>, Diagnostic> {
         let (before, after) = (reshape.renamed(), &reshape.after.schema);

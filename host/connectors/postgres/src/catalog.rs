@@ -18,7 +18,7 @@ pub(crate) struct Relation {
     pub(crate) is_writable: bool,
     is_owned: bool,
     may_truncate: bool,
-    has_views: bool,
+    pub(crate) has_views: bool,
     pub(crate) is_referenced: bool,
 }
 

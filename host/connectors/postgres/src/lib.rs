@@ -17,7 +17,7 @@ use async_trait::async_trait;
 use millrace_model::{
     Alteration, Browse, Capabilities, Catalog, CheckpointStore, ConnectionKeys, Connector,
     Diagnostic, JobFacts, Key, LogicalType, OptionKind, Options, Outline, OutlineColumn, Placement,
-    Scan, Session, Sink, Spec, StoredCheckpoint, Table, TableId, Visit,
+    Scan, Session, Sink, Spec, StoredCheckpoint, Table, TableId,
 };
 use millrace_sql::Address;
 use millrace_sql::reactions::{ENFORCES_FOREIGN_KEYS, FIRES_TRIGGERS};
@@ -185,8 +185,8 @@ impl Sink for PostgresSink {
         Some(self)
     }
 
-    fn scanner(&mut self) -> Option<&mut dyn Scan> {
-        Some(self)
+    fn scanner(&self) -> Option<Box<dyn Scan>> {
+        Some(Box::new(scan::Scanner { endpoint: self.endpoint.clone(), layout: self.layout }))
     }
 }
 
@@ -239,6 +239,13 @@ impl Catalog for PostgresSink {
         Ok(answers)
     }
 
+    async fn size(&mut self, table: &TableId) -> Result<Option<u64>> {
+        let name = QUOTE.table(&self.layout.stored_id(table));
+        let query = "SELECT pg_total_relation_size($1::text::regclass)";
+        let bytes: i64 = self.client.query_one(query, &[&name]).await.plainly()?.try_get(0)?;
+        Ok(bytes.try_into().ok())
+    }
+
     async fn place(&mut self, tables: &[Table]) -> Result<Vec<Placement>> {
         let ids: Vec<_> = tables.iter().map(|table| self.layout.stored_id(&table.id)).collect();
         let (found, mut placements, mut missing) =
@@ -272,6 +279,9 @@ impl Catalog for PostgresSink {
     }
 
     async fn check(&mut self, steps: &[Alteration]) -> Result<()> {
+        if let [Alteration::Archive(archival)] = steps {
+            return self.check_creation(std::slice::from_ref(&archival.to)).await;
+        }
         let removals: Vec<_> =
             steps.iter().filter(|step| !matches!(step, Alteration::Custom { .. })).collect();
         let ids: Vec<_> = removals.iter().map(|step| self.layout.stored_id(step.table())).collect();
@@ -314,7 +324,8 @@ impl Catalog for PostgresSink {
             alter::statements(&self.client, self.layout, alteration, &self.schemas, is_replica)
                 .await?,
         );
-        match self.transact(&format!("BEGIN; {}", statements.join("; "))).await {
+        let begin = if let Alteration::Archive(_) = alteration { BEGIN_CREATING } else { "BEGIN" };
+        match self.transact(&format!("{begin}; {}", statements.join("; "))).await {
             Err(error) if connect::is_refusal(&error) => {
                 let message = format!(
                     "cannot alter {} in {}: {}",
@@ -356,12 +367,5 @@ impl CheckpointStore for PostgresSink {
 
     async fn post(&mut self, job: &str, entries: &StoredCheckpoint) -> Result<()> {
         checkpoint::post(self, job, entries).await
-    }
-}
-
-#[async_trait]
-impl Scan for PostgresSink {
-    async fn scan(&mut self, placement: &Placement, visit: &mut Visit<'_>) -> Result<()> {
-        scan::scan(&self.client, self.layout, placement, visit).await
     }
 }

@@ -3,16 +3,29 @@
 use std::pin::pin;
 
 use anyhow::Result;
+use async_trait::async_trait;
 use futures_util::TryStreamExt;
-use millrace_model::{Placement, Visit};
+use millrace_model::{Placement, Scan, Visit};
 use tokio_postgres::Client;
 use tokio_postgres::types::Type;
 
-use crate::connect::Plainly;
+use crate::connect::{Endpoint, Plainly};
 use crate::encode::Kind;
 use crate::layout::Layout;
 
-pub(crate) async fn scan(
+pub(crate) struct Scanner {
+    pub(crate) endpoint: Endpoint,
+    pub(crate) layout: Layout,
+}
+
+#[async_trait]
+impl Scan for Scanner {
+    async fn scan(&mut self, placement: &Placement, visit: &mut Visit<'_>) -> Result<()> {
+        scan(&self.endpoint.connect().await?, self.layout, placement, visit).await
+    }
+}
+
+async fn scan(
     client: &Client,
     layout: Layout,
     table: &Placement,

@@ -14,7 +14,8 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::SinkExt;
 use millrace_model::{
-    ChangeBatch, KeyedWriter, Placement, Session, StoredCheckpoint, Unstorable, Writer, Written,
+    ChangeBatch, KeyedWriter, Placement, Session, Shard, StoredCheckpoint, Unstorable, Writer,
+    Written,
 };
 use tokio::sync::{Mutex, MutexGuard};
 use tokio_postgres::error::SqlState;
@@ -284,6 +285,11 @@ impl KeyedWriter for PostgresWriter {
             Some(_) => self.shared.by_key("DELETE", to, rows).await,
             None => self.shared.delete_equal(to, rows).await,
         }
+    }
+
+    async fn clear(&mut self, to: &Placement, shard: Option<&Shard>) -> Result<bool> {
+        let delete = format!("DELETE FROM {}{}", to.name, self.shared.layout.only(shard)?);
+        self.shared.atomic().await?.batch_execute(&delete).await.plainly().map(|()| true)
     }
 
     async fn has_any(&mut self, to: &Placement, rows: &RecordBatch) -> Result<bool> {

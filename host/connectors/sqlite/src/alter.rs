@@ -2,7 +2,8 @@
 
 use anyhow::Result;
 use millrace_model::{
-    Alteration, Constant, Diagnostic, Filling, Index, LogicalType, Reshape, Shard, Value,
+    Alteration, Archival, Constant, Diagnostic, Fate, Filling, Index, LogicalType, Reshape, Shard,
+    Value,
 };
 use rusqlite::Connection;
 
@@ -40,6 +41,7 @@ impl Layout {
                 return Ok(());
             }
             _ if !exists => return Ok(()),
+            Alteration::Archive(archival) => return archive(database, archival),
             Alteration::Drop(_) => format!("DROP TABLE {name}"),
             Alteration::Clear { shard, .. } => format!("DELETE FROM {name}{}", only(shard)),
             Alteration::ClearPartition { values, .. } => {
@@ -165,6 +167,26 @@ impl Layout {
     }
 }
 
+/// A table that stays is copied, so that it keeps its indexes and triggers.
+fn archive(database: &Connection, archival: &Archival) -> Result<()> {
+    let (stored, to) = (table_name(&archival.table), table_name(&archival.to));
+    if database.table_exists(None::<&str>, &*to)? {
+        return Ok(());
+    }
+    let (name, to) = (QUOTE.name(&stored), QUOTE.name(&to));
+    if archival.may_move() && archival.fate == Fate::Dropped {
+        return Ok(database.execute_batch(&replace(&to, &name))?);
+    }
+    let mut columns: Vec<String> = database
+        .prepare("SELECT name FROM pragma_table_info(?)")?
+        .query_map([&stored], |row| row.get(0))?
+        .collect::<Result<_, _>>()?;
+    columns.retain(|column| archival.has_column(column));
+    let (columns, only) = (QUOTE.list(columns), only(&archival.shard));
+    Ok(database
+        .execute_batch(&format!("CREATE TABLE {to} AS SELECT {columns} FROM {name}{only}"))?)
+}
+
 /// In the legacy mode, views that name the table do not stand in the way.
 fn replace(table: &str, successor: &str) -> String {
     format!(
@@ -208,7 +230,7 @@ fn text(text: &str) -> String {
     format!("CAST({} AS TEXT)", blob(text.as_bytes()))
 }
 
-fn only(shard: &Option<Shard>) -> String {
+pub(crate) fn only(shard: &Option<Shard>) -> String {
     let condition = |Shard { column, source }: &Shard| {
         format!(" WHERE {} = {}", QUOTE.name(column), text(source))
     };

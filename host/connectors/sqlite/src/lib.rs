@@ -51,6 +51,7 @@ impl Connector<dyn Sink> for Sqlite {
     }
 }
 
+#[derive(Clone)]
 struct SqliteSink {
     path: PathBuf,
     layout: Layout,
@@ -158,8 +159,8 @@ impl Sink for SqliteSink {
         Some(self)
     }
 
-    fn scanner(&mut self) -> Option<&mut dyn Scan> {
-        Some(self)
+    fn scanner(&self) -> Option<Box<dyn Scan>> {
+        Some(Box::new(self.clone()))
     }
 }
 
@@ -207,6 +208,14 @@ impl Catalog for SqliteSink {
                 .map(|id| database.map_or(Ok(false), |connection| has_rows(connection, id)))
                 .collect()
         })
+    }
+
+    async fn size(&mut self, table: &TableId) -> Result<Option<u64>> {
+        let query = "SELECT pgsize FROM dbstat WHERE name = ? AND aggregate = TRUE";
+        let size = |database: &Connection| {
+            database.query_row(query, [schema::table_name(table)], |row| row.get::<_, i64>(0))
+        };
+        self.inspect(|database| Ok(database.map(size).transpose()?.map(i64::unsigned_abs)))
     }
 
     async fn place(&mut self, tables: &[Table]) -> Result<Vec<Placement>> {

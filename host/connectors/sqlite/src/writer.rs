@@ -6,8 +6,8 @@ use anyhow::Result;
 use arrow_array::RecordBatch;
 use async_trait::async_trait;
 use millrace_model::{
-    Cells, ChangeBatch, KeyedWriter, Placement, Session, StoredCheckpoint, Table, Unstorable,
-    Value, Writer, Written,
+    Cells, ChangeBatch, KeyedWriter, Placement, Session, Shard, StoredCheckpoint, Table,
+    Unstorable, Value, Writer, Written,
 };
 use rusqlite::types::ValueRef;
 use rusqlite::{Connection, Statement};
@@ -186,6 +186,12 @@ impl KeyedWriter for Transaction {
             ),
         };
         self.for_each_row((&delete, &identity), table, rows, |statement| statement.raw_execute())
+    }
+
+    async fn clear(&mut self, to: &Placement, shard: Option<&Shard>) -> Result<bool> {
+        let name = QUOTE.name(&table_name(&to.table.id));
+        let delete = format!("DELETE FROM {name}{}", crate::alter::only(&shard.cloned()));
+        self.with_connection(|connection| Ok(connection.execute_batch(&delete)?)).map(|()| true)
     }
 
     async fn has_any(

@@ -1,43 +1,61 @@
 //! Where the rows of one snapshot go. Lanes and writers read this, and nothing else of a sink task.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
 use arrow_array::RecordBatch;
 use millrace_model::{Change, Operation, Position, TableId};
 use millrace_plan::Flow;
 
-use super::phases::is_wanted;
 use crate::operators::Dataflow;
+use crate::review::Marks;
 use crate::runtime::dead_letters::Letter;
 use crate::sink::SinkTask;
 
 pub(super) struct Destinations {
     /// In the snapshot's order.
     pub(super) tables: Vec<TableId>,
+    /// How many rows of each have been read.
+    pub(super) rows_read: Vec<AtomicU64>,
     pub(super) sinks: Vec<Destination>,
 }
 
 pub(super) struct Destination {
     pub(super) dataflow: Dataflow,
-    /// For each of the snapshot's tables, whether the sink gets it.
-    pub(super) wanted: Vec<bool>,
+    /// For each of the snapshot's tables, what the sink does with it.
+    pub(super) uses: Vec<Option<Use>>,
     /// The snapshot's position, if that is known.
     position: Option<String>,
     /// In a change log, the number that all of the snapshot's rows get.
     sequence: Option<u64>,
 }
 
+/// What one sink does with one table's rows.
+#[derive(Clone)]
+pub(super) struct Use {
+    /// Otherwise they are read only for their marks.
+    pub(super) is_written: bool,
+    /// By target.
+    pub(super) marks: BTreeMap<TableId, Arc<Marks>>,
+}
+
 impl Destinations {
+    /// `use_of` is given the indices of a sink and of a table.
     pub(super) fn new(
         tables: Vec<TableId>,
         tasks: &[SinkTask],
         position: Option<&Position>,
-    ) -> Self {
-        let sinks = tasks.iter().map(|task| Destination {
+        use_of: impl Fn(usize, usize) -> Option<Use>,
+    ) -> Arc<Self> {
+        let sinks = tasks.iter().enumerate().map(|(sink, task)| Destination {
             dataflow: task.dataflow.clone(),
-            wanted: tables.iter().map(|id| is_wanted(task, id)).collect(),
+            uses: (0..tables.len()).map(|table| use_of(sink, table)).collect(),
             position: position.map(ToString::to_string),
             sequence: task.scope.is_change_log().then_some(task.checkpoint.log.sequence),
         });
-        Destinations { sinks: sinks.collect(), tables }
+        let rows_read = tables.iter().map(|_| AtomicU64::new(0)).collect();
+        Arc::new(Destinations { sinks: sinks.collect(), rows_read, tables })
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::iter::zip;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Result;
 use arrow_array::cast::AsArray;
@@ -9,7 +10,7 @@ use arrow_array::{ArrayRef, RecordBatch};
 use millrace_model::{Batch, record_batch};
 use tokio::sync::mpsc::{Receiver, Sender};
 
-use super::destination::{Destination, Destinations};
+use super::destination::{Destination, Destinations, Use};
 use super::writer::Parcel;
 use crate::operators::{OperatorChain, Routed, events, unnamed};
 use crate::runtime::JobContext;
@@ -31,19 +32,20 @@ pub(super) async fn run(
         let source = &destinations.tables[table];
         if open_table.replace(table) != Some(table) {
             chains.clear();
-            for (destination, queues) in
-                zip(&destinations.sinks, queues).filter(|(sink, _)| sink.wanted[table])
-            {
-                chains.push((
-                    OperatorChain::open(job, &destination.dataflow, source)?,
-                    destination,
-                    queues,
-                ));
+            for (destination, queues) in zip(&destinations.sinks, queues) {
+                if let Some(used) = &destination.uses[table] {
+                    let chain = OperatorChain::open(job, &destination.dataflow, source)?;
+                    chains.push((chain, destination, used, queues));
+                }
             }
         }
         job.metrics.source(source).add(rows.num_rows(), 0);
-        for (chain, destination, queues) in &mut chains {
-            for (writer, parcel) in parcels(job, chain, destination, &rows, queues.len())? {
+        destinations.rows_read[table].fetch_add(rows.num_rows() as u64, Relaxed);
+        if chains.iter().any(|(_, _, used, _)| used.is_written) {
+            job.metrics.add_backfilled_rows(source, rows.num_rows() as u64);
+        }
+        for (chain, destination, used, queues) in &mut chains {
+            for (writer, parcel) in parcels(job, chain, (destination, used), &rows, queues.len())? {
                 if enqueue(&queues[writer], parcel).await.is_none() {
                     return Ok(());
                 }
@@ -57,19 +59,25 @@ pub(super) async fn run(
 fn parcels(
     job: &JobContext,
     chain: &mut OperatorChain,
-    destination: &Destination,
+    (destination, used): (&Destination, &Use),
     rows: &RecordBatch,
     writers: usize,
 ) -> Result<Vec<(usize, Parcel)>> {
     let (routed, refusals) = chain.pass(rows, &events::of_backfill())?;
-    for (row, why) in refusals {
+    for (row, why) in refusals.into_iter().filter(|_| used.is_written) {
         job.reject(destination.letter(chain.flow(), rows, row), &why)?;
     }
     let mut parcels = Vec::new();
     for Routed { placed, mut columns, parents } in routed {
-        // For a dead letter, each row's parent goes through the partitioner as one more column.
+        let marks = used.marks.get(placed.id());
+        if !used.is_written && marks.is_none() {
+            continue;
+        }
+        // Where it is needed, each row's parent goes through the partitioner as one more column.
+        let needs_origin =
+            destination.dataflow.dead_letters || marks.is_some_and(|marks| marks.checks_keys());
         let width = columns.len();
-        columns.extend(destination.dataflow.dead_letters.then(|| Arc::new(parents) as ArrayRef));
+        columns.extend(needs_origin.then(|| Arc::new(parents) as ArrayRef));
         for (writer, part) in placed.partitioner.split(&unnamed(columns)?, writers)? {
             let (columns, parents) = part.columns().split_at(width);
             let parcel = Parcel {
@@ -79,6 +87,8 @@ fn parcels(
                 origin: parents
                     .first()
                     .map(|parents| (rows.clone(), parents.as_primitive().clone())),
+                is_written: used.is_written,
+                marks: marks.cloned(),
             };
             parcels.push((writer, parcel));
         }

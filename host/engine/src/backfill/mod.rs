@@ -1,222 +1,273 @@
-//! Copies tables' rows out of a snapshot: for a job's start, a new table, or after DDL.
+//! Copies tables' rows in chunks, beside the log: for a job's start, a new table, after DDL or a changed
+//! rule, and when a user asks.
 //!
 //! ```text
-//! reader -> lane (operators) -> writer, for each sink -> commit with each table's cursor
+//! the log, up to its end -> a round: reader -> lane (operators) -> writer -> commit -> the log ...
 //! ```
 //!
-//! In a job that reads the log, the snapshot opens first, and the caller then applies the log up to
-//! the snapshot's position. So the rows land on targets that are as of that same position, and no
-//! DDL lies between the two. This folder never reads the log itself.
+//! A round's chunks are read at or after the position that the log has been applied to. So every
+//! change that they may lack is applied after them, and the log wins. That takes no lock, and no more of
+//! the log than the job reads anyway. This folder never reads the log itself.
 
 mod copy;
 mod destination;
+pub(crate) mod first_copy;
+mod keyless;
 mod lane;
+mod pace;
 pub(crate) mod phases;
+pub(crate) mod requests;
+mod round;
+pub(crate) mod snapshot;
 mod writer;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::iter::zip;
-use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::Result;
 pub(crate) use copy::{Copier, readings};
-use millrace_model::{
-    Diagnostic, ErrorKind, KeyCursor, Position, Snapshot, SnapshotRequest, Source, SourceTable,
-    TableId, Timing,
-};
+use copy::{GRACE, Limits, Writers};
+use millrace_model::{Ddl, KeyCursor, Position, Source, SourceTable, TableId};
+use pace::Pace;
+pub(crate) use round::Round;
+use tokio::time::Instant;
 use tracing::Instrument;
 
+use crate::checkpoint::Progress;
 use crate::evolution::executor;
-use crate::runtime::Stage;
+use crate::review::Reviews;
+use crate::runtime::{BackfillProgress, Stage, unless_stopped_for};
 use crate::sink::SinkTask;
 
-const USUAL_COMMIT_INTERVAL: Duration = Duration::from_secs(10);
-const SHORTEST_COMMIT_INTERVAL: Duration = Duration::from_millis(100);
-
-/// One snapshot of all tables that some sink needs.
-pub(crate) struct Backfill {
-    /// Each table that was wanted, also one that has turned out to be gone.
-    pub(crate) wanted: BTreeSet<TableId>,
-    tables: Vec<SourceTable>,
-    snapshot: Snapshot,
-    pub(crate) position: Position,
-    /// For a snapshot that is not exact: no row is later than this.
-    latest_row: Option<Position>,
-    /// The run ends before `position`, so these tables get ahead of the others.
+/// All tables that some sink needs, from the first round until the last of them streams.
+pub(crate) struct Backfill<'a> {
+    copier: Copier<'a>,
+    pace: Pace,
+    /// The tables whose planned schema is the source's, with its estimate of their rows.
+    described: BTreeMap<TableId, u64>,
+    /// One for each sink.
+    pub(crate) reviews: Vec<Reviews>,
+    writers: Writers,
+    /// The run ends before the tables' position, so they get ahead of the others.
     is_ahead: bool,
 }
 
-impl Backfill {
-    /// `is_first` says that the log has not been read since the job was planned, so that the planned
-    /// schemas are the present ones.
-    pub(crate) async fn open(
-        copier: Copier<'_>,
-        source: &mut dyn Source,
+impl<'a> Backfill<'a> {
+    pub(crate) fn new(
+        copier: Copier<'a>,
         tasks: &[SinkTask],
-        is_first: bool,
+        is_bounded: bool,
         is_ahead: bool,
-    ) -> Result<Self> {
-        let mut cursors = BTreeMap::new();
-        for (id, entry) in tasks.iter().flat_map(|task| task.checkpoint.needing_backfill()) {
-            // Sinks that have come to different keys all start over.
-            let cursor = cursors.entry(id.clone()).or_insert_with(|| entry.phase.cursor());
-            if *cursor != entry.phase.cursor() {
-                *cursor = KeyCursor::Start;
-            }
+    ) -> Self {
+        Backfill {
+            copier,
+            pace: Pace::new(tasks, is_bounded || is_ahead),
+            described: BTreeMap::new(),
+            reviews: tasks.iter().map(|_| Reviews::default()).collect(),
+            writers: Writers::default(),
+            is_ahead,
         }
-        let wanted = BTreeSet::from_iter(cursors.keys().cloned());
-        let planned =
-            |id| tasks.iter().find_map(|task| Some(task.dataflow.flows.get(id)?.source.clone()));
-        let tables = match wanted.iter().map(planned).collect::<Option<_>>() {
-            Some(tables) if is_first => tables,
-            _ => describe(copier, source, &wanted).await?,
-        };
-        let request = SnapshotRequest {
-            tables: &tables,
-            readings: &readings(tasks, &tables),
-            cursors: &Vec::from_iter(tables.iter().map(|source| cursors[&source.table.id].clone())),
-            parallelism: copier.job.pipeline.parallelism,
-            timing: Timing::FromPosition,
-            // The log will bring the statement, unless the run ends before it.
-            skips_altered: !is_ahead,
-        };
-        let mut snapshot = copier.open_snapshot(source, request).await?;
-        let position =
-            snapshot.position.take().context("the source gave its snapshot no position")?;
-        let latest_row = if snapshot.exact { None } else { Some(source.log_end().await?) };
-        Ok(Backfill { wanted, tables, snapshot, position, latest_row, is_ahead })
     }
 
-    fn ids(&self) -> Vec<TableId> {
-        self.tables.iter().map(|source| source.table.id.clone()).collect()
+    /// The wanted tables that must be looked at in the source before they are read.
+    pub(crate) fn undescribed(&self, tasks: &[SinkTask]) -> BTreeSet<TableId> {
+        let undescribed = tasks.iter().flat_map(|task| {
+            let wanted = task.checkpoint.needing_backfill().map(|(id, _)| id);
+            wanted.filter(|id| {
+                !self.described.contains_key(id) || !task.dataflow.flows.contains_key(id)
+            })
+        });
+        undescribed.cloned().collect()
     }
 
-    /// Plans each table with the snapshot's schema, and alters its targets. Says whether the snapshot
-    /// is still enough: replacing one shard's rows may ask for those of the others.
-    pub(crate) async fn adopt_schemas(
-        &self,
+    pub(crate) fn note_described(&mut self, tables: &[SourceTable]) {
+        self.described
+            .extend(tables.iter().map(|source| (source.table.id.clone(), source.estimated_rows)));
+    }
+
+    pub(crate) fn note_ddl(&mut self, ddl: &Ddl) {
+        self.described.retain(|id, _| !ddl.touches(id));
+    }
+
+    /// Plans each of `tables` with the schema that it has there, and alters its targets. `missing` are
+    /// the wanted tables that the source does not list.
+    pub(crate) async fn adopt(
+        &mut self,
         source: &mut dyn Source,
         tasks: &mut [SinkTask],
-    ) -> Result<bool> {
-        let (ids, mut is_enough) = (self.ids(), true);
-        for task in tasks.iter_mut() {
-            phases::forget_missing(task, &ids)?;
-            let needed =
-                BTreeSet::from_iter(task.checkpoint.needing_backfill().map(|(id, _)| id.clone()));
-            let changes = phases::adopt_schemas(task, &self.tables, self.is_ahead)?;
+        tables: &[SourceTable],
+        missing: &BTreeSet<TableId>,
+    ) -> Result<()> {
+        for task in tasks {
+            phases::forget_missing(task, missing)?;
+            let changes = phases::adopt_schemas(task, tables, self.is_ahead)?;
             if !changes.is_empty() {
                 let span = task.span();
                 executor::follow_changes(task, changes, source).instrument(span).await?;
                 task.commit().await?;
             }
-            is_enough &= task.checkpoint.needing_backfill().all(|(id, _)| needed.contains(id));
         }
-        Ok(is_enough)
+        self.note_described(tables);
+        Ok(())
     }
 
-    /// Copies in stages, and commits after each how far every table has come. A table that DDL has
-    /// changed meanwhile still needs its backfill afterwards.
-    pub(crate) async fn run(
-        mut self,
-        copier: Copier<'_>,
+    /// Takes the reviews further, and lets each table stream that has passed them. The log must have
+    /// been applied and committed up to where it ended after the last round.
+    pub(crate) async fn review(
+        &mut self,
         source: &mut dyn Source,
         tasks: &mut [SinkTask],
     ) -> Result<()> {
-        let ids = self.ids();
-        self.begin(source, tasks).await?;
-        let is_one_commit =
-            tasks.iter().any(|task| ids.iter().any(|id| phases::needs_one_commit(task, id)));
-        let interval = copier.job.pipeline.commit_interval.unwrap_or(USUAL_COMMIT_INTERVAL);
-        let destinations =
-            Arc::new(destination::Destinations::new(ids, tasks, Some(&self.position)));
-        self.commit(source, tasks, &destinations, &[]).await?;
-        let (cursor, mut is_done) = (self.snapshot.cursor.clone(), self.tables.is_empty());
-        while !is_done {
-            if !is_one_commit {
-                cursor.pause_after(interval.max(SHORTEST_COMMIT_INTERVAL)).await;
+        for (task, reviews) in zip(tasks.iter_mut(), &mut self.reviews) {
+            if phases::bookmark_outdated(task).await? {
+                task.commit().await?;
             }
-            copier.copy_to(&mut self.snapshot.readers, tasks, &destinations).await?;
-            let (cursors, skipped) = (cursor.cursors().await, cursor.skipped().await);
-            skipped.iter().try_for_each(|&index| check_skip(tasks, &destinations.tables[index]))?;
-            self.commit(source, tasks, &destinations, &cursors).await?;
-            let mut tables = cursors.iter().enumerate();
-            is_done =
-                tables.all(|(index, cursor)| *cursor == KeyCursor::End || skipped.contains(&index));
-            if !is_done {
-                copier.job.metrics.reach(Stage::Committed);
-            }
+            reviews.refresh(task);
         }
-        for task in tasks {
-            task.checkpoint.log.seen.get_or_insert_with(|| self.position.clone());
+        let deadline = Instant::now() + self.pace.budget.time;
+        let wait_until =
+            if self.needed_reads(tasks).is_empty() { deadline } else { Instant::now() };
+        for (task, reviews) in zip(tasks.iter_mut(), &mut self.reviews) {
             let span = task.span();
-            executor::tighten(task, source).instrument(span).await?;
-        }
-        Ok(())
-    }
-
-    async fn begin(&self, source: &mut dyn Source, tasks: &mut [SinkTask]) -> Result<()> {
-        let is_first = tasks.iter().any(|task| task.checkpoint.log.seen.is_none());
-        let listed = if is_first { source.list_tables().await? } else { Vec::new() };
-        let inexact = (!self.snapshot.exact).then(|| source.advice());
-        for task in tasks {
-            phases::begin(task, &self.ids(), &self.position, inexact)?;
-            if let Some(latest) =
-                self.latest_row.as_ref().or(self.is_ahead.then_some(&self.position))
-            {
-                task.checkpoint.raise_replay_boundary(latest);
+            let advanced = reviews.advance(task, [wait_until, deadline]).instrument(span.clone());
+            unless_stopped_for(self.copier.stop, GRACE, advanced).await?;
+            reviews.refresh(task);
+            if end_tables(task, reviews) {
+                task.commit().await?;
+                executor::tighten(task, source).instrument(span).await?;
             }
-            phases::note_latecomers(task, &listed);
         }
+        self.show_progress(tasks);
         Ok(())
     }
 
-    /// `cursors` has one for each table, or none before the first rows.
-    async fn commit(
-        &self,
+    fn needed_reads(&self, tasks: &[SinkTask]) -> Vec<round::Read> {
+        // A table that is read only for its marks streams, and so has its present schema.
+        let is_streaming = |id: &TableId| tasks.iter().all(|task| !phases::is_wanted(task, id));
+        round::needed_reads(tasks, &self.reviews, |id| {
+            self.described.get(id).copied().or(is_streaming(id).then_some(0))
+        })
+    }
+
+    /// `None` if no chunk is left to read for now. The log has been applied up to `position`.
+    pub(crate) async fn open_round(
+        &mut self,
+        source: &mut dyn Source,
+        tasks: &[SinkTask],
+        position: &Position,
+    ) -> Result<Option<Round>> {
+        let reads = round::choose(self.needed_reads(tasks));
+        if reads.is_empty() {
+            return Ok(None);
+        }
+        let needs_window = !self.is_ahead && reads.iter().any(round::Read::needs_window);
+        let make_visible = async {
+            match needs_window {
+                true => source.current_position().await.map(Some),
+                false => source.await_visible(position).await.map(|()| None),
+            }
+        };
+        let window_start = unless_stopped_for(self.copier.stop, GRACE, make_visible).await?;
+        // The log will bring a statement that has altered a table, unless the run ends before it.
+        let options = (None, Some(self.pace.budget), !self.is_ahead);
+        let mut round = Round::open(self.copier, source, tasks, reads, options).await?;
+        if let Some(start) = window_start {
+            round.open_window(start, source.log_end().await?);
+        }
+        Ok(Some(round))
+    }
+
+    /// The log has been applied up to `position`, unless the tables get ahead of it.
+    pub(crate) async fn run_round(
+        &mut self,
+        mut round: Round,
         source: &mut dyn Source,
         tasks: &mut [SinkTask],
-        destinations: &destination::Destinations,
-        cursors: &[KeyCursor],
+        position: &Position,
     ) -> Result<()> {
+        begin(&round, tasks, position).await?;
+        let limits = Limits {
+            grace: if self.pace.is_short() { GRACE } else { Duration::ZERO },
+            pause_at: None,
+        };
+        let started = Instant::now();
+        let (cursors, rows) = round
+            .copy(self.copier, source, tasks, Some(position), (&mut self.writers, limits))
+            .await?;
+        self.pace.note_round(
+            started.elapsed(),
+            cursors.iter().flatten().all(|cursor| *cursor == KeyCursor::End),
+        );
+        round.note_marks(&mut self.reviews, &cursors);
         let log_end = source.log_end().await?;
-        for (task, destination) in zip(tasks, &destinations.sinks) {
-            for ((id, cursor), _) in zip(zip(&destinations.tables, cursors), &destination.wanted)
-                .filter(|(_, is_wanted)| **is_wanted)
-            {
-                phases::advance(task, id, cursor, &self.position, &log_end);
+        for (sink, (task, reviews)) in zip(tasks.iter_mut(), &self.reviews).enumerate() {
+            for (index, id) in round.written(sink) {
+                let Some(cursor) =
+                    cursors[index].clone().filter(|cursor| *cursor != task.checkpoint.cursor(id))
+                else {
+                    continue;
+                };
+                keyless::set_outdated(task, id, false);
+                let is_first_copy =
+                    !self.is_ahead && round.reads[index].first_copies.contains(&sink);
+                let progress = Progress { cursor, more_rows: rows[index], is_first_copy };
+                phases::advance(task, id, progress, position);
+                phases::note_log_end(&mut task.checkpoint, id, &log_end);
             }
-            let checkpoint = &mut task.checkpoint;
-            if checkpoint.log.seen.is_none()
-                && checkpoint.tables.values().any(|table| table.phase.tracked().is_some())
-            {
-                checkpoint.advance(&self.position);
-            }
+            end_tables(task, reviews);
             task.commit().await?;
         }
+        for (read, _) in zip(&round.reads, &cursors).filter(|(_, cursor)| cursor.is_none()) {
+            self.described.remove(read.id());
+        }
+        self.copier.job.metrics.reach(Stage::Committed);
+        self.show_progress(tasks);
         Ok(())
     }
-}
 
-/// Those of the tables that exist, as they are now.
-async fn describe(
-    copier: Copier<'_>,
-    source: &mut dyn Source,
-    tables: &BTreeSet<TableId>,
-) -> Result<Vec<SourceTable>> {
-    let (job, description) = (copier.job, source.describe_existing(tables).await?);
-    job.metrics.warn(description.warnings);
-    if description.tables.len() < tables.len() {
-        job.metrics.warn(job.pipeline.check_uncopyable(&source.list_uncopyable().await?)?);
+    pub(crate) fn show_progress(&mut self, tasks: &[SinkTask]) {
+        let wanted = tasks.iter().flat_map(|task| task.checkpoint.needing_backfill());
+        let progress = BTreeMap::from_iter(wanted.map(|(id, entry)| {
+            let (rows, estimate) =
+                (entry.phase.rows(), self.described.get(id).copied().unwrap_or(0));
+            let is_written = entry.phase.cursor() == KeyCursor::End;
+            (
+                id.clone(),
+                BackfillProgress {
+                    rows,
+                    expected_rows: if is_written { rows } else { estimate.max(rows) },
+                },
+            )
+        }));
+        self.described.retain(|id, _| progress.contains_key(id));
+        self.copier.job.metrics.note_backfills(progress);
     }
-    Ok(description.tables)
 }
 
-/// A table whose keys are checked against those of others cannot be left to a later backfill.
-fn check_skip(tasks: &[SinkTask], id: &TableId) -> Result<()> {
-    if tasks.iter().any(|task| task.dataflow.targets_of(id).any(|target| target.check_keys)) {
-        let stale = Diagnostic::new(format!("{id} was altered while it was copied"));
-        bail!(stale.help("run the job again").with_kind(ErrorKind::StalePlan));
+/// Rows with a key may show before the round commits. From then on the log must be applied to them.
+async fn begin(round: &Round, tasks: &mut [SinkTask], position: &Position) -> Result<()> {
+    for (sink, task) in tasks.iter_mut().enumerate().filter(|(_, task)| !task.scope.is_change_log())
+    {
+        let mut has_news = false;
+        for (_, id) in round.written(sink) {
+            if task.dataflow.targets_of(id).any(|target| !target.is_keyless()) {
+                has_news |= phases::mark_begun(task, id, position);
+            }
+        }
+        if has_news {
+            task.commit().await?;
+        }
     }
     Ok(())
+}
+
+/// Says whether any table has ended its backfill.
+fn end_tables(task: &mut SinkTask, reviews: &Reviews) -> bool {
+    let written = task.checkpoint.needing_backfill().filter(|(id, entry)| {
+        entry.phase.cursor() == KeyCursor::End && !reviews.holds_up(task, id, false)
+    });
+    let ended = Vec::from_iter(written.map(|(id, _)| id.clone()));
+    ended.iter().for_each(|id| phases::end(task, id));
+    !ended.is_empty()
 }

@@ -1,11 +1,11 @@
 //! Moves one sink's tables through their phases as a backfill goes on. Changes only the checkpoint.
 
-use anyhow::Result;
-use millrace_model::{
-    Advice, Diagnostic, KeyCursor, Origin, Position, Schema, SourceTable, TableId,
-};
+use std::collections::BTreeSet;
 
-use crate::checkpoint::{TableEntry, TablePhase, Tracked};
+use anyhow::Result;
+use millrace_model::{Diagnostic, Origin, Position, Schema, SourceTable, TableId};
+
+use crate::checkpoint::{Checkpoint, Progress, TableEntry, TablePhase, Tracked};
 use crate::evolution::{Creation, Rows, SourceChange};
 use crate::sink::{SinkTask, recipes};
 
@@ -14,8 +14,7 @@ pub(crate) fn is_wanted(task: &SinkTask, id: &TableId) -> bool {
     task.dataflow.flows.contains_key(id) && !task.checkpoint.is_backfilled(id)
 }
 
-/// Adds the tables that were created while the first snapshot opened. Neither it nor the log after
-/// it has them.
+/// Adds the tables that were created between the job's plan and its first position.
 pub(crate) fn note_latecomers(task: &mut SinkTask, listed: &[TableId]) {
     let SinkTask { scope, checkpoint, .. } = task;
     for id in listed {
@@ -26,10 +25,12 @@ pub(crate) fn note_latecomers(task: &mut SinkTask, listed: &[TableId]) {
 }
 
 /// Gives up on wanted tables that the source does not list, although the log has not removed them.
-/// `listed` is sorted.
-pub(super) fn forget_missing(task: &mut SinkTask, listed: &[TableId]) -> Result<(), Diagnostic> {
+pub(super) fn forget_missing(
+    task: &mut SinkTask,
+    missing: &BTreeSet<TableId>,
+) -> Result<(), Diagnostic> {
     let needed = task.checkpoint.needing_backfill().map(|(id, _)| id.clone());
-    for id in Vec::from_iter(needed.filter(|id| listed.binary_search(id).is_err())) {
+    for id in Vec::from_iter(needed.filter(|id| missing.contains(id))) {
         let message =
             format!("{id} must be copied, but is no table that the source's user can see");
         if task.checkpoint.tracked(&id).is_some() {
@@ -95,79 +96,82 @@ fn origins_by_name(old: &Schema, new: &Schema) -> Vec<Origin> {
     origins.collect()
 }
 
-/// Comes before the first row of a snapshot at `position`. `inexact` is the source's advice, for a
-/// snapshot that may hold later changes too.
-pub(crate) fn begin(
-    task: &mut SinkTask,
-    tables: &[TableId],
-    position: &Position,
-    inexact: Option<Advice>,
-) -> Result<(), Diagnostic> {
-    for id in tables {
-        if !is_wanted(task, id) {
-            continue;
-        }
-        if let Some(advice) = inexact.filter(|_| task.dataflow.has_keyless_target(id)) {
-            return Err(needs_exact_snapshot(id, advice));
-        }
-        // Rows with a key may show before the commit. From then on the log must be applied to them.
-        if !task.scope.is_change_log()
-            && task.dataflow.targets_of(id).any(|target| !target.is_keyless())
-        {
-            mark_begun(task, id, position);
-        }
-    }
-    // The snapshot's rows come after whatever a change log has.
+/// A snapshot's rows come after whatever a change log has.
+pub(crate) fn number_snapshot(task: &mut SinkTask) {
+    let has_entries = task.checkpoint.tables.values().any(|table| table.phase.tracked().is_some());
     let log = &mut task.checkpoint.log;
-    log.sequence += u64::from(log.sequence > 0 || log.seen.is_some());
-    Ok(())
+    log.sequence += u64::from(log.sequence > 0 || has_entries);
 }
 
-/// From `position` on, if not earlier, the table's changes are applied.
-pub(crate) fn mark_begun(task: &mut SinkTask, id: &TableId, position: &Position) {
+/// Notes that rows after the cursor may show. From `position` on, if not earlier, all of the table's
+/// changes are applied. Says whether that is news.
+pub(crate) fn mark_begun(task: &mut SinkTask, id: &TableId, position: &Position) -> bool {
+    let phase = task.checkpoint.tables.get(id).map(|entry| &entry.phase);
+    let is_news = phase.is_some_and(|phase| !phase.has_begun_backfill() || phase.is_first_copy());
+    if is_news {
+        let cursor = task.checkpoint.cursor(id);
+        advance(task, id, Progress { cursor, more_rows: 0, is_first_copy: false }, position);
+    }
+    is_news
+}
+
+/// Records what a snapshot at `position` has written.
+pub(super) fn advance(task: &mut SinkTask, id: &TableId, progress: Progress, position: &Position) {
     if let Some((flow, entry)) = task.dataflow.flows.get(id).zip(task.checkpoint.tables.get_mut(id))
     {
         let first = || Tracked::new(position.clone(), flow.source.table.schema.clone());
-        entry.phase.advance_backfill(entry.phase.cursor(), first);
+        entry.phase.advance_backfill(progress, first);
     }
 }
 
-/// Records that the snapshot at `position` has been written up to `cursor`. `log_end` is where the
-/// log ended once those rows had been read.
-pub(super) fn advance(
-    task: &mut SinkTask,
-    id: &TableId,
-    cursor: &KeyCursor,
-    position: &Position,
-    log_end: &Position,
-) {
-    if task.checkpoint.tables.get(id).is_none_or(|entry| entry.phase.cursor() == *cursor) {
-        return;
-    }
-    if let Some((flow, entry)) = task.dataflow.flows.get(id).zip(task.checkpoint.tables.get_mut(id))
+/// Records where the log ended once some of the table's rows had been read.
+pub(crate) fn note_log_end(checkpoint: &mut Checkpoint, id: &TableId, log_end: &Position) {
+    checkpoint.raise_replay_boundary(log_end);
+    if let Some(tracked) = checkpoint.tables.get_mut(id).and_then(|entry| entry.phase.tracked_mut())
     {
-        let first = || Tracked::new(position.clone(), flow.source.table.schema.clone());
-        entry.phase.advance_backfill(cursor.clone(), first);
-        if let Some(tracked) = entry.phase.tracked_mut() {
-            tracked.backfill_end = (!position.includes(log_end)).then(|| log_end.clone());
+        tracked.backfill_end = Some(log_end.clone());
+    }
+}
+
+/// In a sink that retracts: notes where the backfill of each outdated source begins. Says whether
+/// there is news to commit, which must come before its first row.
+pub(crate) async fn bookmark_outdated(task: &mut SinkTask) -> Result<bool> {
+    let mut unmarked = Vec::new();
+    for (id, entry) in task.checkpoint.targets.iter().filter(|_| task.scope.capabilities.retracts) {
+        let sources = entry
+            .outdated
+            .iter()
+            .filter(|source| !entry.bookmarks.contains_key(&source.to_string()));
+        let placed = task.dataflow.targets.get(id).filter(|placed| !placed.is_keyless());
+        unmarked.extend(
+            placed
+                .zip(Some(Vec::from_iter(sources.cloned())))
+                .filter(|(_, sources)| !sources.is_empty()),
+        );
+    }
+    for (placed, sources) in &unmarked {
+        let bookmark = task.client.retractor()?.bookmark(&placed.placement).await?;
+        for source in sources {
+            // Rows that it has written before this would pass for stale.
+            task.checkpoint.tables.update(source, |entry| entry.phase.restart_backfill());
+            task.checkpoint.targets.update(placed.id(), |entry| {
+                _ = entry.bookmarks.insert(source.to_string(), bookmark.clone())
+            });
         }
     }
+    Ok(!unmarked.is_empty())
 }
 
-/// Rows that cannot be written twice, and keys that are checked against each other, must all come
-/// from one snapshot. A source table without a key does anyway, since it is one chunk.
-pub(super) fn needs_one_commit(task: &SinkTask, id: &TableId) -> bool {
-    let is_chunked =
-        task.dataflow.flows.get(id).is_some_and(|flow| flow.source.table.schema.key.is_some());
-    let mut targets = task.dataflow.targets_of(id);
-    is_wanted(task, id)
-        && (task.scope.is_change_log()
-            || targets.any(|target| target.check_keys || target.is_keyless() && is_chunked))
-}
-
-pub(crate) fn needs_exact_snapshot(id: &TableId, advice: Advice) -> Diagnostic {
-    Diagnostic::new(format!(
-        "{id} has no key, so its copy needs an exact place in the source's log"
-    ))
-    .help(advice.exact_snapshot)
+/// Lets a table stream whose rows are all written and reviewed.
+pub(crate) fn end(task: &mut SinkTask, id: &TableId) {
+    let SinkTask { checkpoint, dataflow, .. } = task;
+    checkpoint.tables.update(id, |entry| entry.phase.end_backfill());
+    for placed in dataflow.targets_of(id) {
+        let is_exposed =
+            checkpoint.targets.get(placed.id()).is_some_and(|entry| !entry.exposed.is_empty());
+        if is_exposed && placed.target.sources.iter().all(|source| checkpoint.is_backfilled(source))
+        {
+            checkpoint.targets.update(placed.id(), |entry| entry.exposed.clear());
+        }
+    }
 }

@@ -1,6 +1,6 @@
 //! One writer's task in a backfill: takes rows from its queue, checks their keys, and writes them.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -12,7 +12,8 @@ use tokio::sync::mpsc::Receiver;
 
 use super::destination::Destination;
 use crate::operators::PlacedTarget;
-use crate::operators::collisions::{Collision, SeenKeys};
+use crate::operators::collisions::{Collision, SeenKeys, collided};
+use crate::review::{Event, Given, Marks, source_row_ids};
 use crate::runtime::JobContext;
 use crate::runtime::cpu::compute;
 use crate::runtime::spill::scratch_error;
@@ -26,12 +27,15 @@ pub(super) struct Parcel {
     pub(super) flow: Arc<Flow>,
     pub(super) placed: Arc<PlacedTarget>,
     pub(super) rows: RecordBatch,
-    /// For a dead letter: the source's batch, and each row's place in it.
+    /// The source's batch, and each row's place in it.
     pub(super) origin: Option<(RecordBatch, UInt32Array)>,
+    pub(super) is_written: bool,
+    pub(super) marks: Option<Arc<Marks>>,
 }
 
 pub(super) struct WriterTask {
     writer: Box<dyn Writer>,
+    /// For a snapshot of one moment. The chunks of a backfill are checked by their marks.
     seen: SeenKeys,
     /// The numbers by which `seen` knows sources and targets.
     numbers: HashMap<TableId, usize>,
@@ -44,32 +48,68 @@ impl WriterTask {
         WriterTask { writer, seen, numbers: HashMap::new(), scratch_error: scratch_error(folder) }
     }
 
+    /// Gives the writer back once all is flushed.
     pub(super) async fn run(
         mut self,
         job: &JobContext,
         destination: &Destination,
         mut queue: Receiver<Parcel>,
-    ) -> Result<()> {
+    ) -> Result<Box<dyn Writer>> {
         while let Some(parcel) = queue.recv().await {
-            if parcel.placed.check_keys {
-                self.check_keys(&parcel).await?;
-            }
-            let Parcel { flow, placed, rows, origin } = &parcel;
-            let batch = ChangeBatch::uniform(rows.clone(), destination.change());
-            for (row, why) in
-                write(self.writer.as_mut(), placed, &batch, origin.is_some(), |_| flow.id()).await?
-            {
-                origin.iter().try_for_each(|(rows, parents)| {
-                    job.reject(destination.letter(flow, rows, parents.value(row) as usize), &why)
-                })?;
-            }
+            let refused = match parcel.is_written {
+                true => self.write(job, destination, &parcel).await?,
+                false => BTreeSet::new(),
+            };
+            self.mark(&parcel, &refused).await?;
         }
         if let Some(collision) = compute(|| self.seen.finish()).context(self.scratch_error)? {
-            return Err(collided(collision, &self.numbers).into());
+            return Err(explain(collision, &self.numbers).into());
         }
-        self.writer.flush().await.with_context(|| {
-            format!("cannot finish writing to the sink `{}`", destination.dataflow.sink)
-        })
+        let sink = &destination.dataflow.sink;
+        self.writer
+            .flush()
+            .await
+            .with_context(|| format!("cannot finish writing to the sink `{sink}`"))?;
+        Ok(self.writer)
+    }
+
+    /// Gives the rows that have become dead letters.
+    async fn write(
+        &mut self,
+        job: &JobContext,
+        destination: &Destination,
+        parcel: &Parcel,
+    ) -> Result<BTreeSet<usize>> {
+        let Parcel { flow, placed, rows, origin, marks, .. } = parcel;
+        if placed.check_keys && !marks.as_ref().is_some_and(|marks| marks.checks_keys()) {
+            self.check_keys(parcel).await?;
+        }
+        let (batch, tolerates) = (
+            ChangeBatch::uniform(rows.clone(), destination.change()),
+            destination.dataflow.dead_letters,
+        );
+        let refusals =
+            write(self.writer.as_mut(), placed, &batch, tolerates, |_| flow.id()).await?;
+        for ((row, why), (rows, parents)) in
+            refusals.iter().filter_map(|refusal| Some(refusal).zip(origin.as_ref()))
+        {
+            job.reject(destination.letter(flow, rows, parents.value(*row) as usize), why)?;
+        }
+        Ok(refusals.into_iter().map(|(row, _)| row).collect())
+    }
+
+    /// A refused row gets no mark, so that its old values do not pass for its present ones.
+    async fn mark(&mut self, parcel: &Parcel, refused: &BTreeSet<usize>) -> Result<()> {
+        let Parcel { flow, rows, origin, marks: Some(marks), .. } = parcel else { return Ok(()) };
+        let origin = origin.as_ref().filter(|_| marks.checks_keys());
+        let ids = origin.map(|(rows, parents)| source_row_ids(flow, rows, parents));
+        let given = (0..rows.num_rows()).filter(|row| !refused.contains(row)).map(|row| Given {
+            row,
+            source: flow.id(),
+            source_row: ids.as_ref().map_or(0, |ids| ids[row]),
+            event: Event::Read,
+        });
+        marks.add(self.writer.as_mut(), rows, &Vec::from_iter(given)).await
     }
 
     async fn check_keys(&mut self, Parcel { flow, placed, rows, .. }: &Parcel) -> Result<()> {
@@ -84,34 +124,17 @@ impl WriterTask {
             let collision =
                 self.seen.insert(target, source, &key, || describe_key(placed.schema(), rows, row));
             if let Some(collision) = collision.with_context(|| self.scratch_error.clone())? {
-                return Err(collided(collision, &self.numbers).into());
+                return Err(explain(collision, &self.numbers).into());
             }
         }
         Ok(())
     }
 }
 
-fn collided(
+fn explain(
     Collision { target, flows, key }: Collision,
     numbers: &HashMap<TableId, usize>,
 ) -> Diagnostic {
-    let name = |number| {
-        numbers
-            .iter()
-            .find(|(_, known)| **known == number)
-            .map(|(id, _)| id.to_string())
-            .unwrap_or_default()
-    };
-    let (target, mut sources) = (name(target), flows.map(name));
-    sources.sort();
-    let [first, second] = sources;
-    if first == second {
-        Diagnostic::new(format!("two rows of {first} give {target} the same key ({key})"))
-            .help("the key that a transform declares must tell rows apart, also under the target's collation")
-    } else {
-        Diagnostic::new(format!("{first} and {second} both give {target} the key ({key})")).help(
-            "add `shard-column: shard` to the route, which puts the source table's name into the key, \
-             and drop the target table if it exists",
-        )
-    }
+    let names = BTreeMap::from_iter(numbers.iter().map(|(id, number)| (*number, id)));
+    collided(names[&target], flows.map(|flow| names[&flow]), &key)
 }

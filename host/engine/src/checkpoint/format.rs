@@ -66,6 +66,11 @@ impl Checkpoint {
         })
     }
 
+    /// Only [`LogState::alive_until`].
+    pub(crate) fn alive_until(stored: &StoredCheckpoint) -> Option<u64> {
+        parse::<LogState>(stored, LOG).ok()?.alive_until
+    }
+
     /// The entries that the next commit must write.
     pub(crate) fn take_changes(&mut self) -> Result<StoredCheckpoint> {
         self.log.format_version = FORMAT_VERSION;

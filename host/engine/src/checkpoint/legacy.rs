@@ -44,8 +44,13 @@ impl From<LegacyTable> for TableEntry {
             backfill_end: table.unsettled,
             lacks_derivations: true,
         });
-        let backfilling =
-            |tracked, cursor| TablePhase::Backfilling { tracked, cursor, has_begun: table.copying };
+        let backfilling = |tracked, cursor| TablePhase::Backfilling {
+            tracked,
+            cursor,
+            has_begun: table.copying,
+            rows: 0,
+            is_first_copy: false,
+        };
         let mut phase = match (tracked, table.copied, &table.standing) {
             (None, ..) => TablePhase::Pending,
             (Some(tracked), _, Standing::Ghost(ancestors)) => {
@@ -64,6 +69,7 @@ impl From<LegacyTable> for TableEntry {
             phase,
             recipe: table.recipe,
             passed_key: table.passed_key,
+            hidden: None,
             targets: table.targets,
         }
     }

@@ -14,10 +14,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 pub(crate) use format::{about_tables, hash, read_notes};
 use ledger::Ledger;
-use millrace_model::{Encoding, Position, StoredCheckpoint, TableId};
+use millrace_model::{Encoding, KeyCursor, Position, StoredCheckpoint, TableId};
 pub(crate) use recipe::{ComponentVersion, Recipe};
 use serde::{Deserialize, Serialize};
-pub(crate) use table::{TableEntry, TablePhase, Tracked};
+pub(crate) use table::{Progress, TableEntry, TablePhase, Tracked};
 pub(crate) use target::{PendingDdl, Shadow, TargetEntry, shadow_of};
 
 #[derive(Default)]
@@ -53,6 +53,9 @@ pub(crate) struct LogState {
     /// Higher than that of every worker whose tables this one has taken over.
     #[serde(default)]
     pub(crate) generation: u64,
+    /// A run that is still at work will have committed again by then, in seconds since 1970.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) alive_until: Option<u64>,
 }
 
 /// What rarely changes.
@@ -68,6 +71,9 @@ pub(crate) struct Notes {
     /// end in a truncation, so a table that takes the name again starts from no rows.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub(crate) dropped_logs: BTreeSet<TableId>,
+    /// The last run had `schema.change.behavior: preserve`.
+    #[serde(default)]
+    pub(crate) preserves: bool,
     /// The name of the sink whose checkpoint this is.
     pub(crate) sink: String,
     /// The job's last split.
@@ -147,6 +153,15 @@ impl Checkpoint {
     /// Whether the table's targets have all of its rows.
     pub(crate) fn is_backfilled(&self, id: &TableId) -> bool {
         self.tables.get(id).is_some_and(|table| table.phase.is_backfilled())
+    }
+
+    pub(crate) fn cursor(&self, id: &TableId) -> KeyCursor {
+        self.tables.get(id).map_or(KeyCursor::End, |table| table.phase.cursor())
+    }
+
+    /// Whether the target may hold rows that `source` no longer gives.
+    pub(crate) fn is_outdated(&self, target: &TableId, source: &TableId) -> bool {
+        self.targets.get(target).is_some_and(|entry| entry.outdated.contains(source))
     }
 
     pub(crate) fn tracked(&self, id: &TableId) -> Option<&Tracked> {

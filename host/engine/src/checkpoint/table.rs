@@ -1,10 +1,12 @@
 //! The life of one source table.
 //!
 //! ```text
-//! Pending --a snapshot opens--> Backfilling --its last chunk commits--> Streaming
-//!    ^                               ^------DDL that changes values----------|
+//! Pending --a snapshot opens--> Backfilling --its targets are reviewed--> Streaming
+//!    ^                               ^----DDL, a changed rule, a request-----|
 //!    '---------------`--resnapshot`, or its targets are dropped--------------'
 //! ```
+
+use std::collections::BTreeSet;
 
 use millrace_model::{KeyCursor, Position, Schema, Shard, TableId};
 use millrace_plan::Flow;
@@ -19,6 +21,9 @@ pub(crate) struct TableEntry {
     pub(crate) recipe: Recipe,
     /// [`Flow::passed_key`] under that recipe.
     pub(crate) passed_key: Option<Vec<String>>,
+    /// The columns that the recipe hides, in lower case. Checkpoints before format 3 lack them.
+    #[serde(default)]
+    pub(crate) hidden: Option<BTreeSet<String>>,
     /// Each with its `shard-column`.
     pub(crate) targets: Vec<(TableId, Option<String>)>,
 }
@@ -29,12 +34,19 @@ pub(crate) enum TablePhase {
     /// Its changes are not read. It waits for a backfill, and gets that snapshot's schema.
     #[default]
     Pending,
-    /// Its changes are applied, and its targets lack the rows after `cursor`.
+    /// Its changes are applied, and its targets lack the rows after `cursor`. At
+    /// [`KeyCursor::End`] it waits for their review.
     Backfilling {
         tracked: Tracked,
         cursor: KeyCursor,
         /// A snapshot has begun to write, so rows after the cursor may be in the targets too.
         has_begun: bool,
+        /// How many rows are before the cursor.
+        #[serde(default)]
+        rows: u64,
+        /// See [`TablePhase::is_first_copy`].
+        #[serde(default)]
+        is_first_copy: bool,
     },
     Streaming(Tracked),
     /// The working copy that an online schema change makes of a selected table. It has no targets.
@@ -66,6 +78,13 @@ pub(crate) struct Tracked {
     pub(crate) lacks_derivations: bool,
 }
 
+/// What a round of a backfill has done to one table.
+pub(crate) struct Progress {
+    pub(crate) cursor: KeyCursor,
+    pub(crate) more_rows: u64,
+    pub(crate) is_first_copy: bool,
+}
+
 impl Tracked {
     pub(crate) fn new(position: Position, schema: Schema) -> Self {
         Tracked { position, schema, backfill_end: None, lacks_derivations: false }
@@ -73,8 +92,9 @@ impl Tracked {
 }
 
 impl TablePhase {
-    pub(crate) fn backfilling(tracked: Tracked) -> Self {
-        TablePhase::Backfilling { tracked, cursor: KeyCursor::Start, has_begun: false }
+    pub(crate) fn backfilling(tracked: Tracked, is_first_copy: bool) -> Self {
+        let cursor = KeyCursor::Start;
+        TablePhase::Backfilling { tracked, cursor, has_begun: false, rows: 0, is_first_copy }
     }
 
     /// The phase that a parked or swapped-out table will go on in; for any other, its own.
@@ -130,6 +150,15 @@ impl TablePhase {
         matches!(self.resumed(), TablePhase::Backfilling { has_begun: true, .. })
     }
 
+    /// Whether a change log has nothing of this table's rows after the cursor, so that their changes
+    /// can be left to their chunks.
+    pub(crate) fn is_first_copy(&self) -> bool {
+        matches!(
+            self.resumed(),
+            TablePhase::Pending | TablePhase::Backfilling { is_first_copy: true, .. }
+        )
+    }
+
     pub(crate) fn is_parked(&self) -> bool {
         matches!(self, TablePhase::Parked(_))
     }
@@ -155,21 +184,38 @@ impl TablePhase {
     /// Asks for all of the table's rows again. Its changes go on being applied meanwhile.
     pub(crate) fn restart_backfill(&mut self) {
         match self.resumed_mut() {
-            TablePhase::Backfilling { cursor, .. } => *cursor = KeyCursor::Start,
-            phase @ TablePhase::Streaming(_) => {
-                *phase = phase.tracked().cloned().map(TablePhase::backfilling).unwrap_or_default()
+            TablePhase::Backfilling { cursor, rows, has_begun, is_first_copy, .. } => {
+                (*cursor, *rows) = (KeyCursor::Start, 0);
+                *is_first_copy &= !*has_begun;
+            }
+            TablePhase::Streaming(tracked) => {
+                *self.resumed_mut() = TablePhase::backfilling(tracked.clone(), false)
             }
             _ => {}
         }
     }
 
-    /// Records a backfill that has written up to `cursor`. A pending table is tracked as `first` says.
-    pub(crate) fn advance_backfill(&mut self, cursor: KeyCursor, first: impl FnOnce() -> Tracked) {
-        let tracked = self.tracked().cloned().unwrap_or_else(first);
-        *self.resumed_mut() = match cursor {
-            KeyCursor::End => TablePhase::Streaming(tracked),
-            cursor => TablePhase::Backfilling { tracked, cursor, has_begun: true },
-        };
+    /// A pending table is tracked as `first` says.
+    pub(crate) fn advance_backfill(
+        &mut self,
+        Progress { cursor, more_rows, is_first_copy }: Progress,
+        first: impl FnOnce() -> Tracked,
+    ) {
+        let (tracked, rows) =
+            (self.tracked().cloned().unwrap_or_else(first), self.rows() + more_rows);
+        *self.resumed_mut() =
+            TablePhase::Backfilling { tracked, cursor, has_begun: true, rows, is_first_copy };
+    }
+
+    pub(crate) fn end_backfill(&mut self) {
+        if let Some(tracked) = self.tracked().cloned() {
+            *self.resumed_mut() = TablePhase::Streaming(tracked);
+        }
+    }
+
+    /// How many rows the backfill has written.
+    pub(crate) fn rows(&self) -> u64 {
+        if let TablePhase::Backfilling { rows, .. } = self.resumed() { *rows } else { 0 }
     }
 }
 

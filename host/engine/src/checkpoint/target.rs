@@ -1,6 +1,6 @@
 //! What the job remembers of one target table.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use millrace_model::{Schema, TableId};
 use serde::{Deserialize, Serialize};
@@ -22,8 +22,32 @@ pub(crate) struct TargetEntry {
     pub(crate) retired: BTreeSet<String>,
     /// Columns that the sink has refused to add under `try_evolve`, in lower case.
     pub(crate) refused: BTreeSet<String>,
+    /// The sources of which it may hold rows that they no longer give. Their backfill removes those.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub(crate) outdated: BTreeSet<TableId>,
+    /// In a sink that retracts: where the backfill of each outdated source began, by its name.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) bookmarks: BTreeMap<String, String>,
+    /// In a sink that retracts: [`millrace_model::Retracted::since`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) complete_since: Option<String>,
+    /// Columns whose old values a rule now hides, in lower case. They go to no archive.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub(crate) exposed: BTreeSet<String>,
     /// Under `atomic`: it is still being loaded beside the table that it will replace.
     pub(crate) shadow: Option<Shadow>,
+}
+
+impl TargetEntry {
+    pub(crate) fn mark_outdated(&mut self, source: &TableId) {
+        self.outdated.insert(source.clone());
+        self.bookmarks.remove(&source.to_string());
+    }
+
+    pub(crate) fn mark_current(&mut self, source: &TableId) {
+        self.outdated.remove(source);
+        self.bookmarks.remove(&source.to_string());
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]

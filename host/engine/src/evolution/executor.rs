@@ -2,13 +2,9 @@
 
 use std::collections::BTreeSet;
 use std::iter::zip;
-use std::sync::Arc;
 
 use anyhow::Result;
-use arrow_array::{ArrayRef, StringArray, new_null_array};
-use millrace_model::{
-    Alteration, Change, ChangeBatch, Ddl, ErrorKind, Operation, Source, TableId, record_batch,
-};
+use millrace_model::{Alteration, Ddl, ErrorKind, Source, TableId};
 use millrace_plan::Behavior;
 use tracing::Instrument;
 
@@ -16,8 +12,8 @@ use super::effects::DdlEffects;
 use super::migration::{Migration, Planner, SourceChange, TargetMigration};
 use super::sources::{plan_ddl, rename_destinations};
 use super::targets::plan_targets;
-use super::{leaks, pending_ddl, placement, removals, save_modes};
-use crate::sink::{Ownership, Purpose, SinkTask, check_siblings};
+use super::{archiving, leaks, pending_ddl, placement, removals, reruns, save_modes};
+use crate::sink::{Ownership, Purpose, SinkTask, check_siblings, removal};
 
 /// Follows a statement of the log. All before it must have been committed.
 pub(crate) async fn follow_ddl(
@@ -44,7 +40,8 @@ pub(crate) async fn follow_ddl(
     apply(task, migration, source).await
 }
 
-/// Follows changes of source tables that a backfill has found.
+/// Follows changes of source tables that are not from the log: those that a backfill has found, or
+/// that a user asks for.
 pub(crate) async fn follow_changes(
     task: &mut SinkTask,
     changes: Vec<SourceChange>,
@@ -118,6 +115,7 @@ pub(crate) async fn check(
         let new = new.map(|migration| migration.id.clone()).collect();
         check_siblings(&task.scope, &mut task.client, &new).await?;
         save_modes::plan(task, targets).await?;
+        reruns::plan(task, targets).await?;
         removals::check(task, targets).await?;
     }
     for TargetMigration { id, is_loose, target, .. } in targets.iter() {
@@ -173,6 +171,9 @@ pub(crate) async fn execute(
     task.open_chains.clear();
     task.client.create(&placements).await?;
     removals::record_writers(task, migrations).await?;
+    if task.scope.capabilities.retracts && task.scope.has_checkpoint() {
+        bookmark_new_logs(task, migrations).await?;
+    }
     let dropped_logs = &mut task.checkpoint.notes.dropped_logs;
     dropped_logs.retain(|id| !task.dataflow.targets.contains_key(id));
     Ok(())
@@ -184,7 +185,9 @@ async fn take_steps(task: &mut SinkTask, migration: &TargetMigration) -> Result<
     }
     for (index, step) in migration.steps.iter().enumerate() {
         if task.scope.is_change_log() {
-            log_removal(task, &migration.id, step).await?;
+            log_removal(task, migration, step).await?;
+        } else if let Alteration::Archive(archival) = step {
+            archiving::take_step(task, archival).await?;
         } else if let Err(error) = task.client.alter(step).await {
             let is_optional =
                 task.scope.policy().behavior == Behavior::TryEvolve && !migration.is_forced;
@@ -217,29 +220,35 @@ fn give_up(task: &mut SinkTask, id: &TableId, steps: &[Alteration]) {
     }
 }
 
-/// A change log is never altered. For a step that removes rows, it gets a truncation.
-async fn log_removal(task: &mut SinkTask, id: &TableId, step: &Alteration) -> Result<()> {
+/// A change log is never altered. For a step that removes rows, it gets entries that void them.
+async fn log_removal(
+    task: &mut SinkTask,
+    migration: &TargetMigration,
+    step: &Alteration,
+) -> Result<()> {
     let shard = match step {
         Alteration::Drop(_) => {
-            task.checkpoint.notes.dropped_logs.insert(id.clone());
+            task.checkpoint.notes.dropped_logs.insert(migration.id.clone());
             None
         }
         Alteration::Clear { shard, .. } => shard.as_ref(),
         _ => return Ok(()),
     };
-    let Some(placed) = task.dataflow.targets.get(id) else { return Ok(()) };
-    let values = placed.schema().columns.iter().map(|column| -> ArrayRef {
-        match shard.filter(|shard| column.is_named(&shard.column)) {
-            Some(shard) => Arc::new(StringArray::from(vec![shard.source.as_str()])),
-            None => new_null_array(&column.data_type.arrow(), 1),
+    let Some(placed) = task.dataflow.targets.get(&migration.id).cloned() else { return Ok(()) };
+    removal::truncate_log(task, &placed, shard, migration.complete_since.as_deref()).await
+}
+
+/// In a sink that retracts: notes that no row of a new target is among the entries that its log has already.
+async fn bookmark_new_logs(task: &mut SinkTask, migrations: &[TargetMigration]) -> Result<()> {
+    for TargetMigration { id, .. } in migrations.iter().filter(|migration| migration.is_new) {
+        let is_fresh =
+            task.checkpoint.targets.get(id).is_some_and(|entry| entry.outdated.is_empty());
+        let placed =
+            task.dataflow.targets.get(id).filter(|placed| is_fresh && placed.placement.exists);
+        if let Some(placed) = placed {
+            let bookmark = task.client.retractor()?.bookmark(&placed.placement).await?;
+            task.checkpoint.targets.update(id, |entry| entry.complete_since = Some(bookmark));
         }
-    });
-    let row = record_batch(&placed.arrow, values.collect(), 1)?;
-    let (position, sequence) = task.checkpoint.number_entry();
-    let change = Change { operation: Operation::Truncate, position: &position, sequence };
-    task.client
-        .writer()?
-        .write(&placed.placement, &ChangeBatch::uniform(row, change))
-        .await
-        .map(drop)
+    }
+    Ok(())
 }

@@ -65,6 +65,8 @@ pub(crate) enum Rows {
     Swapped,
     /// The targets' rows are void, whatever the policy.
     Replaced,
+    /// A user wants them backfilled. Rows that are gone are removed where they are surely the job's.
+    Requested,
 }
 
 impl SourceChange {
@@ -103,17 +105,20 @@ pub(crate) struct Migration {
 }
 
 /// What one target needs before it can take rows.
+#[derive(Default)]
 pub(crate) struct TargetMigration {
     pub(crate) id: TableId,
     /// `None` if no source feeds it any more.
     pub(crate) target: Option<Target>,
     pub(crate) steps: Vec<Alteration>,
-    /// The steps of its save mode, which come first.
+    /// What the user has asked for, by a save mode or a purge. It comes first, and is never archived.
     pub(crate) save_mode_steps: Vec<Alteration>,
     /// The target that its first step renames to this one.
     pub(crate) renamed_from: Option<TableId>,
     /// The tables that had written to it, if the steps remove rows. They may feed it no longer.
     pub(crate) cleared_sources: BTreeSet<TableId>,
+    /// [`crate::checkpoint::TargetEntry::complete_since`], from before the steps.
+    pub(crate) complete_since: Option<String>,
     /// The job has not written to this table before.
     pub(crate) is_new: bool,
     /// The job cannot go on without the steps, not even under `try_evolve`.

@@ -40,8 +40,9 @@ pub(super) async fn place_ahead(
     let (mut unaltered, mut untouched) = (Vec::new(), Vec::new());
     for migration in migrations {
         let Some(target) = &migration.target else { continue };
-        let is_remade =
-            migration.save_mode_steps.iter().any(|step| matches!(step, Alteration::Drop(_)));
+        let is_remade = migration.save_mode_steps.iter().any(
+            |step| matches!(step, Alteration::Drop(id) if id.database == migration.id.database),
+        );
         let runs_save_mode = migration.is_new && task.scope.purpose == Purpose::Run;
         let custom = task.scope.settings(target).custom.as_ref().filter(|_| runs_save_mode);
         if is_remade || !migration.steps.is_empty() && !task.scope.is_change_log() {
@@ -237,7 +238,9 @@ async fn check_new(task: &mut SinkTask, targets: &[&TableId]) -> Result<()> {
         let gets_backfill =
             !placed.target.sources.iter().any(|source| task.checkpoint.is_backfilled(source));
         let may_have_rows = exists && !task.checkpoint.notes.dropped_logs.contains(id);
-        if may_have_rows && gets_backfill && (placed.is_keyless() || scope.appends()) {
+        let is_rerun =
+            task.checkpoint.targets.get(id).is_some_and(|entry| !entry.outdated.is_empty());
+        if may_have_rows && gets_backfill && !is_rerun && (placed.is_keyless() || scope.appends()) {
             at_risk.push(id.clone());
         }
     }

@@ -7,7 +7,7 @@ use anyhow::Result;
 use millrace_model::{Alteration, Diagnostic, StoredCheckpoint, TableId};
 
 use super::migration::TargetMigration;
-use crate::sink::{Found, SinkTask, WRITERS_LIST};
+use crate::sink::{Found, Ownership, SinkTask, WRITERS_LIST};
 
 /// Refuses each step, other than a save mode's, that would remove rows which are not this job's.
 pub(super) async fn check(task: &mut SinkTask, migrations: &[TargetMigration]) -> Result<()> {
@@ -19,10 +19,7 @@ pub(super) async fn check(task: &mut SinkTask, migrations: &[TargetMigration]) -
             Alteration::Clear { table, shard } => (table, "empty", shard.as_ref()),
             _ => continue,
         };
-        let affected = ownership
-            .other_writers(scope, id)
-            .find(|writer| shard.is_none_or(|shard| shard.source == writer.source.to_string()));
-        let (problem, help) = match affected {
+        let (problem, help) = match ownership.rival(scope, id, shard) {
             Some(writer) => (
                 format!(
                     "the job `{}` writes {} of {} into it too",
@@ -67,7 +64,10 @@ pub(super) async fn record_writers(
     for migration @ TargetMigration { id, target, is_new, .. } in migrations {
         let is_created =
             *is_new && dataflow.targets.get(id).is_some_and(|placed| !placed.placement.exists);
-        let is_emptied = is_created || migration.all_steps().any(removes_all_rows);
+        let mut own_steps = migration
+            .all_steps()
+            .filter(|step| step.table().database != scope.capabilities.archive);
+        let is_emptied = is_created || own_steps.any(removes_all_rows);
         let old_name = migration.renamed_from.as_ref();
         let found = match ownership.found(scope, id).or_else(|| ownership.found(scope, old_name?)) {
             _ if is_emptied => Found::Empty,
@@ -87,7 +87,10 @@ pub(super) async fn record_writers(
     for (route, found) in written {
         ownership.record(scope, route, found, &mut changes)?;
     }
-    if changes.is_empty() { Ok(()) } else { client.post(WRITERS_LIST, &changes).await }
+    if changes.is_empty() {
+        return Ok(());
+    }
+    client.post(WRITERS_LIST, &changes).await.or_else(|error| Ownership::do_without(scope, error))
 }
 
 /// The targets that the job comes to now, and that hold rows.

@@ -19,19 +19,21 @@ use crate::sink::SinkTask;
 pub(super) async fn plan(task: &mut SinkTask, migrations: &mut [TargetMigration]) -> Result<()> {
     let has_partition = !task.scope.pipeline().run_overrides.partition.is_empty();
     // A new target with steps is one that the job itself is replacing.
-    let new =
-        migrations.iter_mut().filter(|migration| migration.is_new && migration.steps.is_empty());
+    let new = migrations
+        .iter_mut()
+        .filter(|migration| migration.is_new && migration.all_steps().next().is_none());
     let new = new
         .filter_map(|migration| Some((migration.target.as_ref()?, &mut migration.save_mode_steps)));
     let due = Vec::from_iter(new.filter(|(target, _)| {
-        has_partition || task.scope.settings(target).save_mode != SaveMode::KeepSchemaAndData
+        let save_mode = task.scope.settings(target).save_mode;
+        has_partition || save_mode.is_some_and(|mode| mode != SaveMode::KeepSchemaAndData)
     }));
     let ids = Vec::from_iter(due.iter().map(|(target, _)| target.table.id.clone()));
     let (mut checked_steps, mut kept_tables) = (Vec::new(), Vec::new());
     for ((target, steps), exists) in zip(due, task.client.exist(&ids).await?) {
         let (id, settings) = (&target.table.id, task.scope.settings(target));
         if settings.is_atomic && !has_partition {
-            let keeps_schema = settings.save_mode == SaveMode::KeepSchemaDropData;
+            let keeps_schema = settings.save_mode == Some(SaveMode::KeepSchemaDropData);
             let table = written_table(task, target)?;
             kept_tables.extend((keeps_schema && exists).then(|| table.clone()));
             checked_steps.push(Alteration::Swap { shadow: shadow_of(id), table, keeps_schema });
@@ -82,7 +84,7 @@ fn mode_step(
 ) -> Result<Option<Alteration>, Diagnostic> {
     let (id, settings) = (&target.table.id, task.scope.settings(target));
     Ok(match (settings.save_mode, &settings.custom) {
-        (SaveMode::ErrorWhenExists, _) if exists && !task.checkpoint.has_just_created(id) => {
+        (Some(SaveMode::ErrorWhenExists), _) if exists && !task.checkpoint.has_just_created(id) => {
             let message = format!(
                 "{id} exists in the sink `{}`, and the save mode is `error-when-exists`",
                 task.scope.name()
@@ -91,8 +93,8 @@ fn mode_step(
                 .help("drop it there, or choose another `save-mode`")
                 .at(settings.location));
         }
-        (SaveMode::DropSchema, _) if exists => Some(Alteration::Drop(id.clone())),
-        (SaveMode::KeepSchemaDropData, _) if exists => {
+        (Some(SaveMode::DropSchema), _) if exists => Some(Alteration::Drop(id.clone())),
+        (Some(SaveMode::KeepSchemaDropData), _) if exists => {
             Some(Alteration::Clear { table: id.clone(), shard: None })
         }
         (_, Some(custom)) => {

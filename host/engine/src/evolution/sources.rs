@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use millrace_model::{
-    Ddl, Diagnostic, Index, Origin, Position, Schema, SourceTable, Table, TableId, holds,
+    Ddl, Diagnostic, IndexPart, LogicalType, Origin, Position, Schema, SourceTable, Table, TableId,
+    holds,
 };
 use millrace_plan::{Change, Flow};
 
@@ -60,6 +61,12 @@ pub(super) fn plan_ddl(
     vacated.for_each(|(id, _)| statement.vacate(id));
     let changes = statement.changes;
     plan_targets(planner, changes, BTreeSet::new())
+}
+
+/// What the order of a table's rows goes by.
+fn key_of(schema: &Schema) -> Vec<(&IndexPart, Option<&LogicalType>)> {
+    let parts = schema.key_parts().iter();
+    parts.map(|part| (part, schema.column(&part.column).map(|column| &column.data_type))).collect()
 }
 
 /// One statement while it is being planned.
@@ -142,7 +149,7 @@ impl Statement<'_, '_> {
         let phase = if old_name.is_none() {
             TablePhase::Streaming(tracked)
         } else {
-            TablePhase::backfilling(tracked)
+            TablePhase::backfilling(tracked, true)
         };
         self.record(&after, phase)
     }
@@ -180,14 +187,15 @@ impl Statement<'_, '_> {
         };
         let mut phase = entry.phase;
         let backfill_end = phase.tracked().and_then(|tracked| tracked.backfill_end.as_ref());
-        let has_met_backfill =
-            phase.has_begun_backfill() || backfill_end.is_some_and(|end| self.ddl.is_before(end));
+        let [old_key, new_key] = [&before, &after].map(|flow| key_of(&flow.source.table.schema));
+        let keeps_key = old_key == new_key;
+        // A cursor means nothing under another key.
+        let has_met_backfill = backfill_end.is_some_and(|end| self.ddl.is_before(end))
+            || phase.has_begun_backfill() && !keeps_key;
         if has_met_backfill && rows != Rows::Truncated {
             // The backfill may have read other columns, or another table, than it took them for.
-            let [old_key, new_key] =
-                [&before, &after].map(|flow| flow.source.table.schema.key.as_ref());
-            let keeps_keys = Index::same_key(old_key, new_key) && before.id() == after.id();
-            (change.is_stale, change.rows) = (true, if keeps_keys { rows } else { Rows::Replaced });
+            let keeps_rows = keeps_key && before.id() == after.id();
+            (change.is_stale, change.rows) = (true, if keeps_rows { rows } else { Rows::Replaced });
         }
         self.changes.push(change);
         self.continued.insert(before.id().clone());

@@ -1,14 +1,12 @@
 //! The steps that give one target its new columns, and the right values in them.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
-use arrow_array::ArrayRef;
 use millrace_model::{
-    Alteration, Column, Constant, Diagnostic, Filling, Index, Origin, Reshape, Schema, Shard,
-    Table, TableId,
+    Alteration, Constant, Diagnostic, Filling, Index, Reshape, Schema, Shard, Table, TableId,
 };
-use millrace_plan::{Behavior, Change, Evolution, Evolved, Flow, Target, common_type};
+use millrace_plan::{Behavior, Change, Evolution, Evolved, Target};
 
 use super::migration::TargetMigration;
 use super::targets::Draft;
@@ -20,132 +18,26 @@ use crate::operators::coerce::fit;
 pub(super) struct TargetWork {
     pub(super) renamed_from: Option<TableId>,
     pub(super) drops: bool,
+    /// Its entry, if it is dropped.
+    pub(super) dropped: Option<TargetEntry>,
     pub(super) clears: Vec<Option<Shard>>,
+    /// The sources whose rows a backfill replaces, each with what tells them from those of others.
+    pub(super) voided: BTreeMap<TableId, Option<Shard>>,
+    /// Columns that DDL has retyped, and whose values a backfill overwrites. By their old names.
+    pub(super) converted: BTreeSet<String>,
     /// A backfill relies on the clearing.
     pub(super) is_forced: bool,
-    renames: Vec<(String, String)>,
+    pub(super) renames: Vec<(String, String)>,
     /// Each column's value in the source's type.
-    defaults: Vec<(String, Constant)>,
-    fills: Vec<(String, Filling, Option<Shard>)>,
+    pub(super) defaults: Vec<(String, Constant)>,
+    pub(super) fills: Vec<(String, Filling, Option<Shard>)>,
     /// Columns whose old values are wrong until a backfill has overwritten them.
-    unreliable: BTreeSet<String>,
+    pub(super) unreliable: BTreeSet<String>,
     /// Columns that a source has stopped filling.
-    lost: BTreeSet<String>,
+    pub(super) lost: BTreeSet<String>,
 }
 
 impl Draft<'_> {
-    /// Decides, for each column that each source gives the target, how the old rows come by its values.
-    pub(super) fn assess(&mut self, target: &Target) -> Result<(), Diagnostic> {
-        let id = &target.table.id;
-        let Some(entry) = self.checkpoint.targets.get(id).cloned() else { return Ok(()) };
-        let mut work = self.work.remove(id).unwrap_or_default();
-        for flow in self
-            .feeders(id)
-            .iter()
-            .filter(|flow| self.has_written(flow))
-            .cloned()
-            .collect::<Vec<_>>()
-        {
-            for (index, column) in flow.output().columns.iter().enumerate() {
-                if self.assess_column(&flow, index, (&target.table, &entry), &mut work)? {
-                    continue;
-                }
-                work.unreliable.insert(column.name.to_lowercase());
-                let is_key = flow.output().key_columns().contains(&index);
-                if is_key { &mut self.replaced } else { &mut self.stale }.insert(flow.id().clone());
-            }
-            let Some((before, _)) = self.traces.get(flow.id()) else { continue };
-            for column in before
-                .output()
-                .columns
-                .iter()
-                .filter(|old| flow.output().column(&old.name).is_none())
-            {
-                work.lost.insert(column.name.to_lowercase());
-                // Another shard keeps the column, and a row without a key is found by all its values.
-                if entry.schema.key.is_none() && target.table.schema.column(&column.name).is_some()
-                {
-                    self.replaced.insert(flow.id().clone());
-                }
-            }
-        }
-        self.work.insert(id.clone(), work);
-        Ok(())
-    }
-
-    /// Says whether the column is right, or made so by `work`, without a copy.
-    fn assess_column(
-        &mut self,
-        flow: &Flow,
-        index: usize,
-        (planned, entry): (&Table, &TargetEntry),
-        work: &mut TargetWork,
-    ) -> Result<bool, Diagnostic> {
-        let (column, policy, appends) =
-            (&flow.output().columns[index], self.scope.policy(), self.scope.is_change_log());
-        let (name, traced) = (column.name.to_lowercase(), self.traces.get(flow.id()));
-        let origin = traced.map_or(Origin::Kept(index), |(_, trace)| trace.columns[index].clone());
-        let old_name = traced
-            .zip(origin.column())
-            .map(|((before, _), old)| &before.output().columns[old].name);
-        let old_name = old_name.filter(|old| !column.is_named(old));
-        let wanted = planned
-            .schema
-            .column(&name)
-            .map_or(&column.data_type, |planned_column| &planned_column.data_type);
-        let fits = |stored: &Column| {
-            !policy.allows(Change::AlterColumnType)
-                || common_type(&stored.data_type, wanted).is_some()
-        };
-        let (held, old) =
-            (entry.schema.column(&name), old_name.and_then(|old| entry.schema.column(old)));
-
-        let only_grows = entry.is_merged || policy.behavior == Behavior::Lenient;
-        if let Some(old) = old.filter(|old| {
-            !only_grows && held.is_none() && planned.schema.column(&old.name).is_none() && fits(old)
-        }) {
-            let what = format!("rename `{}` in {} to `{}`", old.name, planned.id, column.name);
-            if policy.admits(Change::RenameColumn, &what, &mut self.warnings)? {
-                work.renames.push((old.name.clone(), column.name.clone()));
-                return Ok(matches!(origin, Origin::Kept(_)) && !appends);
-            }
-        }
-        let is_refused = policy.behavior == Behavior::TryEvolve && entry.refused.contains(&name);
-        if held.is_none() && (is_refused || !policy.allows(Change::AddColumn)) {
-            return Ok(true);
-        }
-        let (is_present, shard) = (held.is_some_and(fits), flow.shard(&planned.id));
-        let constant = |array: ArrayRef| Constant { array, data_type: column.data_type.decoded() };
-        let filling = match origin {
-            Origin::Kept(_) if is_present && old_name.is_none() => return Ok(true),
-            Origin::Constant(value)
-                if value.is_null(0)
-                    && (!is_present || entry.is_merged && !entry.retired.contains(&name)) =>
-            {
-                return Ok(true);
-            }
-            _ if appends || entry.is_merged && shard.is_none() => return Ok(false),
-            Origin::Constant(value) if !is_present && !entry.is_merged => {
-                work.defaults.push((column.name.clone(), constant(value)));
-                return Ok(true);
-            }
-            Origin::Constant(value) => Filling::Constant(constant(value)),
-            Origin::Kept(_)
-                if only_grows && held.is_none_or(|stored| stored.data_type == *wanted) =>
-            {
-                match old.filter(|old| {
-                    old.data_type == *wanted && flow.output().column(&old.name).is_none()
-                }) {
-                    Some(old) => Filling::Column(old.name.clone()),
-                    None => return Ok(false),
-                }
-            }
-            _ => return Ok(false),
-        };
-        work.fills.push((column.name.clone(), filling, shard));
-        Ok(true)
-    }
-
     /// Turns a target's work into steps, and records the target as it will be after them.
     pub(super) fn conclude(
         &mut self,
@@ -153,10 +45,12 @@ impl Draft<'_> {
         mut work: TargetWork,
         target: Option<Target>,
     ) -> Result<TargetMigration> {
+        self.settle_voided(&id, &mut work, target.as_ref());
         let mut steps = Vec::from_iter(
             work.renamed_from.clone().map(|from| Alteration::Rename { from, to: id.clone() }),
         );
         let (flows, mut entry) = (self.feeders(&id), self.checkpoint.targets.get(&id).cloned());
+        let before = work.dropped.take().or_else(|| entry.clone());
         // A killed run may have created it for a schema that has changed since, or renamed a table to it.
         let is_remnant = entry.is_none()
             && (target.is_some() && self.checkpoint.has_just_created(&id)
@@ -186,11 +80,14 @@ impl Draft<'_> {
             if is_cleared {
                 entry.leftovers.clear();
                 entry.sources.clear();
+                (entry.outdated, entry.bookmarks, entry.exposed) = Default::default();
             }
             if let Some(target) = &target {
-                let is_empty = is_cleared || !has_rows && entry.leftovers.is_empty();
+                let is_outdated = !entry.outdated.is_empty();
+                let is_empty =
+                    is_cleared || !has_rows && entry.leftovers.is_empty() && !is_outdated;
                 is_loose = !is_empty && self.may_hold_other_rows(&id);
-                is_unwritten = is_empty
+                is_unwritten = (is_empty || is_outdated)
                     && flows.iter().all(|flow| self.checkpoint.tracked(flow.id()).is_none());
                 if is_unwritten {
                     steps.extend(self.finish_pending(&id, entry));
@@ -217,7 +114,11 @@ impl Draft<'_> {
                 self.checkpoint.targets.insert(id.clone(), entry);
             }
         }
+        if let Some(before) = &before {
+            steps = self.with_archiving(before, &work, steps);
+        }
         Ok(TargetMigration {
+            complete_since: before.and_then(|entry| entry.complete_since),
             is_forced: work.is_forced || work.renamed_from.is_some(),
             replays: self.replays_into(&id),
             id,
@@ -273,6 +174,7 @@ impl Draft<'_> {
         let is_lenient = self.scope.policy().behavior == Behavior::Lenient;
         let would_lose = is_cleared
             && work.is_forced
+            && !self.scope.archives_for_ddl()
             && (!entry.leftovers.is_empty() || is_lenient && !entry.retired.is_empty());
         let would_clash =
             !is_cleared && !entry.leftovers.is_empty() && successor.is_some_and(has_other_key);

@@ -2,16 +2,16 @@
 //!
 //! Where the old rows cannot be made right inside the sink, their source is backfilled again. If
 //! they keep their keys, the source is *stale* and the backfill overwrites them. Otherwise it is
-//! *replaced*, and they are removed first.
+//! *replaced*, and they are void.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use anyhow::Result;
-use millrace_model::{Diagnostic, Origin, Shard, TableId};
-use millrace_plan::{Change, Flow, Target, Trace, merge, trace};
+use millrace_model::{Diagnostic, Origin, TableId};
+use millrace_plan::{Flow, Target, Trace, merge, trace};
 
-use super::migration::{Migration, Planner, Rows, SourceChange};
+use super::migration::{Migration, Planner, SourceChange};
 use super::steps::TargetWork;
 use crate::checkpoint::Checkpoint;
 use crate::operators::Flows;
@@ -22,7 +22,7 @@ pub(super) struct Draft<'a> {
     pub(super) scope: &'a Scope,
     pub(super) ownership: &'a Ownership,
     pub(super) checkpoint: &'a mut Checkpoint,
-    flows: &'a Flows,
+    pub(super) flows: &'a Flows,
     /// Every target with the flows that feed it.
     feeders: BTreeMap<TableId, Vec<Arc<Flow>>>,
     /// The targets that are concerned.
@@ -102,7 +102,7 @@ pub(crate) fn plan_targets(
 }
 
 impl Draft<'_> {
-    fn work(&mut self, id: &TableId) -> &mut TargetWork {
+    pub(super) fn work(&mut self, id: &TableId) -> &mut TargetWork {
         self.work.entry(id.clone()).or_default()
     }
 
@@ -139,7 +139,7 @@ impl Draft<'_> {
         }
         for (from, to) in before.targets().zip(after.targets()) {
             if let Some(mut entry) = self.checkpoint.targets.remove(from) {
-                for names in [&mut entry.sources, &mut entry.leftovers] {
+                for names in [&mut entry.sources, &mut entry.leftovers, &mut entry.outdated] {
                     let renamed = names.take(before.id()).map(|_| after.id().clone());
                     names.extend(renamed);
                 }
@@ -164,115 +164,6 @@ impl Draft<'_> {
             }) {
                 targets.update(id, |entry| entry.is_merged = true);
             }
-        }
-    }
-
-    /// Decides whether rows that the source has lost without row events leave its targets too.
-    fn follow_rows(&mut self, change: &SourceChange) -> Result<(), Diagnostic> {
-        let (source, successor) =
-            (&change.source, change.after.as_ref().map(|flow| flow.id().clone()));
-        let (kind, event) = match change.rows {
-            Rows::Same => return Ok(()),
-            Rows::Replaced => {
-                change.shards.iter().for_each(|(id, shard)| self.clear(id, shard.clone(), source));
-                self.replaced.extend(successor);
-                return Ok(());
-            }
-            Rows::Dropped => (Change::DropTable, "was dropped or renamed"),
-            Rows::Truncated => (Change::TruncateTable, "was truncated"),
-            Rows::Fewer { .. } => (Change::TruncateTable, "lost a part of its rows"),
-            Rows::Swapped => (Change::TruncateTable, "was swapped"),
-        };
-        let at = self
-            .checkpoint
-            .log
-            .position
-            .as_ref()
-            .map(|position| format!(" at {position}"))
-            .unwrap_or_default();
-        let mut removable = Vec::new();
-        for (id, shard) in &change.shards {
-            let Some(entry) = self.checkpoint.targets.get(id) else { continue };
-            let (is_merged, policy, mut skipped) =
-                (entry.is_merged, self.scope.policy(), Vec::new());
-            let is_told_apart = !is_merged || shard.is_some();
-            if change.rows == Rows::Swapped {
-                // The tools copy every row, so the old ones may stay where they cannot be removed.
-                removable.extend(
-                    (is_told_apart && policy.allows(kind)).then_some((id, shard, is_merged)),
-                );
-            } else if !policy.admits(kind, &format!("remove them from {id}"), &mut skipped)?
-                || !is_told_apart
-            {
-                let reason = skipped.pop().unwrap_or_else(|| {
-                    format!("without `shard-column` the job cannot find them in {id}")
-                });
-                self.warnings.push(format!("{source} {event}{at}, and those rows stay: {reason}"));
-                self.checkpoint
-                    .targets
-                    .update(id, |entry| _ = entry.leftovers.insert(source.clone()));
-            } else {
-                removable.push((id, shard, is_merged));
-            }
-        }
-        for &(id, shard, is_merged) in &removable {
-            if change.rows == Rows::Dropped && !is_merged {
-                self.checkpoint.targets.remove(id);
-                self.work(id).drops = true;
-            } else {
-                self.work(id).clears.push(shard.clone().filter(|_| is_merged));
-                self.checkpoint.targets.update(id, |entry| _ = entry.leftovers.remove(source));
-            }
-        }
-        let has_others = matches!(change.rows, Rows::Swapped | Rows::Fewer { adds: true });
-        if has_others || matches!(change.rows, Rows::Fewer { .. }) && !removable.is_empty() {
-            removable.iter().for_each(|(id, ..)| self.work(id).is_forced = true);
-            self.stale.extend(successor);
-        }
-        Ok(())
-    }
-
-    /// Removes the rows of `source` from a target. Where they cannot be told from those of other
-    /// sources, all of them are copied again.
-    fn clear(&mut self, id: &TableId, shard: Option<Shard>, source: &TableId) {
-        let Some(entry) =
-            self.checkpoint.targets.get(id).filter(|entry| entry.sources.contains(source))
-        else {
-            return;
-        };
-        let shard =
-            shard.filter(|shard| entry.is_merged && entry.schema.column(&shard.column).is_some());
-        let work = self.work(id);
-        work.is_forced = true;
-        if work.clears.contains(&shard) || work.clears.contains(&None) {
-            return;
-        }
-        work.clears.push(shard.clone());
-        if shard.is_none() {
-            self.replaced.extend(self.feeders(id).iter().map(|flow| flow.id().clone()));
-        }
-    }
-
-    /// Clears the targets of each replaced source. That can replace other sources in turn.
-    fn spread_replacements(&mut self) {
-        let mut cleared = BTreeSet::new();
-        // Rows without a key cannot be copied over themselves.
-        for flow in Vec::from_iter(self.stale.iter().filter_map(|id| self.flows.get(id).cloned())) {
-            let was_keyless = |id: &TableId| {
-                self.checkpoint.targets.get(id).is_some_and(|entry| entry.schema.key.is_none())
-            };
-            if flow.output().key.is_none() || flow.targets().any(was_keyless) {
-                self.replaced.insert(flow.id().clone());
-            }
-        }
-        while let waiting @ [_, ..] =
-            &Vec::from_iter(self.replaced.difference(&cleared).cloned())[..]
-        {
-            for flow in Vec::from_iter(waiting.iter().filter_map(|id| self.flows.get(id).cloned()))
-            {
-                flow.targets().for_each(|id| self.clear(id, flow.shard(id), flow.id()));
-            }
-            cleared.extend(waiting.iter().cloned());
         }
     }
 

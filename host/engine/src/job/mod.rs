@@ -1,6 +1,7 @@
 //! A job from end to end: it is planned, its start is picked, it runs, and after a fault it is
 //! planned again.
 
+mod asking;
 mod load;
 mod planning;
 mod preview;
@@ -15,6 +16,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Result;
+pub use asking::{Asked, BackfillRequest};
 use millrace_model::{Diagnostic, ErrorKind, Position, Sink, Source};
 use millrace_plan::{ComponentUse, Guests, Pipeline, Plan, Startup};
 pub use preview::{Preview, sample};
@@ -22,7 +24,7 @@ pub use request::{Request, Role};
 pub use retry::{Restarts, has_panicked, is_retryable, note_panic};
 pub use run::Outcome;
 pub use split::{Split, Task};
-pub use status::{Status, TableStatus};
+pub use status::{ArchiveStatus, Status, TableStatus};
 
 use crate::evolution::TargetMigration;
 use crate::runtime::{JobContext, Metrics};
@@ -39,6 +41,8 @@ pub struct Job {
     migrations: Vec<Vec<TargetMigration>>,
     /// Where the user has told the run to end.
     to: Option<Position>,
+    /// The run ends once it has caught up.
+    is_bounded: bool,
 }
 
 /// What a job is planned against. The sinks are in the pipeline's order.
@@ -86,6 +90,8 @@ impl Job {
                 index,
                 capabilities,
                 purpose: request.purpose,
+                can_sweep: client.can_scan || capabilities.retracts,
+                restarts: request.restart,
                 checkpoint_stem: checkpoint_stem.clone(),
                 worker: request.worker,
                 resnapshot: Default::default(),
@@ -95,7 +101,15 @@ impl Job {
             tasks.push(SinkTask::new(scope, client));
         }
         let claims = load::load_checkpoints(&mut tasks, request).await?;
-        Ok(Job { context, source, tasks, claims, migrations: Vec::new(), to: None })
+        Ok(Job {
+            context,
+            source,
+            tasks,
+            claims,
+            migrations: Vec::new(),
+            to: None,
+            is_bounded: pipeline.bounded,
+        })
     }
 
     /// Reads no rows and writes nothing. `name` is that of the job's checkpoint in its sinks.

@@ -12,12 +12,14 @@ use millrace_plan::{PlannedTarget, SinkPlan};
 
 use super::request::Request;
 use super::start::{self, Start};
-use crate::checkpoint::{TableEntry, TablePhase, Tracked};
+use crate::checkpoint::{TablePhase, Tracked};
+use crate::evolution::exposure::{self, Purge};
 use crate::evolution::{
-    Creation, Planner, Rows, SourceChange, TargetMigration, executor, leaks, plan_targets,
+    Creation, Planner, Rows, SourceChange, TargetMigration, archiving, executor, kept, leaks,
+    plan_targets,
 };
 use crate::runtime::JobContext;
-use crate::sink::{Ownership, SinkTask, check_siblings, recipes};
+use crate::sink::{Ownership, Purpose, SinkTask, check_siblings, recipes};
 
 /// Gives what each sink's targets need, and the position at which the run is to end.
 pub(super) async fn plan_tables(
@@ -35,10 +37,12 @@ pub(super) async fn plan_tables(
     if tasks.iter().any(|task| task.scope.has_checkpoint()) {
         warnings.extend(source.check_log(&selected).await?);
     }
-    let mut starts = Vec::new();
+    let (mut starts, mut purges) = (Vec::new(), Vec::new());
     for task in tasks.iter_mut() {
         task.checkpoint.notes.patterns.clone_from(&matched_patterns);
-        starts.push(start::decide(task, &selected, request, source).await?);
+        let purge = exposure::decide(task, request.hidden_values, request.accept_changes).await?;
+        starts.push(start::decide(task, &selected, request, &purge, source).await?);
+        purges.push(purge);
     }
     check_resnapshots(request, tasks, &selected)?;
     let new_tables = Vec::from_iter(BTreeSet::from_iter(
@@ -49,11 +53,12 @@ pub(super) async fn plan_tables(
     let described = BTreeMap::from_iter(zip(new_tables, description.tables));
 
     let mut migrations = Vec::new();
-    for (task, start) in zip(tasks.iter_mut(), &starts) {
+    for ((task, start), purge) in zip(zip(tasks.iter_mut(), &starts), purges) {
         leaks::learn_derivations(task, source).await?;
         let mut changes = derive_tracked(task, request.accept_changes)?;
         changes.extend(derive_new(task, start, &described)?);
-        migrations.push(plan_sink(task, changes, &selected, source).await?);
+        changes.extend(kept::follow_behavior(task)?);
+        migrations.push(plan_sink(task, changes, purge, &selected, source).await?);
     }
     check_sinks_stay_apart(tasks)?;
     if let Some(only) = &job.pipeline.run_overrides.target
@@ -67,6 +72,7 @@ pub(super) async fn plan_tables(
 async fn plan_sink(
     task: &mut SinkTask,
     changes: Vec<SourceChange>,
+    purge: Purge,
     selected: &[TableId],
     source: &mut dyn Source,
 ) -> Result<Vec<TargetMigration>> {
@@ -88,7 +94,9 @@ async fn plan_sink(
     task.ownership = Ownership::read(scope, client).await?;
     let mut migration = plan_targets(Planner::of(task), changes, targets)?;
     leaks::check_all_tables(task, &migration.sources, source).await?;
+    purge.add_steps(&mut migration.targets);
     executor::check(task, &mut migration, source).await?;
+    archiving::check_rights(task).await?;
     Ok(migration.targets)
 }
 
@@ -129,11 +137,29 @@ fn derive_tracked(task: &mut SinkTask, accept_changes: bool) -> Result<Vec<Sourc
             changes
                 .push(SourceChange { is_stale: true, ..SourceChange::staying(flow.clone(), rows) });
         }
-        if recipes::adopts(scope, &flow, entry, accept_changes)?
-            || entry.targets != TableEntry::targets_of(&flow)
+        let is_run = scope.purpose == Purpose::Run;
+        if let Some(change) = recipes::compare(scope, &flow, entry, accept_changes || !is_run)? {
+            let consequence = match (is_run, accept_changes) {
+                (false, _) => "the next run backfills it",
+                (true, false) => "it is backfilled",
+                (true, true) => {
+                    "rows written before keep their old values, and deletes may miss them, until `millrace backfill`"
+                }
+            };
+            scope.warn([format!("{}: {consequence}", change.message)]);
+            if !is_run {
+                continue;
+            }
+            let rows = if change.keeps_keys { Rows::Same } else { Rows::Replaced };
+            let stale =
+                SourceChange { is_stale: true, ..SourceChange::staying(flow.clone(), rows) };
+            changes.extend((!accept_changes).then_some(stale));
+        }
+        let today = recipes::entry_for(scope, &flow, entry.phase.clone())?;
+        if (&entry.recipe, &entry.hidden, &entry.targets)
+            != (&today.recipe, &today.hidden, &today.targets)
         {
-            let entry = recipes::entry_for(scope, &flow, entry.phase.clone())?;
-            checkpoint.tables.insert(id, entry);
+            checkpoint.tables.insert(id, today);
         }
     }
     Ok(changes)
@@ -213,14 +239,18 @@ fn check_resnapshots(
 pub(super) fn describe_sink(task: &SinkTask, migrations: &[TargetMigration]) -> SinkPlan {
     let targets = migrations.iter().filter_map(|migration| {
         let placed = task.dataflow.targets.get(&migration.id)?;
-        let shadow = task.checkpoint.targets.get(&migration.id).and_then(|entry| entry.shadow);
+        let entry = task.checkpoint.targets.get(&migration.id);
+        let shadow = entry.and_then(|entry| entry.shadow);
         let swap = shadow.map(|shadow| {
             let replaced = if shadow.keeps_schema { "that one's rows" } else { "that one" };
             format!("loads it beside the old one, and then replaces {replaced}")
         });
         let save_mode_steps = migration.save_mode_steps.iter().filter(|_| shadow.is_none());
-        let preparations =
-            save_mode_steps.chain(&migration.steps).map(describe_step).chain(swap).collect();
+        let is_outdated = entry.is_some_and(|entry| !entry.outdated.is_empty());
+        let sweep = is_outdated.then(|| "removes the rows that its source no longer gives".into());
+        let steps =
+            save_mode_steps.chain(&migration.steps).map(|step| describe_step(&migration.id, step));
+        let preparations = steps.chain(swap).chain(sweep).collect();
         Some(PlannedTarget {
             target: placed.target.clone(),
             placement: placed.placement.clone(),
@@ -235,9 +265,11 @@ pub(super) fn describe_sink(task: &SinkTask, migrations: &[TargetMigration]) -> 
     }
 }
 
-fn describe_step(step: &Alteration) -> String {
+fn describe_step(id: &TableId, step: &Alteration) -> String {
     match step {
         Alteration::Rename { from, to } => format!("renames {from} to {to}"),
+        Alteration::Archive(archival) => format!("saves what it loses in {}", archival.to),
+        Alteration::Drop(dropped) if dropped != id => format!("drops {dropped}"),
         Alteration::Drop(_) => "drops it".into(),
         Alteration::Clear { shard: Some(shard), .. } => {
             format!("removes the rows of {}", shard.source)

@@ -2,6 +2,7 @@
 
 use millrace_model::{StartPosition, Worker};
 
+use crate::evolution::exposure::HiddenValues;
 use crate::sink::Purpose;
 
 #[derive(Clone, Default)]
@@ -12,9 +13,11 @@ pub struct Request {
     pub force: bool,
     /// Forgets the checkpoint.
     pub restart: bool,
-    /// Goes on although components or expressions have changed.
+    /// Goes on without a backfill although components or expressions have changed.
     pub accept_changes: bool,
-    /// Source tables, as `database.table`, whose target rows are removed and backfilled again.
+    /// What becomes of old values that a changed rule hides, where a backfill does not reach them.
+    pub hidden_values: Option<HiddenValues>,
+    /// Source tables, as `database.table`, that start over with the schemas that they have now.
     pub resnapshot: Vec<String>,
     pub purpose: Purpose,
     pub worker: Worker,

@@ -1,18 +1,17 @@
 //! Runs a planned job.
 
-use std::collections::BTreeMap;
 use std::iter::zip;
 
 use anyhow::Result;
-use millrace_model::{Delivery, ErrorKind, KeyCursor, Position, SnapshotRequest, Timing};
+use millrace_model::{Delivery, ErrorKind, Position};
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use super::Job;
-use crate::backfill::{Copier, readings};
+use crate::backfill::{Copier, snapshot};
 use crate::evolution::{executor, pending_ddl, save_modes};
 use crate::runtime::{Stage, unless_stopped};
-use crate::sink::check_siblings;
+use crate::sink::{archive, check_siblings};
 use crate::stream::Stream;
 use crate::verify::{Verdict, Verifier, VerifyMode};
 
@@ -23,15 +22,21 @@ pub struct Outcome {
 }
 
 impl Job {
+    /// The next [`Job::run`] ends once it has caught up, whatever the pipeline says.
+    pub fn bounded(self) -> Self {
+        Job { is_bounded: true, ..self }
+    }
+
     /// Runs the save modes, creates every target, then moves the rows. `stop` interrupts a backfill,
     /// and ends the reading of the log with a commit.
     pub async fn run(mut self, stop: &CancellationToken) -> Result<Outcome> {
         let span = self.context.span();
         let work = async {
             self.take_leases().await?;
+            self.tasks.iter_mut().for_each(|task| task.is_alive = true);
             self.begin(stop).await?;
             match self.tasks.iter().any(|task| task.scope.has_checkpoint()) {
-                true => self.stream(stop, self.context.pipeline.bounded).await,
+                true => self.stream(stop, self.is_bounded).await,
                 false => self.snapshot(stop).await,
             }
         };
@@ -125,39 +130,23 @@ impl Job {
         is_bounded: bool,
     ) -> Result<Outcome> {
         let copier = Copier { job: &self.context, stop };
+        let to = self.to.take();
         let (start, end) =
-            Stream::new(copier, self.source.as_mut(), &mut self.tasks, self.to.take())
-                .run(is_bounded)
+            Stream::new(copier, self.source.as_mut(), &mut self.tasks, to, is_bounded)
+                .run()
                 .await?;
-        for task in self.tasks.iter_mut().filter(|task| task.checkpoint.log.may_be_ahead) {
-            task.checkpoint.log.may_be_ahead = false;
+        for task in &mut self.tasks {
+            (task.checkpoint.log.may_be_ahead, task.is_alive) = (false, false);
             task.commit().await?;
         }
         Ok(Outcome { start, end })
     }
 
-    /// A `snapshot` job: all tables as of one moment, in one commit.
     async fn snapshot(&mut self, stop: &CancellationToken) -> Result<Outcome> {
-        let flows = self.tasks.iter().flat_map(|task| &task.dataflow.flows);
-        let tables = BTreeMap::from_iter(flows.map(|(id, flow)| (id.clone(), flow.source.clone())));
-        let (ids, tables): (Vec<_>, Vec<_>) = tables.into_iter().unzip();
-        let request = SnapshotRequest {
-            tables: &tables,
-            readings: &readings(&self.tasks, &tables),
-            cursors: &vec![KeyCursor::Start; tables.len()],
-            parallelism: self.context.pipeline.parallelism,
-            timing: Timing::OneMoment,
-            skips_altered: false,
-        };
         let copier = Copier { job: &self.context, stop };
-        let mut snapshot = copier.open_snapshot(self.source.as_mut(), request).await?;
-        let position = snapshot.position.clone();
-        copier.copy_all(&mut snapshot, ids, &mut self.tasks, position.as_ref()).await?;
+        let position = snapshot::run(copier, self.source.as_mut(), &mut self.tasks).await?;
         for task in &mut self.tasks {
-            task.commit().await?;
-        }
-        for task in &mut self.tasks {
-            save_modes::swap_shadows(task).await?;
+            archive::expire(task).await?;
         }
         Ok(Outcome { start: position.clone(), end: position })
     }

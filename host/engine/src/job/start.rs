@@ -5,11 +5,15 @@ use std::iter::zip;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use millrace_model::{Ddl, Diagnostic, ErrorKind, Event, Position, Source, StartPosition, TableId};
+use millrace_model::{
+    Ddl, Diagnostic, ErrorKind, Event, KeyCursor, Position, Source, StartPosition, TableId,
+};
 use millrace_plan::Startup;
 
 use super::request::Request;
+use crate::backfill::phases;
 use crate::checkpoint::{Checkpoint, TableEntry, TablePhase};
+use crate::evolution::exposure::Purge;
 use crate::sink::{SinkTask, check_routes};
 
 /// Where one sink begins.
@@ -27,6 +31,7 @@ pub(super) async fn decide(
     task: &mut SinkTask,
     selected: &[TableId],
     request: &Request,
+    purge: &Purge,
     source: &mut dyn Source,
 ) -> Result<Start> {
     check_routes(&task.scope, &task.checkpoint, selected)?;
@@ -43,6 +48,7 @@ pub(super) async fn decide(
     task.scope
         .resnapshot
         .extend(unfinished.filter(|id| task.checkpoint.tracked(id).is_some()).cloned());
+    task.scope.resnapshot.extend(purge.sources.iter().cloned());
     follow_selection(task);
     forget_dropped_targets(task).await?;
     reset_void_tables(task)?;
@@ -50,6 +56,7 @@ pub(super) async fn decide(
     if task.checkpoint.log.may_be_ahead {
         task.checkpoint.log.replay_boundary = Some(source.log_end().await?);
     }
+    note_open_rounds(&mut task.checkpoint, source).await?;
 
     let (committed, mut start) = (task.checkpoint.start().cloned(), Start::default());
     let first_position = match (&task.scope.pipeline().startup, &committed) {
@@ -94,6 +101,20 @@ pub(super) async fn decide(
     }
     leave_to_the_log(task, &mut start, source).await?;
     Ok(start)
+}
+
+/// A run that was killed in a round of a backfill has not recorded how late its rows were read.
+async fn note_open_rounds(checkpoint: &mut Checkpoint, source: &mut dyn Source) -> Result<()> {
+    let open = checkpoint.tables.iter().filter(|(_, entry)| {
+        let shows_open_rounds = entry.phase.has_begun_backfill() && !entry.phase.is_first_copy();
+        shows_open_rounds && entry.phase.cursor() != KeyCursor::End
+    });
+    let open = Vec::from_iter(open.map(|(id, _)| id.clone()));
+    if !open.is_empty() {
+        let log_end = source.log_end().await?;
+        open.iter().for_each(|id| phases::note_log_end(checkpoint, id, &log_end));
+    }
+    Ok(())
 }
 
 /// The committed position is known without a search, which might find another spelling of it.

@@ -1,54 +1,108 @@
-//! How far a job has come.
+//! How far a job has come, and what its archives hold.
+
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
-use millrace_model::{Position, TableId};
+use millrace_model::{KeyCursor, Position, TableId};
 
 use super::Job;
+use crate::runtime::BackfillProgress;
+use crate::sink::archive::{self, ArchivedTable};
+use crate::sink::requests::Requests;
 
 pub struct Status {
-    pub log_end: Position,
+    /// `None` for a job that does not read the log, and so has no tables to show.
+    pub log_end: Option<Position>,
     /// One for each source table of each sink.
     pub tables: Vec<TableStatus>,
+    pub archive: Vec<ArchiveStatus>,
 }
 
 pub struct TableStatus {
     pub table: TableId,
     pub sink: String,
-    pub is_backfilled: bool,
+    /// `None` once its targets have all its rows.
+    pub backfill: Option<BackfillProgress>,
+    /// All its rows are written, and its targets are being swept or checked.
+    pub is_in_review: bool,
+    /// A user has asked for a backfill that no run has begun.
+    pub is_requested: bool,
     /// `None` until the job has begun the table.
     pub position: Option<Position>,
     pub bytes_behind: Option<u64>,
 }
 
+pub struct ArchiveStatus {
+    pub sink: String,
+    pub archived: ArchivedTable,
+    pub bytes: Option<u64>,
+}
+
 impl Status {
-    /// `None` for a job that does not read the log, and so keeps no checkpoint.
-    pub async fn of(job: &mut Job) -> Result<Option<Status>> {
-        let mut tables = Vec::<TableStatus>::new();
-        for task in &job.tasks {
-            if !task.scope.has_checkpoint() {
-                return Ok(None);
-            }
-            for (id, entry) in
-                task.checkpoint.tables.iter().filter(|(_, entry)| entry.phase.is_selected())
-            {
-                let position =
-                    task.checkpoint.position_of(entry).filter(|_| !task.loaded.is_empty()).cloned();
-                let bytes_behind =
-                    match (tables.last().filter(|last| last.position == position), &position) {
-                        (Some(last), _) => last.bytes_behind,
-                        (None, Some(position)) => job.source.bytes_after(position).await?,
-                        (None, None) => None,
-                    };
-                let (sink, is_backfilled) = (task.scope.name().into(), entry.phase.is_backfilled());
-                tables.push(TableStatus {
-                    table: id.clone(),
-                    sink,
-                    is_backfilled,
-                    position,
-                    bytes_behind,
-                });
+    pub async fn of(job: &mut Job) -> Result<Status> {
+        let mut archive = Vec::new();
+        for task in &mut job.tasks {
+            for archived in archive::list(task).await? {
+                let bytes = task.client.size(&archived.table).await?;
+                archive.push(ArchiveStatus { sink: task.scope.name().into(), archived, bytes });
             }
         }
-        Ok(Some(Status { log_end: job.source.log_end().await?, tables }))
+        if !job.tasks.iter().all(|task| task.scope.has_checkpoint()) {
+            return Ok(Status { log_end: None, tables: Vec::new(), archive });
+        }
+        let tables = tables_of(job).await?;
+        Ok(Status { log_end: Some(job.source.log_end().await?), tables, archive })
+    }
+}
+
+async fn tables_of(job: &mut Job) -> Result<Vec<TableStatus>> {
+    let wanted = job.tasks.iter().flat_map(|task| task.checkpoint.needing_backfill());
+    let estimates = job.estimate(&wanted.map(|(id, _)| id.clone()).collect()).await?;
+    let mut tables = Vec::<TableStatus>::new();
+    for task in &mut job.tasks {
+        let requested = Requests::read(task).await?.tables;
+        for (id, entry) in
+            task.checkpoint.tables.iter().filter(|(_, entry)| entry.phase.is_selected())
+        {
+            let position =
+                task.checkpoint.position_of(entry).filter(|_| !task.loaded.is_empty()).cloned();
+            let bytes_behind =
+                match (tables.last().filter(|last| last.position == position), &position) {
+                    (Some(last), _) => last.bytes_behind,
+                    (None, Some(position)) => job.source.bytes_after(position).await?,
+                    (None, None) => None,
+                };
+            let (rows, is_written) = (entry.phase.rows(), entry.phase.cursor() == KeyCursor::End);
+            let estimate = estimates
+                .get(id)
+                .filter(|_| !is_written)
+                .map_or(rows, |estimate| rows.max(*estimate));
+            let backfill = (!entry.phase.is_backfilled())
+                .then_some(BackfillProgress { rows, expected_rows: estimate });
+            tables.push(TableStatus {
+                table: id.clone(),
+                sink: task.scope.name().into(),
+                is_in_review: backfill.is_some() && is_written,
+                is_requested: requested.contains(id),
+                backfill,
+                position,
+                bytes_behind,
+            });
+        }
+    }
+    Ok(tables)
+}
+
+impl Job {
+    /// How many rows the source expects in those of `tables` that exist.
+    pub(super) async fn estimate(
+        &mut self,
+        tables: &BTreeSet<TableId>,
+    ) -> Result<BTreeMap<TableId, u64>> {
+        if tables.is_empty() {
+            return Ok(BTreeMap::new());
+        }
+        let described = self.source.describe_existing(tables).await?.tables;
+        Ok(described.into_iter().map(|source| (source.table.id, source.estimated_rows)).collect())
     }
 }

@@ -8,6 +8,7 @@ use std::collections::HashMap;
 use std::io;
 use std::path::PathBuf;
 
+use millrace_model::{Diagnostic, TableId};
 use xxhash_rust::xxh3::xxh3_128_with_seed;
 
 use crate::runtime::spill::Spill;
@@ -20,8 +21,7 @@ pub(crate) struct SeenKeys {
     /// Each key with the flow that brought it.
     first: HashMap<Fingerprint, u32>,
     capacity: usize,
-    later: Option<Spill>,
-    folder: PathBuf,
+    later: Spill,
 }
 
 #[derive(Debug, PartialEq)]
@@ -31,9 +31,24 @@ pub(crate) struct Collision {
     pub(crate) key: String,
 }
 
+/// `key` is as [`millrace_model::describe_key`] words it.
+pub(crate) fn collided(target: &TableId, mut sources: [&TableId; 2], key: &str) -> Diagnostic {
+    sources.sort();
+    let [first, second] = sources;
+    if first == second {
+        Diagnostic::new(format!("two rows of {first} give {target} the same key ({key})"))
+            .help("the key that a transform declares must tell rows apart, also under the target's collation")
+    } else {
+        Diagnostic::new(format!("{first} and {second} both give {target} the key ({key})")).help(
+            "add `shard-column: shard` to the route, which puts the source table's name into the key, \
+             and drop the target table if it exists",
+        )
+    }
+}
+
 impl SeenKeys {
     pub(crate) fn new(capacity: usize, folder: PathBuf) -> Self {
-        SeenKeys { first: HashMap::new(), capacity, later: None, folder }
+        SeenKeys { first: HashMap::new(), capacity, later: Spill::new(&folder) }
     }
 
     /// `describe` words the key for a message.
@@ -52,20 +67,16 @@ impl SeenKeys {
             self.first.insert(fingerprint, flow as u32);
             return Ok(None);
         }
-        let spill = match &mut self.later {
-            Some(spill) => spill,
-            none => none.insert(Spill::new(&self.folder, SPILL_LISTS)?),
-        };
         let described = describe();
         let numbers = [target, flow, described.len()].map(|number| (number as u32).to_le_bytes());
         let list = usize::from(u16::from_le_bytes([fingerprint[0], fingerprint[1]])) % SPILL_LISTS;
-        spill.append(list, &[&fingerprint, numbers.as_flattened(), described.as_bytes()])?;
+        self.later.append(list, &[&fingerprint, numbers.as_flattened(), described.as_bytes()])?;
         Ok(None)
     }
 
     pub(crate) fn finish(self) -> io::Result<Option<Collision>> {
         let SeenKeys { first: mut seen, later, .. } = self;
-        for records in later.into_iter().flat_map(Spill::into_lists) {
+        for records in later.into_lists() {
             let records = records?;
             let mut rest = records.as_slice();
             seen.clear();

@@ -34,7 +34,8 @@ pub(crate) fn of_log(
     }
     let key = key_cells(&flow.source.table.schema, rows);
     let keeps_key = |before: usize| {
-        before + 1 < images.len() && key.iter().all(|part| part.get(before) == part.get(before + 1))
+        images.get(before + 1) == Some(&(images[before] + 1))
+            && key.iter().all(|part| part.get(before) == part.get(before + 1))
     };
     let types = images.iter().enumerate().map(|(row, &image)| match changes.operation_of(image) {
         Operation::UpdateBefore if keeps_key(row) => "-U",
@@ -57,7 +58,7 @@ pub(crate) fn pick(events: &Events, parents: &UInt32Array) -> Result<Events> {
     Ok(Events { types: pick(&events.types)?, times: pick(&events.times)? })
 }
 
-fn key_cells<'a>(schema: &Schema, rows: &'a RecordBatch) -> Vec<Cells<'a>> {
+pub(crate) fn key_cells<'a>(schema: &Schema, rows: &'a RecordBatch) -> Vec<Cells<'a>> {
     schema
         .key_columns()
         .into_iter()

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs::{self, File, OpenOptions};
 use std::io::{BufRead, BufReader, ErrorKind, Read, Seek, SeekFrom, Write};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -97,12 +97,17 @@ impl DeadLetters {
 
     pub(crate) fn add_lines(&self, lines: &[u8]) -> Result<()> {
         let mut slot = self.lock();
-        let (file, is_fresh) = match &mut *slot {
-            Some(open) => open,
-            none => none.insert((open(&self.path).with_context(|| self.failure())?, true)),
-        };
-        *is_fresh = true;
-        file.write_all(lines).with_context(|| self.failure())
+        loop {
+            let (file, is_fresh) = match &mut *slot {
+                Some(open) => open,
+                none => none.insert((open(&self.path).with_context(|| self.failure())?, true)),
+            };
+            *is_fresh = true;
+            if append(file, lines).with_context(|| self.failure())? {
+                return Ok(());
+            }
+            *slot = None;
+        }
     }
 
     /// Comes before each commit, which would otherwise pass over rows that are kept nowhere.
@@ -147,9 +152,17 @@ impl DeadLetters {
         Ok(tables)
     }
 
-    /// Removes the letters that `is_settled` among those in the first `length` bytes.
+    /// Removes the letters that `is_settled` among those in the first `length` bytes. Other workers
+    /// may be adding to the file.
     pub(crate) fn settle(&self, length: u64, is_settled: impl Fn(&Letter) -> bool) -> Result<()> {
         let Some(folder) = self.path.parent().filter(|_| length > 0) else { return Ok(()) };
+        let _turn = loop {
+            let file = File::open(&self.path)?;
+            file.lock()?;
+            if file.metadata()?.nlink() > 0 {
+                break file;
+            }
+        };
         let (mut kept, mut offset) = (tempfile::NamedTempFile::new_in(folder)?, 0);
         self.read(|line, letter| {
             if offset >= length || letter.is_some_and(|letter| !is_settled(&letter)) {
@@ -162,6 +175,14 @@ impl DeadLetters {
         *self.lock() = None;
         Ok(kept.persist(&self.path).map(drop)?)
     }
+}
+
+/// Says `false`, with nothing written, if [`DeadLetters::settle`] has put another file in its place.
+fn append(file: &mut File, lines: &[u8]) -> std::io::Result<bool> {
+    file.lock_shared()?;
+    let is_current = file.metadata()?.nlink() > 0;
+    let written = if is_current { file.write_all(lines) } else { Ok(()) };
+    file.unlock().and(written).map(|()| is_current)
 }
 
 /// Only its owner may read it: it holds values that a transform may be there to hide.

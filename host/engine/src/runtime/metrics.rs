@@ -28,6 +28,7 @@ struct Inner {
     /// The sinks in which this process has made itself known as a worker.
     joined: BTreeSet<usize>,
     position: Option<Position>,
+    backfills: BTreeMap<TableId, BackfillProgress>,
     /// As of when it was measured.
     lag: Option<(Duration, Instant)>,
     warnings: Vec<String>,
@@ -52,6 +53,14 @@ pub(crate) struct Counter {
     rows: AtomicU64,
     altered_values: AtomicU64,
     rejected: AtomicU64,
+}
+
+/// How far one table's backfill has come.
+#[derive(Clone, Copy)]
+pub struct BackfillProgress {
+    pub rows: u64,
+    /// The source's estimate, unless more rows than that have been read.
+    pub expected_rows: u64,
 }
 
 pub struct Count {
@@ -156,6 +165,22 @@ impl Metrics {
             .iter()
             .map(|((sink, id), (counter, sources))| (*sink, counter.count(id), sources.clone()))
             .collect()
+    }
+
+    /// The tables that are being backfilled.
+    pub fn backfills(&self) -> BTreeMap<TableId, BackfillProgress> {
+        self.lock().backfills.clone()
+    }
+
+    pub(crate) fn note_backfills(&self, backfills: BTreeMap<TableId, BackfillProgress>) {
+        self.lock().backfills = backfills;
+    }
+
+    pub(crate) fn add_backfilled_rows(&self, id: &TableId, rows: u64) {
+        if let Some(progress) = self.lock().backfills.get_mut(id) {
+            progress.rows += rows;
+            progress.expected_rows = progress.expected_rows.max(progress.rows);
+        }
     }
 
     pub fn warnings(&self) -> Vec<String> {

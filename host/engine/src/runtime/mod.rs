@@ -12,18 +12,25 @@ mod throttle;
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use anyhow::Result;
 use components::Components;
 use dead_letters::{DeadLetters, Letter};
 use fingerprint::Fingerprints;
 pub(crate) use metrics::Counter;
-pub use metrics::{Count, Metrics, Stage};
+pub use metrics::{BackfillProgress, Count, Metrics, Stage};
 use millrace_model::Diagnostic;
 use millrace_plan::Pipeline;
+pub(crate) use stop::unless_stopped_for;
 pub use stop::{pause, unless_stopped};
 pub(crate) use text::Text;
 use throttle::Throttle;
+
+/// In seconds since 1970.
+pub(crate) fn now() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
+}
 
 pub(crate) struct JobContext {
     pub(crate) name: String,

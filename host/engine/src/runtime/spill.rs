@@ -1,8 +1,10 @@
 //! Many lists of records in one scratch file, each of which can be read back on its own.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::{self, Read, Seek, SeekFrom, Write};
-use std::path::Path;
+use std::io::{self, Read, Write};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
 
 const BLOCK_BYTES: usize = 4096;
 
@@ -11,15 +13,23 @@ pub(crate) fn scratch_error(folder: &Path) -> String {
     format!("cannot keep scratch data in {} (`--state` moves it)", folder.display())
 }
 
+/// The file has no name, and so vanishes with the process.
+pub(crate) fn scratch_file(folder: &Path) -> io::Result<File> {
+    fs::create_dir_all(folder)?;
+    tempfile::tempfile_in(folder)
+}
+
+/// A few records need no file.
 pub(crate) struct Spill {
-    file: File,
+    folder: PathBuf,
+    file: Option<File>,
     length: u64,
-    lists: Vec<List>,
+    lists: BTreeMap<usize, List>,
 }
 
 /// On disk a list is a chain of blocks. Each ends with the place of the one before it, so that
 /// memory does not grow with the file.
-#[derive(Clone, Default)]
+#[derive(Default)]
 struct List {
     unwritten: Vec<u8>,
     /// The offset and length of the newest block; no length if there is none.
@@ -27,22 +37,20 @@ struct List {
 }
 
 impl Spill {
-    /// The file has no name, and so vanishes with the process.
-    pub(crate) fn new(folder: &Path, lists: usize) -> io::Result<Self> {
-        fs::create_dir_all(folder)?;
-        Ok(Spill {
-            file: tempfile::tempfile_in(folder)?,
-            length: 0,
-            lists: vec![List::default(); lists],
-        })
+    pub(crate) fn new(folder: &Path) -> Self {
+        Spill { folder: folder.into(), file: None, length: 0, lists: BTreeMap::new() }
     }
 
     pub(crate) fn append(&mut self, list: usize, record: &[&[u8]]) -> io::Result<()> {
-        let list = &mut self.lists[list];
+        let list = self.lists.entry(list).or_default();
         record.iter().for_each(|part| list.unwritten.extend_from_slice(part));
         if list.unwritten.len() >= BLOCK_BYTES {
+            let file = match &mut self.file {
+                Some(file) => file,
+                none => none.insert(scratch_file(&self.folder)?),
+            };
             list.unwritten.extend(list.newest.iter().flat_map(|number| number.to_le_bytes()));
-            self.file.write_all(&list.unwritten)?;
+            file.write_all(&list.unwritten)?;
             list.newest = [self.length, list.unwritten.len() as u64];
             self.length += list.unwritten.len() as u64;
             list.unwritten.clear();
@@ -50,19 +58,49 @@ impl Spill {
         Ok(())
     }
 
-    /// Each list's records, in no particular order.
-    pub(crate) fn into_lists(self) -> impl Iterator<Item = io::Result<Vec<u8>>> {
-        let Spill { mut file, lists, .. } = self;
-        lists.into_iter().map(move |List { unwritten: mut records, mut newest }| {
-            while let [offset, length @ 1..=u64::MAX] = newest {
-                let start = records.len();
-                records.resize(start + length as usize, 0);
-                file.seek(SeekFrom::Start(offset))?;
-                file.read_exact(&mut records[start..])?;
-                let link = records.split_off(records.len() - size_of_val(&newest));
-                newest = [0, 1].map(|index| u64::from_le_bytes(link.as_chunks().0[index]));
-            }
-            Ok(records)
-        })
+    /// The numbers of the lists that have records.
+    pub(crate) fn numbers(&self) -> impl Iterator<Item = usize> {
+        self.lists.keys().copied()
     }
+
+    /// One list's records, in no particular order.
+    pub(crate) fn read(&self, list: usize) -> io::Result<Vec<u8>> {
+        let Some(List { unwritten, newest }) = self.lists.get(&list) else { return Ok(Vec::new()) };
+        let (mut records, mut newest) = (unwritten.clone(), *newest);
+        while let ([offset, length @ 1..=u64::MAX], Some(file)) = (newest, &self.file) {
+            let start = records.len();
+            records.resize(start + length as usize, 0);
+            file.read_exact_at(&mut records[start..], offset)?;
+            let link = records.split_off(records.len() - size_of_val(&newest));
+            newest = [0, 1].map(|index| u64::from_le_bytes(link.as_chunks().0[index]));
+        }
+        Ok(records)
+    }
+
+    pub(crate) fn into_lists(self) -> impl Iterator<Item = io::Result<Vec<u8>>> {
+        Vec::from_iter(self.numbers()).into_iter().map(move |list| self.read(list))
+    }
+}
+
+/// A value's text, or `None` for NULL.
+pub(crate) type Cell = Option<Vec<u8>>;
+
+pub(crate) fn write_cell(out: &mut Vec<u8>, cell: Option<&[u8]>) {
+    out.extend(cell.map_or(u32::MAX, |text| text.len() as u32).to_le_bytes());
+    out.extend_from_slice(cell.unwrap_or_default());
+}
+
+pub(crate) fn read_cell(input: &mut impl Read) -> io::Result<Cell> {
+    match u32::from_le_bytes(read_bytes(input)?) {
+        u32::MAX => Ok(None),
+        length => {
+            let mut text = vec![0; length as usize];
+            input.read_exact(&mut text).map(|()| Some(text))
+        }
+    }
+}
+
+pub(crate) fn read_bytes<const N: usize>(input: &mut impl Read) -> io::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    input.read_exact(&mut bytes).map(|()| bytes)
 }

@@ -14,6 +14,23 @@ pub async fn unless_stopped<T>(
     stop.run_until_cancelled(work).await.ok_or_else(Diagnostic::interrupted)?
 }
 
+/// As [`unless_stopped`], but `work` gets `grace` to end by itself.
+pub(crate) async fn unless_stopped_for<T>(
+    stop: &CancellationToken,
+    grace: Duration,
+    work: impl Future<Output = Result<T>>,
+) -> Result<T> {
+    let stopped = async {
+        stop.cancelled().await;
+        tokio::time::sleep(grace).await;
+    };
+    tokio::select! {
+        biased;
+        result = work => result,
+        () = stopped => Err(Diagnostic::interrupted().into()),
+    }
+}
+
 /// Waits, or fails as interrupted.
 pub async fn pause(stop: &CancellationToken, time: Duration) -> Result<(), Diagnostic> {
     stop.run_until_cancelled(tokio::time::sleep(time)).await.ok_or_else(Diagnostic::interrupted)

@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use millrace_model::{
-    Alteration, Catalog, ErrorKind, LogicalType, Placement, Position, Session, Sink,
-    StoredCheckpoint, Table, TableId, Visit, Writer,
+    Alteration, Catalog, Diagnostic, ErrorKind, LogicalType, Placement, Position, Retractor, Scan,
+    Session, Sink, StoredCheckpoint, Table, TableId, Writer,
 };
+use serde::de::DeserializeOwned;
 use tokio::time::Instant;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
@@ -98,12 +99,12 @@ impl SinkClient {
         self.sink.catalog().context("the sink cannot look at or change its tables")
     }
 
-    pub(crate) async fn scan(
-        &mut self,
-        placement: &Placement,
-        visit: &mut Visit<'_>,
-    ) -> Result<()> {
-        self.sink.scanner().context("the sink keeps no rows")?.scan(placement, visit).await
+    pub(crate) async fn size(&mut self, table: &TableId) -> Result<Option<u64>> {
+        self.catalog()?.size(table).await
+    }
+
+    pub(crate) fn scanner(&self) -> Result<Box<dyn Scan>> {
+        self.sink.scanner().context("the sink keeps no rows")
     }
 
     /// What has been committed under this name.
@@ -112,6 +113,27 @@ impl SinkClient {
             Some(store) => store.checkpoint(name).await,
             None => Ok(StoredCheckpoint::new()),
         }
+    }
+
+    /// The entries of a list whose values are JSON with a `format_version`. `what` names the list.
+    pub(crate) async fn read_list<T: DeserializeOwned>(
+        &mut self,
+        name: &str,
+        what: &str,
+        format_version: u64,
+    ) -> Result<Vec<(String, T)>> {
+        let (entries, what) =
+            (self.read_checkpoint(name).await?, format!("{what} in {}", self.location()));
+        let damaged = || {
+            Diagnostic::new(format!("{what} is damaged"))
+                .help(format!("remove the progress of `{name}` there"))
+        };
+        let parse = |(name, text): (String, String)| {
+            let json: serde_json::Value = serde_json::from_str(&text).with_context(damaged)?;
+            Diagnostic::check_format(&what, json["format_version"].as_u64(), format_version)?;
+            Ok((name, serde_json::from_value(json).with_context(damaged)?))
+        };
+        entries.into_iter().map(parse).collect()
     }
 
     /// Commits entries of a list that several processes write.
@@ -168,6 +190,10 @@ impl SinkClient {
 
     pub(crate) fn session(&mut self) -> Result<&mut dyn Session> {
         Ok(self.open.as_mut().context("the sink is not open")?.0.as_mut())
+    }
+
+    pub(crate) fn retractor(&mut self) -> Result<&mut dyn Retractor> {
+        self.session()?.retractor().context("the sink cannot retract rows")
     }
 
     pub(crate) fn writer(&mut self) -> Result<&mut dyn Writer> {

@@ -2,15 +2,20 @@
 //!
 //! Nothing here decides what to write or when; the folders above do.
 
+pub(crate) mod archive;
 mod client;
 mod ownership;
 pub(crate) mod recipes;
+pub(crate) mod removal;
+pub(crate) mod requests;
+pub(crate) mod scanned;
 mod schedule;
 mod scope;
 mod share;
 pub(crate) mod write;
 
 use std::collections::{BTreeSet, HashMap};
+use std::time::Duration;
 
 use anyhow::Result;
 pub(crate) use client::SinkClient;
@@ -23,6 +28,10 @@ pub(crate) use share::{check_routes, check_siblings};
 
 use crate::checkpoint::{Checkpoint, TableEntry};
 use crate::operators::{Dataflow, OperatorChain};
+use crate::runtime::now;
+
+/// A run whose commit is this late is taken for dead.
+const LONGEST_SILENCE: Duration = Duration::from_secs(60);
 
 pub(crate) struct SinkTask {
     /// Which tables the sink gets from this run, and by which rules.
@@ -37,6 +46,8 @@ pub(crate) struct SinkTask {
     pub(crate) open_chains: HashMap<TableId, OperatorChain>,
     pub(crate) ownership: Ownership,
     pub(crate) schedule: CommitSchedule,
+    /// The run is reading the log, and says so with each commit.
+    pub(crate) is_alive: bool,
     /// The targets that have a looser schema than planned until their rows are complete.
     pub(crate) loose_targets: BTreeSet<TableId>,
     /// Where the log ended when this run found DDL pending. The statement that caused it is before.
@@ -56,6 +67,7 @@ impl SinkTask {
             open_chains: HashMap::new(),
             ownership: Ownership::default(),
             schedule: CommitSchedule::new(),
+            is_alive: false,
             loose_targets: BTreeSet::new(),
             pending_ddl_end: None,
         }
@@ -73,6 +85,11 @@ impl SinkTask {
         self.scope.is_change_log() || targets.any(|target| target.schema.key.is_none())
     }
 
+    /// How long changes wait for their commit, unless their target has its own setting.
+    pub(crate) fn commit_interval(&self) -> Duration {
+        self.scope.pipeline().commit_interval.unwrap_or(self.scope.capabilities.commit_interval)
+    }
+
     /// Takes the lease of this name. Without one, the run writes beside whichever has the job.
     pub(crate) async fn open(&mut self, lease: Option<&str>) -> Result<()> {
         self.client.open(lease, None, self.checkpoint.start()).await
@@ -80,6 +97,8 @@ impl SinkTask {
 
     /// Makes all that has been written durable, together with the checkpoint.
     pub(crate) async fn commit(&mut self) -> Result<()> {
+        let next_commit = self.commit_interval() + LONGEST_SILENCE;
+        self.checkpoint.log.alive_until = self.is_alive.then(|| now() + next_commit.as_secs());
         let entries = match self.scope.has_checkpoint() {
             true => self.checkpoint.take_changes()?,
             false => StoredCheckpoint::new(),

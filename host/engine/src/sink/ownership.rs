@@ -5,8 +5,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::{Context, Result};
-use millrace_model::{Diagnostic, ErrorKind, StoredCheckpoint, TableId};
+use anyhow::Result;
+use millrace_model::{ErrorKind, SaveMode, Shard, StoredCheckpoint, TableId};
 use millrace_plan::Startup;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -69,44 +69,66 @@ impl Writer {
 impl Ownership {
     pub(crate) async fn read(scope: &Scope, client: &mut SinkClient) -> Result<Self> {
         let mut ownership = Ownership::default();
-        // A `snapshot` job removes nothing from a sink that it cannot read back.
-        if !client.keeps_checkpoints || !client.can_scan && !scope.has_checkpoint() {
+        if !client.keeps_checkpoints {
             return Ok(ownership);
         }
-        let entries = match client.read_checkpoint(WRITERS_LIST).await {
-            // A `snapshot` job has no checkpoint, and so need not have the right to store one.
-            Err(error) if !scope.has_checkpoint() && ErrorKind::of(&error) == ErrorKind::Fatal => {
-                scope.warn([format!(
-                    "the job cannot record which tables it writes, so other jobs may take its rows for their own: {error}"
-                )]);
-                return Ok(ownership);
-            }
-            entries => entries?,
+        let what = "the list of the jobs that write tables";
+        let entries = match client.read_list::<Writer>(WRITERS_LIST, what, FORMAT_VERSION).await {
+            Err(error) => return Self::do_without(scope, error).map(|()| ownership),
+            Ok(entries) => entries,
         };
-        let what = format!("the list of the jobs that write to {}", client.location());
-        let damaged = || {
-            Diagnostic::new(format!("{what} is damaged"))
-                .help(format!("remove the progress of `{WRITERS_LIST}` there"))
-        };
-        for (name, text) in entries {
-            let json: serde_json::Value = serde_json::from_str(&text).with_context(damaged)?;
-            Diagnostic::check_format(&what, json["format_version"].as_u64(), FORMAT_VERSION)?;
-            let writer: Writer = serde_json::from_value(json).with_context(damaged)?;
+        for (name, writer) in entries {
             ownership.writers.entry(writer.target.clone()).or_default().insert(name, writer);
         }
         Ok(Ownership { is_recorded: true, ..ownership })
+    }
+
+    /// A `snapshot` job has no checkpoint, and so need not have the right to store one.
+    pub(crate) fn do_without(scope: &Scope, error: anyhow::Error) -> Result<()> {
+        if scope.has_checkpoint() || ErrorKind::of(&error) != ErrorKind::Fatal {
+            return Err(error);
+        }
+        scope.warn([format!(
+            "the job cannot record which tables it writes, so other jobs may take its rows for their own: {error}"
+        )]);
+        Ok(())
     }
 
     fn writers(&self, target: &TableId) -> impl Iterator<Item = &Writer> {
         self.writers.get(target).into_iter().flat_map(BTreeMap::values)
     }
 
-    pub(crate) fn other_writers(
+    fn other_writers(&self, scope: &Scope, target: &TableId) -> impl Iterator<Item = &Writer> {
+        self.writers(target).filter(|writer| !writer.is_of(scope))
+    }
+
+    /// Another job that may have written rows of this shard, or without one of the whole target.
+    pub(crate) fn rival(
         &self,
         scope: &Scope,
         target: &TableId,
-    ) -> impl Iterator<Item = &Writer> {
-        self.writers(target).filter(|writer| !writer.is_of(scope))
+        shard: Option<&Shard>,
+    ) -> Option<&Writer> {
+        self.other_writers(scope, target)
+            .find(|writer| shard.is_none_or(|shard| shard.source == writer.source.to_string()))
+    }
+
+    /// Whether all rows of this shard, or without one of the whole target, are this job's.
+    pub(crate) fn owns(
+        &self,
+        scope: &Scope,
+        checkpoint: &Checkpoint,
+        target: &TableId,
+        shard: Option<&Shard>,
+    ) -> bool {
+        self.rival(scope, target, shard).is_none()
+            && (shard.is_some() || self.older_rows(scope, checkpoint, target) != Found::Rows)
+    }
+
+    /// The tables that this job has written into the target.
+    pub(crate) fn own_sources(&self, scope: &Scope, target: &TableId) -> BTreeSet<TableId> {
+        let own = self.writers(target).filter(|writer| writer.is_of(scope));
+        own.map(|writer| writer.source.clone()).collect()
     }
 
     pub(crate) fn is_shared(&self, scope: &Scope, target: &TableId) -> bool {
@@ -132,8 +154,8 @@ impl Ownership {
         target: &TableId,
     ) -> Found {
         let sources = checkpoint.targets.get(target).into_iter().flat_map(|entry| &entry.sources);
-        match scope.rule().settings(target, &Vec::from_iter(sources.cloned())).save_mode.replaces()
-        {
+        let settings = scope.rule().settings(target, &Vec::from_iter(sources.cloned()));
+        match settings.save_mode.is_some_and(SaveMode::replaces) {
             true => Found::Empty,
             false => self.found(scope, target).unwrap_or(Found::Unknown),
         }

@@ -1,12 +1,14 @@
-//! Records which rules and components have made a table's target rows, and decides whether the job
-//! can go on once those change.
+//! Records which rules and components have made a table's target rows, and says what a change of them
+//! means for those rows.
+
+use std::collections::BTreeSet;
 
 use anyhow::Result;
 use millrace_model::{Diagnostic, TableId};
 use millrace_plan::Flow;
 use serde_json::json;
 
-use super::scope::{Purpose, Scope};
+use super::scope::Scope;
 use crate::checkpoint::{Recipe, TableEntry, TablePhase, hash};
 
 /// Empty for a job that keeps no checkpoint, since fingerprints take time.
@@ -41,6 +43,7 @@ pub(crate) fn entry_for(scope: &Scope, flow: &Flow, mut phase: TablePhase) -> Re
         phase,
         recipe: current(scope, flow.id())?,
         passed_key: flow.passed_key(),
+        hidden: Some(hidden_columns(flow)),
         targets: TableEntry::targets_of(flow),
     })
 }
@@ -83,55 +86,76 @@ pub(crate) fn has_changed(
     Ok(respelled(scope, id, flow, &entry.recipe, &today)? != today)
 }
 
-/// Whether `entry` is to be rewritten with the recipe of `flow`. Unless the change `is_accepted`,
-/// fails where the table's old rows may now map to other keys, filters or routes, so that deletes
-/// would miss them.
-pub(crate) fn adopts(
+/// How the rules for a table differ from those that have made its target rows.
+pub(crate) struct RecipeChange {
+    /// Says what has changed.
+    pub(crate) message: String,
+    /// Each source row still gives one row, with the same key and in the same targets.
+    pub(crate) keeps_keys: bool,
+}
+
+/// `None` if today's recipe gives the same rows. Refuses a change that may well be unintended.
+pub(crate) fn compare(
     scope: &Scope,
     flow: &Flow,
     entry: &TableEntry,
     is_accepted: bool,
-) -> Result<bool> {
+) -> Result<Option<RecipeChange>> {
     let (id, new) = (flow.id(), current(scope, flow.id())?);
-    if entry.recipe == new || scope.purpose == Purpose::Retry {
-        return Ok(false);
-    }
     let old = respelled(scope, id, Some(flow), &entry.recipe, &new)?;
-    if old == new {
-        return Ok(true);
-    }
-    let mut undo = String::new();
-    let (what, is_only_components) = if old.rules != new.rules {
+    let changed = |what: &str| format!("{what} of {id} have changed since the job copied it");
+    let (what, is_only_components) = if old == new {
+        return Ok(None);
+    } else if old.rules != new.rules {
         ("the steps, expressions or shard columns", false)
     } else if old.variables != new.variables {
         ("the variables in the expressions", false)
     } else if old.has_sql_text_operators != new.has_sql_text_operators {
-        let value = if old.has_sql_text_operators { "sql" } else { "flink-cdc" };
-        undo = format!(
-            "set `transform.text-operators: {value}` under `pipeline` to go on as before; or "
-        );
-        ("the rules for `LIKE`, `||` and `CONCAT` in the expressions", false)
+        let what = "the rules for `LIKE`, `||` and `CONCAT` in the expressions";
+        // These change with a release's default, although the pipeline file is the same.
+        if !is_accepted && !scope.pipeline().names_text_operators {
+            let help = format!(
+                "set `transform.text-operators: {}` under `pipeline` to go on as before, or `{}` to have the table backfilled",
+                if old.has_sql_text_operators { "sql" } else { "flink-cdc" },
+                if new.has_sql_text_operators { "sql" } else { "flink-cdc" },
+            );
+            return Err(Diagnostic::new(changed(what)).help(help).into());
+        }
+        (what, false)
     } else if old.routers != new.routers {
         ("the routers", false)
     } else {
         ("the components or their config", true)
     };
-    let changed = format!("{what} of {id} have changed since the job copied it");
     let keeps_keys =
         is_only_components && entry.passed_key.is_some() && entry.passed_key == flow.passed_key();
-    let consequence = if keeps_keys {
-        "the job goes on, since each row keeps its key; rows written before keep their old values"
-    } else if is_accepted {
-        "the job goes on as told; deletes may miss rows written before"
-    } else {
-        let help = format!(
-            "{undo}{}, or with `--accept-changes` to go on although deletes may miss old rows",
-            Diagnostic::resnapshot(id)
-        );
-        return Err(Diagnostic::new(changed).help(help).into());
-    };
-    scope.warn([format!(
-        "{changed}: {consequence}, until `verify --repair` or `--resnapshot {id}`"
-    )]);
-    Ok(true)
+    Ok(Some(RecipeChange { message: changed(what), keeps_keys }))
+}
+
+/// In lower case.
+pub(crate) fn hidden_columns(flow: &Flow) -> BTreeSet<String> {
+    flow.hidden_columns().iter().map(|column| column.name.to_lowercase()).collect()
+}
+
+/// The source columns whose old values show more than today's recipe would: those that it newly
+/// hides, and those whose mask may have another key. In lower case.
+pub(crate) fn exposed_columns(
+    scope: &Scope,
+    flow: &Flow,
+    entry: &TableEntry,
+) -> Result<BTreeSet<String>> {
+    let (id, mut hidden) = (flow.id(), hidden_columns(flow));
+    if hidden.is_empty() {
+        return Ok(hidden);
+    }
+    let new = current(scope, id)?;
+    let old = respelled(scope, id, Some(flow), &entry.recipe, &new)?;
+    let configs =
+        |recipe: &Recipe| Vec::from_iter(recipe.steps.iter().map(|step| step.config.clone()));
+    let may_have_new_key = old.variables != new.variables || configs(&old) != configs(&new);
+    hidden.retain(|name| {
+        let was_hidden = entry.hidden.as_ref().is_some_and(|hidden| hidden.contains(name));
+        old != new && (!was_hidden || may_have_new_key && flow.output().column(name).is_some())
+    });
+    Ok(hidden)
 }

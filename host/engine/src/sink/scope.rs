@@ -7,7 +7,7 @@ use anyhow::Result;
 use millrace_model::{
     Capabilities, Delivery, Diagnostic, Position, SourceTable, Table, TableId, Worker,
 };
-use millrace_plan::{Flow, Pipeline, Policy, SinkRule, Startup, TableSettings, Target};
+use millrace_plan::{Behavior, Flow, Pipeline, Policy, SinkRule, Startup, TableSettings, Target};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::checkpoint::Checkpoint;
@@ -30,6 +30,10 @@ pub(crate) struct Scope {
     pub(crate) index: usize,
     pub(crate) capabilities: Capabilities,
     pub(crate) purpose: Purpose,
+    /// The sink can find the rows that a backfill has not written.
+    pub(crate) can_sweep: bool,
+    /// The run has been told to forget the job's checkpoint.
+    pub(crate) restarts: bool,
     /// The name of the checkpoint that the job has without workers. `None` for a `snapshot` job
     /// that is not split, which keeps none.
     pub(crate) checkpoint_stem: Option<String>,
@@ -103,6 +107,17 @@ impl Scope {
         self.appends() && !self.is_change_log()
     }
 
+    /// Whether what DDL would destroy goes to the archive first. A change log destroys nothing.
+    pub(crate) fn archives_for_ddl(&self) -> bool {
+        !self.appends() && self.policy().behavior == Behavior::Preserve
+    }
+
+    /// Whether rows that a copy finds gone from the source go to the archive.
+    pub(crate) fn archives_swept_rows(&self) -> bool {
+        let discards = matches!(self.policy().behavior, Behavior::Evolve | Behavior::TryEvolve);
+        !self.appends() && (!discards || self.pipeline().startup == Startup::Snapshot)
+    }
+
     /// Whether this worker copies the table into this sink.
     pub(crate) fn selects(&self, id: &TableId) -> bool {
         self.pipeline().feeds(self.index, id) && self.belongs_to(self.worker, id)
@@ -159,7 +174,8 @@ impl Scope {
                 self.name()
             );
             return Err(Diagnostic::new(message)
-                .help("give it one with `primary-keys`, or leave it out with `tables.exclude`"));
+                .help("name columns that tell its rows apart in `primary-keys`; if it has none, leave it out with \
+                    `tables.exclude`, and refresh it with a job that has `scan.startup.mode: snapshot`"));
         }
         let problem = match output.columns.iter().find(|column| flow.varies(&column.name)) {
             Some(column) => format!("`{}` differs between runs", column.name),

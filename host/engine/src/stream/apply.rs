@@ -19,6 +19,7 @@ use millrace_model::{
 
 use super::compact::{self, Net};
 use crate::operators::{OperatorChain, PlacedTarget, Refusals, Routed, events, halves};
+use crate::review::{Event, Given, Reviews, source_row_ids};
 use crate::runtime::cpu::compute;
 use crate::runtime::dead_letters::Letter;
 use crate::sink::SinkTask;
@@ -33,6 +34,8 @@ struct TargetRows<'a> {
     rows: RecordBatch,
     /// For each row: the index of the image that has given it, and that image's table.
     origins: Vec<(u32, &'a TableId)>,
+    /// For each row, if a review checks the target's keys: see [`source_row_ids`].
+    source_rows: Vec<u64>,
     /// Each row's index and what it does to the target, in log order.
     order: Vec<(u32, Operation)>,
 }
@@ -43,10 +46,10 @@ pub(super) async fn apply(
     batch: &LogBatch,
     tables: &[(&TableId, &TableImages)],
     replays: bool,
+    reviews: &mut Reviews,
 ) -> Result<()> {
-    let usual =
-        task.scope.pipeline().commit_interval.unwrap_or(task.scope.capabilities.commit_interval);
-    let targets = compute(|| gather(task, batch, tables))?;
+    let usual = task.commit_interval();
+    let targets = compute(|| gather(task, batch, tables, reviews))?;
     if targets.is_empty() && !tables.is_empty() {
         task.schedule.note_changes(usual);
     }
@@ -56,6 +59,17 @@ pub(super) async fn apply(
             true => append(task, batch, &target).await?,
             false => upsert(task, &target, replays).await?,
         };
+        if reviews.watches(&target.placed) {
+            let given = Vec::from_iter(target.order.iter().map(|&(row, operation)| Given {
+                row: row as usize,
+                source: target.source_of(row),
+                source_row: target.source_rows.get(row as usize).copied().unwrap_or_default(),
+                event: if operation.adds() { Event::Added } else { Event::Removed },
+            }));
+            reviews
+                .note_changes(task.client.writer()?, target.placed.id(), &target.rows, &given)
+                .await?;
+        }
         for (row, why) in refusals {
             let (image, source) = target.origins[row];
             let images = tables.iter().filter(|(id, _)| *id == source);
@@ -96,6 +110,7 @@ fn gather<'a>(
     task: &mut SinkTask,
     batch: &LogBatch,
     tables: &[(&'a TableId, &TableImages)],
+    reviews: &Reviews,
 ) -> Result<Vec<TargetRows<'a>>> {
     let mut targets = BTreeMap::new();
     for &(source, images) in tables {
@@ -109,7 +124,7 @@ fn gather<'a>(
             }
         };
         let events = events::of_log(chain.flow(), &images.rows, &images.images, batch);
-        let (routed, refusals) = chain.pass(&images.rows, &events)?;
+        let ((routed, refusals), flow) = (chain.pass(&images.rows, &events)?, chain.flow().clone());
         refusals
             .iter()
             .try_for_each(|(row, why)| reject(task, batch, (source, images), *row, why))?;
@@ -119,14 +134,22 @@ fn gather<'a>(
                 continue;
             }
             let part = record_batch(&placed.arrow, columns, parents.len())?;
-            let (_, parts, origins) =
-                targets.entry(placed.id().clone()).or_insert((placed, Vec::new(), Vec::new()));
+            let is_checked = placed.check_keys && reviews.watches(&placed);
+            let (_, parts, origins, source_rows) = targets.entry(placed.id().clone()).or_insert((
+                placed,
+                Vec::new(),
+                Vec::new(),
+                Vec::new(),
+            ));
+            if is_checked {
+                source_rows.extend(source_row_ids(&flow, &images.rows, &parents));
+            }
             origins
                 .extend(parents.values().iter().map(|&row| (images.images[row as usize], source)));
             parts.push(part);
         }
     }
-    let targets = targets.into_values().map(|(placed, parts, origins)| {
+    let targets = targets.into_values().map(|(placed, parts, origins, source_rows)| {
         let rows = concat_batches(&placed.arrow, &parts)?;
         let flows = task.dataflow.sources_of(&placed);
         let soft = Vec::from_iter(flows.filter(|flow| flow.soft_deletes).map(|flow| flow.id()));
@@ -136,7 +159,7 @@ fn gather<'a>(
             Vec::from_iter((0..).zip(events::operations(placed.schema(), &rows, &kinds, batch)));
         // Shards' changes interleave, and a key may pass from one shard to another.
         order.sort_by_key(|&(row, _)| origins[row as usize].0);
-        Ok(TargetRows { placed: placed.clone(), rows, origins, order })
+        Ok(TargetRows { placed: placed.clone(), rows, origins, source_rows, order })
     });
     targets.collect()
 }

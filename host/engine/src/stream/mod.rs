@@ -1,30 +1,30 @@
-//! The loop of a job that reads the log: it applies changes, follows DDL, commits, and starts a
-//! backfill whenever a table needs one.
+//! The loop of a job that reads the log: it applies changes, follows DDL, commits, and takes turns
+//! with the backfill whenever a table needs one.
 //!
 //! One reader serves all sinks. It reads the next batch while this one is applied.
 
 mod apply;
+mod chores;
 mod compact;
 mod subscriptions;
+mod turns;
 
-use std::collections::BTreeSet;
+use std::iter::zip;
 
 use anyhow::{Context, Result};
+use chores::Chores;
 use millrace_model::{
-    Advice, ChangeReader, Ddl, Diagnostic, ErrorKind, LogBatch, Operation, Position, Source,
-    TableId,
+    Advice, ChangeReader, Ddl, Diagnostic, LogBatch, Operation, Position, Source, TableId,
 };
 use subscriptions::Subscriptions;
 use tokio::task::{AbortHandle, JoinSet};
 use tracing::Instrument;
 
-use crate::backfill::{Backfill, Copier};
+use crate::backfill::{Backfill, Copier, Round, first_copy};
 use crate::evolution::{DdlEffects, executor, pending_ddl};
+use crate::review::Reviews;
 use crate::runtime::Stage;
 use crate::sink::SinkTask;
-
-/// How often in a row DDL may come between describing tables and opening their snapshot.
-const MOST_LOST_RACES: u32 = 20;
 
 /// The task that reads ahead. Dropping the set ends it.
 type ReadAhead = JoinSet<(Box<dyn ChangeReader>, Result<Option<LogBatch>>)>;
@@ -35,14 +35,23 @@ pub(crate) struct Stream<'a> {
     tasks: &'a mut [SinkTask],
     /// Where the user has told the run to end.
     to: Option<Position>,
-    /// How far the log has been applied; `None` before the first backfill.
+    /// The run ends once it has caught up.
+    is_bounded: bool,
+    /// How far the log has been applied; `None` before the job's first position.
     reached: Option<Position>,
     /// While it is not reading ahead.
     reader: Option<Box<dyn ChangeReader>>,
     subscriptions: Subscriptions,
-    /// A statement has concerned a table that needs a backfill, so an open snapshot of it is outdated.
-    is_snapshot_outdated: bool,
+    /// While a table needs one.
+    backfill: Option<Backfill<'a>>,
+    /// It waits for the log to reach its position. DDL that concerns it ends it.
+    round: Option<Round>,
+    /// Under `to`: the position of the backfilled tables.
+    ahead: Option<Position>,
+    /// The statements that have been read since the backfill last looked at the source.
+    recent_ddl: Vec<Ddl>,
     lost_races: u32,
+    chores: Chores,
 }
 
 impl<'a> Stream<'a> {
@@ -51,117 +60,84 @@ impl<'a> Stream<'a> {
         source: &'a mut dyn Source,
         tasks: &'a mut [SinkTask],
         to: Option<Position>,
+        is_bounded: bool,
     ) -> Self {
-        let reached = committed_by_all(tasks).cloned();
-        let (reader, subscriptions, is_snapshot_outdated, lost_races) = Default::default();
         Stream {
             copier,
             source,
-            tasks,
+            is_bounded: is_bounded || to.is_some(),
             to,
-            reached,
-            reader,
-            subscriptions,
-            is_snapshot_outdated,
-            lost_races,
+            reached: committed_by_all(tasks).cloned(),
+            chores: Chores::new(tasks),
+            tasks,
+            reader: None,
+            subscriptions: Subscriptions::default(),
+            backfill: None,
+            round: None,
+            ahead: None,
+            recent_ddl: Vec::new(),
+            lost_races: 0,
         }
     }
 
-    /// Goes on until it is told to stop, until `to`, or if `is_bounded` until it has caught up.
+    /// Goes on until it is told to stop, until `to`, or if it is bounded until it has caught up.
     /// Gives the positions at which it began and ended.
-    pub(crate) async fn run(
-        mut self,
-        is_bounded: bool,
-    ) -> Result<(Option<Position>, Option<Position>)> {
+    pub(crate) async fn run(mut self) -> Result<(Option<Position>, Option<Position>)> {
         if self.reached.is_none() {
-            self.backfill().await?;
+            self.reached = Some(self.source.current_position().await?);
+            self.give_first_positions().await?;
         }
         let start = self.reached.clone();
         while !self.copier.stop.is_cancelled() {
-            // A backfill waits until the job has caught up, so that its snapshot is not open for long.
+            self.chores.look(self.tasks).await?;
             let end = match self.to.clone() {
-                None if is_bounded || self.needs_backfill() => Some(self.source.log_end().await?),
+                None if self.is_bounded || self.has_other_work() => {
+                    Some(self.source.log_end().await?)
+                }
                 to => to,
             };
             self.read(end.as_ref()).await?;
             if end.is_none() || self.copier.stop.is_cancelled() {
                 continue;
             }
-            let is_done = match self.needs_backfill() {
-                true => self.backfill().await? && self.to.is_some(),
-                false => is_bounded || self.to.is_some(),
-            };
-            if is_done {
-                break;
+            self.give_first_positions().await?;
+            self.chores.work(self.tasks, self.source).await?;
+            if self.needs_backfill() && self.take_turn().await? {
+                continue;
+            }
+            self.backfill = None;
+            self.copier.job.metrics.note_backfills(Default::default());
+            if self.is_bounded {
+                return Ok((start, self.reached));
             }
         }
-        Ok((start, self.reached))
+        match self.is_bounded && self.needs_backfill() {
+            true => Err(Diagnostic::interrupted().into()),
+            false => Ok((start, self.reached)),
+        }
     }
 
     fn needs_backfill(&self) -> bool {
         self.tasks.iter().any(|task| task.checkpoint.needing_backfill().next().is_some())
     }
 
-    /// Says `false` if it has lost a race with DDL, and must be called again.
-    async fn backfill(&mut self) -> Result<bool> {
-        let (is_first, is_ahead) = (self.reached.is_none(), self.to.is_some());
-        let backfill =
-            match Backfill::open(self.copier, self.source, self.tasks, is_first, is_ahead).await {
-                Err(error)
-                    if !is_first
-                        && ErrorKind::of(&error) == ErrorKind::StalePlan
-                        && self.lost_races < MOST_LOST_RACES =>
-                {
-                    self.lost_races += 1;
-                    return Ok(false);
-                }
-                opened => opened?,
-            };
-        self.lost_races = 0;
-        match &self.reached {
-            None => self.reached = Some(backfill.position.clone()),
-            Some(reached) if is_ahead => {
-                let between = self.source.ddl_between(reached, &backfill.position).await?;
-                if !self.may_get_ahead(&backfill, &between) {
-                    return Ok(true);
-                }
-            }
-            Some(_) => {
-                self.is_snapshot_outdated = false;
-                self.read(Some(&backfill.position)).await?;
-                if self.is_snapshot_outdated || self.copier.stop.is_cancelled() {
-                    return Ok(false);
-                }
-            }
-        }
-        if !backfill.adopt_schemas(self.source, self.tasks).await? {
-            return Ok(false);
-        }
-        backfill.run(self.copier, self.source, self.tasks).await.map(|()| true)
+    /// Whether something waits for the job to catch up with the log.
+    fn has_other_work(&self) -> bool {
+        self.backfill.is_some()
+            || self.needs_backfill()
+            || self.chores.are_waiting()
+            || self.tasks.iter().any(|task| task.checkpoint.log.seen.is_none())
     }
 
-    /// A run may not read past `to`, so backfilled tables get ahead of the rest. That is refused if
-    /// DDL `between` the two positions concerns them. Warns either way.
-    fn may_get_ahead(&self, backfill: &Backfill, between: &[Ddl]) -> bool {
-        let obstacle = between.iter().find(|ddl| backfill.wanted.iter().any(|id| ddl.touches(id)));
-        let has_targets = |id: &TableId| {
-            let mut entries = self.tasks.iter().filter_map(|task| task.checkpoint.tables.get(id));
-            entries.any(|entry| !entry.targets.is_empty())
-        };
-        self.copier.job.metrics.warn(backfill.wanted.iter().filter_map(|id| match obstacle {
-            Some(ddl) => has_targets(id).then(|| {
-                format!("{id} is incomplete: it must be copied, by a run that goes past the statement at {}", ddl.start)
-            }),
-            None => Some(format!("{id} had to be copied, so it is as of {}, which is later than `--to`", backfill.position)),
-        }));
-        obstacle.is_none()
-    }
-
-    /// Applies and commits up to `end`. Without one, until a table needs a backfill or the job is
-    /// told to stop.
+    /// Applies and commits up to `end`. Without one, until there is other work or the job is told
+    /// to stop.
     async fn read(&mut self, end: Option<&Position>) -> Result<()> {
         let start = self.reached.as_ref().context("the job has no position")?;
         self.copier.job.metrics.note_position(start);
+        // Between the rounds of a backfill, a quiet source has nothing to apply or commit.
+        if self.backfill.is_some() && end.is_some_and(|end| start.includes(end)) {
+            return self.commit_if(|task| task.schedule.is_due(false)).await;
+        }
         let mut reader = match self.reader.take() {
             Some(reader) => reader,
             None => self.source.changes(start).await?,
@@ -181,7 +157,11 @@ impl<'a> Stream<'a> {
                 break;
             };
             at_boundary = batch.end.is_some();
-            if batch.ddl.is_none() && !self.subscriptions.can_merge_at(batch.end.as_ref()) {
+            let has_chores = at_boundary && end.is_none() && self.chores.look(self.tasks).await?;
+            if batch.ddl.is_none()
+                && !has_chores
+                && !self.subscriptions.can_merge_at(batch.end.as_ref())
+            {
                 let next = self.read_ahead(&mut reading, reader, end);
                 self.apply(&batch).await?;
                 if at_boundary {
@@ -195,7 +175,7 @@ impl<'a> Stream<'a> {
                 Some(ddl) => self.follow_ddl(ddl).await?,
                 None => true,
             };
-            if has_changed && end.is_none() && self.needs_backfill() {
+            if has_chores || has_changed && end.is_none() && self.needs_backfill() {
                 self.reader = Some(reader);
                 break;
             }
@@ -210,6 +190,9 @@ impl<'a> Stream<'a> {
 
     fn subscribe(&mut self, reader: &mut dyn ChangeReader) {
         self.subscriptions = Subscriptions::new(self.tasks, self.reached.as_ref());
+        if let Some(window) = self.round.as_mut().and_then(Round::window) {
+            self.subscriptions.add_window(window);
+        }
         reader.subscribe(self.subscriptions.tables());
     }
 
@@ -234,10 +217,26 @@ impl<'a> Stream<'a> {
         let metrics = &self.copier.job.metrics;
         refuse_incomplete(batch, |table| self.subscriptions.table(table), self.source.advice())?;
         self.subscriptions.count(batch, metrics);
+        if let Some(window) = self.round.as_mut().and_then(Round::window) {
+            self.subscriptions.show_to_window(batch, window);
+        }
         for (index, task) in self.tasks.iter_mut().enumerate() {
-            let (tables, span) = (self.subscriptions.of_sink(batch, index), task.span());
+            let (mut tables, span) = (self.subscriptions.of_sink(batch, index), task.span());
+            let mut parts = Vec::new();
+            for &table in &tables {
+                parts.push(first_copy::copied_part(self.source, task, table).await?);
+            }
+            for ((_, images), part) in zip(&mut tables, &parts) {
+                *images = part.as_ref().unwrap_or(images);
+            }
+            tables.retain(|(_, images)| !images.images.is_empty());
             let replays = task.checkpoint.replays_at(self.reached.as_ref());
-            apply::apply(task, batch, &tables, replays).instrument(span).await?;
+            let mut no_reviews = Reviews::default();
+            let reviews = self
+                .backfill
+                .as_mut()
+                .map_or(&mut no_reviews, |backfill| &mut backfill.reviews[index]);
+            apply::apply(task, batch, &tables, replays, reviews).instrument(span).await?;
             task.checkpoint.log.sequence += batch.images.len() as u64;
         }
         if let Some(end) = &batch.end {
@@ -259,27 +258,27 @@ impl<'a> Stream<'a> {
             // Also before a statement that stops the job, so that the next run starts just there.
             task.checkpoint.advance(&ddl.start);
             task.commit().await?;
-            let needing = |task: &SinkTask| {
-                BTreeSet::from_iter(task.checkpoint.needing_backfill().map(|(id, _)| id.clone()))
-            };
-            let (needed_before, span) = (needing(task), task.span());
+            let span = task.span();
             executor::follow_ddl(task, ddl, &effects?, self.source).instrument(span).await?;
             task.checkpoint.advance(after);
             task.commit().await?;
-            self.is_snapshot_outdated |=
-                needed_before.iter().any(|id| ddl.touches(id)) || needing(task) != needed_before;
             is_news = true;
         }
         if is_news {
             tracing::info!("followed the statement at {}: {:.200}", ddl.start, ddl.text);
         }
+        if let Some(backfill) = &mut self.backfill {
+            backfill.note_ddl(ddl);
+            self.recent_ddl.push(ddl.clone());
+        }
+        self.round.take_if(|round| is_news || round.is_touched_by(ddl));
         self.reached = Some(after.clone());
         Ok(is_news)
     }
 
     async fn commit_if(&mut self, is_due: impl Fn(&SinkTask) -> bool) -> Result<()> {
         let (Some(reached), mut has_committed) = (&self.reached, false) else { return Ok(()) };
-        // A sink that has yet to make its first backfill has no position.
+        // A sink that is new to the job has no position yet.
         for task in
             self.tasks.iter_mut().filter(|task| task.checkpoint.log.seen.is_some() && is_due(task))
         {

@@ -8,12 +8,15 @@ use std::sync::Arc;
 
 use millrace_model::{LogBatch, Operation, Position, Table, TableId, TableImages};
 
+use crate::backfill::first_copy::Window;
 use crate::runtime::Metrics;
 use crate::sink::SinkTask;
 
 #[derive(Default)]
 pub(super) struct Subscriptions {
     all: Vec<Subscription>,
+    /// How many of them are for sinks. The rest are for a round's window.
+    for_sinks: usize,
     /// From here on, the subscriptions that one table has could be one.
     apart_until: Option<Position>,
 }
@@ -43,7 +46,23 @@ impl Subscriptions {
                 subscriptions.add(sink, &flow.source.table, from, by_name.entry(id).or_default());
             }
         }
+        subscriptions.for_sinks = subscriptions.all.len();
         subscriptions
+    }
+
+    pub(super) fn add_window(&mut self, window: &Window) {
+        self.all.extend(window.tables().map(|(table, from)| Subscription {
+            table,
+            from,
+            sinks: Vec::new(),
+            is_counted: false,
+        }));
+    }
+
+    pub(super) fn show_to_window(&self, batch: &LogBatch, window: &mut Window) {
+        for images in batch.tables.iter().filter(|images| images.table >= self.for_sinks) {
+            window.note(images.table - self.for_sinks, images, batch);
+        }
     }
 
     /// `known` are the indices of the table's subscriptions so far.

@@ -8,10 +8,12 @@ use millrace_model::{Cells, Column, Delivery, LogicalType, Value, parse_column};
 use millrace_plan::Change;
 use serde_json::Value as Json;
 
-use super::records::{Cell, Record, Role, Sorter, respell};
+use super::records::{Record, Role, Sorter};
 use super::repair::Repairs;
 use super::subject::Subject;
 use super::verdict::{ColumnDifference, Difference};
+use crate::runtime::spill::Cell;
+use crate::sink::scanned::respell;
 use crate::sink::{Found, SinkTask};
 
 /// What the comparison of one subject goes by.

@@ -11,13 +11,14 @@ use millrace_model::{
     SourceTable, Table, TableId, Timing,
 };
 
-use super::records::{Record, Role, Sorter, respell};
+use super::records::{Record, Role, Sorter};
 use super::subject::Subject;
 use super::verdict::Difference;
 use super::{Verifier, VerifyMode};
 use crate::operators::{Dataflow, OperatorChain, Routed, events};
 use crate::runtime::cpu::compute;
 use crate::runtime::dead_letters::Letter;
+use crate::sink::scanned::respell;
 use crate::stream::refuse_incomplete;
 
 /// What one source table's rows go through for one sink.
@@ -47,6 +48,7 @@ impl Verifier<'_> {
             parallelism: 1,
             timing: Timing::OneMoment,
             skips_altered: false,
+            budget: None,
         };
         let mut snapshot = self.source.snapshot(request).await?;
         let (moment, mut open_table, mut paths) =
@@ -176,7 +178,7 @@ impl Verifier<'_> {
                 continue;
             }
             let (client, placed, identity) =
-                (&mut self.tasks[subject.sink].client, subject.placed.clone(), subject.identity());
+                (&self.tasks[subject.sink].client, subject.placed.clone(), subject.identity());
             let mut visit = |ScannedRow { mut cells, change }| {
                 if let Some((Operation::Truncate, sequence)) = change {
                     let shard = subject.shard_column.and_then(|column| cells[column].take());
@@ -192,7 +194,7 @@ impl Verifier<'_> {
                     &identity,
                 )
             };
-            let scanned = client.scan(&placed.placement, &mut visit).await;
+            let scanned = client.scanner()?.scan(&placed.placement, &mut visit).await;
             scanned
                 .with_context(|| format!("cannot read {} in {}", placed.id(), placed.location))?;
         }

@@ -100,7 +100,7 @@ impl<'a> Verifier<'a> {
     }
 
     async fn round(&mut self) -> Result<()> {
-        let mut sorter = Sorter::new(&self.job.folder)?;
+        let mut sorter = Sorter::new(&self.job.folder);
         self.gather(&mut sorter).await?;
         let repairs = compute(|| {
             compare::compare(&mut self.subjects, self.tasks, sorter, self.limit, &self.job.folder)

@@ -1,19 +1,19 @@
 //! Rows as texts in scratch files.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, BufReader, BufWriter, ErrorKind, Read, Seek, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use millrace_model::{Cells, LogicalType, Operation, parse_column};
+use millrace_model::Operation;
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::runtime::spill::{Spill, scratch_error};
+use crate::runtime::spill::{
+    Cell, Spill, read_bytes, read_cell, scratch_error, scratch_file, write_cell,
+};
 
 /// One is in memory at a time, so a terabyte of rows takes 250 MB.
 const PARTS: usize = 4096;
-
-pub(super) type Cell = Option<Vec<u8>>;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Role {
@@ -50,7 +50,7 @@ impl Record {
                 .map(|number| (number as u32).to_le_bytes())
                 .as_flattened(),
         );
-        self.cells.iter().chain([&self.letter]).for_each(|cell| write_cell(out, cell));
+        self.cells.iter().chain([&self.letter]).for_each(|cell| write_cell(out, cell.as_deref()));
     }
 
     /// `None` at the end.
@@ -81,60 +81,9 @@ impl Record {
     /// Bytes that are equal for the rows of one subject with the same values in `columns`.
     pub(super) fn identity(&self, columns: &[usize]) -> Vec<u8> {
         let mut bytes = self.subject.to_le_bytes().to_vec();
-        columns.iter().for_each(|&column| write_cell(&mut bytes, &self.cells[column]));
+        columns.iter().for_each(|&column| write_cell(&mut bytes, self.cells[column].as_deref()));
         bytes
     }
-}
-
-fn write_cell(out: &mut Vec<u8>, cell: &Cell) {
-    out.extend(cell.as_ref().map_or(u32::MAX, |text| text.len() as u32).to_le_bytes());
-    out.extend_from_slice(cell.as_deref().unwrap_or_default());
-}
-
-fn read_cell(input: &mut impl Read) -> io::Result<Cell> {
-    match u32::from_le_bytes(read_bytes(input)?) {
-        u32::MAX => Ok(None),
-        length => {
-            let mut text = vec![0; length as usize];
-            input.read_exact(&mut text).map(|()| Some(text))
-        }
-    }
-}
-
-fn read_bytes<const N: usize>(input: &mut impl Read) -> io::Result<[u8; N]> {
-    let mut bytes = [0; N];
-    input.read_exact(&mut bytes).map(|()| bytes)
-}
-
-/// A sink may spell a value in its own way, or in a wider type that the column once had.
-/// One that is no value of the type stays as it is.
-pub(super) fn respell(cell: &mut Cell, data_type: &LogicalType) {
-    use LogicalType::*;
-    let parse = |data_type: &LogicalType, text: &Cell| {
-        let array = parse_column(data_type, &[text.as_deref()])?;
-        Cells::new(&array, data_type).get(0).cell()
-    };
-    let respelt = match data_type {
-        Boolean | Int { .. } => cell.as_deref().and_then(whole_number),
-        Date => parse(&DateTime { precision: 0 }, cell)
-            .and_then(|text| Some(text.strip_suffix(b" 00:00:00")?.to_vec())),
-        Float | Double | Decimal { .. } | DateTime { .. } | Timestamp { .. } | Time { .. } => {
-            parse(data_type, cell)
-        }
-        _ => None,
-    };
-    *cell = respelt.or(cell.take());
-}
-
-/// The digits of a decimal or a float that has no fraction.
-fn whole_number(text: &[u8]) -> Option<Vec<u8>> {
-    let text = str::from_utf8(text).ok()?;
-    if text.contains('e') {
-        let float = text.parse::<f64>().ok().filter(|float| float.fract() == 0.0)?;
-        return Some((float as i128).to_string().into());
-    }
-    let (whole, fraction) = text.split_once('.')?;
-    fraction.bytes().all(|digit| digit == b'0').then(|| whole.into())
 }
 
 /// Brings the records with one identity together.
@@ -145,13 +94,8 @@ pub(super) struct Sorter {
 }
 
 impl Sorter {
-    pub(super) fn new(folder: &Path) -> Result<Self> {
-        let failure = scratch_error(folder);
-        Ok(Sorter {
-            spill: Spill::new(folder, PARTS).with_context(|| failure.clone())?,
-            bytes: Vec::new(),
-            failure,
-        })
+    pub(super) fn new(folder: &Path) -> Self {
+        Sorter { spill: Spill::new(folder), bytes: Vec::new(), failure: scratch_error(folder) }
     }
 
     pub(super) fn add(&mut self, record: &Record, identity: &[usize]) -> Result<()> {
@@ -171,8 +115,7 @@ pub(super) struct Spool(BufWriter<File>);
 
 impl Spool {
     pub(super) fn new(folder: &Path) -> Result<Self> {
-        let file = fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder));
-        Ok(Spool(BufWriter::new(file.with_context(|| scratch_error(folder))?)))
+        Ok(Spool(BufWriter::new(scratch_file(folder).with_context(|| scratch_error(folder))?)))
     }
 
     pub(super) fn add(&mut self, record: &Record) -> io::Result<()> {

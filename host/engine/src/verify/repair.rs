@@ -4,17 +4,15 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use arrow_array::RecordBatch;
 use millrace_model::{
     Alteration, Change, ChangeBatch, Operation, StoredCheckpoint, TableId, parse_column,
-    record_batch,
 };
 
 use super::records::{Record, Role, Spool};
 use super::subject::Subject;
 use crate::checkpoint::Checkpoint;
 use crate::sink::write::{delete, write};
-use crate::sink::{Found, SinkTask, recipes};
+use crate::sink::{Found, SinkTask, recipes, scanned};
 
 const BATCH_BYTES: usize = 4 << 20;
 
@@ -103,7 +101,8 @@ impl Subject {
         if removes {
             self.drop_foreign_values(&mut records);
         }
-        let rows = self.to_batch(&records)?;
+        let cells = Vec::from_iter(records.iter().map(|record| &record.cells[..]));
+        let rows = scanned::to_batch(placed.schema(), &cells)?;
         if removes && !task.scope.is_change_log() {
             self.verdict.repaired +=
                 delete(task.client.writer()?, &placed, &rows, true, |_| placed.id()).await?;
@@ -142,16 +141,6 @@ impl Subject {
             !foreign.iter().any(|index| identity.contains(index))
         });
     }
-
-    fn to_batch(&self, records: &[Record]) -> Result<RecordBatch> {
-        let columns = self.placed.schema().columns.iter().enumerate().map(|(index, column)| {
-            let texts = Vec::from_iter(records.iter().map(|record| record.cells[index].as_deref()));
-            parse_column(&column.data_type, &texts).with_context(|| {
-                format!("cannot read `{}` back from the scratch file", column.name)
-            })
-        });
-        record_batch(&self.placed.arrow, columns.collect::<Result<_>>()?, records.len())
-    }
 }
 
 /// Commits repaired rows. Of the checkpoint, which planning has changed in memory, only a change
@@ -165,9 +154,12 @@ pub(super) async fn commit(task: &mut SinkTask, accepted: &[TableId]) -> Result<
     stored.log.sequence = task.checkpoint.log.sequence;
     for id in accepted {
         let (recipe, flow) = (recipes::current(&task.scope, id)?, task.dataflow.flows.get(id));
-        stored.tables.update(id, |entry| {
-            (entry.recipe, entry.passed_key) = (recipe, flow.and_then(|flow| flow.passed_key()))
-        });
+        let Some((entry, flow)) = stored.tables.get_mut(id).zip(flow) else { continue };
+        // The next run must still ask what becomes of the old values.
+        if recipes::exposed_columns(&task.scope, flow, entry)?.is_empty() {
+            (entry.recipe, entry.passed_key) = (recipe, flow.passed_key());
+            entry.hidden = Some(recipes::hidden_columns(flow));
+        }
     }
     task.commit_entries(&stored.take_changes()?).await
 }

@@ -15,6 +15,8 @@ pub(super) fn inherit(scope: &Scope, mut earlier: Vec<Earlier>, heir: &mut Check
     let me = scope.worker;
     earlier.sort_by_key(|(_, checkpoint)| Reverse(checkpoint.log.generation));
     heir.notes.split = earlier.first().and_then(|(_, checkpoint)| checkpoint.notes.split.clone());
+    heir.notes.preserves =
+        earlier.first().is_some_and(|(_, checkpoint)| checkpoint.notes.preserves);
     let known_targets =
         BTreeSet::from_iter(earlier.iter().flat_map(|(_, checkpoint)| checkpoint.targets.ids()));
     for (index, (worker, checkpoint)) in earlier.iter().enumerate() {

@@ -92,6 +92,15 @@ impl Membership {
         Ok(())
     }
 
+    /// The checkpoints of all workers that there have been, as they were read.
+    pub(crate) fn stored(&self) -> impl Iterator<Item = &StoredCheckpoint> {
+        self.stored.values()
+    }
+
+    pub(crate) fn has_workers(&self) -> bool {
+        self.stored.len() > 1
+    }
+
     /// Puts a checkpoint that starts anew after those of all workers that have gone before.
     pub(crate) fn begin_generation(&self, checkpoint: &mut Checkpoint) {
         if self.stored.len() > 1 {

@@ -46,6 +46,11 @@ pub trait Catalog: Sink + Browse {
     /// Whether each of `tables`, which exist, has rows.
     async fn have_rows(&mut self, tables: &[TableId]) -> Result<Vec<bool>>;
 
+    /// About how many bytes a table takes, if the sink can tell. The table exists.
+    async fn size(&mut self, _table: &TableId) -> Result<Option<u64>> {
+        Ok(None)
+    }
+
     /// Says how each table would be stored, or refuses one that cannot be. Writes nothing.
     async fn place(&mut self, tables: &[Table]) -> Result<Vec<Placement>> {
         let ids = Vec::from_iter(tables.iter().map(|table| table.id.clone()));
@@ -100,11 +105,10 @@ impl Placement {
 }
 
 /// What becomes of a target that is there before the job.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SaveMode {
     DropSchema,
     KeepSchemaDropData,
-    #[default]
     KeepSchemaAndData,
     CustomProcessing,
     ErrorWhenExists,

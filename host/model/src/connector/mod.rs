@@ -14,12 +14,13 @@ use async_trait::async_trait;
 pub use catalog::{Browse, Catalog, Outline, OutlineColumn, Placement, SaveMode};
 pub use key::{AnyKey, Key, ValueType};
 pub use sink::{
-    Capabilities, CheckpointStore, Delivery, FlushOnly, KeyedWriter, Scan, ScannedRow, Session,
-    Sink, Staging, StagingStore, StoredCheckpoint, Visit, Writer, Written, apply_entries,
+    Capabilities, CheckpointStore, Delivery, FlushOnly, KeyedWriter, Retracted, Retraction,
+    Retractor, Scan, ScannedRow, Session, Sink, Staging, StagingStore, StoredCheckpoint, Visit,
+    Writer, Written, apply_entries,
 };
 pub use source::{
-    Advice, BatchReader, ChangeReader, Description, KeyCursor, Rewind, Snapshot, SnapshotCursor,
-    SnapshotRequest, Source, SourceTable, Timing, Uncopyable,
+    Advice, BatchReader, Budget, ChangeReader, Description, KeyCursor, Rewind, Snapshot,
+    SnapshotCursor, SnapshotRequest, Source, SourceTable, Timing, Uncopyable,
 };
 pub use spec::{ConnectionKeys, OptionKind, OptionSpec, Spec};
 

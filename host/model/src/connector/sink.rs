@@ -6,7 +6,7 @@
 //! ```
 //!
 //! Those three traits are all that a sink must have. [`Catalog`], [`CheckpointStore`], [`Scan`],
-//! [`Staging`] and [`KeyedWriter`] each add something that it can do.
+//! [`Staging`], [`KeyedWriter`] and [`Retractor`] each add something that it can do.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -15,7 +15,7 @@ use anyhow::Result;
 use arrow_array::{ArrayRef, RecordBatch};
 use async_trait::async_trait;
 
-use crate::{Catalog, ChangeBatch, LogicalType, Operation, Placement, Position, Table};
+use crate::{Catalog, ChangeBatch, LogicalType, Operation, Placement, Position, Shard, Table};
 
 #[async_trait]
 pub trait Sink: Send {
@@ -50,8 +50,8 @@ pub trait Sink: Send {
         None
     }
 
-    /// Without it, there is no `verify`.
-    fn scanner(&mut self) -> Option<&mut dyn Scan> {
+    /// Without it, there is no `verify`, and only a [`Retractor`] removes what a backfill has not found.
+    fn scanner(&self) -> Option<Box<dyn Scan>> {
         None
     }
 
@@ -67,6 +67,18 @@ pub struct Capabilities {
     pub delivery: Delivery,
     /// How long changes wait for their commit, unless the pipeline says.
     pub commit_interval: Duration,
+    /// A backfill commits at least this often, since the sink gives up on longer transactions.
+    pub longest_transaction: Option<Duration>,
+    /// The database of its archive, if it is a sink that applies changes to tables.
+    pub archive: &'static str,
+    /// Its change logs take [`Operation::Truncate`]. Otherwise it must retract the rows.
+    pub marks_truncations: bool,
+    /// Its sessions have a [`Retractor`].
+    pub retracts: bool,
+    /// [`Sink::open`] fails while another run holds the lease, where other sinks put that run out.
+    pub refuses_second_run: bool,
+    /// Where values stay readable after their rows have been replaced, as in "the topic".
+    pub history: Option<&'static str>,
     /// The key that holds the text of [`crate::SaveMode::CustomProcessing`], if it has that mode.
     pub custom_key: Option<&'static str>,
     /// It takes [`crate::Alteration::Swap`].
@@ -90,12 +102,19 @@ pub enum Delivery {
 }
 
 impl Capabilities {
+    pub const ARCHIVE: &str = "_millrace_archive";
     pub const CUSTOM_SQL: &str = "custom-sql";
     pub const CUSTOM_COMMAND: &str = "custom-command";
 
     pub const APPEND_ONLY: Capabilities = Capabilities {
         delivery: Delivery::Append,
         commit_interval: Duration::ZERO,
+        longest_transaction: None,
+        archive: Self::ARCHIVE,
+        marks_truncations: true,
+        retracts: false,
+        refuses_second_run: false,
+        history: None,
         custom_key: None,
         swaps: false,
         partitions: false,
@@ -106,6 +125,7 @@ impl Capabilities {
         delivery: Delivery::Transactional,
         custom_key: Some(Self::CUSTOM_SQL),
         swaps: true,
+        refuses_second_run: true,
         ..Self::APPEND_ONLY
     };
 }
@@ -120,6 +140,10 @@ pub trait Session: Send {
     /// may become visible before the commit.
     async fn backfill_writers(&mut self, _parallelism: usize) -> Result<Vec<Box<dyn Writer>>> {
         Ok(vec![self.writer().await?])
+    }
+
+    fn retractor(&mut self) -> Option<&mut dyn Retractor> {
+        None
     }
 
     /// Tells where in the log the job is, for a sink that labels its commits. It is called on
@@ -191,6 +215,12 @@ pub trait KeyedWriter: Send {
     /// Returns how many there were. After an [`crate::Unstorable`] error, none is deleted.
     async fn delete(&mut self, table: &Placement, rows: &RecordBatch) -> Result<u64>;
 
+    /// Deletes all rows, or those of one shard, as a part of the next commit. Says `false`, with
+    /// nothing done, if the sink cannot do that in one step with what is written afterwards.
+    async fn clear(&mut self, _table: &Placement, _shard: Option<&Shard>) -> Result<bool> {
+        Ok(false)
+    }
+
     /// Whether the table has any of these rows' keys.
     async fn has_any(&mut self, table: &Placement, rows: &RecordBatch) -> Result<bool>;
 
@@ -204,6 +234,39 @@ pub trait KeyedWriter: Send {
     ) -> Result<ArrayRef> {
         Ok(values)
     }
+}
+
+/// Removes rows from a change log that has no [`Scan`]: it reads the log back, and adds a delete for
+/// each of them.
+#[async_trait]
+pub trait Retractor: Send {
+    /// Names the end of what the table's log has been given so far.
+    async fn bookmark(&mut self, table: &Placement) -> Result<String>;
+
+    async fn retract(
+        &mut self,
+        table: &Placement,
+        rows: Retracted<'_>,
+    ) -> Result<Box<dyn Retraction>>;
+}
+
+/// Which rows to retract.
+#[derive(Clone, Copy)]
+pub struct Retracted<'a> {
+    /// A bookmark before which no row that is still there has its last entry.
+    pub since: Option<&'a str>,
+    /// Only rows whose last entry is before this bookmark.
+    pub before: Option<&'a str>,
+    pub shard: Option<&'a Shard>,
+    /// A row stays if its text in this column starts with `-`.
+    pub spared: Option<&'a str>,
+}
+
+#[async_trait]
+pub trait Retraction: Send {
+    /// Works for about `time`, and says whether no such row is left. The session commits before
+    /// each call, and writes nothing else during it.
+    async fn advance(&mut self, time: Duration) -> Result<bool>;
 }
 
 /// A job's checkpoint, as texts by name. The sink stores them and does not read them.
@@ -237,10 +300,10 @@ pub trait CheckpointStore: Sink {
     }
 }
 
-/// Reads back what is committed.
+/// Reads back what is committed. A session may go on writing meanwhile.
 #[async_trait]
 pub trait Scan: Send {
-    /// Calls `visit` with each row of a table, in any order.
+    /// Calls `visit` with each row of a table, in any order. `placement` may lack some of its columns.
     async fn scan(&mut self, placement: &Placement, visit: &mut Visit<'_>) -> Result<()>;
 }
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use arrow_array::RecordBatch;
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
@@ -44,12 +45,21 @@ pub trait Source: Browse {
 
     async fn charset(&mut self, name: &str) -> Result<Charset>;
 
-    /// Fails with [`crate::ErrorKind::StalePlan`] if a schema is no longer the one given.
+    /// A table whose schema is no longer the one given is dealt with as
+    /// [`SnapshotRequest::skips_altered`] says.
     async fn snapshot(&mut self, request: SnapshotRequest<'_>) -> Result<Snapshot>;
 
     /// The keys that end pieces of about these numbers of rows. Fewer if the table ends before, and
     /// none if it cannot be read in ranges.
     async fn cut(&mut self, table: &SourceTable, rows: &[u64]) -> Result<Vec<Vec<String>>>;
+
+    /// For each of the table's `rows`, whether a snapshot from [`KeyCursor::After`] this key would give it.
+    async fn are_after(
+        &mut self,
+        table: &Table,
+        rows: &RecordBatch,
+        key: &[String],
+    ) -> Result<Vec<bool>>;
 
     /// Up to `limit` rows from the start of a table's key. Takes no lock.
     async fn first_rows(&mut self, table: &Table, limit: usize) -> Result<Box<dyn BatchReader>>;
@@ -57,11 +67,16 @@ pub trait Source: Browse {
     /// Fails, saying how to mend it, unless the log has every change of `tables`. Gives warnings.
     async fn check_log(&mut self, tables: &[TableId]) -> Result<Vec<String>>;
 
-    /// The end of the log, as a position that a job can start from and store.
+    /// The end of the log, as a position that a job can start from and store. Every later read sees
+    /// what is before it.
     async fn current_position(&mut self) -> Result<Position>;
 
     /// Quicker than [`Source::current_position`], but good only as a position to stop at.
     async fn log_end(&mut self) -> Result<Position>;
+
+    /// Waits until every later read, of rows or of schemas, sees all changes before `position`. A
+    /// server may give a transaction to a reader of its log before any query sees it.
+    async fn await_visible(&mut self, position: &Position) -> Result<()>;
 
     /// A stored position as this server has it. Fails if its log cannot go on from there.
     async fn resume(&mut self, position: &Position) -> Result<Position>;
@@ -96,8 +111,6 @@ pub trait Rewind: Send {
 /// How a user gets what the engine sometimes needs of this source, in the source's own words.
 #[derive(Clone, Copy)]
 pub struct Advice {
-    /// For a snapshot that is [`Snapshot::exact`].
-    pub exact_snapshot: &'static str,
     /// For row images that have all their columns.
     pub full_images: &'static str,
 }
@@ -109,20 +122,32 @@ pub struct SnapshotRequest<'a> {
     pub readings: &'a [Reading],
     pub cursors: &'a [KeyCursor],
     pub parallelism: usize,
-    pub timing: Timing,
+    pub timing: Timing<'a>,
     /// A table that DDL changes before its first row is read is left out, and named by
-    /// [`SnapshotCursor::skipped`]. Otherwise its reader fails.
+    /// [`SnapshotCursor::skipped`]. Otherwise that is a [`crate::ErrorKind::StalePlan`].
     pub skips_altered: bool,
+    /// Without it, the readers go on to the end of every table.
+    pub budget: Option<Budget>,
 }
 
 /// As of when a snapshot's rows must be.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Timing {
+pub enum Timing<'a> {
+    /// All of one moment. This alone may lock the whole source.
     OneMoment,
-    /// A known position or later. Applying the log from there makes the rows consistent.
-    FromPosition,
-    /// Now or later, which takes no lock.
+    /// Each chunk as of some moment while the snapshot was opened. Applying the log makes the rows consistent.
     FromNow,
+    /// As `FromNow`, but the tables with these indices are exactly as of [`Snapshot::position`], and
+    /// each is read whole or not at all. With `skips_altered`, some but not all of them may be left
+    /// out. Fails, saying why, if the source cannot find such a position.
+    Exact(&'a [usize]),
+}
+
+/// Readers begin no further chunk once either part is used up, except the snapshot's first.
+#[derive(Clone, Copy)]
+pub struct Budget {
+    pub time: Duration,
+    pub rows: u64,
 }
 
 /// How much of a table a snapshot has read, in the order of its key.
@@ -139,17 +164,15 @@ pub enum KeyCursor {
 pub struct Snapshot {
     pub readers: Vec<Box<dyn BatchReader>>,
     pub cursor: Arc<dyn SnapshotCursor>,
-    /// Every change before this is in the rows. Always known under [`Timing::FromPosition`].
+    /// Always known under [`Timing::Exact`], and good for storing there.
     pub position: Option<Position>,
-    /// No change after `position` is in the rows.
-    pub exact: bool,
 }
 
-/// Lets a snapshot's readers pause between chunks, so that a checkpoint can be committed.
+/// Says how far a snapshot's readers have come.
 #[async_trait]
 pub trait SnapshotCursor: Send + Sync {
-    /// Once `time` has passed, each reader ends at the end of its chunk. A later call lets it go on.
-    async fn pause_after(&self, time: Duration);
+    /// Comes once every reader has ended. The source may use their connections for the next snapshot.
+    async fn close(&self) -> Result<()>;
 
     /// One for each table. They hold once every reader has ended.
     async fn cursors(&self) -> Vec<KeyCursor>;

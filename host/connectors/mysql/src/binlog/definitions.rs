@@ -61,7 +61,7 @@ pub(crate) async fn ddl_between(
     }
     let mut stream = log.open(start.clone()).await?;
     while !stream.position.includes(end) {
-        if let Item::Defines(logged) = stream.next().await? {
+        if let Item::Defines(logged) = stream.next_before_end(log).await? {
             found.extend(read_ddl(log, *logged).await?);
         }
     }

@@ -130,7 +130,7 @@ impl Log {
         let mut stream = self.open(self.start_of(file)).await?;
         loop {
             let is_end = stream.position.includes(end);
-            let start = if is_end { None } else { Some(stream.next().await?) };
+            let start = if is_end { None } else { Some(stream.next_before_end(self).await?) };
             let (position, is_first) = (&stream.position, stream.position.time.is_none());
             let (gtid, time) = match start {
                 Some(Item::Start { gtid, time, .. }) => (gtid, time),

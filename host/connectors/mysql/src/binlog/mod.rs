@@ -19,3 +19,4 @@ mod statement;
 pub(crate) mod stream;
 mod table_map;
 mod values;
+pub(crate) mod visibility;

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::hash::BuildHasher;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
 use futures_util::{FutureExt, StreamExt};
@@ -62,6 +62,15 @@ pub(super) enum Item {
     },
     /// A heartbeat, or something that carries no data.
     Nothing,
+}
+
+#[derive(Debug)]
+struct Ended;
+
+impl std::fmt::Display for Ended {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("the source ended the binlog stream")
+    }
 }
 
 pub(super) struct Stream {
@@ -177,6 +186,21 @@ impl Stream {
         self.receive(event.map_err(|_| anyhow!("the source has sent nothing for {SILENCE:?}"))?)
     }
 
+    /// For a stream from [`Log::open`] that is read up to a reported end of the log. The server
+    /// reports a transaction before it has synced it, and sends it only afterwards.
+    pub(super) async fn next_before_end(&mut self, log: &Log) -> Result<Item> {
+        let started = Instant::now();
+        loop {
+            match self.next().await {
+                Err(error) if error.is::<Ended>() && started.elapsed() < SILENCE => {
+                    tokio::time::sleep(started.elapsed() / 4).await;
+                    self.events = log.open(self.position.clone()).await?.events;
+                }
+                item => return item,
+            }
+        }
+    }
+
     /// An item that has arrived already, and so needs no timer.
     pub(super) fn waiting(&mut self) -> Option<Result<Item>> {
         let event = self.events.next().now_or_never()?;
@@ -196,7 +220,7 @@ impl Stream {
                 .into());
             }
             Some(Err(error)) => bail!("the binlog stream broke: {}", reason(&error)),
-            None => bail!("the source ended the binlog stream"),
+            None => bail!(Ended),
         };
         self.read(event).with_context(|| format!("cannot read the binlog after {}", self.position))
     }

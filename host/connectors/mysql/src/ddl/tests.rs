@@ -233,6 +233,7 @@ async fn only_row(source: &mut dyn Source, table: &SourceTable) -> Option<Vec<Op
         parallelism: 1,
         timing: Timing::OneMoment,
         skips_altered: false,
+        budget: None,
     };
     let mut snapshot = source.snapshot(request).await.unwrap();
     let rows = snapshot.readers[0].next().await.ok()??.rows;

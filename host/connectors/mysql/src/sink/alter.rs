@@ -20,7 +20,8 @@ pub(super) fn statements(alteration: &Alteration, actual: Option<&Schema>) -> Ve
             format!("CREATE DATABASE IF NOT EXISTS {}", QUOTE.name(&to.database)).into(),
             format!("RENAME TABLE {} TO {name}", QUOTE.table(from)).into(),
         ],
-        (Alteration::Rename { .. } | Alteration::Custom { .. }, _) | (_, None) => Vec::new(),
+        (Alteration::Rename { .. } | Alteration::Custom { .. } | Alteration::Archive(_), _)
+        | (_, None) => Vec::new(),
         (Alteration::Swap { shadow, table, keeps_schema: true }, _) => {
             let shadow = QUOTE.table(shadow);
             let [delete, insert] =
@@ -92,7 +93,7 @@ pub(super) fn statements(alteration: &Alteration, actual: Option<&Schema>) -> Ve
     }
 }
 
-fn only(shard: &Option<Shard>) -> String {
+pub(super) fn only(shard: &Option<Shard>) -> String {
     let condition = |Shard { column, source }: &Shard| {
         format!(" WHERE {} = {}", QUOTE.name(column), literal::string(source))
     };

@@ -1,6 +1,7 @@
 //! MySQL as a sink.
 
 mod alter;
+mod archive;
 mod checkpoint;
 mod ddl;
 mod existing;
@@ -30,7 +31,7 @@ pub(crate) use self::ddl::column_type;
 
 use self::writer::MySqlSession;
 use crate::connect::{self, Endpoint, Plainly, is_denied, reason, select, select_one};
-use crate::{QUOTE, browse, catalog};
+use crate::{QUOTE, browse, catalog, literal};
 
 const CHECKPOINT_DATABASE: Key<String> = Key::text("progress-database").or("_millrace");
 const DEADLOCK: u16 = 1213;
@@ -185,8 +186,8 @@ impl Sink for MySqlSink {
         Some(self)
     }
 
-    fn scanner(&mut self) -> Option<&mut dyn Scan> {
-        Some(self)
+    fn scanner(&self) -> Option<Box<dyn Scan>> {
+        Some(Box::new(self.endpoint.clone()))
     }
 }
 
@@ -225,6 +226,16 @@ impl Catalog for MySqlSink {
         Ok(answers)
     }
 
+    async fn size(&mut self, table: &TableId) -> Result<Option<u64>> {
+        let TableId { database, table } = self.stored_id(table);
+        let query = format!(
+            "SELECT DATA_LENGTH + INDEX_LENGTH FROM information_schema.TABLES WHERE TABLE_SCHEMA = {} AND TABLE_NAME = {}",
+            literal::string(&database),
+            literal::string(&table)
+        );
+        select_one(&mut self.conn, &query).await
+    }
+
     async fn place(&mut self, tables: &[Table]) -> Result<Vec<Placement>> {
         tables.iter().try_for_each(limits::check_names)?;
         let ids: Vec<_> = tables.iter().map(|table| self.stored_id(&table.id)).collect();
@@ -260,7 +271,10 @@ impl Catalog for MySqlSink {
     }
 
     async fn check(&mut self, steps: &[Alteration]) -> Result<()> {
-        self.check_removals(steps).await
+        match steps {
+            [Alteration::Archive(archival)] => self.check_archive(&archival.to).await,
+            _ => self.check_removals(steps).await,
+        }
     }
 
     /// On the connection that holds the job's lock, so that no later run starts while a statement
@@ -293,8 +307,14 @@ impl Catalog for MySqlSink {
         // Removing rows must not cascade, and dropping a table must not break a foreign key.
         let checks = format!("SET foreign_key_checks = {}", u8::from(!alteration.writes_rows()));
         self.conn.query_drop(checks).await.plainly()?;
-        for statement in alter::statements(alteration, actual.as_ref().map(|stored| &stored.schema))
-        {
+        let actual = actual.as_ref().map(|stored| &stored.schema);
+        let (statements, database) = match (alteration, actual) {
+            (Alteration::Archive(archival), Some(actual)) => {
+                (self.archive_statements(archival, actual).await?, &archival.to.database)
+            }
+            _ => (alter::statements(alteration, actual), &id.database),
+        };
+        for statement in statements {
             tracing::debug!("{}", String::from_utf8_lossy(&statement));
             match self.conn.query_drop(&statement[..]).await {
                 Err(error) if connect::is_refusal(&error) => {
@@ -306,9 +326,10 @@ impl Catalog for MySqlSink {
                     );
                     self.conn.query_drop("ROLLBACK").await.plainly()?;
                     let help = match is_denied(&error) {
+                        true if *database != id.database => archive::grant(database),
                         true => format!(
                             "run `GRANT ALTER, DROP ON {}.* TO ...` there",
-                            QUOTE.name(&id.database)
+                            QUOTE.name(database)
                         ),
                         false => millrace_sql::ALTER_BY_HAND.into(),
                     };
@@ -350,8 +371,8 @@ impl CheckpointStore for MySqlSink {
 }
 
 #[async_trait]
-impl Scan for MySqlSink {
+impl Scan for Endpoint {
     async fn scan(&mut self, placement: &Placement, visit: &mut Visit<'_>) -> Result<()> {
-        crate::source::scan(&self.endpoint, &placement.table, visit).await
+        crate::source::scan(self, &placement.table, visit).await
     }
 }

@@ -11,8 +11,8 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use millrace_model::{
-    Cells, ChangeBatch, KeyedWriter, Placement, Session, StoredCheckpoint, Unstorable, Writer,
-    Written,
+    Cells, ChangeBatch, KeyedWriter, Placement, Session, Shard, StoredCheckpoint, Unstorable,
+    Writer, Written,
 };
 use mysql_async::Conn;
 use mysql_async::prelude::Queryable;
@@ -20,7 +20,7 @@ use tokio::sync::{MappedMutexGuard, Mutex, MutexGuard};
 
 use super::checkpoint::Lease;
 use super::rows::Destination;
-use super::{ATTEMPTS, DEADLOCK, Server, weights};
+use super::{ATTEMPTS, DEADLOCK, Server, alter, weights};
 use crate::connect::{Endpoint, Plainly, error_code, reason, select};
 
 /// The smallest `max_allowed_packet` in common use is 1 MB.
@@ -248,6 +248,11 @@ impl KeyedWriter for MySqlWriter {
             deleted += conn.affected_rows();
         }
         Ok(deleted)
+    }
+
+    async fn clear(&mut self, table: &Placement, shard: Option<&Shard>) -> Result<bool> {
+        let delete = format!("DELETE FROM {}{}", table.name, alter::only(&shard.cloned()));
+        self.shared.atomic().await?.query_drop(delete).await.plainly().map(|()| true)
     }
 
     async fn has_any(&mut self, table: &Placement, rows: &RecordBatch) -> Result<bool> {

@@ -1,18 +1,19 @@
 //! Cuts tables into key ranges of equal row counts, as readers ask for them.
 
 use std::collections::BTreeSet;
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use async_trait::async_trait;
 use millrace_model::{
-    Diagnostic, ErrorKind, KeyCursor, Reading, SnapshotCursor, SnapshotRequest, SourceTable, Table,
-    Timing,
+    ErrorKind, KeyCursor, Reading, SnapshotCursor, SnapshotRequest, SourceTable, Table, Timing,
 };
 use tokio::sync::Mutex;
 
 use super::condition;
-use super::range_key::{RangeKey, Side};
+use super::pool::WirePool;
+use super::range_key::{RangeKey, Side, check_stored};
 use crate::QUOTE;
 use crate::columns::select_list;
 use crate::wire::Wire;
@@ -27,7 +28,13 @@ pub(super) struct Chunks {
     /// The cursors that the snapshot began with.
     starts: Vec<KeyCursor>,
     skips_altered: bool,
+    /// The tables that are read whole or not at all.
+    indivisible: BTreeSet<usize>,
+    estimated_rows: Vec<u64>,
+    /// Of one chunk.
     rows: u64,
+    deadline: Option<Instant>,
+    pool: Option<Arc<WirePool>>,
     /// Ends each query.
     suffix: String,
     state: Mutex<State>,
@@ -41,8 +48,12 @@ struct State {
     cursors: Vec<KeyCursor>,
     /// How many more boundaries may be counted off, because the keys have no gaps around here.
     dense_chunks: u32,
-    pause: Option<Instant>,
+    /// What is left of the budget.
+    rows_left: u64,
+    has_begun: bool,
     skipped: BTreeSet<usize>,
+    /// Those of the readers that have ended. Their transactions hold DDL off until all have.
+    idle_wires: Vec<Wire>,
 }
 
 pub(super) struct Chunk {
@@ -52,53 +63,61 @@ pub(super) struct Chunk {
 
 impl Chunks {
     pub(super) fn new(request: &SnapshotRequest, rows: u64) -> Result<Self> {
-        let SnapshotRequest { tables: sources, readings, cursors, skips_altered, .. } = *request;
-        // Stored keys go into queries, and whoever can write to the sink could have changed them.
-        let is_literal = |key: &String| {
-            let body = key
-                .split_once(" x'")
-                .map_or(key.as_str(), |(_, digits)| digits)
-                .trim_start_matches('x');
-            key.len() < 8192
-                && !key.contains("--")
-                && body
-                    .trim_matches('\'')
-                    .chars()
-                    .all(|c| c.is_ascii_hexdigit() || " .:-".contains(c))
-                && key[..key.len() - body.len()]
-                    .chars()
-                    .all(|c| c.is_ascii_alphanumeric() || "_ '".contains(c))
-        };
+        let SnapshotRequest { tables: sources, readings, cursors, skips_altered, budget, .. } =
+            *request;
         let starts = cursors
             .iter()
             .filter_map(|cursor| if let KeyCursor::After(key) = cursor { Some(key) } else { None });
-        let valid = starts
+        starts
             .chain(readings.iter().flat_map(|reading| &reading.through))
-            .flatten()
-            .all(is_literal);
-        ensure!(
-            valid,
-            Diagnostic::new("the job's stored progress is damaged").help("run with `--restart`")
-        );
+            .try_for_each(|key| check_stored(key))?;
         let mut left: Vec<_> =
             (0..sources.len()).rev().filter(|&index| cursors[index] != KeyCursor::End).collect();
         left.sort_by_key(|&index| sources[index].estimated_rows);
+        let rows_left = budget.map_or(u64::MAX, |budget| budget.rows);
+        // Each reader gets two chunks of the budget, so that they end at about the same time.
+        let rows = rows.min(rows_left.div_ceil(2 * request.parallelism as u64).max(1));
+        let indivisible = match request.timing {
+            Timing::Exact(tables) => tables.iter().copied().collect(),
+            _ => BTreeSet::new(),
+        };
         let tables = sources.iter().map(|source| source.table.clone()).collect();
         Ok(Chunks {
             tables,
             readings: readings.into(),
             starts: cursors.into(),
             skips_altered,
+            indivisible,
+            estimated_rows: sources.iter().map(|source| source.estimated_rows).collect(),
             rows,
+            deadline: budget.map(|budget| Instant::now() + budget.time),
+            pool: None,
             suffix: String::new(),
             state: Mutex::new(State {
                 left,
                 cursors: cursors.into(),
                 dense_chunks: 0,
-                pause: None,
+                rows_left,
+                has_begun: false,
                 skipped: BTreeSet::new(),
+                idle_wires: Vec::new(),
             }),
         })
+    }
+
+    pub(super) fn without(mut self, tables: BTreeSet<usize>) -> Self {
+        let state = self.state.get_mut();
+        state.left.retain(|index| !tables.contains(index));
+        state.skipped = tables;
+        self
+    }
+
+    pub(super) fn returning_to(self, pool: Arc<WirePool>) -> Self {
+        Chunks { pool: Some(pool), ..self }
+    }
+
+    pub(super) async fn take_back(&self, wire: Wire) {
+        self.state.lock().await.idle_wires.push(wire);
     }
 
     /// One chunk, and so of one moment: all of `table`, or its first `limit` rows.
@@ -122,6 +141,7 @@ impl Chunks {
             parallelism: 1,
             timing: Timing::OneMoment,
             skips_altered: false,
+            budget: None,
         };
         Ok(Chunks { suffix, ..Chunks::new(&request, 1)? })
     }
@@ -150,8 +170,14 @@ impl Chunks {
 
     pub(super) async fn next(&self, wire: &mut Wire) -> Result<Option<Chunk>> {
         let mut state = self.state.lock().await;
-        let is_paused = state.pause.is_some_and(|deadline| Instant::now() >= deadline);
-        while let Some(&index) = state.left.last().filter(|_| !is_paused) {
+        let is_late = self.deadline.is_some_and(|deadline| Instant::now() >= deadline);
+        let is_spent = state.has_begun && (is_late || state.rows_left == 0);
+        while let Some(&index) = state.left.last() {
+            let must_go_on =
+                self.indivisible.contains(&index) && state.cursors[index] != self.starts[index];
+            if is_spent && !must_go_on {
+                break;
+            }
             match self.cut(&mut state, index, wire).await {
                 Ok(chunk) => return Ok(Some(chunk)),
                 Err(error) => self.skip_in(&mut state, index, error)?,
@@ -186,9 +212,12 @@ impl Chunks {
             (end, if is_dense { DENSE_CHUNKS } else { 0 })
         };
         let conditions = between(end.as_ref().or(through.as_ref()));
+        let mut rows = self.rows;
         if end.is_none() {
             state.left.pop();
+            rows = rows.min(self.estimated_rows[index]);
         }
+        (state.rows_left, state.has_begun) = (state.rows_left.saturating_sub(rows), true);
         state.dense_chunks = dense_chunks;
         state.cursors[index] = end.map_or(KeyCursor::End, KeyCursor::After);
         let mut query =
@@ -206,8 +235,12 @@ impl Chunks {
 
 #[async_trait]
 impl SnapshotCursor for Chunks {
-    async fn pause_after(&self, time: Duration) {
-        self.state.lock().await.pause = Some(Instant::now() + time);
+    async fn close(&self) -> Result<()> {
+        let wires = std::mem::take(&mut self.state.lock().await.idle_wires);
+        match &self.pool {
+            Some(pool) => pool.give_back(wires).await,
+            None => Ok(()),
+        }
     }
 
     async fn cursors(&self) -> Vec<KeyCursor> {

@@ -5,6 +5,7 @@ mod column_check;
 mod condition;
 mod flink;
 mod moment;
+mod pool;
 mod range_key;
 mod reader;
 
@@ -13,6 +14,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use arrow_array::RecordBatch;
 use async_trait::async_trait;
 use millrace_model::{
     Advice, BatchReader, Browse, Cells, ChangeReader, Charset, Connector, Ddl, Description,
@@ -25,6 +27,8 @@ use tokio::sync::{Mutex, MutexGuard};
 
 use self::chunks::Chunks;
 use self::column_check::ColumnCheck;
+use self::moment::Moment;
+use self::pool::WirePool;
 use self::range_key::RangeKey;
 use self::reader::ChunkReader;
 use crate::binlog::position::{BinlogPosition, Locator};
@@ -63,6 +67,7 @@ struct MySqlSource {
     accept_cascades: bool,
     /// A snapshot's readers borrow it for their [`ColumnCheck`].
     conn: Arc<Mutex<Conn>>,
+    pool: Arc<WirePool>,
     identity: String,
     chunk_rows: u64,
     lock_timeout: Duration,
@@ -94,7 +99,17 @@ impl MySqlSource {
         let identity = connect::server_identity(&mut conn).await?;
         let log = Log::new(endpoint, &mut conn, server_id).await?;
         let conn = Arc::new(Mutex::new(conn));
-        Ok(MySqlSource { log, accept_cascades, conn, identity, chunk_rows, lock_timeout, notes })
+        let pool = Arc::new(WirePool::new(log.endpoint.clone()));
+        Ok(MySqlSource {
+            log,
+            accept_cascades,
+            conn,
+            pool,
+            identity,
+            chunk_rows,
+            lock_timeout,
+            notes,
+        })
     }
 
     async fn conn(&self) -> MutexGuard<'_, Conn> {
@@ -110,6 +125,16 @@ impl MySqlSource {
             Diagnostic::new(format!("{id} has just been dropped")).with_kind(ErrorKind::StalePlan)
         };
         ids.iter().map(|id| described.remove(id).with_context(|| dropped(id))).collect()
+    }
+
+    async fn refuse_altered(&mut self, tables: &[SourceTable]) -> Result<()> {
+        let ids = Vec::from_iter(tables.iter().map(|source| source.table.id.clone()));
+        for (planned, now) in tables.iter().zip(self.read_schemas(&ids).await?) {
+            if planned.table.schema != now.schema {
+                return Err(Diagnostic::altered_while_starting(&planned.table.id).into());
+            }
+        }
+        Ok(())
     }
 
     /// A description takes several queries. One that DDL between them may have torn is read again.
@@ -150,10 +175,7 @@ impl Source for MySqlSource {
     }
 
     fn advice(&self) -> Advice {
-        Advice {
-            exact_snapshot: "only the lock gives that: grant RELOAD, raise `scan.snapshot.lock-timeout`, or exclude the table",
-            full_images: "have every session use `binlog_row_image = FULL`",
-        }
+        Advice { full_images: "have every session use `binlog_row_image = FULL`" }
     }
 
     fn server_identity(&self) -> &str {
@@ -222,12 +244,31 @@ impl Source for MySqlSource {
         ends.with_context(|| format!("cannot read {}", source.table.id))
     }
 
+    async fn are_after(
+        &mut self,
+        table: &Table,
+        rows: &RecordBatch,
+        key: &[String],
+    ) -> Result<Vec<bool>> {
+        let answers = RangeKey::of(table).are_after(&mut *self.conn().await, rows, key).await;
+        answers.with_context(|| format!("cannot compare keys of {}", table.id))
+    }
+
     async fn check_log(&mut self, tables: &[TableId]) -> Result<Vec<String>> {
         checks::check(&self.log, &mut *self.conn().await, tables, self.accept_cascades).await
     }
 
     async fn current_position(&mut self) -> Result<Position> {
-        self.locate(&StartPosition::Latest).await
+        Ok(self.log.visible_end(&mut *self.conn().await).await?.into())
+    }
+
+    async fn await_visible(&mut self, position: &Position) -> Result<()> {
+        self.log.await_visible(&mut *self.conn().await, position.get()?).await
+    }
+
+    async fn acknowledge(&mut self, _: &Position) -> Result<()> {
+        self.pool.close_idle();
+        Ok(())
     }
 
     async fn resume(&mut self, position: &Position) -> Result<Position> {
@@ -256,37 +297,27 @@ impl Source for MySqlSource {
     }
 
     async fn snapshot(&mut self, request: SnapshotRequest<'_>) -> Result<Snapshot> {
-        let SnapshotRequest { tables, parallelism, timing, .. } = request;
-        let moment = moment::open(
-            &self.log,
-            &mut *self.conn().await,
-            parallelism,
-            self.lock_timeout,
-            timing,
-        )
-        .await;
-        let moment =
-            moment.with_context(|| format!("cannot start a snapshot of {}", self.log.endpoint))?;
-        let ids: Vec<_> = tables.iter().map(|source| source.table.id.clone()).collect();
-        for (planned, now) in tables.iter().zip(self.read_schemas(&ids).await?) {
-            if planned.table.schema != now.schema {
-                let message = format!("{} was altered while the job started", planned.table.id);
-                return Err(Diagnostic::new(message)
-                    .help("run the job again")
-                    .with_kind(ErrorKind::StalePlan)
-                    .into());
-            }
+        let wires = self.pool.take(request.parallelism).await;
+        let opened = async {
+            moment::open(&self.log, &mut *self.conn().await, wires?, self.lock_timeout, &request)
+                .await
+        };
+        let Moment { wires, position, in_doubt } = opened
+            .await
+            .with_context(|| format!("cannot start a snapshot of {}", self.log.endpoint))?;
+        if !request.skips_altered {
+            self.refuse_altered(request.tables).await?;
         }
-        let chunks = Arc::new(Chunks::new(&request, self.chunk_rows)?);
+        let chunks = Chunks::new(&request, self.chunk_rows)?.without(in_doubt);
+        let chunks = Arc::new(chunks.returning_to(self.pool.clone()));
         let check = Some(Arc::new(ColumnCheck::new(self.conn.clone())));
-        let readers = moment.connections.into_iter().map(|wire| {
+        let readers = wires.into_iter().map(|wire| {
             Box::new(ChunkReader::new(wire, chunks.clone(), check.clone())) as Box<dyn BatchReader>
         });
         Ok(Snapshot {
             readers: readers.collect(),
             cursor: chunks,
-            position: moment.position.map(Position::from),
-            exact: moment.exact,
+            position: position.map(Position::from),
         })
     }
 }

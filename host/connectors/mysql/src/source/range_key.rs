@@ -3,14 +3,20 @@
 //! The server finds each boundary by skipping rows along the key, so skew, collations and
 //! composite keys need no arithmetic here, and the pages are in its cache when the range is read.
 
+use std::iter::zip;
+
 use anyhow::{Result, anyhow};
-use millrace_model::{Cells, Column, IndexPart, LogicalType, Table, Value};
+use arrow_array::RecordBatch;
+use millrace_model::{Cells, Column, Diagnostic, IndexPart, LogicalType, Table, Value};
 use mysql_async::Conn;
 
 use crate::columns::ColumnBuilder;
 use crate::connect::{Endpoint, read_error, select_one};
 use crate::wire::{Cell, Wire};
 use crate::{QUOTE, literal};
+
+/// With the longest keys, such a query stays under the default `max_allowed_packet`.
+const KEYS_PER_QUERY: usize = 256;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Side {
@@ -51,20 +57,61 @@ impl<'a> RangeKey<'a> {
         }
     }
 
-    /// Spelled out with OR, since MySQL uses no index range for `(a, b) > (1, 2)`.
     pub(super) fn compare(&self, bound: &[String], side: Side) -> String {
+        let names = Vec::from_iter(self.parts.iter().map(|(_, column)| QUOTE.name(&column.name)));
+        self.compare_operands(&names, bound, side)
+    }
+
+    /// Spelled out with OR, since MySQL uses no index range for `(a, b) > (1, 2)`.
+    fn compare_operands(&self, operands: &[String], bound: &[String], side: Side) -> String {
         let mut equal = String::new();
-        let terms =
-            self.parts.iter().zip(bound).enumerate().map(|(index, ((part, column), value))| {
-                let name = QUOTE.name(&column.name);
-                let operator = if (side == Side::After) != part.descending { ">" } else { "<" };
-                let inclusive =
-                    if side == Side::Through && index + 1 == bound.len() { "=" } else { "" };
-                let term = format!("{equal}{name} {operator}{inclusive} {value}");
-                equal += &format!("{name} = {value} AND ");
-                term
-            });
+        let parts = zip(&self.parts, zip(operands, bound)).enumerate();
+        let terms = parts.map(|(index, ((part, _), (operand, value)))| {
+            let operator = if (side == Side::After) != part.descending { ">" } else { "<" };
+            let inclusive =
+                if side == Side::Through && index + 1 == bound.len() { "=" } else { "" };
+            let term = format!("{equal}{operand} {operator}{inclusive} {value}");
+            equal += &format!("{operand} = {value} AND ");
+            term
+        });
         format!("({})", terms.collect::<Vec<_>>().join(" OR "))
+    }
+
+    /// For each of `rows`, whether its key is after `bound`. Only the server knows its collations.
+    pub(super) async fn are_after(
+        &self,
+        conn: &mut Conn,
+        rows: &RecordBatch,
+        bound: &[String],
+    ) -> Result<Vec<bool>> {
+        check_stored(bound)?;
+        let cells = Cells::of(rows, &self.table.schema);
+        let key = self.table.schema.key_columns();
+        let literals = |row: usize| {
+            let parts = zip(&self.parts, &key);
+            parts
+                .map(|((_, column), &index)| value_literal(column, cells[index].get(row)))
+                .collect()
+        };
+        let keys: Vec<Vec<String>> = (0..rows.num_rows()).map(literals).collect();
+        if self.integer().is_some() {
+            let number = |key: &[String]| key.concat().parse::<i128>();
+            return keys.iter().map(|key| Ok(number(key)? > number(bound)?)).collect();
+        }
+        let typed = |key: &[String]| {
+            Vec::from_iter(
+                zip(&self.parts, key).map(|((_, column), text)| with_order(column, text)),
+            )
+        };
+        let (bound, mut answers) = (typed(bound), Vec::new());
+        for keys in keys.chunks(KEYS_PER_QUERY) {
+            let tests =
+                keys.iter().map(|key| self.compare_operands(&typed(key), &bound, Side::After));
+            let query = format!("SELECT CONCAT({})", Vec::from_iter(tests).join(", "));
+            let digits: String = select_one(conn, &query).await?;
+            answers.extend(digits.bytes().map(|digit| digit == b'1'));
+        }
+        Ok(answers)
     }
 
     /// The key's column, if it is one ascending integer, with its highest value.
@@ -154,19 +201,53 @@ impl<'a> RangeKey<'a> {
     }
 }
 
-fn key_literal(column: &Column, cell: Cell) -> Option<String> {
-    if let (Some(encoding), Cell::Bytes(bytes)) = (column.data_type.encoding(), cell) {
-        return Some(format!("_{} x'{}'", encoding.charset, literal::hexadecimal(bytes)));
+/// Stored keys go into queries, and whoever can write to the sink could have changed them.
+pub(super) fn check_stored(key: &[String]) -> Result<(), Diagnostic> {
+    let is_literal = |part: &String| {
+        let body = part.split_once(" x'").map_or(part.as_str(), |(_, digits)| digits);
+        let body = body.trim_start_matches('x');
+        let prefix = &part[..part.len() - body.len()];
+        part.len() < 8192
+            && !part.contains("--")
+            && body.trim_matches('\'').chars().all(|c| c.is_ascii_hexdigit() || " .:-".contains(c))
+            && prefix.chars().all(|c| c.is_ascii_alphanumeric() || "_ '".contains(c))
+    };
+    match key.iter().all(is_literal) {
+        true => Ok(()),
+        false => {
+            Err(Diagnostic::new("the job's stored progress is damaged")
+                .help("run with `--restart`"))
+        }
     }
+}
+
+fn key_literal(column: &Column, cell: Cell) -> Option<String> {
     let mut builder = ColumnBuilder::new(&column.data_type, 1, 0);
     builder.push(cell)?;
-    let array = builder.finish().ok()?;
-    Some(match Cells::new(&array, &column.data_type).get(0) {
-        Value::Bytes(bytes) => format!("x'{}'", literal::hexadecimal(bytes)),
-        value => {
+    Some(value_literal(column, Cells::new(&builder.finish().ok()?, &column.data_type).get(0)))
+}
+
+fn value_literal(column: &Column, value: Value) -> String {
+    let bytes = match value {
+        Value::Text(text) => text.as_bytes(),
+        Value::Bytes(bytes) => bytes,
+        _ => {
             let mut text = Vec::new();
             literal::write_value(&mut text, value);
-            String::from_utf8(text).ok()?
+            return String::from_utf8_lossy(&text).into_owned();
         }
-    })
+    };
+    let introducer = column.data_type.encoding().map(|encoding| format!("_{} ", encoding.charset));
+    format!("{}x'{}'", introducer.unwrap_or_default(), literal::hexadecimal(bytes))
+}
+
+/// Makes a literal compare with another as the column's values do. Dates sort as their text.
+fn with_order(column: &Column, literal: &str) -> String {
+    match &column.data_type {
+        LogicalType::Text { encoding, .. } => {
+            format!("{literal} COLLATE {}", QUOTE.name(&encoding.collation))
+        }
+        LogicalType::Time { .. } => format!("CAST({literal} AS TIME(6))"),
+        _ => literal.into(),
+    }
 }

@@ -21,7 +21,8 @@ const BATCH_BYTES: usize = 2 << 20;
 const TABLES_A_CHECK: usize = 256;
 
 pub(super) struct ChunkReader {
-    wire: Wire,
+    /// `None` once no chunk is left.
+    wire: Option<Wire>,
     chunks: Arc<Chunks>,
     check: Option<Arc<ColumnCheck>>,
     /// Batches that have passed the check, and wait for their turn.
@@ -35,7 +36,7 @@ pub(super) struct ChunkReader {
 impl ChunkReader {
     pub(super) fn new(wire: Wire, chunks: Arc<Chunks>, check: Option<Arc<ColumnCheck>>) -> Self {
         let (checked, current, expected) = Default::default();
-        ChunkReader { wire, chunks, check, checked, current, expected }
+        ChunkReader { wire: Some(wire), chunks, check, checked, current, expected }
     }
 
     /// Adds to `checked` what it can. Says `false` if no chunk was left.
@@ -55,8 +56,10 @@ impl ChunkReader {
             let stale = table_changed("its columns have changed since the snapshot began");
             self.chunks.skip_or_fail(table, stale).await?;
         }
-        if self.current.take_if(|table| altered.contains(table)).is_some() {
-            while self.wire.row().await.map_err(read_error)?.is_some() {}
+        if self.current.take_if(|table| altered.contains(table)).is_some()
+            && let Some(wire) = &mut self.wire
+        {
+            while wire.row().await.map_err(read_error)?.is_some() {}
         }
         self.checked.extend(batches.into_iter().filter(|batch| !altered.contains(&batch.table)));
         Ok(true)
@@ -82,17 +85,25 @@ impl ChunkReader {
 
     /// An empty batch counts too: a condition on a column that has changed may have emptied it.
     async fn next_unchecked(&mut self) -> Result<Option<Batch>> {
-        let chunks = self.chunks.clone();
+        let (chunks, Some(mut wire)) = (self.chunks.clone(), self.wire.take()) else {
+            return Ok(None);
+        };
         loop {
             let (index, query) = match self.current.take() {
                 Some(current) => (current, None),
-                None => match chunks.next(&mut self.wire).await? {
+                None => match chunks.next(&mut wire).await? {
                     Some(chunk) => (chunk.table, Some(chunk.query)),
-                    None => return Ok(None),
+                    None => {
+                        chunks.take_back(wire).await;
+                        return Ok(None);
+                    }
                 },
             };
-            match self.read(index, query, &chunks.tables[index]).await {
-                Ok(rows) => return Ok(Some(Batch { table: index, rows })),
+            match self.read(&mut wire, index, query, &chunks.tables[index]).await {
+                Ok(rows) => {
+                    self.wire = Some(wire);
+                    return Ok(Some(Batch { table: index, rows }));
+                }
                 Err(error) => chunks.skip_or_fail(index, error).await?,
             }
         }
@@ -101,17 +112,18 @@ impl ChunkReader {
     /// Without a `query`, goes on with the rows of the last one.
     async fn read(
         &mut self,
+        wire: &mut Wire,
         index: usize,
         query: Option<String>,
         table: &Table,
     ) -> Result<RecordBatch> {
         if let Some(query) = query {
-            self.wire.query(&query).await.map_err(read_error)?;
+            wire.query(&query).await.map_err(read_error)?;
         }
         let columns = &table.schema.columns;
         let mut builders = self.expected.builders(columns);
         let (mut rows, mut bytes) = (0, 0);
-        while let Some(row) = self.wire.row().await.map_err(read_error)? {
+        while let Some(row) = wire.row().await.map_err(read_error)? {
             if let Err(position) = row.read(builders.iter_mut(), ColumnBuilder::push) {
                 let Column { name, data_type, .. } = &columns[position.min(columns.len() - 1)];
                 bail!("`{name}` has a value that is no {data_type}; was the table altered?");

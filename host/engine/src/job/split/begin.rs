@@ -3,11 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use anyhow::{Context, Result};
-use millrace_model::{
-    Diagnostic, KeyCursor, Position, Reading, SnapshotRequest, SourceTable, StagingStore, TableId,
-    Timing,
-};
+use anyhow::Result;
+use millrace_model::{Diagnostic, Position, SourceTable, StagingStore, TableId};
 use millrace_plan::Startup;
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
@@ -82,8 +79,7 @@ async fn divide(job: &mut Job, file: &Path, count: usize) -> Result<Split> {
     })
 }
 
-/// Tracks the tables from a position at which the new ones have their planned schemas. The snapshot
-/// serves only to find that position.
+/// Tracks the tables from a position at which the new ones have their planned schemas.
 async fn begin_backfill(job: &mut Job, tables: &[SourceTable]) -> Result<Position> {
     let is_new = |source: &&SourceTable| {
         let mut entries =
@@ -91,23 +87,22 @@ async fn begin_backfill(job: &mut Job, tables: &[SourceTable]) -> Result<Positio
         entries.any(|entry| entry.phase.tracked().is_none())
     };
     let new = Vec::from_iter(tables.iter().filter(is_new).cloned());
-    let request = SnapshotRequest {
-        tables: &new,
-        readings: &vec![Reading::default(); new.len()],
-        cursors: &vec![KeyCursor::End; new.len()],
-        parallelism: 1,
-        timing: Timing::FromPosition,
-        skips_altered: false,
-    };
-    let snapshot = job.source.snapshot(request).await?;
-    let position = snapshot.position.context("the source gave its snapshot no position")?;
-    drop(snapshot.readers);
-    let (listed, inexact) =
-        (job.source.list_tables().await?, (!snapshot.exact).then(|| job.source.advice()));
+    let position = job.source.current_position().await?;
+    let present = job
+        .source
+        .describe(&Vec::from_iter(new.iter().map(|source| source.table.id.clone())))
+        .await?;
+    if let Some((planned, _)) =
+        new.iter().zip(present.tables).find(|(planned, now)| planned.table != now.table)
+    {
+        return Err(Diagnostic::altered_while_starting(&planned.table.id).into());
+    }
+    let listed = job.source.list_tables().await?;
     let ids = Vec::from_iter(tables.iter().map(|source| source.table.id.clone()));
     for sink in &mut job.tasks {
         phases::note_latecomers(sink, &listed);
-        phases::begin(sink, &ids, &position, inexact)?;
+        phases::bookmark_outdated(sink).await?;
+        phases::number_snapshot(sink);
         for id in &ids {
             if !sink.checkpoint.is_backfilled(id) {
                 phases::mark_begun(sink, id, &position);
@@ -126,8 +121,12 @@ async fn tables_for_tasks(job: &mut Job) -> Result<Vec<SourceTable>> {
     for sink in &job.tasks {
         for (id, _) in sink.checkpoint.needing_backfill() {
             // Rows with a key need the log from the split on, and rows without from their task on.
+            // Old rows without a key must go in the commit that brings the new ones.
+            let mut targets = sink.dataflow.targets_of(id);
             let is_mixed = sink.dataflow.has_keyless_target(id)
-                && sink.dataflow.targets_of(id).any(|target| !target.is_keyless());
+                && targets.any(|target| {
+                    !target.is_keyless() || sink.checkpoint.is_outdated(target.id(), id)
+                });
             let Some(flow) = sink.dataflow.flows.get(id).filter(|_| !is_mixed) else {
                 unfit.insert(id);
                 continue;

@@ -5,7 +5,7 @@ use std::iter::zip;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use millrace_model::{Diagnostic, ErrorKind, Position, Source, StagingStore, TableId};
+use millrace_model::{Diagnostic, ErrorKind, KeyCursor, Position, Source, StagingStore, TableId};
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
@@ -135,7 +135,7 @@ impl Split {
         if stop.is_cancelled() { Err(Diagnostic::interrupted().into()) } else { Ok(outcome) }
     }
 
-    /// Lets the copied tables stream. DDL before `end` has them backfilled again, as after any backfill.
+    /// Lets the copied tables stream, or wait for their sweep. DDL before `end` has them backfilled again, as after any backfill.
     fn end_backfill(&self, sink: &mut SinkTask, receipts: &[Receipt], end: &Position) {
         for (share, receipt) in zip(&self.shares, receipts) {
             let ids = share.iter().map(|piece| &self.tables[piece.table].table.id);
@@ -152,11 +152,23 @@ impl Split {
                 let moment =
                     receipt.moment.clone().filter(|_| sink.dataflow.has_keyless_target(id));
                 let position = moment.unwrap_or(tracked.position);
-                *entry.phase.resumed_mut() = TablePhase::Streaming(Tracked {
-                    position,
-                    backfill_end: Some(end.clone()),
-                    ..tracked
-                });
+                let tracked = Tracked { position, backfill_end: Some(end.clone()), ..tracked };
+                let is_outdated = |(target, _): &(TableId, _)| {
+                    sink.checkpoint
+                        .targets
+                        .get(target)
+                        .is_some_and(|entry| entry.outdated.contains(id))
+                };
+                *entry.phase.resumed_mut() = match entry.targets.iter().any(is_outdated) {
+                    true => TablePhase::Backfilling {
+                        tracked,
+                        cursor: KeyCursor::End,
+                        has_begun: true,
+                        rows: 0,
+                        is_first_copy: false,
+                    },
+                    false => TablePhase::Streaming(tracked),
+                };
             }
         }
         if !sink.scope.is_snapshot_only() {

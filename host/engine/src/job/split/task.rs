@@ -15,7 +15,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use super::{Piece, RECEIPT, Receipt, SPLIT_AGAIN, Split, store};
-use crate::backfill::{Copier, phases, readings};
+use crate::backfill::{Copier, readings};
 use crate::checkpoint::Checkpoint;
 use crate::evolution::{leaks, placement};
 use crate::job::{Connections, Job, Outcome, Request, Role};
@@ -142,8 +142,9 @@ impl<'a> Task<'a> {
     ) -> Result<Option<Position>> {
         let Job { context, source, tasks: sinks, .. } = &mut self.job;
         let ids = Vec::from_iter(share.tables.iter().map(|source| source.table.id.clone()));
-        let keyless =
-            ids.iter().find(|id| sinks.iter().any(|sink| sink.dataflow.has_keyless_target(id)));
+        let is_keyless =
+            |index: &usize| sinks.iter().any(|sink| sink.dataflow.has_keyless_target(&ids[*index]));
+        let keyless = Vec::from_iter((0..ids.len()).filter(is_keyless));
         let mut readings = readings(sinks, &share.tables);
         zip(&mut readings, &share.pieces)
             .for_each(|(reading, piece)| reading.through.clone_from(&piece.through));
@@ -156,16 +157,14 @@ impl<'a> Task<'a> {
             readings: &readings,
             cursors: &Vec::from_iter(cursors),
             parallelism: context.pipeline.parallelism,
-            timing: if keyless.is_some() { Timing::FromPosition } else { Timing::FromNow },
+            timing: if keyless.is_empty() { Timing::FromNow } else { Timing::Exact(&keyless) },
             skips_altered: false,
+            budget: None,
         };
         let copier = Copier { job: context, stop };
         let mut snapshot = copier.open_snapshot(source.as_mut(), request).await?;
-        if let Some(id) = keyless.filter(|_| !snapshot.exact) {
-            return Err(phases::needs_exact_snapshot(id, source.advice()).into());
-        }
         // A change log's rows must not seem later than the changes that follow them.
-        copier.copy_all(&mut snapshot, ids, sinks, Some(&self.split.position)).await?;
+        copier.copy_all(&mut snapshot, &ids, sinks, Some(&self.split.position)).await?;
         Ok(snapshot.position)
     }
 

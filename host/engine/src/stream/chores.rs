@@ -1,0 +1,74 @@
+//! What a run does now and then beside the log: it looks for requests, and prunes the archive.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use millrace_model::Source;
+use tokio::time::Instant;
+use tracing::Instrument;
+
+use crate::backfill::requests;
+use crate::sink::requests::Requests;
+use crate::sink::{SinkTask, archive};
+
+/// A sink that commits seldom, such as files in S3, is also asked seldom.
+const LOOK_INTERVALS: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(5)];
+const EXPIRY_INTERVAL: Duration = Duration::from_secs(3600);
+
+pub(super) struct Chores {
+    look_interval: Duration,
+    next_look: Instant,
+    /// `None` if no archive has a retention.
+    next_expiry: Option<Instant>,
+    /// Each with the index of its sink.
+    requests: Vec<(usize, Requests)>,
+}
+
+impl Chores {
+    pub(super) fn new(tasks: &[SinkTask]) -> Self {
+        let [shortest, longest] = LOOK_INTERVALS;
+        let usual = tasks.iter().map(|task| task.scope.capabilities.commit_interval).min();
+        let expires = tasks.iter().any(|task| task.scope.rule().archive_retention.is_some());
+        Chores {
+            look_interval: usual.unwrap_or_default().clamp(shortest, longest),
+            next_look: Instant::now(),
+            next_expiry: expires.then(Instant::now),
+            requests: Vec::new(),
+        }
+    }
+
+    pub(super) fn are_waiting(&self) -> bool {
+        !self.requests.is_empty() || self.next_expiry.is_some_and(|time| Instant::now() >= time)
+    }
+
+    /// Reads the sinks' requests, unless it has just done so. Says whether any chore is waiting.
+    pub(super) async fn look(&mut self, tasks: &mut [SinkTask]) -> Result<bool> {
+        if self.requests.is_empty() && Instant::now() >= self.next_look {
+            for (sink, task) in tasks.iter_mut().enumerate() {
+                let requests = Requests::read(task).await?;
+                self.requests.extend((!requests.tables.is_empty()).then_some((sink, requests)));
+            }
+            self.next_look = Instant::now() + self.look_interval;
+        }
+        Ok(self.are_waiting())
+    }
+
+    /// Comes between two commits.
+    pub(super) async fn work(
+        &mut self,
+        tasks: &mut [SinkTask],
+        source: &mut dyn Source,
+    ) -> Result<()> {
+        for (sink, requests) in std::mem::take(&mut self.requests) {
+            let span = tasks[sink].span();
+            requests::serve(&mut tasks[sink], requests, source).instrument(span).await?;
+        }
+        if let Some(time) = self.next_expiry.as_mut().filter(|time| Instant::now() >= **time) {
+            *time = Instant::now() + EXPIRY_INTERVAL;
+            for task in tasks {
+                archive::expire(task).await?;
+            }
+        }
+        Ok(())
+    }
+}

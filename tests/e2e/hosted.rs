@@ -1,0 +1,106 @@
+//! Sources as hosting providers run them: no right to lock, and often no GTIDs.
+
+use crate::harness::*;
+
+/// What Flink CDC's manual asks for.
+const RIGHTS: &str = "SELECT, SHOW DATABASES, REPLICATION SLAVE, REPLICATION CLIENT ON *.*";
+
+/// Has nothing set but its mode.
+fn job_of(source: Server, user: &str, tables: &str) -> Job {
+    source.user(user, &[RIGHTS]);
+    let job = Job::following(&source.keys_for(user), tables, &TARGET.keys(), "");
+    job.edit("scan.snapshot.lock-timeout: 2min, ", "");
+    job
+}
+
+fn follows_every_case(source: Server, stem: &str) {
+    let cases = Case::all().chain(Case::all_in("tests/field"));
+    let cases = Vec::from_iter(cases.map(|case| (format!("{stem}_{}", case.name), case)));
+    for (database, case) in &cases {
+        case.create(source, database);
+        TARGET.drop(database);
+    }
+    let job = job_of(source, stem, &format!(r"{stem}_\.*.\.*"));
+    job.run().succeeds();
+    cases.iter().for_each(|(database, _)| TARGET.assert_equals(source, database));
+    cases.iter().for_each(|(database, case)| case.change(source, database));
+    job.run().succeeds();
+    cases.iter().for_each(|(database, _)| TARGET.assert_equals(source, database));
+}
+
+#[test]
+fn every_case_with_gtids() {
+    follows_every_case(SOURCE, "hosted");
+}
+
+#[test]
+fn every_case_without_gtids() {
+    let _turn = Server::reserve();
+    follows_every_case(NO_GTIDS, "anonymous");
+}
+
+/// While it lives, each transaction is in the binlog for this long before any query sees it.
+struct CommitDelay(Server);
+
+impl CommitDelay {
+    fn new(server: Server, milliseconds: u32) -> Self {
+        server.sql(&format!("SET GLOBAL binlog_group_commit_sync_delay = {milliseconds}000"));
+        CommitDelay(server)
+    }
+}
+
+impl Drop for CommitDelay {
+    fn drop(&mut self) {
+        self.0.sql("SET GLOBAL binlog_group_commit_sync_delay = 0");
+    }
+}
+
+#[test]
+fn a_copy_has_the_transaction_that_is_logged_and_not_yet_visible() {
+    let _turn = Server::reserve();
+    for source in [NO_GTIDS, RESTORED] {
+        source
+            .create("committing", "CREATE TABLE t (id INT PRIMARY KEY); CREATE TABLE bag (v INT)");
+        TARGET.drop("committing");
+        let job = job_of(source, "committing", r"committing.\.*");
+        let (_delay, before) = (CommitDelay::new(source, 1000), source.log_end());
+        let mut writer = source.session(
+            "USE committing; BEGIN; INSERT INTO t VALUES (1); INSERT INTO bag VALUES (1); COMMIT;",
+        );
+        wait_until("it is logged", || source.log_end() != before);
+        job.run().succeeds();
+        assert!(writer.wait().unwrap().success());
+        job.run().succeeds();
+        TARGET.assert_equals(source, "committing");
+    }
+}
+
+#[test]
+fn a_table_without_a_key_that_is_never_quiet_is_locked_alone_or_refused() {
+    let _turn = Server::reserve();
+    NO_GTIDS.create(
+        "busy",
+        "CREATE TABLE bag (v INT); CREATE TABLE go (id INT PRIMARY KEY); INSERT INTO go VALUES (1);\n\
+         DELIMITER //\nCREATE PROCEDURE fill() WHILE EXISTS (TABLE go) DO INSERT INTO bag VALUES (1); END WHILE //",
+    );
+    TARGET.drop("busy");
+    let job = job_of(NO_GTIDS, "busy", r"busy.\.*");
+    let delay = CommitDelay::new(NO_GTIDS, 100);
+    let mut writers = [(); 3].map(|()| NO_GTIDS.session("CALL busy.fill();"));
+    let refusal = job.run();
+    NO_GTIDS.sql("GRANT LOCK TABLES ON busy.* TO busy");
+    let with_lock = job.run();
+    drop(delay);
+    NO_GTIDS.sql("DELETE FROM busy.go");
+    for writer in &mut writers {
+        assert!(writer.wait().unwrap().success());
+    }
+    refusal.fails(&[
+        "busy.bag has no key",
+        "the user may not lock it",
+        "GRANT LOCK TABLES ON `busy`.*",
+    ]);
+    with_lock.succeeds();
+    job.run().succeeds();
+    TARGET.assert_equals(NO_GTIDS, "busy");
+}
