@@ -80,11 +80,10 @@ fn a_second_snapshot_deletes_no_row_that_may_be_another_writers() {
         "CREATE TABLE t (id INT PRIMARY KEY, v INT); INSERT INTO t VALUES (9, 9)",
     );
     let job = Sink::MySql.snapshot("not_mine.t", "", "");
-    job.run().refuses(&["cannot make not_mine.t", "keep-schema-and-data", "keep-schema-drop-data"]);
+    job.run().succeeds();
+    job.run().refuses(&["cannot make not_mine.t", "had rows before", "keep-schema-drop-data"]);
     job.edit("sink: {", "sink: { save-mode: keep-schema-and-data,");
     job.run().succeeds();
-    job.edit("save-mode: keep-schema-and-data,", "");
-    job.run().refuses(&["it had rows before the job came to it"]);
     assert_eq!(TARGET.sql("SELECT id FROM not_mine.t"), "1\n2\n9");
 }
 

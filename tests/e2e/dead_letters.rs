@@ -90,7 +90,6 @@ fn a_row_that_a_component_refuses_is_retried_with_its_new_config() {
     assert!(rows() == ["1"] && letters(&job).len() == 2);
 
     job.edit("eu: unrouted.known", "eu: unrouted.known, us: unrouted.known");
-    job.run().refuses(&["have changed since the job copied it"]);
     job.command(&["retry"]).succeeds();
     SOURCE.sql("DELETE FROM unrouted.t WHERE id = 2");
     job.run().succeeds();

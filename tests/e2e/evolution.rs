@@ -31,9 +31,8 @@ fn tables(database: &str) -> String {
 }
 
 #[test]
-fn lenient_is_the_default_and_loses_nothing() {
+fn lenient_loses_nothing() {
     let job = copied("lenient", TABLE, "lenient", "", "");
-    job.edit(", schema.change.behavior: lenient", "");
     SOURCE.sql(
         "USE lenient; ALTER TABLE t ADD c INT NOT NULL DEFAULT 7 FIRST, RENAME COLUMN a TO name, MODIFY b BIGINT; \
          INSERT INTO t VALUES (8, 3, 'three', 1e10); DELETE FROM t WHERE id = 3; ALTER TABLE t MODIFY b SMALLINT",

@@ -56,14 +56,15 @@ fn a_shard_never_takes_the_rows_of_another_with_it() {
         "1 10 shard_gone.s1; 2 2 shard_gone.s5; 3 3 shard_gone.s1"
     );
 
-    let job = copied("shard_stays", SHARDS, "evolve", "", &route("shard_stays", ""));
+    let job = copied("shard_swept", SHARDS, "evolve", "", &route("shard_swept", ""));
     SOURCE.sql(&format!(
-        "USE shard_stays; {changes}; RENAME TABLE s2 TO s5; UPDATE s5 SET v = 20; DROP TABLE s1"
+        "USE shard_swept; {changes}; RENAME TABLE s2 TO s5; UPDATE s5 SET v = 20; DROP TABLE s1"
     ));
-    job.run().ends_with(0, &["shard_stays.s1 was truncated", "without `shard-column`"]);
-    SOURCE.sql("TRUNCATE shard_stays.s5");
     job.run().succeeds();
-    assert_eq!(rows("shard_stays.merged"), "1 10; 2 20; 3 3; 4 4");
+    assert_eq!(rows("shard_swept.merged"), "2 20");
+    SOURCE.sql("TRUNCATE shard_swept.s5");
+    job.run().succeeds();
+    assert_eq!(rows("shard_swept.merged"), "");
 }
 
 #[test]

@@ -79,6 +79,7 @@ fn a_failed_job_has_created_every_table_and_leaves_no_keyless_rows() {
 
     SOURCE.sql("DELETE FROM partial.t");
     job.run().succeeds();
+    job.edit("sink: {", "sink: { save-mode: keep-schema-and-data,");
     job.run().refuses(&["partial.log has no key and has rows already"]);
     assert_eq!(TARGET.sql("SELECT COUNT(*) FROM partial.log"), "200000");
 }

@@ -49,6 +49,7 @@ fn files_are_compressed_rolled_by_size_and_added_beside_old_ones() {
         );
         if setting.is_empty() {
             job.assert_output_equals("parquet", SOURCE, "rolled");
+            job.edit("sink: {", "sink: { save-mode: keep-schema-and-data,");
             job.run().ends_with(0, &["has files already"]);
             assert_eq!(job.duckdb("SELECT COUNT(*) FROM 'rolled/t/*.parquet'"), "200000");
         }
@@ -81,6 +82,7 @@ fn a_stopped_or_killed_job_publishes_nothing_and_the_next_cleans_up() {
     job.run().succeeds();
     assert!(!files_in(&job.path("lake")).iter().any(is_staged));
     job.assert_output_equals("parquet", SOURCE, "stopped");
+    job.edit("sink: {", "sink: { save-mode: keep-schema-and-data,");
     job.run().refuses(&["stopped.log has no key and has rows already"]);
 }
 

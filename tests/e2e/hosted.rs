@@ -21,6 +21,12 @@ fn follows_every_case(source: Server, stem: &str) {
         TARGET.drop(database);
     }
     let job = job_of(source, stem, &format!(r"{stem}_\.*.\.*"));
+    job.run().refuses(&[
+        "every_type.labels",
+        "may stand for an emoji",
+        "GRANT CREATE TEMPORARY TABLES",
+    ]);
+    source.sql(&format!("GRANT CREATE TEMPORARY TABLES ON {stem}_20_every_type.* TO {stem}"));
     job.run().succeeds();
     cases.iter().for_each(|(database, _)| TARGET.assert_equals(source, database));
     cases.iter().for_each(|(database, case)| case.change(source, database));

@@ -71,6 +71,12 @@ impl Scene {
         wait_until("the statement is done", || TARGET.lock_holder(&name) == "NULL");
     }
 
+    /// `--resnapshot` empties a target only where its old rows cannot be found by the new key.
+    fn change_the_key_behind_the_log(&self) {
+        let change = "DROP PRIMARY KEY, ADD PRIMARY KEY (a)";
+        SOURCE.sql(&format!("SET sql_log_bin = 0; ALTER TABLE {}.t {change}", self.database));
+    }
+
     /// Has a run fail just after `statement`, which leaves the target without rows.
     #[track_caller]
     fn fail_once_it_has_emptied_the_target(&self, statement: &'static str, arguments: &[&str]) {
@@ -332,6 +338,7 @@ fn a_target_that_a_failed_run_has_emptied_is_copied_by_the_next() {
         scene.job.run().succeeds();
         assert_eq!(scene.rows(), "1 2 3");
     };
+    scene.change_the_key_behind_the_log();
     fails_after("TRUNCATE TABLE", &["--resnapshot", "emptied.t"]);
     TARGET.sql("DROP TABLE emptied.t");
     fails_after("`emptied`.`t` (", &[]);
@@ -356,6 +363,7 @@ fn a_target_that_was_emptied_for_another_route_is_copied_when_the_old_one_return
 fn a_target_that_was_emptied_is_copied_when_its_table_is_selected_again() {
     let scene = Scene::new("benched");
     SOURCE.sql("CREATE TABLE benched.other (id INT PRIMARY KEY)");
+    scene.change_the_key_behind_the_log();
     scene.fail_once_it_has_emptied_the_target("TRUNCATE TABLE", &["--resnapshot", "benched.t"]);
     scene.job.edit("benched.t", "benched.other");
     scene.job.run().succeeds();

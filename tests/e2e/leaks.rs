@@ -43,7 +43,8 @@ fn a_column_computed_from_a_hidden_one_needs_a_rule() {
         masking.edit("[email]", "[email, low]");
         dropping.edit("(email)", "(email, low)");
         for job in [&masking, &dropping] {
-            job.run_with(&["--resnapshot", "inferred.people"]).succeeds();
+            job.run_with(&["--resnapshot", "inferred.people", "--hidden-values", "keep"])
+                .succeeds();
             assert_nothing_leaked(job);
         }
     }
@@ -138,7 +139,7 @@ fn a_partition_is_not_exchanged_into_an_unmasked_table() {
         "rows of exchanged.people, whose `email` is hidden, have moved into exchanged.spare",
     ]);
     job.edit("source-table: exchanged.people", r"source-table: 'exchanged.\.*'");
-    job.run_with(&["--resnapshot", "exchanged.spare"]).succeeds();
+    job.run_with(&["--resnapshot", "exchanged.spare", "--hidden-values", "keep"]).succeeds();
     assert_nothing_leaked(&job);
     assert_eq!(Sink::Jsonl.rows(&job, ("exchanged", "spare"), "id", "id"), ["1"]);
 }

@@ -44,7 +44,11 @@ fn each_job_repairs_and_empties_only_its_shard() {
 #[test]
 fn files_with_another_jobs_rows_are_not_written_anew() {
     SOURCE.create("two_lakes", SHARDS);
-    let job = Sink::Csv.snapshot("two_lakes.a", "", &route("two_lakes", "a"));
+    let job = Sink::Csv.snapshot(
+        "two_lakes.a",
+        "save-mode: keep-schema-and-data",
+        &route("two_lakes", "a"),
+    );
     job.write("other.yaml", job.text().replace("two_lakes.a", "two_lakes.b"));
     job.run().succeeds();
     job.step("run other.yaml").succeeds();

@@ -87,8 +87,7 @@ fn checkpoints_go_on_in_every_sink(job: &Job) {
 fn what_was_wrong_is_refused(job: &Job) {
     command(job, "run", "leaky")
         .refuses(&["`low` of released_leaky.t is computed from the hidden column"]);
-    command(job, "run", "joined")
-        .refuses(&["`transform.text-operators: flink-cdc`", "--resnapshot"]);
+    command(job, "run", "joined").refuses(&["`transform.text-operators: flink-cdc`", "backfilled"]);
     let text = fs::read_to_string(job.path("joined.yaml")).unwrap();
     job.write(
         "joined.yaml",
@@ -112,7 +111,9 @@ fn rules_and_dead_letters_go_on(job: Job) -> Job {
     let rows = Sink::Parquet.rows(&file_reader(&job), ("released_rules", "t"), "id, word", "id");
     assert_eq!(rows, ["1 one", "3 NULL", "4 four"]);
     let job = job.with_variable("REGION", "us");
-    command(&job, "run", "rules").refuses(&["the variables in the expressions"]);
+    command(&job, "run", "rules").ends_with(0, &["the variables in the expressions"]);
+    let rows = Sink::Parquet.rows(&file_reader(&job), ("released_rules", "t"), "id", "id");
+    assert_eq!(rows, ["2", "5"]);
     job
 }
 

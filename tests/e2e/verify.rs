@@ -111,6 +111,7 @@ fn the_last_line_says_what_was_not_compared() {
         "CREATE TABLE t (id INT PRIMARY KEY, v INT); INSERT INTO t VALUES (1, 1), (2, 2)",
     );
     let job = Job::following(&SOURCE.keys(), "lagging.t", &Sink::Sqlite.keys(), "");
+    job.edit("pipeline: {", "pipeline: { schema.change.behavior: lenient,");
     let last_line = |strict_status| {
         job.verify(&["--strict"]).ends_with(strict_status, &[]);
         job.command(&["verify"]).succeeds().stdout.lines().last().unwrap().to_owned()

@@ -12,7 +12,7 @@ fn following(database: &str, rules: &str) -> Job {
 }
 
 #[test]
-fn a_one_to_one_transform_that_passes_its_key_goes_on_and_says_so() {
+fn a_changed_mask_reaches_the_old_rows() {
     let job = following(
         "rekeyed",
         &rule("transform", "rekeyed.t", "mask", "config: { columns: [email], key: '${KEY}' }"),
@@ -21,18 +21,18 @@ fn a_one_to_one_transform_that_passes_its_key_goes_on_and_says_so() {
     job.run().succeeds();
     let job = job.with_variable("KEY", "second-secret");
     SOURCE.sql("INSERT INTO rekeyed.t VALUES (3, 'x', NULL); DELETE FROM rekeyed.t WHERE id = 1");
-    job.run().ends_with(0, &["of rekeyed.t have changed", "each row keeps its key"]);
-    assert_eq!(job.sqlite("SELECT COUNT(*), COUNT(DISTINCT email) FROM rekeyed_t"), "2\t2");
+    job.run().ends_with(0, &["of rekeyed.t have changed", "it is backfilled"]);
+    assert_eq!(job.sqlite("SELECT COUNT(*), COUNT(DISTINCT email) FROM rekeyed_t"), "2\t1");
     assert!(!job.run().succeeds().stderr.contains("have changed"));
-    assert_eq!(job.verify(&["--repair"]).found(0), [0, 0, 1]);
     assert!(!String::from_utf8_lossy(&fs::read(job.path("out.db")).unwrap()).contains("-secret"));
 
     job.edit("[email]", "[email, id]");
-    job.run().refuses(&["--resnapshot rekeyed.t", "--accept-changes"]);
+    job.run().succeeds();
+    assert_eq!(job.verify(&["--strict"]).found(0), [0, 0, 0]);
 }
 
 #[test]
-fn a_changed_router_needs_a_new_snapshot_or_the_flag() {
+fn a_changed_router_moves_the_old_rows_unless_the_change_is_accepted() {
     let job = following(
         "rerouted",
         &rule(
@@ -44,16 +44,16 @@ fn a_changed_router_needs_a_new_snapshot_or_the_flag() {
     );
     job.run().succeeds();
     job.edit("{ 1: d.a }", "{ 2: d.a }");
-    job.run().refuses(&["the routers of rerouted.t have changed"]);
-    job.run_with(&["--resnapshot", "rerouted.t"]).succeeds();
+    job.run().ends_with(0, &["the routers of rerouted.t have changed"]);
     assert_eq!(job.sqlite("SELECT a.id, b.id FROM d_a a, d_b b"), "2\t1");
     job.edit("{ 2: d.a }", "{ 3: d.a }");
     job.run_with(&["--accept-changes"]).ends_with(0, &["deletes may miss"]);
     job.run().succeeds();
+    assert_eq!(job.sqlite("SELECT id FROM d_a"), "2");
 }
 
 #[test]
-fn another_component_that_expands_rows_is_refused() {
+fn another_build_of_a_component_is_noticed() {
     let job = following(
         "swapped",
         "transform: [{ source-table: swapped.t, component: c.wasm, config: { column: doc } }]",
@@ -64,7 +64,7 @@ fn another_component_that_expands_rows_is_refused() {
     job.run().succeeds();
     // An empty custom section gives it another hash.
     job.write("c.wasm", [&component[..], &[0, 1, 0]].concat());
-    job.run().refuses(&["the components or their config of swapped.t have changed"]);
+    job.run().ends_with(0, &["the components or their config of swapped.t have changed"]);
 }
 
 #[test]
@@ -108,17 +108,18 @@ fn a_component_of_the_first_wit_package_still_runs() {
     assert_eq!(job.sqlite("SELECT id, word FROM first_wit_t"), "1\tNULL\n2\ttwo");
     job.write("t.csv", "id,word\n2,zwei\n");
     job.run().ends_with(0, &["have changed"]);
+    assert_eq!(job.sqlite("SELECT word FROM first_wit_t WHERE id = 2"), "zwei");
 }
 
 #[test]
-fn another_value_of_a_variable_in_an_expression_is_refused() {
+fn another_value_of_a_variable_in_an_expression_is_noticed() {
     let rule = "transform: [{ source-table: regional.t, filter: \"'${REGION}' = IF(id = 1, 'eu-west', 'us-east')\" }]";
     let job = following("regional", rule).with_variable("REGION", "eu-west");
     job.run().succeeds();
     assert!(!job.sqlite("SELECT value FROM _millrace_progress").contains("eu-west"));
     let job = job.with_variable("REGION", "us-east");
-    job.run()
-        .refuses(&["the variables in the expressions of regional.t have changed", "--resnapshot"]);
+    job.run().ends_with(0, &["the variables in the expressions of regional.t have changed"]);
+    assert_eq!(job.sqlite("SELECT id FROM regional_t"), "2");
     job.step("split job.yaml --tasks 1 --restart").succeeds();
     let job = job.with_variable("REGION", "eu-west");
     job.step("task --index 0")

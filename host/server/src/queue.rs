@@ -83,8 +83,7 @@ impl Queue {
                 && (live.run.action, live.assignment.mode) == (Action::Run, Mode::Streaming)
                 && live.trace.course.activity.has_begun;
             let before = pipelines.insert((&entry.tenant.name, &entry.pipeline), is_streaming);
-            let is_request =
-                before == Some(true) && matches!(live.run.action, Action::Backfill | Action::Retry);
+            let is_request = before == Some(true) && live.run.action.goes_to_running_job();
             match live.run.state {
                 State::Running if !is_request => {
                     *running.entry(&entry.tenant.name).or_default() += 1

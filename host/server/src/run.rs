@@ -39,6 +39,12 @@ pub(crate) enum Action {
     Backfill,
 }
 
+impl Action {
+    pub(crate) fn goes_to_running_job(self) -> bool {
+        matches!(self, Action::Backfill | Action::Retry)
+    }
+}
+
 #[derive(Clone, Copy, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum HiddenValues {

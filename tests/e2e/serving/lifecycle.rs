@@ -250,7 +250,7 @@ fn a_backfill_is_asked_of_the_streaming_run() {
     let acme = hub.tenant("acme", "");
     acme.save("p", "STREAMING", "served_again.t", SQLITE, "");
     let (streaming, reader) = (acme.start("p"), hub.reader(&acme));
-    acme.wait(&streaming, |run| run["progress"]["rows_written"] == 3);
+    acme.wait(&streaming, follows_the_log);
     SOURCE.sql("SET sql_log_bin = 0; DELETE FROM served_again.t WHERE id = 2");
     acme.cli("runs start p --action backfill --table served_again.t --wait").succeeds();
     assert_eq!(reader.sqlite("SELECT id FROM served_again_t"), "1\n3");

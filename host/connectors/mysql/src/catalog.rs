@@ -24,6 +24,8 @@ pub(crate) struct Described {
     pub(crate) traits: Vec<ColumnTraits>,
     /// The name and type of each column that the schema lacks because its type is unknown.
     pub(crate) unsupported: Vec<(String, String)>,
+    /// A column in whose labels a `?` may stand for another character.
+    pub(crate) doubtful_labels: Option<String>,
 }
 
 impl Described {
@@ -133,7 +135,9 @@ async fn read(conn: &mut Conn, ids: &[TableId], estimate: &str) -> Result<Tables
         choose_key(&mut table.schema);
         table.schema.resolve_derivations();
         for column in &mut table.schema.columns {
-            restore_labels(conn, id, column).await?;
+            if !restore_labels(conn, id, column).await? {
+                table.doubtful_labels = Some(column.name.clone());
+            }
         }
     }
     Ok(tables)
@@ -317,24 +321,23 @@ pub(crate) fn choose_key(schema: &mut Schema) {
 }
 
 /// `information_schema` is in utf8mb3, and shows `?` for an emoji in a label. The true labels come
-/// from a temporary copy of the column. Without the right to make one they stay as shown, and a
-/// sink refuses a row whose label it then lacks.
-async fn restore_labels(conn: &mut Conn, id: &TableId, column: &mut Column) -> Result<()> {
+/// from a temporary copy of the column. Says `false` if they stay as shown, for lack of the right to make one.
+async fn restore_labels(conn: &mut Conn, id: &TableId, column: &mut Column) -> Result<bool> {
     let is_set = matches!(column.data_type, LogicalType::Set { .. });
     let (LogicalType::Enum { members, encoding } | LogicalType::Set { members, encoding }) =
         &mut column.data_type
     else {
-        return Ok(());
+        return Ok(true);
     };
     if encoding.max_char_bytes() < 4 || !members.iter().any(|label| label.contains('?')) {
-        return Ok(());
+        return Ok(true);
     }
     let copy = QUOTE.table(&TableId::new(&id.database, "_millrace_labels"));
     let (name, table) = (QUOTE.name(&column.name), QUOTE.table(id));
     let create =
         format!("CREATE TEMPORARY TABLE {copy} SELECT {name} AS label FROM {table} LIMIT 0");
     if conn.query_drop(create).await.is_err() {
-        return Ok(());
+        return Ok(false);
     }
     let numbers = (0..members.len())
         .map(|index| format!("({})", if is_set { 1 << index } else { index as u64 + 1 }));
@@ -351,5 +354,5 @@ async fn restore_labels(conn: &mut Conn, id: &TableId, column: &mut Column) -> R
         ),
     )
     .await?;
-    conn.query_drop(format!("DROP TEMPORARY TABLE {copy}")).await.plainly()
+    conn.query_drop(format!("DROP TEMPORARY TABLE {copy}")).await.plainly().map(|()| true)
 }

@@ -139,6 +139,16 @@ impl Lease {
         }
     }
 
+    /// Fails unless the epoch is still the job's.
+    pub(crate) async fn check(&self, client: &Client) -> Result<()> {
+        let Lease { table, job, epoch } = self;
+        let query = format!("SELECT FROM {table} WHERE job = $1 AND name = 'epoch' AND value = $2");
+        match client.query_opt(&query, &[job, epoch]).await.plainly()? {
+            Some(_) => Ok(()),
+            None => Err(Diagnostic::taken_over().into()),
+        }
+    }
+
     /// Says whether the epoch is still the job's.
     async fn store(&self, client: &Client, entries: &StoredCheckpoint) -> Result<bool> {
         let Lease { table, job, epoch } = self;

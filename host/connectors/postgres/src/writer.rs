@@ -317,4 +317,10 @@ impl Session for PostgresSession {
         self.0.has_begun.store(false, Ordering::Relaxed);
         self.0.commit(&client, entries).await
     }
+
+    /// A takeover may have ended the session's own connections.
+    async fn check_lease(&mut self) -> Result<()> {
+        let Some(lease) = &self.0.lease else { return Ok(()) };
+        lease.check(&self.0.endpoint.connect().await?).await
+    }
 }

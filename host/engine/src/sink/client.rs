@@ -16,6 +16,8 @@ use crate::runtime::Metrics;
 
 /// How long processes that start together may get in each other's way.
 const CONTENTION: Duration = Duration::from_secs(8);
+/// How long a failed run asks whether it has been taken over. The sink itself may be the failure.
+const LEASE_CHECK: Duration = Duration::from_secs(5);
 
 pub(crate) struct SinkClient {
     sink: Box<dyn Sink>,
@@ -216,7 +218,8 @@ impl SinkClient {
 
     /// The error that says so, if another run has taken the lease.
     pub(crate) async fn find_takeover(&mut self) -> Option<anyhow::Error> {
-        let error = self.session().ok()?.check_lease().await.err()?;
+        let check = tokio::time::timeout(LEASE_CHECK, self.session().ok()?.check_lease());
+        let error = check.await.ok()?.err()?;
         (ErrorKind::of(&error) == ErrorKind::Fenced).then_some(error)
     }
 

@@ -105,7 +105,10 @@ impl<'a> Stream<'a> {
             if self.needs_backfill() && self.take_turn().await? {
                 continue;
             }
-            self.backfill = None;
+            // Targets get their exact schemas with a commit, which a quiet source would not bring.
+            if self.backfill.take().is_some() {
+                self.commit_if(|_| true).await?;
+            }
             self.copier.job.metrics.note_backfills(Default::default());
             if self.is_bounded {
                 return Ok((start, self.reached));

@@ -156,7 +156,7 @@ pub trait Session: Send {
     async fn commit(&mut self, entries: &StoredCheckpoint) -> Result<()>;
 
     /// Fails with [`crate::ErrorKind::Fenced`] if another run has taken the lease. A sink needs it
-    /// if a run can go on reading its tables after that.
+    /// if a run can meet any other error after that, before its next commit.
     async fn check_lease(&mut self) -> Result<()> {
         Ok(())
     }

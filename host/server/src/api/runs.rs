@@ -71,13 +71,11 @@ async fn start_run(caller: Writer, Input(request): Input<RunRequest>) -> Result<
             && assignment.request.action == Action::Run
             && !assignment.is_canceled
     };
-    if caller
-        .app
-        .queue
-        .of(&caller.tenant)
+    let runs = caller.app.queue.of(&caller.tenant);
+    let is_streaming = runs
         .iter()
-        .any(|run| run.pipeline == pipeline.name && is_endless(&lock(&run.live).assignment))
-    {
+        .any(|run| run.pipeline == pipeline.name && is_endless(&lock(&run.live).assignment));
+    if is_streaming && !request.action.goes_to_running_job() {
         return Err(ApiError::conflict(format!("`{}` is streaming already", pipeline.name))
             .help("cancel that run first"));
     }

@@ -171,13 +171,19 @@ impl Lease {
 
     /// Writes `entries` in the open transaction, and holds the epoch until that ends.
     pub(super) async fn write(&self, conn: &mut Conn, entries: &StoredCheckpoint) -> Result<()> {
+        self.check(conn, "FOR SHARE").await?;
+        store(conn, &self.table, &self.job, entries).await
+    }
+
+    /// Fails unless the epoch is still the job's. `locking` ends the query.
+    pub(super) async fn check(&self, conn: &mut Conn, locking: &str) -> Result<()> {
         let Lease { table, job, epoch } = self;
         let query = format!(
-            "SELECT COUNT(*) FROM {table} WHERE job = {job} AND name = 'epoch' AND value = '{epoch}' FOR SHARE"
+            "SELECT COUNT(*) FROM {table} WHERE job = {job} AND name = 'epoch' AND value = '{epoch}' {locking}"
         );
-        if !select_one::<bool>(conn, &query).await? {
-            return Err(Diagnostic::taken_over().into());
+        match select_one(conn, &query).await? {
+            true => Ok(()),
+            false => Err(Diagnostic::taken_over().into()),
         }
-        store(conn, table, job, entries).await
     }
 }

@@ -303,6 +303,12 @@ impl Session for MySqlSession {
         self.0.commit(&mut *self.0.atomic().await?, entries).await
     }
 
+    /// A takeover may have ended the session's own connections.
+    async fn check_lease(&mut self) -> Result<()> {
+        let Some(lease) = &self.0.lease else { return Ok(()) };
+        lease.check(&mut self.0.endpoint.connect().await?, "").await
+    }
+
     /// Closing a connection rolls it back, even in the middle of a statement.
     async fn close(self: Box<Self>) -> Result<()> {
         self.0.atomic.lock().await.take();

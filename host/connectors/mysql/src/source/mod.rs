@@ -72,6 +72,8 @@ struct MySqlSource {
     chunk_rows: u64,
     lock_timeout: Duration,
     notes: Vec<String>,
+    /// The job has had the log checked, and so will read it.
+    reads_log: bool,
 }
 
 impl MySqlSource {
@@ -109,6 +111,7 @@ impl MySqlSource {
             chunk_rows,
             lock_timeout,
             notes,
+            reads_log: false,
         })
     }
 
@@ -201,6 +204,9 @@ impl Source for MySqlSource {
         let (mut tables, mut warnings) = (Vec::new(), self.notes.clone());
         for (id, described) in ids.iter().zip(self.read_whole_schemas(ids).await?) {
             check_readable(id, &described)?;
+            if self.reads_log {
+                check_labels(id, &described)?;
+            }
             if !described.transactional {
                 warnings.push(format!(
                     "{id} has no transactions, so it is not read as of the same moment as the rest"
@@ -255,6 +261,7 @@ impl Source for MySqlSource {
     }
 
     async fn check_log(&mut self, tables: &[TableId]) -> Result<Vec<String>> {
+        self.reads_log = true;
         checks::check(&self.log, &mut *self.conn().await, tables, self.accept_cascades).await
     }
 
@@ -358,4 +365,15 @@ fn check_readable(id: &TableId, table: &Described) -> Result<(), Diagnostic> {
         ));
     }
     Ok(())
+}
+
+/// The binlog has a label's number, and not its text.
+fn check_labels(id: &TableId, table: &Described) -> Result<(), Diagnostic> {
+    let Some(column) = &table.doubtful_labels else { return Ok(()) };
+    let message = format!(
+        "a `?` in the labels of {id}.{column} may stand for an emoji, which the source's user cannot find out"
+    );
+    let database = QUOTE.name(&id.database);
+    Err(Diagnostic::new(message)
+        .help(format!("run `GRANT CREATE TEMPORARY TABLES ON {database}.* TO ...`")))
 }
