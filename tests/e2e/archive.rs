@@ -53,13 +53,28 @@ pub fn what_ddl_destroys_is_archived(sink: Sink) {
 }
 
 pub fn a_second_snapshot_equals_the_source(sink: Sink) {
-    let database = sink.database("refreshed");
-    SOURCE.create(
-        &database,
-        &format!("{TABLE} CREATE TABLE bag (v INT); INSERT INTO bag VALUES (1), (1), (2)"),
-    );
+    check_second_snapshot(sink, false);
+}
+
+pub fn a_second_split_equals_the_source(sink: Sink) {
+    check_second_snapshot(sink, true);
+}
+
+fn check_second_snapshot(sink: Sink, is_split: bool) {
+    let database = sink.database(if is_split { "split_again" } else { "refreshed" });
+    let bag = "CREATE TABLE bag (v INT); INSERT INTO bag VALUES (1), (1), (2)";
+    let has_bag = !is_split || !sink.needs_keys() && sink != Sink::Kafka;
+    SOURCE.create(&database, &format!("{TABLE} {bag}"));
     let job = sink.snapshot(&format!(r"{database}.\.*"), "", "");
     job.edit("pipeline: {", &format!("pipeline: {{ name: {},", job.name()));
+    job.edit(
+        "tables:",
+        &format!(
+            "scan.snapshot.lock-timeout: 2min, {} tables:",
+            if has_bag { "" } else { r"tables.exclude: '\.*.bag'," }
+        ),
+    );
+    let job = job.split_if(is_split).with_variable("EXCLUDED", if has_bag { "" } else { "bag" });
     job.run().succeeds();
     SOURCE.sql(&format!(
         "USE {database}; DELETE FROM t WHERE id = 1; UPDATE t SET v = 9; INSERT INTO t VALUES (3, 3); \

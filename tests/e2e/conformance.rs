@@ -1,6 +1,9 @@
 //! What every sink must do. The lists at the end say which cases apply to which sink.
 
-use crate::archive::{a_second_snapshot_equals_the_source, what_ddl_destroys_is_archived};
+use crate::archive::{
+    a_second_snapshot_equals_the_source, a_second_split_equals_the_source,
+    what_ddl_destroys_is_archived,
+};
 use crate::backfill::{
     a_backfill_makes_the_targets_equal_again, a_newly_masked_column_leaves_no_old_value,
 };
@@ -384,7 +387,8 @@ macro_rules! conforms {
         conforms!($module, $sink, [
             types_changes_evolution_and_replay, exact_or_refused, a_split_snapshot_holds_every_case,
             a_save_mode_runs_once, save_modes_of_a_split, survives_kills, splits_into_tasks,
-            a_repair_leaves_another_jobs_rows, a_newly_masked_column_leaves_no_old_value $(, $case)*
+            a_repair_leaves_another_jobs_rows, a_newly_masked_column_leaves_no_old_value,
+            a_second_split_equals_the_source $(, $case)*
         ], soak: []);
     };
     (@tests $sink:expr, $($case:ident),*) => {

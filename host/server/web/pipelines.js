@@ -148,6 +148,7 @@ export async function pipelinePage(saved) {
     button("Save", outlet, save),
     button("Plan", outlet, showPlan),
     button("Verify", outlet, () => start("verify")),
+    button("Backfill", outlet, () => start("backfill")),
     button("Run", outlet, () => start("run"), "primary"),
   ];
   const top = header([saved || name, status], ...(session.mayWrite ? actions : []));

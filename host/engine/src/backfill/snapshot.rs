@@ -1,6 +1,7 @@
 //! The copy of a `snapshot` job: all tables as of one moment, in one commit.
 
 use std::iter::zip;
+use std::slice;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -10,7 +11,7 @@ use tokio::time::Instant;
 use super::copy::{Copier, Limits, Writers};
 use super::phases;
 use super::round::{self, Read, Round};
-use crate::evolution::save_modes;
+use crate::evolution::{executor, save_modes};
 use crate::review::Reviews;
 use crate::runtime::unless_stopped;
 use crate::sink::SinkTask;
@@ -30,14 +31,7 @@ pub(crate) async fn run(
         reviews.refresh(task);
     }
     // Tables without a key are read once before, to archive the rows that their copy will not bring back.
-    loop {
-        let mut reads = needed_reads(tasks, &reviews);
-        reads.retain(|read| !read.is_written());
-        if reads.is_empty() {
-            break;
-        }
-        copy(copier, source, tasks, &mut reviews, reads, Timing::FromNow).await?;
-    }
+    read_for_marks(copier, source, tasks, &mut reviews).await?;
     let is_keyless_due = |task: &SinkTask, reviews: &Reviews| {
         task.dataflow.flows.keys().any(|id| reviews.holds_up(task, id, true))
     };
@@ -55,6 +49,41 @@ pub(crate) async fn run(
         save_modes::swap_shadows(task).await?;
     }
     Ok(position)
+}
+
+/// Removes the old rows that a split's tasks have not written again, in a sink that takes no changes.
+pub(crate) async fn sweep_after_split(
+    copier: Copier<'_>,
+    source: &mut dyn Source,
+    task: &mut SinkTask,
+) -> Result<()> {
+    let unswept = Vec::from_iter(task.checkpoint.needing_backfill().map(|(id, _)| id.clone()));
+    if unswept.is_empty() {
+        return Ok(());
+    }
+    let mut reviews = [Reviews::default()];
+    reviews[0].refresh(task);
+    read_for_marks(copier, source, slice::from_mut(task), &mut reviews).await?;
+    review(copier, slice::from_mut(task), &mut reviews, |_, reviews| !reviews.is_idle()).await?;
+    unswept.iter().for_each(|id| phases::end(task, id));
+    task.commit().await?;
+    executor::tighten(task, source).await
+}
+
+async fn read_for_marks(
+    copier: Copier<'_>,
+    source: &mut dyn Source,
+    tasks: &mut [SinkTask],
+    reviews: &mut [Reviews],
+) -> Result<()> {
+    loop {
+        let mut reads = needed_reads(tasks, reviews);
+        reads.retain(|read| !read.is_written());
+        if reads.is_empty() {
+            return Ok(());
+        }
+        copy(copier, source, tasks, reviews, reads, Timing::FromNow).await?;
+    }
 }
 
 fn needed_reads(tasks: &[SinkTask], reviews: &[Reviews]) -> Vec<Read> {

@@ -56,7 +56,9 @@ pub(super) async fn decide(
     if task.checkpoint.log.may_be_ahead {
         task.checkpoint.log.replay_boundary = Some(source.log_end().await?);
     }
-    note_open_rounds(&mut task.checkpoint, source).await?;
+    if !task.scope.is_snapshot_only() {
+        note_open_rounds(&mut task.checkpoint, source).await?;
+    }
 
     let (committed, mut start) = (task.checkpoint.start().cloned(), Start::default());
     let first_position = match (&task.scope.pipeline().startup, &committed) {

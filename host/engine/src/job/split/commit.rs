@@ -10,6 +10,8 @@ use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use super::{Receipt, SPLIT_AGAIN, Split, fetch};
+use crate::backfill::Copier;
+use crate::backfill::snapshot::sweep_after_split;
 use crate::checkpoint::{TablePhase, Tracked};
 use crate::job::{Job, Outcome};
 use crate::runtime::{JobContext, unless_stopped};
@@ -122,7 +124,10 @@ impl Split {
         for mut sink in
             Vec::from_iter(job.tasks.extract_if(.., |sink| sink.scope.is_snapshot_only()))
         {
+            let copier = Copier { job: &job.context, stop };
+            let swept = sweep_after_split(copier, job.source.as_mut(), &mut sink).await;
             sink.client.close().await;
+            swept?;
         }
         if job.tasks.is_empty() {
             return Ok(Outcome {
