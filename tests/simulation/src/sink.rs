@@ -418,6 +418,10 @@ impl Session for MemorySession {
         let (job, _) = self.sink.lease.clone().unwrap_or_default();
         self.sink
             .call(|store| {
+                if std::env::var_os("SIMULATION_TRACE").is_some() {
+                    eprintln!("{job} commits");
+                    entries.iter().for_each(|(name, value)| eprintln!("  {name} {value}"));
+                }
                 store.tables.append(&mut self.uncommitted.lock().unwrap());
                 apply_entries(store.checkpoints.entry(job).or_default(), entries);
                 Ok(())

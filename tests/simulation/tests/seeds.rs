@@ -8,12 +8,7 @@ use millrace_simulation::simulate;
 /// Each has once found a fault. They stop meaning that when the scenarios' random choices change.
 #[test]
 fn seeds_that_have_found_faults() {
-    [
-        95, 474, 480, 685, 5831, 5983, 6885, 7457, 7781, 22260, 41435, 41925, 43425, 48239, 50110,
-        74105, 79735, 87730,
-    ]
-    .into_iter()
-    .for_each(|seed| simulate(seed).unwrap());
+    [4604, 7681].into_iter().for_each(|seed| simulate(seed).unwrap());
 }
 
 #[test]

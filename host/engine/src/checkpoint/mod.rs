@@ -155,6 +155,11 @@ impl Checkpoint {
         self.tables.get(id).is_some_and(|table| table.phase.is_backfilled())
     }
 
+    /// Such a table may be unplanned, and still feeds its targets.
+    pub(crate) fn is_pending(&self, id: &TableId) -> bool {
+        self.tables.get(id).is_some_and(|table| table.phase == TablePhase::Pending)
+    }
+
     pub(crate) fn cursor(&self, id: &TableId) -> KeyCursor {
         self.tables.get(id).map_or(KeyCursor::End, |table| table.phase.cursor())
     }

@@ -137,7 +137,7 @@ pub(crate) async fn execute(
     // A truncation is a row, so a change log cannot be emptied without a placement.
     if task.scope.is_change_log() {
         let altered = migrations.iter().filter(|migration| !migration.steps.is_empty());
-        placement::place_unplanned(task, altered.map(|migration| &migration.id), source).await?;
+        placement::place_unplanned(task, altered, source).await?;
     }
     for migration in migrations {
         let span = tracing::info_span!("table", table = %migration.id);
@@ -235,7 +235,8 @@ async fn log_removal(
         _ => return Ok(()),
     };
     let Some(placed) = task.dataflow.targets.get(&migration.id).cloned() else { return Ok(()) };
-    removal::truncate_log(task, &placed, shard, migration.complete_since.as_deref()).await
+    let since = migration.before.as_ref().and_then(|entry| entry.complete_since.as_deref());
+    removal::truncate_log(task, &placed, shard, since).await
 }
 
 /// In a sink that retracts: notes that no row of a new target is among the entries that its log has already.

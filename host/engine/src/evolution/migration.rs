@@ -6,7 +6,7 @@ use std::sync::Arc;
 use millrace_model::{Alteration, Origin, Shard, TableId};
 use millrace_plan::{Flow, Target};
 
-use crate::checkpoint::{Checkpoint, TableEntry};
+use crate::checkpoint::{Checkpoint, TableEntry, TargetEntry};
 use crate::operators::Flows;
 use crate::sink::{Ownership, Scope, SinkTask};
 
@@ -117,8 +117,8 @@ pub(crate) struct TargetMigration {
     pub(crate) renamed_from: Option<TableId>,
     /// The tables that had written to it, if the steps remove rows. They may feed it no longer.
     pub(crate) cleared_sources: BTreeSet<TableId>,
-    /// [`crate::checkpoint::TargetEntry::complete_since`], from before the steps.
-    pub(crate) complete_since: Option<String>,
+    /// Its entry from before the steps.
+    pub(crate) before: Option<TargetEntry>,
     /// The job has not written to this table before.
     pub(crate) is_new: bool,
     /// The job cannot go on without the steps, not even under `try_evolve`.

@@ -85,15 +85,18 @@ pub(crate) async fn place(
 /// Places targets whose sources are planned only further on in the log, as the checkpoint has them.
 pub(super) async fn place_unplanned(
     task: &mut SinkTask,
-    ids: impl Iterator<Item = &TableId>,
+    migrations: impl Iterator<Item = &TargetMigration>,
     source: &mut dyn Source,
 ) -> Result<()> {
-    let unplaced = ids.filter(|id| !task.dataflow.targets.contains_key(id));
-    let mut targets = BTreeMap::from_iter(unplaced.filter_map(|id| {
-        let table =
-            Table { id: id.clone(), schema: task.checkpoint.targets.get(id)?.schema.clone() };
-        Some((id, Target { table, sources: Vec::new(), keys_may_collide: false }))
-    }));
+    let unplaced =
+        migrations.filter(|migration| !task.dataflow.targets.contains_key(&migration.id));
+    let mut targets =
+        BTreeMap::from_iter(unplaced.filter_map(|TargetMigration { id, before, .. }| {
+            // The checkpoint no longer has a target that is being dropped.
+            let entry = task.checkpoint.targets.get(id).or(before.as_ref())?;
+            let table = Table { id: id.clone(), schema: entry.schema.clone() };
+            Some((id, Target { table, sources: Vec::new(), keys_may_collide: false }))
+        }));
     if targets.is_empty() {
         return Ok(());
     }

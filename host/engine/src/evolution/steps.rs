@@ -79,7 +79,7 @@ impl Draft<'_> {
             }));
             if is_cleared {
                 entry.leftovers.clear();
-                entry.sources.clear();
+                entry.sources.retain(|source| self.checkpoint.is_pending(source));
                 (entry.outdated, entry.bookmarks, entry.exposed) = Default::default();
             }
             if let Some(target) = &target {
@@ -118,7 +118,7 @@ impl Draft<'_> {
             steps = self.with_archiving(before, &work, steps);
         }
         Ok(TargetMigration {
-            complete_since: before.and_then(|entry| entry.complete_since),
+            before,
             is_forced: work.is_forced || work.renamed_from.is_some(),
             replays: self.replays_into(&id),
             id,

@@ -12,7 +12,7 @@ use millrace_plan::{Change, Target};
 use super::migration::{Rows, SourceChange};
 use super::steps::TargetWork;
 use super::targets::Draft;
-use crate::checkpoint::{Checkpoint, TablePhase, TargetEntry};
+use crate::checkpoint::{Checkpoint, TargetEntry};
 use crate::operators::Flows;
 use crate::sink::{Ownership, Scope};
 
@@ -29,7 +29,8 @@ pub(crate) fn obstacle_to_removal(
     let is_kept = |id: &TableId| !flows.get(id).is_some_and(|flow| flow.keeps_rows());
     let is_unread = |id: &TableId| {
         !flows.get(id).is_some_and(|flow| flow.targets().any(|fed| fed == target))
-            && checkpoint.tables.get(id).is_some_and(|table| table.phase != TablePhase::Pending)
+            && checkpoint.tables.contains(id)
+            && !checkpoint.is_pending(id)
     };
     if !ownership.owns(scope, checkpoint, target, shard) {
         Some("it may have rows that are not this job's")
@@ -217,10 +218,8 @@ impl Draft<'_> {
             if !can_stay || self.obstacle(id, None).is_some() {
                 return work.clears = vec![None];
             }
-            // A source that waits for its first copy may be unplanned, and still feeds the target.
-            let tables = self.checkpoint.tables.iter();
-            let pending = tables.filter(|(_, table)| table.phase == TablePhase::Pending);
-            let pending = BTreeSet::from_iter(pending.map(|(id, _)| id.clone()));
+            let pending = self.checkpoint.needing_backfill().map(|(id, _)| id.clone());
+            let pending = BTreeSet::from_iter(pending.filter(|id| self.checkpoint.is_pending(id)));
             return self.checkpoint.targets.update(id, |entry| {
                 entry.sources.retain(|source| feeds(source) || pending.contains(source));
                 feeders.iter().for_each(|flow| entry.mark_outdated(flow.id()));
