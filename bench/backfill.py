@@ -83,7 +83,9 @@ def sized(folder: Path, table: str) -> list[Contender]:
     job = write_job(folder / f"{table}.yaml", f"bench.{table}", connection(TARGET))
     steps = [("First copy", "run", empty_target), ("Backfill", "backfill", lambda: None)]
     return [
-        Contender(f"{work}: {table}", [[MILLRACE, verb, job]], before, lambda: require_copied(table))
+        Contender(
+            f"{work}: {table}", [[MILLRACE, verb, job]], before, lambda: require_copied(table)
+        )
         for work, verb, before in steps
     ]
 
@@ -180,7 +182,9 @@ def run(folder: Path, runs: int, baseline: str | None) -> None:
     for work in ("First copy", "Backfill"):
         few, many = (results[f"{work}: {table}"].peak_megabytes for table in ("tenth", "orders"))
         growth = many / few
-        targets.append((f"{work}: 10x the rows in 1.5x the memory", f"{growth:.2f}x", growth <= 1.5))
+        targets.append(
+            (f"{work}: 10x the rows in 1.5x the memory", f"{growth:.2f}x", growth <= 1.5)
+        )
     for name in (copy.name for copy in copies if baseline):
         ratio = results[name].wall_seconds / results[as_baseline(name)].wall_seconds
         targets.append((f"{name}: at most 1.1x the baseline's time", f"{ratio:.2f}x", ratio <= 1.1))

@@ -5,12 +5,14 @@
 //! one thread and a simulated clock, so a seed always runs the same way. At the end every target
 //! must equal what a model derives from the source's tables.
 
+mod chunks;
 mod database;
 mod network;
 mod rows;
 mod scenario;
 mod sink;
 mod source;
+mod store;
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -22,8 +24,9 @@ use millrace_model::{ErrorKind, Sink, Spec, Worker};
 use millrace_plan::Pipeline;
 use network::{Dice, Network};
 use scenario::Scenario;
-use sink::{MemorySink, Store};
+use sink::MemorySink;
 use source::{MemorySource, Offset};
+use store::Store;
 use tokio::task::{JoinSet, LocalSet};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;

@@ -54,7 +54,7 @@ pub(crate) async fn serve(
     let served = BTreeSet::from_iter(changes.iter().map(|change| change.source.clone()));
     executor::follow_changes(task, changes, source).await?;
     task.commit().await?;
-    tracing::info!("backfills {} tables, as asked", served.len());
+    tracing::info!("has taken up a request for a backfill; source tables: {}", served.len());
     // The backfill rejects anew whichever of these rows still cannot be written.
     let (letters, sink) = (&task.scope.job.dead_letters, task.scope.name());
     letters.settle(letters.length(), |letter| {
