@@ -46,6 +46,10 @@ pub fn a_backfill_makes_the_targets_equal_again(sink: Sink) {
         .refuses(&["the job does not copy", "nearest"]);
     assert_eq!(job.step("backfill job.yaml --json").succeeds().json()["is_done"], true);
     sink.assert_equals(&job, SOURCE, std::slice::from_ref(&database));
+
+    behind_the_log(&database, "DELETE FROM t WHERE v % 5 = 0");
+    job.run_with(&["--restart"]).succeeds();
+    sink.assert_equals(&job, SOURCE, std::slice::from_ref(&database));
 }
 
 #[test]

@@ -9,6 +9,7 @@ use crate::harness::*;
 /// The sinks are those of one job.
 pub fn survive_kills(stem: &str, sinks: &[Sink]) {
     let (ordeal, mut job) = Ordeal::new(stem, sinks);
+    job.edit("scan.startup.mode", "scan.incremental.snapshot.chunk.size: 250, scan.startup.mode");
     job = ordeal.during(|random| {
         let mut earlier: Option<String> = None;
         for kill in 0..rounds(10) {

@@ -90,7 +90,7 @@ fn a_table_moves_to_a_worker_that_is_behind_it() {
     for_each_family("moved", "UPDATE seats# SET note = 5; INSERT INTO bag# VALUES (6);");
     b.wait_until("B has applied it all", || rows(TARGET, "moved") == rows(SOURCE, "moved"));
     a.signal("-CONT");
-    a.end().fails(&["another run has taken this job over", "number of workers is 1"]);
+    a.end().fails(&["another run has taken this job over", "number of workers"]);
     b.stop().succeeds();
     assert_eq!(rows(TARGET, "moved"), rows(SOURCE, "moved"));
     job.verify(&[]).found(0);

@@ -144,10 +144,6 @@ impl Ordeal {
         let job =
             Job::following(&SOURCE.keys(), &format!(r"{database}.\.*"), "SINKS", &rules.join("\n"));
         job.edit("{ SINKS }", &format!("[{}]", keys.join(", ")));
-        job.edit(
-            "scan.startup.mode",
-            "scan.incremental.snapshot.chunk.size: 250, scan.startup.mode",
-        );
         let crashes_servers = std::env::var_os("SOAK_CRASH_SERVERS").is_some();
         let ordeal = Ordeal {
             database,

@@ -3,7 +3,7 @@
 use std::iter::zip;
 
 use anyhow::Result;
-use millrace_model::{Delivery, ErrorKind, Position};
+use millrace_model::{Delivery, Diagnostic, ErrorKind, Position};
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
@@ -158,7 +158,11 @@ impl Job {
         if !matches!(ErrorKind::of(&error), Fenced | Interrupted | Stalled) {
             for task in &mut self.tasks {
                 if let Some(takeover) = task.client.find_takeover().await {
-                    return takeover;
+                    let help = "if the job's number of workers has changed, start this one with the new N, or not at all";
+                    return match task.scope.worker.count {
+                        1 => takeover,
+                        _ => Diagnostic::taken_over().help(help).into(),
+                    };
                 }
             }
         }
