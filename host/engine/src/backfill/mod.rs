@@ -37,7 +37,7 @@ use tracing::Instrument;
 use crate::checkpoint::Progress;
 use crate::evolution::executor;
 use crate::review::Reviews;
-use crate::runtime::{BackfillProgress, Stage, unless_stopped_for};
+use crate::runtime::{Stage, unless_stopped_for};
 use crate::sink::SinkTask;
 
 /// All tables that some sink needs, from the first round until the last of them streams.
@@ -229,16 +229,7 @@ impl<'a> Backfill<'a> {
     pub(crate) fn show_progress(&mut self, tasks: &[SinkTask]) {
         let wanted = tasks.iter().flat_map(|task| task.checkpoint.needing_backfill());
         let progress = BTreeMap::from_iter(wanted.map(|(id, entry)| {
-            let (rows, estimate) =
-                (entry.phase.rows(), self.described.get(id).copied().unwrap_or(0));
-            let is_written = entry.phase.cursor() == KeyCursor::End;
-            (
-                id.clone(),
-                BackfillProgress {
-                    rows,
-                    expected_rows: if is_written { rows } else { estimate.max(rows) },
-                },
-            )
+            (id.clone(), phases::progress(&entry.phase, self.described.get(id).copied()))
         }));
         self.described.retain(|id, _| progress.contains_key(id));
         self.copier.job.metrics.note_backfills(progress);

@@ -3,15 +3,22 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use millrace_model::{Diagnostic, Origin, Position, Schema, SourceTable, TableId};
+use millrace_model::{Diagnostic, KeyCursor, Origin, Position, Schema, SourceTable, TableId};
 
 use crate::checkpoint::{Checkpoint, Progress, TableEntry, TablePhase, Tracked};
 use crate::evolution::{Creation, Rows, SourceChange};
+use crate::runtime::BackfillProgress;
 use crate::sink::{SinkTask, recipes};
 
 /// Whether the sink waits for the table's rows, and has planned it.
 pub(crate) fn is_wanted(task: &SinkTask, id: &TableId) -> bool {
     task.dataflow.flows.contains_key(id) && !task.checkpoint.is_backfilled(id)
+}
+
+/// `estimate` is the source's, which no longer counts once all rows are written.
+pub(crate) fn progress(phase: &TablePhase, estimate: Option<u64>) -> BackfillProgress {
+    let (rows, estimate) = (phase.rows(), estimate.filter(|_| phase.cursor() != KeyCursor::End));
+    BackfillProgress { rows, expected_rows: estimate.unwrap_or(0).max(rows) }
 }
 
 /// Adds the tables that were created between the job's plan and its first position.

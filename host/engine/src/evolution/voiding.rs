@@ -218,10 +218,13 @@ impl Draft<'_> {
             if !can_stay || self.obstacle(id, None).is_some() {
                 return work.clears = vec![None];
             }
-            let pending = self.checkpoint.needing_backfill().map(|(id, _)| id.clone());
-            let pending = BTreeSet::from_iter(pending.filter(|id| self.checkpoint.is_pending(id)));
+            let sources =
+                self.checkpoint.targets.get(id).into_iter().flat_map(|entry| &entry.sources);
+            let sources =
+                sources.filter(|source| feeds(source) || self.checkpoint.is_pending(source));
+            let sources = sources.cloned().collect();
             return self.checkpoint.targets.update(id, |entry| {
-                entry.sources.retain(|source| feeds(source) || pending.contains(source));
+                entry.sources = sources;
                 feeders.iter().for_each(|flow| entry.mark_outdated(flow.id()));
             });
         }

@@ -6,6 +6,7 @@ use anyhow::Result;
 use millrace_model::{KeyCursor, Position, TableId};
 
 use super::Job;
+use crate::backfill::phases;
 use crate::runtime::BackfillProgress;
 use crate::sink::archive::{self, ArchivedTable};
 use crate::sink::requests::Requests;
@@ -72,17 +73,12 @@ async fn tables_of(job: &mut Job) -> Result<Vec<TableStatus>> {
                     (None, Some(position)) => job.source.bytes_after(position).await?,
                     (None, None) => None,
                 };
-            let (rows, is_written) = (entry.phase.rows(), entry.phase.cursor() == KeyCursor::End);
-            let estimate = estimates
-                .get(id)
-                .filter(|_| !is_written)
-                .map_or(rows, |estimate| rows.max(*estimate));
             let backfill = (!entry.phase.is_backfilled())
-                .then_some(BackfillProgress { rows, expected_rows: estimate });
+                .then(|| phases::progress(&entry.phase, estimates.get(id).copied()));
             tables.push(TableStatus {
                 table: id.clone(),
                 sink: task.scope.name().into(),
-                is_in_review: backfill.is_some() && is_written,
+                is_in_review: backfill.is_some() && entry.phase.cursor() == KeyCursor::End,
                 is_requested: requested.contains(id),
                 backfill,
                 position,

@@ -14,7 +14,7 @@ use millrace_plan::Flow;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
 use super::owners::{Event, Owners};
-use crate::operators::PlacedTarget;
+use crate::operators::{PlacedTarget, events};
 use crate::runtime::spill::{Spill, scratch_error, write_cell};
 use crate::sink::write::{comparable_key, key_cells};
 
@@ -75,12 +75,11 @@ pub(super) async fn folded_fingerprints(
 /// For each of `parents`, a number that tells that source row from the others of its table.
 pub(crate) fn source_row_ids(flow: &Flow, rows: &RecordBatch, parents: &UInt32Array) -> Vec<u64> {
     let schema = &flow.source.table.schema;
-    let (mut cells, mut key) = (Cells::of(rows, schema), Vec::new());
-    if schema.key.is_some() {
-        let part =
-            |column: usize| Cells::new(rows.column(column), &schema.columns[column].data_type);
-        cells = schema.key_columns().into_iter().map(part).collect();
-    }
+    let cells = match schema.key {
+        Some(_) => events::key_cells(schema, rows),
+        None => Cells::of(rows, schema),
+    };
+    let mut key = Vec::new();
     let id = |parent: &u32| {
         write_key(&mut key, &cells, *parent as usize);
         xxh3_64(&key)

@@ -66,8 +66,8 @@ pub(crate) async fn record(task: &mut SinkTask, archival: &Archival, cause: Caus
     task.client.post(LIST, &[(name, serde_json::to_string(&entry)?)].into()).await
 }
 
-/// This job's entries by their names, the oldest first, each with whether its table is there.
-async fn entries(task: &mut SinkTask) -> Result<Vec<((String, ArchivedTable), bool)>> {
+/// This job's entries by their names, the oldest first. A user may have dropped their tables.
+async fn entries(task: &mut SinkTask) -> Result<Vec<(String, ArchivedTable)>> {
     if task.scope.appends() || !task.ownership.is_recorded {
         return Ok(Vec::new());
     }
@@ -75,22 +75,22 @@ async fn entries(task: &mut SinkTask) -> Result<Vec<((String, ArchivedTable), bo
         task.client.read_list(LIST, "the list of archived tables", FORMAT_VERSION).await?;
     entries.retain(|(_, entry)| entry.job == task.scope.job.name);
     entries.sort_by_key(|(_, entry)| entry.time);
-    let tables = Vec::from_iter(entries.iter().map(|(_, entry)| entry.table.clone()));
-    let exist = if tables.is_empty() { Vec::new() } else { task.client.exist(&tables).await? };
-    Ok(zip(entries, exist).collect())
+    Ok(entries)
 }
 
 /// This job's tables, the oldest first.
 pub(crate) async fn list(task: &mut SinkTask) -> Result<Vec<ArchivedTable>> {
-    let entries = entries(task).await?.into_iter();
-    Ok(entries.filter_map(|((_, entry), exists)| exists.then_some(entry)).collect())
+    let entries = entries(task).await?;
+    let tables = Vec::from_iter(entries.iter().map(|(_, entry)| entry.table.clone()));
+    let exist = if tables.is_empty() { Vec::new() } else { task.client.exist(&tables).await? };
+    Ok(zip(entries, exist).filter_map(|((_, entry), exists)| exists.then_some(entry)).collect())
 }
 
 /// Drops this job's tables that are older than `archive-retention`. Comes between two commits.
 pub(crate) async fn expire(task: &mut SinkTask) -> Result<()> {
     let Some(retention) = task.scope.rule().archive_retention else { return Ok(()) };
     let mut obsolete = StoredCheckpoint::new();
-    for ((name, entry), _) in entries(task).await? {
+    for (name, entry) in entries(task).await? {
         let is_mine = task.scope.belongs_to(task.scope.worker, &entry.target);
         if is_mine && entry.time + retention.as_secs() <= now() {
             task.client.alter(&Alteration::Drop(entry.table.clone())).await?;
