@@ -1,5 +1,7 @@
 //! Sources as hosting providers run them: no right to lock, and often no GTIDs.
 
+use std::process::Child;
+
 use crate::harness::*;
 
 /// What Flink CDC's manual asks for.
@@ -81,32 +83,63 @@ fn a_copy_has_the_transaction_that_is_logged_and_not_yet_visible() {
     }
 }
 
+/// Sessions that each insert into `busy.bag` without a pause, until this is dropped.
+struct Writers(Vec<Child>);
+
+impl Writers {
+    fn start(count: usize) -> Self {
+        NO_GTIDS.sql("INSERT INTO busy.go VALUES (1)");
+        let before = NO_GTIDS.log_end();
+        let sessions = (0..count).map(|_| NO_GTIDS.session("CALL busy.fill();")).collect();
+        wait_until("they write", || NO_GTIDS.log_end() != before);
+        Writers(sessions)
+    }
+}
+
+impl Drop for Writers {
+    fn drop(&mut self) {
+        NO_GTIDS.sql("DELETE FROM busy.go");
+        for session in &mut self.0 {
+            assert!(session.wait().unwrap().success());
+        }
+    }
+}
+
 #[test]
 fn a_table_without_a_key_that_is_never_quiet_is_locked_alone_or_refused() {
     let _turn = Server::reserve();
     NO_GTIDS.create(
         "busy",
-        "CREATE TABLE bag (v INT); CREATE TABLE go (id INT PRIMARY KEY); INSERT INTO go VALUES (1);\n\
+        "CREATE TABLE bag (v INT); CREATE TABLE go (id INT PRIMARY KEY);\n\
          DELIMITER //\nCREATE PROCEDURE fill() WHILE EXISTS (TABLE go) DO INSERT INTO bag VALUES (1); END WHILE //",
     );
     TARGET.drop("busy");
     let job = job_of(NO_GTIDS, "busy", r"busy.\.*");
     let delay = CommitDelay::new(NO_GTIDS, 100);
-    let mut writers = [(); 3].map(|()| NO_GTIDS.session("CALL busy.fill();"));
-    let refusal = job.run();
-    NO_GTIDS.sql("GRANT LOCK TABLES ON busy.* TO busy");
-    let with_lock = job.run();
-    drop(delay);
-    NO_GTIDS.sql("DELETE FROM busy.go");
-    for writer in &mut writers {
-        assert!(writer.wait().unwrap().success());
-    }
-    refusal.fails(&[
+    let writers = Writers::start(3);
+    job.run().fails(&[
         "busy.bag has no key",
         "the user may not lock it",
         "GRANT LOCK TABLES ON `busy`.*",
     ]);
-    with_lock.succeeds();
+
+    // Writers go ahead of a waiting lock. A transaction that stays open is sure to keep it waiting.
+    NO_GTIDS.sql("GRANT LOCK TABLES ON busy.* TO busy");
+    let mut open = NO_GTIDS.session(
+        "BEGIN; INSERT INTO busy.bag VALUES (2); DO GET_LOCK('busy', 0); DO SLEEP(600); ROLLBACK;",
+    );
+    let holder = || NO_GTIDS.sql("SELECT IFNULL(IS_USED_LOCK('busy'), '')").trim().to_owned();
+    wait_until("it is open", || !holder().is_empty());
+    let refusal = job.run();
+    NO_GTIDS.sql(&format!("KILL {}", holder()));
+    open.wait().unwrap();
+    refusal.fails(&["its lock was not free within 5 s", "help: pause its writers"]);
+    drop(writers);
+
+    // The writes of one session do not overlap, so the lock is free after each of them.
+    let writer = Writers::start(1);
+    job.run().succeeds();
+    drop((delay, writer));
     job.run().succeeds();
     TARGET.assert_equals(NO_GTIDS, "busy");
 }

@@ -20,6 +20,7 @@ use crate::connect::{Plainly, error_code, is_denied, reason, select_one};
 use crate::wire::Wire;
 
 const LOCK_WAIT_TIMEOUT: u16 = 1205;
+const TURNED_OFF: &str = "`scan.snapshot.lock-timeout` is 0";
 /// How long to look for a quiet moment before a table is locked, and before giving up at the least.
 const SEARCH_BEFORE_LOCKING: Duration = Duration::from_millis(200);
 const SHORTEST_SEARCH: Duration = Duration::from_secs(5);
@@ -57,7 +58,7 @@ async fn one_moment(
     mut wires: Vec<Wire>,
     timeout: Duration,
 ) -> Result<Moment> {
-    if let Err(why) = lock(control, timeout).await? {
+    if let Err(why) = lock_all(control, timeout).await? {
         if wires.len() > 1 {
             tracing::warn!("reading over one connection instead of {}, because {why}", wires.len());
         }
@@ -89,7 +90,8 @@ impl<'a> Search<'a> {
         let mut to_lock = None;
         loop {
             if let Some(id) = to_lock {
-                lock_failure = lock_table(self.control, id, timeout).await?.err();
+                let lock = format!("LOCK TABLES {} READ", QUOTE.table(id));
+                lock_failure = try_lock(self.control, &lock, timeout).await?.err();
             }
             let attempt = self.attempt().await;
             if to_lock.take().is_some() && lock_failure.is_none() {
@@ -124,62 +126,78 @@ impl<'a> Search<'a> {
     }
 }
 
-fn never_quiet(id: &TableId, searched: Duration, lock_failure: Option<String>) -> Diagnostic {
-    let lock_failure = lock_failure
-        .unwrap_or("other tables without a key were written while it was locked".into());
+fn never_quiet(id: &TableId, searched: Duration, lock_failure: Option<NoLock>) -> Diagnostic {
+    let wait = "raise `scan.snapshot.lock-timeout`";
+    let (cause, remedy) = match lock_failure {
+        None => ("other tables without a key were written while it was locked".into(), wait.into()),
+        Some(NoLock::TurnedOff) => (TURNED_OFF.into(), wait.into()),
+        Some(NoLock::Denied) => (
+            "the user may not lock it".into(),
+            format!("run `GRANT LOCK TABLES ON {}.* TO ...`, {wait}", QUOTE.name(&id.database)),
+        ),
+        Some(NoLock::NotFree { seconds }) => (
+            format!("its lock was not free within {seconds} s"),
+            format!("pause its writers for a moment, {wait}"),
+        ),
+        Some(NoLock::Failed(reason)) => (format!("locking it failed: {reason}"), wait.into()),
+    };
     Diagnostic::new(format!(
-        "{id} has no key, so its copy needs a moment with no write to it under way; there was none in {} s, and {lock_failure}",
+        "{id} has no key, so its copy needs a moment with no write to it under way; there was none in {} s, and {cause}",
         searched.as_secs()
     ))
-    .help(format!(
-        "run `GRANT LOCK TABLES ON {}.* TO ...`, raise `scan.snapshot.lock-timeout`, or give the table a key",
-        QUOTE.name(&id.database)
-    ))
+    .help(format!("{remedy}, or give the table a key"))
 }
 
-/// The inner error says why there is no lock.
-async fn lock_table(
+enum NoLock {
+    TurnedOff,
+    Denied,
+    NotFree { seconds: u128 },
+    Failed(String),
+}
+
+async fn try_lock(
     control: &mut Conn,
-    id: &TableId,
+    statement: &str,
     timeout: Duration,
-) -> Result<Result<(), String>> {
+) -> Result<Result<(), NoLock>> {
     if timeout.is_zero() {
-        return Ok(Err("`scan.snapshot.lock-timeout` is 0".into()));
+        return Ok(Err(NoLock::TurnedOff));
     }
-    let seconds = timeout.as_millis().div_ceil(1000);
+    let seconds = whole_seconds(timeout);
     control.query_drop(format!("SET lock_wait_timeout = {seconds}")).await.plainly()?;
-    let locked = control.query_drop(format!("LOCK TABLES {} READ", QUOTE.table(id))).await;
-    Ok(locked.map_err(|error| match error_code(&error) {
-        _ if is_denied(&error) => "the user may not lock it".into(),
-        Some(LOCK_WAIT_TIMEOUT) => format!("its lock was not free within {seconds} s"),
-        _ => format!("locking it failed: {}", reason(&error)),
+    Ok(control.query_drop(statement).await.map_err(|error| match error_code(&error) {
+        _ if is_denied(&error) => NoLock::Denied,
+        Some(LOCK_WAIT_TIMEOUT) => NoLock::NotFree { seconds },
+        _ => NoLock::Failed(reason(&error).to_string()),
     }))
 }
 
+fn whole_seconds(timeout: Duration) -> u128 {
+    timeout.as_millis().div_ceil(1000)
+}
+
 /// The inner error says why there is no lock.
-async fn lock(control: &mut Conn, timeout: Duration) -> Result<Result<(), String>> {
-    if timeout.is_zero() {
-        return Ok(Err("`scan.snapshot.lock-timeout` is 0".into()));
-    }
-    let seconds = timeout.as_millis().div_ceil(1000);
+async fn lock_all(control: &mut Conn, timeout: Duration) -> Result<Result<(), String>> {
+    let seconds = whole_seconds(timeout);
     // A flush that waits for a long query stalls that query's tables even after it has timed out.
     let long_queries = format!(
         "SELECT COUNT(*) FROM information_schema.PROCESSLIST WHERE COMMAND IN ('Query', 'Execute') \
          AND TIME > {seconds} AND INFO IS NOT NULL AND USER <> 'system user' AND ID <> CONNECTION_ID()"
     );
-    if select_one::<u64>(control, &long_queries).await? > 0 {
+    if seconds > 0 && select_one::<u64>(control, &long_queries).await? > 0 {
         return Ok(Err(format!(
             "a query has been running for over {seconds} s, and the lock would wait for it"
         )));
     }
-    control.query_drop(format!("SET lock_wait_timeout = {seconds}")).await.plainly()?;
-    Ok(control.query_drop("FLUSH TABLES WITH READ LOCK").await.map_err(|error| {
-        if is_denied(&error) {
+    let locked = try_lock(control, "FLUSH TABLES WITH READ LOCK", timeout).await?;
+    Ok(locked.map_err(|failure| match failure {
+        NoLock::TurnedOff => TURNED_OFF.into(),
+        NoLock::Denied => {
             "the user may not take the lock that lines them up (`GRANT RELOAD ON *.* TO ...`)".into()
-        } else if error_code(&error) == Some(LOCK_WAIT_TIMEOUT) {
-            format!("the lock that lines them up was not free within {seconds} s (`scan.snapshot.lock-timeout`)")
-        } else {
-            format!("the lock that lines them up failed: {}", reason(&error))
         }
+        NoLock::NotFree { seconds } => format!(
+            "the lock that lines them up was not free within {seconds} s (`scan.snapshot.lock-timeout`)"
+        ),
+        NoLock::Failed(reason) => format!("the lock that lines them up failed: {reason}"),
     }))
 }
