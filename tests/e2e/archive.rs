@@ -143,3 +143,13 @@ fn a_newly_hidden_column_is_purged_from_the_archive() {
     assert_eq!(TARGET.sql("TABLE hidden_later.t"), "3");
     assert!(listed(&job).is_empty() && TARGET.try_sql(&format!("TABLE {table}")).is_err());
 }
+
+#[test]
+fn plan_warns_of_an_archive_that_the_user_may_not_write() {
+    SOURCE.create("no_archive", TABLE);
+    TARGET.user("no_archive", &["ALL ON no_archive.*", "ALL ON _millrace.*"]);
+    let job = Job::following(&SOURCE.keys(), "no_archive.t", &TARGET.keys_for("no_archive"), "");
+    job.plan().ends_with(0, &["cannot keep an archive", "ON `_millrace_archive`.* TO"]);
+    TARGET.sql("GRANT ALL ON _millrace_archive.* TO no_archive");
+    assert!(!job.plan().succeeds().stderr.contains("cannot keep an archive"));
+}
