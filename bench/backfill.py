@@ -18,6 +18,7 @@ from measure import (
     TARGET,
     Contender,
     Server,
+    add_baseline_flag,
     alternate,
     as_baseline,
     connection,
@@ -194,9 +195,7 @@ def run(folder: Path, runs: int, baseline: str | None) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=3, help="of each first copy")
-    parser.add_argument(
-        "--baseline", help="another build of millrace, to run in turn with this one"
-    )
+    add_baseline_flag(parser)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         run(Path(scratch), arguments.runs, arguments.baseline)

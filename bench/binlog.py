@@ -20,6 +20,7 @@ from measure import (
     Contender,
     Figures,
     Server,
+    add_baseline_flag,
     as_baseline,
     connection,
     judge,
@@ -258,9 +259,7 @@ def run(folder: Path, runs: int, baseline: str | None) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=1, help="of Millrace; each peer runs once")
-    parser.add_argument(
-        "--baseline", help="another build of millrace, to run in turn with this one"
-    )
+    add_baseline_flag(parser)
     arguments = parser.parse_args()
     if missing := [tool for tool in ("java", "mvn", "time") if not shutil.which(tool)]:
         raise SystemExit(f"missing: {' '.join(missing)}")

@@ -1,5 +1,6 @@
 """Runs a command and measures it, together with the MySQL servers that it keeps busy."""
 
+import argparse
 import json
 import os
 import statistics
@@ -105,6 +106,12 @@ def with_baseline(contenders: Sequence[Contender], binary: str | None) -> list[C
             commands = [[binary, *command[1:]] for command in contender.commands]
             result.append(replace(contender, name=as_baseline(contender.name), commands=commands))
     return result
+
+
+def add_baseline_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--baseline", help="another build of millrace, to run in turn with this one"
+    )
 
 
 def as_baseline(name: str) -> str:

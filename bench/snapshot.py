@@ -19,6 +19,7 @@ from measure import (
     Contender,
     Figures,
     Server,
+    add_baseline_flag,
     alternate,
     connection,
     growth,
@@ -215,9 +216,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--chart", type=Path, default="target/snapshot.svg")
-    parser.add_argument(
-        "--baseline", help="another build of millrace, to run in turn with this one"
-    )
+    add_baseline_flag(parser)
     arguments = parser.parse_args()
     if missing := [tool for tool in ("mydumper", "myloader", "time") if not shutil.which(tool)]:
         raise SystemExit(f"missing: {' '.join(missing)} (Debian has `mydumper` and `time`)")

@@ -63,15 +63,16 @@ impl Invocation<'_> {
         pipeline: &Arc<Pipeline>,
         stop: &CancellationToken,
     ) -> Result<ExitCode> {
-        let for_purpose = |purpose| Request { purpose, ..Request::default() };
-        let job = self.plan(pipeline, &for_purpose(Purpose::Retry), stop).await?;
+        let request = Request { purpose: Purpose::Retry, ..Request::default() };
+        let mut job = self.plan(pipeline, &request, stop).await?;
         if job.refuses_second_run() || !job.seems_to_run() {
-            match self.verify(job, VerifyMode::Retry, LISTED_ROWS, stop).await {
-                Err(error) if ErrorKind::of(&error) == ErrorKind::Leased => {}
+            job = match self.verify(job, VerifyMode::Retry, LISTED_ROWS, stop).await {
+                Err(error) if ErrorKind::of(&error) == ErrorKind::Leased => {
+                    self.plan(pipeline, &request, stop).await?
+                }
                 report => return Ok(report?.exit_status(false)),
-            }
+            };
         }
-        let job = self.plan(pipeline, &for_purpose(Purpose::Retry), stop).await?;
         let report = self.backfill(pipeline, BackfillRequest::for_retry(job)?, true, stop).await?;
         report::print(&report, self.arguments.json)?;
         Ok(if report.rejected.is_empty() { ExitCode::SUCCESS } else { DIFFERS.into() })

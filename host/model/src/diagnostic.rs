@@ -112,6 +112,12 @@ impl Diagnostic {
         Diagnostic { kind, ..self }
     }
 
+    pub fn damaged_progress(cause: Option<&dyn fmt::Display>) -> Self {
+        let cause = cause.map(|cause| format!(": {cause}")).unwrap_or_default();
+        Diagnostic::new(format!("the job's stored progress is damaged{cause}"))
+            .help("run with `--restart`")
+    }
+
     pub fn altered_while_starting(table: &crate::TableId) -> Self {
         Diagnostic::new(format!("{table} was altered while the job started"))
             .help("run the job again")

@@ -8,14 +8,13 @@ use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
 use async_trait::async_trait;
-use krafka::Record;
 use krafka::consumer::Consumer;
 use millrace_model::{Diagnostic, Placement, Retracted, Retraction, Retractor};
 use tokio::task::block_in_place;
 
 use crate::live_rows::{LiveRow, LiveRows};
 use crate::message::{Encoder, Truncations, Verb};
-use crate::writer::KafkaSession;
+use crate::writer::{KafkaSession, record_without_value};
 
 const DELETES_AT_ONCE: u32 = 1000;
 
@@ -34,9 +33,7 @@ struct TopicRetraction {
 }
 
 fn parse(bookmark: &str) -> Result<Vec<i64>> {
-    serde_json::from_str(bookmark).with_context(|| {
-        Diagnostic::new("the job's stored progress is damaged").help("run with `--restart`")
-    })
+    serde_json::from_str(bookmark).with_context(|| Diagnostic::damaged_progress(None))
 }
 
 fn ends(offsets: &[Range<i64>]) -> Vec<i64> {
@@ -134,10 +131,7 @@ impl TopicRetraction {
         let now = SystemTime::now().duration_since(UNIX_EPOCH)?.as_millis() as u64;
         let headers = session.routing.headers(&encoder.table.id);
         for LiveRow { partition, key, json } in rows {
-            let mut tombstone = Record::tombstone(self.topic.clone(), key).partition(partition);
-            for (name, value) in &headers {
-                tombstone = tombstone.header(name.clone(), value.clone());
-            }
+            let tombstone = record_without_value(&self.topic, partition, key.into(), &headers);
             let (mut delete, mut value) = (tombstone.clone(), Vec::new());
             encoder.write_value(
                 &mut value,

@@ -137,6 +137,16 @@ impl Session for KafkaSession {
     }
 }
 
+pub(crate) fn record_without_value(
+    topic: &str,
+    partition: i32,
+    key: Bytes,
+    headers: &[(String, String)],
+) -> Record {
+    let record = Record::tombstone(topic.to_owned(), key).partition(partition);
+    headers.iter().fold(record, |record, (name, value)| record.header(name.clone(), value.clone()))
+}
+
 struct KafkaWriter {
     session: KafkaSession,
     outlets: HashMap<TableId, Outlet>,
@@ -166,11 +176,7 @@ impl Outlet {
         for partition in
             if verb == Verb::Truncate { 0..self.spread } else { key_partition..key_partition + 1 }
         {
-            let mut record =
-                Record::tombstone(self.topic.clone(), key.clone()).partition(partition);
-            for (name, value) in &self.headers {
-                record = record.header(name.clone(), value.clone());
-            }
+            let record = record_without_value(&self.topic, partition, key.clone(), &self.headers);
             let tombstone = (verb == Verb::Delete && self.has_tombstones).then(|| record.clone());
             self.encoder.write_value(&mut self.values, verb, rows, position, self.now);
             self.ready.extend(

@@ -278,10 +278,11 @@ impl Catalog for PostgresSink {
         Ok(placements)
     }
 
+    async fn check_archive(&mut self, table: &TableId) -> Result<()> {
+        self.check_creation(std::slice::from_ref(table)).await
+    }
+
     async fn check(&mut self, steps: &[Alteration]) -> Result<()> {
-        if let [Alteration::Archive(archival)] = steps {
-            return self.check_creation(std::slice::from_ref(&archival.to)).await;
-        }
         let removals: Vec<_> =
             steps.iter().filter(|step| !matches!(step, Alteration::Custom { .. })).collect();
         let ids: Vec<_> = removals.iter().map(|step| self.layout.stored_id(step.table())).collect();

@@ -244,6 +244,11 @@ impl Catalog for SqliteSink {
         Ok(())
     }
 
+    /// The archive is in the same file, which must not be read-only.
+    async fn check_archive(&mut self, _: &TableId) -> Result<()> {
+        self.check(&[]).await
+    }
+
     async fn alter(&mut self, alteration: &Alteration) -> Result<()> {
         let altered = block_in_place(|| -> Result<()> {
             let mut connection = self.connect(OpenFlags::empty())?;

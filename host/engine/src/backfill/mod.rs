@@ -28,7 +28,7 @@ use std::time::Duration;
 use anyhow::Result;
 pub(crate) use copy::{Copier, readings};
 use copy::{GRACE, Limits, Writers};
-use millrace_model::{Ddl, KeyCursor, Position, Source, SourceTable, TableId};
+use millrace_model::{Ddl, Diagnostic, KeyCursor, Position, Source, SourceTable, Table, TableId};
 use pace::Pace;
 pub(crate) use round::Round;
 use tokio::time::Instant;
@@ -233,6 +233,19 @@ impl<'a> Backfill<'a> {
         }));
         self.described.retain(|id, _| progress.contains_key(id));
         self.copier.job.metrics.note_backfills(progress);
+    }
+}
+
+/// The tables as the source has them now. Fails if DDL has changed one since it was planned.
+pub(crate) async fn describe_unaltered(
+    source: &mut dyn Source,
+    planned: &[&Table],
+) -> Result<Vec<SourceTable>> {
+    let ids = Vec::from_iter(planned.iter().map(|table| table.id.clone()));
+    let present = source.describe(&ids).await?.tables;
+    match zip(planned, &present).find(|(planned, now)| ***planned != now.table) {
+        Some((altered, _)) => Err(Diagnostic::altered_while_starting(&altered.id).into()),
+        None => Ok(present),
     }
 }
 

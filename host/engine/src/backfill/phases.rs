@@ -143,18 +143,19 @@ pub(crate) fn note_log_end(checkpoint: &mut Checkpoint, id: &TableId, log_end: &
 /// In a sink that retracts: notes where the backfill of each outdated source begins. Says whether
 /// there is news to commit, which must come before its first row.
 pub(crate) async fn bookmark_outdated(task: &mut SinkTask) -> Result<bool> {
+    if !task.scope.capabilities.retracts {
+        return Ok(false);
+    }
     let mut unmarked = Vec::new();
-    for (id, entry) in task.checkpoint.targets.iter().filter(|_| task.scope.capabilities.retracts) {
-        let sources = entry
-            .outdated
-            .iter()
-            .filter(|source| !entry.bookmarks.contains_key(&source.to_string()));
-        let placed = task.dataflow.targets.get(id).filter(|placed| !placed.is_keyless());
-        unmarked.extend(
-            placed
-                .zip(Some(Vec::from_iter(sources.cloned())))
-                .filter(|(_, sources)| !sources.is_empty()),
-        );
+    for (id, entry) in task.checkpoint.targets.iter() {
+        let lacks_bookmark = |source: &&TableId| !entry.bookmarks.contains_key(&source.to_string());
+        let sources = Vec::from_iter(entry.outdated.iter().filter(lacks_bookmark).cloned());
+        if let Some(placed) = task.dataflow.targets.get(id)
+            && !placed.is_keyless()
+            && !sources.is_empty()
+        {
+            unmarked.push((placed, sources));
+        }
     }
     for (placed, sources) in &unmarked {
         let bookmark = task.client.retractor()?.bookmark(&placed.placement).await?;

@@ -24,10 +24,7 @@ const TARGET: &str = "target ";
 impl Checkpoint {
     pub(crate) fn read(stored: &StoredCheckpoint) -> Result<Self, Diagnostic> {
         check_format(stored)?;
-        Self::parse(stored).map_err(|error| {
-            Diagnostic::new(format!("the job's stored progress is damaged: {error}"))
-                .help("run with `--restart`")
-        })
+        Self::parse(stored).map_err(|error| Diagnostic::damaged_progress(Some(&error)))
     }
 
     fn parse(stored: &StoredCheckpoint) -> serde_json::Result<Self> {

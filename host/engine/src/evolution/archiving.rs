@@ -103,9 +103,8 @@ pub(crate) async fn check_rights(task: &mut SinkTask) -> Result<()> {
     if !task.scope.archives_for_ddl() || !task.scope.has_checkpoint() || !task.client.has_catalog {
         return Ok(());
     }
-    let to = TableId::new(task.scope.capabilities.archive, "probe");
-    let probe = Archival { table: to.clone(), to, columns: None, shard: None, fate: Fate::Dropped };
-    match task.client.check(&[Alteration::Archive(Box::new(probe))]).await {
+    let probe = TableId::new(task.scope.capabilities.archive, "probe");
+    match task.client.check_archive(&probe).await {
         Err(error) => {
             let refusal = error.downcast::<millrace_model::Diagnostic>()?;
             task.scope.warn([format!(

@@ -21,10 +21,7 @@ pub(super) async fn check(task: &mut SinkTask, migrations: &[TargetMigration]) -
         };
         let (problem, help) = match ownership.rival(scope, id, shard) {
             Some(writer) => (
-                format!(
-                    "the job `{}` writes {} of {} into it too",
-                    writer.job, writer.source, writer.server
-                ),
+                writer.as_obstacle(),
                 "give each job a target of its own, or keep their rows apart with `shard-column`; if that job is gone, \
                  run once with `--restart` under `save-mode: keep-schema-drop-data`",
             ),

@@ -78,17 +78,12 @@ fn has_shard_column(task: &SinkTask, target: &Target) -> bool {
 fn doubt(task: &SinkTask, target: &Target, is_files: bool) -> Option<String> {
     let (SinkTask { scope, ownership, dataflow, .. }, id) = (task, &target.table.id);
     let is_sharded = !is_files && has_shard_column(task, target);
-    let shards = target
+    let mut shards = target
         .sources
         .iter()
         .map(|source| dataflow.flows.get(source)?.shard(id).filter(|_| is_sharded));
-    if let Some(rival) =
-        shards.filter_map(|shard| ownership.rival(scope, id, shard.as_ref())).next()
-    {
-        return Some(format!(
-            "the job `{}` writes {} of {} into it too",
-            rival.job, rival.source, rival.server
-        ));
+    if let Some(rival) = shards.find_map(|shard| ownership.rival(scope, id, shard.as_ref())) {
+        return Some(rival.as_obstacle());
     }
     match ownership.found(scope, id) {
         Some(Found::Rows) if !is_sharded => Some("it had rows before the job came to it".into()),

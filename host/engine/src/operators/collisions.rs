@@ -13,9 +13,16 @@ use xxhash_rust::xxh3::xxh3_128_with_seed;
 
 use crate::runtime::spill::Spill;
 
+/// One list is in memory at a time, so the marks of ten billion keys take 170 MB.
 const SPILL_LISTS: usize = 1024;
 
-type Fingerprint = [u8; 16];
+/// Two of 2^32 keys have the same one with a chance of 2^-65.
+pub(crate) type Fingerprint = [u8; 16];
+
+/// The list of a [`Spill`] that holds the key's records.
+pub(crate) fn list_of(fingerprint: &Fingerprint) -> usize {
+    usize::from(u16::from_le_bytes([fingerprint[0], fingerprint[1]])) % SPILL_LISTS
+}
 
 pub(crate) struct SeenKeys {
     /// Each key with the flow that brought it.
@@ -69,7 +76,7 @@ impl SeenKeys {
         }
         let described = describe();
         let numbers = [target, flow, described.len()].map(|number| (number as u32).to_le_bytes());
-        let list = usize::from(u16::from_le_bytes([fingerprint[0], fingerprint[1]])) % SPILL_LISTS;
+        let list = list_of(&fingerprint);
         self.later.append(list, &[&fingerprint, numbers.as_flattened(), described.as_bytes()])?;
         Ok(None)
     }

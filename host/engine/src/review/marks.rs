@@ -3,7 +3,7 @@
 //! A source row that is there once the log has passed every chunk has been read by a chunk, or
 //! else changed since the review began. Either way its target rows have a mark.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -14,19 +14,10 @@ use millrace_plan::Flow;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
 use super::owners::{Event, Owners};
+use crate::operators::collisions::{Fingerprint, list_of};
 use crate::operators::{PlacedTarget, events};
 use crate::runtime::spill::{Spill, scratch_error, write_cell};
 use crate::sink::write::{comparable_key, key_cells};
-
-/// One list is in memory at a time, so ten billion keys take 170 MB.
-const LISTS: usize = 1024;
-
-/// Two of 2^32 keys have the same one with a chance of 2^-65.
-pub(super) type Fingerprint = [u8; 16];
-
-pub(super) fn list_of(fingerprint: &Fingerprint) -> usize {
-    usize::from(u16::from_le_bytes([fingerprint[0], fingerprint[1]])) % LISTS
-}
 
 /// Of the texts of the columns that tell a row from others.
 pub(super) fn fingerprint<'a>(
@@ -102,8 +93,8 @@ pub(crate) struct Marks {
     pub(super) placed: Arc<PlacedTarget>,
     /// The columns that tell the target's rows apart: its key, or else all that the source decides.
     pub(super) identity: Vec<usize>,
-    /// The sources whose keys are checked against each other.
-    checked: BTreeSet<TableId>,
+    /// The sources whose keys are checked against each other, each with its index in the target.
+    checked: BTreeMap<TableId, u32>,
     /// A source keeps rows that it has lost, so it may rightly use their keys again.
     reuses_keys: bool,
     pub(super) scratch_error: String,
@@ -137,6 +128,8 @@ impl Marks {
             present: sweeps.then(|| Spill::new(folder)),
             owners: (!checked.is_empty()).then(|| Owners::new(folder)),
         });
+        let sources = placed.target.sources.iter().cloned().zip(0..);
+        let checked = sources.filter(|(source, _)| checked.contains(source)).collect();
         let reuses_keys = flows.iter().any(|flow| flow.keeps_rows());
         Marks {
             placed,
@@ -176,20 +169,18 @@ impl Marks {
         if self.records().owners.is_none() {
             return Ok(());
         }
-        let (folded, sources) =
-            (folded_fingerprints(writer, &self.placed, rows).await?, &self.placed.target.sources);
+        let folded = folded_fingerprints(writer, &self.placed, rows).await?;
         let Some(owners) = &mut self.records().owners else { return Ok(()) };
-        for given in given.iter().filter(|given| self.checked.contains(given.source)) {
+        for given in given {
+            let Some(&source) = self.checked.get(given.source) else { continue };
             let event = if self.reuses_keys && given.event != Event::Read {
                 Event::Excused
             } else {
                 given.event
             };
-            let source =
-                sources.iter().position(|source| source == given.source).unwrap_or_default();
             let key = describe_key(self.placed.schema(), rows, given.row);
             owners
-                .add(&folded[given.row], event, (source as u32, given.source_row), &key)
+                .add(&folded[given.row], event, (source, given.source_row), &key)
                 .with_context(|| self.scratch_error.clone())?;
         }
         Ok(())

@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::io;
 use std::path::Path;
 
-use super::marks::{Fingerprint, list_of};
+use crate::operators::collisions::{Fingerprint, list_of};
 use crate::runtime::spill::{Spill, read_bytes, read_cell, write_cell};
 
 #[derive(Clone, Copy, PartialEq)]

@@ -12,7 +12,8 @@ use anyhow::{Context, Result, ensure};
 use millrace_model::{Diagnostic, Operation, Scan, ScannedRow};
 use tokio_util::sync::CancellationToken;
 
-use super::marks::{Fingerprint, Marks, fingerprint, list_of};
+use super::marks::{Marks, fingerprint};
+use crate::operators::collisions::{Fingerprint, list_of};
 use crate::runtime::spill::{Cell, Spill, read_bytes, read_cell, scratch_file, write_cell};
 use crate::sink::scanned::respell;
 

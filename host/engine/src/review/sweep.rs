@@ -15,9 +15,10 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout_at};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::marks::{Fingerprint, Marks, fingerprints, folded_fingerprints};
+use super::marks::{Marks, fingerprints, folded_fingerprints};
 use super::search::{Search, StaleRows};
 use crate::operators::PlacedTarget;
+use crate::operators::collisions::Fingerprint;
 use crate::runtime::cpu;
 use crate::sink::archive::{self, Cause};
 use crate::sink::write::{delete, write};

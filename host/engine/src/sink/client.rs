@@ -89,6 +89,10 @@ impl SinkClient {
         self.catalog()?.check(steps).await
     }
 
+    pub(crate) async fn check_archive(&mut self, table: &TableId) -> Result<()> {
+        self.catalog()?.check_archive(table).await
+    }
+
     pub(crate) async fn alter(&mut self, step: &Alteration) -> Result<()> {
         self.metrics.clone().however_long(self.catalog()?.alter(step)).await
     }

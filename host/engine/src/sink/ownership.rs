@@ -51,6 +51,11 @@ pub(crate) struct Ownership {
 }
 
 impl Writer {
+    /// Why its target is not another job's alone.
+    pub(crate) fn as_obstacle(&self) -> String {
+        format!("the job `{}` writes {} of {} into it too", self.job, self.source, self.server)
+    }
+
     fn entry_name(&self) -> String {
         let server = if self.follows_log { "" } else { &self.server };
         hash(&json!([self.target, self.job, server, self.source]))

@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result};
-use millrace_model::{Diagnostic, ErrorKind, Position, SourceTable, TableId};
+use millrace_model::{ErrorKind, Position, SourceTable, TableId};
 
 use super::Stream;
-use crate::backfill::{Backfill, phases};
+use crate::backfill::{Backfill, describe_unaltered, phases};
 
 /// How often in a row DDL may tear the description of a table.
 const MOST_LOST_RACES: u32 = 20;
@@ -29,15 +29,11 @@ impl<'a> Stream<'a> {
             return Ok(());
         }
         let flows = new.flat_map(|task| &task.dataflow.flows);
-        let planned = BTreeMap::from_iter(flows.map(|(id, flow)| (id.clone(), flow.clone())));
+        let planned = BTreeMap::from_iter(flows.map(|(id, flow)| (id, &flow.source.table)));
         let position = self.position()?;
         self.source.await_visible(&position).await?;
-        let present = self.source.describe(&Vec::from_iter(planned.keys().cloned())).await?.tables;
-        if let Some(altered) =
-            present.iter().find(|now| planned[&now.table.id].source.table != now.table)
-        {
-            return Err(Diagnostic::altered_while_starting(&altered.table.id).into());
-        }
+        let present =
+            describe_unaltered(self.source, &Vec::from_iter(planned.into_values())).await?;
         let listed = self.source.list_tables().await?;
         let is_first_run = self.tasks.iter().all(|task| task.checkpoint.log.seen.is_none());
         for task in self.tasks.iter_mut().filter(|task| task.checkpoint.log.seen.is_none()) {

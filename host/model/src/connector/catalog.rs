@@ -64,6 +64,11 @@ pub trait Catalog: Sink + Browse {
         Ok(())
     }
 
+    /// Fails if the sink would refuse to make and fill this table in its archive. Writes nothing.
+    async fn check_archive(&mut self, _table: &TableId) -> Result<()> {
+        Ok(())
+    }
+
     /// Runs between two commits. An error of [`crate::ErrorKind::Fatal`] says that the sink refuses the step.
     async fn alter(&mut self, alteration: &Alteration) -> Result<()>;
 }

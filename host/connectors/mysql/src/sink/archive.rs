@@ -15,7 +15,7 @@ pub(super) fn grant(database: &str) -> String {
 }
 
 impl MySqlSink {
-    pub(super) async fn check_archive(&mut self, to: &TableId) -> Result<()> {
+    pub(super) async fn check_archive_rights(&mut self, to: &TableId) -> Result<()> {
         match self.denial(&rights::writing(to, false)).await? {
             Some(denial) => {
                 let message = format!("cannot keep an archive in {}: {denial}", self.endpoint);

@@ -271,10 +271,11 @@ impl Catalog for MySqlSink {
     }
 
     async fn check(&mut self, steps: &[Alteration]) -> Result<()> {
-        match steps {
-            [Alteration::Archive(archival)] => self.check_archive(&archival.to).await,
-            _ => self.check_removals(steps).await,
-        }
+        self.check_removals(steps).await
+    }
+
+    async fn check_archive(&mut self, table: &TableId) -> Result<()> {
+        self.check_archive_rights(table).await
     }
 
     /// On the connection that holds the job's lock, so that no later run starts while a statement

@@ -212,13 +212,7 @@ pub(super) fn check_stored(key: &[String]) -> Result<(), Diagnostic> {
             && body.trim_matches('\'').chars().all(|c| c.is_ascii_hexdigit() || " .:-".contains(c))
             && prefix.chars().all(|c| c.is_ascii_alphanumeric() || "_ '".contains(c))
     };
-    match key.iter().all(is_literal) {
-        true => Ok(()),
-        false => {
-            Err(Diagnostic::new("the job's stored progress is damaged")
-                .help("run with `--restart`"))
-        }
-    }
+    if key.iter().all(is_literal) { Ok(()) } else { Err(Diagnostic::damaged_progress(None)) }
 }
 
 fn key_literal(column: &Column, cell: Cell) -> Option<String> {

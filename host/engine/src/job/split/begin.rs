@@ -11,7 +11,7 @@ use tracing::Instrument;
 
 use super::shares::{Piece, deal};
 use super::{FORMAT_VERSION, Split, store};
-use crate::backfill::phases;
+use crate::backfill::{describe_unaltered, phases};
 use crate::checkpoint::SplitNote;
 use crate::job::Job;
 use crate::job::load::unfinished_split;
@@ -86,17 +86,9 @@ async fn begin_backfill(job: &mut Job, tables: &[SourceTable]) -> Result<Positio
             job.tasks.iter().filter_map(|sink| sink.checkpoint.tables.get(&source.table.id));
         entries.any(|entry| entry.phase.tracked().is_none())
     };
-    let new = Vec::from_iter(tables.iter().filter(is_new).cloned());
+    let new = Vec::from_iter(tables.iter().filter(is_new).map(|source| &source.table));
     let position = job.source.current_position().await?;
-    let present = job
-        .source
-        .describe(&Vec::from_iter(new.iter().map(|source| source.table.id.clone())))
-        .await?;
-    if let Some((planned, _)) =
-        new.iter().zip(present.tables).find(|(planned, now)| planned.table != now.table)
-    {
-        return Err(Diagnostic::altered_while_starting(&planned.table.id).into());
-    }
+    describe_unaltered(job.source.as_mut(), &new).await?;
     let listed = job.source.list_tables().await?;
     let ids = Vec::from_iter(tables.iter().map(|source| source.table.id.clone()));
     for sink in &mut job.tasks {
