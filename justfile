@@ -13,6 +13,7 @@ python := ".tools/python/bin"
 test_servers := "SOURCE,--max-binlog-size=1M,--default-time-zone=+08:00,--character-set-server=latin1,--sql-mode=PAD_CHAR_TO_FULL_LENGTH" + \
     " TARGET,--default-time-zone=-05:00,--character-set-server=gbk,--local-infile=ON,--sql-mode=NO_BACKSLASH_ESCAPES" + \
     " MYSQL80@8.0,--max-binlog-size=1M,--default-time-zone=+03:00 MYSQL9@9,--max-binlog-size=1M,--local-infile=ON" + \
+    " MYSQL57@5.7,--max-binlog-size=1M,--performance-schema=OFF,--max-allowed-packet=64M" + \
     " PRIMARY,--performance-schema=OFF REPLICA,--performance-schema=OFF,--server-id=2" + \
     " RESTORED,--performance-schema=OFF NO_GTIDS,--performance-schema=OFF,--gtid-mode=OFF"
 

@@ -34,7 +34,7 @@ pub(crate) async fn browse(
     name: Option<&str>,
 ) -> Result<CatalogReport> {
     let (is_wanted, mut ends) = (|end: &str| only.is_none_or(|only| only == end), Vec::new());
-    let job = connectors::job_facts(pipeline, Default::default(), true);
+    let job = connectors::job_facts(pipeline, Default::default(), std::env::temp_dir(), true);
     if is_wanted(SOURCE) {
         let mut source = connectors::source(&pipeline.source, &job).await?;
         ends.push(look(SOURCE, source.location(), source.as_mut(), name).await?);

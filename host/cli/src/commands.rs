@@ -185,13 +185,13 @@ impl<'a> Invocation<'a> {
     }
 
     pub(crate) async fn connect(&self, pipeline: &Pipeline, worker: Worker) -> Result<Connections> {
-        let job = connectors::job_facts(pipeline, worker, self.arguments.json);
+        let folder = std::path::absolute(self.folder())?;
+        let job = connectors::job_facts(pipeline, worker, folder.clone(), self.arguments.json);
         let source = connectors::source(&pipeline.source, &job).await?;
         let mut sinks = Vec::new();
         for sink in &pipeline.sinks {
             sinks.push(connectors::sink(&sink.options, &job).await?);
         }
-        let folder = std::path::absolute(self.folder())?;
         Ok(Connections { source, sinks, component_cache: cache_folder(), folder })
     }
 

@@ -1,6 +1,7 @@
 //! The connectors that this binary has. A new one joins with one line in a list.
 
 use std::io::{self, Write};
+use std::path::PathBuf;
 
 use anyhow::Result;
 use millrace_files::FileType;
@@ -91,12 +92,17 @@ pub(crate) fn local_output(sink: &Options) -> Option<&Setting> {
 }
 
 /// With `json`, standard output is the result's alone.
-pub(crate) fn job_facts(pipeline: &Pipeline, worker: Worker, json: bool) -> JobFacts {
+pub(crate) fn job_facts(
+    pipeline: &Pipeline,
+    worker: Worker,
+    folder: PathBuf,
+    json: bool,
+) -> JobFacts {
     let print: fn(&[String]) -> io::Result<()> = match json {
         true => |lines| print(io::stderr(), lines),
         false => |lines| print(io::stdout(), lines),
     };
-    JobFacts { reads_log: pipeline.startup != Startup::Snapshot, worker, print }
+    JobFacts { reads_log: pipeline.startup != Startup::Snapshot, worker, folder, print }
 }
 
 fn print(mut out: impl Write, lines: &[String]) -> io::Result<()> {

@@ -19,6 +19,7 @@
 //! The engine names no connector, knows no binlog, and prints nothing.
 
 mod backfill;
+mod cascade;
 mod checkpoint;
 mod evolution;
 mod job;

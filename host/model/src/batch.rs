@@ -6,7 +6,7 @@ use anyhow::Result;
 use arrow_array::{ArrayRef, RecordBatch, RecordBatchOptions};
 use arrow_schema::{Field, SchemaRef};
 
-use crate::{Ddl, Position, Schema};
+use crate::{Ddl, Position, Schema, TableId};
 
 /// Rows of one source table.
 #[derive(Debug)]
@@ -117,6 +117,26 @@ pub struct LogBatch {
     pub end: Option<Position>,
     /// The statement that follows `end`.
     pub ddl: Option<Ddl>,
+    pub gaps: Vec<Gap>,
+    /// Tables without a subscription that have had rows. A reader names each of them once.
+    pub strangers: Vec<TableId>,
+}
+
+/// Changes to a subscribed table that the log does not spell out.
+pub struct Gap {
+    /// The index of the table's subscription.
+    pub table: usize,
+    pub cause: GapCause,
+    /// Where its transaction starts.
+    pub position: String,
+}
+
+#[derive(Clone, PartialEq)]
+pub enum GapCause {
+    /// A write is logged as a statement. The text completes "it may reach the table ...".
+    Statement(String),
+    /// The table's rows do not fit the subscription's schema, and the batch has none of them.
+    OtherSchema,
 }
 
 /// A row as it was before a change, or as it is after one.
@@ -127,16 +147,20 @@ pub struct Image {
     pub transaction: u32,
     /// When it was logged, in seconds since 1970.
     pub time: u32,
+    /// The source has taken the actions of foreign keys for this change, and has not logged them.
+    pub cascades: bool,
 }
 
 /// One table's rows in a [`LogBatch`].
+#[derive(Clone)]
 pub struct TableImages {
     /// The index of the table's subscription.
     pub table: usize,
     pub rows: RecordBatch,
     /// For each row, its index into [`LogBatch::images`].
     pub images: Vec<u32>,
-    /// The rows and columns whose values the log lacks. `rows` has NULL there.
+    /// The rows and columns whose values the log lacks, in order. `rows` has NULL there. A column
+    /// that the image after an update lacks is unchanged.
     pub missing: Vec<(usize, usize)>,
 }
 

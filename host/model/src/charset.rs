@@ -27,6 +27,11 @@ impl Encoding {
         *self != Self::utf8()
     }
 
+    /// Whether `'a'` and `'a '` differ: under the collations of Unicode 9, and those that say so.
+    pub fn counts_trailing_spaces(&self) -> bool {
+        self.collation.contains("_0900_") || self.collation.contains("_nopad_")
+    }
+
     pub fn max_char_bytes(&self) -> u32 {
         match self.charset.as_str() {
             "utf8mb4" | "utf16" | "utf16le" | "utf32" | "gb18030" => 4,

@@ -65,14 +65,15 @@ pub trait Edit: Send + Sync {
     /// on something unknown, and an error where the statement cannot be read.
     fn apply(&self, schema: &Schema, database: Option<&Encoding>)
     -> Result<Option<Edited>, String>;
+
+    /// Whether it may give the table a cascading foreign key, or take one away.
+    fn changes_cascades(&self) -> bool;
 }
 
 pub struct Edited {
     pub schema: Schema,
     /// One for each column.
     pub origins: Vec<Origin>,
-    /// The table may now change without its log showing it; see [`crate::Source::check_log`].
-    pub needs_check: bool,
 }
 
 /// What a column holds in the rows that were there before a change.

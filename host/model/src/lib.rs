@@ -11,7 +11,9 @@ mod connector;
 mod ddl;
 mod decimal;
 mod diagnostic;
+mod foreign_key;
 mod guest;
+mod network;
 mod options;
 mod parse;
 mod pattern;
@@ -28,7 +30,8 @@ mod zero_dates;
 
 pub use alteration::{Alteration, Archival, Constant, Fate, Filling, Reshape, Shard};
 pub use batch::{
-    Batch, Change, ChangeBatch, Image, LogBatch, Operation, TableImages, arrow_schema, record_batch,
+    Batch, Change, ChangeBatch, Gap, GapCause, Image, LogBatch, Operation, TableImages,
+    arrow_schema, record_batch,
 };
 pub use cells::{Cells, Value, describe_key, write_key};
 pub use charset::{Charset, Encoding};
@@ -37,7 +40,9 @@ pub use connector::*;
 pub use ddl::{Ddl, Edit, Edited, Event, Origin};
 pub use decimal::{decimal_array, parse_decimal};
 pub use diagnostic::{Diagnostic, ErrorKind, Excerpt, Location, Unstorable, nearest};
+pub use foreign_key::{Action, Cascades, ForeignKey};
 pub use guest::{Limits, OutputColumn, RouterPlan, TransformPlan};
+pub use network::{address_text, uuid_text};
 pub use options::{Options, Setting, parse_duration};
 pub use parse::parse_column;
 pub use pattern::{Pattern, Patterns};
@@ -45,7 +50,9 @@ pub use position::{LogPosition, Position, StartPosition};
 pub use reading::{Comparison, Condition, Literal, Reading};
 pub use run_overrides::RunOverrides;
 pub use secrecy::{PUBLIC_LOG, has_url_password, is_public};
-pub use table::{Automatic, Column, Index, IndexKind, IndexPart, Schema, Table, TableId};
+pub use table::{
+    Automatic, Column, Index, IndexKind, IndexPart, Schema, Table, TableId, Versioning,
+};
 pub use types::{LogicalType, Size};
 pub use widen::{holds, widest};
 pub use worker::Worker;

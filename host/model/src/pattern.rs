@@ -112,6 +112,10 @@ impl Patterns {
 }
 
 impl Pattern {
+    pub fn matches_database(&self, name: &str) -> bool {
+        self.database.matches(name)
+    }
+
     pub fn matches_any(&self, tables: &[TableId]) -> bool {
         tables.iter().any(|table| self.matches(table))
     }

@@ -40,6 +40,18 @@ pub struct Schema {
     pub comment: String,
     /// The default for new text columns.
     pub encoding: Option<Encoding>,
+    /// In a source only: the table keeps its rows' earlier versions too, which are not copied.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub versioning: Option<Versioning>,
+}
+
+/// Where a system-versioned table says until when each version of a row has held.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Versioning {
+    /// In a column that the schema lacks.
+    Hidden,
+    Column(String),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -50,7 +62,8 @@ pub struct Column {
     pub comment: String,
     /// Left out of `SELECT *`.
     pub invisible: bool,
-    /// A numeric type as the source spells it, in capitals: `TINYINT(1)` or `FLOAT(7,3) UNSIGNED`.
+    /// The type as the source spells it, in capitals, where that says more than `data_type`:
+    /// `TINYINT(1)`, `FLOAT(7,3) UNSIGNED`, or for text `UUID`, `INET4` and `INET6`.
     pub declared: Option<String>,
     /// In a source only.
     pub automatic: Option<Automatic>,
@@ -75,6 +88,9 @@ pub struct Index {
     pub comment: String,
     /// The source has made it for a foreign key, and drops it once another index serves that.
     pub implied: bool,
+    /// The source keeps it unique through a hidden column with a hash of its values.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_hashed: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -170,6 +186,7 @@ impl Schema {
             indexes,
             comment: self.comment.clone(),
             encoding: self.encoding.clone(),
+            versioning: self.versioning.clone(),
         }
     }
 
@@ -216,6 +233,11 @@ impl Column {
         }
     }
 
+    /// The source's own type, if the values travel as its text.
+    pub fn textual_type(&self) -> Option<&str> {
+        self.declared.as_deref().filter(|_| matches!(self.data_type, LogicalType::Text { .. }))
+    }
+
     pub fn is_named(&self, name: &str) -> bool {
         if self.name.is_ascii() && name.is_ascii() {
             return self.name.eq_ignore_ascii_case(name);
@@ -233,6 +255,7 @@ impl Index {
             parts,
             comment: String::new(),
             implied: false,
+            is_hashed: false,
         }
     }
 

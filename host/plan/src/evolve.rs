@@ -97,6 +97,7 @@ impl Evolution<'_> {
                 &planned.encoding
             }
             .clone(),
+            versioning: None,
         };
         for position in schema.key_columns() {
             schema.columns[position].nullable = false;

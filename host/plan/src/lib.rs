@@ -4,6 +4,7 @@
 //! connector and no WebAssembly runtime: components answer through [`Guests`].
 
 mod amend;
+mod dependence;
 mod derive;
 mod env;
 mod evolve;
@@ -31,6 +32,7 @@ mod transform_rule;
 mod written;
 mod yaml;
 
+pub use dependence::Dependence;
 pub use derive::{Guests, derive};
 pub use env::ExpandedConfig;
 pub use evolve::{Evolution, Evolved, common_type, written};

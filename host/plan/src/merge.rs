@@ -67,7 +67,8 @@ pub fn merge(
     check_same_keys(&id, &shards)?;
 
     let mut schema = Schema { columns: merge_columns(&id, &shards)?, ..shards[0].schema.clone() };
-    schema.indexes.iter_mut().for_each(|index| index.implied = false);
+    schema.indexes.iter_mut().for_each(|index| (index.implied, index.is_hashed) = (false, false));
+    schema.versioning = None;
     let flow = flows[0];
     if shards.len() > 1 {
         schema.indexes = merge_indexes(&shards, &schema);

@@ -13,19 +13,31 @@ use crate::{Pipeline, ghost};
 
 impl Pipeline {
     /// Those of `all` that the pipeline copies, in order. A pattern that matches none of them is an
-    /// error, unless it is among `proven`: those that have matched before, to which this adds.
+    /// error, unless it is among `proven`: those that have matched before, to which this adds. Or else it
+    /// must be for one of the `empty_databases`, whose tables are still to come.
     pub fn select(
         &self,
         all: &[TableId],
-        uncopyable: &[Uncopyable],
+        (uncopyable, empty_databases): (&[Uncopyable], &[String]),
         proven: &mut BTreeSet<String>,
         warnings: &mut Vec<String>,
     ) -> Result<Vec<TableId>, Diagnostic> {
         let is_first = proven.is_empty();
         warnings.extend(self.check_uncopyable(uncopyable)?);
+        let mut awaited = Vec::new();
         let mut require = |patterns: &Patterns, tables: &[TableId], among: &str| {
             for pattern in patterns.iter() {
                 if !pattern.matches_any(tables) && !proven.contains(&pattern.text) {
+                    // It stays unproven, so that a mistyped one is refused once there are tables.
+                    if let Some(database) =
+                        empty_databases.iter().find(|name| pattern.matches_database(name))
+                    {
+                        awaited.push(format!(
+                            "`{}` matches no table yet, since {database} has none",
+                            pattern.text
+                        ));
+                        continue;
+                    }
                     let is_match = |object: &&Uncopyable| pattern.matches(&object.id);
                     let among = match uncopyable.iter().find(is_match) {
                         Some(Uncopyable { id, kind, .. }) => format!("{among}: {id} is {kind}"),
@@ -54,7 +66,7 @@ impl Pipeline {
             format!("{id} is named like a table of an online schema change, and is left out; spell its name out in `tables` to copy it")
         }));
         selected.sort();
-        if selected.is_empty() && is_first {
+        if selected.is_empty() && is_first && all.iter().any(|id| self.tables.matches(id)) {
             return Err(Diagnostic::new("`tables.exclude` leaves no table to copy")
                 .at(self.source.location()));
         }
@@ -62,6 +74,7 @@ impl Pipeline {
         for scope in transforms.chain(self.routes.iter().map(|rule| &rule.scope)) {
             require(&scope.tables, &selected, "that `tables` selects")?;
         }
+        warnings.extend(awaited);
         check_shadowed_rules(self, &selected, proven, warnings)?;
         let is_unused = |id: &TableId| !(0..self.sinks.len()).any(|sink| self.feeds(sink, id));
         warnings.extend(
@@ -93,7 +106,7 @@ impl Pipeline {
         names: &[TableId],
         proven: &mut BTreeSet<String>,
     ) -> Result<(), Diagnostic> {
-        if self.run_overrides.target.is_some() {
+        if self.run_overrides.target.is_some() || names.is_empty() {
             return Ok(());
         }
         let rule = &self.sinks[sink];

@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use arrow_array::Int64Array;
 use millrace_model::{
-    Column, Delivery, Edit, Edited, Encoding, Event, Index, IndexPart, LogicalType, Operation,
-    Origin, Schema, TableId,
+    Column, Delivery, Edit, Edited, Encoding, Event, ForeignKey, Index, IndexPart, LogicalType,
+    Operation, Origin, Schema, TableId,
 };
 
+use crate::foreign_keys::{cascade, outsider, random_key};
 use crate::network::Dice;
 use crate::rows::Row;
 use crate::scenario::Scenario;
@@ -21,6 +22,7 @@ pub(crate) struct Database {
     pub(crate) tables: BTreeMap<TableId, StoredTable>,
     /// What queries see while the log's last transaction is still committing.
     committed: Option<BTreeMap<TableId, StoredTable>>,
+    pub(crate) foreign_keys: Vec<ForeignKey>,
     pub(crate) log: Vec<LogEntry>,
     /// The log before this index has been acknowledged, and is gone.
     pub(crate) purged: usize,
@@ -30,6 +32,8 @@ pub(crate) struct Database {
     has_shard_column: bool,
     reuses_names: bool,
     has_ddl: bool,
+    has_cascades: bool,
+    has_sparse_log: bool,
 }
 
 #[derive(Clone)]
@@ -49,6 +53,11 @@ pub(crate) struct LoggedRow {
     pub(crate) schema: Schema,
     pub(crate) operation: Operation,
     pub(crate) row: Row,
+    pub(crate) cascades: bool,
+    /// The columns that the log leaves out.
+    pub(crate) missing: Vec<usize>,
+    /// The log only says that a statement has written to the table.
+    pub(crate) is_statement: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -64,6 +73,7 @@ enum Definition {
     Rename(String, String),
     /// Makes `v` NOT NULL, or nullable again.
     ToggleNullable,
+    ChangeForeignKeys,
 }
 
 impl Database {
@@ -71,6 +81,7 @@ impl Database {
         let mut database = Database {
             tables: BTreeMap::new(),
             committed: None,
+            foreign_keys: Vec::new(),
             log: Vec::new(),
             purged: 0,
             has_change_log: scenario.sinks.contains(&Delivery::Append),
@@ -78,10 +89,19 @@ impl Database {
             has_shard_column: scenario.has_shard_column,
             reuses_names: scenario.reuses_names,
             has_ddl: !scenario.copies_once,
+            has_cascades: scenario.has_cascades,
+            has_sparse_log: scenario.has_sparse_log,
         };
         for (name, table) in [("app", "a"), ("app", "b"), ("shard_0", "t"), ("shard_1", "t")] {
             let has_key = table != "b" || !database.allows_keyless || dice.one_in(2);
             database.define(TableId::new(name, table), Definition::Create { has_key });
+        }
+        if scenario.has_cascades {
+            for id in [outsider(), TableId::new("app", "c"), TableId::new("app", "d")] {
+                database.define(id, Definition::Create { has_key: true });
+            }
+            (0..4).for_each(|_| database.change_foreign_key(dice));
+            (0..12).for_each(|_| database.transact(dice));
         }
         (0..dice.below(12)).for_each(|_| database.transact(dice));
         database.log.clear();
@@ -112,40 +132,77 @@ impl Database {
         let mut logged = Vec::new();
         for _ in 0..=dice.below(5) {
             let id = dice.pick(&Vec::from_iter(self.tables.keys())).clone();
-            let mut new = Row::from_iter(
-                self.tables[&id]
-                    .schema
-                    .columns
-                    .iter()
-                    .map(|column| (column.name.clone(), dice.below(4).to_string())),
-            );
-            new.insert("id".into(), dice.below(KEYS).to_string());
-            let is_free = !self.has_key_of(&id, &new);
-            let StoredTable { schema, rows } = self.tables.get_mut(&id).unwrap();
-            let old = (!rows.is_empty() && (!is_free || dice.one_in(2)))
-                .then(|| rows.remove(dice.below(rows.len())));
-            let images = match old {
-                None if is_free => vec![(Operation::Insert, new)],
-                None => Vec::new(),
-                Some(old) if dice.one_in(3) => vec![(Operation::Delete, old)],
-                Some(old) => {
-                    if !is_free || dice.one_in(2) {
-                        new.insert("id".into(), old["id"].clone());
-                    }
-                    vec![(Operation::UpdateBefore, old), (Operation::UpdateAfter, new)]
-                }
-            };
-            rows.extend(
-                images.iter().filter(|(operation, _)| operation.adds()).map(|(_, row)| row.clone()),
-            );
-            logged.extend(images.into_iter().map(|(operation, row)| LoggedRow {
-                table: id.clone(),
-                schema: schema.clone(),
-                operation,
-                row,
-            }));
+            let cascades = self.has_cascades && !dice.one_in(8);
+            let untouched = cascades.then(|| self.tables.clone());
+            let images = self.change_row(&id, dice);
+            if let Some(untouched) = untouched
+                && let Some((_, old)) = images.first().filter(|(operation, _)| !operation.adds())
+                && let change = (&id, old, images.get(1).map(|(_, new)| new))
+                && cascade(&mut self.tables, &self.foreign_keys, change).is_none()
+            {
+                self.tables = untouched;
+                continue;
+            }
+            let schema = &self.tables[&id].schema;
+            let is_minimal = self.has_sparse_log && schema.key.is_some() && dice.one_in(2);
+            let is_statement = self.has_sparse_log && dice.one_in(25);
+            for (operation, row) in &images {
+                let is_missing = |&column: &usize| {
+                    let name = &schema.columns[column].name;
+                    *operation != Operation::Insert && row.get(name) == images[0].1.get(name)
+                };
+                logged.push(LoggedRow {
+                    table: id.clone(),
+                    schema: schema.clone(),
+                    operation: *operation,
+                    row: row.clone(),
+                    cascades,
+                    missing: (1..schema.columns.len())
+                        .filter(|column| is_minimal && is_missing(column))
+                        .collect(),
+                    is_statement,
+                });
+            }
         }
         self.log.push(LogEntry::Transaction(logged));
+    }
+
+    /// Inserts, updates or deletes at most one row, and gives its images.
+    fn change_row(&mut self, id: &TableId, dice: &Dice) -> Vec<(Operation, Row)> {
+        let columns = self.tables[id].schema.columns.iter();
+        let mut new =
+            Row::from_iter(columns.map(|column| (column.name.clone(), dice.below(4).to_string())));
+        new.insert("id".into(), dice.below(KEYS).to_string());
+        let is_free = !self.has_key_of(id, &new);
+        let rows = &mut self.tables.get_mut(id).unwrap().rows;
+        let old = (!rows.is_empty() && (!is_free || dice.one_in(2)))
+            .then(|| rows.remove(dice.below(rows.len())));
+        let images = match old {
+            None if is_free => vec![(Operation::Insert, new)],
+            None => Vec::new(),
+            Some(old) if dice.one_in(3) => vec![(Operation::Delete, old)],
+            Some(old) => {
+                if !is_free || dice.one_in(2) {
+                    new.insert("id".into(), old["id"].clone());
+                }
+                vec![(Operation::UpdateBefore, old), (Operation::UpdateAfter, new)]
+            }
+        };
+        rows.extend(
+            images.iter().filter(|(operation, _)| operation.adds()).map(|(_, row)| row.clone()),
+        );
+        images
+    }
+
+    /// Adds a foreign key, in place of any other on its column, or drops that one.
+    fn change_foreign_key(&mut self, dice: &Dice) {
+        let key = random_key(dice);
+        let child = key.child.clone();
+        self.foreign_keys.retain(|other| other.name != key.name);
+        if !dice.one_in(6) && self.tables[&child].schema.columns[1].nullable {
+            self.foreign_keys.push(key);
+        }
+        self.define(child, Definition::ChangeForeignKeys);
     }
 
     /// Shards without a shard column have one range of keys between them.
@@ -163,6 +220,9 @@ impl Database {
     fn run_statement(&mut self, dice: &Dice) {
         if self.reuses_names && dice.one_in(3) {
             return self.reuse_name(dice);
+        }
+        if self.has_cascades && dice.one_in(5) {
+            return self.change_foreign_key(dice);
         }
         let id = dice.pick(&Vec::from_iter(self.tables.keys())).clone();
         let fresh_name = format!("n{}", self.log.len());
@@ -195,7 +255,7 @@ impl Database {
             (7, Some(column)) if changes_values => {
                 self.define(id, Definition::Rename(column, fresh_name))
             }
-            (8 | 9, _) => self.define(id, Definition::ToggleNullable),
+            (8 | 9, _) if !self.has_cascades => self.define(id, Definition::ToggleNullable),
             _ => self.define(id, Definition::Add(fresh_name, None)),
         }
     }
@@ -233,7 +293,9 @@ impl Database {
         table.schema = definition.edited(&table.schema).schema;
         for row in &mut table.rows {
             let value = match &definition {
-                Definition::Create { .. } | Definition::ToggleNullable => None,
+                Definition::Create { .. }
+                | Definition::ToggleNullable
+                | Definition::ChangeForeignKeys => None,
                 Definition::Add(name, default) => {
                     default.map(|default| (name.clone(), default.to_string()))
                 }
@@ -267,7 +329,13 @@ impl Database {
             LogEntry::Statement { text, .. } => Some(format!("  {index}: {text}\n")),
             LogEntry::Transaction(_) => None,
         });
-        statements.collect()
+        let keys = self.foreign_keys.iter().map(|key| {
+            format!(
+                "  now {} -> {}: {:?}, {:?}\n",
+                key.name, key.parent, key.on_delete, key.on_update
+            )
+        });
+        statements.chain(keys).collect()
     }
 }
 
@@ -305,13 +373,18 @@ impl Definition {
             }
             Definition::Rename(from, to) => schema.rename_column(from, to),
             Definition::ToggleNullable => schema.columns[1].nullable ^= true,
+            Definition::ChangeForeignKeys => {}
         }
-        Edited { schema, origins, needs_check: false }
+        Edited { schema, origins }
     }
 }
 
 impl Edit for Definition {
     fn apply(&self, schema: &Schema, _: Option<&Encoding>) -> Result<Option<Edited>, String> {
         Ok(Some(self.edited(schema)))
+    }
+
+    fn changes_cascades(&self) -> bool {
+        matches!(self, Definition::ChangeForeignKeys)
     }
 }

@@ -7,6 +7,7 @@
 
 mod chunks;
 mod database;
+mod foreign_keys;
 mod network;
 mod rows;
 mod scenario;

@@ -35,6 +35,10 @@ pub(crate) fn from_batch(schema: &Schema, batch: &RecordBatch) -> Vec<Row> {
     (0..batch.num_rows()).map(row).collect()
 }
 
+pub(crate) fn cells_of(schema: &Schema, row: &Row) -> Vec<Option<Vec<u8>>> {
+    schema.columns.iter().map(|column| row.get(&column.name).cloned().map(Vec::from)).collect()
+}
+
 /// Whether the rows have the same key; without a key, whether they are equal.
 pub(crate) fn is_same(key: &[String], a: &Row, b: &Row) -> bool {
     if key.is_empty() { a == b } else { key.iter().all(|column| a.get(column) == b.get(column)) }

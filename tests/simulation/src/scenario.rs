@@ -10,6 +10,7 @@ use millrace_model::{Delivery, TableId};
 use millrace_plan::Pipeline;
 
 use crate::database::Database;
+use crate::foreign_keys::outsider;
 use crate::network::Dice;
 use crate::rows::{Contents, sorted};
 
@@ -41,6 +42,10 @@ pub(crate) struct Scenario {
     behavior: &'static str,
     /// A second sink commits seldom, so that it falls behind the first.
     has_slow_sink: bool,
+    /// Foreign keys change rows that the log does not have.
+    pub(crate) has_cascades: bool,
+    /// Some row images lack columns, and some writes are logged as statements.
+    pub(crate) has_sparse_log: bool,
 }
 
 impl Scenario {
@@ -62,12 +67,15 @@ impl Scenario {
             changes_filter: !copies_once && dice.one_in(2),
             behavior: dice.pick(&["preserve", "evolve"]),
             has_slow_sink: dice.one_in(3),
+            has_cascades: !copies_once && dice.one_in(3),
+            has_sparse_log: !copies_once && dice.one_in(4),
         }
     }
 
     /// The last phase is number 0.
     pub(crate) fn pipeline(&self, mode: &str, phases_left: usize) -> Result<Arc<Pipeline>> {
-        let mut text = String::from("source:\n  type: memory\n  tables: \\.*.\\.*\nsink:\n");
+        let mut text =
+            String::from("source:\n  type: memory\n  tables: app.\\.*, shard_\\.*.\\.*\nsink:\n");
         for index in 0..self.sinks.len() {
             let is_slow = index > 0 && self.has_slow_sink;
             let interval = if is_slow { ", flush-interval: 2s" } else { "" };
@@ -102,12 +110,13 @@ impl Scenario {
 
     pub(crate) fn expected_targets(&self, database: &Database) -> Contents {
         let mut targets = Contents::new();
-        for (id, table) in &database.tables {
+        for (id, table) in database.tables.iter().filter(|(id, _)| **id != outsider()) {
             let (is_a, is_shard) =
                 (*id == TableId::new("app", "a"), id.database.starts_with("shard"));
             let mut rows = table.rows.clone();
             rows.retain(|row| {
-                !(is_a && self.has_filter) || row["v"].ends_with(['0', '2', '4', '6', '8'])
+                !(is_a && self.has_filter)
+                    || row.get("v").is_some_and(|v| v.ends_with(['0', '2', '4', '6', '8']))
             });
             for row in rows.iter_mut().filter(|_| is_shard && self.has_shard_column) {
                 row.insert("shard".into(), id.to_string());

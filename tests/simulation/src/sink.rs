@@ -15,7 +15,7 @@ use millrace_model::{
 };
 
 use crate::network::Network;
-use crate::rows::{self, Row};
+use crate::rows::{self, Row, cells_of};
 use crate::store::{Lease, Store, Tables, TargetTable, find, names, not_null};
 
 #[derive(Clone)]
@@ -107,9 +107,7 @@ impl Scan for MemorySink {
             .into_iter()
             .map(|(sequence, operation, row)| (Some((operation, sequence)), row));
         for (change, row) in table.rows.into_iter().map(|row| (None, row)).chain(changes) {
-            let cells =
-                schema.columns.iter().map(|column| row.get(&column.name).cloned().map(Vec::from));
-            visit(ScannedRow { cells: cells.collect(), change })?;
+            visit(ScannedRow { cells: cells_of(schema, &row), change })?;
         }
         Ok(())
     }
@@ -279,6 +277,28 @@ impl KeyedWriter for MemorySession {
     async fn clear(&mut self, placement: &Placement, shard: Option<&Shard>) -> Result<bool> {
         let is_kept = |row: &Row| shard.is_some_and(|shard| row[&shard.column] != shard.source);
         self.with_table(placement, |table| table.rows.retain(is_kept)).await.map(|()| true)
+    }
+
+    async fn index(&mut self, _: &Placement, _: &[usize]) -> Result<bool> {
+        Ok(self.sink.delivery == Delivery::Transactional)
+    }
+
+    async fn find(
+        &mut self,
+        placement: &Placement,
+        columns: &[usize],
+        batch: &RecordBatch,
+        visit: &mut Visit<'_>,
+    ) -> Result<()> {
+        let schema = &placement.table.schema;
+        let names =
+            Vec::from_iter(columns.iter().map(|&column| schema.columns[column].name.clone()));
+        let sought = rows::from_batch(schema, batch);
+        let mut found = self.with_table(placement, |table| table.rows.clone()).await?;
+        found.retain(|row| sought.iter().any(|other| rows::is_same(&names, row, other)));
+        found
+            .iter()
+            .try_for_each(|row| visit(ScannedRow { cells: cells_of(schema, row), change: None }))
     }
 
     async fn has_any(&mut self, placement: &Placement, batch: &RecordBatch) -> Result<bool> {

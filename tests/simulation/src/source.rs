@@ -9,9 +9,10 @@ use anyhow::{Result, bail, ensure};
 use arrow_array::RecordBatch;
 use async_trait::async_trait;
 use millrace_model::{
-    Advice, BatchReader, Browse, ChangeReader, Charset, Ddl, Description, Diagnostic, Encoding,
-    ErrorKind, Image, LogBatch, LogPosition, Operation, Outline, Position, Snapshot,
-    SnapshotRequest, Source, SourceTable, Table, TableId, TableImages, Timing, Uncopyable,
+    BatchReader, Browse, Cascades, ChangeReader, Charset, Ddl, Description, Diagnostic, Encoding,
+    ErrorKind, Gap, GapCause, Image, LogBatch, LogPosition, Operation, Outline, Position, Snapshot,
+    SnapshotRequest, Source, SourceTable, Subscription, Table, TableId, TableImages, Timing,
+    Uncopyable,
 };
 use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
@@ -115,8 +116,8 @@ impl Source for MemorySource {
         "source"
     }
 
-    fn advice(&self) -> Advice {
-        Advice { full_images: "" }
+    fn advise_full_images(&self) -> String {
+        "log whole rows".into()
     }
 
     async fn list_tables(&mut self) -> Result<Vec<TableId>> {
@@ -210,6 +211,39 @@ impl Source for MemorySource {
         bail!("a run without hidden columns reads no first rows")
     }
 
+    async fn rows_by_key(
+        &mut self,
+        table: &Table,
+        rows: &RecordBatch,
+    ) -> Result<Option<RecordBatch>> {
+        let sought = from_batch(&table.schema, rows);
+        self.query(|database| {
+            let stored =
+                database.visible().get(&table.id).filter(|stored| stored.schema == table.schema);
+            let found = stored.map(|stored| {
+                let mut rows = stored.rows.clone();
+                rows.retain(|row| sought.iter().any(|other| other["id"] == row["id"]));
+                to_batch(&table.schema, &rows)
+            });
+            found.transpose()
+        })
+        .await
+    }
+
+    async fn cascades(&mut self, _: &[TableId]) -> Result<Cascades> {
+        self.query(|database| {
+            let keys = database.foreign_keys.clone();
+            let parents = BTreeSet::from_iter(keys.iter().map(|key| key.parent.clone()));
+            let describe = |id| Table { schema: database.tables[&id].schema.clone(), id };
+            Ok(Cascades {
+                keys,
+                parents: parents.into_iter().map(describe).collect(),
+                are_logged: false,
+            })
+        })
+        .await
+    }
+
     async fn check_log(&mut self, _: &[TableId]) -> Result<Vec<String>> {
         Ok(Vec::new())
     }
@@ -276,7 +310,7 @@ struct LogReader {
     offset: usize,
     /// Of the transaction at `offset`.
     rows_given: usize,
-    subscriptions: Vec<(Arc<Table>, Position)>,
+    subscriptions: Vec<Subscription>,
 }
 
 impl LogReader {
@@ -285,7 +319,7 @@ impl LogReader {
         let (dice, mut batch, mut tables) = (
             &self.network.world.dice,
             LogBatch::default(),
-            BTreeMap::<_, (Vec<Row>, Vec<u32>)>::new(),
+            BTreeMap::<_, (Vec<Row>, Vec<u32>, Vec<(usize, usize)>)>::new(),
         );
         let end = end.min(self.offset + 1 + dice.below(6));
         'entries: while let Some(LogEntry::Transaction(rows)) = database.log[..end].get(self.offset)
@@ -293,9 +327,20 @@ impl LogReader {
             batch.transactions.push(self.offset.to_string());
             for logged in &rows[self.rows_given..] {
                 let subscriptions = self.subscriptions.iter().enumerate();
-                for (index, (table, _)) in subscriptions.filter(|(_, (table, from))| {
-                    table.id == logged.table && offset_of(from) <= self.offset
-                }) {
+                for (index, Subscription { table, unused, .. }) in
+                    subscriptions.filter(|(_, wanted)| {
+                        wanted.table.id == logged.table && offset_of(&wanted.from) <= self.offset
+                    })
+                {
+                    if logged.is_statement {
+                        let cause = GapCause::Statement("directly".into());
+                        batch.gaps.push(Gap {
+                            table: index,
+                            cause,
+                            position: self.offset.to_string(),
+                        });
+                        continue;
+                    }
                     ensure!(
                         table.schema == logged.schema,
                         Diagnostic::new(format!(
@@ -303,14 +348,20 @@ impl LogReader {
                             table.id, self.offset
                         ))
                     );
-                    let (rows, images) = tables.entry(index).or_default();
-                    rows.push(logged.row.clone());
+                    let (rows, images, missing) = tables.entry(index).or_default();
+                    let mut row = logged.row.clone();
+                    for &column in logged.missing.iter().chain(unused) {
+                        row.remove(&table.schema.columns[column].name);
+                    }
+                    missing.extend(logged.missing.iter().map(|&column| (rows.len(), column)));
+                    rows.push(row);
                     images.push(batch.images.len() as u32);
                 }
                 batch.images.push(Image {
                     operation: logged.operation,
                     transaction: batch.transactions.len() as u32 - 1,
                     time: 0,
+                    cascades: logged.cascades,
                 });
                 self.rows_given += 1;
                 if logged.operation != Operation::UpdateBefore && dice.one_in(20) {
@@ -319,9 +370,9 @@ impl LogReader {
             }
             (self.offset, self.rows_given) = (self.offset + 1, 0);
         }
-        for (table, (rows, images)) in tables {
-            let rows = to_batch(&self.subscriptions[table].0.schema, &rows)?;
-            batch.tables.push(TableImages { table, rows, images, missing: Vec::new() });
+        for (table, (rows, images, missing)) in tables {
+            let rows = to_batch(&self.subscriptions[table].table.schema, &rows)?;
+            batch.tables.push(TableImages { table, rows, images, missing });
         }
         batch.end = (self.rows_given == 0).then(|| Offset(self.offset).into());
         batch.ddl = statement_at(database, self.offset).filter(|_| self.offset < end);
@@ -332,8 +383,8 @@ impl LogReader {
 
 #[async_trait]
 impl ChangeReader for LogReader {
-    fn subscribe(&mut self, tables: Vec<(Arc<Table>, Position)>) {
-        self.subscriptions = tables;
+    fn subscribe(&mut self, subscriptions: Vec<Subscription>) {
+        self.subscriptions = subscriptions;
     }
 
     async fn next(&mut self, until: Option<&Position>) -> Result<Option<LogBatch>> {

@@ -151,8 +151,12 @@ impl Options {
         let id = TableId::new(database, table);
         let sample = if let Some(file) = &self.source {
             let pipeline = invocation.pipeline(file)?;
-            let job =
-                connectors::job_facts(&pipeline, Default::default(), invocation.arguments.json);
+            let job = connectors::job_facts(
+                &pipeline,
+                Default::default(),
+                std::env::temp_dir(),
+                invocation.arguments.json,
+            );
             let mut source = connectors::source(&pipeline.source, &job).await?;
             let tables = source.list_tables().await?;
             if !tables.contains(&id) {

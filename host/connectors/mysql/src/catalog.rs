@@ -5,12 +5,12 @@ use std::collections::{BTreeSet, HashMap};
 use anyhow::Result;
 use millrace_model::{
     Automatic, Column, Encoding, Index, IndexKind, IndexPart, LogicalType, Schema, TableId,
-    Uncopyable,
+    Uncopyable, Versioning,
 };
 use mysql_async::Conn;
 use mysql_async::prelude::Queryable;
 
-use crate::connect::{Plainly, select};
+use crate::connect::{Plainly, is_mariadb, select};
 use crate::ddl::tokens::{Token, tokens};
 use crate::{QUOTE, column_type, literal};
 
@@ -19,6 +19,8 @@ pub(crate) struct Described {
     pub(crate) schema: Schema,
     pub(crate) is_view: bool,
     pub(crate) transactional: bool,
+    /// The MEMORY engine has hash indexes of its own.
+    is_in_memory: bool,
     pub(crate) estimated_rows: u64,
     /// One for each of the schema's columns.
     pub(crate) traits: Vec<ColumnTraits>,
@@ -50,9 +52,11 @@ type Tables = HashMap<TableId, Described>;
 pub(crate) const OWN_DATABASES: &str =
     "'mysql', 'sys', 'performance_schema', 'information_schema', '_millrace', '_millrace_archive'";
 
+const TABLE_TYPES: &str = "'BASE TABLE', 'SYSTEM VERSIONED'";
+
 pub(crate) async fn list_tables(conn: &mut Conn) -> Result<Vec<TableId>> {
     let query = format!(
-        "SELECT TABLE_SCHEMA, TABLE_NAME FROM information_schema.TABLES WHERE TABLE_TYPE = 'BASE TABLE' \
+        "SELECT TABLE_SCHEMA, TABLE_NAME FROM information_schema.TABLES WHERE TABLE_TYPE IN ({TABLE_TYPES}) \
          AND TABLE_SCHEMA NOT IN ({OWN_DATABASES})"
     );
     let rows: Vec<(String, String)> = select(conn, &query).await?;
@@ -62,14 +66,13 @@ pub(crate) async fn list_tables(conn: &mut Conn) -> Result<Vec<TableId>> {
 pub(crate) async fn list_uncopyable(conn: &mut Conn) -> Result<Vec<Uncopyable>> {
     let query = format!(
         "SELECT TABLE_SCHEMA, TABLE_NAME, TABLE_TYPE FROM information_schema.TABLES \
-         WHERE TABLE_TYPE <> 'BASE TABLE' AND TABLE_SCHEMA NOT IN ({OWN_DATABASES}) ORDER BY 1, 2"
+         WHERE TABLE_TYPE NOT IN ({TABLE_TYPES}) AND TABLE_SCHEMA NOT IN ({OWN_DATABASES}) ORDER BY 1, 2"
     );
     let rows: Vec<(String, String, String)> = select(conn, &query).await?;
     let objects = rows.into_iter().map(|(database, table, table_type)| {
         let (kind, stores_rows) = match table_type.as_str() {
             "VIEW" => ("a view".into(), false),
             "SEQUENCE" => ("a sequence".into(), false),
-            "SYSTEM VERSIONED" => ("a system-versioned table".into(), true),
             other => (format!("a table of the type {other}"), true),
         };
         Uncopyable { id: TableId { database, table }, kind, stores_rows }
@@ -78,7 +81,7 @@ pub(crate) async fn list_uncopyable(conn: &mut Conn) -> Result<Vec<Uncopyable>> 
 }
 
 /// Also lets through tables that have one's database and another's name.
-fn filter(ids: &[TableId]) -> String {
+pub(crate) fn filter(ids: &[TableId]) -> String {
     let databases = literal::strings(ids.iter().map(|id| &id.database).collect::<BTreeSet<_>>());
     let names = literal::strings(ids.iter().map(|id| &id.table).collect::<BTreeSet<_>>());
     format!("WHERE TABLE_SCHEMA IN ({databases}) AND TABLE_NAME IN ({names})")
@@ -164,10 +167,12 @@ async fn read_tables(conn: &mut Conn, filter: &str, estimate: &str) -> Result<Ta
             schema: Schema {
                 comment: comment.unwrap_or_default(),
                 encoding: encoding(collation),
+                versioning: (kind == "SYSTEM VERSIONED").then_some(Versioning::Hidden),
                 ..Schema::default()
             },
             is_view: kind == "VIEW",
             transactional: matches!(engine.as_deref(), Some("InnoDB" | "ROCKSDB")),
+            is_in_memory: engine.as_deref() == Some("MEMORY"),
             estimated_rows: rows.unwrap_or(0),
             ..Described::default()
         };
@@ -197,7 +202,7 @@ async fn read_columns(conn: &mut Conn, filter: &str, tables: &mut Tables) -> Res
          CONCAT_WS(' ', GENERATION_EXPRESSION, IF(EXTRA LIKE '%DEFAULT_GENERATED%' /*M! OR TRUE */, COLUMN_DEFAULT, NULL)) \
          FROM information_schema.COLUMNS {filter} ORDER BY ORDINAL_POSITION"
     );
-    let is_mariadb = conn.server_version().0 >= 10;
+    let is_mariadb = is_mariadb(conn);
     for row in select::<Row>(conn, &query).await? {
         let (
             database,
@@ -219,6 +224,9 @@ async fn read_columns(conn: &mut Conn, filter: &str, tables: &mut Tables) -> Res
             table.unsupported.push((name, spelling));
             continue;
         };
+        if expression.as_deref() == Some(b"ROW END") {
+            table.schema.versioning = Some(Versioning::Column(name.clone()));
+        }
         let generated = extra.contains("VIRTUAL GENERATED") || extra.contains("STORED GENERATED");
         table.traits.push(ColumnTraits {
             readable: rights.contains("select"),
@@ -276,6 +284,7 @@ async fn read_indexes(conn: &mut Conn, filter: &str, tables: &mut Tables) -> Res
                 parts: vec![part],
                 comment,
                 implied: false,
+                is_hashed: kind == IndexKind::Unique && method == "HASH" && !table.is_in_memory,
             }),
         }
     }
@@ -313,7 +322,7 @@ pub(crate) fn choose_key(schema: &mut Schema) {
     let identifies = |index: &Index| {
         let required =
             |part: &IndexPart| schema.column(&part.column).is_some_and(|column| !column.nullable);
-        index.kind == IndexKind::Unique && index.parts.iter().all(required)
+        index.kind == IndexKind::Unique && !index.is_hashed && index.parts.iter().all(required)
     };
     let primary = schema.indexes.iter().position(|index| index.kind == IndexKind::Primary);
     let chosen = primary.or_else(|| schema.indexes.iter().position(identifies));

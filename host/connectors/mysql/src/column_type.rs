@@ -13,6 +13,7 @@ pub fn parse_type(text: &str) -> Option<LogicalType> {
     let tail = spelling.rsplit(')').next().unwrap_or_default();
     match tail.split_once(' ') {
         _ if spelling == "boolean" => Some(LogicalType::Boolean),
+        _ if matches!(&*spelling, "uuid" | "inet4" | "inet6") => None,
         Some((_, rest)) if rest != "unsigned" => None,
         _ => parse(&spelling, Some(Encoding::utf8()), None),
     }
@@ -25,6 +26,7 @@ pub(crate) fn parse(
     srid: Option<u32>,
 ) -> Option<LogicalType> {
     use LogicalType::*;
+    let spelling = without_remark(spelling);
     let (name, rest) = spelling.split_at(spelling.find(['(', ' ']).unwrap_or(spelling.len()));
     match name {
         "enum" => return Some(Enum { members: labels(rest)?, encoding: encoding? }),
@@ -70,6 +72,9 @@ pub(crate) fn parse(
         "varbinary" => Binary { size: Size::Varying(first?) },
         "tinyblob" | "blob" | "mediumblob" | "longblob" => Binary { size: large(name) },
         "json" => Json,
+        "uuid" => Text { size: Size::Fixed(36), encoding: Encoding::utf8() },
+        "inet4" => Text { size: Size::Varying(15), encoding: Encoding::utf8() },
+        "inet6" => Text { size: Size::Varying(39), encoding: Encoding::utf8() },
         "vector" => Vector { dimensions: first? },
         "geometrycollection" | "geomcollection" => {
             Geometry { shape: "geomcollection".into(), srid }
@@ -80,10 +85,28 @@ pub(crate) fn parse(
     })
 }
 
-/// The spelling of a number's type, if it says more than the logical type: a display width,
-/// ZEROFILL, or the digits of a float. It goes into DDL, so only plain words pass.
+/// Servers add a comment to a type that is compressed, or stored in an old format.
+fn without_remark(spelling: &str) -> &str {
+    spelling
+        .strip_suffix("*/")
+        .and_then(|rest| rest.rsplit_once(" /*"))
+        .map_or(spelling, |(kind, _)| kind)
+}
+
+/// The spelling of a type, if it says more than the logical type: ZEROFILL, the width of a boolean,
+/// the digits of a float, or which type a text stands for. It goes into DDL, so only plain words pass.
 pub(crate) fn declared(spelling: &str, data_type: &LogicalType) -> Option<String> {
     use LogicalType::*;
+    if matches!(spelling, "uuid" | "inet4" | "inet6") {
+        return Some(spelling.to_ascii_uppercase());
+    }
+    // MySQL 8 shows no other display width, whatever the DDL has said.
+    if matches!(data_type, Int { .. })
+        && spelling != "tinyint(1)"
+        && !spelling.ends_with("zerofill")
+    {
+        return None;
+    }
     let words =
         |rest: &str| rest.split(' ').all(|word| matches!(word, "" | "unsigned" | "zerofill"));
     let suffix = spelling

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -11,6 +12,7 @@ use mysql_async::prelude::{FromRow, Queryable};
 use mysql_async::{ClientIdentity, Conn, DriverError, Error, IoError, OptsBuilder, Row, SslOpts};
 use tokio_rustls::rustls::ClientConfig;
 
+use crate::server_errors;
 use crate::wire::Wire;
 
 pub(crate) const PORT: &str = "3306";
@@ -25,8 +27,13 @@ const SESSION: &str = "SET NAMES utf8mb4, character_set_results = NULL, time_zon
     sql_select_limit = 18446744073709551615, sql_big_selects = 1, sql_auto_is_null = 0, \
     sql_safe_updates = 0, sql_notes = 1, lc_messages = 'en_US', autocommit = 1, \
     completion_type = 'NO_CHAIN', net_write_timeout = 86400, wait_timeout = 31536000 \
-    /*!80000 , max_execution_time = 0, explicit_defaults_for_timestamp = 1 */ \
+    /*!50708 , max_execution_time = 0 */ /*!80000 , explicit_defaults_for_timestamp = 1 */ \
+    /*!80030 , show_gipk_in_create_table_and_information_schema = 1 */ \
     /*M! , max_statement_time = 0 */";
+
+type Version = (u16, u16, u16);
+const OLDEST_MYSQL: Version = (5, 7, 8);
+const OLDEST_MARIADB: Version = (10, 5, 0);
 
 /// How to reach one server. Has no `Debug`, because it holds the password.
 #[derive(Clone)]
@@ -36,6 +43,8 @@ pub(crate) struct Endpoint {
     tls: Arc<ClientConfig>,
     /// How often it is tried again when the server does not answer.
     retries: u32,
+    /// Under `preferred`: the server has been found to have no TLS that is still safe to use.
+    has_obsolete_tls: Arc<AtomicBool>,
 }
 
 impl Endpoint {
@@ -52,7 +61,8 @@ impl Endpoint {
             .max_allowed_packet(Some(MAX_PACKET_BYTES))
             .tcp_keepalive(Some(Duration::from_secs(60)))
             .connect_attribute("program_name", "millrace");
-        Ok(Endpoint { options: builder, tls: address.tls()?.into(), address, retries: 0 })
+        let (tls, has_obsolete_tls) = (address.tls()?.into(), Arc::default());
+        Ok(Endpoint { options: builder, tls, address, retries: 0, has_obsolete_tls })
     }
 
     pub(crate) fn with_retries(self, retries: u32) -> Self {
@@ -61,25 +71,57 @@ impl Endpoint {
 
     pub(crate) async fn connect(&self) -> Result<Conn> {
         let options = self.options.clone().resolved_ips(self.address.admitted().await?);
-        self.persist(|| async {
-            let mut conn = match Conn::new(options.clone()).await {
-                Err(Error::Driver(DriverError::NoClientSslFlagFromServer))
-                    if self.address.ssl_mode == SslMode::Preferred =>
-                {
-                    Conn::new(options.clone().ssl_opts(None)).await?
+        let (mut conn, session) = self
+            .persist(|| async {
+                let mut conn = self.log_in(&options).await?;
+                match conn.query_drop(SESSION).await {
+                    Err(error) if !is_refusal(&error) => Err(error),
+                    session => Ok((conn, session)),
                 }
-                other => other?,
-            };
-            conn.query_drop(SESSION).await?;
-            Ok(conn)
-        })
-        .await
+            })
+            .await?;
+        let oldest = if is_mariadb(&conn) { OLDEST_MARIADB } else { OLDEST_MYSQL };
+        let problem = match session {
+            _ if conn.server_version() < oldest => "is too old".into(),
+            Ok(()) => return Ok(conn),
+            Err(error) => format!("refuses the settings of a session: {}", reason(&error)),
+        };
+        Err(Diagnostic::new(format!("{self} is version {}, which {problem}", version(&mut conn).await))
+            .help("a source is MySQL 5.7 or later, or MariaDB 10.5 or later; a sink is MySQL 8.0 or later")
+            .at(self.address.location)
+            .into())
+    }
+
+    async fn log_in(&self, options: &OptsBuilder) -> Result<Conn, Error> {
+        let unencrypted = || Conn::new(options.clone().ssl_opts(None));
+        if self.has_obsolete_tls.load(Relaxed) {
+            return unencrypted().await;
+        }
+        match Conn::new(options.clone()).await {
+            result if self.address.ssl_mode != SslMode::Preferred => result,
+            Err(Error::Driver(DriverError::NoClientSslFlagFromServer)) => unencrypted().await,
+            // Many builds of MySQL 5.7 offer only TLS 1.1, or only ciphers that rustls has dropped.
+            Err(error @ Error::Io(_)) if is_tls_failure(&error) => match unencrypted().await {
+                Ok(conn) if conn.server_version() < (8, 0, 0) => {
+                    tracing::warn!(
+                        "{self} has only obsolete TLS, so the connection is not encrypted"
+                    );
+                    self.has_obsolete_tls.store(true, Relaxed);
+                    Ok(conn)
+                }
+                _ => Err(error),
+            },
+            result => result,
+        }
     }
 
     pub(crate) async fn wire(&self) -> Result<Wire> {
-        let admitted = self.address.admitted().await?;
+        let (admitted, mut address) = (self.address.admitted().await?, self.address.clone());
+        if self.has_obsolete_tls.load(Relaxed) {
+            address.ssl_mode = SslMode::Disabled;
+        }
         self.persist(|| async {
-            let mut wire = Wire::connect(&self.address, admitted.as_deref(), &self.tls).await?;
+            let mut wire = Wire::connect(&address, admitted.as_deref(), &self.tls).await?;
             wire.execute(SESSION).await.map(|()| wire)
         })
         .await
@@ -114,9 +156,16 @@ impl fmt::Display for Endpoint {
 fn ssl_options(address: Address) -> Option<SslOpts> {
     let identity =
         address.ssl_cert_and_key.map(|(cert, key)| ClientIdentity::new(cert.into(), key.into()));
+    // The driver skips the check of the name by looking for this word in rustls's error, which has
+    // it only if it is the name that was expected.
+    let is_any_name = address.ssl_mode == SslMode::VerifyCa;
+    let name = if is_any_name { Some("NotValidForName".into()) } else { address.ssl_server_name };
     let mut ssl = SslOpts::default()
-        .with_danger_accept_invalid_certs(address.ssl_mode != SslMode::VerifyIdentity)
-        .with_danger_tls_hostname_override(address.ssl_server_name)
+        .with_danger_accept_invalid_certs(
+            !is_any_name && address.ssl_mode != SslMode::VerifyIdentity,
+        )
+        .with_danger_skip_domain_validation(is_any_name)
+        .with_danger_tls_hostname_override(name)
         .with_client_identity(identity);
     if let Some(ca) = address.ssl_ca {
         ssl = ssl.with_root_certs(vec![ca.into()]).with_disable_built_in_roots(true);
@@ -130,7 +179,6 @@ fn advice(error: &Error) -> &'static str {
         Error::Server(error) if matches!(error.code, 1040 | 1203 | 1226) => {
             "lower `parallelism`, or allow more connections"
         }
-        Error::Server(error) if error.code == 1193 => "Millrace needs MySQL 8.0 or later",
         // For an unknown user, the server asks for any of its plugins.
         Error::Server(_) | Error::Driver(DriverError::UnknownAuthPlugin { .. }) => {
             "check `username` and `password`, and that this user may connect from here"
@@ -147,10 +195,33 @@ fn advice(error: &Error) -> &'static str {
     }
 }
 
+/// rustls's errors come as invalid data, and a server that cannot agree on a cipher may just hang up.
+fn is_tls_failure(error: &Error) -> bool {
+    use std::io::ErrorKind::{InvalidData, UnexpectedEof};
+    match error {
+        Error::Io(IoError::Io(error)) => matches!(error.kind(), InvalidData | UnexpectedEof),
+        other => matches!(other, Error::Io(IoError::Tls(_))),
+    }
+}
+
+/// No MySQL has had these numbers.
+pub(crate) fn is_mariadb(conn: &Conn) -> bool {
+    (10..20).contains(&conn.server_version().0)
+}
+
+/// As the server spells it, which may name its maker.
+pub(crate) async fn version(conn: &mut Conn) -> String {
+    let (major, minor, patch) = conn.server_version();
+    let spelled = select_one(conn, "SELECT VERSION()").await;
+    spelled.unwrap_or_else(|_| format!("{major}.{minor}.{patch}"))
+}
+
 /// The driver's error without the layers that it wraps around it.
 pub(crate) fn reason(error: &Error) -> String {
     match error {
-        Error::Server(error) => format!("{} (MySQL error {})", error.message, error.code),
+        Error::Server(error) => {
+            format!("{} (MySQL error {})", server_errors::text(error), error.code)
+        }
         Error::Io(IoError::Io(error)) => error.to_string(),
         Error::Driver(error) => error.to_string(),
         other => other.to_string(),
@@ -237,7 +308,7 @@ pub(crate) async fn select_one<T: FromRow + Send + 'static>(
 pub(crate) async fn server_identity(conn: &mut Conn) -> Result<String> {
     select_one(
         conn,
-        "SELECT CONCAT_WS(' ', /*!80000 @@server_uuid, */ @@hostname, @@port, @@datadir)",
+        "SELECT CONCAT_WS(' ', /*!50700 @@server_uuid, */ @@hostname, @@port, @@datadir)",
     )
     .await
 }

@@ -11,11 +11,16 @@ mod column_type;
 mod columns;
 mod connect;
 mod ddl;
+mod foreign_keys;
+mod hosting;
 mod json_double;
 mod literal;
+mod server_errors;
 mod sink;
 mod source;
+mod spool;
 mod trigger_rights;
+mod weights;
 mod wire;
 
 pub use column_type::parse_type;

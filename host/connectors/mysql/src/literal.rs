@@ -1,6 +1,11 @@
 //! Values as SQL literals, for sessions in utf8mb4 with backslash escapes on.
 
-use millrace_model::{LogicalType, Value};
+use millrace_model::{Cells, LogicalType, Schema, Value};
+
+use crate::QUOTE;
+
+/// Far more would exceed the range optimizer's memory, and the server would scan the table.
+const KEYS_IN_A_CONDITION: usize = 1000;
 
 pub(crate) fn string(text: &str) -> String {
     let mut out = Vec::new();
@@ -36,8 +41,37 @@ pub(crate) fn write_value(out: &mut Vec<u8>, value: Value) {
     }
 }
 
+/// Conditions that between them find the rows which are equal in `columns` to one of `count` rows of `cells`.
+pub(crate) fn matching(
+    schema: &Schema,
+    columns: &[usize],
+    cells: &[Cells],
+    count: usize,
+) -> Vec<Vec<u8>> {
+    let names = QUOTE.list(columns.iter().map(|&column| &schema.columns[column].name));
+    let condition = |first: usize| {
+        let mut sql = format!("({names}) IN (").into_bytes();
+        for row in first..count.min(first + KEYS_IN_A_CONDITION) {
+            sql.extend(if row == first { "(" } else { ",(" }.bytes());
+            for &column in columns {
+                write_comparable(
+                    &mut sql,
+                    cells[column].get(row),
+                    &schema.columns[column].data_type,
+                );
+                sql.push(b',');
+            }
+            sql.pop();
+            sql.push(b')');
+        }
+        sql.push(b')');
+        sql
+    };
+    (0..count).step_by(KEYS_IN_A_CONDITION).map(condition).collect()
+}
+
 /// A literal that compares with a column of `data_type` under that column's collation.
-pub(crate) fn write_comparable(out: &mut Vec<u8>, value: Value, data_type: &LogicalType) {
+fn write_comparable(out: &mut Vec<u8>, value: Value, data_type: &LogicalType) {
     match (value, data_type.raw_charset()) {
         (Value::Bytes(bytes), Some(charset)) => {
             out.extend(format!("_{charset} x'{}'", hexadecimal(bytes)).bytes())

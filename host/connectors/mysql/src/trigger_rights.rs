@@ -25,10 +25,6 @@ impl TriggerRights {
         Ok(TriggerRights(select(conn, &queries.join(" UNION ALL ")).await?))
     }
 
-    pub(crate) fn cover_all(&self) -> bool {
-        self.0.contains(&(None, None))
-    }
-
     pub(crate) fn cover(&self, id: &TableId) -> bool {
         self.0.iter().any(|(database, table)| {
             database.as_ref().is_none_or(|name| name.replace('\\', "") == id.database)

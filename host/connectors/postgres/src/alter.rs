@@ -186,11 +186,8 @@ impl Layout {
             .extend(dropped.map(|old| format!("DROP COLUMN IF EXISTS {}", self.quoted(&old.name))));
 
         for column in &after.columns {
-            let (name, declared, old) = (
-                self.quoted(&column.name),
-                self.declared(&column.data_type),
-                before.column(&column.name),
-            );
+            let (name, declared, old) =
+                (self.quoted(&column.name), self.declared(column), before.column(&column.name));
             let nullable = self.is_nullable(column, key.contains(&column.name));
             // Names have case here, so a change of case alone is a rename too.
             let renamed =
@@ -216,14 +213,14 @@ impl Layout {
             );
             let Some(old) = old.filter(|old| *old != column) else { continue };
             // A table that was made by hand may be wider than planned, and stays so.
-            let is_wider = stored.declared != self.declared(&old.data_type)
+            let is_wider = stored.declared != self.declared(old)
                 && self.taken_as(&stored.declared, &column.data_type).is_some();
             if stored.declared != declared && !is_wider {
                 // Types that have nothing in common change only in an empty table.
-                let value = if widest(&[&old.data_type, &column.data_type]).is_some() {
-                    &name
-                } else {
-                    "NULL"
+                let value = match widest(&[&old.data_type, &column.data_type]) {
+                    Some(_) if stored.declared == "inet" => format!("host({name})"),
+                    Some(_) => name.clone(),
+                    None => "NULL".into(),
                 };
                 clauses.push(format!("ALTER {name} TYPE {declared} USING {value}::{declared}"));
             }
@@ -249,7 +246,7 @@ impl Layout {
     fn literal(self, value: Value, data_type: &LogicalType) -> Result<String, Diagnostic> {
         let mut cell = value.cell();
         self.as_stored(data_type, &mut cell);
-        let (Some(bytes), kind) = (cell, Kind::named(&self.declared(data_type))) else {
+        let (Some(bytes), kind) = (cell, Kind::named(&self.type_for(data_type))) else {
             return Ok("NULL".into());
         };
         if kind == Kind::Bytea {

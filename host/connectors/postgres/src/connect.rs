@@ -61,7 +61,9 @@ impl Endpoint {
         config.keepalives_idle(Duration::from_secs(60)).ssl_mode(match address.ssl_mode {
             SslMode::Disabled => config::SslMode::Disable,
             SslMode::Preferred => config::SslMode::Prefer,
-            SslMode::Required | SslMode::VerifyIdentity => config::SslMode::Require,
+            SslMode::Required | SslMode::VerifyCa | SslMode::VerifyIdentity => {
+                config::SslMode::Require
+            }
         });
         address.password.iter().for_each(|password| _ = config.password(password));
         // The driver checks the certificate against the host, and connects to its address if it has one.

@@ -1,10 +1,12 @@
 //! Values in the server's binary format, for COPY and for arrays.
 
+use std::net::IpAddr;
+
 use anyhow::{Result, bail};
 use arrow_array::RecordBatch;
 use bytes::BytesMut;
 use millrace_model::temporal::{self, DAY};
-use millrace_model::{Cells, Column, Schema, Unstorable, Value};
+use millrace_model::{Cells, Column, Schema, Unstorable, Value, uuid_text};
 use tokio_postgres::types::{IsNull, ToSql, Type, to_sql_checked};
 
 use crate::layout::{Layout, Misfit, split_type, without_nul};
@@ -20,6 +22,7 @@ const ZERO_KEYS: &str =
 const NUL_BYTES: &str = "set `nul-bytes: replace` on the sink to write U+FFFD instead, or `nul-bytes: bytea` and drop the table there";
 const NUL_KEYS: &str =
     "set `nul-bytes: bytea` on the sink to store text as bytes, and drop the table there";
+const NO_LONGER_TYPED: &str = "give that column the type `text` there";
 const LONG_TIMES: &str =
     "set `times: interval` or `times: text` on the sink, and drop the table there";
 
@@ -38,6 +41,8 @@ pub(crate) enum Kind {
     Json,
     Jsonb,
     Bytea,
+    Uuid,
+    Inet,
 }
 
 impl Kind {
@@ -62,6 +67,8 @@ impl Kind {
             "json" => Kind::Json,
             "jsonb" => Kind::Jsonb,
             "bytea" => Kind::Bytea,
+            "uuid" => Kind::Uuid,
+            "inet" => Kind::Inet,
             _ => Kind::Text,
         }
     }
@@ -85,6 +92,8 @@ impl Kind {
             Kind::Json => (Type::JSON, Type::JSON_ARRAY),
             Kind::Jsonb => (Type::JSONB, Type::JSONB_ARRAY),
             Kind::Bytea => (Type::BYTEA, Type::BYTEA_ARRAY),
+            Kind::Uuid => (Type::UUID, Type::UUID_ARRAY),
+            Kind::Inet => (Type::INET, Type::INET_ARRAY),
         }
     }
 }
@@ -199,6 +208,24 @@ impl<'a> Encoder<'a> {
                 self.altered_values += 1;
             }
             (Kind::Text | Kind::Json | Kind::Bytea, _) => value.write_text(out),
+            (Kind::Uuid, Value::Text(text)) => {
+                match u128::from_str_radix(&text.replace('-', ""), 16) {
+                    Ok(number) if uuid_text(number.to_be_bytes()) == text => {
+                        out.extend(number.to_be_bytes())
+                    }
+                    _ => return refuse(NO_LONGER_TYPED),
+                }
+            }
+            // The family, the bits of the netmask, whether it is a network, and the length.
+            (Kind::Inet, Value::Text(text)) => match text.parse() {
+                Ok(IpAddr::V4(address)) => {
+                    out.extend([2, 32, 0, 4].into_iter().chain(address.octets()))
+                }
+                Ok(IpAddr::V6(address)) => {
+                    out.extend([3, 128, 0, 16].into_iter().chain(address.octets()))
+                }
+                Err(_) => return refuse(NO_LONGER_TYPED),
+            },
             (Kind::Jsonb, _) => {
                 out.push(1);
                 value.write_text(out);

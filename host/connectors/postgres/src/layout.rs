@@ -86,7 +86,15 @@ impl Layout {
     }
 
     /// The type as the server's `format_type` spells it.
-    pub(crate) fn declared(self, data_type: &LogicalType) -> String {
+    pub(crate) fn declared(self, column: &Column) -> String {
+        match column.textual_type() {
+            Some("UUID") => "uuid".into(),
+            Some("INET4" | "INET6") => "inet".into(),
+            _ => self.type_for(&column.data_type),
+        }
+    }
+
+    pub(crate) fn type_for(self, data_type: &LogicalType) -> String {
         use LogicalType::*;
         match *data_type {
             _ if data_type.has_date() && self.zero_dates == Misfit::Retype => "text".into(),
@@ -132,10 +140,8 @@ impl Layout {
         for (index, (column, stored)) in
             schema.columns.iter().zip(&mut table.schema.columns).enumerate()
         {
-            let (quoted, declared) = (
-                self.quoted(&column.name),
-                stored.declared.insert(self.declared(&column.data_type)),
-            );
+            let (quoted, declared) =
+                (self.quoted(&column.name), stored.declared.insert(self.declared(column)));
             let required =
                 if self.is_nullable(column, key.contains(&index)) { "" } else { " NOT NULL" };
             definitions.push(format!("{quoted} {declared}{required}"));
@@ -205,11 +211,10 @@ impl Layout {
             match self.taken_as(&found.declared, &column.data_type) {
                 Some(data_type) if data_type.encoding().is_none() => stored.data_type = data_type,
                 Some(_) => {}
-                None => differences.wrong_type(
-                    &column.name,
-                    &found.declared,
-                    &self.declared(&column.data_type),
-                ),
+                None if found.declared == self.declared(column) => {}
+                None => {
+                    differences.wrong_type(&column.name, &found.declared, &self.declared(column))
+                }
             }
             stored.declared = Some(found.declared.clone());
             if column.nullable && !found.nullable {
@@ -254,7 +259,7 @@ impl Layout {
     /// The type in which a column that is `declared` takes values of `planned`, if it holds them all.
     pub(crate) fn taken_as(self, declared: &str, planned: &LogicalType) -> Option<LogicalType> {
         use LogicalType::*;
-        let natural = self.declared(planned);
+        let natural = self.type_for(planned);
         let (name, arguments) = split_type(declared);
         let (natural_name, natural_arguments) = split_type(&natural);
         let precision = arguments.first().map_or(6, |precision| *precision as u8);

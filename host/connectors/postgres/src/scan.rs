@@ -5,12 +5,12 @@ use std::pin::pin;
 use anyhow::Result;
 use async_trait::async_trait;
 use futures_util::TryStreamExt;
-use millrace_model::{Placement, Scan, Visit};
+use millrace_model::{Placement, Scan, Visit, address_text};
 use tokio_postgres::Client;
 use tokio_postgres::types::Type;
 
 use crate::connect::{Endpoint, Plainly};
-use crate::encode::Kind;
+use crate::encode::{Encoded, Kind};
 use crate::layout::Layout;
 
 pub(crate) struct Scanner {
@@ -21,14 +21,16 @@ pub(crate) struct Scanner {
 #[async_trait]
 impl Scan for Scanner {
     async fn scan(&mut self, placement: &Placement, visit: &mut Visit<'_>) -> Result<()> {
-        scan(&self.endpoint.connect().await?, self.layout, placement, visit).await
+        select(&self.endpoint.connect().await?, self.layout, placement, ("TRUE", &[]), visit).await
     }
 }
 
-async fn scan(
+/// Visits the rows that meet a condition with these parameters.
+pub(crate) async fn select(
     client: &Client,
     layout: Layout,
     table: &Placement,
+    (condition, parameters): (&str, &[(Encoded, Type)]),
     visit: &mut Visit<'_>,
 ) -> Result<()> {
     let columns = &table.table.schema.columns;
@@ -38,16 +40,24 @@ async fn scan(
         match kind {
             Kind::Bytea => name,
             Kind::Boolean => format!("{name}::int::text"),
+            Kind::Inet => format!("host({name})"),
             Kind::Real => format!("{name}::float8::text"),
             Kind::Timestamp { has_zone: true } => format!("({name} AT TIME ZONE 'UTC')::text"),
             _ => format!("{name}::text"),
         }
     });
-    let query = format!("SELECT {} FROM {}", selected.collect::<Vec<_>>().join(", "), table.name);
-    let mut rows = pin!(client.query_typed_raw(&query, [(0, Type::INT4); 0]).await.plainly()?);
+    let query = format!(
+        "SELECT {} FROM {} WHERE {condition}",
+        selected.collect::<Vec<_>>().join(", "),
+        table.name
+    );
+    let parameters =
+        Vec::from_iter(parameters.iter().map(|(array, array_type)| (array, array_type.clone())));
+    let mut rows = pin!(client.query_typed_raw(&query, parameters).await.plainly()?);
     while let Some(row) = rows.try_next().await.plainly()? {
         let cells = kinds.iter().enumerate().map(|(index, kind)| match kind {
             Kind::Bytea => row.try_get(index),
+            Kind::Inet => Ok(row.try_get::<_, Option<&str>>(index)?.map(as_in_source)),
             Kind::Date | Kind::Timestamp { .. } => {
                 Ok(row.try_get::<_, Option<&str>>(index)?.map(with_year_zero))
             }
@@ -56,6 +66,10 @@ async fn scan(
         visit(cells.collect::<Result<Vec<_>, _>>()?.into())?;
     }
     Ok(())
+}
+
+fn as_in_source(address: &str) -> Vec<u8> {
+    address.parse().map_or_else(|_| address.into(), address_text).into()
 }
 
 /// The server counts no year 0, and calls it 1 BC.

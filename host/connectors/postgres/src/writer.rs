@@ -14,8 +14,8 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::SinkExt;
 use millrace_model::{
-    ChangeBatch, KeyedWriter, Placement, Session, Shard, StoredCheckpoint, Unstorable, Writer,
-    Written,
+    ChangeBatch, KeyedWriter, Placement, Session, Shard, StoredCheckpoint, Unstorable, Visit,
+    Writer, Written,
 };
 use tokio::sync::{Mutex, MutexGuard};
 use tokio_postgres::error::SqlState;
@@ -27,6 +27,7 @@ use crate::connect::{Endpoint, Plainly, reason};
 use crate::encode::{Encoder, Kind};
 use crate::layout::Layout;
 use crate::replica::{self, Role};
+use crate::scan;
 
 struct Shared {
     endpoint: Endpoint,
@@ -294,6 +295,44 @@ impl KeyedWriter for PostgresWriter {
 
     async fn has_any(&mut self, to: &Placement, rows: &RecordBatch) -> Result<bool> {
         Ok(self.shared.by_key("SELECT", to, rows).await? > 0)
+    }
+
+    /// Makes the index if the table lacks one and the user owns it.
+    async fn index(&mut self, to: &Placement, columns: &[usize]) -> Result<bool> {
+        let (layout, client) = (self.shared.layout, self.shared.atomic().await?);
+        let names = Vec::from_iter(
+            columns.iter().map(|&column| layout.stored_name(&to.table.schema.columns[column].name)),
+        );
+        let query = "SELECT EXISTS (SELECT FROM pg_index i JOIN pg_attribute a ON (a.attrelid, a.attnum) = (i.indrelid, i.indkey[0]) \
+            WHERE i.indrelid = c.oid AND i.indisvalid AND i.indpred IS NULL AND a.attname = $2::text::name), \
+            pg_has_role(c.relowner, 'USAGE') AND has_schema_privilege(c.relnamespace, 'CREATE') FROM pg_class c WHERE c.oid = $1::text::regclass";
+        let row = client.query_one(query, &[&to.name, &names.first()]).await.plainly()?;
+        let (has_index, may_create): (bool, bool) = (row.try_get(0)?, row.try_get(1)?);
+        if !has_index && may_create {
+            client
+                .batch_execute(&format!(
+                    "CREATE INDEX ON {} ({})",
+                    to.name,
+                    layout.quoted_list(names)
+                ))
+                .await
+                .plainly()?;
+        }
+        Ok(has_index || may_create)
+    }
+
+    async fn find(
+        &mut self,
+        to: &Placement,
+        columns: &[usize],
+        rows: &RecordBatch,
+        visit: &mut Visit<'_>,
+    ) -> Result<()> {
+        let (layout, schema) = (self.shared.layout, &to.table.schema);
+        let names = layout.quoted_list(columns.iter().map(|&column| &schema.columns[column].name));
+        let condition = format!("({names}) IN (SELECT * FROM {})", unnest(columns));
+        let arrays = Encoder::new(layout, schema, rows).arrays(columns)?;
+        scan::select(&*self.shared.atomic().await?, layout, to, (&condition, &arrays), visit).await
     }
 }
 

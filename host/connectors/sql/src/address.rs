@@ -12,6 +12,7 @@ pub enum SslMode {
     Disabled,
     Preferred,
     Required,
+    VerifyCa,
     VerifyIdentity,
 }
 
@@ -23,6 +24,7 @@ const SSL_MODE: Key<SslMode> = Key::choice(
         ("disabled", SslMode::Disabled),
         ("preferred", SslMode::Preferred),
         ("required", SslMode::Required),
+        ("verify-ca", SslMode::VerifyCa),
         ("verify-identity", SslMode::VerifyIdentity),
     ],
 );
@@ -56,7 +58,7 @@ impl Address {
         "ssl-key",
         "ssl-server-name",
     ];
-    pub const CHECK_TLS: &str = "check `ssl-ca` and `ssl-server-name`; `ssl-mode: required` encrypts without checking the certificate";
+    pub const CHECK_TLS: &str = "check `ssl-ca` and `ssl-server-name`; `ssl-mode: verify-ca` takes any name that the authority has signed";
 
     const fn port(default: &'static str) -> Key<u16> {
         Key::number("port", 1..=u16::MAX as i64).or(default)
@@ -93,16 +95,26 @@ impl Address {
         } else {
             Preferred
         });
-        if let Some(idle) = verifying
-            .filter(|_| ssl_mode != VerifyIdentity)
-            .or(identifying.filter(|_| ssl_mode == Disabled))
-        {
+        let idle = [
+            options.get("ssl-ca").filter(|_| !matches!(ssl_mode, VerifyCa | VerifyIdentity)),
+            options.get("ssl-server-name").filter(|_| ssl_mode != VerifyIdentity),
+            identifying.filter(|_| ssl_mode == Disabled),
+        ];
+        if let Some(idle) = idle.into_iter().flatten().next() {
             return Err(Diagnostic::new(format!(
                 "`{}` has no effect under this `ssl-mode`",
                 idle.key
             ))
             .help("set `ssl-mode: verify-identity`")
             .at(idle.key_location));
+        }
+        // Anyone can get a certificate for some name from a public authority.
+        if ssl_mode == VerifyCa && options.get("ssl-ca").is_none() {
+            return Err(Diagnostic::new("`ssl-mode: verify-ca` needs `ssl-ca`")
+                .help(
+                    "name the file with the server's authority, or set `ssl-mode: verify-identity`",
+                )
+                .at(options.required(SSL_MODE.name)?.location));
         }
         let read = |key: &str| {
             if let Some(pem) = options.text(key).filter(|text| text.contains("-----BEGIN ")) {

@@ -5,9 +5,11 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use millrace_model::Diagnostic;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::client::verify_server_cert_signed_by_trust_anchor;
 use rustls::crypto::{CryptoProvider, verify_tls12_signature, verify_tls13_signature};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use rustls::server::ParsedCertificate;
 use rustls::{ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
 
 use crate::{Address, SslMode};
@@ -28,7 +30,7 @@ fn config(address: &Address) -> Result<ClientConfig> {
         .with_safe_default_protocol_versions()?;
     let certificates =
         |pem: &[u8]| CertificateDer::pem_slice_iter(pem).collect::<Result<Vec<_>, _>>();
-    let builder = if address.ssl_mode == SslMode::VerifyIdentity {
+    let roots = || -> Result<RootCertStore> {
         let mut roots = RootCertStore::empty();
         match &address.ssl_ca {
             Some(pem) => drop(
@@ -36,9 +38,13 @@ fn config(address: &Address) -> Result<ClientConfig> {
             ),
             None => roots.extend(webpki_roots::TLS_SERVER_ROOTS.iter().cloned()),
         }
-        builder.with_root_certificates(roots)
+        Ok(roots)
+    };
+    let builder = if address.ssl_mode == SslMode::VerifyIdentity {
+        builder.with_root_certificates(roots()?)
     } else {
-        builder.dangerous().with_custom_certificate_verifier(Arc::new(AnyServer(provider)))
+        let roots = (address.ssl_mode == SslMode::VerifyCa).then(roots).transpose()?;
+        builder.dangerous().with_custom_certificate_verifier(Arc::new(AnyName { provider, roots }))
     };
     let Some((cert, key)) = &address.ssl_cert_and_key else {
         return Ok(builder.with_no_client_auth());
@@ -48,19 +54,34 @@ fn config(address: &Address) -> Result<ClientConfig> {
     Ok(builder.with_client_auth_cert(certificates(cert).context("`ssl-cert` is not PEM")?, key)?)
 }
 
-/// Encrypts without asking who the server is, as `preferred` and `required` say.
+/// Takes a certificate whatever name it has.
 #[derive(Debug)]
-struct AnyServer(Arc<CryptoProvider>);
+struct AnyName {
+    provider: Arc<CryptoProvider>,
+    /// One of them must have signed it. `None` under `preferred` and `required`.
+    roots: Option<RootCertStore>,
+}
 
-impl ServerCertVerifier for AnyServer {
+impl ServerCertVerifier for AnyName {
     fn verify_server_cert(
         &self,
-        _: &CertificateDer,
-        _: &[CertificateDer],
+        certificate: &CertificateDer,
+        intermediates: &[CertificateDer],
         _: &ServerName,
         _: &[u8],
-        _: UnixTime,
+        now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
+        if let Some(roots) = &self.roots {
+            let algorithms = self.provider.signature_verification_algorithms.all;
+            let parsed = ParsedCertificate::try_from(certificate)?;
+            verify_server_cert_signed_by_trust_anchor(
+                &parsed,
+                roots,
+                intermediates,
+                now,
+                algorithms,
+            )?;
+        }
         Ok(ServerCertVerified::assertion())
     }
 
@@ -70,7 +91,12 @@ impl ServerCertVerifier for AnyServer {
         cert: &CertificateDer,
         signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        verify_tls12_signature(message, cert, signed, &self.0.signature_verification_algorithms)
+        verify_tls12_signature(
+            message,
+            cert,
+            signed,
+            &self.provider.signature_verification_algorithms,
+        )
     }
 
     fn verify_tls13_signature(
@@ -79,10 +105,15 @@ impl ServerCertVerifier for AnyServer {
         cert: &CertificateDer,
         signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        verify_tls13_signature(message, cert, signed, &self.0.signature_verification_algorithms)
+        verify_tls13_signature(
+            message,
+            cert,
+            signed,
+            &self.provider.signature_verification_algorithms,
+        )
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.0.signature_verification_algorithms.supported_schemes()
+        self.provider.signature_verification_algorithms.supported_schemes()
     }
 }

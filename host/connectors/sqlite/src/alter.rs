@@ -135,7 +135,9 @@ impl Layout {
         definitions.extend(
             after.key.iter().map(|_| format!("PRIMARY KEY ({})", QUOTE.list(after.key_names()))),
         );
-        let query = "SELECT sql FROM sqlite_schema WHERE tbl_name = ? COLLATE NOCASE AND type <> 'table' AND sql IS NOT NULL";
+        // The job makes its own indexes again, if their columns are still there.
+        let query = "SELECT sql FROM sqlite_schema WHERE tbl_name = ? COLLATE NOCASE AND type <> 'table' \
+            AND sql IS NOT NULL AND name NOT GLOB '_millrace_index_*'";
         let companions: Vec<String> = database
             .prepare(query)?
             .query_map([stored], |row| row.get(0))?

@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 use millrace_model::{Outline, OutlineColumn, Table, Value, Visit};
-use rusqlite::Connection;
 use rusqlite::types::ValueRef;
+use rusqlite::{Connection, Rows};
 
 use crate::QUOTE;
 use crate::schema::table_name;
@@ -33,14 +33,16 @@ pub(crate) fn outline(database: &Connection, name: &str) -> Result<Option<Outlin
         .then(|| Outline { columns, key: key.into_iter().map(|(_, name)| name).collect() }))
 }
 
+pub(crate) fn select(table: &Table) -> String {
+    format!("SELECT {} FROM {}", QUOTE.columns(&table.schema), QUOTE.name(&table_name(&table.id)))
+}
+
 pub(crate) fn scan(database: &Connection, table: &Table, visit: &mut Visit<'_>) -> Result<()> {
-    let query = format!(
-        "SELECT {} FROM {}",
-        QUOTE.columns(&table.schema),
-        QUOTE.name(&table_name(&table.id))
-    );
-    let mut statement = database.prepare(&query)?;
-    let mut rows = statement.query(())?;
+    visit_rows(database.prepare(&select(table))?.query(())?, table, visit)
+}
+
+/// `rows` are those of [`select`].
+pub(crate) fn visit_rows(mut rows: Rows, table: &Table, visit: &mut Visit<'_>) -> Result<()> {
     while let Some(row) = rows.next()? {
         let cells = (0..table.schema.columns.len()).map(|index| {
             Ok(match row.get_ref(index)? {

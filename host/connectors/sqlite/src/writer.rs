@@ -7,15 +7,15 @@ use arrow_array::RecordBatch;
 use async_trait::async_trait;
 use millrace_model::{
     Cells, ChangeBatch, KeyedWriter, Placement, Session, Shard, StoredCheckpoint, Table,
-    Unstorable, Value, Writer, Written,
+    Unstorable, Value, Visit, Writer, Written,
 };
 use rusqlite::types::ValueRef;
 use rusqlite::{Connection, Statement};
 use tokio::task::block_in_place;
 
-use crate::QUOTE;
 use crate::checkpoint::Lease;
 use crate::schema::{BIG_UNSIGNED, Layout, Storage, table_name};
+use crate::{QUOTE, read};
 
 /// Both the session and its only writer. Dropping it rolls back.
 #[derive(Clone)]
@@ -97,7 +97,7 @@ impl Transaction {
         (sql, columns): (&str, &[usize]),
         table: &Table,
         rows: &RecordBatch,
-        run: fn(&mut Statement) -> rusqlite::Result<usize>,
+        mut run: impl FnMut(&mut Statement) -> rusqlite::Result<usize>,
     ) -> Result<u64> {
         let storage: Vec<_> = table
             .schema
@@ -105,7 +105,7 @@ impl Transaction {
             .iter()
             .map(|column| self.0.layout.storage(&column.data_type))
             .collect();
-        let batch = |connection: &Connection| -> Result<u64> {
+        let mut batch = |connection: &Connection| -> Result<u64> {
             let (mut statement, mut text, mut total) =
                 (connection.prepare_cached(sql)?, Vec::new(), 0);
             let cells = Cells::of(rows, &table.schema);
@@ -202,6 +202,51 @@ impl KeyedWriter for Transaction {
         let (identity, found) = finder(table);
         let finds = |statement: &mut Statement| Ok(statement.raw_query().next()?.is_some().into());
         Ok(self.for_each_row((&format!("SELECT 1 {found}"), &identity), table, rows, finds)? > 0)
+    }
+
+    async fn index(
+        &mut self,
+        Placement { table, .. }: &Placement,
+        columns: &[usize],
+    ) -> Result<bool> {
+        let (stored, names) = (
+            table_name(&table.id),
+            Vec::from_iter(columns.iter().map(|&column| &table.schema.columns[column].name)),
+        );
+        self.with_connection(|connection| {
+            let query = "SELECT EXISTS (SELECT 1 FROM pragma_index_list(?) i, pragma_index_info(i.name) c \
+                WHERE NOT i.partial AND c.seqno = 0 AND c.name = ? COLLATE NOCASE)";
+            if !connection.query_row(query, (&stored, names.first()), |row| row.get(0))? {
+                // An index keeps its name when its table is renamed.
+                let version: i64 = connection.query_row("PRAGMA schema_version", (), |row| row.get(0))?;
+                let (table, columns) = (QUOTE.name(&stored), QUOTE.list(&names));
+                connection.execute_batch(&format!("CREATE INDEX _millrace_index_{version} ON {table} ({columns})"))?;
+            }
+            Ok(true)
+        })
+    }
+
+    async fn find(
+        &mut self,
+        Placement { table, .. }: &Placement,
+        columns: &[usize],
+        rows: &RecordBatch,
+        visit: &mut Visit<'_>,
+    ) -> Result<()> {
+        let conditions = columns
+            .iter()
+            .map(|&column| format!("{} = ?", QUOTE.name(&table.schema.columns[column].name)));
+        let (query, mut visited) = (
+            format!("{} WHERE {}", read::select(table), Vec::from_iter(conditions).join(" AND ")),
+            Ok(()),
+        );
+        self.for_each_row((&query, columns), table, rows, |statement| {
+            if visited.is_ok() {
+                visited = read::visit_rows(statement.raw_query(), table, visit);
+            }
+            Ok(0)
+        })?;
+        visited
     }
 }
 

@@ -9,16 +9,16 @@ use std::iter::zip;
 use std::sync::Arc;
 
 use anyhow::Result;
-use arrow_array::{BooleanArray, RecordBatch};
+use arrow_array::RecordBatch;
 use arrow_select::filter::filter_record_batch;
 use arrow_select::interleave::interleave_record_batch;
 use async_trait::async_trait;
 use millrace_model::{
-    Batch, BatchReader, KeyCursor, LogBatch, Position, Source, Table, TableId, TableImages,
-    write_key,
+    Batch, BatchReader, KeyCursor, LogBatch, Position, Source, Subscription, Table, TableId,
+    TableImages, write_key,
 };
 
-use crate::operators::events::key_cells;
+use crate::operators::events::{self, key_cells};
 use crate::sink::SinkTask;
 
 /// A round whose window holds more is given up. The next one is opened after those changes.
@@ -40,14 +40,7 @@ pub(crate) async fn copied_part(
     };
     let cursor = task.checkpoint.cursor(id);
     let is_after = are_after(source, &flow.source.table, &images.rows, &cursor).await?;
-    let is_copied = BooleanArray::from_iter(is_after.iter().map(|is_after| Some(!is_after)));
-    let indices = zip(&images.images, is_after).filter(|(_, is_after)| !is_after);
-    Ok(Some(TableImages {
-        table: images.table,
-        rows: filter_record_batch(&images.rows, &is_copied)?,
-        images: indices.map(|(index, _)| *index).collect(),
-        missing: Vec::new(),
-    }))
+    Ok(Some(events::only(images, |row| !is_after[row])?))
 }
 
 async fn are_after(
@@ -72,7 +65,7 @@ pub(crate) struct Window {
 }
 
 struct ChangedRows {
-    table: Arc<Table>,
+    table: Table,
     batches: Vec<RecordBatch>,
     /// By key: the indices of the batch and the row with its last image, or `None` if it is deleted.
     last_images: HashMap<Vec<u8>, Option<(usize, usize)>>,
@@ -81,7 +74,7 @@ struct ChangedRows {
 impl Window {
     pub(super) fn new(tables: impl Iterator<Item = Table>, start: Position) -> Self {
         let tables = tables.map(|table| ChangedRows {
-            table: Arc::new(table),
+            table,
             batches: Vec::new(),
             last_images: HashMap::new(),
         });
@@ -89,8 +82,8 @@ impl Window {
     }
 
     /// The tables whose changes it must be shown, each with the position from which on.
-    pub(crate) fn tables(&self) -> impl Iterator<Item = (Arc<Table>, Position)> {
-        self.tables.iter().map(|changed| (changed.table.clone(), self.start.clone()))
+    pub(crate) fn tables(&self) -> impl Iterator<Item = Subscription> {
+        self.tables.iter().map(|changed| Subscription::new(&changed.table, &self.start))
     }
 
     pub(crate) fn has_overflowed(&self) -> bool {

@@ -1,5 +1,5 @@
 //! Copies tables' rows in chunks, beside the log: for a job's start, a new table, after DDL or a changed
-//! rule, and when a user asks.
+//! rule, after a gap in the log, and when a user asks.
 //!
 //! ```text
 //! the log, up to its end -> a round: reader -> lane (operators) -> writer -> commit -> the log ...
@@ -16,6 +16,7 @@ mod keyless;
 mod lane;
 mod pace;
 pub(crate) mod phases;
+pub(crate) mod repairs;
 pub(crate) mod requests;
 mod round;
 pub(crate) mod snapshot;
@@ -75,7 +76,9 @@ impl<'a> Backfill<'a> {
         let undescribed = tasks.iter().flat_map(|task| {
             let wanted = task.checkpoint.needing_backfill().map(|(id, _)| id);
             wanted.filter(|id| {
-                !self.described.contains_key(id) || !task.dataflow.flows.contains_key(id)
+                !self.described.contains_key(id)
+                    || !task.dataflow.flows.contains_key(id)
+                    || lacks_schema(task, id)
             })
         });
         undescribed.cloned().collect()
@@ -146,7 +149,10 @@ impl<'a> Backfill<'a> {
         // A table that is read only for its marks streams, and so has its present schema.
         let is_streaming = |id: &TableId| tasks.iter().all(|task| !phases::is_wanted(task, id));
         round::needed_reads(tasks, &self.reviews, |id| {
-            self.described.get(id).copied().or(is_streaming(id).then_some(0))
+            let estimate = self.described.get(id).copied().or(is_streaming(id).then_some(0));
+            estimate.filter(|_| {
+                !tasks.iter().any(|task| lacks_schema(task, id) && phases::is_wanted(task, id))
+            })
         })
     }
 
@@ -174,6 +180,8 @@ impl<'a> Backfill<'a> {
         let mut round = Round::open(self.copier, source, tasks, reads, options).await?;
         if let Some(start) = window_start {
             round.open_window(start, source.log_end().await?);
+        } else if round.position().is_none() {
+            round.opened_by = Some(source.log_end().await?);
         }
         Ok(Some(round))
     }
@@ -203,6 +211,8 @@ impl<'a> Backfill<'a> {
         let log_end = source.log_end().await?;
         for (sink, (task, reviews)) in zip(tasks.iter_mut(), &self.reviews).enumerate() {
             for (index, id) in round.written(sink) {
+                task.read_ahead
+                    .extend(round.opened_by.clone().map(|position| (id.clone(), position)));
                 let Some(cursor) =
                     cursors[index].clone().filter(|cursor| *cursor != task.checkpoint.cursor(id))
                 else {
@@ -234,6 +244,10 @@ impl<'a> Backfill<'a> {
         self.described.retain(|id, _| progress.contains_key(id));
         self.copier.job.metrics.note_backfills(progress);
     }
+}
+
+fn lacks_schema(task: &SinkTask, id: &TableId) -> bool {
+    task.checkpoint.tracked(id).is_some_and(|tracked| tracked.lacks_schema)
 }
 
 /// The tables as the source has them now. Fails if DDL has changed one since it was planned.

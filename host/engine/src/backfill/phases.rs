@@ -6,7 +6,7 @@ use anyhow::Result;
 use millrace_model::{Diagnostic, KeyCursor, Origin, Position, Schema, SourceTable, TableId};
 
 use crate::checkpoint::{Checkpoint, Progress, TableEntry, TablePhase, Tracked};
-use crate::evolution::{Creation, Rows, SourceChange};
+use crate::evolution::{Creation, Rows, SourceChange, gaps};
 use crate::runtime::BackfillProgress;
 use crate::sink::{SinkTask, recipes};
 
@@ -68,8 +68,12 @@ pub(super) fn adopt_schemas(
             (task.dataflow.flows.get(&table.id), entry.phase.tracked().is_some());
         // Rows that cannot be written twice miss the changes that are skipped, so they cannot stay.
         let is_void = is_ahead && is_tracked && task.is_once_only(entry);
-        if before.is_some_and(|flow| flow.source.table == *table) && !is_void {
+        let lacks_schema = entry.phase.tracked().is_some_and(|tracked| tracked.lacks_schema);
+        if before.is_some_and(|flow| flow.source.table == *table) && !is_void && !lacks_schema {
             continue;
+        }
+        if let Some(before) = before.filter(|_| lacks_schema) {
+            gaps::check_hidden_columns(before, &table.schema)?;
         }
         let after = task.scope.derive(table.clone(), *estimated_rows)?;
         let arrival = SourceChange::arriving(
@@ -86,7 +90,10 @@ pub(super) fn adopt_schemas(
                 SourceChange { origins: Some(origins), before: Some(before.clone()), ..arrival }
             }
         });
-        let phase = if is_void { TablePhase::Pending } else { entry.phase.clone() };
+        let mut phase = if is_void { TablePhase::Pending } else { entry.phase.clone() };
+        if let Some(tracked) = phase.tracked_mut().filter(|_| lacks_schema) {
+            (tracked.lacks_schema, tracked.ancestry) = (false, None);
+        }
         task.checkpoint
             .tables
             .insert(table.id.clone(), recipes::entry_for(&task.scope, &after, phase)?);
@@ -122,6 +129,17 @@ pub(crate) fn mark_begun(task: &mut SinkTask, id: &TableId, position: &Position)
     is_news
 }
 
+/// From `position` on, reads the changes of a pending table, although it has no row yet.
+pub(crate) fn track_early(task: &mut SinkTask, id: &TableId, position: &Position) {
+    if let Some((flow, entry)) = task.dataflow.flows.get(id).zip(task.checkpoint.tables.get_mut(id))
+    {
+        entry.phase = TablePhase::backfilling(
+            Tracked::new(position.clone(), flow.source.table.schema.clone()),
+            true,
+        );
+    }
+}
+
 /// Records what a snapshot at `position` has written.
 pub(super) fn advance(task: &mut SinkTask, id: &TableId, progress: Progress, position: &Position) {
     if let Some((flow, entry)) = task.dataflow.flows.get(id).zip(task.checkpoint.tables.get_mut(id))
@@ -134,8 +152,7 @@ pub(super) fn advance(task: &mut SinkTask, id: &TableId, progress: Progress, pos
 /// Records where the log ended once some of the table's rows had been read.
 pub(crate) fn note_log_end(checkpoint: &mut Checkpoint, id: &TableId, log_end: &Position) {
     checkpoint.raise_replay_boundary(log_end);
-    if let Some(tracked) = checkpoint.tables.get_mut(id).and_then(|entry| entry.phase.tracked_mut())
-    {
+    if let Some(tracked) = checkpoint.tracked_mut(id) {
         tracked.backfill_end = Some(log_end.clone());
     }
 }

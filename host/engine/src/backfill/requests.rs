@@ -41,24 +41,41 @@ pub(crate) async fn serve(
     source: &mut dyn Source,
 ) -> Result<()> {
     task.ownership = Ownership::read(&task.scope, &mut task.client).await?;
-    let mut changes = Vec::new();
-    for id in requests.tables.iter().filter(|id| task.checkpoint.tracked(id).is_some()) {
-        match (check(task, id), task.dataflow.flows.get(id)) {
-            (Err(refusal), _) => task.scope.warn([refusal.message]),
-            (Ok(()), Some(flow)) => {
-                changes.push(SourceChange::staying(flow.clone(), Rows::Requested))
-            }
-            (Ok(()), None) => {}
-        }
-    }
-    let served = BTreeSet::from_iter(changes.iter().map(|change| change.source.clone()));
+    let mut tables = requests.tables.clone();
+    tables.retain(|id| {
+        let refusal = check(task, id).err().filter(|_| task.checkpoint.tracked(id).is_some());
+        task.scope.warn(refusal.iter().map(|refusal| refusal.message.clone()));
+        refusal.is_none()
+            && task.checkpoint.tracked(id).is_some()
+            && task.dataflow.flows.contains_key(id)
+    });
+    restart_backfills(task, &tables, source).await?;
+    commit_restart(task, &tables).await?;
+    tracing::info!("has taken up a request for a backfill; source tables: {}", tables.len());
+    requests.remove(task).await
+}
+
+/// The tables are tracked and planned. Whatever they have missed so far, the backfills bring.
+pub(super) async fn restart_backfills(
+    task: &mut SinkTask,
+    tables: &BTreeSet<TableId>,
+    source: &mut dyn Source,
+) -> Result<()> {
+    let flows = tables.iter().filter_map(|id| task.dataflow.flows.get(id));
+    let changes = flows.map(|flow| SourceChange::staying(flow.clone(), Rows::Requested)).collect();
     executor::follow_changes(task, changes, source).await?;
+    for id in tables {
+        task.checkpoint.tracked_mut(id).into_iter().for_each(|tracked| tracked.missed = None);
+    }
+    Ok(())
+}
+
+/// The backfills reject anew whichever of their tables' dead letters still cannot be written.
+pub(super) async fn commit_restart(task: &mut SinkTask, tables: &BTreeSet<TableId>) -> Result<()> {
     task.commit().await?;
-    tracing::info!("has taken up a request for a backfill; source tables: {}", served.len());
-    // The backfill rejects anew whichever of these rows still cannot be written.
     let (letters, sink) = (&task.scope.job.dead_letters, task.scope.name());
     letters.settle(letters.length(), |letter| {
-        letter.sink == sink && served.contains(&letter.source)
+        letter.sink == sink && tables.contains(&letter.source)
     })?;
-    requests.remove(task).await
+    Ok(())
 }

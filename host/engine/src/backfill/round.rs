@@ -7,8 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Result;
 use millrace_model::{
-    Budget, Ddl, KeyCursor, Position, Snapshot, SnapshotRequest, Source, SourceTable, TableId,
-    Timing,
+    Budget, KeyCursor, Position, Snapshot, SnapshotRequest, Source, SourceTable, TableId, Timing,
 };
 use tokio::time::Instant;
 
@@ -111,6 +110,8 @@ pub(crate) struct Round {
     pub(super) reads: Vec<Read>,
     snapshot: Snapshot,
     window: Option<Window>,
+    /// Without a position: none of its rows is later than this.
+    pub(super) opened_by: Option<Position>,
 }
 
 /// How far each of a round's tables has come; `None` for one that has been left out.
@@ -144,7 +145,7 @@ impl Round {
             budget,
         };
         let snapshot = copier.open_snapshot(source, request).await?;
-        Ok(Round { reads, snapshot, window: None })
+        Ok(Round { reads, snapshot, window: None, opened_by: None })
     }
 
     /// Makes the round exact at `end`. Its snapshot has been opened between `start` and there.
@@ -158,8 +159,8 @@ impl Round {
         self.window.as_mut()
     }
 
-    pub(crate) fn is_touched_by(&self, ddl: &Ddl) -> bool {
-        self.reads.iter().any(|read| ddl.touches(read.id()))
+    pub(crate) fn tables(&self) -> impl Iterator<Item = &TableId> {
+        self.reads.iter().map(Read::id)
     }
 
     /// Where the log must stand when the rows are written, if that matters.
@@ -168,7 +169,7 @@ impl Round {
     }
 
     /// The tables that are written to one sink.
-    pub(super) fn written(&self, sink: usize) -> impl Iterator<Item = (usize, &TableId)> {
+    pub(crate) fn written(&self, sink: usize) -> impl Iterator<Item = (usize, &TableId)> {
         let reads = self.reads.iter().enumerate();
         reads
             .filter(move |(_, read)| read.uses.get(&sink).is_some_and(|used| used.is_written))

@@ -39,10 +39,9 @@ enum Standing {
 impl From<LegacyTable> for TableEntry {
     fn from(table: LegacyTable) -> Self {
         let tracked = table.position.zip(table.schema).map(|(position, schema)| Tracked {
-            position,
-            schema,
             backfill_end: table.unsettled,
             lacks_derivations: true,
+            ..Tracked::new(position, schema)
         });
         let backfilling = |tracked, cursor| TablePhase::Backfilling {
             tracked,

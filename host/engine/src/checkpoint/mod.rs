@@ -17,7 +17,7 @@ use ledger::Ledger;
 use millrace_model::{Encoding, KeyCursor, Position, StoredCheckpoint, TableId};
 pub(crate) use recipe::{ComponentVersion, Recipe};
 use serde::{Deserialize, Serialize};
-pub(crate) use table::{Progress, TableEntry, TablePhase, Tracked};
+pub(crate) use table::{Ancestry, Missed, Progress, TableEntry, TablePhase, Tracked};
 pub(crate) use target::{PendingDdl, Shadow, TargetEntry, shadow_of};
 
 #[derive(Default)]
@@ -114,7 +114,7 @@ impl Checkpoint {
 
     /// Sets the position of a table that has one.
     pub(crate) fn move_table(&mut self, id: &TableId, position: Position) {
-        if let Some(tracked) = self.tables.get_mut(id).and_then(|table| table.phase.tracked_mut()) {
+        if let Some(tracked) = self.tracked_mut(id) {
             tracked.position = position;
         }
     }
@@ -171,6 +171,15 @@ impl Checkpoint {
 
     pub(crate) fn tracked(&self, id: &TableId) -> Option<&Tracked> {
         self.tables.get(id)?.phase.tracked()
+    }
+
+    pub(crate) fn tracked_mut(&mut self, id: &TableId) -> Option<&mut Tracked> {
+        self.tables.get_mut(id)?.phase.tracked_mut()
+    }
+
+    /// Whether the table's targets are exactly as of the job's position.
+    pub(crate) fn is_exact(&self, id: &TableId) -> bool {
+        self.is_backfilled(id) && self.tracked(id).is_some_and(|tracked| tracked.missed.is_none())
     }
 
     pub(crate) fn pending_split(&self) -> Option<&SplitNote> {

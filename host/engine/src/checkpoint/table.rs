@@ -2,13 +2,14 @@
 //!
 //! ```text
 //! Pending --a snapshot opens--> Backfilling --its targets are reviewed--> Streaming
-//!    ^                               ^----DDL, a changed rule, a request-----|
+//!    ^                               ^----DDL, a rule, a gap, a request------|
 //!    '---------------`--resnapshot`, or its targets are dropped--------------'
 //! ```
 
 use std::collections::BTreeSet;
+use std::ops::Not;
 
-use millrace_model::{KeyCursor, Position, Schema, Shard, TableId};
+use millrace_model::{Cascades, KeyCursor, Position, Schema, Shard, TableId};
 use millrace_plan::Flow;
 use serde::{Deserialize, Serialize};
 
@@ -76,6 +77,37 @@ pub(crate) struct Tracked {
     pub(crate) backfill_end: Option<Position>,
     /// The schema is from before format 3, and does not say what its columns are derived from.
     pub(crate) lacks_derivations: bool,
+    /// `None` until the source has been asked.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) ancestry: Option<Ancestry>,
+    /// The log has had changes for it that could not be applied, so it waits for another backfill.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) missed: Option<Missed>,
+    /// `schema` is only what it has been. Its changes are not read until a backfill has described it.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub(crate) lacks_schema: bool,
+    /// Its backfill is only for [`Missed::Deletes`], so its targets have all of its rows meanwhile.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub(crate) is_pruning: bool,
+    /// The job has begun at a position without a copy of it, and has made none since.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub(crate) is_uncopied: bool,
+}
+
+/// The foreign keys that cascade into one table, at its position.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Ancestry {
+    pub(crate) cascades: Cascades,
+    /// Where the log ended when the source was asked. DDL before that may have made them what they are.
+    pub(crate) as_of: Option<Position>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Missed {
+    /// What foreign keys do when a parent row is deleted.
+    Deletes,
+    Changes,
 }
 
 /// What a round of a backfill has done to one table.
@@ -87,7 +119,25 @@ pub(crate) struct Progress {
 
 impl Tracked {
     pub(crate) fn new(position: Position, schema: Schema) -> Self {
-        Tracked { position, schema, backfill_end: None, lacks_derivations: false }
+        Tracked {
+            position,
+            schema,
+            backfill_end: None,
+            lacks_derivations: false,
+            ancestry: None,
+            missed: None,
+            lacks_schema: false,
+            is_pruning: false,
+            is_uncopied: false,
+        }
+    }
+
+    /// The foreign keys that are known to cascade into it.
+    pub(crate) fn cascades(&self) -> Option<&Cascades> {
+        self.ancestry
+            .as_ref()
+            .map(|ancestry| &ancestry.cascades)
+            .filter(|cascades| !cascades.keys.is_empty())
     }
 }
 
@@ -183,6 +233,7 @@ impl TablePhase {
 
     /// Asks for all of the table's rows again. Its changes go on being applied meanwhile.
     pub(crate) fn restart_backfill(&mut self) {
+        self.tracked_mut().into_iter().for_each(|tracked| tracked.is_pruning = false);
         match self.resumed_mut() {
             TablePhase::Backfilling { cursor, rows, has_begun, is_first_copy, .. } => {
                 (*cursor, *rows) = (KeyCursor::Start, 0);
@@ -209,7 +260,8 @@ impl TablePhase {
 
     pub(crate) fn end_backfill(&mut self) {
         if let Some(tracked) = self.tracked().cloned() {
-            *self.resumed_mut() = TablePhase::Streaming(tracked);
+            *self.resumed_mut() =
+                TablePhase::Streaming(Tracked { is_pruning: false, is_uncopied: false, ..tracked });
         }
     }
 

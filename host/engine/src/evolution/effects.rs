@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use millrace_model::{Ddl, Diagnostic, Edit, Encoding, Event, Origin, Position, Schema, TableId};
+use millrace_model::{Ddl, Edit, Encoding, Event, Origin, Position, Schema, TableId};
 
 use super::migration::Rows;
 use crate::checkpoint::{Checkpoint, TablePhase};
@@ -28,18 +28,14 @@ pub(super) struct TableEffect {
     /// Where each of its columns comes from, if it has been altered.
     pub(super) origins: Option<Vec<Origin>>,
     pub(super) rows: Rows,
-    /// As [`millrace_model::Edited::needs_check`].
-    pub(super) needs_check: bool,
+    /// Why `schema` is only what it has been, as a sentence that names the table.
+    pub(super) is_unknown: Option<String>,
 }
 
 impl DdlEffects {
-    pub(crate) fn of(
-        scope: &Scope,
-        checkpoint: &Checkpoint,
-        ddl: &Ddl,
-    ) -> Result<Self, Diagnostic> {
+    pub(crate) fn of(scope: &Scope, checkpoint: &Checkpoint, ddl: &Ddl) -> Self {
         let mut reader = EventReader { scope, checkpoint, ddl, effects: DdlEffects::default() };
-        ddl.events.iter().try_for_each(|event| reader.follow(event))?;
+        ddl.events.iter().for_each(|event| reader.follow(event));
         let mut effects = reader.effects;
         effects.tables.retain(|id, _| is_news(scope, checkpoint, id, ddl));
         let unwanted = effects.tables.extract_if(.., |id, effect| {
@@ -51,7 +47,7 @@ impl DdlEffects {
         effects.warnings.extend(created.map(|(id, _)| {
             format!("{id} is not followed, since `scan.binlog.newly-added-table.enabled` is false")
         }));
-        Ok(effects)
+        effects
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -113,7 +109,7 @@ struct EventReader<'a> {
 }
 
 impl EventReader<'_> {
-    fn follow(&mut self, event: &Event) -> Result<(), Diagnostic> {
+    fn follow(&mut self, event: &Event) {
         let checkpoint = self.checkpoint;
         let phase_of = |id: &TableId| checkpoint.tables.get(id).map(|entry| &entry.phase);
         match event {
@@ -124,19 +120,32 @@ impl EventReader<'_> {
                     phase_of(table).filter(|phase| !matches!(phase, TablePhase::SwappedOut { .. }));
                 let exists = phase.is_some_and(|phase| *if_absent || phase.tracked().is_some());
                 if exists && !self.effects.tables.contains_key(table) || !self.is_news(table) {
-                    return Ok(());
+                    return;
                 }
-                let schema =
-                    like.as_ref().map_or(Some(Schema::default()), |like| self.current(like).schema);
-                let blank = TableEffect { old_name: None, schema, ..self.current(table) };
-                let created = self.edited(table, blank, edit.as_ref())?;
+                let model = like.as_ref().map(|like| self.current(like));
+                let schema = model.map_or(Some(Schema::default()), |like| {
+                    like.schema.filter(|_| like.is_unknown.is_none())
+                });
+                let blank =
+                    TableEffect { old_name: None, schema, is_unknown: None, ..self.current(table) };
+                let created = self.edited(table, blank, edit.as_ref());
                 self.set(table, Some(TableEffect { origins: None, ..created }));
             }
             Event::Alter { table, edit } => {
-                self.set(table, Some(self.edited(table, self.current(table), edit.as_ref())?))
+                self.set(table, Some(self.edited(table, self.current(table), edit.as_ref())))
             }
             Event::Rename { from, to } => {
-                self.set(to, Some(self.current(from)));
+                let mut renamed = self.current(from);
+                // The table stays tracked through a swap, so that its hidden columns are guarded.
+                if renamed.schema.is_none()
+                    && self.scope.ghost_base(checkpoint, from).as_ref() == Some(to)
+                    && let Some(tracked) = checkpoint.tracked(to)
+                {
+                    renamed.schema = Some(tracked.schema.clone());
+                    renamed.is_unknown =
+                        Some(format!("the job has not seen how the new {to} was made"));
+                }
+                self.set(to, Some(renamed));
                 self.set(from, None);
             }
             Event::Drop(table) => {
@@ -162,7 +171,6 @@ impl EventReader<'_> {
                 self.set_database(name, None);
             }
         }
-        Ok(())
     }
 
     fn is_news(&self, id: &TableId) -> bool {
@@ -194,33 +202,37 @@ impl EventReader<'_> {
                 schema: tracked.map(|tracked| tracked.schema.clone()),
                 origins: None,
                 rows: Rows::Same,
-                needs_check: false,
+                is_unknown: tracked
+                    .filter(|tracked| tracked.lacks_schema)
+                    .map(|_| format!("the job has no schema for {id}")),
             }
         })
     }
 
-    fn edited(
-        &self,
-        id: &TableId,
-        table: TableEffect,
-        edit: &dyn Edit,
-    ) -> Result<TableEffect, Diagnostic> {
-        let Some(schema) = &table.schema else { return Ok(table) };
-        match edit.apply(schema, self.checkpoint.notes.databases.get(&id.database)) {
-            Ok(Some(edited)) => Ok(TableEffect {
-                schema: Some(edited.schema),
-                origins: Some(edited.origins),
-                needs_check: edited.needs_check,
-                ..table
-            }),
-            Err(reason) if self.scope.selects(id) && !self.scope.resnapshot.contains(id) => {
-                let Ddl { start, text, .. } = self.ddl;
-                let message = format!(
-                    "cannot read the statement at {start} that changes {id}: {reason}: {text:.1000}"
-                );
-                Err(Diagnostic::new(message).help(Diagnostic::resnapshot(id)))
+    /// A table whose statement cannot be read gets its schema from its backfill.
+    fn edited(&self, id: &TableId, table: TableEffect, edit: &dyn Edit) -> TableEffect {
+        let Some(schema) = table.schema.as_ref().filter(|_| table.is_unknown.is_none()) else {
+            return table;
+        };
+        let reason = match edit.apply(schema, self.checkpoint.notes.databases.get(&id.database)) {
+            Ok(Some(edited)) => {
+                return TableEffect {
+                    schema: Some(edited.schema),
+                    origins: Some(edited.origins),
+                    ..table
+                };
             }
-            Ok(None) | Err(_) => Ok(TableEffect { schema: None, ..table }),
+            Ok(None) => "its result depends on what the log does not say".into(),
+            Err(reason) => reason,
+        };
+        if table.old_name.is_none() || !self.scope.selects(id) || self.scope.resnapshot.contains(id)
+        {
+            return TableEffect { schema: None, ..table };
         }
+        let cause = format!(
+            "the job cannot read the statement at {} that changes {id} ({reason})",
+            self.ddl.start
+        );
+        TableEffect { is_unknown: Some(cause), ..table }
     }
 }

@@ -12,7 +12,7 @@ use super::effects::DdlEffects;
 use super::migration::{Migration, Planner, SourceChange, TargetMigration};
 use super::sources::{plan_ddl, rename_destinations};
 use super::targets::plan_targets;
-use super::{archiving, leaks, pending_ddl, placement, removals, reruns, save_modes};
+use super::{archiving, gaps, leaks, pending_ddl, placement, removals, reruns, save_modes};
 use crate::sink::{Ownership, Purpose, SinkTask, check_siblings, removal};
 
 /// Follows a statement of the log. All before it must have been committed.
@@ -24,11 +24,6 @@ pub(crate) async fn follow_ddl(
 ) -> Result<()> {
     leaks::check_moved_rows(task, ddl, source).await?;
     tighten_backfilled(task, source).await?;
-    let risky =
-        effects.present().filter(|(id, effect)| effect.needs_check && task.scope.selects(id));
-    if let risky @ [_, ..] = &Vec::from_iter(risky.map(|(id, _)| id.clone()))[..] {
-        task.scope.warn(source.check_log(risky).await?);
-    }
     if !effects.tables.is_empty() {
         task.ownership = Ownership::read(&task.scope, &mut task.client).await?;
     }
@@ -37,7 +32,13 @@ pub(crate) async fn follow_ddl(
         if destinations.is_empty() { Vec::new() } else { task.client.exist(&destinations).await? };
     let existing = zip(destinations, exist).filter_map(|(id, exists)| exists.then_some(id));
     let migration = plan_ddl(Planner::of(task), ddl, effects, &existing.collect())?;
-    apply(task, migration, source).await
+    apply(task, migration, source).await?;
+    for (id, effect) in effects.present() {
+        if let Some(cause) = effect.is_unknown.as_ref().filter(|_| task.scope.selects(id)) {
+            gaps::lose_schema(task, id, cause)?;
+        }
+    }
+    Ok(())
 }
 
 /// Follows changes of source tables that are not from the log: those that a backfill has found, or

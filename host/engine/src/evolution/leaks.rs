@@ -167,9 +167,7 @@ pub(crate) async fn learn_derivations(task: &mut SinkTask, source: &mut dyn Sour
         return Ok(());
     }
     for SourceTable { table, .. } in source.describe_existing(&incomplete).await?.tables {
-        if let Some(tracked) =
-            task.checkpoint.tables.get_mut(&table.id).and_then(|entry| entry.phase.tracked_mut())
-        {
+        if let Some(tracked) = task.checkpoint.tracked_mut(&table.id) {
             tracked.schema.copy_derivations(&table.schema);
             tracked.lacks_derivations = false;
         }

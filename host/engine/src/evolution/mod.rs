@@ -20,6 +20,7 @@ mod columns;
 mod effects;
 pub(crate) mod executor;
 pub(crate) mod exposure;
+pub(crate) mod gaps;
 pub(crate) mod kept;
 pub(crate) mod leaks;
 mod migration;

@@ -156,10 +156,9 @@ fn enter(
     scope.warn(placement.warnings.clone());
     let written = scope.job.metrics.target(scope.index, id, &target.sources);
     let (location, settings) = (task.client.location(), scope.settings(target).clone());
-    let placed = PlacedTarget::new(target.clone(), placement, location, settings, written);
-    task.dataflow
-        .targets
-        .insert(id.clone(), Arc::new(PlacedTarget { partition, obstacle, ..placed }));
+    let mut placed = PlacedTarget::new(target.clone(), placement, location, settings, written);
+    (placed.partition, placed.obstacle) = (partition, obstacle);
+    task.dataflow.targets.insert(id.clone(), Arc::new(placed));
     Ok(())
 }
 

@@ -8,10 +8,11 @@ use anyhow::Result;
 use millrace_model::{
     Alteration, Diagnostic, Position, Source, SourceTable, Table, TableId, nearest,
 };
-use millrace_plan::{PlannedTarget, SinkPlan};
+use millrace_plan::{PlannedTarget, SinkPlan, Startup};
 
 use super::request::Request;
 use super::start::{self, Start};
+use crate::cascade;
 use crate::checkpoint::{TablePhase, Tracked};
 use crate::evolution::exposure::{self, Purge};
 use crate::evolution::{
@@ -20,6 +21,7 @@ use crate::evolution::{
 };
 use crate::runtime::JobContext;
 use crate::sink::{Ownership, Purpose, SinkTask, check_siblings, recipes};
+use crate::stream::partial;
 
 /// Gives what each sink's targets need, and the position at which the run is to end.
 pub(super) async fn plan_tables(
@@ -32,9 +34,21 @@ pub(super) async fn plan_tables(
         tasks.iter().flat_map(|task| task.checkpoint.notes.patterns.clone()).collect();
     let mut warnings = job.pipeline.notes.clone();
     let (listed, uncopyable) = (source.list_tables().await?, source.list_uncopyable().await?);
-    let selected =
-        job.pipeline.select(&listed, &uncopyable, &mut matched_patterns, &mut warnings)?;
-    if tasks.iter().any(|task| task.scope.has_checkpoint()) {
+    let reads_log = tasks.iter().any(|task| task.scope.has_checkpoint());
+    let mut empty_databases = Vec::new();
+    if job.pipeline.startup != Startup::Snapshot {
+        let occupied = BTreeSet::from_iter(listed.iter().map(|id| &id.database));
+        empty_databases.extend(
+            source.database_encodings().await?.into_keys().filter(|name| !occupied.contains(name)),
+        );
+    }
+    let selected = job.pipeline.select(
+        &listed,
+        (&uncopyable, &empty_databases),
+        &mut matched_patterns,
+        &mut warnings,
+    )?;
+    if reads_log {
         warnings.extend(source.check_log(&selected).await?);
     }
     let (mut starts, mut purges) = (Vec::new(), Vec::new());
@@ -61,6 +75,13 @@ pub(super) async fn plan_tables(
         migrations.push(plan_sink(task, changes, purge, &selected, source).await?);
     }
     check_sinks_stay_apart(tasks)?;
+    if job.pipeline.startup != Startup::Snapshot && request.purpose == Purpose::Run {
+        let cascades = source.cascades(&selected).await?;
+        for task in tasks.iter() {
+            partial::check_flows(task, source)?;
+            cascade::warn_of_detours(task, &cascades);
+        }
+    }
     if let Some(only) = &job.pipeline.run_overrides.target
         && tasks.iter().all(|task| task.dataflow.targets.is_empty())
     {
@@ -187,8 +208,12 @@ fn derive_new(
     let mut changes = Vec::new();
     for id in &start.new_tables {
         let SourceTable { table, estimated_rows } = described[id].clone();
-        let streaming =
-            |position| TablePhase::Streaming(Tracked::new(position, table.schema.clone()));
+        let streaming = |position| {
+            TablePhase::Streaming(Tracked {
+                is_uncopied: true,
+                ..Tracked::new(position, table.schema.clone())
+            })
+        };
         let phase = start.new_tables_from.clone().map_or(TablePhase::Pending, streaming);
         let flow = task.scope.derive(table, estimated_rows)?;
         // The log has brought such a table, and an earlier run has ended before planning it.

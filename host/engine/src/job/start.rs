@@ -218,7 +218,7 @@ async fn translate_positions(checkpoint: &mut Checkpoint, source: &mut dyn Sourc
     };
     checkpoint.separate_positions();
     for id in checkpoint.tables.ids() {
-        let tracked = checkpoint.tables.get_mut(&id).and_then(|entry| entry.phase.tracked_mut());
+        let tracked = checkpoint.tracked_mut(&id);
         tracked.into_iter().for_each(|tracked| translate(&mut tracked.position));
     }
     checkpoint.log.seen.iter_mut().for_each(translate);
@@ -291,6 +291,9 @@ async fn move_to(
         };
         task.checkpoint.raise_replay_boundary(&stored);
         task.checkpoint.move_table(&id, position);
+        if let Some(tracked) = task.checkpoint.tracked_mut(&id) {
+            tracked.ancestry = None;
+        }
     }
     Ok(())
 }

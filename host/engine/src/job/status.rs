@@ -79,7 +79,8 @@ async fn tables_of(job: &mut Job) -> Result<Vec<TableStatus>> {
                 table: id.clone(),
                 sink: task.scope.name().into(),
                 is_in_review: backfill.is_some() && entry.phase.cursor() == KeyCursor::End,
-                is_requested: requested.contains(id),
+                is_requested: requested.contains(id)
+                    || entry.phase.tracked().is_some_and(|tracked| tracked.missed.is_some()),
                 backfill,
                 position,
                 bytes_behind,

@@ -10,6 +10,8 @@ use millrace_model::{
     Cells, LogicalType, Unstorable, Value, decimal_array, holds, parse_column, temporal,
 };
 
+use crate::runtime::{Counter, Text};
+
 /// `array` is column `column` of some batch. Character sets are [`crate::runtime::Text`]'s job, and the
 /// sink checks lengths and labels. A target is narrower than its rows only where a schema change
 /// has been left out; then each value must fit exactly.
@@ -36,6 +38,22 @@ pub(crate) fn fit(
             "let the job change the column, with `schema.change.behavior: evolve` or `lenient`";
         Unstorable::new(column, row, format!("the target's {to} cannot hold"), help)
     })
+}
+
+/// As [`fit`], between any two character sets. `read` counts the values that lose a character.
+pub(crate) fn recode(
+    text: &Text,
+    array: &ArrayRef,
+    (from, to): (&LogicalType, &LogicalType),
+    column: usize,
+    read: &Counter,
+) -> Result<ArrayRef, Unstorable> {
+    if from.raw_charset() == to.raw_charset() {
+        return fit(array, from, to, column);
+    }
+    let decoded =
+        fit(&text.decode(array, from, column, read)?, &from.decoded(), &to.decoded(), column)?;
+    text.encode(decoded, to, column)
 }
 
 fn narrow(array: &ArrayRef, from: &LogicalType, to: &LogicalType) -> Option<ArrayRef> {

@@ -1,7 +1,7 @@
 //! The flows and targets of one sink, as they stand between two schema changes.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use arrow_array::{ArrayRef, UInt32Array};
 use arrow_schema::SchemaRef;
@@ -12,6 +12,7 @@ use millrace_plan::{Flow, TableSettings, Target};
 
 use super::partition::Partitioner;
 use crate::runtime::Counter;
+use crate::runtime::mirror::Mirror;
 
 /// By source table.
 pub(crate) type Flows = BTreeMap<TableId, Arc<Flow>>;
@@ -44,6 +45,16 @@ pub(crate) struct PlacedTarget {
     pub(crate) partition: Vec<(usize, Constant)>,
     /// Why it can take no rows: a killed run has altered it for DDL that is still to be read.
     pub(crate) obstacle: Option<Diagnostic>,
+    finders: Mutex<Finders>,
+}
+
+/// How a target's rows are found by the columns of a foreign key.
+#[derive(Default)]
+pub(crate) struct Finders {
+    /// Whether the sink has an index for these columns, once it has been asked.
+    pub(crate) indexes: BTreeMap<Vec<usize>, bool>,
+    /// It must be told of every row that is written or deleted.
+    pub(crate) mirror: Option<Mirror>,
 }
 
 /// Rows in the columns and types of one target.
@@ -82,7 +93,12 @@ impl PlacedTarget {
             written,
             partition: Vec::new(),
             obstacle: None,
+            finders: Mutex::default(),
         }
+    }
+
+    pub(crate) fn finders(&self) -> MutexGuard<'_, Finders> {
+        self.finders.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(crate) fn id(&self) -> &TableId {

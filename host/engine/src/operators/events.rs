@@ -1,13 +1,14 @@
 //! What kind of change a row is: for expressions that ask, and once it has reached a target.
 
 use std::collections::HashSet;
+use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::Result;
 use arrow_array::{ArrayRef, Int64Array, RecordBatch, StringArray, UInt32Array};
-use arrow_select::take::take;
+use arrow_select::take::{take, take_record_batch};
 use millrace_expr::Events;
-use millrace_model::{Cells, LogBatch, Operation, Schema, write_key};
+use millrace_model::{Cells, LogBatch, Operation, Schema, TableImages, write_key};
 use millrace_plan::Flow;
 
 /// The events of a backfill's rows, which are all inserts.
@@ -56,6 +57,41 @@ pub(crate) fn pick(events: &Events, parents: &UInt32Array) -> Result<Events> {
         if array.len() == 1 { Ok(array.clone()) } else { take(array, parents, None) }
     };
     Ok(Events { types: pick(&events.types)?, times: pick(&events.times)? })
+}
+
+/// Those of a table's images whose rows `keep` accepts.
+pub(crate) fn only(all: &TableImages, keep: impl Fn(usize) -> bool) -> Result<TableImages> {
+    let kept = Vec::from_iter((0..all.images.len()).filter(|&row| keep(row)));
+    let missing = all
+        .missing
+        .iter()
+        .filter_map(|(row, column)| Some((kept.binary_search(row).ok()?, *column)));
+    Ok(TableImages {
+        table: all.table,
+        rows: take_record_batch(
+            &all.rows,
+            &UInt32Array::from_iter_values(kept.iter().map(|&row| row as u32)),
+        )?,
+        images: kept.iter().map(|&row| all.images[row]).collect(),
+        missing: missing.collect(),
+    })
+}
+
+/// Those of a table's images whose indices in the log are in `range`.
+pub(crate) fn within(all: &TableImages, range: &Range<u32>) -> TableImages {
+    let [start, end] =
+        [range.start, range.end].map(|bound| all.images.partition_point(|image| *image < bound));
+    let [first, last] =
+        [start, end].map(|bound| all.missing.partition_point(|(row, _)| *row < bound));
+    TableImages {
+        table: all.table,
+        rows: all.rows.slice(start, end - start),
+        images: all.images[start..end].into(),
+        missing: all.missing[first..last]
+            .iter()
+            .map(|(row, column)| (row - start, *column))
+            .collect(),
+    }
 }
 
 pub(crate) fn key_cells<'a>(schema: &Schema, rows: &'a RecordBatch) -> Vec<Cells<'a>> {

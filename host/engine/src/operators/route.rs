@@ -9,7 +9,7 @@ use millrace_model::{Column, TableId, Unstorable};
 use millrace_plan::ColumnSource;
 use millrace_sandbox::TableRouter;
 
-use super::coerce::fit;
+use super::coerce::recode;
 use super::dataflow::{Dataflow, PlacedTarget};
 use super::flow_context::{FlowContext, explain};
 use super::partition::scatter;
@@ -100,17 +100,9 @@ pub(crate) fn shape(
                 Ok(text.encode(Arc::new(names), to, 0)?)
             }
             ColumnSource::Column(index) => {
-                let from = &schema.columns[index].data_type;
-                if from.raw_charset() == to.raw_charset() {
-                    return Ok(fit(rows.column(index), from, to, index).map_err(refused)?);
-                }
-                let decoded = fit(
-                    &context.decoded(schema, rows, index)?,
-                    &from.decoded(),
-                    &to.decoded(),
-                    index,
-                );
-                Ok(decoded.and_then(|decoded| text.encode(decoded, to, index)).map_err(refused)?)
+                let types = (&schema.columns[index].data_type, to);
+                Ok(recode(text, rows.column(index), types, index, &context.read)
+                    .map_err(refused)?)
             }
         }
     };

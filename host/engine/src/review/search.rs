@@ -3,8 +3,7 @@
 //! A first scan reads only their keys. If it finds any, a second reads those rows whole.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::fs::File;
-use std::io::{self, BufReader, BufWriter, Seek, Write};
+use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -14,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::marks::{Marks, fingerprint};
 use crate::operators::collisions::{Fingerprint, list_of};
-use crate::runtime::spill::{Cell, Spill, read_bytes, read_cell, scratch_file, write_cell};
+use crate::runtime::spill::{Cell, QueuedRows, RowQueue, Spill, read_bytes, read_cell, write_cell};
 use crate::sink::scanned::respell;
 
 /// The size of the filter that tells the second scan which rows to keep.
@@ -35,9 +34,7 @@ pub(super) struct Search {
 
 /// The rows that the source no longer gives.
 pub(super) struct StaleRows {
-    file: BufReader<File>,
-    left: u64,
-    width: usize,
+    pub(super) rows: QueuedRows,
     /// Keys that a chunk has given, and that the target lacks.
     pub(super) missing: Vec<Fingerprint>,
 }
@@ -75,18 +72,13 @@ impl Search {
         if filter.is_empty() {
             return Ok(None);
         }
-        let (scanned, mut left) = (self.scan(Some(&filter)).await?, 0);
-        let mut file = BufWriter::new(
-            scratch_file(&self.folder).with_context(|| self.marks.scratch_error.clone())?,
-        );
-        self.compare(&scanned, |_, entry| {
-            left += 1;
-            file.write_all(entry.row.as_deref().unwrap_or_default())
-        })?;
-        let mut file = file.into_inner()?;
-        file.rewind()?;
-        let width = self.marks.placed.schema().columns.len();
-        Ok(Some(StaleRows { file: BufReader::new(file), left, width, missing }))
+        let (scanned, mut rows) = (self.scan(Some(&filter)).await?, RowQueue::new(&self.folder));
+        self.compare(&scanned, |_, entry| rows.push(entry.row.as_deref().unwrap_or_default()))
+            .with_context(|| self.marks.scratch_error.clone())?;
+        Ok(Some(StaleRows {
+            rows: rows.finish(self.marks.placed.schema().columns.len())?,
+            missing,
+        }))
     }
 
     async fn scan(&mut self, filter: Option<&[u8]>) -> Result<Scanned> {
@@ -204,22 +196,5 @@ impl Scanned {
         }
         entries.sort_by_key(|(fingerprint, entry)| (*fingerprint, entry.sequence));
         Ok(entries)
-    }
-}
-
-impl StaleRows {
-    /// The next few rows, as the texts of their cells. None at the end.
-    pub(super) fn take(&mut self) -> io::Result<Vec<Vec<Cell>>> {
-        const MOST_ROWS: usize = 2048;
-        const MOST_BYTES: usize = 4 << 20;
-        let (mut rows, mut bytes) = (Vec::new(), 0);
-        while self.left > 0 && rows.len() < MOST_ROWS && bytes < MOST_BYTES {
-            let cells: Vec<Cell> =
-                (0..self.width).map(|_| read_cell(&mut self.file)).collect::<io::Result<_>>()?;
-            bytes += cells.iter().flatten().map(Vec::len).sum::<usize>();
-            rows.push(cells);
-            self.left -= 1;
-        }
-        Ok(rows)
     }
 }

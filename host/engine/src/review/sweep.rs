@@ -180,7 +180,8 @@ impl ScanSweep {
     /// Without those whose key the log has changed meanwhile.
     async fn next_rows(&mut self, task: &mut SinkTask) -> Result<Option<RecordBatch>> {
         let placed = &self.marks.placed;
-        let rows = self.stale.as_mut().map(StaleRows::take).transpose()?.unwrap_or_default();
+        let rows =
+            self.stale.as_mut().map(|stale| stale.rows.take()).transpose()?.unwrap_or_default();
         if rows.is_empty() {
             return Ok(None);
         }

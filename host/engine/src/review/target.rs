@@ -195,6 +195,13 @@ impl Review {
     }
 
     async fn check_keys(&mut self, task: &mut SinkTask, is_complete: bool) -> Result<()> {
+        // A row that has missed its delete would still seem to have its key. The next backfill checks.
+        let has_missed = |source| {
+            task.checkpoint.tracked(source).is_some_and(|tracked| tracked.missed.is_some())
+        };
+        if self.covered.iter().any(has_missed) {
+            return Ok(());
+        }
         let events = self.marks.records().owners.as_ref().map_or(0, |owners| owners.events);
         if !is_complete && (events <= 4 * self.events_checked || events > MOST_EVENTS_CHECKED_EARLY)
         {

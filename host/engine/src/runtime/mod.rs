@@ -5,6 +5,7 @@ pub(crate) mod cpu;
 pub(crate) mod dead_letters;
 mod fingerprint;
 mod metrics;
+pub(crate) mod mirror;
 pub(crate) mod spill;
 mod stop;
 mod text;

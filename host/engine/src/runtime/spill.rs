@@ -1,12 +1,14 @@
-//! Many lists of records in one scratch file, each of which can be read back on its own.
+//! Scratch files: many lists of records, each of which can be read back on its own, or a queue of rows.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::io::{self, BufReader, Read, Seek, Write};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 const BLOCK_BYTES: usize = 4096;
+pub(crate) const PAGE_ROWS: usize = 2048;
+pub(crate) const PAGE_BYTES: usize = 4 << 20;
 
 /// The context for an error with any scratch file in `folder`.
 pub(crate) fn scratch_error(folder: &Path) -> String {
@@ -90,6 +92,12 @@ pub(crate) fn write_cell(out: &mut Vec<u8>, cell: Option<&[u8]>) {
     out.extend_from_slice(cell.unwrap_or_default());
 }
 
+pub(crate) fn join_cells<'a>(cells: impl IntoIterator<Item = &'a Cell>) -> Vec<u8> {
+    let mut joined = Vec::new();
+    cells.into_iter().for_each(|cell| write_cell(&mut joined, cell.as_deref()));
+    joined
+}
+
 pub(crate) fn read_cell(input: &mut impl Read) -> io::Result<Cell> {
     match u32::from_le_bytes(read_bytes(input)?) {
         u32::MAX => Ok(None),
@@ -97,6 +105,65 @@ pub(crate) fn read_cell(input: &mut impl Read) -> io::Result<Cell> {
             let mut text = vec![0; length as usize];
             input.read_exact(&mut text).map(|()| Some(text))
         }
+    }
+}
+
+/// Rows that are all written first, and then read in the same order. A few need no file.
+pub(crate) struct RowQueue {
+    folder: PathBuf,
+    file: Option<File>,
+    unwritten: Vec<u8>,
+    count: u64,
+}
+
+pub(crate) struct QueuedRows {
+    input: Box<dyn Read + Send + Sync>,
+    left: u64,
+    width: usize,
+}
+
+impl RowQueue {
+    pub(crate) fn new(folder: &Path) -> Self {
+        RowQueue { folder: folder.into(), file: None, unwritten: Vec::new(), count: 0 }
+    }
+
+    /// `cells` are those of one row, as [`write_cell`] has put them together.
+    pub(crate) fn push(&mut self, cells: &[u8]) -> io::Result<()> {
+        self.unwritten.extend_from_slice(cells);
+        self.count += 1;
+        if self.unwritten.len() < PAGE_BYTES {
+            return Ok(());
+        }
+        let file = match &mut self.file {
+            Some(file) => file,
+            none => none.insert(scratch_file(&self.folder)?),
+        };
+        file.write_all(&self.unwritten).map(|()| self.unwritten.clear())
+    }
+
+    /// Each row has `width` cells.
+    pub(crate) fn finish(self, width: usize) -> io::Result<QueuedRows> {
+        let rest = io::Cursor::new(self.unwritten);
+        let input: Box<dyn Read + Send + Sync> = match self.file {
+            Some(mut file) => Box::new(file.rewind().map(|()| BufReader::new(file))?.chain(rest)),
+            None => Box::new(rest),
+        };
+        Ok(QueuedRows { input, left: self.count, width })
+    }
+}
+
+impl QueuedRows {
+    /// The next few rows. None at the end.
+    pub(crate) fn take(&mut self) -> io::Result<Vec<Vec<Cell>>> {
+        let (mut rows, mut bytes) = (Vec::new(), 0);
+        while self.left > 0 && rows.len() < PAGE_ROWS && bytes < PAGE_BYTES {
+            let cells: Vec<Cell> =
+                (0..self.width).map(|_| read_cell(&mut self.input)).collect::<io::Result<_>>()?;
+            bytes += cells.iter().flatten().map(Vec::len).sum::<usize>();
+            rows.push(cells);
+            self.left -= 1;
+        }
+        Ok(rows)
     }
 }
 

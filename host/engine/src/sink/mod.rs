@@ -14,7 +14,7 @@ mod scope;
 mod share;
 pub(crate) mod write;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -52,6 +52,9 @@ pub(crate) struct SinkTask {
     pub(crate) loose_targets: BTreeSet<TableId>,
     /// Where the log ended when this run found DDL pending. The statement that caused it is before.
     pub(crate) pending_ddl_end: Option<Position>,
+    /// The source tables of which this run has written rows that are later than the job's position,
+    /// each with how late those can be.
+    pub(crate) read_ahead: BTreeMap<TableId, Position>,
 }
 
 impl SinkTask {
@@ -70,6 +73,7 @@ impl SinkTask {
             is_alive: false,
             loose_targets: BTreeSet::new(),
             pending_ddl_end: None,
+            read_ahead: BTreeMap::new(),
         }
     }
 

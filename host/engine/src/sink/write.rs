@@ -1,10 +1,13 @@
 //! Calls a writer, and finds the rows at fault when the sink refuses a batch.
 
+use std::iter::repeat_n;
+
 use anyhow::{Context, Result};
 use arrow_array::{ArrayRef, RecordBatch};
-use millrace_model::{Cells, ChangeBatch, KeyedWriter, TableId, Unstorable, Writer};
+use millrace_model::{Cells, ChangeBatch, KeyedWriter, Operation, TableId, Unstorable, Writer};
 
 use crate::operators::{PlacedTarget, Refusals, explain, halves};
+use crate::runtime::cpu::compute;
 
 pub(crate) fn keyed(writer: &mut dyn Writer) -> Result<&mut dyn KeyedWriter> {
     writer.keyed().context("the sink's writer cannot find rows by their key")
@@ -55,6 +58,7 @@ pub(crate) async fn write<'a>(
         let error = match writer.write(&placed.placement, &part).await {
             Ok(written) => {
                 placed.written.add(count, written.altered_values);
+                tell_mirror(placed, &part.rows, part.changes().map(|change| change.operation))?;
                 continue;
             }
             Err(error) => error,
@@ -87,7 +91,10 @@ pub(crate) async fn delete<'a>(
     while let Some((start, count)) = parts.pop().filter(|(_, count)| *count > 0) {
         let part = rows.slice(start, count);
         match keyed(writer)?.delete(&placed.placement, &part).await {
-            Ok(count) => deleted += count,
+            Ok(count) => {
+                deleted += count;
+                tell_mirror(placed, &part, repeat_n(Operation::Delete, part.num_rows()))?;
+            }
             Err(error) if tolerates && error.is::<Unstorable>() => {
                 parts.extend(halves(start, count).into_iter().filter(|_| count > 1))
             }
@@ -97,6 +104,16 @@ pub(crate) async fn delete<'a>(
         }
     }
     Ok(deleted)
+}
+
+fn tell_mirror(
+    placed: &PlacedTarget,
+    rows: &RecordBatch,
+    operations: impl Iterator<Item = Operation>,
+) -> Result<()> {
+    let Some(mirror) = &mut placed.finders().mirror else { return Ok(()) };
+    compute(|| mirror.apply(rows, operations))
+        .with_context(|| format!("cannot keep a scratch copy of {}", placed.id()))
 }
 
 /// A writer's error about `rows`, with the table and, for one value, its source and key.

@@ -18,6 +18,7 @@ use millrace_model::{
 };
 
 use super::compact::{self, Net};
+use super::partial;
 use crate::operators::{OperatorChain, PlacedTarget, Refusals, Routed, events, halves};
 use crate::review::{Event, Given, Reviews, source_row_ids};
 use crate::runtime::cpu::compute;
@@ -40,16 +41,17 @@ struct TargetRows<'a> {
     order: Vec<(u32, Operation)>,
 }
 
-/// `tables` are the sink's part of `batch`. `replays` says that the targets may have later changes already.
+/// `tables` are the sink's part of `batch`. `replays` says that the targets may have later changes
+/// already. `advice` is the source's, for images that lack too much.
 pub(super) async fn apply(
     task: &mut SinkTask,
     batch: &LogBatch,
     tables: &[(&TableId, &TableImages)],
-    replays: bool,
+    (replays, advice): (bool, &str),
     reviews: &mut Reviews,
 ) -> Result<()> {
     let usual = task.commit_interval();
-    let targets = compute(|| gather(task, batch, tables, reviews))?;
+    let targets = compute(|| gather(task, batch, tables, reviews, advice))?;
     if targets.is_empty() && !tables.is_empty() {
         task.schedule.note_changes(usual);
     }
@@ -111,9 +113,12 @@ fn gather<'a>(
     batch: &LogBatch,
     tables: &[(&'a TableId, &TableImages)],
     reviews: &Reviews,
+    advice: &str,
 ) -> Result<Vec<TargetRows<'a>>> {
     let mut targets = BTreeMap::new();
-    for &(source, images) in tables {
+    for &(source, all) in tables {
+        let (rest, removals) = partial::split(task, (source, all), batch, advice)?.unzip();
+        let images = rest.as_ref().unwrap_or(all);
         if task.open_chains.len() >= MOST_OPEN_CHAINS && !task.open_chains.contains_key(source) {
             task.open_chains.clear();
         }
@@ -128,9 +133,12 @@ fn gather<'a>(
         refusals
             .iter()
             .try_for_each(|(row, why)| reject(task, batch, (source, images), *row, why))?;
-        for Routed { placed, columns, parents } in routed {
+        let removals = removals.into_iter().flatten().map(|routed| (routed, all));
+        for (Routed { placed, columns, parents }, images) in
+            routed.into_iter().map(|routed| (routed, images)).chain(removals)
+        {
             // Rows without a key cannot be written twice, and the coming backfill will bring these.
-            if placed.is_keyless() && !task.checkpoint.is_backfilled(source) {
+            if placed.is_keyless() && !task.checkpoint.is_exact(source) {
                 continue;
             }
             let part = record_batch(&placed.arrow, columns, parents.len())?;
@@ -244,7 +252,7 @@ async fn compact_and_check(
     let can_check = placed.check_keys
         && !replays
         && !task.dataflow.sources_of(placed).any(|flow| flow.keeps_rows())
-        && placed.target.sources.iter().all(|id| checkpoint.is_backfilled(id));
+        && placed.target.sources.iter().all(|id| checkpoint.is_exact(id));
     if !can_check {
         let key = Vec::from_iter(
             placed.schema().key_columns().into_iter().map(|column| rows.column(column).clone()),

@@ -1,4 +1,5 @@
-//! What a run does now and then beside the log: it looks for requests, and prunes the archive.
+//! What a run does now and then beside the log: it starts the backfills that users or gaps ask
+//! for, and prunes the archive.
 
 use std::time::Duration;
 
@@ -7,6 +8,7 @@ use millrace_model::Source;
 use tokio::time::Instant;
 use tracing::Instrument;
 
+use crate::backfill::repairs::Repairs;
 use crate::backfill::requests;
 use crate::sink::requests::Requests;
 use crate::sink::{SinkTask, archive};
@@ -22,10 +24,14 @@ pub(super) struct Chores {
     next_expiry: Option<Instant>,
     /// Each with the index of its sink.
     requests: Vec<(usize, Requests)>,
+    /// One for each sink.
+    repairs: Vec<Repairs>,
+    /// At the last look, a table was waiting for a backfill or a repair.
+    has_backfills: bool,
 }
 
 impl Chores {
-    pub(super) fn new(tasks: &[SinkTask]) -> Self {
+    pub(super) fn new(tasks: &[SinkTask], is_bounded: bool) -> Self {
         let [shortest, longest] = LOOK_INTERVALS;
         let usual = tasks.iter().map(|task| task.scope.capabilities.commit_interval).min();
         let expires = tasks.iter().any(|task| task.scope.rule().archive_retention.is_some());
@@ -34,11 +40,15 @@ impl Chores {
             next_look: Instant::now(),
             next_expiry: expires.then(Instant::now),
             requests: Vec::new(),
+            repairs: tasks.iter().map(|_| Repairs::new(is_bounded)).collect(),
+            has_backfills: false,
         }
     }
 
     pub(super) fn are_waiting(&self) -> bool {
-        !self.requests.is_empty() || self.next_expiry.is_some_and(|time| Instant::now() >= time)
+        !self.requests.is_empty()
+            || self.has_backfills
+            || self.next_expiry.is_some_and(|time| Instant::now() >= time)
     }
 
     /// Reads the sinks' requests, unless it has just done so. Says whether any chore is waiting.
@@ -47,6 +57,8 @@ impl Chores {
             for (sink, task) in tasks.iter_mut().enumerate() {
                 let requests = Requests::read(task).await?;
                 self.requests.extend((!requests.tables.is_empty()).then_some((sink, requests)));
+                self.has_backfills |= task.checkpoint.needing_backfill().next().is_some()
+                    || !self.repairs[sink].due(task).is_empty();
             }
             self.next_look = Instant::now() + self.look_interval;
         }
@@ -62,6 +74,11 @@ impl Chores {
         for (sink, requests) in std::mem::take(&mut self.requests) {
             let span = tasks[sink].span();
             requests::serve(&mut tasks[sink], requests, source).instrument(span).await?;
+        }
+        self.has_backfills = false;
+        for (task, repairs) in tasks.iter_mut().zip(&mut self.repairs) {
+            let span = task.span();
+            repairs.begin(task, source).instrument(span).await?;
         }
         if let Some(time) = self.next_expiry.as_mut().filter(|time| Instant::now() >= **time) {
             *time = Instant::now() + EXPIRY_INTERVAL;

@@ -4,25 +4,23 @@
 //! One reader serves all sinks. It reads the next batch while this one is applied.
 
 mod apply;
+mod batch;
 mod chores;
 mod compact;
+pub(crate) mod partial;
 mod subscriptions;
 mod turns;
 
-use std::iter::zip;
-
 use anyhow::{Context, Result};
 use chores::Chores;
-use millrace_model::{
-    Advice, ChangeReader, Ddl, Diagnostic, LogBatch, Operation, Position, Source, TableId,
-};
+use millrace_model::{ChangeReader, Ddl, Diagnostic, LogBatch, Operation, Position, Source};
 use subscriptions::Subscriptions;
 use tokio::task::{AbortHandle, JoinSet};
 use tracing::Instrument;
 
-use crate::backfill::{Backfill, Copier, Round, first_copy};
+use crate::backfill::{Backfill, Copier, Round, repairs};
+use crate::cascade::{self, Doubts, Graph, ancestry};
 use crate::evolution::{DdlEffects, executor, pending_ddl};
-use crate::review::Reviews;
 use crate::runtime::Stage;
 use crate::sink::SinkTask;
 
@@ -41,7 +39,12 @@ pub(crate) struct Stream<'a> {
     reached: Option<Position>,
     /// While it is not reading ahead.
     reader: Option<Box<dyn ChangeReader>>,
+    /// No transaction has been applied in part.
+    is_at_boundary: bool,
     subscriptions: Subscriptions,
+    /// These two have one item for each task.
+    graphs: Vec<Graph>,
+    doubts: Vec<Doubts>,
     /// While a table needs one.
     backfill: Option<Backfill<'a>>,
     /// It waits for the log to reach its position. DDL that concerns it ends it.
@@ -51,6 +54,8 @@ pub(crate) struct Stream<'a> {
     /// The statements that have been read since the backfill last looked at the source.
     recent_ddl: Vec<Ddl>,
     lost_races: u32,
+    /// How many rounds in a row have been given up over changes that they could not be shown.
+    lost_rounds: u32,
     chores: Chores,
 }
 
@@ -66,9 +71,12 @@ impl<'a> Stream<'a> {
             copier,
             source,
             is_bounded: is_bounded || to.is_some(),
-            to,
             reached: committed_by_all(tasks).cloned(),
-            chores: Chores::new(tasks),
+            chores: Chores::new(tasks, is_bounded || to.is_some()),
+            graphs: Vec::new(),
+            doubts: tasks.iter().map(Doubts::new).collect(),
+            is_at_boundary: true,
+            to,
             tasks,
             reader: None,
             subscriptions: Subscriptions::default(),
@@ -77,6 +85,7 @@ impl<'a> Stream<'a> {
             ahead: None,
             recent_ddl: Vec::new(),
             lost_races: 0,
+            lost_rounds: 0,
         }
     }
 
@@ -107,10 +116,15 @@ impl<'a> Stream<'a> {
             }
             // Targets get their exact schemas with a commit, which a quiet source would not bring.
             if self.backfill.take().is_some() {
+                self.load_ancestries().await?;
+                for task in self.tasks.iter_mut() {
+                    cascade::make_indexes(task).await?;
+                }
                 self.commit_if(|_| true).await?;
             }
             self.copier.job.metrics.note_backfills(Default::default());
             if self.is_bounded {
+                self.tasks.iter().for_each(repairs::warn_of_unrepaired);
                 return Ok((start, self.reached));
             }
         }
@@ -145,35 +159,35 @@ impl<'a> Stream<'a> {
             Some(reader) => reader,
             None => self.source.changes(start).await?,
         };
-        self.subscribe(reader.as_mut());
-        let (mut reading, mut at_boundary) = (ReadAhead::new(), true);
+        self.subscribe(reader.as_mut()).await?;
+        let mut reading = ReadAhead::new();
         self.read_ahead(&mut reading, reader, end);
         loop {
             // A stop waits for the end of the open transaction.
-            let next = match at_boundary {
+            let next = match self.is_at_boundary {
                 true => self.copier.stop.run_until_cancelled(reading.join_next()).await.flatten(),
                 false => reading.join_next().await,
             };
             let Some((mut reader, batch)) = next.transpose()? else { break };
-            let Some(batch) = batch? else {
+            let Some(mut batch) = batch? else {
                 self.reader = Some(reader);
                 break;
             };
-            at_boundary = batch.end.is_some();
+            let at_boundary = batch.end.is_some();
             let has_chores = at_boundary && end.is_none() && self.chores.look(self.tasks).await?;
             if batch.ddl.is_none()
                 && !has_chores
                 && !self.subscriptions.can_merge_at(batch.end.as_ref())
             {
                 let next = self.read_ahead(&mut reading, reader, end);
-                self.apply(&batch).await?;
+                self.apply(&mut batch).await?;
                 if at_boundary {
                     self.commit_if(|task| task.schedule.is_due(next.is_finished())).await?;
                 }
                 continue;
             }
             // The subscriptions may change here, so the reader waits.
-            self.apply(&batch).await?;
+            self.apply(&mut batch).await?;
             let has_changed = match &batch.ddl {
                 Some(ddl) => self.follow_ddl(ddl).await?,
                 None => true,
@@ -183,7 +197,7 @@ impl<'a> Stream<'a> {
                 break;
             }
             if has_changed {
-                self.subscribe(reader.as_mut());
+                self.subscribe(reader.as_mut()).await?;
             }
             self.commit_if(|task| task.schedule.is_due(false)).await?;
             self.read_ahead(&mut reading, reader, end);
@@ -191,23 +205,61 @@ impl<'a> Stream<'a> {
         self.commit_if(|_| true).await
     }
 
-    fn subscribe(&mut self, reader: &mut dyn ChangeReader) {
-        self.subscriptions = Subscriptions::new(self.tasks, self.reached.as_ref());
+    async fn load_ancestries(&mut self) -> Result<()> {
+        let reached = self.reached.as_ref().context("the job has no position")?;
+        ancestry::load_missing(self.tasks, self.source, reached).await
+    }
+
+    async fn subscribe(&mut self, reader: &mut dyn ChangeReader) -> Result<()> {
+        self.load_ancestries().await?;
+        self.graphs = self.tasks.iter().map(Graph::of).collect();
+        self.subscriptions = Subscriptions::new(self.tasks, &self.graphs, self.reached.as_ref());
         if let Some(window) = self.round.as_mut().and_then(Round::window) {
             self.subscriptions.add_window(window);
         }
         reader.subscribe(self.subscriptions.tables());
+        Ok(())
+    }
+
+    /// The positions before `end` up to which targets may be ahead, in order. A batch ends at each,
+    /// since some checks are off for all of a batch that begins before one.
+    fn boundaries(&mut self, end: Option<&Position>) -> Vec<Position> {
+        let is_passed = |position: &Position| {
+            self.reached.as_ref().is_some_and(|reached| reached.includes(position))
+        };
+        self.tasks.iter_mut().for_each(|task| task.read_ahead.retain(|_, until| !is_passed(until)));
+        let boundaries = self
+            .tasks
+            .iter()
+            .flat_map(|task| task.read_ahead.values().chain(&task.checkpoint.log.replay_boundary));
+        let mut ordered = Vec::<Position>::new();
+        for boundary in boundaries
+            .filter(|boundary| !is_passed(boundary) && end.is_none_or(|end| end.includes(boundary)))
+        {
+            if !ordered.contains(boundary) {
+                ordered.insert(
+                    ordered.partition_point(|earlier| boundary.includes(earlier)),
+                    boundary.clone(),
+                );
+            }
+        }
+        ordered
     }
 
     fn read_ahead(
-        &self,
+        &mut self,
         reading: &mut ReadAhead,
         mut reader: Box<dyn ChangeReader>,
         end: Option<&Position>,
     ) -> AbortHandle {
-        let (job, end) = (self.copier.job.clone(), end.cloned());
+        let (job, boundaries, end) = (self.copier.job.clone(), self.boundaries(end), end.cloned());
         let read = async move {
-            let batch = reader.next(end.as_ref()).await;
+            let mut batch = Ok(None);
+            for until in boundaries.iter().map(Some).chain([end.as_ref()]) {
+                if matches!(batch, Ok(None)) {
+                    batch = reader.next(until).await;
+                }
+            }
             let images = batch.iter().flatten().flat_map(|batch| &batch.images);
             let changes = images.filter(|image| image.operation != Operation::UpdateBefore).count();
             job.throttle.pay(changes, &job.metrics).await;
@@ -216,53 +268,25 @@ impl<'a> Stream<'a> {
         reading.spawn(read.in_current_span())
     }
 
-    async fn apply(&mut self, batch: &LogBatch) -> Result<()> {
-        let metrics = &self.copier.job.metrics;
-        refuse_incomplete(batch, |table| self.subscriptions.table(table), self.source.advice())?;
-        self.subscriptions.count(batch, metrics);
-        if let Some(window) = self.round.as_mut().and_then(Round::window) {
-            self.subscriptions.show_to_window(batch, window);
-        }
-        for (index, task) in self.tasks.iter_mut().enumerate() {
-            let (mut tables, span) = (self.subscriptions.of_sink(batch, index), task.span());
-            let mut parts = Vec::new();
-            for &table in &tables {
-                parts.push(first_copy::copied_part(self.source, task, table).await?);
-            }
-            for ((_, images), part) in zip(&mut tables, &parts) {
-                *images = part.as_ref().unwrap_or(images);
-            }
-            tables.retain(|(_, images)| !images.images.is_empty());
-            let replays = task.checkpoint.replays_at(self.reached.as_ref());
-            let mut no_reviews = Reviews::default();
-            let reviews = self
-                .backfill
-                .as_mut()
-                .map_or(&mut no_reviews, |backfill| &mut backfill.reviews[index]);
-            apply::apply(task, batch, &tables, replays, reviews).instrument(span).await?;
-            task.checkpoint.log.sequence += batch.images.len() as u64;
-        }
-        if let Some(end) = &batch.end {
-            metrics.note_applied(end.time().filter(|_| batch.end != self.reached));
-            self.reached = Some(end.clone());
-        }
-        Ok(())
-    }
-
     /// Each sink that the statement concerns commits before it and after it. Says whether there was one.
     async fn follow_ddl(&mut self, ddl: &Ddl) -> Result<bool> {
         let (after, mut is_news) = (ddl.end.as_ref().unwrap_or(&ddl.start), false);
         for task in self.tasks.iter_mut() {
             let effects = DdlEffects::of(&task.scope, &task.checkpoint, ddl);
-            effects.iter().for_each(|effects| task.scope.warn(effects.warnings.clone()));
-            if effects.as_ref().is_ok_and(DdlEffects::is_empty) {
+            let ancestries = ancestry::Updates::of(task, ddl);
+            task.scope.warn(effects.warnings.clone());
+            if effects.is_empty() && ancestries.is_empty() {
                 continue;
             }
             // Also before a statement that stops the job, so that the next run starts just there.
             task.checkpoint.advance(&ddl.start);
             task.commit().await?;
             let span = task.span();
-            executor::follow_ddl(task, ddl, &effects?, self.source).instrument(span).await?;
+            let followed = async {
+                executor::follow_ddl(task, ddl, &effects, self.source).await?;
+                ancestries.apply(task, ddl, self.source).await
+            };
+            followed.instrument(span).await?;
             task.checkpoint.advance(after);
             task.commit().await?;
             is_news = true;
@@ -274,7 +298,7 @@ impl<'a> Stream<'a> {
             backfill.note_ddl(ddl);
             self.recent_ddl.push(ddl.clone());
         }
-        self.round.take_if(|round| is_news || round.is_touched_by(ddl));
+        self.round.take_if(|round| is_news || round.tables().any(|id| ddl.touches(id)));
         self.reached = Some(after.clone());
         Ok(is_news)
     }
@@ -308,20 +332,4 @@ impl<'a> Stream<'a> {
 /// its commit, so between commits this is durable.
 fn committed_by_all(tasks: &[SinkTask]) -> Option<&Position> {
     Position::earliest(tasks.iter().filter_map(|task| task.checkpoint.start()))
-}
-
-/// Operators and sinks need whole rows. `table_of` names a subscription's table.
-pub(crate) fn refuse_incomplete<'a>(
-    batch: &LogBatch,
-    table_of: impl Fn(usize) -> &'a TableId,
-    advice: Advice,
-) -> Result<(), Diagnostic> {
-    let incomplete = batch
-        .tables
-        .iter()
-        .filter_map(|rows| Some((rows.images[rows.missing.first()?.0], rows.table)));
-    let Some((image, table)) = incomplete.min() else { return Ok(()) };
-    let (id, position) = (table_of(table), batch.position_of(image));
-    Err(Diagnostic::new(format!("a row of {id} at {position} is logged without all its columns"))
-        .help(format!("{}, then {}", advice.full_images, Diagnostic::resnapshot(id))))
 }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use millrace_model::{ErrorKind, Position, SourceTable, TableId};
 
 use super::Stream;
-use crate::backfill::{Backfill, describe_unaltered, phases};
+use crate::backfill::{Backfill, Round, describe_unaltered, phases};
 
 /// How often in a row DDL may tear the description of a table.
 const MOST_LOST_RACES: u32 = 20;
@@ -63,10 +63,11 @@ impl<'a> Stream<'a> {
         };
         let mut position = round.position().cloned().unwrap_or(position);
         if self.to.is_none() && round.position().is_some() {
+            self.track_children(&round).await?;
             self.round = Some(round);
             self.read(Some(&position)).await?;
             let Some(waiting) = self.round.take() else { return Ok(true) };
-            (round, position) = (waiting, self.position()?);
+            (round, position, self.lost_rounds) = (waiting, self.position()?, 0);
             let has_overflowed = round.window().is_some_and(|window| window.has_overflowed());
             if has_overflowed || self.copier.stop.is_cancelled() {
                 return Ok(true);
@@ -74,6 +75,26 @@ impl<'a> Stream<'a> {
         }
         let backfill = self.backfill.as_mut().context("the backfill has ended")?;
         backfill.run_round(round, self.source, self.tasks, &position).await.map(|()| true)
+    }
+
+    /// A round that waits for the log must learn of the cascades on the way, also for pending tables.
+    async fn track_children(&mut self, round: &Round) -> Result<()> {
+        let pending = round
+            .tables()
+            .filter(|id| self.tasks.iter().any(|task| task.checkpoint.is_pending(id)));
+        let (pending, reached) = (Vec::from_iter(pending.cloned()), self.position()?);
+        if pending.is_empty() {
+            return Ok(());
+        }
+        let keys = self.source.cascades(&pending).await?.keys;
+        for (sink, task) in self.tasks.iter_mut().enumerate() {
+            for (_, id) in round.written(sink) {
+                if task.checkpoint.is_pending(id) && keys.iter().any(|key| key.child == *id) {
+                    phases::track_early(task, id, &reached);
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Plans the wanted tables with the schemas that they have now. Those hold at the end of the log,

@@ -2,24 +2,25 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::iter::zip;
-use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use arrow_array::RecordBatch;
 use millrace_model::{
     Batch, Cells, KeyCursor, Operation, Position, Reading, ScannedRow, Schema, SnapshotRequest,
-    SourceTable, Table, TableId, Timing,
+    SourceTable, Subscription, TableId, TableImages, Timing,
 };
+use millrace_plan::Flow;
 
 use super::records::{Record, Role, Sorter};
 use super::subject::Subject;
 use super::verdict::Difference;
 use super::{Verifier, VerifyMode};
+use crate::cascade::{self, Graph};
 use crate::operators::{Dataflow, OperatorChain, Routed, events};
 use crate::runtime::cpu::compute;
 use crate::runtime::dead_letters::Letter;
+use crate::sink::SinkTask;
 use crate::sink::scanned::respell;
-use crate::stream::refuse_incomplete;
 
 /// What one source table's rows go through for one sink.
 struct Path {
@@ -203,32 +204,51 @@ impl Verifier<'_> {
 
     /// Files the rows that have changed since the job's position.
     async fn read_log(&mut self, dataflows: &[Dataflow], sorter: &mut Sorter) -> Result<()> {
-        let mut followed = BTreeMap::<(usize, TableId), (Arc<Table>, Position)>::new();
-        for subject in self.subjects.iter().filter(|subject| subject.is_compared()) {
-            let task = &self.tasks[subject.sink];
-            for id in subject.sources() {
-                if let Some(position) = task
-                    .checkpoint
-                    .tables
-                    .get(id)
-                    .and_then(|entry| task.checkpoint.position_of(entry))
-                {
-                    let table = Arc::new(task.dataflow.flows[id].source.table.clone());
-                    followed.insert((subject.sink, id.clone()), (table, position.clone()));
-                }
+        let (mut followed, mut subscriptions, mut graph) =
+            (Vec::new(), Vec::new(), Graph::default());
+        let compared = self.subjects.iter().filter(|subject| subject.is_compared());
+        let sources = compared
+            .flat_map(|subject| subject.sources().iter().map(|id| (subject.sink, id.clone())));
+        for (sink, id) in BTreeSet::from_iter(sources) {
+            let SinkTask { checkpoint, dataflow, .. } = &self.tasks[sink];
+            let Some(position) =
+                checkpoint.tables.get(&id).and_then(|entry| checkpoint.position_of(entry))
+            else {
+                continue;
+            };
+            subscriptions.push(Subscription::new(&dataflow.flows[&id].source.table, position));
+            if let Some(cascades) = checkpoint.tracked(&id).and_then(|tracked| tracked.cascades()) {
+                graph.add(cascades, Some(position));
             }
+            followed.push((sink, id));
         }
-        let Some(start) = Position::earliest(followed.values().map(|(_, position)| position))
+        subscriptions.extend(graph.subscriptions());
+        let Some(start) =
+            Position::earliest(subscriptions.iter().map(|subscription| &subscription.from))
         else {
             return Ok(());
         };
         let (end, mut reader) = (self.source.log_end().await?, self.source.changes(start).await?);
-        let mut subscribed = Vec::from_iter(followed.keys().cloned());
-        reader.subscribe(followed.values().cloned().collect());
+        reader.subscribe(subscriptions.clone());
+        // The indices of the tables that cannot be compared, each with the reason.
+        let mut skipped = BTreeMap::new();
         while let Some(batch) = reader.next(Some(&end)).await? {
-            refuse_incomplete(&batch, |table| &subscribed[table].1, self.source.advice())?;
+            let cascaded = cascade::changed_unseen(&graph, &subscriptions, followed.len(), &batch);
+            for (index, (_, id)) in followed.iter().enumerate() {
+                if cascaded.contains(id) || batch.gaps.iter().any(|gap| gap.table == index) {
+                    skipped.entry(index).or_insert_with(|| unlogged_since(id));
+                }
+            }
             for images in &batch.tables {
-                let (sink, id) = &subscribed[images.table];
+                let Some((sink, id)) =
+                    followed.get(images.table).filter(|_| !skipped.contains_key(&images.table))
+                else {
+                    continue;
+                };
+                if !tells_keys(&dataflows[*sink].flows[id], images) {
+                    skipped.insert(images.table, unlogged_since(id));
+                    continue;
+                }
                 compute(|| match self.path(*sink, &dataflows[*sink], id)? {
                     Some(mut path) => {
                         self.pass(&mut path, &images.rows, Role::Touched, None, sorter)
@@ -237,20 +257,33 @@ impl Verifier<'_> {
                 })?;
             }
             let Some(ddl) = batch.ddl else { continue };
-            for ((sink, id), _) in followed.extract_if(.., |(_, id), (_, position)| {
-                ddl.changes(id) && !ddl.is_before(position)
-            }) {
-                let fed = self
-                    .subjects
-                    .iter_mut()
-                    .filter(|subject| subject.sink == sink && subject.sources().contains(&id));
-                fed.for_each(|subject| subject.verdict.skipped = Some(changed_since(&id)));
+            for (index, (_, id)) in followed.iter().enumerate() {
+                if ddl.changes(id) && !ddl.is_before(&subscriptions[index].from) {
+                    skipped.insert(index, changed_since(id));
+                }
             }
-            subscribed = followed.keys().cloned().collect();
-            reader.subscribe(followed.values().cloned().collect());
+        }
+        for (index, reason) in skipped {
+            let (sink, id) = &followed[index];
+            let fed = self
+                .subjects
+                .iter_mut()
+                .filter(|subject| subject.sink == *sink && subject.sources().contains(id));
+            fed.for_each(|subject| subject.verdict.skipped = Some(reason.clone()));
         }
         Ok(())
     }
+}
+
+/// Whether the images have all that decides which target rows they stand for.
+fn tells_keys(flow: &Flow, images: &TableImages) -> bool {
+    let (dependence, key) = (flow.dependence(), flow.output().key_columns());
+    let needed = &(&dependence.inputs_of(&key) | &dependence.selectors) | &dependence.guest_inputs;
+    images.missing.iter().all(|(_, column)| !key.is_empty() && !needed.contains(column))
+}
+
+fn unlogged_since(source: &TableId) -> String {
+    format!("the log does not say which rows of {source} have changed since the job's position")
 }
 
 fn changed_since(source: &TableId) -> String {

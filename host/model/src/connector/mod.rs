@@ -9,6 +9,8 @@ mod sink;
 mod source;
 mod spec;
 
+use std::path::PathBuf;
+
 use anyhow::Result;
 use async_trait::async_trait;
 pub use catalog::{Browse, Catalog, Outline, OutlineColumn, Placement, SaveMode};
@@ -19,8 +21,8 @@ pub use sink::{
     Writer, Written, apply_entries,
 };
 pub use source::{
-    Advice, BatchReader, Budget, ChangeReader, Description, KeyCursor, Rewind, Snapshot,
-    SnapshotCursor, SnapshotRequest, Source, SourceTable, Timing, Uncopyable,
+    BatchReader, Budget, ChangeReader, Description, KeyCursor, Rewind, Snapshot, SnapshotCursor,
+    SnapshotRequest, Source, SourceTable, Subscription, Timing, Uncopyable,
 };
 pub use spec::{ConnectionKeys, OptionKind, OptionSpec, Spec};
 
@@ -41,11 +43,13 @@ pub trait Connector<End: ?Sized>: Sync {
 }
 
 /// What a connector may need to know of the job that uses it.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct JobFacts {
     /// The job delivers changes, and not only one snapshot.
     pub reads_log: bool,
     pub worker: Worker,
+    /// Where scratch files go. It may have to be made first.
+    pub folder: PathBuf,
     /// Shows lines to the user.
     pub print: fn(&[String]) -> std::io::Result<()>,
 }

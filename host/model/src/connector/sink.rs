@@ -224,6 +224,24 @@ pub trait KeyedWriter: Send {
     /// Whether the table has any of these rows' keys.
     async fn has_any(&mut self, table: &Placement, rows: &RecordBatch) -> Result<bool>;
 
+    /// Whether [`KeyedWriter::find`] has an index on these columns. It may make one, as a part of
+    /// the next commit.
+    async fn index(&mut self, _table: &Placement, _columns: &[usize]) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// Calls `visit` once with each row that is equal in `columns` to one of `rows`, which differ
+    /// from each other there. A sink needs it only if it has an [`KeyedWriter::index`].
+    async fn find(
+        &mut self,
+        _table: &Placement,
+        _columns: &[usize],
+        _rows: &RecordBatch,
+        _visit: &mut Visit<'_>,
+    ) -> Result<()> {
+        anyhow::bail!("the sink finds rows only by their key")
+    }
+
     /// For part `part` of a table's key, values whose bytes are equal exactly when the sink takes
     /// the originals for equal. Matters where it has collations or key prefixes.
     async fn comparable(

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use arrow_array::RecordBatch;
+use arrow_array::{ArrayRef, RecordBatch};
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Batch, Browse, Charset, Ddl, Encoding, LogBatch, Position, Reading, StartPosition, Table,
-    TableId,
+    Batch, Browse, Cascades, Charset, Ddl, Encoding, LogBatch, LogicalType, Position, Reading,
+    Schema, StartPosition, Table, TableId,
 };
 
 #[async_trait]
@@ -21,8 +21,6 @@ pub trait Source: Browse {
 
     /// Equal to a sink's [`crate::Catalog::server_identity`] when both are the same server.
     fn server_identity(&self) -> &str;
-
-    fn advice(&self) -> Advice;
 
     /// Every table that holds rows of its own.
     async fn list_tables(&mut self) -> Result<Vec<TableId>>;
@@ -63,6 +61,33 @@ pub trait Source: Browse {
 
     /// Up to `limit` rows from the start of a table's key. Takes no lock.
     async fn first_rows(&mut self, table: &Table, limit: usize) -> Result<Box<dyn BatchReader>>;
+
+    /// Those rows of the table that have the keys of `rows` now, in any order. `None` if DDL has
+    /// changed the table, or if they would take too much memory.
+    async fn rows_by_key(
+        &mut self,
+        table: &Table,
+        rows: &RecordBatch,
+    ) -> Result<Option<RecordBatch>>;
+
+    /// For text of this type: values whose bytes are equal exactly when the source takes the
+    /// originals for equal.
+    async fn comparable(&mut self, _data_type: &LogicalType, values: ArrayRef) -> Result<ArrayRef> {
+        Ok(values)
+    }
+
+    /// The foreign keys that cascade into `tables`, as they are now.
+    async fn cascades(&mut self, _tables: &[TableId]) -> Result<Cascades> {
+        Ok(Cascades::default())
+    }
+
+    /// The columns whose old values the log lacks, unless a session says otherwise.
+    fn unlogged_columns(&self, _schema: &Schema) -> Vec<usize> {
+        Vec::new()
+    }
+
+    /// How a user has the log carry every column, in the source's own words.
+    fn advise_full_images(&self) -> String;
 
     /// Fails, saying how to mend it, unless the log has every change of `tables`. Gives warnings.
     async fn check_log(&mut self, tables: &[TableId]) -> Result<Vec<String>>;
@@ -106,13 +131,6 @@ pub trait Source: Browse {
 #[async_trait]
 pub trait Rewind: Send {
     async fn locate(&mut self, wanted: &StartPosition) -> Result<Position>;
-}
-
-/// How a user gets what the engine sometimes needs of this source, in the source's own words.
-#[derive(Clone, Copy)]
-pub struct Advice {
-    /// For row images that have all their columns.
-    pub full_images: &'static str,
 }
 
 /// Asks for up to `parallelism` readers that between them give once each row after the `cursors`,
@@ -189,13 +207,27 @@ pub trait BatchReader: Send {
 
 #[async_trait]
 pub trait ChangeReader: Send {
-    /// From now on gives the changes of `tables`, each with its schema and the position before
-    /// which its changes are left out. A table may be listed more than once.
-    fn subscribe(&mut self, tables: Vec<(Arc<Table>, Position)>);
+    /// From now on gives the changes of these tables. A table may be listed more than once.
+    fn subscribe(&mut self, subscriptions: Vec<Subscription>);
 
     /// The next batch, which may be empty; an idle log gives one about every second. It ends at
     /// `until` at the latest, and before any DDL. `None` once `until` is reached.
     async fn next(&mut self, until: Option<&Position>) -> Result<Option<LogBatch>>;
+}
+
+#[derive(Clone)]
+pub struct Subscription {
+    pub table: Arc<Table>,
+    /// Changes before it are left out.
+    pub from: Position,
+    /// Columns that may be NULL in every row.
+    pub unused: Vec<usize>,
+}
+
+impl Subscription {
+    pub fn new(table: &Table, from: &Position) -> Self {
+        Subscription { table: Arc::new(table.clone()), from: from.clone(), unused: Vec::new() }
+    }
 }
 
 /// Something that is named like a table, and that the source cannot give.

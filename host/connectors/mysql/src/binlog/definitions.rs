@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use millrace_model::{Ddl, Diagnostic, LogPosition, Position};
+use millrace_model::{Ddl, LogPosition, Position};
 
+use super::log::Log;
 use super::position::BinlogPosition;
 use super::statement::Query;
-use super::stream::{Item, Log};
+use super::stream::Item;
 use crate::charsets;
 use crate::ddl::session::Session;
 use crate::ddl::statement;
@@ -36,12 +37,7 @@ pub(super) async fn read_ddl(log: &Log, logged: Logged) -> Result<Option<Ddl>> {
         None => text = String::from_utf8_lossy(&bytes).into(),
     }
     let session = Session { dialect: log.dialect.clone(), settings, database };
-    let events = statement::events(&text, &session).map_err(|reason| {
-        Diagnostic::new(format!(
-            "cannot tell which tables the statement at {start} changes: {reason}: {text:.300}"
-        ))
-        .help("drop the target tables and run with `--restart`")
-    })?;
+    let events = statement::events(&text, &session);
     let (ddl_start, end) = (start.clone().into(), end.map(Position::from));
     let precedes = Arc::new(move |position: &Position| {
         let position = position.get::<BinlogPosition>();

@@ -5,16 +5,45 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
+use crate::bytes::Bytes;
+
 /// Sorted, disjoint, inclusive ranges of transaction numbers for each `uuid` or `uuid:tag`.
+///
+/// MariaDB numbers the transactions of a domain through, whichever server commits them. A server's
+/// range there is from 1 up to its last, so two histories that have parted do not include each other.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct GtidSet(BTreeMap<String, Vec<(u64, u64)>>);
 
+pub(super) fn mariadb_origin(domain: u64, server_id: u64) -> String {
+    format!("{domain}-{server_id}")
+}
+
 impl GtidSet {
+    /// From `gtid_binlog_state`, as in `0-1-100,0-2-130`.
+    pub(super) fn of_mariadb_state(text: &str) -> Option<Self> {
+        let mut set = GtidSet::default();
+        for gtid in text.split(',').filter(|gtid| !gtid.is_empty()) {
+            let (origin, number) = gtid.rsplit_once('-')?;
+            set.add(origin, 1, number.parse().ok()?);
+        }
+        Some(set)
+    }
+
+    /// From the event that lists the same at the start of a file.
+    pub(super) fn of_mariadb_list(event: &[u8]) -> Option<Self> {
+        const COUNT_BITS: u64 = 0x0FFF_FFFF;
+        let (mut set, mut bytes) = (GtidSet::default(), Bytes(event));
+        for _ in 0..bytes.little(4)? & COUNT_BITS {
+            set.add(&mariadb_origin(bytes.little(4)?, bytes.little(4)?), 1, bytes.little(8)?);
+        }
+        Some(set)
+    }
+
     pub(crate) fn add(&mut self, origin: &str, first: u64, last: u64) {
         if let Some(range) = self.0.get_mut(origin).and_then(|ranges| ranges.last_mut())
-            && range.1.checked_add(1) == Some(first)
+            && (range.0..=range.1.saturating_add(1)).contains(&first)
         {
-            range.1 = last;
+            range.1 = range.1.max(last);
             return;
         }
         let ranges = self.0.entry(origin.into()).or_default();
@@ -37,10 +66,13 @@ impl GtidSet {
         other.ranges().all(|(origin, first, last)| self.contains(origin, first, last))
     }
 
-    /// The transactions that were first committed on the server with this UUID.
-    pub(crate) fn of_server(&self, uuid: &str) -> GtidSet {
+    /// The transactions that were first committed on the server with this UUID or `server_id`.
+    pub(crate) fn of_server(&self, server: &str) -> GtidSet {
         let mut set = self.clone();
-        set.0.retain(|origin, _| origin.starts_with(uuid));
+        set.0.retain(|origin, _| {
+            origin.split(':').next() == Some(server)
+                || origin.split_once('-').is_some_and(|(_, id)| id == server)
+        });
         set
     }
 

@@ -15,6 +15,7 @@ const MAX_DEPTH: usize = 128;
 pub(super) enum Json {
     /// As it prints.
     Scalar(String),
+    Double(String),
     Array(Vec<Json>),
     /// Sorted by the length of the name, and then by the name.
     Object(Vec<(String, Json)>),
@@ -53,7 +54,7 @@ impl Json {
             8 => bytes.little(4)?.to_string(),
             9 => (bytes.little(8)? as i64).to_string(),
             10 => bytes.little(8)?.to_string(),
-            11 => json_double::print(f64::from_bits(bytes.little(8)?))?,
+            11 => return json_double::print(f64::from_bits(bytes.little(8)?)).map(Json::Double),
             12 => quoted(str::from_utf8(&counted(&mut bytes)?).ok()?),
             15 => opaque(bytes.byte()?, &counted(&mut bytes)?)?,
             _ => return None,
@@ -84,6 +85,18 @@ impl Json {
         } else {
             Json::Array(items)
         })
+    }
+
+    /// Has whole doubles print as integers.
+    pub(super) fn drop_zero_fractions(&mut self) {
+        match self {
+            Json::Scalar(_) => {}
+            Json::Double(text) => text.truncate(text.strip_suffix(".0").unwrap_or(text).len()),
+            Json::Array(items) => items.iter_mut().for_each(Json::drop_zero_fractions),
+            Json::Object(members) => {
+                members.iter_mut().for_each(|(_, item)| item.drop_zero_fractions())
+            }
+        }
     }
 
     /// Applies the differences that `binlog_row_value_options = PARTIAL_JSON` logs.
@@ -223,7 +236,7 @@ impl Display for Json {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let comma = |index: usize| if index > 0 { ", " } else { "" };
         match self {
-            Json::Scalar(text) => f.write_str(text),
+            Json::Scalar(text) | Json::Double(text) => f.write_str(text),
             Json::Array(items) => {
                 f.write_char('[')?;
                 items

@@ -4,41 +4,33 @@ use std::collections::hash_map::Entry;
 
 use anyhow::{Context, Result};
 use millrace_model::{Diagnostic, ErrorKind, LogPosition};
-use mysql_async::binlog::events::Event;
 use mysql_async::prelude::Queryable;
 use mysql_async::{Conn, Row};
 
+use super::gtids::GtidSet;
+use super::held::{Held, Released};
+use super::log::Log;
 use super::position::{BinlogPosition, Locator};
 use super::statement::Statement;
-use super::stream::{Item, Log, START_OVER};
-use crate::connect::{Plainly, select_one};
-use crate::ddl::session::Dialect;
+use super::stream::Item;
+use crate::connect::{Plainly, is_mariadb, select_one};
 
 impl Log {
-    pub(crate) async fn new(
-        endpoint: crate::connect::Endpoint,
-        conn: &mut Conn,
-        server_id: Option<u32>,
-    ) -> Result<Log> {
-        let query = "SELECT CONCAT_WS('', /*!80000 @@server_uuid, */ /*M! @@server_id, */ ''), FALSE /*!80000 OR @@gtid_mode = 'ON' */";
-        let (server, has_gtids) = select_one(conn, query).await?;
-        Ok(Log {
-            endpoint,
-            server,
-            has_gtids,
-            server_id,
-            dialect: Dialect::load(conn).await?.into(),
-            file_times: Default::default(),
-        })
-    }
-
     /// The end of the log. Its GTIDs may lag its offset by the transactions that are committing,
     /// unless commits are held off.
     pub(crate) async fn end(&self, conn: &mut Conn) -> Result<BinlogPosition> {
+        let mariadb_state: Option<String> = match self.dialect.is_mariadb {
+            true => select_one(conn, "SELECT @@gtid_binlog_state").await?,
+            false => None,
+        };
         let status = status(conn).await?;
         let position = status.and_then(|status| {
             let text = |index: usize| status.get_opt::<String, _>(index)?.ok();
-            let gtids = if self.has_gtids { Some(text(4)?.parse().ok()?) } else { None };
+            let gtids = match mariadb_state {
+                Some(state) => Some(GtidSet::of_mariadb_state(&state)?),
+                None if self.has_gtids => Some(text(4)?.parse().ok()?),
+                None => None,
+            };
             Some(BinlogPosition {
                 offset: text(1)?.parse().ok()?,
                 gtids,
@@ -90,7 +82,7 @@ impl Log {
             Locator::Earliest => files.first().map(|(name, _)| name).into_iter().collect(),
             Locator::Offset { file, offset } => match files.iter().find(|(name, _)| name == file) {
                 Some((name, size)) if offset <= size => vec![name],
-                None if end.includes(&self.start_of(file)) => return Err(purged(file).into()),
+                None if end.includes(&self.start_of(file)) => return Err(self.purged(file).into()),
                 _ => return refuse(format!("the binlog has no position {file}:{offset}")),
             },
             Locator::Gtids(set)
@@ -116,7 +108,7 @@ impl Log {
                 return Ok(position);
             }
         }
-        Err(purged("that position").into())
+        Err(self.purged("that position").into())
     }
 
     /// `None` if the place is before `file`.
@@ -195,21 +187,25 @@ impl Log {
         &self,
         xid: &str,
         commit: &BinlogPosition,
-    ) -> Result<Vec<Event>> {
+    ) -> Result<Option<Released>> {
         let mut conn = self.endpoint.connect().await?;
         let mut files = self.files(&mut conn).await?;
         files.retain(|(name, _)| commit.includes(&self.start_of(name)));
         for (file, _) in files.iter().rev() {
             let mut stream = self.open(self.start_of(file)).await?;
-            let (mut held, mut found) = (super::reader::Held::default(), None);
+            let (mut held, mut found) = (Held::new(self.spool()), None);
             while stream.position.file == *file && !stream.position.includes(commit) {
                 match stream.next().await? {
-                    Item::Start { is_xa, .. } => held = super::reader::Held::new(is_xa),
-                    Item::TableMap(event) | Item::Rows(event) => drop(held.keep(event)),
+                    Item::Start { is_xa, .. } => held.reset(is_xa),
+                    Item::TableMap(event) | Item::Rows(event) | Item::Write(event)
+                        if held.is_holding =>
+                    {
+                        held.keep(&event)?
+                    }
                     Item::Statement(Statement::XaEnd(ended)) if ended == xid => {
                         found = Some(held.release())
                     }
-                    Item::Statement(statement) => held.follow(&statement),
+                    Item::Statement(statement) => held.follow(&statement)?,
                     _ => {}
                 }
             }
@@ -217,7 +213,7 @@ impl Log {
                 return Ok(events);
             }
         }
-        Err(purged(&format!("the first half of the XA transaction {xid}")).into())
+        Err(self.purged(&format!("the first half of the XA transaction {xid}")).into())
     }
 }
 
@@ -228,13 +224,8 @@ pub(super) async fn server_time(conn: &mut Conn) -> Result<i64> {
 
 /// The log's file and offset, the databases that it takes and leaves out, and the executed GTIDs.
 pub(super) async fn status(conn: &mut Conn) -> Result<Option<Row>> {
-    let renamed = ((8, 2, 0)..(10, 0, 0)).contains(&conn.server_version());
+    let renamed = conn.server_version() >= (8, 2, 0) && !is_mariadb(conn);
     conn.query_first(if renamed { "SHOW BINARY LOG STATUS" } else { "SHOW MASTER STATUS" })
         .await
         .plainly()
-}
-
-pub(super) fn purged(what: &str) -> Diagnostic {
-    Diagnostic::new(format!("{what} has been purged from the source's binlog"))
-        .help(format!("{START_OVER}; raise `binlog_expire_logs_seconds` so that it does not recur"))
 }

@@ -1,22 +1,30 @@
-//! The binlog. The driver supplies the stream and frames its events; rows are decoded here.
+//! The binlog.
 //!
 //! ```text
-//! stream (events, checksums, positions) -> reader (transactions) -> rows -> values, json
+//! dump (packets, checksums) -> stream (transactions' bounds, positions) -> reader (what commits)
+//!     -> rows -> values, json
 //! ```
 
 pub(crate) mod checks;
+mod compressed;
 pub(crate) mod definitions;
+mod dump;
+mod event;
 mod event_type;
 mod gtids;
+mod held;
 mod indirect;
 mod json;
 pub(crate) mod locate;
+pub(crate) mod log;
 pub(crate) mod position;
 pub(crate) mod reader;
 mod resume;
 mod rows;
 mod statement;
-pub(crate) mod stream;
+mod stored_programs;
+mod stream;
 mod table_map;
 mod values;
 pub(crate) mod visibility;
+mod written;

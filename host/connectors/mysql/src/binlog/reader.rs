@@ -1,23 +1,26 @@
 //! Gathers the committed row changes of the selected tables.
 
-use std::collections::{BTreeMap, HashMap};
-use std::sync::Arc;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use async_trait::async_trait;
 use millrace_model::{
-    ChangeReader, Diagnostic, Image, LogBatch, LogPosition, Position, Table, TableId, TableImages,
+    ChangeReader, Diagnostic, Gap, GapCause, Image, LogBatch, LogPosition, Position, Subscription,
+    TableId, TableImages,
 };
-use mysql_async::binlog::events::Event;
 
 use super::definitions::read_ddl;
-use super::indirect::check_statement;
+use super::event::Event;
+use super::event_type::TABLE_MAP_EVENT;
+use super::held::{Held, Released};
+use super::indirect::{Detours, has_opened};
+use super::log::{Log, START_OVER};
 use super::position::BinlogPosition;
-use super::rows;
-use super::statement::Statement;
-use super::stream::{Item, Log, Stream};
-use super::table_map::{self, Stored};
+use super::rows::{self, Destination};
+use super::statement::{self, Statement};
+use super::stream::{Item, Stream};
+use super::table_map::{self, Layout};
 use crate::bytes::Bytes;
 use crate::columns::{ColumnBuilder, Extent, finish_batch};
 
@@ -26,26 +29,35 @@ const BATCH_BYTES: usize = 4 << 20;
 const BATCH_TIME: Duration = Duration::from_millis(50);
 /// With nothing new for this long, the reader has caught up.
 const LULL: Duration = Duration::from_millis(2);
-const START_OVER: &str = "drop the target tables and run with `--restart`";
 
 pub(crate) struct Reader {
     log: Log,
     stream: Stream,
-    /// Each with the position before which its changes are left out.
-    tables: Vec<(Arc<Table>, Position)>,
+    subscriptions: Vec<Subscription>,
+    /// The indices of each table's subscriptions.
     by_name: HashMap<TableId, Vec<usize>>,
-    /// The open transaction's tables by their number in the log, with those of `tables` that get their rows.
-    mapped: HashMap<u64, (Vec<usize>, Vec<Stored>)>,
+    /// The open transaction's tables by their number in the log.
+    mapped: HashMap<u64, Mapped>,
     /// Where the open transaction starts, without GTIDs, and its own GTID.
     start: (BinlogPosition, Option<(String, u64)>),
     /// The open transaction has rows in this or an earlier batch.
     has_rows: bool,
     held: Held,
-    prepared: HashMap<String, Vec<Event>>,
+    /// XA transactions that wait for their commit, by their id.
+    prepared: HashMap<String, Option<Released>>,
+    /// What is left of a held transaction that has committed.
+    released: Option<Released>,
+    /// From the first write that is logged as a statement.
+    detours: Option<Detours>,
+    /// Those that a batch has named.
+    strangers: HashSet<TableId>,
     batch: OpenBatch,
     /// Those of the last batch's tables.
     expected: HashMap<usize, Extent>,
 }
+
+/// The subscriptions that get a table's rows, each with its layout unless its schema is another.
+type Mapped = Vec<(usize, Option<Layout>)>;
 
 #[derive(Default)]
 struct OpenBatch {
@@ -61,47 +73,11 @@ struct TableRows {
     missing: Vec<(usize, usize)>,
 }
 
-/// The events of a transaction that may yet be undone: all of an XA transaction, and those after
-/// a savepoint.
-#[derive(Default)]
-pub(super) struct Held {
-    holding: bool,
-    events: Vec<Event>,
-    savepoints: HashMap<String, usize>,
-    xid: String,
-}
-
-impl Held {
-    pub(super) fn new(holding: bool) -> Self {
-        Held { holding, ..Held::default() }
-    }
-
-    /// Gives the event back if it need not be held.
-    pub(super) fn keep(&mut self, event: Event) -> Option<Event> {
-        if !self.holding {
-            return Some(event);
+impl OpenBatch {
+    fn note_gap(&mut self, table: usize, cause: GapCause, at: &BinlogPosition) {
+        if !self.changes.gaps.iter().any(|gap| gap.table == table && gap.cause == cause) {
+            self.changes.gaps.push(Gap { table, cause, position: at.to_string() });
         }
-        self.events.push(event);
-        None
-    }
-
-    pub(super) fn follow(&mut self, statement: &Statement) {
-        match statement {
-            Statement::XaStart => self.holding = true,
-            Statement::XaEnd(xid) => self.xid.clone_from(xid),
-            Statement::Savepoint(name) => {
-                self.holding = true;
-                self.savepoints.insert(name.clone(), self.events.len());
-            }
-            Statement::RollbackTo(name) => {
-                self.events.truncate(self.savepoints.get(name).copied().unwrap_or(0))
-            }
-            _ => {}
-        }
-    }
-
-    pub(super) fn release(&mut self) -> Vec<Event> {
-        std::mem::take(&mut self.events)
     }
 }
 
@@ -110,203 +86,257 @@ impl Reader {
         Ok(Reader {
             stream: log.follow(start.clone()).await?,
             start: (BinlogPosition { gtids: None, ..start }, None),
+            held: Held::new(log.spool()),
             log,
-            tables: Vec::new(),
+            subscriptions: Vec::new(),
             by_name: HashMap::new(),
             mapped: HashMap::new(),
             has_rows: false,
-            held: Held::default(),
             prepared: HashMap::new(),
+            released: None,
+            detours: None,
+            strangers: HashSet::new(),
             batch: OpenBatch::default(),
             expected: HashMap::new(),
         })
     }
 
-    /// Whether the open transaction is news to a table.
+    fn in_transaction(&self) -> bool {
+        self.stream.in_transaction() || self.released.is_some()
+    }
+
+    /// Whether the open transaction is news to a subscription.
     fn concerns(&self, table: usize) -> bool {
-        let from = self.tables[table].1.get::<BinlogPosition>();
+        let from = self.subscriptions[table].from.get::<BinlogPosition>();
         !from.is_ok_and(|from| from.covers(&self.start.0, self.start.1.as_ref()))
     }
 
+    fn concerned(&self) -> impl Iterator<Item = usize> {
+        (0..self.subscriptions.len()).filter(|&table| self.concerns(table))
+    }
+
     async fn take(&mut self, item: Item) -> Result<()> {
-        let events = match item {
-            Item::Nothing => return Ok(()),
-            Item::Defines(logged) => {
-                self.batch.changes.ddl = read_ddl(&self.log, *logged).await?;
-                return Ok(());
-            }
+        match item {
+            Item::Nothing => {}
+            Item::Defines(logged) => self.batch.changes.ddl = read_ddl(&self.log, *logged).await?,
             Item::Start { gtid, is_xa, .. } => {
                 self.start.0.file.clone_from(&self.stream.position.file);
                 (self.start.0.offset, self.start.1) = (self.stream.position.offset, gtid);
-                (self.held, self.has_rows) = (Held::new(is_xa), false);
+                self.has_rows = false;
+                self.held.reset(is_xa);
                 self.mapped.clear();
-                return Ok(());
             }
-            Item::TableMap(event) | Item::Rows(event) => {
-                return self.held.keep(event).map_or(Ok(()), |event| self.decode(&event));
+            Item::TableMap(event) | Item::Rows(event) | Item::Write(event)
+                if self.held.is_holding =>
+            {
+                self.held.keep(&event)?
+            }
+            Item::TableMap(event) | Item::Rows(event) | Item::Write(event) => {
+                self.decode(&event).await?
             }
             Item::Commit
             | Item::XaPrepare { one_phase: true }
-            | Item::Statement(Statement::Commit) => self.held.release(),
+            | Item::Statement(Statement::Commit) => self.released = self.held.release(),
             Item::XaPrepare { one_phase: false } => {
                 self.prepared.insert(self.held.xid.clone(), self.held.release());
-                return Ok(());
             }
-            Item::Statement(Statement::XaRollback(xid)) => {
-                self.prepared.remove(&xid);
-                return Ok(());
-            }
-            Item::Statement(Statement::XaCommit(xid)) => match self.prepared.remove(&xid) {
-                Some(events) => events,
-                None if (0..self.tables.len()).any(|table| self.concerns(table)) => {
-                    self.log.find_prepared(&xid, &self.start.0).await?
+            Item::Statement(Statement::XaRollback(xid)) => drop(self.prepared.remove(&xid)),
+            Item::Statement(Statement::XaCommit(xid)) => {
+                self.released = match self.prepared.remove(&xid) {
+                    Some(events) => events,
+                    None if self.concerned().next().is_none() => None,
+                    None => self.log.find_prepared(&xid, &self.start.0).await?,
                 }
-                None => return Ok(()),
-            },
-            Item::Statement(statement) => {
-                self.held.follow(&statement);
-                return self.check(&statement).await;
             }
-        };
-        events.iter().try_for_each(|event| self.decode(event))
-    }
-
-    /// Stops at a statement that changes a selected table's rows without row events.
-    async fn check(&mut self, statement: &Statement) -> Result<()> {
-        let at = &self.start.0;
-        match statement {
-            Statement::Writes(write) => {
-                let concerned = (0..self.tables.len()).filter(|&table| self.concerns(table));
-                let selected = Vec::from_iter(concerned.map(|table| &self.tables[table].0.id));
-                check_statement(&self.log, write, &selected, at).await
+            Item::Statement(Statement::Rollback) if self.has_rows => {
+                let message =
+                    format!("the transaction at {} has rows, but ends in ROLLBACK", self.start.0);
+                return Err(Diagnostic::new(message).help(START_OVER).into());
             }
-            Statement::Rollback if self.has_rows => Err(Diagnostic::new(format!(
-                "the transaction at {at} has rows, but ends in ROLLBACK"
-            ))
-            .help(START_OVER)
-            .into()),
-            _ => Ok(()),
+            Item::Statement(statement) => self.held.follow(&statement)?,
         }
+        Ok(())
     }
 
-    fn map_table(&mut self, event: &[u8]) -> Option<Result<(), Diagnostic>> {
-        let (number, id, rest) = table_map::head(event)?;
-        let mut tables = self.by_name.get(&id).cloned().unwrap_or_default();
-        tables.retain(|&table| self.concerns(table));
-        let mut stored = Vec::new();
-        for &table in &tables {
-            let Some(logged) = table_map::columns(rest, &self.tables[table].0.schema) else {
-                let message = format!(
-                    "at {}, {id} has other columns than the job has tracked for it",
-                    self.start.0
-                );
-                let help = format!(
-                    "it may have been altered with `sql_log_bin` off; {}",
-                    Diagnostic::resnapshot(&id)
-                );
-                return Some(Err(Diagnostic::new(message).help(help)));
-            };
-            stored = logged;
-        }
-        self.mapped.insert(number, (tables, stored));
-        Some(Ok(()))
-    }
-
-    fn decode(&mut self, event: &Event) -> Result<()> {
-        let (kind, data) = (event.header().event_type_raw(), event.data());
-        let decoded = match rows::operations(kind) {
-            None => self.map_table(data),
-            Some(_) => self.decode_rows(kind, data, event.header().timestamp()),
+    async fn decode(&mut self, event: &Event) -> Result<()> {
+        let decoded = match event.kind() {
+            TABLE_MAP_EVENT => self.map_table(event.data()),
+            kind if rows::operations(kind).is_some() => self.decode_rows(event),
+            _ => return self.note_statement(event).await,
         };
         let malformed = || {
             Diagnostic::new(format!("an event of the transaction at {} is malformed", self.start.0))
                 .help(START_OVER)
         };
-        Ok(decoded.ok_or_else(malformed)??)
+        Ok(decoded.ok_or_else(malformed)?)
     }
 
-    fn decode_rows(&mut self, kind: u8, event: &[u8], time: u32) -> Option<Result<(), Diagnostic>> {
-        let (indices, stored) = self.mapped.get(&Bytes(event).little(6)?)?;
-        let (OpenBatch { tables, changes, bytes }, at) = (&mut self.batch, &self.start.0);
-        Some(indices.iter().try_for_each(|&index| {
-            let Table { id, schema } = &*self.tables[index].0;
+    /// Notes a gap for each table that a write may have changed without row events.
+    async fn note_statement(&mut self, event: &Event) -> Result<()> {
+        let Some(Statement::Writes(write)) = statement::parse(event, self.log.dialect.is_mariadb)
+        else {
+            return Ok(());
+        };
+        let is_opened = |table: &usize| has_opened(&write, &self.subscriptions[*table].table.id);
+        let (opened, at) = (Vec::from_iter(self.concerned().filter(is_opened)), &self.start.0);
+        if opened.is_empty() {
+            return Ok(());
+        }
+        let detours = match &mut self.detours {
+            Some(detours) => detours,
+            none => none.insert(Detours::open(&self.log, at).await?),
+        };
+        let reach = detours.reach(&self.log, &write, at).await?;
+        for table in opened {
+            if let Some(way) = reach.way_to(&self.subscriptions[table].table.id, &write) {
+                self.batch.note_gap(table, GapCause::Statement(way.clone()), at);
+            }
+        }
+        Ok(())
+    }
+
+    fn map_table(&mut self, event: &[u8]) -> Option<()> {
+        let (number, id, columns) = table_map::head(event)?;
+        let (id, has_bare_doubles) =
+            (self.log.dialect.names.table(id), self.log.dialect.has_bare_doubles);
+        let concerned =
+            self.by_name.get(&id).into_iter().flatten().filter(|&&table| self.concerns(table));
+        let layouts = concerned.map(|&table| {
+            (
+                table,
+                table_map::layout(
+                    columns,
+                    &self.subscriptions[table].table.schema,
+                    has_bare_doubles,
+                ),
+            )
+        });
+        self.mapped.insert(number, layouts.collect());
+        if !self.by_name.contains_key(&id) && !self.strangers.contains(&id) {
+            self.batch.changes.strangers.push(id.clone());
+            self.strangers.insert(id);
+        }
+        Some(())
+    }
+
+    fn decode_rows(&mut self, event: &Event) -> Option<()> {
+        let (kind, data, time, at) = (event.kind(), event.data(), event.time(), &self.start.0);
+        let cascades = rows::cascades(data);
+        for (index, layout) in self.mapped.get(&Bytes(data).little(6)?)? {
+            let (OpenBatch { tables, changes, bytes }, subscription) =
+                (&mut self.batch, &self.subscriptions[*index]);
             if !std::mem::replace(&mut self.has_rows, true) || changes.transactions.is_empty() {
                 changes.transactions.push(at.to_string());
             }
-            let rows = tables.entry(index).or_insert_with(|| {
-                let expected = self.expected.remove(&index).unwrap_or_default();
-                TableRows {
-                    builders: expected.builders(&schema.columns),
-                    images: Vec::new(),
-                    missing: Vec::new(),
-                }
+            let schema = &subscription.table.schema;
+            let rows = tables.entry(*index).or_insert_with(|| TableRows {
+                builders: self.expected.remove(index).unwrap_or_default().builders(&schema.columns),
+                images: Vec::new(),
+                missing: Vec::new(),
             });
-            *bytes += event.len();
+            *bytes += data.len();
             let note = |operation, missing: &[usize]| {
                 rows.missing.extend(missing.iter().map(|&column| (rows.images.len(), column)));
                 rows.images.push(changes.images.len() as u32);
+                // A column that the event lacks still takes room, in its array and in the list.
+                *bytes += 24 * missing.len();
                 let transaction = changes.transactions.len() as u32 - 1;
-                changes.images.push(Image { operation, transaction, time });
+                changes.images.push(Image { operation, transaction, time, cascades });
             };
-            rows::decode(kind, event, stored, schema, &mut rows.builders, note).ok_or_else(|| {
-                Diagnostic::new(format!("a row of {id} at {at} does not fit its columns"))
-                    .help(Diagnostic::resnapshot(id))
-            })
-        }))
+            let to =
+                Destination { schema, builders: &mut rows.builders, unused: &subscription.unused };
+            if layout
+                .as_ref()
+                .and_then(|layout| rows::decode(kind, data, layout, to, note))
+                .is_none()
+            {
+                self.batch.note_gap(*index, GapCause::OtherSchema, at);
+            }
+        }
+        Some(())
+    }
+
+    /// Takes one more event. Says `false` if none has come, and the batch should end.
+    async fn advance(&mut self, may_wait: bool) -> Result<bool> {
+        if let Some(released) = &mut self.released {
+            match released.next()? {
+                Some(event) => self.decode(&event).await?,
+                None => self.released = None,
+            }
+            return Ok(true);
+        }
+        let item = if may_wait {
+            self.stream.next().await?
+        } else if let Some(item) = self.stream.waiting() {
+            item?
+        } else {
+            let Ok(item) = tokio::time::timeout(LULL, self.stream.next()).await else {
+                return Ok(false);
+            };
+            item?
+        };
+        self.take(item).await.map(|()| true)
+    }
+
+    fn finish_batch(&mut self) -> Result<LogBatch> {
+        let OpenBatch { mut tables, mut changes, .. } = std::mem::take(&mut self.batch);
+        for gap in changes.gaps.iter().filter(|gap| gap.cause == GapCause::OtherSchema) {
+            tables.remove(&gap.table);
+        }
+        self.expected.clear();
+        for (table, TableRows { builders, images, missing }) in tables {
+            self.expected.insert(table, Extent::of(&builders, images.len() + images.len() / 8));
+            let rows = finish_batch(&self.subscriptions[table].table, builders, images.len())
+                .context("cannot read the binlog")?;
+            changes.tables.extend((!images.is_empty()).then_some(TableImages {
+                table,
+                rows,
+                images,
+                missing,
+            }));
+        }
+        changes.end = match &changes.ddl {
+            Some(ddl) => Some(ddl.start.clone()),
+            None => (!self.in_transaction()).then(|| self.stream.position.clone().into()),
+        };
+        Ok(changes)
     }
 }
 
 #[async_trait]
 impl ChangeReader for Reader {
-    fn subscribe(&mut self, tables: Vec<(Arc<Table>, Position)>) {
+    fn subscribe(&mut self, subscriptions: Vec<Subscription>) {
         self.by_name.clear();
-        for (index, (table, _)) in tables.iter().enumerate() {
+        for (index, Subscription { table, .. }) in subscriptions.iter().enumerate() {
             self.by_name.entry(table.id.clone()).or_default().push(index);
         }
-        self.tables = tables;
+        self.log.dialect.names.learn(self.by_name.keys());
+        self.subscriptions = subscriptions;
     }
 
     async fn next(&mut self, until: Option<&Position>) -> Result<Option<LogBatch>> {
         let until = until.map(Position::get::<BinlogPosition>).transpose()?;
-        let is_done = |stream: &Stream| {
-            !stream.in_transaction() && until.is_some_and(|end| stream.position.includes(end))
+        let is_done = |reader: &Reader| {
+            !reader.in_transaction()
+                && until.is_some_and(|end| reader.stream.position.includes(end))
         };
-        if is_done(&self.stream) {
+        if is_done(self) {
             return Ok(None);
         }
         let mut first_boundary = None;
-        while self.batch.changes.ddl.is_none() {
-            let item = if self.stream.in_transaction() || first_boundary.is_none() {
-                self.stream.next().await?
-            } else if let Some(item) = self.stream.waiting() {
-                item?
-            } else {
-                let Ok(item) = tokio::time::timeout(LULL, self.stream.next()).await else { break };
-                item?
-            };
-            self.take(item).await?;
-            let is_full = if self.stream.in_transaction() {
+        while self.batch.changes.ddl.is_none()
+            && self.advance(self.in_transaction() || first_boundary.is_none()).await?
+        {
+            let is_full = if self.in_transaction() {
                 self.batch.bytes >= 2 * BATCH_BYTES
             } else {
                 let waited = first_boundary.get_or_insert_with(Instant::now).elapsed();
-                self.batch.bytes >= BATCH_BYTES || waited >= BATCH_TIME || is_done(&self.stream)
+                self.batch.bytes >= BATCH_BYTES || waited >= BATCH_TIME || is_done(self)
             };
             if is_full {
                 break;
             }
         }
-        let OpenBatch { tables, mut changes, .. } = std::mem::take(&mut self.batch);
-        self.expected.clear();
-        for (table, TableRows { builders, images, missing }) in tables {
-            self.expected.insert(table, Extent::of(&builders, images.len() + images.len() / 8));
-            let rows = finish_batch(&self.tables[table].0, builders, images.len())
-                .context("cannot read the binlog")?;
-            changes.tables.push(TableImages { table, rows, images, missing });
-        }
-        changes.end = match &changes.ddl {
-            Some(ddl) => Some(ddl.start.clone()),
-            None => (!self.stream.in_transaction()).then(|| self.stream.position.clone().into()),
-        };
-        Ok(Some(changes))
+        self.finish_batch().map(Some)
     }
 }

@@ -5,9 +5,8 @@ use millrace_model::{Diagnostic, LogPosition};
 use mysql_async::Conn;
 
 use super::gtids::GtidSet;
-use super::locate::purged;
+use super::log::{Log, START_OVER, replaced};
 use super::position::{BinlogPosition, Locator};
-use super::stream::{Log, START_OVER, replaced};
 
 impl Log {
     pub(crate) async fn resume(
@@ -36,9 +35,14 @@ impl Log {
             (Some((_, size)), _) if stored.offset > *size => {
                 Err(replaced(stored, &format!("that file has only {size} bytes")).into())
             }
+            // Checkpoints before format 3 have none of MariaDB's GTIDs.
+            (Some(_), _) if self.dialect.is_mariadb && stored.gtids.is_none() => {
+                let BinlogPosition { file, offset, .. } = self.resume_in_file(stored).await?;
+                self.locate(conn, &Locator::Offset { file, offset }).await
+            }
             (Some(_), _) => self.resume_in_file(stored).await,
             (None, Some(gtids)) => self.resume_after_purge(conn, stored, gtids).await,
-            (None, None) => Err(purged(&stored.to_string()).into()),
+            (None, None) => Err(self.purged(&stored.to_string()).into()),
         }
     }
 

@@ -1,7 +1,7 @@
 //! What a statement in the log means to a job that follows rows.
 
-use millrace_model::TableId;
-
+use super::event::Event;
+use super::event_type::QUERY_EVENT;
 use crate::bytes::Bytes;
 use crate::ddl::session::Settings;
 use crate::ddl::tokens::{Token, tokens};
@@ -25,13 +25,12 @@ pub(super) enum Statement {
 
 /// A statement that changes rows without row events.
 pub(super) struct Write {
-    /// Every name in its text, read as that of a table, view or stored function.
-    pub(super) names: Vec<TableId>,
+    pub(super) tokens: Vec<Token>,
+    /// The session's default.
+    pub(super) database: String,
     /// The databases of all tables that it has opened, through views, triggers and functions too.
     /// MariaDB logs none, and neither does MySQL for more than 16 or for a foreign key's parent.
     pub(super) opened_databases: Option<Vec<String>>,
-    /// The server logs a SELECT only as the call of a stored function that has written.
-    pub(super) is_function_call: bool,
 }
 
 pub(super) struct Query {
@@ -41,9 +40,10 @@ pub(super) struct Query {
     pub(super) settings: Settings,
 }
 
-/// A query event. `extra` is how many bytes it has after those of the usual fixed part.
-pub(super) fn parse(event: &[u8], extra: usize, is_mariadb: bool) -> Option<Statement> {
-    let mut bytes = Bytes(event.get(8..)?);
+/// A query event, or that of LOAD DATA, whose fixed part is longer.
+pub(super) fn parse(event: &Event, is_mariadb: bool) -> Option<Statement> {
+    let (mut bytes, extra) =
+        (Bytes(event.data().get(8..)?), if event.kind() == QUERY_EVENT { 0 } else { 13 });
     let database_length = bytes.byte()?;
     bytes.take(2)?;
     let variables_length = bytes.little(2)? as usize;
@@ -88,15 +88,15 @@ fn read_variables(
     loop {
         match bytes.byte()? {
             Q_FLAGS2 => {
-                settings.old_timestamps =
-                    bytes.little(4)? & MARIADB_EXPLICIT_TIMESTAMPS == 0 && is_mariadb
+                let is_old = bytes.little(4)? & MARIADB_EXPLICIT_TIMESTAMPS == 0;
+                settings.old_timestamps = is_mariadb.then_some(is_old);
             }
             Q_SQL_MODE => settings.sql_mode = bytes.little(8)?,
             Q_CHARSET => {
                 settings.client = bytes.little(2)? as u16;
                 settings.server = (bytes.little(4)? >> 16) as u16;
             }
-            Q_EXPLICIT_DEFAULTS_FOR_TIMESTAMP => settings.old_timestamps = bytes.byte()? == 0,
+            Q_EXPLICIT_DEFAULTS_FOR_TIMESTAMP => settings.old_timestamps = Some(bytes.byte()? == 0),
             Q_DEFAULT_COLLATION_FOR_UTF8MB4 => settings.utf8mb4_default = bytes.little(2)? as u16,
             Q_TIME_ZONE | Q_CATALOG_NZ => drop(bytes.prefixed(1)?),
             Q_INVOKER => drop((bytes.prefixed(1)?, bytes.prefixed(1)?)),
@@ -120,7 +120,17 @@ fn read_variables(
 
 fn classify(query: Query, opened_databases: Option<Vec<String>>, is_mariadb: bool) -> Statement {
     let text = String::from_utf8_lossy(&query.text).into_owned();
-    let tokens = tokens(&text, query.settings, is_mariadb);
+    let mut tokens = tokens(&text, query.settings, is_mariadb);
+    // MariaDB's SET STATEMENT ... FOR and ANALYZE run the statement that follows them.
+    let prefix = match &tokens[..] {
+        [set, next, ..] if set.is("SET") && next.is("STATEMENT") => {
+            tokens.iter().position(|token| token.is("FOR")).map_or(0, |index| index + 1)
+        }
+        [analyze, next, _, _, ..] if analyze.is("ANALYZE") && next.is("FORMAT") => 4,
+        [analyze, ..] if analyze.is("ANALYZE") => 1,
+        _ => 0,
+    };
+    tokens.drain(..prefix);
     let keyword = |index: usize| match tokens.get(index) {
         Some(Token::Word(word)) => word.to_ascii_uppercase(),
         _ => String::new(),
@@ -136,23 +146,10 @@ fn classify(query: Query, opened_databases: Option<Vec<String>>, is_mariadb: boo
         ("XA", "END") => Statement::XaEnd(xid()),
         ("XA", "COMMIT") => Statement::XaCommit(xid()),
         ("XA", "ROLLBACK") => Statement::XaRollback(xid()),
-        ("CREATE" | "ALTER" | "DROP" | "RENAME" | "TRUNCATE", _) | ("SET", "STATEMENT") => {
-            Statement::Defines(query)
-        }
-        (verb @ ("INSERT" | "UPDATE" | "DELETE" | "REPLACE" | "LOAD" | "WITH" | "SELECT"), _) => {
-            let starts =
-                (0..tokens.len()).filter(|&index| index == 0 || !tokens[index - 1].is("."));
-            let table_at = |index: usize| match &tokens[index..] {
-                [database, Token::Mark('.'), table, ..] => {
-                    Some(TableId::new(database.name()?, table.name()?))
-                }
-                rest => Some(TableId::new(&query.database, rest.first()?.name()?)),
-            };
-            Statement::Writes(Write {
-                names: starts.filter_map(table_at).collect(),
-                opened_databases,
-                is_function_call: verb == "SELECT",
-            })
+        ("CREATE" | "ALTER" | "DROP" | "RENAME" | "TRUNCATE", _) => Statement::Defines(query),
+        // The server logs a SELECT only as the call of a stored function that has written.
+        ("INSERT" | "UPDATE" | "DELETE" | "REPLACE" | "LOAD" | "WITH" | "SELECT", _) => {
+            Statement::Writes(Write { tokens, database: query.database, opened_databases })
         }
         _ => Statement::Other,
     }

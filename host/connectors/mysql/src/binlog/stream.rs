@@ -1,48 +1,27 @@
-//! Events from the server, with their checksums verified and their positions tracked.
+//! Follows the bounds of the log's transactions, and their positions.
 
-use std::collections::HashMap;
-use std::hash::BuildHasher;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
-use futures_util::{FutureExt, StreamExt};
+use futures_util::FutureExt;
 use millrace_model::temporal::SECOND;
-use millrace_model::{Diagnostic, LogPosition};
-use mysql_async::binlog::BinlogChecksumAlg;
-use mysql_async::binlog::events::{Event, EventData};
-use mysql_async::prelude::Queryable;
-use mysql_async::{BinlogStream, BinlogStreamRequest};
-use tokio::sync::Mutex;
+use millrace_model::{Diagnostic, uuid_text};
+use mysql_async::binlog::events::{AnonymousGtidEvent, EventData};
 
 use super::definitions::Logged;
+use super::dump::Dump;
+use super::event::Event;
 use super::event_type::*;
-use super::gtids::GtidSet;
+use super::gtids::{GtidSet, mariadb_origin};
+use super::log::{Log, START_OVER};
 use super::position::BinlogPosition;
 use super::statement::{self, Statement};
 use crate::bytes::Bytes;
-use crate::connect::{Endpoint, Plainly, error_code, reason, select};
-use crate::ddl::session::Dialect;
-use crate::literal;
+use crate::connect::{error_code, reason};
 
 /// The server sends a heartbeat every second, so this much silence is a dead connection.
 const SILENCE: Duration = Duration::from_secs(30);
 const LOG_READ_ERROR: u16 = 1236;
-pub(crate) const FIRST_OFFSET: u64 = 4;
-pub(super) const START_OVER: &str = "empty the targets and run with `--restart`";
-
-/// How to reach one server's log.
-#[derive(Clone)]
-pub(crate) struct Log {
-    pub(crate) endpoint: Endpoint,
-    pub(crate) server: String,
-    pub(crate) has_gtids: bool,
-    pub(crate) server_id: Option<u32>,
-    pub(super) dialect: Arc<Dialect>,
-    /// The creation time of each file that has been looked up, since that takes a connection. If a
-    /// file is written anew after that, reading from a position with the old time fails.
-    pub(super) file_times: Arc<Mutex<HashMap<String, Option<i64>>>>,
-}
 
 pub(super) enum Item {
     /// Opens a transaction.
@@ -55,6 +34,8 @@ pub(super) enum Item {
     Defines(Box<Logged>),
     TableMap(Event),
     Rows(Event),
+    /// A write that is logged as a statement.
+    Write(Event),
     Commit,
     /// Ends the first half of an XA transaction.
     XaPrepare {
@@ -74,7 +55,7 @@ impl std::fmt::Display for Ended {
 }
 
 pub(super) struct Stream {
-    events: BinlogStream,
+    events: Dump,
     /// The last boundary between transactions.
     pub(super) position: BinlogPosition,
     /// The file and offsets strictly inside the last transaction that has ended.
@@ -88,91 +69,30 @@ pub(super) struct Stream {
     open: Option<(Option<(String, u64)>, i64)>,
     /// The transaction is more than one statement.
     has_begun: bool,
-    /// The driver is giving out the events of a compressed transaction.
-    in_payload: bool,
     has_format: bool,
     is_mariadb: bool,
 }
 
-impl Log {
-    pub(super) fn start_of(&self, file: &str) -> BinlogPosition {
-        let gtids = self.has_gtids.then(GtidSet::default);
-        BinlogPosition {
-            server: self.server.clone(),
-            file: file.into(),
-            file_created: None,
-            offset: FIRST_OFFSET,
-            gtids,
-            time: None,
-        }
-    }
-
-    /// A stream that reads no further than the log reaches now. The server ends it there, rather than
-    /// keep a thread until it notices that nobody listens.
-    pub(super) async fn open(&self, position: BinlogPosition) -> Result<Stream> {
-        self.request(position, false).await
-    }
-
-    /// The job's one lasting stream.
-    pub(super) async fn follow(&self, position: BinlogPosition) -> Result<Stream> {
-        self.request(position, true).await
-    }
-
-    /// The server ends a stream when another with its id starts, so only the lasting one has the user's.
-    async fn request(&self, position: BinlogPosition, is_lasting: bool) -> Result<Stream> {
-        let mut conn = self.endpoint.connect().await?;
-        let session = "SET @master_heartbeat_period = 1000000000, @source_heartbeat_period = 1000000000, @mariadb_slave_capability = 4";
-        conn.query_drop(session).await.plainly()?;
-        let mut taken: Vec<u32> = select(&mut conn, "SELECT @@server_id").await?;
-        let replicas = if ((8, 0, 22)..(10, 0, 0)).contains(&conn.server_version()) {
-            "SHOW REPLICAS"
-        } else {
-            "SHOW SLAVE HOSTS"
-        };
-        let replicas: Vec<mysql_async::Row> = conn.query(replicas).await.unwrap_or_default();
-        taken.extend(replicas.iter().filter_map(|row| row.get_opt::<u32, _>(0)?.ok()));
-        let mut random =
-            (0_u32..).map(|n| std::hash::RandomState::new().hash_one(n) as u32 | 1 << 31);
-        let server_id = self
-            .server_id
-            .filter(|_| is_lasting)
-            .or_else(|| random.find(|id| !taken.contains(id)))
-            .unwrap_or(u32::MAX);
-
-        // The request has 32 bits for an offset, so a larger one is reached by reading up to it.
-        let offset = if position.offset > u32::MAX.into() { FIRST_OFFSET } else { position.offset };
-        let request = BinlogStreamRequest::new(server_id)
-            .with_filename(position.file.as_bytes())
-            .with_pos(offset);
-        let request = if is_lasting { request } else { request.with_non_blocking() };
-        let events = conn.get_binlog_stream(request).await.plainly()?;
-        let start = BinlogPosition { offset, ..position.clone() };
+impl Stream {
+    /// Reads up to the first event of the file, which says when that was created.
+    pub(super) async fn new(events: Dump, start: BinlogPosition, is_mariadb: bool) -> Result<Self> {
         let mut stream = Stream {
             events,
+            offset: start.offset,
             position: start,
             last_transaction: Default::default(),
             next_file: None,
-            offset,
             open: None,
             has_begun: false,
-            in_payload: false,
             has_format: false,
-            is_mariadb: self.dialect.is_mariadb,
+            is_mariadb,
         };
         while !stream.has_format {
             stream.next().await?;
         }
-        if position.file_created.is_some_and(|time| Some(time) != stream.position.file_created) {
-            return Err(replaced(&position, "that file has been written anew since").into());
-        }
-        while !stream.position.includes(&position) {
-            stream.next().await?;
-        }
         Ok(stream)
     }
-}
 
-impl Stream {
     pub(super) fn in_transaction(&self) -> bool {
         self.open.is_some()
     }
@@ -207,58 +127,46 @@ impl Stream {
         Some(self.receive(event))
     }
 
-    fn receive(&mut self, event: Option<mysql_async::Result<Event>>) -> Result<Item> {
+    fn receive(&mut self, event: mysql_async::Result<Option<Result<Event>>>) -> Result<Item> {
         let event = match event {
-            Some(Ok(event)) => event,
-            Some(Err(error)) if error_code(&error) == Some(LOG_READ_ERROR) => {
+            Ok(Some(event)) => event,
+            Ok(None) => bail!(Ended),
+            Err(error) if error_code(&error) == Some(LOG_READ_ERROR) => {
                 return Err(Diagnostic::new(format!(
                     "cannot read the binlog after {}: {}",
                     self.position,
                     reason(&error)
                 ))
-                .help("if that part has been purged, empty the targets and run with `--restart`")
+                .help(format!("if that part has been purged, {START_OVER}"))
                 .into());
             }
-            Some(Err(error)) => bail!("the binlog stream broke: {}", reason(&error)),
-            None => bail!(Ended),
+            Err(error) => bail!("the binlog stream broke: {}", reason(&error)),
         };
-        self.read(event).with_context(|| format!("cannot read the binlog after {}", self.position))
+        let item = event.and_then(|event| self.read(event));
+        item.with_context(|| format!("cannot read the binlog after {}", self.position))
     }
 
     fn read(&mut self, event: Event) -> Result<Item> {
-        let (header, malformed) = (event.header(), || anyhow!("an event is malformed"));
-        let (kind, data) = (header.event_type_raw(), event.data());
-        let is_heartbeat = matches!(kind, HEARTBEAT_LOG_EVENT | HEARTBEAT_LOG_EVENT_V2);
-        let is_gtid =
-            matches!(kind, GTID_LOG_EVENT | ANONYMOUS_GTID_LOG_EVENT | GTID_TAGGED_LOG_EVENT);
-        if self.in_payload && (is_heartbeat || is_gtid || kind == ROTATE_EVENT) {
-            // The driver gives no events, and no error, for a payload that does not decompress.
-            bail!("a compressed transaction is damaged");
-        }
-        let begins_file = kind == FORMAT_DESCRIPTION_EVENT;
-        if let Some(next_file) = self.next_file.take_if(|_| begins_file) {
+        let (kind, data, malformed) =
+            (event.kind(), event.data(), || anyhow!("an event is malformed"));
+        if let Some(next_file) = self.next_file.take_if(|_| kind == FORMAT_DESCRIPTION_EVENT) {
             (self.position.file, self.offset) = next_file;
         }
-        if !self.in_payload && !is_heartbeat {
-            let sum = event.checksum().filter(|_| !begins_file).map(u32::from_le_bytes);
-            if sum.is_some_and(|sum| {
-                sum != event.calc_checksum(BinlogChecksumAlg::BINLOG_CHECKSUM_ALG_CRC32)
-            }) {
-                bail!("an event's checksum is wrong");
-            }
-            if header.log_pos() != 0 {
-                // The header has only the low 32 bits.
-                self.offset += u64::from(header.log_pos().wrapping_sub(self.offset as u32));
-            }
+        let is_in_file = match kind {
+            HEARTBEAT_LOG_EVENT | HEARTBEAT_LOG_EVENT_V2 => false,
+            TRANSACTION_PAYLOAD_EVENT => true,
+            _ => event.end_offset() != 0 && !self.events.is_unpacking(),
+        };
+        if is_in_file {
+            self.offset += u64::from(event.end_offset().wrapping_sub(self.offset as u32));
         }
-        let seconds = i64::from(header.timestamp()) * SECOND;
+        let seconds = i64::from(event.time()) * SECOND;
         let item = match kind {
-            _ if is_gtid => {
+            GTID_LOG_EVENT | ANONYMOUS_GTID_LOG_EVENT | GTID_TAGGED_LOG_EVENT => {
+                let event = event.for_driver()?;
                 let Ok(Some(
                     EventData::GtidEvent(start)
-                    | EventData::AnonymousGtidEvent(mysql_async::binlog::events::AnonymousGtidEvent(
-                        start,
-                    )),
+                    | EventData::AnonymousGtidEvent(AnonymousGtidEvent(start)),
                 )) = event.read_data()
                 else {
                     return Err(malformed());
@@ -272,16 +180,18 @@ impl Stream {
             MARIADB_GTID_EVENT => {
                 const STANDALONE: u8 = 1;
                 const PREPARED_XA: u8 = 64;
-                let flags = data.get(12).ok_or_else(malformed)?;
-                self.start(None, seconds, flags & STANDALONE == 0, flags & PREPARED_XA != 0)?
+                let mut data = Bytes(data);
+                let (number, domain) = data.little(8).zip(data.little(4)).ok_or_else(malformed)?;
+                let flags = data.byte().ok_or_else(malformed)?;
+                let gtid = Some((mariadb_origin(domain, event.server_id()), number));
+                self.start(gtid, seconds, flags & STANDALONE == 0, flags & PREPARED_XA != 0)?
             }
             QUERY_EVENT | EXECUTE_LOAD_QUERY_EVENT => {
-                let statement = statement::parse(
-                    data,
-                    if kind == QUERY_EVENT { 0 } else { 13 },
-                    self.is_mariadb,
-                );
-                self.statement(statement.ok_or_else(malformed)?)
+                let statement = statement::parse(&event, self.is_mariadb).ok_or_else(malformed)?;
+                match self.statement(statement) {
+                    Item::Statement(Statement::Writes(_)) => Item::Write(event),
+                    item => item,
+                }
             }
             XID_EVENT | XA_PREPARE_LOG_EVENT => {
                 self.end();
@@ -320,11 +230,10 @@ impl Stream {
 
     /// Events that carry no rows.
     fn housekeep(&mut self, event: &Event) -> Result<()> {
-        const IGNORABLE: u16 = 0x80;
-        match event.header().event_type_raw() {
+        match event.kind() {
             FORMAT_DESCRIPTION_EVENT => {
                 self.has_format = true;
-                self.position.file_created = Some(i64::from(event.header().timestamp()) * SECOND);
+                self.position.file_created = Some(i64::from(event.time()) * SECOND);
             }
             // The first rotation only repeats the request.
             ROTATE_EVENT if self.has_format => {
@@ -334,7 +243,7 @@ impl Stream {
             }
             PREVIOUS_GTIDS_LOG_EVENT => {
                 if let (Some(gtids), Some(EventData::PreviousGtidsEvent(previous))) =
-                    (&mut self.position.gtids, event.read_data()?)
+                    (&mut self.position.gtids, event.for_driver()?.read_data()?)
                 {
                     for sid in previous.sids() {
                         let origin = origin(sid.uuid(), sid.tag().map(|tag| &**tag));
@@ -344,9 +253,14 @@ impl Stream {
                     }
                 }
             }
-            TRANSACTION_PAYLOAD_EVENT => self.in_payload = true,
+            MARIADB_GTID_LIST_EVENT => {
+                let earlier = GtidSet::of_mariadb_list(event.data())
+                    .context("a list of GTIDs is malformed")?;
+                self.position.gtids.iter_mut().for_each(|gtids| gtids.extend(&earlier));
+            }
             // Stop, context for statements, heartbeats, row annotations, and cluster bookkeeping.
             STOP_EVENT
+            | TRANSACTION_PAYLOAD_EVENT
             | ROTATE_EVENT
             | INTVAR_EVENT
             | APPEND_BLOCK_EVENT
@@ -362,18 +276,13 @@ impl Stream {
             | VIEW_CHANGE_EVENT
             | MARIADB_ANNOTATE_ROWS_EVENT
             | MARIADB_BINLOG_CHECKPOINT_EVENT
-            | MARIADB_GTID_LIST_EVENT
             | MARIADB_START_ENCRYPTION_EVENT => {}
-            _ if event.header().flags_raw() & IGNORABLE != 0 => {}
+            _ if event.is_ignorable() => {}
             kind => {
                 let (problem, help) = match kind {
                     INCIDENT_EVENT => {
                         ("the source has recorded an incident: changes are missing", START_OVER)
                     }
-                    MARIADB_QUERY_COMPRESSED_EVENT..=MARIADB_DELETE_ROWS_COMPRESSED_EVENT => (
-                        "an event is compressed",
-                        "run `SET GLOBAL log_bin_compress = OFF`, then run with `--restart`",
-                    ),
                     _ => ("an event is of an unknown type, and may carry data", "upgrade Millrace"),
                 };
                 return Err(Diagnostic::new(format!("{problem} (event type {kind})"))
@@ -399,30 +308,21 @@ impl Stream {
     }
 
     fn end(&mut self) {
-        (self.has_begun, self.in_payload) = (false, false);
+        self.has_begun = false;
         let Some((gtid, time)) = self.open.take() else { return };
         self.position.time = Some(time);
         let file = &self.position.file;
         self.last_transaction =
             (file.clone(), self.position.offset + 1)..(file.clone(), self.offset);
         if let (Some(gtids), Some((origin, number))) = (&mut self.position.gtids, gtid) {
-            gtids.add(&origin, number, number);
+            gtids.add(&origin, if self.is_mariadb { 1 } else { number }, number);
         }
     }
 }
 
-/// The source's log is not the one in which the job has come to `position`, as `evidence` shows.
-pub(super) fn replaced(position: &BinlogPosition, evidence: &str) -> Diagnostic {
-    Diagnostic::new(format!(
-        "the job has read up to {position}, but {evidence}: the source's binlog has been reset or restored"
-    ))
-    .help(START_OVER)
-}
-
 /// A GTID's `uuid` or `uuid:tag`.
 fn origin(uuid: [u8; 16], tag: Option<&str>) -> String {
-    let mut origin = literal::hexadecimal(&uuid);
-    [20, 16, 12, 8].into_iter().for_each(|index| origin.insert(index, '-'));
+    let mut origin = uuid_text(uuid);
     origin.extend(tag.into_iter().flat_map(|tag| [":", tag]));
     origin
 }

@@ -1,6 +1,6 @@
 //! Table-map events: which table the next rows belong to, and how each column is stored.
 
-use millrace_model::{LogicalType, Schema, Size, TableId};
+use millrace_model::{Column, LogicalType, Schema, Size, TableId, Versioning};
 
 use crate::bytes::{Bytes, bit};
 
@@ -40,9 +40,31 @@ pub(super) enum Stored {
     Prefixed {
         width: usize,
     },
-    Json {
+    /// MariaDB's COMPRESSED columns.
+    Compressed {
         width: usize,
     },
+    /// MariaDB's UUID, INET4 and INET6: a binary of this length.
+    Uuid,
+    Address {
+        bytes: usize,
+    },
+    Json {
+        width: usize,
+        has_bare_doubles: bool,
+    },
+    /// These three are from tables that have not been rebuilt since MySQL 5.5.
+    OldDateTime,
+    OldTimestamp,
+    OldTime,
+}
+
+/// How a table's rows lie in the log.
+pub(super) struct Layout {
+    /// Those of the schema, and then the server's hidden ones.
+    pub(super) columns: Vec<Stored>,
+    /// In a system-versioned table, the column that says until when a row has held.
+    pub(super) row_end: Option<usize>,
 }
 
 /// The table's number in the log and its name, and the rest of the event.
@@ -57,26 +79,40 @@ pub(super) fn head(event: &[u8]) -> Option<(u64, TableId, Bytes<'_>)> {
     Some((number, TableId { database: name()?, table: name()? }, bytes))
 }
 
-/// How the columns are stored. `None` unless they are those of `schema`, as far as the event
-/// tells; each expression in an index is a hidden column at the end.
-pub(super) fn columns(mut bytes: Bytes, schema: &Schema) -> Option<Vec<Stored>> {
+/// `None` unless the columns are those of `schema`, as far as the event tells. Hidden columns come
+/// last: the two of system versioning, and one for each expression in an index and each hashed key.
+pub(super) fn layout(mut bytes: Bytes, schema: &Schema, has_bare_doubles: bool) -> Option<Layout> {
     const SIGNEDNESS: u8 = 1;
     let types = bytes.packed_prefixed()?;
     let mut metadata = Bytes(bytes.packed_prefixed()?);
     let nullable = bytes.take(types.len().div_ceil(8))?;
     let unsigned =
         bytes.byte().filter(|field| *field == SIGNEDNESS).and_then(|_| bytes.packed_prefixed());
-    let hidden =
-        schema.indexes.iter().flat_map(|index| &index.parts).filter(|part| part.expression).count();
-    if !(schema.columns.len()..=schema.columns.len() + hidden).contains(&types.len()) {
+    let parts = schema.indexes.iter().flat_map(|index| &index.parts);
+    let hidden = parts.filter(|part| part.expression).count()
+        + schema.indexes.iter().filter(|index| index.is_hashed).count();
+    let (least, row_end) = match &schema.versioning {
+        None => (schema.columns.len(), None),
+        Some(Versioning::Hidden) => (schema.columns.len() + 2, Some(schema.columns.len() + 1)),
+        Some(Versioning::Column(name)) => (schema.columns.len(), Some(schema.position(name)?)),
+    };
+    if !(least..=least + hidden).contains(&types.len()) {
         return None;
     }
     // Servers differ on whether YEAR has a bit among the numbers.
     let (mut numbers, mut unsigned) = (0, unsigned);
     let columns = types.iter().enumerate().map(|(index, &code)| {
         let length = metadata.clone().little(2);
-        let stored = stored(code, &mut metadata)?;
+        let stored = stored(code, &mut metadata, has_bare_doubles)?;
         let Some(column) = schema.columns.get(index) else { return Some(stored) };
+        if column.textual_type().is_some() {
+            return textual(column, code, length?)
+                .filter(|_| bit(nullable, index) == column.nullable);
+        }
+        // A compressed value has one byte more.
+        let length = length.map(|length| {
+            length - u64::from(length > 0 && matches!(stored, Stored::Compressed { .. }))
+        });
         let agrees = match &column.data_type {
             LogicalType::Int { signed, .. } => unsigned
                 .and_then(|bits| bits.get(numbers / 8))
@@ -95,11 +131,21 @@ pub(super) fn columns(mut bytes: Bytes, schema: &Schema) -> Option<Vec<Stored>> 
         (agrees && bit(nullable, index) == column.nullable && stores(stored, &column.data_type))
             .then_some(stored)
     });
-    columns.collect()
+    Some(Layout { columns: columns.collect::<Option<_>>()?, row_end })
 }
 
-/// `None` for a type that is unknown, or from before MySQL 5.6.
-fn stored(code: u8, metadata: &mut Bytes) -> Option<Stored> {
+/// The log shows such a column as BINARY, whose metadata is its type again and its length.
+fn textual(column: &Column, code: u8, metadata: u64) -> Option<Stored> {
+    match (column.textual_type()?, code, metadata >> 8) {
+        ("UUID", 254, 16) => Some(Stored::Uuid),
+        ("INET6", 254, 16) => Some(Stored::Address { bytes: 16 }),
+        ("INET4", 254, 4) => Some(Stored::Address { bytes: 4 }),
+        _ => None,
+    }
+}
+
+/// `None` for a type that is unknown.
+fn stored(code: u8, metadata: &mut Bytes, has_bare_doubles: bool) -> Option<Stored> {
     use Stored::*;
     let mut up_to = |most: u8| metadata.byte().filter(|byte| *byte <= most);
     let length_width = |longest: u64| if longest > 255 { 2 } else { 1 };
@@ -111,7 +157,10 @@ fn stored(code: u8, metadata: &mut Bytes) -> Option<Stored> {
         8 => Integer { bytes: 8 },
         4 => up_to(4).map(|_| Float)?,
         5 => up_to(8).map(|_| Double)?,
+        7 => OldTimestamp,
         10 => Date,
+        11 => OldTime,
+        12 => OldDateTime,
         13 => Year,
         15 => Prefixed { width: length_width(metadata.little(2)?) },
         16 => Bit { bytes: usize::from(up_to(7)? > 0) + usize::from(up_to(8)?) },
@@ -128,8 +177,10 @@ fn stored(code: u8, metadata: &mut Bytes) -> Option<Stored> {
             };
             metadata.take(length).map(|_| Prefixed { width: 4 })?
         }
+        140 => Compressed { width: up_to(4)?.into() },
+        141 => Compressed { width: length_width(metadata.little(2)?) },
         242 | 252 | 255 => Prefixed { width: up_to(4)?.into() },
-        245 => Json { width: up_to(4)?.into() },
+        245 => Json { width: up_to(4)?.into(), has_bare_doubles },
         246 => {
             let precision = up_to(65)?;
             Decimal { precision, scale: up_to(precision)? }
@@ -163,10 +214,13 @@ fn stores(stored: Stored, data_type: &LogicalType) -> bool {
         }
         (Stored::Time { precision }, tracked) => *tracked == LogicalType::Time { precision },
         (
-            Stored::Prefixed { width },
+            Stored::Prefixed { width } | Stored::Compressed { width },
             LogicalType::Text { size, .. } | LogicalType::Binary { size },
         ) => width <= 2 || matches!(size, Size::Large(_)),
         (Stored::Prefixed { .. }, LogicalType::Geometry { .. } | LogicalType::Vector { .. })
+        | (Stored::OldDateTime, LogicalType::DateTime { precision: 0 })
+        | (Stored::OldTimestamp, LogicalType::Timestamp { precision: 0 })
+        | (Stored::OldTime, LogicalType::Time { precision: 0 })
         | (Stored::Float, LogicalType::Float)
         | (Stored::Double, LogicalType::Double)
         | (Stored::Year, LogicalType::Year)

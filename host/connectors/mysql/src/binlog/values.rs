@@ -2,8 +2,9 @@
 
 use arrow_buffer::i256;
 use millrace_model::temporal::{self, SECOND, ZERO_TIMESTAMP};
-use millrace_model::{LogicalType, Size};
+use millrace_model::{LogicalType, Size, address_text, uuid_text};
 
+use super::compressed;
 use super::json::Json;
 use super::table_map::Stored;
 use crate::bytes::Bytes;
@@ -18,15 +19,18 @@ const GROUP_BYTES: [usize; 10] = [0, 1, 1, 2, 2, 3, 3, 4, 4, 4];
 pub(super) fn take<'a>(bytes: &mut Bytes<'a>, stored: Stored) -> Option<&'a [u8]> {
     let fraction = |precision: u8| usize::from(precision.div_ceil(2));
     let length = match stored {
-        Stored::Prefixed { width } | Stored::Json { width } => return bytes.prefixed(width),
+        Stored::Prefixed { width } | Stored::Compressed { width } | Stored::Json { width, .. } => {
+            return bytes.prefixed(width);
+        }
+        Stored::Uuid | Stored::Address { .. } => return bytes.prefixed(1),
         Stored::Integer { bytes }
         | Stored::Bit { bytes }
         | Stored::Enum { bytes }
         | Stored::Set { bytes } => bytes,
         Stored::Year => 1,
-        Stored::Date => 3,
-        Stored::Float => 4,
-        Stored::Double => 8,
+        Stored::Date | Stored::OldTime => 3,
+        Stored::Float | Stored::OldTimestamp => 4,
+        Stored::Double | Stored::OldDateTime => 8,
         Stored::Time { precision } => 3 + fraction(precision),
         Stored::Timestamp { precision } => 4 + fraction(precision),
         Stored::DateTime { precision } => 5 + fraction(precision),
@@ -57,6 +61,31 @@ pub(super) fn push(
             builder.push_bytes(&padded)
         }
         (Stored::Prefixed { .. }, _) => builder.push_bytes(value),
+        (Stored::Compressed { .. }, _) => builder.push_bytes(&compressed::value(value)?),
+        (Stored::Uuid, _) => builder.push_bytes(uuid_text(padded(value)?).as_bytes()),
+        (Stored::Address { bytes: 4 }, _) => {
+            builder.push_bytes(address_text(padded::<4>(value)?.into()).as_bytes())
+        }
+        (Stored::Address { .. }, _) => {
+            builder.push_bytes(address_text(padded::<16>(value)?.into()).as_bytes())
+        }
+        (Stored::OldTimestamp, _) => builder.push_word(match little()? {
+            0 => ZERO_TIMESTAMP,
+            seconds => seconds as i64 * SECOND,
+        }),
+        (Stored::OldDateTime, _) => {
+            let (day, clock) = little().map(|digits| (digits / 1_000_000, digits % 1_000_000))?;
+            let day =
+                date(day / 10_000, day / 100 % 100, Some(day % 100).filter(|day| *day <= 31)?)?;
+            builder.push_word(temporal::datetime(
+                day,
+                old_clock(clock).filter(|clock| *clock < temporal::DAY)?,
+            ))
+        }
+        (Stored::OldTime, _) => {
+            let digits = (little()? as i64) << 40 >> 40;
+            builder.push_word(digits.signum() * old_clock(digits.unsigned_abs())?)
+        }
         (Stored::Integer { .. }, LogicalType::Int { signed: true, .. }) => {
             let unused = 64 - 8 * value.len();
             builder.push_word((little()? as i64) << unused >> unused)
@@ -101,7 +130,13 @@ pub(super) fn push(
         (Stored::Decimal { precision, scale }, _) => {
             builder.push_decimal(decimal(value, precision, scale)?)
         }
-        (Stored::Json { .. }, _) => builder.push_bytes(Json::parse(value)?.to_string().as_bytes()),
+        (Stored::Json { has_bare_doubles, .. }, _) => {
+            let mut json = Json::parse(value)?;
+            if has_bare_doubles {
+                json.drop_zero_fractions();
+            }
+            builder.push_bytes(json.to_string().as_bytes())
+        }
         (Stored::Timestamp { .. }, _) => {
             let micros = bytes.big(4)? as i64 * SECOND + fraction(bytes)?;
             builder.push_word(if micros == 0 { ZERO_TIMESTAMP } else { micros })
@@ -118,6 +153,19 @@ pub(super) fn push(
             builder.push_word(signed.signum() * time(magnitude.big(3)?, fraction(magnitude)?)?)
         }
     }
+}
+
+/// The log drops the zeros at the end.
+fn padded<const N: usize>(value: &[u8]) -> Option<[u8; N]> {
+    let mut bytes = [0; N];
+    bytes.get_mut(..value.len())?.copy_from_slice(value);
+    Some(bytes)
+}
+
+/// From hours, minutes and seconds in decimal digits.
+fn old_clock(digits: u64) -> Option<i64> {
+    let (minutes, seconds) = (digits / 100 % 100, digits % 100);
+    time((digits / 10_000) << 12 | minutes.min(63) << 6 | seconds.min(63), 0)
 }
 
 /// Stands for a label that two values share. It is not UTF-8, which stops the job, as in a snapshot.

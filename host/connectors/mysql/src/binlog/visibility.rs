@@ -12,9 +12,10 @@ use anyhow::{Context, Result, bail};
 use millrace_model::{Diagnostic, LogPosition, TableId};
 use mysql_async::Conn;
 
+use super::log::Log;
 use super::position::{BinlogPosition, Locator};
 use super::statement::Statement;
-use super::stream::{Item, Log};
+use super::stream::Item;
 use super::table_map;
 use crate::connect::{select, select_one};
 
@@ -29,13 +30,13 @@ pub(crate) struct Survey {
     pub(crate) end: BinlogPosition,
     transactions_without_gtid: u64,
     written: BTreeSet<TableId>,
-    /// The rows of an XA transaction are logged long before its commit.
-    has_xa_commit: bool,
+    /// It has a write as a statement, or the commit of an XA transaction whose rows came long before.
+    may_write_any: bool,
 }
 
 impl Survey {
     pub(crate) fn may_write(&self, table: &TableId) -> bool {
-        self.has_xa_commit || self.written.contains(table)
+        self.may_write_any || self.written.contains(table)
     }
 }
 
@@ -82,7 +83,11 @@ impl Log {
     pub(crate) async fn low_mark(&self, conn: &mut Conn) -> Result<BinlogPosition> {
         let mut mark = self.end(conn).await?;
         if self.has_gtids {
-            if await_owned_gtids(conn, LONGEST_COMMIT).await? {
+            let is_visible = match self.dialect.is_mariadb {
+                true => self.await_visible(conn, &mark).await.map(|()| true)?,
+                false => await_owned_gtids(conn, LONGEST_COMMIT).await?,
+            };
+            if is_visible {
                 return Ok(BinlogPosition { gtids: self.end(conn).await?.gtids, ..mark });
             }
             mark = self.locate(conn, &Locator::Latest).await?;
@@ -99,10 +104,10 @@ impl Log {
         let mut polling = Polling::start();
         loop {
             let is_visible = match position.gtids.as_ref().filter(|_| self.has_gtids) {
+                _ if self.dialect.is_mariadb => self.mariadb_sees(conn, position).await?,
                 Some(gtids) => {
                     self.end(conn).await?.gtids.is_some_and(|executed| executed.includes(gtids))
                 }
-                None if self.dialect.is_mariadb => self.mariadb_sees(conn, position).await?,
                 None => self.sees_without_gtids(conn, position, polling.polls).await?,
             };
             if is_visible {
@@ -145,7 +150,7 @@ impl Log {
         };
         let offset = value("Binlog_snapshot_position")?.parse()?;
         let seen = BinlogPosition { offset, ..self.start_of(value("Binlog_snapshot_file")?) };
-        Ok(self.survey(seen, position).await?.transactions_without_gtid == 0)
+        Ok(self.survey(seen, position).await?.end.time.is_none())
     }
 
     pub(crate) async fn survey(
@@ -153,8 +158,8 @@ impl Log {
         start: BinlogPosition,
         end: &BinlogPosition,
     ) -> Result<Survey> {
-        let (transactions_without_gtid, written, has_xa_commit) = Default::default();
-        let mut survey = Survey { end: start, transactions_without_gtid, written, has_xa_commit };
+        let (transactions_without_gtid, written, may_write_any) = Default::default();
+        let mut survey = Survey { end: start, transactions_without_gtid, written, may_write_any };
         if survey.end.includes(end) {
             return Ok(survey);
         }
@@ -165,9 +170,11 @@ impl Log {
                 Item::TableMap(event) => {
                     let (_, id, _) =
                         table_map::head(event.data()).context("an event is malformed")?;
-                    survey.written.insert(id);
+                    survey.written.insert(self.dialect.names.table(id));
                 }
-                Item::Statement(Statement::XaCommit(_)) => survey.has_xa_commit = true,
+                Item::Write(_) | Item::Statement(Statement::XaCommit(_)) => {
+                    survey.may_write_any = true
+                }
                 _ => {}
             }
         }

@@ -4,6 +4,7 @@ use millrace_model::{Automatic, Column, Encoding, IndexKind, LogicalType, Size};
 
 use super::Read;
 use super::constant::Literal;
+use super::foreign_key::references;
 use super::session::Session;
 use super::tokens::Cursor;
 use crate::column_type;
@@ -62,7 +63,6 @@ pub(super) struct ColumnDefinition {
     pub(super) default: Option<Literal>,
     /// The indexes that it declares on itself.
     pub(super) keys: Vec<IndexKind>,
-    pub(super) cascades: bool,
     pub(super) place: Option<Place>,
 }
 
@@ -170,6 +170,9 @@ impl ColumnDefinition {
             "NOT ENFORCED",
             "ENFORCED",
             "REFERENCES",
+            "COMPRESSED = zlib",
+            "COMPRESSED",
+            "WITHOUT SYSTEM VERSIONING",
             "FIRST",
             "AFTER",
         ];
@@ -211,7 +214,7 @@ impl ColumnDefinition {
             }
             "CONSTRAINT" if !cursor.sees("CHECK") => drop(cursor.name()?),
             "CHECK" => drop(cursor.required_group()?),
-            "REFERENCES" => self.cascades = references(cursor)?,
+            "REFERENCES" => drop(references(cursor)?),
             "FIRST" => self.place = Some(Place::First),
             "AFTER" => self.place = Some(Place::After(cursor.name()?)),
             _ => {}
@@ -221,7 +224,8 @@ impl ColumnDefinition {
 
     /// `table` is the table's default encoding.
     pub(super) fn column(&self, table: &Encoding, session: &Session) -> Read<Column> {
-        let named = session.encoding(self.charset.as_deref(), self.collation.as_deref());
+        let charset = self.charset.as_deref().or(self.collation.as_ref().map(|_| &*table.charset));
+        let named = session.encoding(charset, self.collation.as_deref());
         if named.is_none() && self.charset.is_some() {
             return Err(format!("the character set of `{}` is not known", self.name));
         }
@@ -239,7 +243,7 @@ impl ColumnDefinition {
         let data_type =
             data_type.ok_or_else(|| format!("the type of `{}` is not supported", self.name))?;
         let is_required = self.type_name == "timestamp"
-            && session.settings.old_timestamps
+            && session.settings.old_timestamps.unwrap_or(session.dialect.old_timestamps)
             && self.automatic.is_none();
         Ok(Column {
             name: self.name.clone(),
@@ -308,28 +312,4 @@ pub(super) fn settle(data_type: LogicalType) -> LogicalType {
 pub(super) fn comment(cursor: &mut Cursor) -> Read<String> {
     cursor.eat("=");
     Ok(cursor.text()?.chars().map(|c| if c > '\u{FFFF}' { '?' } else { c }).collect())
-}
-
-/// What follows REFERENCES. Says whether the key changes this table's rows.
-pub(super) fn references(cursor: &mut Cursor) -> Read<bool> {
-    cursor.name()?;
-    if cursor.eat(".") {
-        cursor.name()?;
-    }
-    cursor.group();
-    let mut cascades = false;
-    while cursor.eat_any(&["MATCH", "ON DELETE", "ON UPDATE"]).is_some() {
-        let actions = [
-            "CASCADE",
-            "SET NULL",
-            "SET DEFAULT",
-            "NO ACTION",
-            "RESTRICT",
-            "FULL",
-            "PARTIAL",
-            "SIMPLE",
-        ];
-        cascades |= matches!(cursor.eat_any(&actions), Some("CASCADE" | "SET NULL"));
-    }
-    Ok(cascades)
 }

@@ -3,14 +3,13 @@
 use millrace_model::{Column, Index, IndexKind, IndexPart, LogicalType, Size};
 
 use super::Read;
-use super::column::{comment, references};
+use super::column::comment;
+use super::foreign_key::references;
 use super::tokens::{Cursor, render};
 
 pub(super) struct IndexDefinition {
     /// Its name is empty if the server chooses one.
     pub(super) index: Index,
-
-    pub(super) cascades: bool,
 }
 
 const KINDS: [&str; 8] =
@@ -23,10 +22,8 @@ pub(super) fn comes_next(cursor: Cursor) -> bool {
 
 impl IndexDefinition {
     pub(super) fn on(column: &str, kind: IndexKind) -> Self {
-        let parts = vec![IndexPart::whole(column)];
-        let index =
-            Index { name: String::new(), kind, parts, comment: String::new(), implied: false };
-        IndexDefinition { index, cascades: false }
+        let index = Index::primary(vec![IndexPart::whole(column)]);
+        IndexDefinition { index: Index { name: String::new(), kind, ..index } }
     }
 
     /// `None` for a check.
@@ -52,6 +49,7 @@ impl IndexDefinition {
         cursor.eat("IF NOT EXISTS");
         let own_name =
             (!cursor.sees("(") && !cursor.sees("USING")).then(|| cursor.name()).transpose()?;
+        let is_hashed = cursor.sees("USING HASH");
         if cursor.eat_any(&["USING", "TYPE"]).is_some() {
             cursor.next();
         }
@@ -65,8 +63,11 @@ impl IndexDefinition {
             parts,
             comment: String::new(),
             implied: is_foreign,
+            is_hashed,
         };
-        let cascades = cursor.eat("REFERENCES") && references(cursor)?;
+        if cursor.eat("REFERENCES") {
+            references(cursor)?;
+        }
         let valued = [
             "USING",
             "TYPE",
@@ -76,6 +77,7 @@ impl IndexDefinition {
             "SECONDARY_ENGINE_ATTRIBUTE",
         ];
         loop {
+            index.is_hashed |= cursor.sees("USING HASH");
             if cursor.eat("COMMENT") {
                 index.comment = comment(cursor)?;
             } else if cursor.eat_any(&valued).is_some() {
@@ -83,7 +85,7 @@ impl IndexDefinition {
                 cursor.next();
             } else if cursor.eat_any(&["VISIBLE", "INVISIBLE", "IGNORED", "NOT IGNORED"]).is_none()
             {
-                return Ok(Some(IndexDefinition { index, cascades }));
+                return Ok(Some(IndexDefinition { index }));
             }
         }
     }
@@ -121,7 +123,7 @@ pub(super) fn add(
         .cloned()
         .collect();
     indexes.retain(|index| !index.implied || !declared.iter().any(|other| serves(other, index)));
-    for IndexDefinition { mut index, .. } in new {
+    for IndexDefinition { mut index } in new {
         if index.implied && indexes.iter().chain(&declared).any(|other| serves(other, &index)) {
             continue;
         }
@@ -141,6 +143,24 @@ pub(super) fn add(
         indexes.push(index);
     }
     Ok(())
+}
+
+/// MariaDB hashes a unique key that asks for it, or that is too long for an index.
+pub(super) fn settle_hashing(index: &mut Index, columns: &[Column], is_mariadb: bool) {
+    const MOST_KEY_BYTES: u64 = 3072;
+    let bytes = |part: &IndexPart| {
+        let data_type = &columns.iter().find(|column| column.is_named(&part.column))?.data_type;
+        if part.prefix.is_none()
+            && let LogicalType::Text { size: Size::Large(_), .. }
+            | LogicalType::Binary { size: Size::Large(_) } = data_type
+        {
+            return Some(MOST_KEY_BYTES + 1);
+        }
+        let width = data_type.encoding().map_or(1, |encoding| encoding.max_char_bytes());
+        Some(u64::from(part.prefix.or(whole_length(data_type))?) * u64::from(width))
+    };
+    let is_long = index.parts.iter().filter_map(bytes).sum::<u64>() > MOST_KEY_BYTES;
+    index.is_hashed = is_mariadb && index.kind == IndexKind::Unique && (index.is_hashed || is_long);
 }
 
 /// What a whole column takes in an index: characters for text, and otherwise bytes.

@@ -4,10 +4,13 @@
 //! tokens -> statement (which tables, which events) -> edit -> column, index, constant
 //! ```
 
+mod arrangement;
 mod column;
 mod constant;
 mod edit;
+pub(crate) mod foreign_key;
 mod index;
+mod options;
 pub(crate) mod session;
 pub(crate) mod statement;
 #[cfg(test)]

@@ -1,19 +1,37 @@
 //! Which tables a statement changes, and in what way. Their definitions are read later, if at all.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use millrace_model::{Event, TableId};
+use millrace_model::{Edit, Edited, Encoding, Event, Schema, TableId};
 
 use super::Read;
-use super::edit::{Definition, TableOptions};
+use super::edit::Definition;
+use super::options::TableOptions;
 use super::session::Session;
-use super::tokens::{Cursor, Token, tokens};
+use super::tokens::{Cursor, Token, names_in, tokens};
 
-pub(crate) fn events(text: &str, session: &Session) -> Read<Vec<Event>> {
+pub(crate) fn events(text: &str, session: &Session) -> Vec<Event> {
     let tokens = tokens(text, session.settings, session.dialect.is_mariadb);
     let mut reader = Reader { cursor: Cursor(&tokens), session, events: Vec::new() };
-    reader.statement()?;
-    Ok(reader.events)
+    let Err(reason) = reader.statement() else { return reader.events };
+    let names = names_in(&tokens, &session.database).into_iter();
+    let tables = BTreeSet::from_iter(names.map(|id| session.dialect.names.table(id)));
+    let edit = Arc::new(Unreadable(reason));
+    tables.into_iter().map(|table| Event::Alter { table, edit: edit.clone() }).collect()
+}
+
+/// What a statement that cannot be read may have done to any table that it names.
+struct Unreadable(String);
+
+impl Edit for Unreadable {
+    fn apply(&self, _: &Schema, _: Option<&Encoding>) -> Read<Option<Edited>> {
+        Err(self.0.clone())
+    }
+
+    fn changes_cascades(&self) -> bool {
+        true
+    }
 }
 
 struct Reader<'a> {
@@ -56,7 +74,7 @@ impl Reader<'_> {
             ("RENAME", Some("TABLE" | "TABLES")) => loop {
                 let from = self.table()?;
                 self.cursor.expect("TO")?;
-                let to = self.table()?;
+                let to = self.new_table()?;
                 self.events.push(Event::Rename { from, to });
                 if !self.cursor.eat(",") {
                     break;
@@ -69,11 +87,18 @@ impl Reader<'_> {
         Ok(())
     }
 
-    fn stored(&self, name: String) -> String {
-        if self.session.dialect.lowercase_names { name.to_lowercase() } else { name }
+    fn table(&mut self) -> Read<TableId> {
+        Ok(self.session.dialect.names.table(self.name()?))
     }
 
-    fn table(&mut self) -> Read<TableId> {
+    /// A name that the statement gives to a table.
+    fn new_table(&mut self) -> Read<TableId> {
+        Ok(self.session.dialect.names.declare(self.name()?))
+    }
+
+    fn name(&mut self) -> Read<TableId> {
+        // `.t` is an old spelling of `t`.
+        self.cursor.eat(".");
         let (mut database, mut table) = (self.session.database.clone(), self.cursor.name()?);
         if self.cursor.eat(".") {
             database = std::mem::replace(&mut table, self.cursor.name()?);
@@ -81,7 +106,7 @@ impl Reader<'_> {
         if !self.cursor.eat("NOWAIT") && self.cursor.eat("WAIT") {
             self.cursor.next();
         }
-        Ok(TableId::new(self.stored(database), self.stored(table)))
+        Ok(TableId { database, table })
     }
 
     fn definition(&self, tokens: Vec<Token>, creates: bool) -> Arc<Definition> {
@@ -89,7 +114,12 @@ impl Reader<'_> {
     }
 
     fn create(&mut self, if_absent: bool, replaces: bool) -> Read<()> {
-        let table = self.table()?;
+        let table = if if_absent || replaces { self.table() } else { self.new_table() }?;
+        self.session.dialect.names.learn([&table]);
+        // MariaDB's other way to make a sequence, which is no table to a job.
+        if self.cursor.has("SEQUENCE = 1") {
+            return Ok(());
+        }
         let like = self.cursor.eat_any(&["LIKE", "( LIKE"]).map(|_| self.table()).transpose()?;
         let edit = match like {
             Some(_) => self.definition(Vec::new(), false),
@@ -126,11 +156,25 @@ impl Reader<'_> {
                 for (from, to) in [(&table, &other), (&other, &table)] {
                     self.events.push(Event::MoveRows { from: from.clone(), to: to.clone() });
                 }
+            } else if self.cursor.eat("CONVERT PARTITION") {
+                self.cursor.next();
+                self.cursor.expect("TO TABLE")?;
+                let (from, to) = (table.clone(), self.new_table()?);
+                let edit = Arc::new(Unreadable("it is made of a partition".into()));
+                self.events.extend([
+                    removal(&table, false),
+                    Event::Create { table: to.clone(), if_absent: false, like: None, edit },
+                    Event::MoveRows { from, to },
+                ]);
+            } else if self.cursor.eat("CONVERT TABLE") {
+                let from = self.table()?;
+                let moved = Event::MoveRows { from: from.clone(), to: table.clone() };
+                self.events.extend([removal(&table, true), moved, Event::Drop(from)]);
             } else if self.cursor.eat("RENAME")
                 && self.cursor.eat_any(&["COLUMN", "INDEX", "KEY"]).is_none()
             {
                 self.cursor.eat_any(&["TO", "AS", "="]);
-                new_name = Some(self.table()?);
+                new_name = Some(self.new_table()?);
             }
         }
         let new_name = new_name.filter(|to| *to != table);
@@ -157,7 +201,10 @@ impl Reader<'_> {
         let options = ["DEFAULT", "CHARACTER SET", "CHAR SET", "CHARSET", "COLLATE", "READ ONLY"];
         let is_unnamed = verb == "ALTER" && options.iter().any(|words| self.cursor.sees(words));
         let name = if is_unnamed { self.session.database.clone() } else { self.cursor.name()? };
-        let name = self.stored(name);
+        let (names, id) = (&self.session.dialect.names, TableId::new(name, ""));
+        let name =
+            if verb == "CREATE" && !is_conditional { names.declare(id) } else { names.table(id) }
+                .database;
         if verb == "DROP" || replaces {
             self.events.push(Event::DropDatabase(name.clone()));
         }

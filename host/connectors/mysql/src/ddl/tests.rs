@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use millrace_model::{
     Cells, Connector, Edited, Encoding, Event, JobFacts, KeyCursor, Options, Origin, Schema,
-    Setting, SnapshotRequest, Source, SourceTable, Table, TableId, Timing,
+    Setting, SnapshotRequest, Source, SourceTable, Subscription, Table, TableId, Timing,
 };
 use mysql_async::prelude::Queryable;
 use rand::rngs::SmallRng;
@@ -277,7 +277,12 @@ fn comparable(mut schema: Schema) -> Schema {
 async fn tracks_random_ddl(server: &str, seed: u64) {
     let rounds = std::env::var("DDL_ROUNDS").map_or(700, |rounds| rounds.parse().unwrap());
     let (mut dice, id) = (Dice(SmallRng::seed_from_u64(seed)), TableId::new("random_ddl", "t"));
-    let job = JobFacts { reads_log: false, worker: Default::default(), print: |_| Ok(()) };
+    let job = JobFacts {
+        reads_log: false,
+        worker: Default::default(),
+        folder: std::env::temp_dir(),
+        print: |_| Ok(()),
+    };
     let mut source = MySqlSourceConnector.connect(&options(server), &job).await.unwrap();
     let mut conn = Endpoint::new(&options(server)).unwrap().connect().await.unwrap();
     conn.query_drop("DROP DATABASE IF EXISTS random_ddl").await.unwrap();
@@ -368,7 +373,7 @@ async fn tracks_random_ddl(server: &str, seed: u64) {
         }
 
         // A new row, whose table map must agree with the tracked schema.
-        reader.subscribe(vec![(Arc::new(Table { id: id.clone(), schema }), end)]);
+        reader.subscribe(vec![Subscription::new(&Table { id: id.clone(), schema }, &end)]);
         if dice.0.random_ratio(1, 3) || row.is_none() {
             let _ = conn.query_drop("DELETE FROM t; INSERT IGNORE INTO t VALUES ()").await;
             let end = source.log_end().await.unwrap();
@@ -419,7 +424,7 @@ fn fuzz() {
         }
         let settings = Settings { sql_mode: dice.0.random(), ..Settings::default() };
         let session = Session { dialect: Arc::default(), settings, database: "d".into() };
-        for event in statement::events(&String::from_iter(text), &session).unwrap_or_default() {
+        for event in statement::events(&String::from_iter(text), &session) {
             let (old, edit) = match event {
                 Event::Create { edit, .. } => (Schema::default(), edit),
                 Event::Alter { edit, .. } => (schema.clone().unwrap_or_default(), edit),

@@ -1,5 +1,7 @@
 //! Splits a statement into tokens, and steps through them.
 
+use millrace_model::TableId;
+
 use super::Read;
 use super::session::Settings;
 use crate::{QUOTE, literal};
@@ -136,6 +138,22 @@ fn number_length(text: &str) -> usize {
     end
 }
 
+/// The name that the tokens begin with, read as that of a table, view or routine, and how many it takes.
+pub(crate) fn name_at(tokens: &[Token], database: &str) -> Option<(TableId, usize)> {
+    match tokens {
+        [database, Token::Mark('.'), name, ..] if name.name().is_some() => {
+            Some((TableId::new(database.name()?, name.name()?), 3))
+        }
+        _ => Some((TableId::new(database, tokens.first()?.name()?), 1)),
+    }
+}
+
+/// Every name among the tokens, read in that way.
+pub(crate) fn names_in(tokens: &[Token], database: &str) -> Vec<TableId> {
+    let starts = (0..tokens.len()).filter(|&index| index == 0 || !tokens[index - 1].is("."));
+    starts.filter_map(|index| Some(name_at(&tokens[index..], database)?.0)).collect()
+}
+
 /// Tokens as SQL for one of our own sessions.
 pub(super) fn render(tokens: &[Token]) -> String {
     let mut sql = String::new();
@@ -167,7 +185,7 @@ impl Token {
     /// `word` is a keyword in upper case, or a mark.
     pub(crate) fn is(&self, word: &str) -> bool {
         match self {
-            Token::Word(text) => text.eq_ignore_ascii_case(word),
+            Token::Word(text) | Token::Number(text) => text.eq_ignore_ascii_case(word),
             Token::Mark(mark) => word.len() == 1 && word.starts_with(*mark),
             _ => false,
         }

@@ -23,6 +23,7 @@ pub(crate) fn column_type(column: &Column, default: Option<&Encoding>) -> String
             format!("{data_type}({})", literal::strings(members))
         }
         LogicalType::Geometry { srid: Some(srid), .. } => format!("{data_type} SRID {srid}"),
+        LogicalType::Text { .. } => data_type.to_string(),
         _ => column.declared.clone().unwrap_or_else(|| data_type.to_string()),
     };
     name + &data_type

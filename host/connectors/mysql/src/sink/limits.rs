@@ -39,17 +39,6 @@ pub(super) fn check(table: &Table, server: &Server) -> Result<(), Diagnostic> {
     let refuse = |problem: String, help: &str| {
         Err(Diagnostic::new(format!("cannot create {} in MySQL: {problem}", table.id)).help(help))
     };
-    let mut encodings = schema
-        .columns
-        .iter()
-        .filter_map(|column| column.data_type.encoding())
-        .chain(&schema.encoding);
-    if let Some(unknown) =
-        encodings.find(|encoding| !server.collations.contains(&encoding.collation))
-    {
-        let help = "create the table yourself with a collation that the target has";
-        return refuse(format!("the target has no collation {}", unknown.collation), help);
-    }
     let unavailable = |column: &&Column| match column.data_type {
         LogicalType::Vector { .. } => !server.has_vectors,
         LogicalType::Decimal { scale, .. } => scale > 30,

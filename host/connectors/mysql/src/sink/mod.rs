@@ -3,14 +3,15 @@
 mod alter;
 mod archive;
 mod checkpoint;
+mod collations;
 mod ddl;
 mod existing;
 mod json;
 mod limits;
+mod lookup;
 mod rights;
 mod rows;
 mod triggers;
-mod weights;
 mod writer;
 
 use std::collections::{BTreeMap, HashSet};
@@ -78,11 +79,17 @@ impl MySqlSink {
         let (endpoint, fires_triggers) =
             (Endpoint::new(options)?, reactions::FIRES_TRIGGERS.read(options)?);
         let mut conn = endpoint.connect().await?;
+        if conn.server_version() < (8, 0, 0) || connect::is_mariadb(&conn) {
+            let version = connect::version(&mut conn).await;
+            let error = Diagnostic::new(format!(
+                "{endpoint} is version {version}, which can only be a source"
+            ))
+            .help("point the sink at MySQL 8.0 or later");
+            return Err(error.at(options.location()).into());
+        }
         let settings = "SELECT @@local_infile, @@max_allowed_packet, @@lower_case_table_names <> 0, @@super_read_only";
         let (local_infile, max_packet_bytes, lowercase_names, read_only) =
-            select_one(&mut conn, settings)
-                .await
-                .with_context(|| format!("{endpoint} is not MySQL 8.0 or later"))?;
+            select_one(&mut conn, settings).await?;
         if read_only {
             let error = Diagnostic::new(format!("{endpoint} is read-only"))
                 .help("point the sink at the primary");
@@ -116,6 +123,7 @@ impl MySqlSink {
         limits::check_names(planned)?;
         let (id, mut table, mut warnings) =
             (self.stored_id(&planned.id), planned.clone(), Vec::new());
+        warnings.extend(self.server.replace_collations(&table.id, &mut table.schema));
         limits::fit_indexes(&mut table, &mut warnings);
         let mut ddl = vec![ddl::create_table(&table)];
         if !self.server.databases.contains(&id.database) {
@@ -281,7 +289,8 @@ impl Catalog for MySqlSink {
     /// On the connection that holds the job's lock, so that no later run starts while a statement
     /// of a killed one is still at work.
     async fn alter(&mut self, alteration: &Alteration) -> Result<()> {
-        let id = self.stored_id(alteration.table());
+        let (id, alteration) =
+            (self.stored_id(alteration.table()), &self.server.with_own_collations(alteration));
         match alteration {
             // On a connection of its own, whose session it may change as it likes.
             Alteration::Custom { text, .. } => {

@@ -6,9 +6,6 @@ use millrace_model::{Cells, Column, LogicalType, Placement, Table, Unstorable, V
 use super::json;
 use crate::{QUOTE, literal};
 
-/// Far more would exceed the range optimizer's memory, and the server would scan the table.
-const KEYS_IN_A_STATEMENT: usize = 1000;
-
 /// A target table with the statements that fill it.
 pub(super) struct Destination<'a> {
     pub(super) table: &'a Table,
@@ -131,35 +128,19 @@ impl<'t> Destination<'t> {
         let schema = &self.table.schema;
         let (cells, key) = (Cells::of(rows, schema), schema.key_columns());
         let head = format!("{verb} FROM {} WHERE ", QUOTE.table(&self.table.id));
-        let all: Vec<usize> = (0..rows.num_rows()).collect();
-        let statement = |chunk: &[usize]| {
-            let mut sql = head.clone().into_bytes();
-            if key.is_empty() {
+        let conditions = match key.is_empty() {
+            false => literal::matching(schema, &key, &cells, rows.num_rows()),
+            true => Vec::from_iter((0..rows.num_rows()).map(|row| {
+                let mut sql = Vec::new();
                 for (column, cells) in schema.columns.iter().zip(&cells) {
-                    write_sameness(&mut sql, column, cells, chunk[0]);
+                    write_sameness(&mut sql, column, cells, row);
                     sql.extend(b" AND ");
                 }
                 sql.extend(b"TRUE LIMIT 1");
-                return sql;
-            }
-            sql.extend(format!("({}) IN (", QUOTE.list(schema.key_names())).bytes());
-            for (position, &row) in chunk.iter().enumerate() {
-                sql.extend(if position == 0 { "(" } else { ",(" }.bytes());
-                for &column in &key {
-                    literal::write_comparable(
-                        &mut sql,
-                        cells[column].get(row),
-                        &schema.columns[column].data_type,
-                    );
-                    sql.push(b',');
-                }
-                sql.pop();
-                sql.push(b')');
-            }
-            sql.push(b')');
-            sql
+                sql
+            })),
         };
-        all.chunks(if key.is_empty() { 1 } else { KEYS_IN_A_STATEMENT }).map(statement).collect()
+        conditions.iter().map(|condition| [head.as_bytes(), condition].concat()).collect()
     }
 
     pub(super) fn write_tuple(

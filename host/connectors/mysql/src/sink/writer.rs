@@ -12,7 +12,7 @@ use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use millrace_model::{
     Cells, ChangeBatch, KeyedWriter, Placement, Session, Shard, StoredCheckpoint, Unstorable,
-    Writer, Written,
+    Visit, Writer, Written,
 };
 use mysql_async::Conn;
 use mysql_async::prelude::Queryable;
@@ -20,8 +20,9 @@ use tokio::sync::{MappedMutexGuard, Mutex, MutexGuard};
 
 use super::checkpoint::Lease;
 use super::rows::Destination;
-use super::{ATTEMPTS, DEADLOCK, Server, alter, weights};
+use super::{ATTEMPTS, DEADLOCK, Server, alter, lookup};
 use crate::connect::{Endpoint, Plainly, error_code, reason, select};
+use crate::weights::weights;
 
 /// The smallest `max_allowed_packet` in common use is 1 MB.
 const PACKET_BYTES: usize = 512 << 10;
@@ -272,13 +273,30 @@ impl KeyedWriter for MySqlWriter {
         values: ArrayRef,
     ) -> Result<ArrayRef> {
         let schema = &table.table.schema;
+        let (data_type, prefix) = (
+            &schema.columns[schema.key_columns()[part]].data_type,
+            schema.key_parts()[part].prefix,
+        );
         match &mut self.conn {
             _ if !schema.key_part_folds(part) => Ok(values),
-            Some(conn) => weights::weights(conn, schema, part, &values).await,
-            None => {
-                weights::weights(&mut *self.shared.atomic().await?, schema, part, &values).await
-            }
+            Some(conn) => weights(conn, data_type, prefix, &values).await,
+            None => weights(&mut *self.shared.atomic().await?, data_type, prefix, &values).await,
         }
+    }
+
+    /// A target gets its source's indexes. Making one here would commit the open transaction.
+    async fn index(&mut self, table: &Placement, columns: &[usize]) -> Result<bool> {
+        lookup::has_index(&mut *self.shared.atomic().await?, &table.table, columns).await
+    }
+
+    async fn find(
+        &mut self,
+        table: &Placement,
+        columns: &[usize],
+        rows: &RecordBatch,
+        visit: &mut Visit<'_>,
+    ) -> Result<()> {
+        lookup::find(&mut *self.shared.atomic().await?, &table.table, columns, rows, visit).await
     }
 }
 

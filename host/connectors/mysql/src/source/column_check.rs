@@ -49,7 +49,7 @@ impl ColumnCheck {
 }
 
 /// Whether `present` has every planned column, in the same order. More columns do no harm.
-fn keeps_columns(planned: &[Column], present: &[Column]) -> bool {
+pub(super) fn keeps_columns(planned: &[Column], present: &[Column]) -> bool {
     let mut present = present.iter();
     planned.iter().all(|old| {
         present.find(|new| new.name == old.name).is_some_and(|new| {

@@ -10,6 +10,9 @@ pub(super) fn sql(condition: &Condition, columns: &[Column]) -> String {
         format!("({})", Vec::from_iter(terms.iter().map(|term| sql(term, columns))).join(word))
     };
     let operand = |column: usize, value: Option<&Literal>| match value {
+        Some(Literal::Text(_)) if columns[column].textual_type().is_some() => {
+            format!("CAST(CAST({} AS CHAR) AS BINARY)", QUOTE.name(&columns[column].name))
+        }
         Some(Literal::Text(_)) => format!("CAST({} AS BINARY)", QUOTE.name(&columns[column].name)),
         _ => QUOTE.name(&columns[column].name),
     };

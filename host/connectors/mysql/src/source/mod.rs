@@ -1,9 +1,11 @@
 //! MySQL as a source.
 
+mod cascades;
 mod chunks;
 mod column_check;
 mod condition;
 mod flink;
+mod lookup;
 mod moment;
 mod pool;
 mod range_key;
@@ -14,17 +16,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use arrow_array::RecordBatch;
+use arrow_array::{ArrayRef, RecordBatch};
 use async_trait::async_trait;
 use millrace_model::{
-    Advice, BatchReader, Browse, Cells, ChangeReader, Charset, Connector, Ddl, Description,
-    Diagnostic, Encoding, ErrorKind, JobFacts, Key, OptionKind, Options, Outline, Position, Rewind,
-    Snapshot, SnapshotRequest, Source, SourceTable, Spec, StartPosition, Table, TableId,
-    Uncopyable, Visit, Worker,
+    BatchReader, Browse, Cascades, Cells, ChangeReader, Charset, Connector, Ddl, Description,
+    Diagnostic, Encoding, ErrorKind, JobFacts, Key, LogicalType, OptionKind, Options, Outline,
+    Position, Rewind, Schema, Size, Snapshot, SnapshotRequest, Source, SourceTable, Spec,
+    StartPosition, Table, TableId, Uncopyable, Visit,
 };
 use mysql_async::Conn;
 use tokio::sync::{Mutex, MutexGuard};
 
+use self::cascades::{CASCADES, OnCascade};
 use self::chunks::Chunks;
 use self::column_check::ColumnCheck;
 use self::moment::Moment;
@@ -32,17 +35,15 @@ use self::pool::WirePool;
 use self::range_key::RangeKey;
 use self::reader::ChunkReader;
 use crate::binlog::position::{BinlogPosition, Locator};
-use crate::binlog::{checks, definitions, reader::Reader, stream::Log};
+use crate::binlog::{checks, definitions, log::Log, reader::Reader};
 use crate::catalog::{self, Described};
 use crate::connect::{self, Endpoint, select};
-use crate::{QUOTE, browse, charsets};
+use crate::{QUOTE, browse, charsets, weights};
 
 const CHUNK_ROWS: Key<u64> =
     Key::number("scan.incremental.snapshot.chunk.size", 1..=u32::MAX as i64).or("100000");
 const LOCK_TIMEOUT: Key<Duration> = Key::duration("scan.snapshot.lock-timeout").or("5s");
 const RETRIES: Key<u32> = Key::number("connect.max-retries", 0..=1000).or("0");
-const ACCEPTS_CASCADES: Key<bool> =
-    Key::choice("foreign-key-cascades", &[("error", false), ("ignore", true)]).or("error");
 
 pub struct MySqlSourceConnector;
 
@@ -50,7 +51,7 @@ pub struct MySqlSourceConnector;
 impl Connector<dyn Source> for MySqlSourceConnector {
     fn spec(&self) -> Spec {
         millrace_sql::Address::spec("mysql", connect::PORT, "root")
-            .with_typed(&[&CHUNK_ROWS, &LOCK_TIMEOUT, &ACCEPTS_CASCADES, &RETRIES])
+            .with_typed(&[&CHUNK_ROWS, &LOCK_TIMEOUT, &CASCADES, &RETRIES])
             .with(OptionKind::Plain, &["server-id"])
             .with(OptionKind::Plain, &flink::needless_keys())
             .with(OptionKind::Secret, flink::PASSED_ON)
@@ -58,13 +59,13 @@ impl Connector<dyn Source> for MySqlSourceConnector {
     }
 
     async fn connect(&self, options: &Options, job: &JobFacts) -> Result<Box<dyn Source>> {
-        Ok(Box::new(MySqlSource::connect(options, job.worker).await?))
+        Ok(Box::new(MySqlSource::connect(options, job).await?))
     }
 }
 
 struct MySqlSource {
     log: Log,
-    accept_cascades: bool,
+    on_cascade: OnCascade,
     /// A snapshot's readers borrow it for their [`ColumnCheck`].
     conn: Arc<Mutex<Conn>>,
     pool: Arc<WirePool>,
@@ -77,13 +78,13 @@ struct MySqlSource {
 }
 
 impl MySqlSource {
-    async fn connect(options: &Options, worker: Worker) -> Result<Self> {
-        let mut options = options.clone();
+    async fn connect(options: &Options, job: &JobFacts) -> Result<Self> {
+        let (mut options, worker) = (options.clone(), job.worker);
         let notes = flink::settle(&mut options)?;
         let endpoint = Endpoint::new(&options)?.with_retries(RETRIES.read(&options)?);
         let chunk_rows = CHUNK_ROWS.read(&options)?;
         let lock_timeout = LOCK_TIMEOUT.read(&options)?;
-        let accept_cascades = ACCEPTS_CASCADES.read(&options)?;
+        let on_cascade = CASCADES.read(&options)?;
         // As in Flink CDC, each reader of the log takes its own from a range.
         let expected = match worker.count {
             1 => "a number from 1 to 4294967295, or a range of them".into(),
@@ -99,12 +100,12 @@ impl MySqlSource {
         })?;
         let mut conn = endpoint.connect().await?;
         let identity = connect::server_identity(&mut conn).await?;
-        let log = Log::new(endpoint, &mut conn, server_id).await?;
+        let log = Log::new(endpoint, &mut conn, server_id, &job.folder).await?;
         let conn = Arc::new(Mutex::new(conn));
         let pool = Arc::new(WirePool::new(log.endpoint.clone()));
         Ok(MySqlSource {
             log,
-            accept_cascades,
+            on_cascade,
             conn,
             pool,
             identity,
@@ -177,18 +178,16 @@ impl Source for MySqlSource {
         self.log.endpoint.to_string()
     }
 
-    fn advice(&self) -> Advice {
-        Advice { full_images: "have every session use `binlog_row_image = FULL`" }
-    }
-
     fn server_identity(&self) -> &str {
         &self.identity
     }
 
     async fn list_tables(&mut self) -> Result<Vec<TableId>> {
-        catalog::list_tables(&mut *self.conn().await)
+        let tables = catalog::list_tables(&mut *self.conn().await)
             .await
-            .with_context(|| format!("cannot list the tables in {}", self.log.endpoint))
+            .with_context(|| format!("cannot list the tables in {}", self.log.endpoint))?;
+        self.log.dialect.names.learn(&tables);
+        Ok(tables)
     }
 
     async fn list_uncopyable(&mut self) -> Result<Vec<Uncopyable>> {
@@ -225,9 +224,13 @@ impl Source for MySqlSource {
 
     async fn database_encodings(&mut self) -> Result<BTreeMap<String, Encoding>> {
         let query = "SELECT SCHEMA_NAME, DEFAULT_COLLATION_NAME FROM information_schema.SCHEMATA";
-        let rows =
-            select::<(String, Option<String>)>(&mut *self.conn().await, query).await?.into_iter();
+        let rows = select::<(String, Option<String>)>(&mut *self.conn().await, query).await?;
+        self.log
+            .dialect
+            .names
+            .learn(&Vec::from_iter(rows.iter().map(|(name, _)| TableId::new(name, ""))));
         Ok(rows
+            .into_iter()
             .filter_map(|(name, collation)| Some((name, catalog::encoding(collation)?)))
             .collect())
     }
@@ -260,9 +263,50 @@ impl Source for MySqlSource {
         answers.with_context(|| format!("cannot compare keys of {}", table.id))
     }
 
+    async fn rows_by_key(
+        &mut self,
+        table: &Table,
+        rows: &RecordBatch,
+    ) -> Result<Option<RecordBatch>> {
+        let mut wires = self.pool.take(1).await?;
+        let found =
+            lookup::rows_by_key((&mut wires[0], &mut *self.conn().await), table, rows).await;
+        let found = found.with_context(|| format!("cannot read rows of {} again", table.id))?;
+        self.pool.give_back(wires).await.map(|()| found)
+    }
+
+    async fn comparable(&mut self, data_type: &LogicalType, values: ArrayRef) -> Result<ArrayRef> {
+        weights::weights(&mut *self.conn().await, data_type, None, &values).await
+    }
+
+    async fn cascades(&mut self, tables: &[TableId]) -> Result<Cascades> {
+        self.read_cascades(tables).await
+    }
+
+    fn unlogged_columns(&self, schema: &Schema) -> Vec<usize> {
+        use LogicalType::{Binary, Geometry, Json, Text};
+        let (key, image) = (schema.key_columns(), self.log.variables.get("binlog_row_image"));
+        let is_unlogged = |column: &usize| match (image, &schema.columns[*column].data_type) {
+            _ if key.is_empty() || key.contains(column) => false,
+            (Some("NOBLOB"), Text { size, .. } | Binary { size }) => matches!(size, Size::Large(_)),
+            (Some("NOBLOB"), Json | Geometry { .. }) | (Some("MINIMAL"), _) => true,
+            _ => false,
+        };
+        (0..schema.columns.len()).filter(is_unlogged).collect()
+    }
+
+    fn advise_full_images(&self) -> String {
+        match self.log.variables.get("binlog_row_image") {
+            Some("FULL") => "have every session use `binlog_row_image = FULL`".into(),
+            _ => self.log.hosting.advise_setting("binlog_row_image", "FULL"),
+        }
+    }
+
     async fn check_log(&mut self, tables: &[TableId]) -> Result<Vec<String>> {
         self.reads_log = true;
-        checks::check(&self.log, &mut *self.conn().await, tables, self.accept_cascades).await
+        let mut warnings = checks::check(&self.log, &mut *self.conn().await, tables).await?;
+        warnings.extend(self.check_cascades(tables).await?);
+        Ok(warnings)
     }
 
     async fn current_position(&mut self) -> Result<Position> {

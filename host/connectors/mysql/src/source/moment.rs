@@ -14,8 +14,8 @@ use mysql_async::Conn;
 use mysql_async::prelude::Queryable;
 
 use crate::QUOTE;
+use crate::binlog::log::Log;
 use crate::binlog::position::BinlogPosition;
-use crate::binlog::stream::Log;
 use crate::connect::{Plainly, error_code, is_denied, reason, select_one};
 use crate::wire::Wire;
 

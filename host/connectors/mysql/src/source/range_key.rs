@@ -237,6 +237,9 @@ fn value_literal(column: &Column, value: Value) -> String {
 
 /// Makes a literal compare with another as the column's values do. Dates sort as their text.
 fn with_order(column: &Column, literal: &str) -> String {
+    if let Some(declared) = column.textual_type() {
+        return format!("CAST({literal} AS {declared})");
+    }
     match &column.data_type {
         LogicalType::Text { encoding, .. } => {
             format!("{literal} COLLATE {}", QUOTE.name(&encoding.collation))

@@ -120,24 +120,35 @@ impl ChunkReader {
         if let Some(query) = query {
             wire.query(&query).await.map_err(read_error)?;
         }
-        let columns = &table.schema.columns;
-        let mut builders = self.expected.builders(columns);
-        let (mut rows, mut bytes) = (0, 0);
-        while let Some(row) = wire.row().await.map_err(read_error)? {
-            if let Err(position) = row.read(builders.iter_mut(), ColumnBuilder::push) {
-                let Column { name, data_type, .. } = &columns[position.min(columns.len() - 1)];
-                bail!("`{name}` has a value that is no {data_type}; was the table altered?");
-            }
-            // A small number or a NULL takes more room in its column than in the packet.
-            (rows, bytes) = (rows + 1, bytes + row.bytes().max(8 * columns.len()));
-            if rows == BATCH_ROWS || bytes >= BATCH_BYTES {
-                self.current = Some(index);
-                self.expected = Extent::of(&builders, rows);
-                break;
-            }
-        }
-        finish_batch(table, builders, rows)
+        let (rows, is_full) = read_rows(wire, table, &mut self.expected).await?;
+        self.current = is_full.then_some(index);
+        Ok(rows)
     }
+}
+
+/// One batch of a query's rows, and whether it is full, so that more may follow. `expected` is the
+/// extent of the last full batch.
+pub(super) async fn read_rows(
+    wire: &mut Wire,
+    table: &Table,
+    expected: &mut Extent,
+) -> Result<(RecordBatch, bool)> {
+    let columns = &table.schema.columns;
+    let mut builders = expected.builders(columns);
+    let (mut rows, mut bytes, mut is_full) = (0, 0, false);
+    while !is_full && let Some(row) = wire.row().await.map_err(read_error)? {
+        if let Err(position) = row.read(builders.iter_mut(), ColumnBuilder::push) {
+            let Column { name, data_type, .. } = &columns[position.min(columns.len() - 1)];
+            bail!("`{name}` has a value that is no {data_type}; was the table altered?");
+        }
+        // A small number or a NULL takes more room in its column than in the packet.
+        (rows, bytes) = (rows + 1, bytes + row.bytes().max(8 * columns.len()));
+        is_full = rows == BATCH_ROWS || bytes >= BATCH_BYTES;
+    }
+    if is_full {
+        *expected = Extent::of(&builders, rows);
+    }
+    Ok((finish_batch(table, builders, rows)?, is_full))
 }
 
 #[async_trait]

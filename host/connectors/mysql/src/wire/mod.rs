@@ -1,5 +1,5 @@
-//! A connection that only reads tables. The driver allocates for every row and text value, and
-//! gives no access to its packets; this one decodes them where they lie.
+//! A connection that only reads tables or the binlog. The driver allocates for every row and text
+//! value, holds each event whole, and gives no access to its packets; this one decodes them where they lie.
 
 mod login;
 mod packets;
@@ -19,6 +19,8 @@ use crate::bytes::Bytes;
 
 const QUIT: u8 = 0x01;
 const QUERY: u8 = 0x03;
+const BINLOG_DUMP: u8 = 0x12;
+const REGISTER_REPLICA: u8 = 0x15;
 const PREPARE: u8 = 0x16;
 const EXECUTE: u8 = 0x17;
 const CLOSE: u8 = 0x19;
@@ -52,12 +54,12 @@ impl Wire {
     }
 
     /// Its rows must all be read before the next call.
-    pub(crate) async fn query(&mut self, query: &str) -> Result<()> {
+    pub(crate) async fn query(&mut self, query: impl AsRef<[u8]>) -> Result<()> {
         self.is_idle = false;
         if let Some(statement) = self.statement.take() {
             self.packets.command(CLOSE, &statement).await?;
         }
-        self.packets.command(PREPARE, query.as_bytes()).await?;
+        self.packets.command(PREPARE, query.as_ref()).await?;
         let &[OK, a, b, c, d, low, high, 0, 0, ..] = self.packets.next().await? else {
             return Err(malformed());
         };
@@ -67,6 +69,35 @@ impl Wire {
         self.packets.command(EXECUTE, &[a, b, c, d, 0, 1, 0, 0, 0]).await?;
         let columns = Bytes(self.packets.next().await?).packed().ok_or_else(malformed)?;
         self.read_forms(columns).await
+    }
+
+    /// Asks for the binlog from a place on. Unless it `waits` for more, the server ends it at its end.
+    pub(crate) async fn dump_binlog(
+        &mut self,
+        server_id: u32,
+        (file, offset): (&str, u32),
+        waits: bool,
+    ) -> Result<()> {
+        // No host, user or password, and zeros for the port, the rank and the source's id.
+        let replica = [&server_id.to_le_bytes()[..], &[0; 13]].concat();
+        self.packets.command(REGISTER_REPLICA, &replica).await?;
+        self.packets.next().await?;
+        self.is_idle = false;
+        let flags = u16::from(!waits).to_le_bytes();
+        let request =
+            [&offset.to_le_bytes()[..], &flags, &server_id.to_le_bytes(), file.as_bytes()];
+        self.packets.command(BINLOG_DUMP, &request.concat()).await
+    }
+
+    /// Up to 16 MB of an event, and whether it ends there. `None` once the server has ended the
+    /// binlog. Safe to cancel.
+    pub(crate) async fn event_part(&mut self, is_first: bool) -> Result<Option<(&[u8], bool)>> {
+        match self.packets.next_part(is_first).await? {
+            part if !is_first => Ok(Some(part)),
+            ([OK, event @ ..], is_last) => Ok(Some((event, is_last))),
+            ([END, ..], _) => Ok(None),
+            _ => Err(malformed()),
+        }
     }
 
     async fn read_forms(&mut self, columns: usize) -> Result<()> {

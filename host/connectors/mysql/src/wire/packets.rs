@@ -1,6 +1,7 @@
 //! The protocol's packets, read in place from one large buffer.
 
 use std::io;
+use std::ops::Range;
 
 use mysql_async::{Error, Result, ServerError};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
@@ -39,30 +40,43 @@ impl Packets {
     /// The next payload. One that reports an error becomes that error.
     #[inline]
     pub(super) async fn next(&mut self) -> Result<&[u8]> {
+        let mut part = self.advance(true).await?;
+        if part.len() < FULL {
+            return Ok(&self.buffer[part]);
+        }
         self.joined.clear();
-        let (payload, is_in_order) = loop {
-            if self.end - self.start < HEADER {
-                self.fill(HEADER).await?;
+        loop {
+            self.joined.extend_from_slice(&self.buffer[part.clone()]);
+            if part.len() < FULL {
+                return Ok(&self.joined);
             }
-            let header = &self.buffer[self.start..][..HEADER];
-            let length = u32::from_le_bytes([header[0], header[1], header[2], 0]) as usize;
-            let is_in_order = header[3] == self.sequence;
-            if self.end - self.start < HEADER + length {
-                self.fill(HEADER + length).await?;
-            }
-            let payload = self.start + HEADER..self.start + HEADER + length;
-            (self.start, self.sequence) = (payload.end, self.sequence.wrapping_add(1));
-            if length < FULL && self.joined.is_empty() {
-                break (&self.buffer[payload], is_in_order);
-            }
-            self.joined.extend_from_slice(&self.buffer[payload]);
-            if length < FULL || !is_in_order {
-                break (&self.joined[..], is_in_order);
-            }
-        };
-        match payload {
+            part = self.advance(false).await?;
+        }
+    }
+
+    /// One packet's part of a payload, and whether that ends with it. Safe to cancel.
+    pub(super) async fn next_part(&mut self, is_first: bool) -> Result<(&[u8], bool)> {
+        let part = self.advance(is_first).await?;
+        Ok((&self.buffer[part.clone()], part.len() < FULL))
+    }
+
+    /// Takes one packet, and says where in the buffer its content is.
+    #[inline]
+    async fn advance(&mut self, is_first: bool) -> Result<Range<usize>> {
+        if self.end - self.start < HEADER {
+            self.fill(HEADER).await?;
+        }
+        let header = &self.buffer[self.start..][..HEADER];
+        let length = u32::from_le_bytes([header[0], header[1], header[2], 0]) as usize;
+        let is_in_order = header[3] == self.sequence;
+        if self.end - self.start < HEADER + length {
+            self.fill(HEADER + length).await?;
+        }
+        let part = self.start + HEADER..self.start + HEADER + length;
+        (self.start, self.sequence) = (part.end, self.sequence.wrapping_add(1));
+        match &self.buffer[part.clone()] {
             // A server that closes the connection says why out of turn.
-            [ERROR, low, high, rest @ ..] => {
+            [ERROR, low, high, rest @ ..] if is_first => {
                 let message =
                     if let [b'#', _, _, _, _, _, message @ ..] = rest { message } else { rest };
                 let (code, message) =
@@ -73,7 +87,7 @@ impl Packets {
                     state: String::new(),
                 }))
             }
-            _ if is_in_order => Ok(payload),
+            _ if is_in_order => Ok(part),
             _ => Err(malformed()),
         }
     }

@@ -2,16 +2,18 @@
 
 use std::collections::BTreeSet;
 use std::iter::zip;
-use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use millrace_model::{Diagnostic, ErrorKind, KeyCursor, Position, Source, StagingStore, TableId};
+use millrace_model::{
+    Diagnostic, ErrorKind, KeyCursor, Position, Source, StagingStore, Subscription, TableId,
+};
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use super::{Receipt, SPLIT_AGAIN, Split, fetch};
 use crate::backfill::Copier;
 use crate::backfill::snapshot::sweep_after_split;
+use crate::cascade::{self, Graph};
 use crate::checkpoint::{TablePhase, Tracked};
 use crate::job::{Job, Outcome};
 use crate::runtime::{JobContext, unless_stopped};
@@ -218,12 +220,24 @@ async fn first_changed(
     end: &Position,
 ) -> Result<Option<TableId>> {
     let tables = Vec::from_iter(sink.dataflow.flows.values().map(|flow| &flow.source.table));
+    let (mut graph, ids) =
+        (Graph::default(), Vec::from_iter(tables.iter().map(|table| table.id.clone())));
+    graph.add(&source.cascades(&ids).await?, Some(start));
+    let own = tables.iter().map(|table| Subscription::new(table, start));
+    let subscriptions = Vec::from_iter(own.chain(graph.subscriptions()));
     let mut reader = source.changes(start).await?;
-    reader
-        .subscribe(tables.iter().map(|&table| (Arc::new(table.clone()), start.clone())).collect());
+    reader.subscribe(subscriptions.clone());
     while let Some(batch) = reader.next(Some(end)).await? {
         sink.scope.job.metrics.beat();
-        let written = batch.tables.first().map(|rows| &tables[rows.table]);
+        let mut logged = batch
+            .tables
+            .iter()
+            .map(|rows| rows.table)
+            .chain(batch.gaps.iter().map(|gap| gap.table));
+        let cascaded = cascade::changed_unseen(&graph, &subscriptions, tables.len(), &batch);
+        let written = logged
+            .find_map(|table| tables.get(table))
+            .or_else(|| tables.iter().find(|table| cascaded.contains(&table.id)));
         let altered = || {
             tables.iter().find(|table| batch.ddl.as_ref().is_some_and(|ddl| ddl.touches(&table.id)))
         };
