@@ -55,9 +55,19 @@ bench name *arguments: build (guests "release" test_guests) (python-packages "be
         scripts/with-postgres {{ bench_postgres }} -- {{ if name == "binlog" { "scripts/with-kafka --" } else { "" } }} \
         {{ python }}/python bench/{{ name }}.py {{ arguments }}
 
-# Follow MariaDB's binlog; needs mariadbd
+# Follow MariaDB's binlog; needs mariadbd and mariadb-install-db
 mariadb: debug-build (python-packages "tests")
-    scripts/with-mysql MARIADB@mariadb -- cargo test --workspace --locked --test e2e mariadb -- --ignored
+    scripts/with-mysql MARIADB@mariadb MARIADB_REPLICA@mariadb,--server-id=2,--log-slave-updates TARGET -- \
+        scripts/with-postgres -- cargo test --workspace --locked --test e2e mariadb -- --ignored
+
+# Run pt-table-checksum and pt-online-schema-change against a job; needs Percona Toolkit
+percona: debug-build
+    scripts/with-mysql SOURCE TARGET -- cargo test --workspace --locked --test e2e percona:: -- --ignored
+
+# Follow the Sakila sample database through its cascades; the folder has jOOQ's files of it
+sakila folder: debug-build (python-packages "tests")
+    SAKILA="$(realpath "$1")" scripts/with-mysql SOURCE,--secure-file-priv= TARGET -- scripts/with-postgres -- \
+        cargo test --workspace --locked --test e2e sakila:: -- --ignored
 
 # Drive the web page; needs Chromium. Leaves target/screenshots
 browser: debug-build (guests "debug" examples) (python-packages "tests") node-packages

@@ -16,7 +16,8 @@ fn job_of(source: Server, user: &str, tables: &str) -> Job {
 }
 
 fn follows_every_case(source: Server, stem: &str) {
-    let cases = Case::all().chain(Case::all_in("tests/field"));
+    let has_default = |case: &Case| case.header("rights").or(case.header("behaviour")).is_some();
+    let cases = Case::all().chain(Case::all_in("tests/field").filter(has_default));
     let cases = Vec::from_iter(cases.map(|case| (format!("{stem}_{}", case.name), case)));
     for (database, case) in &cases {
         case.create(source, database);
@@ -142,4 +143,37 @@ fn a_table_without_a_key_that_is_never_quiet_is_locked_alone_or_refused() {
     drop((delay, writer));
     job.run().succeeds();
     TARGET.assert_equals(NO_GTIDS, "busy");
+}
+
+#[test]
+fn a_job_may_start_on_a_database_without_tables() {
+    SOURCE.create("unborn", "");
+    TARGET.drop("unborn");
+    let job = job_of(SOURCE, "unborn", r"unborn.\.*");
+    job.run().ends_with(0, &["no table"]);
+    SOURCE.sql("CREATE TABLE unborn.t (id INT PRIMARY KEY); INSERT INTO unborn.t VALUES (1)");
+    job.run().succeeds();
+    TARGET.assert_equals(SOURCE, "unborn");
+    job_of(SOURCE, "unborn", r"unbron.\.*").run().refuses(&["unbron"]);
+}
+
+/// The table is the one in which RDS keeps its own settings.
+#[test]
+fn on_rds_the_advice_is_its_own() {
+    let _turn = Server::reserve();
+    NO_GTIDS.create("rds", "CREATE TABLE t (id INT PRIMARY KEY)");
+    let job = job_of(NO_GTIDS, "rds", "rds.t");
+    NO_GTIDS.sql(
+        "CREATE TABLE mysql.rds_configuration (name VARCHAR(100), value VARCHAR(100)); \
+         INSERT INTO mysql.rds_configuration VALUES ('binlog retention hours', NULL)",
+    );
+    let unset = job.plan();
+    NO_GTIDS.sql("UPDATE mysql.rds_configuration SET value = 168");
+    let set = job.plan();
+    NO_GTIDS.sql("SET GLOBAL binlog_format = MIXED");
+    let mixed = job.plan();
+    NO_GTIDS.sql("SET GLOBAL binlog_format = ROW; DROP TABLE mysql.rds_configuration");
+    unset.ends_with(0, &["rds_set_configuration('binlog retention hours', 168)"]);
+    assert!(!set.succeeds().stderr.contains("retention"));
+    mixed.refuses(&["`binlog_format` to `ROW` in the instance's DB parameter group"]);
 }

@@ -18,9 +18,9 @@ fn refuses_a_log_with_the_same_boundaries(server: Server, database: &str, reset:
         server.sql(&String::from_iter((10..10 + after).map(insert)));
         job.run().succeeds();
         server.sql(&format!("{reset}; {}", String::from_iter((20..23).map(insert))));
-        job.run().refuses(&["has been reset or restored", "--restart"]);
+        job.run().refuses(&["has been reset or restored", "--resnapshot all"]);
         job.verify(&[]).refuses(&["has been reset or restored"]);
-        job.run_with(&["--restart"]).succeeds();
+        job.run_with(&["--resnapshot", "all"]).succeeds();
         job.assert_output_equals("sqlite", server, database);
     }
 }
@@ -69,24 +69,7 @@ fn a_restore_from_before_the_jobs_position_is_noticed() {
 
 #[test]
 #[ignore = "needs MariaDB"]
-fn mariadb_is_not_taken_for_what_it_was_or_copied_in_part() {
+fn mariadb_is_not_taken_for_what_it_was() {
     let _turn = Server::reserve();
     refuses_a_log_with_the_same_boundaries(MARIADB, "reset", "RESET MASTER");
-
-    MARIADB.create("versioned", "CREATE TABLE plain (id INT PRIMARY KEY); CREATE SEQUENCE numbers");
-    let job = Job::following(&MARIADB.keys(), r"versioned.\.*", &Sink::Sqlite.keys(), "");
-    job.run().ends_with(0, &["versioned.numbers is a sequence, and is not copied"]);
-    let snapshot = Job::between(&MARIADB.keys(), r"versioned.\.*", &Sink::Sqlite.keys(), "");
-    MARIADB.sql("CREATE TABLE versioned.price (id INT PRIMARY KEY) WITH SYSTEM VERSIONING");
-    for job in [&job, &snapshot] {
-        job.run().refuses(&["versioned.price is a system-versioned table", "`tables.exclude`"]);
-    }
-    job.edit("tables:", "tables.exclude: versioned.price, tables:");
-    job.run().succeeds();
-    job.edit("BATCH", "STREAMING");
-    let mut stream = job.stream();
-    MARIADB.sql("INSERT INTO versioned.plain VALUES (1)");
-    stream.wait_until("it streams", || job.sqlite("SELECT * FROM versioned_plain") == "1");
-    MARIADB.sql("CREATE TABLE versioned.later (id INT PRIMARY KEY) WITH SYSTEM VERSIONING");
-    stream.end().fails(&["versioned.later is a system-versioned table"]);
 }

@@ -199,7 +199,7 @@ fn the_plan_checks_rights_cascades_and_the_server() {
         &format!("{TABLE} {tables}; INSERT INTO t VALUES (1, 1); INSERT INTO child VALUES (1, 1)"),
     );
     job.edit(&SOURCE.port(), &MYSQL9.port());
-    job.run().refuses(&["another source server", "--restart"]);
+    job.run().refuses(&["another source server", "--resnapshot all"]);
     job.edit(", foreign-key-cascades: ignore", "");
     job.run_with(&["--restart"]).succeeds();
     MYSQL9.sql("DELETE FROM checked.t");
@@ -228,7 +228,7 @@ fn a_job_fails_over_to_a_replica_and_stops_at_a_purged_or_damaged_log() {
     job.run().succeeds();
     assert_eq!(ids(&job, "failover"), "1 2 3 4");
     REPLICA.sql(&format!("INSERT INTO failover.t VALUES (5, 0); {purge}"));
-    job.run().refuses(&["has been purged", "--restart"]);
+    job.run().refuses(&["has been purged", "--resnapshot all"]);
 
     let job = Job::following(&PRIMARY.keys(), "failover.t", SQLITE, "");
     job.edit("BATCH", "BATCH, restart-attempts: 0");

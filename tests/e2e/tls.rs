@@ -52,6 +52,9 @@ fn each_mode_encrypts_and_verifies_as_it_says() {
         ("encrypted", "ssl-mode: verify-identity", 2, "UnknownIssuer"),
         ("encrypted", "ssl-ca: CERTS/other.pem, ssl-server-name: db.example", 2, "UnknownIssuer"),
         ("encrypted", "ssl-ca: CERTS/ca.pem", 2, "not valid for name"),
+        ("encrypted", "ssl-ca: CERTS/ca.pem, ssl-mode: verify-ca", 0, ""),
+        ("encrypted", "ssl-ca: CERTS/other.pem, ssl-mode: verify-ca", 2, "UnknownIssuer"),
+        ("encrypted", "ssl-mode: verify-ca", 2, "ssl-ca"),
         ("encrypted", "ssl-ca: CERTS/ca.pem, ssl-mode: required", 2, "has no effect"),
         ("certified", verified, 2, "Access denied"),
         ("certified", "ssl-cert: CERTS/client.pem, ssl-key: CERTS/client.key", 0, ""),
@@ -61,4 +64,12 @@ fn each_mode_encrypts_and_verifies_as_it_says() {
             .run()
             .ends_with(status, &[words]);
     }
+
+    // The binlog has a connection of its own kind.
+    let source = format!("{}, ssl-mode: verify-ca, ssl-ca: {folder}/ca.pem", MYSQL80.keys());
+    let job = Job::following(&source, "secure.t", &Sink::Sqlite.keys(), "");
+    job.run().succeeds();
+    MYSQL80.sql("INSERT INTO secure.t VALUES (2)");
+    job.run().succeeds();
+    job.assert_output_equals("sqlite", MYSQL80, "secure");
 }

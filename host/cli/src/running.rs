@@ -41,7 +41,7 @@ pub(crate) struct Overrides {
     /// Forget the job's progress, and start as on the first run
     #[arg(long)]
     restart: bool,
-    /// Start this source table over, with the schema that it has now
+    /// Start this source table over, with the schema that it has now; `all` needs nothing of the old log
     #[arg(long, value_name = "DB.TABLE")]
     resnapshot: Vec<String>,
     /// Go on without a backfill although rules or components have changed

@@ -37,6 +37,9 @@ pub struct Cascades {
     /// The source logs the children's changes for now. [`crate::Image::cascades`] says so for each change.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub are_logged: bool,
+    /// The user has told the job not to apply them, so none is listed.
+    #[serde(skip)]
+    pub are_ignored: bool,
 }
 
 impl Cascades {
@@ -52,6 +55,6 @@ impl Cascades {
         }
         let is_parent = |table: &&Table| keys.iter().any(|key| key.parent == table.id);
         let parents = self.parents.iter().filter(is_parent).cloned().collect();
-        Cascades { keys, parents, are_logged: self.are_logged }
+        Cascades { keys, parents, are_logged: self.are_logged, are_ignored: false }
     }
 }

@@ -54,6 +54,13 @@ impl Case {
         database
     }
 
+    /// The rest of the line `-- @name`.
+    pub fn header(&self, name: &str) -> Option<&str> {
+        self.snapshot
+            .lines()
+            .find_map(|line| Some(line.strip_prefix("-- @")?.strip_prefix(name)?.trim()))
+    }
+
     pub fn create(&self, server: Server, database: &str) {
         server.create(database, &self.snapshot);
     }

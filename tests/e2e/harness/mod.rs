@@ -15,7 +15,8 @@ pub use job::{Job, Outcome, Stream};
 pub use ordeal::{Ordeal, rounds};
 pub use proxy::{Delay, Harm, Proxy};
 pub use server::{
-    MARIADB, MYSQL9, MYSQL80, NO_GTIDS, PRIMARY, REPLICA, RESTORED, SOURCE, Server, TARGET,
+    MARIADB, MARIADB_REPLICA, MYSQL9, MYSQL57, MYSQL80, NO_GTIDS, PRIMARY, REPLICA, RESTORED,
+    SOURCE, Server, TARGET,
 };
 
 pub use sink::{Sink, psql, sorted, variable};

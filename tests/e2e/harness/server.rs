@@ -15,7 +15,9 @@ pub const TARGET: Server = Server("TARGET");
 /// Does not allow LOAD DATA LOCAL.
 pub const MYSQL80: Server = Server("MYSQL80");
 pub const MYSQL9: Server = Server("MYSQL9");
+pub const MYSQL57: Server = Server("MYSQL57");
 pub const MARIADB: Server = Server("MARIADB");
+pub const MARIADB_REPLICA: Server = Server("MARIADB_REPLICA");
 /// For the one test that fails over, purges, and changes global settings.
 pub const PRIMARY: Server = Server("PRIMARY");
 pub const REPLICA: Server = Server("REPLICA");
@@ -204,6 +206,22 @@ impl Server {
             schema.lines().chain(self.try_sql(&selects)?.lines()).map(String::from).collect();
         lines.sort();
         Ok(lines)
+    }
+
+    /// What `SELECT *` prints for each of the tables that `source` has, as sorted lines.
+    fn printed(self, source: Server, database: &str) -> Vec<String> {
+        let tables = source.sql(&format!(
+            "SELECT TABLE_NAME FROM information_schema.TABLES WHERE TABLE_SCHEMA = '{database}' AND TABLE_TYPE NOT IN ('VIEW', 'SEQUENCE')"
+        ));
+        assert!(!tables.is_empty(), "{database} has no tables");
+        let select = |table| format!("SELECT '{table}', t.* FROM `{database}`.`{table}` t;");
+        super::sorted(&self.sql(&String::from_iter(tables.lines().map(select))))
+    }
+
+    /// For servers of different kinds, whose catalogs differ.
+    #[track_caller]
+    pub fn assert_prints_as(self, source: Server, database: &str) {
+        assert_eq!(self.printed(source, database), source.printed(source, database), "{database}");
     }
 
     #[track_caller]

@@ -130,7 +130,9 @@ async fn keep_running(
         let network = Network::new(world.clone(), world.scenario.calls_per_fault);
         let mut request = Request { worker, ..Request::default() };
         if world.scenario.has_resnapshots && world.dice.one_in(3) {
-            request.resnapshot.push(world.dice.pick(&["app.a", "app.b", "shard_0.t"]).into());
+            request
+                .resnapshot
+                .push(world.dice.pick(&["app.a", "app.b", "shard_0.t", "all"]).into());
         }
         let process = run_process(&world, &pipeline, request, &network, &stop);
         if let Some(Err(error)) = network.has_crashed.run_until_cancelled(process).await {

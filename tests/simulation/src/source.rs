@@ -238,7 +238,7 @@ impl Source for MemorySource {
             Ok(Cascades {
                 keys,
                 parents: parents.into_iter().map(describe).collect(),
-                are_logged: false,
+                ..Cascades::default()
             })
         })
         .await
@@ -332,8 +332,15 @@ impl LogReader {
                         wanted.table.id == logged.table && offset_of(&wanted.from) <= self.offset
                     })
                 {
-                    if logged.is_statement {
-                        let cause = GapCause::Statement("directly".into());
+                    // Only a parent's schema may be the one that the source has now.
+                    let misfits = !unused.is_empty()
+                        && table.schema.columns.len() != logged.schema.columns.len();
+                    if logged.is_statement || misfits {
+                        let cause = if misfits {
+                            GapCause::OtherSchema
+                        } else {
+                            GapCause::Statement("directly".into())
+                        };
                         batch.gaps.push(Gap {
                             table: index,
                             cause,
@@ -342,7 +349,7 @@ impl LogReader {
                         continue;
                     }
                     ensure!(
-                        table.schema == logged.schema,
+                        table.schema == logged.schema || !unused.is_empty(),
                         Diagnostic::new(format!(
                             "{} is read with a wrong schema at {}",
                             table.id, self.offset

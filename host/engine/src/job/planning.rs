@@ -10,13 +10,13 @@ use millrace_model::{
 };
 use millrace_plan::{PlannedTarget, SinkPlan, Startup};
 
-use super::request::Request;
+use super::request::{EVERY_TABLE, Request};
 use super::start::{self, Start};
 use crate::cascade;
 use crate::checkpoint::{TablePhase, Tracked};
 use crate::evolution::exposure::{self, Purge};
 use crate::evolution::{
-    Creation, Planner, Rows, SourceChange, TargetMigration, archiving, executor, kept, leaks,
+    Creation, Planner, Rows, SourceChange, TargetMigration, archiving, executor, gaps, kept, leaks,
     plan_targets,
 };
 use crate::runtime::JobContext;
@@ -77,7 +77,8 @@ pub(super) async fn plan_tables(
     check_sinks_stay_apart(tasks)?;
     if job.pipeline.startup != Startup::Snapshot && request.purpose == Purpose::Run {
         let cascades = source.cascades(&selected).await?;
-        for task in tasks.iter() {
+        for task in tasks.iter_mut() {
+            cascade::ancestry::forget_outdated(task, &cascades, source).await?;
             partial::check_flows(task, source)?;
             cascade::warn_of_detours(task, &cascades);
         }
@@ -208,6 +209,12 @@ fn derive_new(
     let mut changes = Vec::new();
     for id in &start.new_tables {
         let SourceTable { table, estimated_rows } = described[id].clone();
+        if let Some(old) = start.last_seen.get(id)
+            && let Ok(flow) = task.scope.derive(old.clone(), 0)
+        {
+            let help = format!("see that its rule still hides them, then add `--resnapshot {id}`");
+            gaps::check_hidden_columns(&flow, &table.schema).map_err(|error| error.help(help))?;
+        }
         let streaming = |position| {
             TablePhase::Streaming(Tracked {
                 is_uncopied: true,
@@ -252,7 +259,9 @@ fn check_resnapshots(
     // A selected table that no task has is with another worker.
     let known = tasks.iter().flat_map(|task| &task.scope.resnapshot).chain(selected);
     let known = LazyCell::new(|| BTreeSet::from_iter(known.map(ToString::to_string)));
-    let Some(name) = request.resnapshot.iter().find(|name| !known.contains(*name)) else {
+    let Some(name) =
+        request.resnapshot.iter().find(|name| *name != EVERY_TABLE && !known.contains(*name))
+    else {
         return Ok(());
     };
     let nearest = nearest(name, selected.iter().map(ToString::to_string), 3).join(", ");

@@ -18,6 +18,7 @@ pub struct Request {
     /// What becomes of old values that a changed rule hides, where a backfill does not reach them.
     pub hidden_values: Option<HiddenValues>,
     /// Source tables, as `database.table`, that start over with the schemas that they have now.
+    /// `all` stands for every table of the checkpoint.
     pub resnapshot: Vec<String>,
     pub purpose: Purpose,
     pub worker: Worker,
@@ -35,3 +36,5 @@ pub enum Role {
     /// A task, or the commit.
     Part,
 }
+
+pub(super) const EVERY_TABLE: &str = "all";

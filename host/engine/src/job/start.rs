@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use millrace_model::{
-    Ddl, Diagnostic, ErrorKind, Event, KeyCursor, Position, Source, StartPosition, TableId,
+    Ddl, Diagnostic, ErrorKind, Event, KeyCursor, Position, Source, StartPosition, Table, TableId,
 };
 use millrace_plan::Startup;
 
-use super::request::Request;
+use super::request::{EVERY_TABLE, Request};
 use crate::backfill::phases;
 use crate::checkpoint::{Checkpoint, TableEntry, TablePhase};
 use crate::evolution::exposure::Purge;
@@ -24,6 +24,8 @@ pub(super) struct Start {
     /// Where their changes begin, if they get no backfill.
     pub(super) new_tables_from: Option<Position>,
     pub(super) to: Option<Position>,
+    /// Those that start over unnamed, as they were before the DDL that the job will never read.
+    pub(super) last_seen: BTreeMap<TableId, Table>,
 }
 
 /// `selected` are the pipeline's tables that the source has now. Changes the checkpoint only in memory.
@@ -50,6 +52,10 @@ pub(super) async fn decide(
         .extend(unfinished.filter(|id| task.checkpoint.tracked(id).is_some()).cloned());
     task.scope.resnapshot.extend(purge.sources.iter().cloned());
     follow_selection(task);
+    let mut start = Start::default();
+    if request.resnapshot.iter().any(|name| name == EVERY_TABLE) {
+        start.last_seen = resnapshot_all(task);
+    }
     forget_dropped_targets(task).await?;
     reset_void_tables(task)?;
     translate_positions(&mut task.checkpoint, source).await?;
@@ -60,7 +66,7 @@ pub(super) async fn decide(
         note_open_rounds(&mut task.checkpoint, source).await?;
     }
 
-    let (committed, mut start) = (task.checkpoint.start().cloned(), Start::default());
+    let committed = task.checkpoint.start().cloned();
     let first_position = match (&task.scope.pipeline().startup, &committed) {
         (Startup::At(position), None) => Some(position),
         _ => None,
@@ -103,6 +109,30 @@ pub(super) async fn decide(
     }
     leave_to_the_log(task, &mut start, source).await?;
     Ok(start)
+}
+
+/// Gives up the log since the checkpoint. Gives [`Start::last_seen`].
+fn resnapshot_all(SinkTask { scope, checkpoint, .. }: &mut SinkTask) -> BTreeMap<TableId, Table> {
+    let mut last_seen = BTreeMap::new();
+    checkpoint.separate_positions();
+    for id in checkpoint.tables.ids() {
+        match checkpoint.tables.get(&id).map(|entry| &entry.phase) {
+            Some(TablePhase::Ghost { .. }) => drop(checkpoint.tables.remove(&id)),
+            Some(phase) if !phase.is_parked() && scope.resnapshot.insert(id.clone()) => {
+                let schema = phase.tracked().map(|tracked| tracked.schema.clone());
+                last_seen.extend(schema.map(|schema| (id.clone(), Table { id, schema })));
+            }
+            _ => {}
+        }
+    }
+    forget_log(checkpoint);
+    last_seen
+}
+
+fn forget_log(checkpoint: &mut Checkpoint) {
+    let log = &mut checkpoint.log;
+    (log.position, log.seen, log.replay_boundary) = (None, None, None);
+    checkpoint.notes.databases.clear();
 }
 
 /// A run that was killed in a round of a backfill has not recorded how late its rows were read.
@@ -190,9 +220,7 @@ fn reset_void_tables(SinkTask { scope, checkpoint, .. }: &mut SinkTask) -> Resul
     void.iter().for_each(|id| checkpoint.tables.update(id, TableEntry::reset));
     if !void.is_empty() && checkpoint.tables.values().all(|entry| entry.phase.tracked().is_none()) {
         // Nothing needs the log since then, which may well be purged.
-        let log = &mut checkpoint.log;
-        (log.position, log.seen, log.replay_boundary) = (None, None, None);
-        checkpoint.notes.databases.clear();
+        forget_log(checkpoint);
     }
     Ok(())
 }

@@ -21,7 +21,7 @@ use crate::spool::Spool;
 
 const FIRST_OFFSET: u64 = 4;
 pub(super) const START_OVER: &str =
-    "run once with `--restart`, which backfills every table while the targets stay in use";
+    "run once with `--resnapshot all`, which backfills every table while the targets stay in use";
 /// Says that checksums are understood, and MariaDB's GTIDs, and asks for a heartbeat every second.
 const REPLICA_SESSION: &str = "SET @master_binlog_checksum = @@global.binlog_checksum, \
     @source_binlog_checksum = @@global.binlog_checksum, @mariadb_slave_capability = 4, \

@@ -238,6 +238,9 @@ impl Clauses {
             "ALTER CONSTRAINT",
             "ALTER",
         ];
+        if cursor.eat_any(&["ADD SYSTEM VERSIONING", "DROP SYSTEM VERSIONING"]).is_some() {
+            return Err("system versioning changes the rows that the binlog has".into());
+        }
         let verb = cursor.eat_any(VERBS).ok_or_else(|| cursor.unexpected())?;
         cursor.eat("COLUMN");
         let if_exists = cursor.eat("IF EXISTS");

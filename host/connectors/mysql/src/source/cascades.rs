@@ -51,7 +51,7 @@ impl MySqlSource {
 
     pub(super) async fn read_cascades(&mut self, tables: &[TableId]) -> Result<Cascades> {
         if self.on_cascade != OnCascade::Apply {
-            return self.check_cascades(tables).await.map(|_| Cascades::default());
+            return self.check_cascades(tables).await.map(|_| Cascades { are_ignored: true, ..Cascades::default() });
         }
         let (keys, are_logged) = (self.keys_reaching(tables).await?, self.logs_cascades());
         let parents =
@@ -67,6 +67,6 @@ impl MySqlSource {
         let parents = parents
             .into_iter()
             .filter_map(|id| Some(Table { schema: described.remove(&id)?.schema, id }));
-        Ok(Cascades { keys, parents: parents.collect(), are_logged })
+        Ok(Cascades { keys, parents: parents.collect(), are_logged, are_ignored: false })
     }
 }
