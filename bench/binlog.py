@@ -14,6 +14,7 @@ from pathlib import Path
 import duckdb
 import pymysql
 from confluent_kafka import Consumer, TopicPartition
+from hard_transactions import Target, time_cascades, time_held
 from measure import (
     SOURCE,
     TARGET,
@@ -179,9 +180,9 @@ def streaming_p99_ms(folder: Path) -> float:
     return sorted(delays)[len(delays) * 99 // 100] * 1000
 
 
-def run(folder: Path, runs: int, baseline: str | None) -> None:
-    results: dict[str, Figures] = {}
-
+def time_backlog(
+    folder: Path, results: dict[str, Figures], runs: int, baseline: str | None
+) -> list[Target]:
     def time_once(
         name: str, command: list[str], check: Callable[[], object], target: Server = TARGET
     ) -> Figures:
@@ -234,34 +235,41 @@ def run(folder: Path, runs: int, baseline: str | None) -> None:
         "MySQL: Millrace, 5M rows at once", to_big, equals_source("bench.big", "copy.big")
     )
 
-    print_figures(results)
     print(
         f"\nDebezium, warmed up: {warm:.1f} s for {CHANGES:,} changes, {sending:.1f} s into Kafka"
     )
     kafka, memory = sending / queue.wall_seconds, lake.peak_megabytes / peer.peak_megabytes
     parquet, mysql = warm / lake.wall_seconds, native.wall_seconds / ours.wall_seconds
-    judge(
-        [
-            ("To Parquet: 15x Debezium", f"{parquet:.1f}x", parquet >= 15),
-            ("In a third of its memory", f"{memory:.1%}", memory <= 1 / 3),
-            ("To Kafka: 5x Debezium", f"{kafka:.1f}x", kafka >= 5),
-            ("To MySQL: 3x a native replica", f"{mysql:.1f}x", mysql >= 3),
-            ("Streaming: p99 under 200 ms", f"{p99:.0f} ms", p99 < 200),
-            (
-                "5M rows at once: under 512 MB",
-                f"{big.peak_megabytes:.0f} MB",
-                big.peak_megabytes < 512,
-            ),
-        ]
-    )
+    return [
+        ("To Parquet: 15x Debezium", f"{parquet:.1f}x", parquet >= 15),
+        ("In a third of its memory", f"{memory:.1%}", memory <= 1 / 3),
+        ("To Kafka: 5x Debezium", f"{kafka:.1f}x", kafka >= 5),
+        ("To MySQL: 3x a native replica", f"{mysql:.1f}x", mysql >= 3),
+        ("Streaming: p99 under 200 ms", f"{p99:.0f} ms", p99 < 200),
+        (
+            "5M rows at once: under 512 MB",
+            f"{big.peak_megabytes:.0f} MB",
+            big.peak_megabytes < 512,
+        ),
+    ]
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=1, help="of Millrace; each peer runs once")
+    parser.add_argument("--only", choices=["backlog", "cascades", "held"])
     add_baseline_flag(parser)
     arguments = parser.parse_args()
     if missing := [tool for tool in ("java", "mvn", "time") if not shutil.which(tool)]:
         raise SystemExit(f"missing: {' '.join(missing)}")
+    figures: dict[str, Figures] = {}
+    targets = []
     with tempfile.TemporaryDirectory() as scratch:
-        run(Path(scratch), arguments.runs, arguments.baseline)
+        if arguments.only in (None, "backlog"):
+            targets += time_backlog(Path(scratch), figures, arguments.runs, arguments.baseline)
+        if arguments.only in (None, "cascades"):
+            targets += time_cascades(Path(scratch), figures)
+        if arguments.only in (None, "held"):
+            targets += time_held(Path(scratch), figures)
+    print_figures(figures)
+    judge(targets)

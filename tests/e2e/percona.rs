@@ -37,7 +37,7 @@ fn checksums_change_nothing_and_an_online_schema_change_is_followed() {
 
     let mut stream = job.stream();
     for (id, table, method) in
-        [(2, "item", "rebuild_constraints"), (3, "item", "drop_swap"), (4, "part", "none")]
+        [(2, "item", "rebuild_constraints"), (3, "item", "auto"), (4, "part", "none")]
     {
         let (alter, method) = (
             format!("--alter=ADD c{id} INT DEFAULT {id}"),

@@ -169,6 +169,7 @@ fn after_a_purge_one_flag_backfills_the_targets_in_place() {
     job.edit("sink: {", "sink: { target-triggers: fire,");
     job.run().refuses(&["purged", "--resnapshot all"]);
     job.run_with(&["--resnapshot", "all"]).succeeds();
-    TARGET.assert_equals(RESTORED, "purged");
+    TARGET.assert_prints_as(RESTORED, "purged");
+    assert_eq!(TARGET.sql("TABLE purged.gone"), "");
     assert_eq!(TARGET.sql("TABLE _millrace.purged"), "1");
 }

@@ -58,27 +58,43 @@ pub(crate) async fn load_missing(
 
 /// For the start of a run: gives up each ancestry that differs from the source's keys of `now` although
 /// no statement ahead explains that. The DDL was not logged, or `foreign-key-cascades` has changed.
-pub(crate) async fn forget_outdated(task: &mut SinkTask, now: &Cascades, source: &mut dyn Source) -> Result<()> {
+pub(crate) async fn forget_outdated(
+    task: &mut SinkTask,
+    now: &Cascades,
+    source: &mut dyn Source,
+) -> Result<()> {
     let mut differing = Vec::new();
     for id in task.dataflow.flows.keys() {
-        let Some(old) = task.checkpoint.tracked(id).and_then(|tracked| tracked.ancestry.as_ref()) else { continue };
+        let Some(old) = task.checkpoint.tracked(id).and_then(|tracked| tracked.ancestry.as_ref())
+        else {
+            continue;
+        };
         let (old_keys, keys) = (&old.cascades.keys, now.reaching(id).keys);
         if keys.len() != old_keys.len() || !keys.iter().all(|key| old_keys.contains(key)) {
             differing.push((id.clone(), old.clone()));
         }
     }
     let mut ahead = Vec::new();
-    if let Some(start) = task.checkpoint.start().filter(|_| !differing.is_empty() && !now.are_ignored) {
+    if let Some(start) =
+        task.checkpoint.start().filter(|_| !differing.is_empty() && !now.are_ignored)
+    {
         let end = source.log_end().await?;
         ahead = source.ddl_between(start, &end).await?;
     }
     for (id, old) in differing {
-        let explains = |ddl| matches!(follow(&task.checkpoint, &id, &old, ddl), Some(Update::Stale | Update::Wrong { .. }));
+        let explains = |ddl| {
+            matches!(
+                follow(&task.checkpoint, &id, &old, ddl),
+                Some(Update::Stale | Update::Wrong { .. })
+            )
+        };
         if ahead.iter().any(explains) {
             continue;
         }
         task.checkpoint.tracked_mut(&id).into_iter().for_each(|tracked| tracked.ancestry = None);
-        let cause = format!("the foreign keys that cascade into {id} are not those that the job has applied");
+        let cause = format!(
+            "the foreign keys that cascade into {id} are not those that the job has applied"
+        );
         if !now.are_ignored && gaps::mark(task, &id, Missed::Changes, &cause)? {
             task.scope.warn([format!("{cause}, so it is backfilled")]);
         }

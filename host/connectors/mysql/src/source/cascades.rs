@@ -51,7 +51,10 @@ impl MySqlSource {
 
     pub(super) async fn read_cascades(&mut self, tables: &[TableId]) -> Result<Cascades> {
         if self.on_cascade != OnCascade::Apply {
-            return self.check_cascades(tables).await.map(|_| Cascades { are_ignored: true, ..Cascades::default() });
+            return self
+                .check_cascades(tables)
+                .await
+                .map(|_| Cascades { are_ignored: true, ..Cascades::default() });
         }
         let (keys, are_logged) = (self.keys_reaching(tables).await?, self.logs_cascades());
         let parents =
