@@ -278,17 +278,3 @@ fn a_resnapshot_empties_a_change_log_although_ddl_lies_ahead() {
     job.run_with(&["--resnapshot", "lake_anew.t"]).succeeds();
     Sink::Parquet.assert_equals(&job, SOURCE, &["lake_anew".into()]);
 }
-
-#[test]
-fn a_cascade_that_is_added_stops_the_job() {
-    let job = copied(
-        "cascades",
-        &format!("{TABLE} CREATE TABLE child (id INT PRIMARY KEY)"),
-        "evolve",
-        "",
-        "",
-    );
-    SOURCE
-        .sql("ALTER TABLE cascades.child ADD FOREIGN KEY (id) REFERENCES t (id) ON DELETE CASCADE");
-    job.run().refuses(&["changes rows of cascades.child without logging them"]);
-}

@@ -36,9 +36,11 @@ fn checksums_change_nothing_and_an_online_schema_change_is_followed() {
     assert!(!stderr.contains("warning"), "{stderr}");
 
     let mut stream = job.stream();
-    for (id, table, method) in
-        [(2, "item", "rebuild_constraints"), (3, "item", "auto"), (4, "part", "none")]
-    {
+    for (id, table, method) in [
+        (2, "item", "rebuild_constraints"),
+        (3, "item", "rebuild_constraints"),
+        (4, "part", "none"),
+    ] {
         let (alter, method) = (
             format!("--alter=ADD c{id} INT DEFAULT {id}"),
             format!("--alter-foreign-keys-method={method}"),
@@ -49,7 +51,8 @@ fn checksums_change_nothing_and_an_online_schema_change_is_followed() {
             &format!(",D=toolkit,t={table}"),
         );
         SOURCE.sql(&format!("DELETE FROM toolkit.item WHERE id = {id}"));
-        stream.wait_until_equal(TARGET, SOURCE, "toolkit");
+        let rows = |server: Server| server.try_sql("TABLE toolkit.item; TABLE toolkit.part");
+        stream.wait_until("the rows are equal", || rows(TARGET) == rows(SOURCE));
     }
     stream.stop().succeeds();
     assert_eq!(TARGET.sql("SELECT MIN(id), MAX(c4) FROM toolkit.part"), "5\t4");

@@ -125,7 +125,7 @@ fn a_new_table_is_copied_while_the_others_go_on() {
 }
 
 #[test]
-fn a_write_that_the_log_does_not_hold_in_full_stops_the_job() {
+fn a_write_that_the_log_does_not_hold_in_full_is_read_from_the_source() {
     for (statements, words) in [
         ("SET binlog_format = STATEMENT; UPDATE other, t SET t.v = 1", "logged as a statement"),
         ("SET binlog_format = STATEMENT; UPDATE w SET v = 1", "through the view unlogged.w"),
@@ -137,12 +137,12 @@ fn a_write_that_the_log_does_not_hold_in_full_stops_the_job() {
         (
             "\nDELIMITER //\nCREATE FUNCTION bump() RETURNS INT DETERMINISTIC BEGIN UPDATE t SET v = v + 1; RETURN 1; END//
              SET binlog_format = STATEMENT; DO bump()",
-            "through a stored function",
+            "through the routine unlogged.bump",
         ),
-        ("SET binlog_row_image = MINIMAL; UPDATE t SET v = 2", "without all its columns"),
+        ("SET binlog_row_image = MINIMAL; UPDATE t SET v = 2", ""),
         (
             "SET sql_log_bin = 0; ALTER TABLE t MODIFY v INT UNSIGNED; SET sql_log_bin = 1; UPDATE t SET v = 4e9",
-            "other columns than the job has tracked",
+            "described again",
         ),
         ("ALTER TABLE t ADD e ENUM(x'61')", "cannot read the statement"),
     ] {
@@ -152,32 +152,32 @@ fn a_write_that_the_log_does_not_hold_in_full_stops_the_job() {
         SOURCE.sql("USE unlogged; SET binlog_format = STATEMENT; UPDATE other SET v = LENGTH('t'); ALTER TABLE other COMMENT 't'; CREATE VIEW w AS SELECT * FROM t");
         job.run().succeeds();
         SOURCE.sql(&format!("USE unlogged; {statements}"));
-        job.run().fails(&[words, "--resnapshot unlogged.t"]);
         job.run_with(&["--resnapshot", "unloged.t"])
             .refuses(&["the nearest tables are unlogged.t"]);
-        job.run_with(&["--resnapshot", "unlogged.t"]).succeeds();
+        job.run().ends_with(0, &[words]);
         assert_eq!(job.sqlite("SELECT * FROM unlogged_t"), SOURCE.sql("TABLE unlogged.t"));
     }
 }
 
 #[test]
-fn a_statement_stops_a_user_who_cannot_see_triggers_only_if_it_opens_a_selected_database() {
+fn without_the_right_to_see_triggers_a_statement_reaches_the_databases_that_it_opens() {
     SOURCE.create("reached", TABLE);
     SOURCE.create("reaching", "CREATE TABLE beat (id INT PRIMARY KEY)");
     SOURCE.user("reacher", &["SELECT, RELOAD, REPLICATION SLAVE, REPLICATION CLIENT ON *.*"]);
     let job = Job::following(&SOURCE.keys_for("reacher"), "reached.t", SQLITE, "");
     job.run().succeeds();
     SOURCE.sql("SET binlog_format = STATEMENT; INSERT INTO reaching.beat VALUES (1)");
-    job.run().succeeds();
+    assert!(!job.run().succeeds().stderr.contains("backfilled"));
     SOURCE.sql(
         "CREATE TRIGGER reaching.copies AFTER INSERT ON reaching.beat FOR EACH ROW INSERT INTO reached.t VALUES (NEW.id, 0);
          SET binlog_format = STATEMENT; INSERT INTO reaching.beat VALUES (2)",
     );
-    job.run().fails(&["a trigger of reaching.beat", "--resnapshot reached.t"]);
+    job.run().ends_with(0, &["a trigger of reaching.beat"]);
+    assert_eq!(ids(&job, "reached"), "2");
 }
 
 #[test]
-fn the_plan_checks_rights_cascades_and_the_server() {
+fn the_plan_checks_rights_and_the_server() {
     let tables = "CREATE TABLE child (id INT PRIMARY KEY, t INT, FOREIGN KEY (t) REFERENCES t (id) ON DELETE CASCADE)";
     SOURCE.create("checked", &format!("{TABLE} {tables}"));
     for grant in ["REPLICATION CLIENT", "REPLICATION SLAVE"] {
@@ -187,11 +187,6 @@ fn the_plan_checks_rights_cascades_and_the_server() {
             .refuses(&["GRANT REPLICATION SLAVE, REPLICATION CLIENT"]);
     }
     let job = Job::following(&SOURCE.keys(), r"checked.\.*", SQLITE, "");
-    job.plan().refuses(&[
-        "changes rows of checked.child without logging them",
-        "foreign-key-cascades: ignore",
-    ]);
-    job.edit("mode: initial", "mode: initial, foreign-key-cascades: ignore");
     job.run().succeeds();
 
     MYSQL9.create(
@@ -200,8 +195,7 @@ fn the_plan_checks_rights_cascades_and_the_server() {
     );
     job.edit(&SOURCE.port(), &MYSQL9.port());
     job.run().refuses(&["another source server", "--resnapshot all"]);
-    job.edit(", foreign-key-cascades: ignore", "");
-    job.run_with(&["--restart"]).succeeds();
+    job.run_with(&["--resnapshot", "all"]).succeeds();
     MYSQL9.sql("DELETE FROM checked.t");
     job.run().succeeds();
     job.assert_output_equals("sqlite", MYSQL9, "checked");
@@ -242,11 +236,8 @@ fn a_job_fails_over_to_a_replica_and_stops_at_a_purged_or_damaged_log() {
     job.run().fails(&["checksum is wrong"]);
     assert_eq!(ids(&job, "failover"), "1 2");
 
-    for (setting, words) in [
-        ("binlog_format = MIXED", "binlog_format = 'ROW'"),
-        ("binlog_row_image = NOBLOB", "binlog_row_image = 'FULL'"),
-    ] {
-        PRIMARY.sql(&format!("SET GLOBAL binlog_format = ROW; SET GLOBAL {setting}"));
-        Job::following(&PRIMARY.keys(), "failover.t", SQLITE, "").plan().refuses(&[words]);
-    }
+    PRIMARY.sql("SET GLOBAL binlog_format = MIXED");
+    Job::following(&PRIMARY.keys(), "failover.t", SQLITE, "")
+        .plan()
+        .refuses(&["binlog_format = 'ROW'"]);
 }

@@ -171,5 +171,6 @@ fn after_a_purge_one_flag_backfills_the_targets_in_place() {
     job.run_with(&["--resnapshot", "all"]).succeeds();
     TARGET.assert_prints_as(RESTORED, "purged");
     assert_eq!(TARGET.sql("TABLE purged.gone"), "");
-    assert_eq!(TARGET.sql("TABLE _millrace.purged"), "1");
+    // The rows were replaced one by one, and the stale one went last.
+    assert_eq!(TARGET.sql("TABLE _millrace.purged"), "2\n3\n1");
 }

@@ -120,11 +120,35 @@ fn a_change_log_gets_each_change_of_a_child_once() {
     }
 }
 
+/// The old entries of a change log name parents that their rows no longer have.
+#[test]
+fn in_a_lake_only_the_present_children_go() {
+    for sink in [Sink::Parquet, Sink::Iceberg] {
+        let database = sink.database("moved_children");
+        SOURCE.create(&database, ORDERS);
+        let job = sink.following(&format!(r"{database}.\.*"), "", "");
+        for changes in [
+            "INSERT INTO sale (id, customer) VALUES (9, 3)",
+            "TRUNCATE sale; INSERT INTO sale (id, customer) VALUES (1, 1), (2, 1), (3, 2), (5, 3), (6, NULL)",
+            "UPDATE sale SET customer = 2 WHERE id = 1; UPDATE sale SET customer = 1 WHERE id = 3",
+            "INSERT INTO sale (id, customer) VALUES (7, 3); DELETE FROM customer WHERE id = 1; UPDATE customer SET id = 30 WHERE id = 3",
+        ] {
+            SOURCE.sql(&format!("USE {database}; {changes}"));
+            assert_is_row_by_row(job.run());
+        }
+        assert_eq!(
+            sink.rows(&job, (&database, "sale"), "id, customer", "id"),
+            sorted(&SOURCE.sql(&format!("SELECT id, customer FROM {database}.sale")))
+        );
+    }
+}
+
 /// The parent is not selected.
 #[test]
 fn through_transforms_and_routes() {
-    let table = "shaped.sale";
-    let router = "config: { column: region, tables: { eu: shaped.eu }, default: shaped.rest }";
+    let table = "shaped_sales.sale";
+    let router =
+        "config: { column: region, tables: { eu: shaped_sales.eu }, default: shaped_sales.rest }";
     let transform =
         |settings: &str| format!("transform: [{{ source-table: {table}, {settings} }}]");
     for (rules, found, expected) in [
@@ -149,13 +173,14 @@ fn through_transforms_and_routes() {
             "SELECT region, id, customer, tag FROM sale, JSON_TABLE(tags, '$[*]' COLUMNS (tag INT PATH '$')) j",
         ),
     ] {
-        SOURCE.create("shaped", ORDERS);
-        TARGET.drop("shaped");
+        SOURCE.create("shaped_sales", ORDERS);
+        TARGET.drop("shaped_sales");
         let job = Sink::MySql.following(table, "", &rules);
         job.run().succeeds();
-        SOURCE.sql(&format!("USE shaped; {REORDER}"));
+        SOURCE.sql(&format!("USE shaped_sales; {REORDER}"));
         job.run().succeeds();
-        let rows = |server: Server, query| sorted(&server.sql(&format!("USE shaped; {query}")));
+        let rows =
+            |server: Server, query| sorted(&server.sql(&format!("USE shaped_sales; {query}")));
         assert_eq!(rows(TARGET, found), rows(SOURCE, expected), "{rules}");
     }
 }

@@ -10,8 +10,8 @@ use arrow_array::RecordBatch;
 use async_trait::async_trait;
 use millrace_model::{
     Alteration, Browse, Capabilities, Catalog, ChangeBatch, CheckpointStore, Delivery, Diagnostic,
-    KeyedWriter, Outline, Placement, Scan, ScannedRow, Session, Shard, Sink, StoredCheckpoint,
-    Table, TableId, Visit, Writer, Written, apply_entries,
+    KeyedWriter, Operation, Outline, Placement, Scan, ScannedRow, Session, Shard, Sieve, Sink,
+    StoredCheckpoint, Table, TableId, Value, Visit, Writer, Written, apply_entries,
 };
 
 use crate::network::Network;
@@ -110,6 +110,25 @@ impl Scan for MemorySink {
             visit(ScannedRow { cells: cells_of(schema, &row), change })?;
         }
         Ok(())
+    }
+
+    fn sieves(&self) -> bool {
+        true
+    }
+
+    async fn scan_sieved(
+        &mut self,
+        placement: &Placement,
+        sieve: &Arc<Sieve>,
+        visit: &mut Visit<'_>,
+    ) -> Result<()> {
+        let column = placement.table.schema.position(&sieve.column).unwrap();
+        let mut sieved = |row: ScannedRow| {
+            let truncates = matches!(row.change, Some((Operation::Truncate, _)));
+            let value = row.cells[column].as_deref().map_or(Value::Null, Value::Bytes);
+            if truncates || sieve.passes(value) { visit(row) } else { Ok(()) }
+        };
+        self.scan(placement, &mut sieved).await
     }
 }
 

@@ -7,12 +7,12 @@ use arrow_array::cast::AsArray;
 use arrow_array::types::{
     Date32Type, Int32Type, Int64Type, Time64MicrosecondType, TimestampMicrosecondType,
 };
-use arrow_array::{Array, ArrayRef, ArrowPrimitiveType, PrimitiveArray};
+use arrow_array::{Array, ArrayRef, ArrowPrimitiveType, BooleanArray, PrimitiveArray};
 use arrow_schema::{DataType, Field, SchemaRef, TimeUnit};
 use millrace_model::temporal::{self, DAY, ZERO_TIMESTAMP};
 use millrace_model::{
-    Cells, Column, Diagnostic, Key, LogicalType, Options, OutlineColumn, Schema, Unstorable, Value,
-    ZeroDates,
+    Cells, Column, Diagnostic, Key, LogicalType, Options, OutlineColumn, Schema, Sieve, Unstorable,
+    Value, ZeroDates,
 };
 
 /// DuckDB reads wider decimals as doubles, and Spark not at all, so they are written as text.
@@ -166,6 +166,14 @@ pub fn restore(array: &ArrayRef, wanted: &LogicalType) -> Option<(ArrayRef, Logi
         }
         _ => return None,
     })
+}
+
+/// Which values of a file's column pass the sieve.
+pub fn sieved(array: &ArrayRef, sieve: &Sieve) -> BooleanArray {
+    let restored = restore(array, &LogicalType::Double);
+    let cells = restored.as_ref().map(|(array, data_type)| Cells::new(array, data_type));
+    let passes = |row| cells.as_ref().is_none_or(|cells| sieve.passes(cells.get(row)));
+    BooleanArray::from(Vec::from_iter((0..array.len()).map(passes)))
 }
 
 /// NULL where `convert` gives nothing.

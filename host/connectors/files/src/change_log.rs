@@ -10,9 +10,9 @@ use millrace_model::{
     arrow_schema, record_batch,
 };
 
-const COLUMNS: [&str; 3] = ["_op", "_position", "_sequence"];
+pub(crate) const COLUMNS: [&str; 3] = ["_op", "_position", "_sequence"];
 
-fn name_of(operation: Operation) -> &'static str {
+pub(crate) fn name_of(operation: Operation) -> &'static str {
     match operation {
         Operation::Snapshot => "snapshot",
         Operation::Insert => "insert",

@@ -19,8 +19,8 @@ use async_trait::async_trait;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use millrace_model::{
     Alteration, Browse, Capabilities, Catalog, CheckpointStore, Confinement, Connector, JobFacts,
-    Key, LogicalType, OptionKind, Options, Outline, Placement, Scan, Session, Sink, Spec, Staging,
-    StoredCheckpoint, Table, TableId, Visit,
+    Key, LogicalType, OptionKind, Options, Outline, Placement, Scan, Session, Sieve, Sink, Spec,
+    Staging, StoredCheckpoint, Table, TableId, Visit,
 };
 use tokio::task::block_in_place;
 
@@ -261,6 +261,30 @@ impl CheckpointStore for FileSink {
 #[async_trait]
 impl Scan for FileSink {
     async fn scan(&mut self, placement: &Placement, visit: &mut Visit<'_>) -> Result<()> {
+        self.read(placement, None, visit).await
+    }
+
+    fn sieves(&self) -> bool {
+        matches!(self.format, Format::Parquet(_))
+    }
+
+    async fn scan_sieved(
+        &mut self,
+        placement: &Placement,
+        sieve: &Arc<Sieve>,
+        visit: &mut Visit<'_>,
+    ) -> Result<()> {
+        self.read(placement, Some(sieve), visit).await
+    }
+}
+
+impl FileSink {
+    async fn read(
+        &self,
+        placement: &Placement,
+        sieve: Option<&Arc<Sieve>>,
+        visit: &mut Visit<'_>,
+    ) -> Result<()> {
         let schema = change_log::file_schema(&placement.table.schema, self.is_change_log);
         let mut visit = |cells| match self.is_change_log {
             true => visit(change_log::scanned_row(cells)),
@@ -268,7 +292,7 @@ impl Scan for FileSink {
         };
         for path in self.data_files(&placement.name).await? {
             let file = self.store.fetch(&path).await?;
-            block_in_place(|| self.format.scan(file, &schema, &mut visit))
+            block_in_place(|| self.format.scan(file, &schema, sieve, &mut visit))
                 .with_context(|| format!("cannot read {path}"))?;
         }
         Ok(())

@@ -29,7 +29,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use millrace_model::{
     Alteration, Browse, Capabilities, Catalog, CheckpointStore, ConnectionKeys, Connector,
     Delivery, Diagnostic, JobFacts, LogicalType, OptionKind, Options, Outline, Placement, Scan,
-    Session, Sink, Spec, StoredCheckpoint, Table, TableId, Visit, ZeroDates,
+    Session, Sieve, Sink, Spec, StoredCheckpoint, Table, TableId, Visit, ZeroDates,
 };
 
 use self::catalog::{Loaded, Metastore};
@@ -256,6 +256,30 @@ struct Scanner {
 #[async_trait]
 impl Scan for Scanner {
     async fn scan(&mut self, placement: &Placement, visit: &mut Visit<'_>) -> Result<()> {
+        self.read(placement, None, visit).await
+    }
+
+    fn sieves(&self) -> bool {
+        true
+    }
+
+    async fn scan_sieved(
+        &mut self,
+        placement: &Placement,
+        sieve: &Arc<Sieve>,
+        visit: &mut Visit<'_>,
+    ) -> Result<()> {
+        self.read(placement, Some(sieve), visit).await
+    }
+}
+
+impl Scanner {
+    async fn read(
+        &self,
+        placement: &Placement,
+        sieve: Option<&Sieve>,
+        visit: &mut Visit<'_>,
+    ) -> Result<()> {
         let contents =
             Contents::read(&self.lake, self.lake.table(&placement.table.id).await?).await?;
         let schema = contents.table.metadata.current_schema();
@@ -266,7 +290,13 @@ impl Scan for Scanner {
             .collect::<Result<Vec<_>, Diagnostic>>()?;
         for file in &contents.files {
             let mut reader = rows::Reader::open(&self.lake.storage, file.data(), &fields).await?;
-            while let Some(batch) = reader.next_alive(&file.deleted).await? {
+            while let Some(mut batch) = reader.next_alive(&file.deleted).await? {
+                if let Some(sieve) = sieve
+                    && let Some(column) = placement.table.schema.position(&sieve.column)
+                {
+                    let passes = millrace_columnar::sieved(batch.column(column), sieve);
+                    batch = arrow_select::filter::filter_record_batch(&batch, &passes)?;
+                }
                 let texts = batch
                     .columns()
                     .iter()

@@ -11,6 +11,7 @@ use mysql_async::Conn;
 use mysql_async::prelude::Queryable;
 
 use crate::connect::{Plainly, is_mariadb, select};
+use crate::ddl::session::folded;
 use crate::ddl::tokens::{Token, tokens};
 use crate::{QUOTE, column_type, literal};
 
@@ -21,6 +22,8 @@ pub(crate) struct Described {
     pub(crate) transactional: bool,
     /// The MEMORY engine has hash indexes of its own.
     is_in_memory: bool,
+    /// Under `lower_case_table_names=2`, the catalog may spell its name otherwise than the job does.
+    ignores_case: bool,
     pub(crate) estimated_rows: u64,
     /// One for each of the schema's columns.
     pub(crate) traits: Vec<ColumnTraits>,
@@ -110,7 +113,16 @@ pub(crate) async fn describe_with_estimates(conn: &mut Conn, ids: &[TableId]) ->
 
 /// Quicker than [`describe`]: it gives no keys or indexes, and labels as the server shows them.
 pub(crate) async fn describe_columns(conn: &mut Conn, ids: &[TableId]) -> Result<Tables> {
-    read_tables_and_columns(conn, ids, "0").await
+    Ok(spelled_as(ids, read_tables_and_columns(conn, ids, "0").await?))
+}
+
+fn spelled_as(ids: &[TableId], tables: Tables) -> Tables {
+    let spellings: HashMap<_, _> = ids.iter().map(|id| (folded(id), id)).collect();
+    let respell = |(id, table): (TableId, Described)| match spellings.get(&folded(&id)) {
+        Some(&spelling) if table.ignores_case => (spelling.clone(), table),
+        _ => (id, table),
+    };
+    tables.into_iter().map(respell).collect()
 }
 
 async fn read_tables_and_columns(
@@ -124,7 +136,10 @@ async fn read_tables_and_columns(
     let filter = filter(ids);
     let mut tables = read_tables(conn, &filter, estimate).await?;
     let wanted: BTreeSet<_> = ids.iter().collect();
-    tables.retain(|id, _| wanted.contains(id));
+    let caseless: BTreeSet<_> = ids.iter().map(folded).collect();
+    tables.retain(|id, table| {
+        wanted.contains(id) || table.ignores_case && caseless.contains(&folded(id))
+    });
     read_columns(conn, &filter, &mut tables).await?;
     Ok(tables)
 }
@@ -143,7 +158,7 @@ async fn read(conn: &mut Conn, ids: &[TableId], estimate: &str) -> Result<Tables
             }
         }
     }
-    Ok(tables)
+    Ok(spelled_as(ids, tables))
 }
 
 pub(crate) fn encoding(collation: Option<String>) -> Option<Encoding> {
@@ -156,28 +171,30 @@ pub(crate) fn encoding(collation: Option<String>) -> Option<Encoding> {
 
 async fn read_tables(conn: &mut Conn, filter: &str, estimate: &str) -> Result<Tables> {
     type Row =
-        (String, String, String, Option<String>, Option<u64>, Option<String>, Option<String>);
+        (String, String, String, Option<String>, Option<u64>, Option<String>, Option<String>, bool);
     let query = format!(
-        "SELECT TABLE_SCHEMA, TABLE_NAME, TABLE_TYPE, ENGINE, {estimate}, TABLE_COLLATION, TABLE_COMMENT \
-         FROM information_schema.TABLES {filter}"
+        "SELECT TABLE_SCHEMA, TABLE_NAME, TABLE_TYPE, ENGINE, {estimate}, TABLE_COLLATION, TABLE_COMMENT, \
+         @@lower_case_table_names = 2 FROM information_schema.TABLES {filter}"
     );
     let rows = select::<Row>(conn, &query).await?.into_iter();
-    let tables = rows.map(|(database, table, kind, engine, rows, collation, comment)| {
-        let described = Described {
-            schema: Schema {
-                comment: comment.unwrap_or_default(),
-                encoding: encoding(collation),
-                versioning: (kind == "SYSTEM VERSIONED").then_some(Versioning::Hidden),
-                ..Schema::default()
-            },
-            is_view: kind == "VIEW",
-            transactional: matches!(engine.as_deref(), Some("InnoDB" | "ROCKSDB")),
-            is_in_memory: engine.as_deref() == Some("MEMORY"),
-            estimated_rows: rows.unwrap_or(0),
-            ..Described::default()
-        };
-        (TableId { database, table }, described)
-    });
+    let tables =
+        rows.map(|(database, table, kind, engine, rows, collation, comment, ignores_case)| {
+            let described = Described {
+                schema: Schema {
+                    comment: comment.unwrap_or_default(),
+                    encoding: encoding(collation),
+                    versioning: (kind == "SYSTEM VERSIONED").then_some(Versioning::Hidden),
+                    ..Schema::default()
+                },
+                is_view: kind == "VIEW",
+                transactional: matches!(engine.as_deref(), Some("InnoDB" | "ROCKSDB")),
+                is_in_memory: engine.as_deref() == Some("MEMORY"),
+                ignores_case,
+                estimated_rows: rows.unwrap_or(0),
+                ..Described::default()
+            };
+            (TableId { database, table }, described)
+        });
     Ok(tables.collect())
 }
 

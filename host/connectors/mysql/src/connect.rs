@@ -191,6 +191,9 @@ fn advice(error: &Error) -> &'static str {
         {
             Address::CHECK_TLS
         }
+        Error::Io(IoError::Io(error)) if error.kind() == std::io::ErrorKind::InvalidData => {
+            "check `port`; if it is right, the server may lack TLS 1.2, as older builds of MySQL 5.7 do"
+        }
         _ => "check `hostname` and `port`, and that the server is running",
     }
 }

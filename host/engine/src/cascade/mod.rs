@@ -8,7 +8,7 @@
 //! graph     which action leads to which
 //! triggers  the parents' changes in a batch, and where the batch must pause for them
 //! child     whether a table's flow lets its rows be found and patched
-//! lookup    finding them, through the sink's index or a mirror
+//! lookup    finding them, through the sink's `indexes` or through `mirrors`
 //! actions   level by level: what is applied, and what is left to a backfill
 //! patch     writing one page of rows
 //! ```
@@ -19,7 +19,9 @@ mod actions;
 pub(crate) mod ancestry;
 mod child;
 mod graph;
+mod indexes;
 mod lookup;
+mod mirrors;
 mod patch;
 mod report;
 mod triggers;
@@ -27,7 +29,8 @@ mod watch;
 
 pub(crate) use actions::{Cascader, Doubts};
 pub(crate) use graph::Graph;
-pub(crate) use lookup::{lacks_mirrors, load_mirrors, make_indexes};
+pub(crate) use indexes::make_indexes;
+pub(crate) use mirrors::{begin_mirrors, lacks_mirrors};
 pub(crate) use report::warn_of_detours;
 pub(crate) use triggers::{reached_by, segments, triggers};
 pub(crate) use watch::changed_unseen;

@@ -1,12 +1,14 @@
 //! Tells the user, before the job starts, which cascades it cannot apply row by row.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use millrace_model::{Cascades, TableId};
 
 use super::child::Child;
 use super::graph::Graph;
 use crate::evolution::gaps;
+use crate::operators::PlacedTarget;
 use crate::sink::SinkTask;
 
 /// Why a backfill cannot stand in for a cascade either.
@@ -38,7 +40,14 @@ pub(crate) fn warn_of_detours(task: &SinkTask, cascades: &Cascades) {
             }
         }
     }
-    detours.retain(|(id, _), _| task.dataflow.flows.contains_key(id));
+    // The record of another job goes when its dropped target is made again.
+    let has_outdated_rival = |placed: &Arc<PlacedTarget>| {
+        !placed.placement.exists && task.ownership.is_shared(&task.scope, placed.id())
+    };
+    detours.retain(|(id, _), _| {
+        task.dataflow.flows.contains_key(id)
+            && !task.dataflow.targets_of(id).any(has_outdated_rival)
+    });
     task.scope.warn(detours.into_iter().map(|((id, name), why)| {
         let problem = format!("the foreign key `{name}` of {id} cannot be applied row by row in the sink `{}`, since {why}", task.scope.name());
         match obstacle_to_backfill(task, id) {

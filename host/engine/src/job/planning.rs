@@ -33,6 +33,7 @@ pub(super) async fn plan_tables(
     let mut matched_patterns =
         tasks.iter().flat_map(|task| task.checkpoint.notes.patterns.clone()).collect();
     let mut warnings = job.pipeline.notes.clone();
+    tasks.iter().for_each(|task| source.adopt_names(&task.checkpoint.tables.ids()));
     let (listed, uncopyable) = (source.list_tables().await?, source.list_uncopyable().await?);
     let reads_log = tasks.iter().any(|task| task.scope.has_checkpoint());
     let mut empty_databases = Vec::new();

@@ -24,13 +24,16 @@ pub(crate) struct Mirror {
     schema: Schema,
     shard_column: Option<usize>,
     pub(crate) links: Vec<Link>,
+    /// It has been loaded with all of the target's rows.
+    pub(crate) is_whole: bool,
+    pub(crate) searches: usize,
     upsert: String,
     /// The truncations of a change log that is being loaded: each one's shard and sequence number.
     truncations: Vec<(Cell, i64)>,
 }
 
 impl Mirror {
-    /// `schema` has a key. The rows that are there must be loaded first.
+    /// `schema` has a key.
     pub(crate) fn new(
         schema: &Schema,
         shard_column: Option<usize>,
@@ -57,6 +60,8 @@ impl Mirror {
             schema: schema.clone(),
             shard_column,
             links,
+            is_whole: false,
+            searches: 0,
             upsert,
             truncations: Vec::new(),
         })
@@ -114,13 +119,13 @@ impl Mirror {
         }
         for link in 0..self.links.len() {
             self.database.execute_batch(&format!(
-                "CREATE INDEX by_link{link} ON rows (link{link}) WHERE link{link} IS NOT NULL"
+                "CREATE INDEX IF NOT EXISTS by_link{link} ON rows (link{link}) WHERE link{link} IS NOT NULL"
             ))?;
         }
         Ok(())
     }
 
-    /// Follows what is written to the target once the mirror is loaded, in that order.
+    /// Follows what is written to the target, in that order. It goes before whatever is loaded, even later.
     pub(crate) fn apply(
         &mut self,
         rows: &RecordBatch,

@@ -26,7 +26,7 @@ impl Stream<'_> {
     pub(super) async fn apply(&mut self, batch: &mut LogBatch) -> Result<()> {
         let metrics = &self.copier.job.metrics;
         self.subscriptions.count(batch, metrics);
-        self.load_mirrors(batch).await?;
+        self.begin_mirrors(batch).await?;
         let rereads = self.fill(batch).await?;
         self.check_round(batch, &rereads)?;
         self.note_strangers(batch).await?;
@@ -43,7 +43,7 @@ impl Stream<'_> {
     }
 
     /// Inside a transaction nothing can be committed, and a cascade that needs a new mirror is left to a backfill.
-    async fn load_mirrors(&mut self, batch: &LogBatch) -> Result<()> {
+    async fn begin_mirrors(&mut self, batch: &LogBatch) -> Result<()> {
         for index in (0..self.tasks.len()).filter(|_| self.is_at_boundary).collect::<Vec<_>>() {
             let triggers = cascade::triggers(
                 &self.graphs[index],
@@ -59,7 +59,7 @@ impl Stream<'_> {
                 (&mut self.tasks[index], self.reached.as_ref().context("the job has no position")?);
             task.checkpoint.advance(reached);
             task.commit().await?;
-            cascade::load_mirrors(task, &self.graphs[index], &triggers).await?;
+            cascade::begin_mirrors(task, &self.graphs[index], &triggers).await?;
         }
         Ok(())
     }

@@ -5,6 +5,7 @@
 
 mod catalog;
 mod key;
+mod sieve;
 mod sink;
 mod source;
 mod spec;
@@ -15,6 +16,7 @@ use anyhow::Result;
 use async_trait::async_trait;
 pub use catalog::{Browse, Catalog, Outline, OutlineColumn, Placement, SaveMode};
 pub use key::{AnyKey, Key, ValueType};
+pub use sieve::Sieve;
 pub use sink::{
     Capabilities, CheckpointStore, Delivery, FlushOnly, KeyedWriter, Retracted, Retraction,
     Retractor, Scan, ScannedRow, Session, Sink, Staging, StagingStore, StoredCheckpoint, Visit,

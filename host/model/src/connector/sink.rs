@@ -9,13 +9,16 @@
 //! [`Staging`], [`KeyedWriter`] and [`Retractor`] each add something that it can do.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
 use arrow_array::{ArrayRef, RecordBatch};
 use async_trait::async_trait;
 
-use crate::{Catalog, ChangeBatch, LogicalType, Operation, Placement, Position, Shard, Table};
+use crate::{
+    Catalog, ChangeBatch, LogicalType, Operation, Placement, Position, Shard, Sieve, Table,
+};
 
 #[async_trait]
 pub trait Sink: Send {
@@ -323,6 +326,21 @@ pub trait CheckpointStore: Sink {
 pub trait Scan: Send {
     /// Calls `visit` with each row of a table, in any order. `placement` may lack some of its columns.
     async fn scan(&mut self, placement: &Placement, visit: &mut Visit<'_>) -> Result<()>;
+
+    /// Whether it has [`Scan::scan_sieved`], which must then be many times faster than a whole scan.
+    fn sieves(&self) -> bool {
+        false
+    }
+
+    /// As [`Scan::scan`], but may leave out the rows that do not pass. It leaves out no truncation.
+    async fn scan_sieved(
+        &mut self,
+        placement: &Placement,
+        _sieve: &Arc<Sieve>,
+        visit: &mut Visit<'_>,
+    ) -> Result<()> {
+        self.scan(placement, visit).await
+    }
 }
 
 pub type Visit<'a> = dyn FnMut(ScannedRow) -> Result<()> + Send + 'a;

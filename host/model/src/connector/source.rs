@@ -22,6 +22,9 @@ pub trait Source: Browse {
     /// Equal to a sink's [`crate::Catalog::server_identity`] when both are the same server.
     fn server_identity(&self) -> &str;
 
+    /// The job's own spellings, for a source that takes other spellings for the same name.
+    fn adopt_names(&mut self, _known: &[TableId]) {}
+
     /// Every table that holds rows of its own.
     async fn list_tables(&mut self) -> Result<Vec<TableId>>;
 

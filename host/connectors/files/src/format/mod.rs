@@ -9,6 +9,7 @@ mod row_groups;
 use std::fs::File;
 use std::io::{BufReader, Write};
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::Result;
 use arrow_array::RecordBatch;
@@ -16,7 +17,7 @@ use arrow_schema::DataType;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use millrace_model::{
-    AnyKey, Column, Diagnostic, LogicalType, Options, OutlineColumn, Schema, Value,
+    AnyKey, Column, Diagnostic, LogicalType, Options, OutlineColumn, Schema, Sieve, Value,
 };
 
 use self::appender::Appender;
@@ -157,7 +158,13 @@ impl Format {
     }
 
     /// Columns are found by name. One that the file lacks is NULL.
-    pub(crate) fn scan(&self, file: File, schema: &Schema, visit: &mut Visit<'_>) -> Result<()> {
+    pub(crate) fn scan(
+        &self,
+        file: File,
+        schema: &Schema,
+        sieve: Option<&Arc<Sieve>>,
+        visit: &mut Visit<'_>,
+    ) -> Result<()> {
         let mut decoded = |mut cells: Vec<Option<Vec<u8>>>| {
             for (cell, _) in
                 cells.iter_mut().zip(&schema.columns).filter(|(_, column)| is_bytes(column))
@@ -167,7 +174,7 @@ impl Format {
             visit(cells)
         };
         match self {
-            Format::Parquet(_) => parquet::scan(file, schema, visit),
+            Format::Parquet(_) => parquet::scan(file, schema, sieve, visit),
             Format::Csv(csv) => csv.scan(BufReader::new(file), schema, &mut decoded),
             Format::Jsonl => jsonl::scan(BufReader::new(file), schema, &mut decoded),
         }

@@ -1,14 +1,18 @@
 //! Parquet files.
 
 use std::fs::File;
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use arrow_array::{Array, RecordBatch};
+use arrow_array::cast::AsArray;
+use arrow_array::{Array, BooleanArray, RecordBatch};
 use millrace_columnar::{Mapping, Times};
 use millrace_model::{
-    AnyKey, Cells, Diagnostic, Key, Options, OutlineColumn, Schema, ZeroDates, record_batch,
+    AnyKey, Cells, Diagnostic, Key, Operation, Options, OutlineColumn, Schema, Sieve, ZeroDates,
+    record_batch,
 };
-use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
+use parquet::arrow::ProjectionMask;
+use parquet::arrow::arrow_reader::{ArrowPredicateFn, ParquetRecordBatchReaderBuilder, RowFilter};
 use parquet::basic::Compression;
 use parquet::file::metadata::KeyValue;
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
@@ -16,6 +20,7 @@ use parquet::schema::types::ColumnPath;
 
 use super::Visit;
 use super::{Appender, RowGroups};
+use crate::change_log;
 
 /// A column with more distinct values than fit here is written plainly. Filling a larger
 /// dictionary for each row group costs more time than compressing.
@@ -97,8 +102,48 @@ pub(super) fn outline(file: File) -> Result<Vec<OutlineColumn>> {
     Ok(millrace_columnar::outline(ParquetRecordBatchReaderBuilder::try_new(file)?.schema()))
 }
 
-pub(super) fn scan(file: File, schema: &Schema, visit: &mut Visit<'_>) -> Result<()> {
-    for rows in ParquetRecordBatchReaderBuilder::try_new(file)?.build()? {
+/// Decodes the other columns only for the rows that it keeps.
+fn row_filter(
+    reader: &ParquetRecordBatchReaderBuilder<File>,
+    sieve: &Arc<Sieve>,
+) -> Option<RowFilter> {
+    let name = sieve.column.to_lowercase();
+    let fields = reader.schema().fields();
+    let sought = fields.iter().position(|field| field.name().to_lowercase() == name)?;
+    let operation = fields.iter().position(|field| field.name() == change_log::COLUMNS[0]);
+    let operation = operation.filter(|&operation| operation > sought);
+    let mask =
+        ProjectionMask::roots(reader.parquet_schema(), [sought].into_iter().chain(operation));
+    let sieve = sieve.clone();
+    let predicate = ArrowPredicateFn::new(mask, move |rows: RecordBatch| {
+        let passes = millrace_columnar::sieved(rows.column(0), &sieve);
+        let Some(operations) = rows.columns().get(1).and_then(|array| array.as_string_opt::<i32>())
+        else {
+            return Ok(passes);
+        };
+        let truncates = BooleanArray::from_unary(operations, |name| {
+            name == change_log::name_of(Operation::Truncate)
+        });
+        Ok(BooleanArray::from(passes.values() | truncates.values()))
+    });
+    Some(RowFilter::new(vec![Box::new(predicate)]))
+}
+
+pub(super) fn scan(
+    file: File,
+    schema: &Schema,
+    sieve: Option<&Arc<Sieve>>,
+    visit: &mut Visit<'_>,
+) -> Result<()> {
+    let mut reader = ParquetRecordBatchReaderBuilder::try_new(file)?;
+    if let Some(filter) = sieve.and_then(|sieve| row_filter(&reader, sieve)) {
+        reader = reader.with_row_filter(filter);
+    }
+    let fields = reader.schema().fields().iter().enumerate();
+    let wanted =
+        fields.filter(|(_, field)| schema.column(field.name()).is_some()).map(|(index, _)| index);
+    let mask = ProjectionMask::roots(reader.parquet_schema(), wanted);
+    for rows in reader.with_projection(mask).build()? {
         let rows = rows?;
         let restored = schema.columns.iter().map(|column| {
             let index =

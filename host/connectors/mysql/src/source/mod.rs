@@ -182,10 +182,16 @@ impl Source for MySqlSource {
         &self.identity
     }
 
+    fn adopt_names(&mut self, known: &[TableId]) {
+        self.log.dialect.names.learn(known);
+    }
+
     async fn list_tables(&mut self) -> Result<Vec<TableId>> {
         let tables = catalog::list_tables(&mut *self.conn().await)
             .await
             .with_context(|| format!("cannot list the tables in {}", self.log.endpoint))?;
+        // Where case does not count, ALTER TABLE leaves a name as that statement has spelled it.
+        let tables = Vec::from_iter(tables.into_iter().map(|id| self.log.dialect.names.table(id)));
         self.log.dialect.names.learn(&tables);
         Ok(tables)
     }
