@@ -110,6 +110,10 @@ fn a_table_that_has_changed_unseen_is_described_again() {
         "SET sql_log_bin = 0; ALTER TABLE t ADD w INT DEFAULT 5 FIRST; SET sql_log_bin = 1; INSERT INTO t VALUES (6, 2, 2)",
         "ALTER TABLE t ADD d DECIMAL(12.2) DEFAULT 7; UPDATE t SET v = 3 WHERE id = 2",
         "SET sql_log_bin = 0; ALTER TABLE t MODIFY v VARCHAR(9), DROP w; SET sql_log_bin = 1; INSERT INTO t VALUES (3, 'c', 1)",
+        // The row events look as before.
+        "ALTER TABLE t ADD e ENUM('a', 'b') DEFAULT 'a', ADD x INT DEFAULT 1, ADD y INT DEFAULT 2",
+        "SET sql_log_bin = 0; ALTER TABLE t MODIFY e ENUM('b', 'a') DEFAULT 'a'; SET sql_log_bin = 1; INSERT INTO t (id) VALUES (4)",
+        "SET sql_log_bin = 0; ALTER TABLE t CHANGE x y INT, CHANGE y x INT; SET sql_log_bin = 1; INSERT INTO t (id, x) VALUES (5, 7)",
         "SET sql_log_bin = 0; CREATE TABLE u (id INT PRIMARY KEY); SET sql_log_bin = 1; INSERT INTO u VALUES (1)",
     ] {
         RESTORED.sql(&format!("USE unseen; {changes}"));

@@ -8,6 +8,7 @@
 pub(crate) mod checks;
 mod compressed;
 pub(crate) mod definitions;
+mod drift;
 mod dump;
 mod event;
 mod event_type;

@@ -11,6 +11,7 @@ use millrace_model::{
 };
 
 use super::definitions::read_ddl;
+use super::drift::Drift;
 use super::event::Event;
 use super::event_type::TABLE_MAP_EVENT;
 use super::held::{Held, Released};
@@ -49,6 +50,7 @@ pub(crate) struct Reader {
     released: Option<Released>,
     /// From the first write that is logged as a statement.
     detours: Option<Detours>,
+    drift: Drift,
     /// Those that a batch has named.
     strangers: HashSet<TableId>,
     batch: OpenBatch,
@@ -95,6 +97,7 @@ impl Reader {
             prepared: HashMap::new(),
             released: None,
             detours: None,
+            drift: Drift::default(),
             strangers: HashSet::new(),
             batch: OpenBatch::default(),
             expected: HashMap::new(),
@@ -211,7 +214,11 @@ impl Reader {
                 ),
             )
         });
-        self.mapped.insert(number, layouts.collect());
+        let layouts = Vec::from_iter(layouts);
+        if !layouts.is_empty() {
+            self.drift.note_number(&id, number);
+        }
+        self.mapped.insert(number, layouts);
         if !self.by_name.contains_key(&id) && !self.strangers.contains(&id) {
             self.batch.changes.strangers.push(id.clone());
             self.strangers.insert(id);
@@ -278,6 +285,20 @@ impl Reader {
         self.take(item).await.map(|()| true)
     }
 
+    async fn check_drift(&mut self) -> Result<()> {
+        if self.drift.unchecked().is_empty() {
+            return Ok(());
+        }
+        let tables = self.drift.unchecked().iter().filter_map(|id| self.by_name.get(id)).flatten();
+        let tables = tables.filter(|&&table| self.concerns(table));
+        let subscriptions =
+            Vec::from_iter(tables.map(|&table| (table, &self.subscriptions[table])));
+        for table in self.drift.check(&self.log, &subscriptions, &self.start.0).await? {
+            self.batch.note_gap(table, GapCause::OtherSchema, &self.start.0);
+        }
+        Ok(())
+    }
+
     fn finish_batch(&mut self) -> Result<LogBatch> {
         let OpenBatch { mut tables, mut changes, .. } = std::mem::take(&mut self.batch);
         for gap in changes.gaps.iter().filter(|gap| gap.cause == GapCause::OtherSchema) {
@@ -337,6 +358,7 @@ impl ChangeReader for Reader {
                 break;
             }
         }
+        self.check_drift().await?;
         self.finish_batch().map(Some)
     }
 }
