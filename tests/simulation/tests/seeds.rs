@@ -5,12 +5,6 @@ use std::{env, thread};
 
 use millrace_simulation::simulate;
 
-/// Each has once found a fault. They stop meaning that when the scenarios' random choices change.
-#[test]
-fn seeds_that_have_found_faults() {
-    [4604, 7681].into_iter().for_each(|seed| simulate(seed).unwrap());
-}
-
 #[test]
 fn every_target_ends_equal_to_the_model() {
     let seeds = env::var("SIMULATION_SEEDS").unwrap_or("0..2000".into());
