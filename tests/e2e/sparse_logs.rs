@@ -88,7 +88,8 @@ fn a_statement_has_the_tables_that_it_may_write_backfilled() {
         ("INSERT INTO sums VALUES (bump())", true),
         ("DO bump()", true),
         ("UPDATE stated.t a JOIN sums SET a.v = 9", true),
-        ("INSERT INTO inbox VALUES (4); DROP TRIGGER keep", true),
+        // The job looks ahead from a later file than the one it has started in.
+        ("DO SLEEP(1); FLUSH BINARY LOGS; INSERT INTO inbox VALUES (4); DROP TRIGGER keep", true),
     ] {
         RESTORED.sql(&format!("USE aside; SET binlog_format = STATEMENT; {statement}"));
         let stderr = job.run().succeeds().stderr;
@@ -112,7 +113,7 @@ fn a_table_that_has_changed_unseen_is_described_again() {
         "SET sql_log_bin = 0; ALTER TABLE t MODIFY v VARCHAR(9), DROP w; SET sql_log_bin = 1; INSERT INTO t VALUES (3, 'c', 1)",
         // The row events look as before.
         "ALTER TABLE t ADD e ENUM('a', 'b') DEFAULT 'a', ADD x INT DEFAULT 1, ADD y INT DEFAULT 2",
-        "SET sql_log_bin = 0; ALTER TABLE t MODIFY e ENUM('b', 'a') DEFAULT 'a'; SET sql_log_bin = 1; INSERT INTO t (id) VALUES (4)",
+        "DO SLEEP(1); FLUSH BINARY LOGS; SET sql_log_bin = 0; ALTER TABLE t MODIFY e ENUM('b', 'a') DEFAULT 'a'; SET sql_log_bin = 1; INSERT INTO t (id) VALUES (4)",
         "SET sql_log_bin = 0; ALTER TABLE t CHANGE x y INT, CHANGE y x INT; SET sql_log_bin = 1; INSERT INTO t (id, x) VALUES (5, 7)",
         "SET sql_log_bin = 0; CREATE TABLE u (id INT PRIMARY KEY); SET sql_log_bin = 1; INSERT INTO u VALUES (1)",
     ] {

@@ -124,6 +124,7 @@ impl Reader {
             Item::Defines(logged) => self.batch.changes.ddl = read_ddl(&self.log, *logged).await?,
             Item::Start { gtid, is_xa, .. } => {
                 self.start.0.file.clone_from(&self.stream.position.file);
+                self.start.0.file_created = self.stream.position.file_created;
                 (self.start.0.offset, self.start.1) = (self.stream.position.offset, gtid);
                 self.has_rows = false;
                 self.held.reset(is_xa);
