@@ -62,7 +62,7 @@ mariadb: debug-build (python-packages "tests")
 
 # Run pt-table-checksum and pt-online-schema-change against a job; needs Percona Toolkit
 percona: debug-build
-    scripts/with-mysql SOURCE TARGET -- cargo test --workspace --locked --test e2e percona:: -- --ignored
+    scripts/with-mysql SOURCE TARGET,--local-infile=ON -- cargo test --workspace --locked --test e2e percona:: -- --ignored
 
 # Follow the Sakila sample database through its cascades; the folder has jOOQ's files of it
 sakila folder: debug-build (python-packages "tests")
