@@ -5,6 +5,12 @@ use std::{env, thread};
 
 use millrace_simulation::simulate;
 
+/// It has once found a fault, and stops meaning that when the scenarios' random choices change.
+#[test]
+fn a_key_that_one_table_learns_too_early_has_its_parent_backfilled() {
+    simulate(5645).unwrap();
+}
+
 #[test]
 fn every_target_ends_equal_to_the_model() {
     let seeds = env::var("SIMULATION_SEEDS").unwrap_or("0..2000".into());

@@ -113,6 +113,12 @@ impl Updates {
                 updates.extend(update.map(|update| (id.clone(), update)));
             }
         }
+        // All ancestries make one graph, so one table's wrong keys have been applied to the others too.
+        if updates.values().any(|update| matches!(update, Update::Wrong { is_sure: true })) {
+            for update in updates.values_mut().filter(|update| matches!(update, Update::Stale)) {
+                *update = Update::Wrong { is_sure: true };
+            }
+        }
         for event in &ddl.events {
             match event {
                 // An online schema change puts its copy under the name that has just been freed.
