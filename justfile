@@ -5,7 +5,7 @@ set positional-arguments
 
 examples := "passthrough mask explode_json route_by_column pseudonym redact flatten_json route_by_hash route_by_month lookup"
 test_guests := "faulty_transform faulty_router"
-scripts := "sdk/js sdk/templates/js/*.ts tests/guests/*.ts tests/browser.js host/server/web/*.{js,css,html}"
+scripts := "examples/scripts/*.ts sdk/js sdk/templates/js/*.ts tests/guests/*.ts tests/browser.js host/server/web/*.{js,css,html}"
 python := ".tools/python/bin"
 
 # Source and target differ in time zone and character set, and have defaults that could alter values.

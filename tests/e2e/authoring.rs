@@ -1,33 +1,28 @@
 //! `millrace guest`, from an empty folder to rows in a sink.
 
-use std::fs;
-
 use serde_json::json;
 
 use crate::harness::*;
 
 const SQLITE: &str = "type: sqlite, path: out.db";
 
-/// With the languages' tools on its PATH, as an author would have installed them.
-fn with_tools(job: Job) -> Job {
-    let folder = |name: &str| repository().join(name).display().to_string();
-    std::os::unix::fs::symlink(folder("node_modules"), job.path("node_modules")).unwrap();
-    let path = format!("{}:{}", std::env::var("PATH").unwrap(), folder(".tools/python/bin"));
-    job.with_variable("PATH", &path).with_variable("CARGO_TARGET_DIR", &folder("target/authored"))
-}
-
-fn from_new_to_sqlite(language: &str) {
+/// With the name of a `source` file, the router and the function run as scripts.
+fn from_new_to_sqlite(language: &str, source: Option<&str>) -> Job {
+    let [router, function] = ["router", "function"]
+        .map(|kind| format!("{kind}/{}", source.map_or(format!("{kind}.wasm"), String::from)));
     let database = format!("new_{language}");
     SOURCE.create(&database, "CREATE TABLE t (id INT PRIMARY KEY, email VARCHAR(30) CHARSET latin1); INSERT INTO t VALUES (1, 'Zoé@Example.com'), (2, 'bo@Müller.de'), (3, NULL)");
     let rules = format!(
         "transform: [{{ source-table: {database}.t, steps: [{{ component: transform/transform.wasm, config: {{ lowercase: false }} }}, {{ projection: '*, domain_of(email) AS small' }}] }}]
-route: [{{ source-table: {database}.t, component: router/router.wasm }}]
-pipeline: {{ user-defined-function: [{{ name: domain_of, component: function/function.wasm }}] }}"
+route: [{{ source-table: {database}.t, component: {router} }}]
+pipeline: {{ user-defined-function: [{{ name: domain_of, component: {function} }}] }}"
     );
-    let job = with_tools(Job::new(&format!("{database}.t"), SQLITE, &rules));
+    let job = Job::new(&format!("{database}.t"), SQLITE, &rules).with_tools();
     for kind in ["transform", "router", "function"] {
         job.guest(&format!("new {kind} --lang {language} --kind {kind}")).succeeds();
-        job.guest(&format!("build {kind}")).succeeds();
+        if kind == "transform" || source.is_none() {
+            job.guest(&format!("build {kind}")).succeeds();
+        }
         let tested = job.guest(&format!("test {kind}"));
         assert!(
             tested.stdout.contains("Passed") && tested.stdout.contains("expected.csv"),
@@ -61,24 +56,47 @@ pipeline: {{ user-defined-function: [{{ name: domain_of, component: function/fun
     job.run().fails(&["(id = 4): the address has no @"]);
     job.edit("lowercase", "lowercas");
     job.run().refuses(&["lowercas", "lowercase"]);
+    job.edit("lowercas", "lowercase");
+    job
 }
 
 #[test]
 fn rust_goes_from_new_to_sqlite() {
-    from_new_to_sqlite("rust");
+    let job = from_new_to_sqlite("rust", None);
+    let source = "transform/src/lib.rs";
+    job.edit_file(
+        source,
+        "email.rsplit_once('@').ok_or(\"the address has no @\")?",
+        "split(&email)",
+    );
+    job.edit_file(source, "pub struct AddDomain", "fn split(email: &str) -> (&str, &str) { email.rsplit_once('@').unwrap() }\npub struct AddDomain");
+    let text = std::fs::read_to_string(job.path(source)).unwrap();
+    let line_of = |code| text.lines().position(|line| line.contains(code)).unwrap() + 1;
+    job.guest("build transform").succeeds();
+    job.run().fails(&[
+        "called `Option::unwrap()` on a `None` value (id = 4)",
+        &format!(
+            "\n    at src/lib.rs:{} in split\n    at src/lib.rs:{} in apply\n",
+            line_of("fn split"),
+            line_of("split(&email)")
+        ),
+    ]);
+    job.edit("pipeline: {", "pipeline: { on-error: dead-letter,");
+    let report = job.run().succeeds().json();
+    assert_eq!([&report["rows_written"], &report["rows_rejected"]], [3, 1]);
 }
 
 #[test]
 fn python_goes_from_new_to_sqlite() {
-    from_new_to_sqlite("python");
+    from_new_to_sqlite("python", Some("guest.py"));
 }
 
 #[test]
 fn javascript_goes_from_new_to_sqlite() {
-    from_new_to_sqlite("js");
+    from_new_to_sqlite("js", Some("guest.ts"));
 }
 
-/// Builds `tests/guests/every_type`, and checks that each value comes through it unchanged.
+/// Runs `tests/guests/every_type`, and checks that each value comes through it unchanged.
 fn every_type(language: &str, extension: &str) -> Job {
     let table = format!("every_{language}.t");
     SOURCE.create(
@@ -92,17 +110,11 @@ fn every_type(language: &str, extension: &str) -> Job {
     );
     TARGET.drop(&format!("every_{language}"));
     let rule = format!(
-        "transform: [{{ source-table: {table}, component: c/c.wasm, files: {{ notes: notes.txt }}, config: {{ act: none }} }}]"
+        "transform: [{{ source-table: {table}, component: c.{extension}, files: {{ notes: notes.txt }}, config: {{ act: none }} }}]"
     );
-    let job = with_tools(Job::new(&table, &TARGET.keys(), &rule));
+    let job = Job::new(&table, &TARGET.keys(), &rule).with_tools();
     job.write("notes.txt", "from the file");
-    job.guest(&format!("new c --lang {language}")).succeeds();
-    fs::copy(
-        repository().join(format!("tests/guests/every_type.{extension}")),
-        job.path(&format!("c/guest.{extension}")),
-    )
-    .unwrap();
-    job.guest("build c").succeeds();
+    job.take(&format!("tests/guests/every_type.{extension}"), &format!("c.{extension}"));
     job.run().succeeds();
     let columns = "ABS(id), small, big, single + 0e0, wide, price, huge, HEX(words), doc, HEX(raw), day, moment, instant, span";
     for sign in ["<", ">"] {
@@ -117,8 +129,8 @@ fn every_type(language: &str, extension: &str) -> Job {
     job.run().ends_with(
         0,
         &[
-            &format!("info: c/c.wasm on {table}: printed 0"),
-            &format!("warning: c/c.wasm on {table}: from the file"),
+            &format!("info: c.{extension} on {table}: printed 0"),
+            &format!("warning: c.{extension} on {table}: from the file"),
         ],
     );
     job
@@ -131,7 +143,8 @@ fn python_keeps_every_type_and_reaches_nothing_outside() {
     for (act, words) in [
         ("file", "FileNotFoundError"),
         ("socket", "it tried to use the network"),
-        ("environment", "KeyError: 'JOB' (guest.py, line "),
+        ("write", "Read-only file system"),
+        ("environment", "KeyError: 'JOB' (id = 1)"),
     ] {
         job.edit(&format!("act: {previous}"), &format!("act: {act}"));
         job.run().fails(&[words]);

@@ -1,18 +1,8 @@
 //! Rows that a component or a sink refuses, under `on-error: dead-letter`.
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::harness::*;
-
-fn letters(job: &Job) -> Vec<Value> {
-    let text =
-        std::fs::read_to_string(job.path(&format!(".millrace/{}.rejected.jsonl", job.name())))
-            .unwrap();
-    let mut letters: Vec<Value> =
-        text.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
-    letters.sort_by_key(|letter| letter["values"]["id"].to_string());
-    letters
-}
 
 #[test]
 fn a_row_that_a_sink_refuses_is_kept_counted_and_retried() {
@@ -37,7 +27,7 @@ fn a_row_that_a_sink_refuses_is_kept_counted_and_retried() {
             "USE {database}; UPDATE t SET v = -2 WHERE id = 1; UPDATE t SET v = 9 WHERE id = 2"
         ));
         job.run().succeeds();
-        let kept = letters(&job);
+        let kept = job.letters();
         assert_eq!(
             (kept.len(), &kept[0]["values"]),
             (3, &json!({ "id": "1", "v": "-2", "b": { "hex": "ff", "charset": "binary" } }))
@@ -54,14 +44,14 @@ fn a_row_that_a_sink_refuses_is_kept_counted_and_retried() {
             .sql(&format!("SET sql_log_bin = 0; UPDATE {database}.t SET v = 1 WHERE id IN (1, 7)"));
         job.command(&["retry"]).ends_with(3, &[]);
         assert_eq!(
-            Vec::from_iter(letters(&job).iter().map(|letter| letter["values"]["id"].clone())),
+            Vec::from_iter(job.letters().iter().map(|letter| letter["values"]["id"].clone())),
             ["4812"]
         );
         SOURCE.sql(&format!("DELETE FROM {database}.t WHERE id = 4812"));
         job.run().succeeds();
         job.command(&["retry"]).succeeds();
         assert!(
-            letters(&job).is_empty() && sink.rows(&job, (&database, "t"), "id", "").len() == 4999
+            job.letters().is_empty() && sink.rows(&job, (&database, "t"), "id", "").len() == 4999
         );
     }
 }
@@ -87,11 +77,11 @@ fn a_row_that_a_component_refuses_is_retried_with_its_new_config() {
             .stdout
             .contains("Rows of unrouted.t in the dead-letter file: 1.")
     );
-    assert!(rows() == ["1"] && letters(&job).len() == 2);
+    assert!(rows() == ["1"] && job.letters().len() == 2);
 
     job.edit("eu: unrouted.known", "eu: unrouted.known, us: unrouted.known");
     job.command(&["retry"]).succeeds();
     SOURCE.sql("DELETE FROM unrouted.t WHERE id = 2");
     job.run().succeeds();
-    assert!(rows() == ["1", "3"] && letters(&job).is_empty());
+    assert!(rows() == ["1", "3"] && job.letters().is_empty());
 }

@@ -40,6 +40,8 @@ def rewrite(row: Every, config: Config) -> list[Every]:
     match config.act:
         case "file":
             log(str(os.listdir("/")))
+        case "write":
+            os.remove(__file__)
         case "socket":
             socket.socket()
         case "environment":

@@ -17,19 +17,17 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Error, Result, anyhow, ensure};
+use anyhow::{Context, Error, Result, ensure};
 use arrow_array::{ArrayRef, RecordBatch, UInt32Array};
 use millrace_guest::bindings::function::exports::millrace::guest::scalar::GuestCall;
 use millrace_guest::bindings::router::exports::millrace::guest::routing::GuestTableRouter;
 use millrace_guest::bindings::transform::exports::millrace::guest::transformer::GuestTableTransform;
 use millrace_guest::bindings::types as guest;
 use millrace_guest::{ByRow, OpenFunction, OpenRouter, OpenTransform};
-use millrace_model::{Limits, Schema, TableId};
-use millrace_sandbox::{
-    Component, Function, Rejection, Router, Sandbox, Settings, Transform, World,
-};
+use millrace_model::{Answer, Limits, Schema, TableId};
+use millrace_sandbox::{Component, Function, Router, Sandbox, Settings, Transform, World};
 
-use crate::rows::{Generated, ROWS, buffers, generate};
+use crate::rows::{Generated, ROWS, buffers, generate, generate_with_rejects};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -43,12 +41,13 @@ enum Made {
 }
 
 type Native = Box<dyn Fn(guest::Batch) -> Result<Made, String>>;
-/// Gives its first column of output.
-type Sandboxed = Box<dyn FnMut() -> Result<ArrayRef>>;
+/// Gives its first column of output, and how many rows it has rejected.
+type Sandboxed = Box<dyn FnMut() -> Result<(ArrayRef, usize)>>;
+type Call = Box<dyn FnMut(&RecordBatch) -> Result<(ArrayRef, usize)>>;
 type OpenNative = fn(&str, guest::Schema) -> Result<Native, String>;
 
 /// The component, the columns that it reads, its config, and its native twin.
-const CASES: [(&str, &[&str], &str, OpenNative); 13] = [
+const CASES: [(&str, &[&str], &str, OpenNative); 15] = [
     ("passthrough", &["note", "id", "email", "day"], "{}", transform::<passthrough::Passthrough>),
     (
         "mask",
@@ -77,6 +76,8 @@ const CASES: [(&str, &[&str], &str, OpenNative); 13] = [
     ("template_rust", &["email"], "{}", transform::<ByRow<template::AddDomain>>),
     ("template_python", &["email"], "{}", transform::<ByRow<template::AddDomain>>),
     ("template_js", &["email"], "{}", transform::<ByRow<template::AddDomain>>),
+    ("columns_python", &["email"], "{}", transform::<ByRow<template::AddDomain>>),
+    ("columns_js", &["email"], "{}", transform::<ByRow<template::AddDomain>>),
 ];
 const FIELDS: &str = r#"{"column": "doc", "fields": [{"name": "total", "type": "DECIMAL(10,2)"}, {"name": "city", "type": "TEXT", "path": "$.to.city"}]}"#;
 const BY_CITY: &str =
@@ -85,9 +86,9 @@ const BY_MONTH: &str = r#"{"column": "day", "table": "d.t", "from": "2024-01", "
 
 fn main() -> Result<()> {
     millrace_sandbox::compile_if_asked();
-    let folder = std::path::absolute(
-        std::env::args().nth(1).context("usage: millrace-bench-calls FOLDER")?,
-    )?;
+    let mut arguments = std::env::args().skip(1);
+    let folder = std::path::absolute(arguments.next().context("usage: calls FOLDER [NAME]...")?)?;
+    let chosen = Vec::from_iter(arguments);
     let scratch = tempfile::tempdir()?;
     std::env::set_current_dir(&scratch)?;
     std::fs::write(
@@ -99,9 +100,22 @@ fn main() -> Result<()> {
         ),
     )?;
     for (name, columns, config, open_native) in CASES {
+        if !chosen.is_empty() && !chosen.iter().any(|wanted| wanted == name) {
+            continue;
+        }
         let columns = columns.iter().map(|name| generate(name)).collect::<Result<Vec<_>>>()?;
-        let start = || start(name, &folder, config, &columns);
-        let ((_, compile_time), (mut sandboxed, cached_time)) = (start()?, start()?);
+        let start = |columns: &[Generated]| start(name, &folder, config, columns);
+        let (compile_time, mut cached_times) = (start(&columns)?.1, Vec::new());
+        for _ in 0..RUNS {
+            cached_times.push(start(&columns)?.1.as_secs_f64() * 1e3);
+        }
+        let mut sandboxed = start(&columns)?.0;
+        // The templates reject an address without an @.
+        let is_template = name.starts_with("template") || name.starts_with("columns");
+        let mut rejecting = is_template.then(|| start(&[generate_with_rejects()?])).transpose()?;
+        if let Some((rejecting, _)) = &mut rejecting {
+            ensure!(rejecting()?.1 == ROWS.div_ceil(10), "{name} does not reject a tenth");
+        }
         let schema = guest::Schema {
             columns: columns.iter().map(|column| column.guest_column.clone()).collect(),
             key: Vec::new(),
@@ -115,9 +129,13 @@ fn main() -> Result<()> {
             Made::Columns(arrays) => arrays[0].values.clone(),
             Made::Routes(routes) => routes.into_iter().flat_map(u32::to_le_bytes).collect(),
         };
-        ensure!(buffers(&sandboxed()?).values == expected, "the two builds of {name} disagree");
-        let (mut sandboxed_times, mut native_times) = (Vec::new(), Vec::new());
+        ensure!(buffers(&sandboxed()?.0).values == expected, "the two builds of {name} disagree");
+        let (mut sandboxed_times, mut native_times, mut rejecting_times) =
+            (Vec::new(), Vec::new(), Vec::new());
         for _ in 0..RUNS {
+            if let Some((rejecting, _)) = &mut rejecting {
+                rejecting_times.push(nanoseconds_per_row(|| (), |()| rejecting())?);
+            }
             sandboxed_times.push(nanoseconds_per_row(|| (), |()| sandboxed())?);
             native_times.push(nanoseconds_per_row(
                 || batch.clone(),
@@ -130,14 +148,15 @@ fn main() -> Result<()> {
             "sandboxed_ns": sandboxed_times,
             "native_ns": native_times,
             "compile_ms": compile_time.as_secs_f64() * 1e3,
-            "cached_ms": cached_time.as_secs_f64() * 1e3,
+            "cached_ms": cached_times,
+            "rejecting_ns": rejecting_times,
         });
         println!("{figures}");
     }
     Ok(())
 }
 
-/// The time is from reading the component's file to an instance that is ready for rows.
+/// The time is from reading the component's file to its answer for a first row.
 fn start(
     name: &str,
     folder: &Path,
@@ -153,13 +172,15 @@ fn start(
         &[("table".into(), "table".into())],
         Limits::default(),
     )?;
-    let (opened, time) = (open(&component, settings, columns)?, started.elapsed());
+    let world = component.world(&settings)?.0;
+    let (opened, time) = (open(&component, world, settings, columns)?, started.elapsed());
     sandbox.save_cache();
     Ok((opened, time))
 }
 
 fn open(
     component: &Component,
+    world: World,
     settings: Arc<Settings>,
     columns: &[Generated],
 ) -> Result<Sandboxed> {
@@ -170,33 +191,37 @@ fn open(
             ..Schema::default()
         },
     );
-    let rows = RecordBatch::try_from_iter(columns.iter().map(|column| ("", column.array.clone())))?;
-    let rejected = |rejection: Rejection| anyhow!(rejection.message);
-    Ok(match component.world(&settings.name)?.0 {
+    let mut call: Call = match world {
         World::Transform => {
             let guest = Transform::new(component, settings)?;
-            let mut opened = guest.open(&table, &schema, &guest.plan(&table, &schema)?)?;
-            Box::new(move || {
-                Ok(opened.apply(rows.columns(), &rows)?.map_err(rejected)?.columns.swap_remove(0))
+            let mut opened = guest.open(&table, &schema, &guest.plan(&table, &schema)?);
+            Box::new(move |rows| {
+                let Answer { mut output, rejected } = opened.apply(rows.columns(), rows)?;
+                Ok((output.columns.swap_remove(0), rejected.len()))
             })
         }
         World::Router => {
             let guest = Router::new(component, settings)?;
             let mut opened =
-                guest.open(&table, &schema, guest.plan(&table, &schema)?.destinations.len())?;
-            Box::new(move || {
-                Ok(Arc::new(UInt32Array::from(
-                    opened.route(rows.columns(), ROWS)?.map_err(rejected)?,
-                )))
+                guest.open(&table, &schema, guest.plan(&table, &schema)?.destinations.len());
+            Box::new(move |rows| {
+                let Answer { output, rejected } = opened.route(rows.columns(), rows.num_rows())?;
+                Ok((Arc::new(UInt32Array::from(output)), rejected.len()))
             })
         }
         World::Function => {
             let guest = Function::new(component, settings)?;
             let mut opened =
-                guest.open(&table, &schema.columns, &guest.plan(&table, &schema.columns)?)?;
-            Box::new(move || opened.apply(rows.columns(), ROWS)?.map_err(rejected))
+                guest.open(&table, &schema.columns, &guest.plan(&table, &schema.columns)?);
+            Box::new(move |rows| {
+                let Answer { output, rejected } = opened.apply(rows.columns(), rows.num_rows())?;
+                Ok((output, rejected.len()))
+            })
         }
-    })
+    };
+    let rows = RecordBatch::try_from_iter(columns.iter().map(|column| ("", column.array.clone())))?;
+    call(&rows.slice(0, 1))?;
+    Ok(Box::new(move || call(&rows)))
 }
 
 fn table() -> guest::TableId {

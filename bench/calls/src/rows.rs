@@ -15,8 +15,11 @@ pub(crate) struct Generated {
     pub(crate) guest_array: guest::Array,
 }
 
+fn email(n: usize) -> String {
+    format!("user{}@Shop{}.example", n * 7919 % 200_000, n % 50)
+}
+
 pub(crate) fn generate(name: &str) -> Result<Generated> {
-    let email = |n: usize| format!("user{}@Shop{}.example", n * 7919 % 200_000, n % 50);
     let phone = |n: usize| format!("+1-555-{:07}", n * 104_729 % 10_000_000);
     let texts = Vec::from_iter((0..ROWS).map(|n| match name {
         "id" => (1_000_000 + n).to_string(),
@@ -33,6 +36,16 @@ pub(crate) fn generate(name: &str) -> Result<Generated> {
         _ if n % 4 == 0 => format!("Write to {} or call {} after lunch.", email(n), phone(n)),
         _ => format!("Leave parcel {n} with the neighbour if nobody opens the door."),
     }));
+    column_of(name, &texts)
+}
+
+/// Each tenth address lacks its @.
+pub(crate) fn generate_with_rejects() -> Result<Generated> {
+    let text = |n: usize| if n.is_multiple_of(10) { email(n).replace('@', ".") } else { email(n) };
+    column_of("email", &Vec::from_iter((0..ROWS).map(text)))
+}
+
+fn column_of(name: &str, texts: &[String]) -> Result<Generated> {
     let (data_type, guest_type) = match name {
         "id" => (LogicalType::Int { bits: 64, signed: true }, DataType::BIGINT),
         "day" => (LogicalType::Date, DataType::Date),

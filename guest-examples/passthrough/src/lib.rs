@@ -15,7 +15,7 @@ impl Transform for Passthrough {
 
     fn apply(&self, batch: &Batch, rows: &mut Rows) -> Result<()> {
         for &(from, to) in &self.0 {
-            batch.values(from).for_each(|value| rows.push(to, value));
+            rows.copy(to, batch, from);
         }
         Ok(())
     }

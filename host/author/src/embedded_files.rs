@@ -1,8 +1,14 @@
 //! The files that are embedded in the binary.
 
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result};
 use millrace_sandbox::World;
 
 use crate::Language;
+
+pub(crate) const SDK_FOLDER: &str = "millrace-sdk";
 
 /// A path within a project, and its text.
 pub(crate) type File = (&'static str, &'static str);
@@ -37,8 +43,8 @@ pub(crate) fn sdk(language: Language) -> Vec<File> {
             folder!("rust/" as "src/": "parse.rs" "plan.rs" "router.rs" "row.rs" "temporal.rs" "testing.rs" "transform.rs" "type_name.rs" "value.rs"),
             &[("millrace-sdk/Cargo.toml", embedded!("templates/rust/sdk.toml"))],
         ].concat(),
-        Language::Python => folder!("python/millrace/" as "millrace/": "__init__.py" "_arrays.py" "_declare.py" "_exports.py" "_types.py" "py.typed").into(),
-        Language::Js => folder!("js/" as "": "arrays.ts" "build.js" "exports.ts" "index.ts" "types.ts").into(),
+        Language::Python => folder!("python/millrace/" as "millrace/": "__init__.py" "_arrays.py" "_declare.py" "_entry.py" "_errors.py" "_exports.py" "_loops.py" "_types.py" "py.typed").into(),
+        Language::Js => folder!("js/" as "": "arrays.ts" "build.js" "errors.ts" "exports.ts" "index.ts" "loops.ts" "types.ts").into(),
     };
     [&files, folder!("wit/" as "wit/": "millrace.wit")].concat()
 }
@@ -68,4 +74,34 @@ pub(crate) fn template(language: Language, world: World) -> Vec<File> {
         (".gitignore", embedded!("templates/gitignore")),
     ];
     [files, common].concat()
+}
+
+pub(crate) fn write_sdk(folder: &Path, language: Language) -> Result<()> {
+    sdk(language).into_iter().try_for_each(|(path, text)| write(folder, path, text))
+}
+
+/// A file that is right already keeps its time, so that it is not compiled again.
+pub(crate) fn write(folder: &Path, path: &str, text: &str) -> Result<()> {
+    let path = folder.join(path);
+    if fs::read(&path).is_ok_and(|old| old == text.as_bytes()) {
+        return Ok(());
+    }
+    let written =
+        fs::create_dir_all(path.parent().unwrap_or(folder)).and_then(|()| fs::write(&path, text));
+    written.with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// A component's one world, or for an interpreter all of them.
+pub(crate) fn worlds(only: Option<World>) -> impl Iterator<Item = World> {
+    let all = [World::Transform, World::Router, World::Function];
+    all.into_iter().filter(move |world| only.is_none_or(|only| only == *world))
+}
+
+/// The names in the WIT of a world's interface, and of that one's resource.
+pub(crate) fn exported(world: World) -> (&'static str, &'static str) {
+    match world {
+        World::Transform => ("transformer", "TableTransform"),
+        World::Router => ("routing", "TableRouter"),
+        World::Function => ("scalar", "Call"),
+    }
 }

@@ -11,8 +11,9 @@ use millrace_model::Diagnostic;
 use millrace_sandbox::World;
 use serde::{Deserialize, Serialize};
 
-use crate::embedded_files;
+use crate::embedded_files::{self, write};
 use crate::text::decode;
+use crate::{Tools, javascript, python, rust};
 
 const FILE: &str = "guest.json";
 
@@ -30,8 +31,8 @@ pub struct Project {
     #[serde(skip)]
     pub folder: PathBuf,
     name: String,
-    pub(crate) lang: Language,
-    pub(crate) kind: World,
+    lang: Language,
+    kind: World,
     /// This and the rest are the defaults of `guest test`.
     pub config: Option<serde_json::Value>,
     pub sample: Option<PathBuf>,
@@ -70,11 +71,11 @@ impl Project {
             types: BTreeMap::new(),
             files: BTreeMap::new(),
         };
-        project.write(FILE, &(serde_json::to_string_pretty(&project)? + "\n"))?;
+        write(folder, FILE, &(serde_json::to_string_pretty(&project)? + "\n"))?;
         for (path, text) in embedded_files::template(lang, kind) {
-            project.write(path, &text.replace("NAME", &project.name))?;
+            write(folder, path, &text.replace("NAME", &project.name))?;
         }
-        project.renew_sdk()?;
+        embedded_files::write_sdk(folder, lang)?;
         Ok(project)
     }
 
@@ -97,21 +98,27 @@ impl Project {
         self.folder.join(format!("{}.wasm", self.name))
     }
 
-    pub(crate) fn renew_sdk(&self) -> Result<()> {
-        embedded_files::sdk(self.lang)
-            .into_iter()
-            .try_for_each(|(path, text)| self.write(path, text))
+    /// Its source file, if that can run without a build.
+    pub fn script(&self) -> Option<PathBuf> {
+        let names: &[&str] = match self.lang {
+            Language::Rust => &[],
+            Language::Python => &["guest.py"],
+            Language::Js => &["guest.ts", "guest.js"],
+        };
+        names.iter().map(|name| self.folder.join(name)).find(|path| path.exists())
     }
 
-    /// A file that is right already keeps its time, so that it is not compiled again.
-    pub(crate) fn write(&self, path: &str, text: &str) -> Result<()> {
-        let path = self.folder.join(path);
-        if fs::read(&path).is_ok_and(|old| old == text.as_bytes()) {
-            return Ok(());
-        }
-        let written = fs::create_dir_all(path.parent().unwrap_or(&self.folder))
-            .and_then(|()| fs::write(&path, text));
-        written.with_context(|| format!("cannot write {}", path.display()))
+    /// The tools' own messages go to standard error.
+    pub fn build(&self) -> Result<()> {
+        embedded_files::write_sdk(&self.folder, self.lang)?;
+        let (folder, tools, output) =
+            (&self.folder, &Tools::of_project(&self.folder)?, self.component());
+        let component = match self.lang {
+            Language::Rust => rust::build(folder, tools),
+            Language::Python => python::build(folder, self.kind, tools),
+            Language::Js => javascript::build(folder, self.kind, tools),
+        }?;
+        fs::write(&output, component).with_context(|| format!("cannot write {}", output.display()))
     }
 }
 

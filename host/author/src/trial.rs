@@ -5,8 +5,10 @@ use std::sync::Arc;
 use anyhow::{Result, bail};
 use arrow_array::{ArrayRef, RecordBatch, UInt32Array};
 use arrow_select::take::{take, take_record_batch};
-use millrace_model::{Column, ErrorKind, LogicalType, OutputColumn, Table};
-use millrace_sandbox::{Component, Function, Rejection, Router, Settings, Transform, World};
+use millrace_model::{
+    Answer, Column, Diagnostic, ErrorKind, LogicalType, OutputColumn, Rejection, Table,
+};
+use millrace_sandbox::{Component, Function, Router, Settings, Transform, World};
 
 use crate::sample::texts;
 use crate::{Sample, Texts};
@@ -24,21 +26,22 @@ pub struct Trial {
 }
 
 /// An open guest. It gives the output rows of each input row.
-type Call = Box<dyn FnMut(&RecordBatch) -> Result<Result<Vec<Vec<Texts>>, Rejection>>>;
-type Open = Box<dyn Fn() -> Result<Call>>;
+type Call = Box<dyn FnMut(&RecordBatch) -> Result<Answer<Vec<Vec<Texts>>>>>;
+type Open = Box<dyn Fn() -> Call>;
 
 impl Trial {
     pub fn run(component: &Component, settings: Arc<Settings>, sample: &Sample) -> Result<Trial> {
-        let (columns, open) = match component.world(&settings.name)?.0 {
+        let (columns, open) = match component.world(&settings)?.0 {
             World::Transform => {
                 transform(Transform::new(component, settings)?, sample.table.clone())
             }
             World::Router => router(Router::new(component, settings)?, sample.table.clone()),
             World::Function => function(Function::new(component, settings)?, sample.table.clone()),
         }?;
-        let (mut call, mut outcomes) = (open()?, Vec::new());
+        let (mut call, mut outcomes) = (open(), Vec::new());
         for row in 0..sample.rows.num_rows() {
-            outcomes.extend(outcomes_of(&mut call, &sample.rows.slice(row, 1))?);
+            let outcome = outcomes_of(&mut call, &sample.rows.slice(row, 1));
+            outcomes.extend(outcome.map_err(|error| naming_row(error, row))?);
         }
         let mut trial = Trial { columns, outcomes, problems: Vec::new() };
         let forwards = Vec::from_iter(
@@ -49,7 +52,7 @@ impl Trial {
             outcomes_of(call, &take_record_batch(&sample.rows, &UInt32Array::from(rows.to_vec()))?)
         };
 
-        call = open()?;
+        call = open();
         let (first, second) = (run(&mut call, &forwards)?, run(&mut call, &forwards)?);
         if let Some(index) = first.iter().zip(&second).position(|(first, second)| first != second) {
             trial.problems.push(format!(
@@ -57,7 +60,7 @@ impl Trial {
                 forwards[index] + 1
             ));
         }
-        let reversed = run(&mut open()?, &backwards)?;
+        let reversed = run(&mut open(), &backwards)?;
         let mut together = forwards.iter().zip(&first).chain(backwards.iter().zip(&reversed));
         if let Some((row, _)) =
             together.find(|(row, outcome)| trial.outcomes[**row as usize] != **outcome)
@@ -71,16 +74,31 @@ impl Trial {
     }
 }
 
-/// Like a job, it halves a batch that is too much for the guest.
+fn naming_row(mut error: anyhow::Error, row: usize) -> anyhow::Error {
+    if let Some(fault) =
+        error.downcast_mut::<Diagnostic>().filter(|fault| fault.kind == ErrorKind::Guest)
+    {
+        fault.message += &format!(" (row {} of the sample)", row + 1);
+    }
+    error
+}
+
+/// Like a job, it halves a batch that is too much for the guest. An exception fails the trial.
 fn outcomes_of(call: &mut Call, rows: &RecordBatch) -> Result<Vec<Outcome>> {
     let (count, half) = (rows.num_rows(), rows.num_rows() / 2);
     let is_memory = |error: &anyhow::Error| ErrorKind::of(error) == ErrorKind::Memory;
     match (count > 0).then(|| call(rows)) {
         None => Ok(Vec::new()),
-        Some(Ok(Ok(outputs))) => Ok(outputs.into_iter().map(Ok).collect()),
-        Some(Ok(Err(Rejection { row, message }))) => Ok((0..count)
-            .map(|index| if index == row { Err(message.clone()) } else { Ok(Vec::new()) })
-            .collect()),
+        Some(Ok(Answer { output, rejected })) => {
+            let mut outcomes = Vec::from_iter(output.into_iter().map(Ok));
+            for Rejection { row, message, stack } in rejected {
+                if !stack.is_empty() {
+                    bail!(Diagnostic::new(message).with_stack(stack).with_kind(ErrorKind::Guest));
+                }
+                outcomes[row] = Err(message);
+            }
+            Ok(outcomes)
+        }
         Some(Err(error)) if count > 1 && is_memory(&error) => Ok([
             outcomes_of(call, &rows.slice(0, half))?,
             outcomes_of(call, &rows.slice(half, count - half))?,
@@ -103,14 +121,12 @@ fn transform(guest: Transform, Table { id, schema }: Table) -> Result<(Vec<Colum
         OutputColumn::Computed(column) => column.clone(),
     }));
     let output = columns.clone();
-    let open = move || -> Result<Call> {
+    let open = move || -> Call {
         let (mut opened, plan, output) =
-            (guest.open(&id, &schema, &plan)?, plan.clone(), output.clone());
-        Ok(Box::new(move |rows| {
-            let made = match opened.apply(&picked(rows, &plan.reads), rows)? {
-                Ok(made) => made,
-                Err(rejection) => return Ok(Err(rejection)),
-            };
+            (guest.open(&id, &schema, &plan), plan.clone(), output.clone());
+        Box::new(move |rows| {
+            let Answer { output: made, rejected } =
+                opened.apply(&picked(rows, &plan.reads), rows)?;
             let parents = made
                 .parents
                 .unwrap_or_else(|| UInt32Array::from_iter_values(0..rows.num_rows() as u32));
@@ -129,23 +145,25 @@ fn transform(guest: Transform, Table { id, schema }: Table) -> Result<(Vec<Colum
             {
                 outputs[parent as usize].push(row);
             }
-            Ok(Ok(outputs))
-        }))
+            Ok(Answer { output: outputs, rejected })
+        })
     };
     Ok((columns, Box::new(open)))
 }
 
 fn router(guest: Router, Table { id, schema }: Table) -> Result<(Vec<Column>, Open)> {
     let plan = guest.plan(&id, &schema)?;
-    let open = move || -> Result<Call> {
-        let (mut opened, plan) = (guest.open(&id, &schema, plan.destinations.len())?, plan.clone());
-        Ok(Box::new(move |rows| {
-            let named =
-                |index: u32| vec![vec![Some(plan.destinations[index as usize].to_string().into())]];
-            Ok(opened
-                .route(&picked(rows, &plan.reads), rows.num_rows())?
-                .map(|chosen| chosen.into_iter().map(named).collect()))
-        }))
+    let open = move || -> Call {
+        let (mut opened, plan) = (guest.open(&id, &schema, plan.destinations.len()), plan.clone());
+        Box::new(move |rows| {
+            let named = |index: u32| {
+                let table = plan.destinations.get(index as usize);
+                Vec::from_iter(table.map(|table| vec![Some(table.to_string().into())]))
+            };
+            let Answer { output, rejected } =
+                opened.route(&picked(rows, &plan.reads), rows.num_rows())?;
+            Ok(Answer { output: output.into_iter().map(named).collect(), rejected })
+        })
     };
     Ok((vec![Column::new("table", LogicalType::long_text(), false)], Box::new(open)))
 }
@@ -158,17 +176,15 @@ fn function(guest: Function, Table { id, mut schema }: Table) -> Result<(Vec<Col
         .for_each(|(column, position)| column.name = format!("{position}"));
     let result = guest.plan(&id, &schema.columns)?;
     let columns = vec![result.clone()];
-    let open = move || -> Result<Call> {
-        let (mut opened, result) = (guest.open(&id, &schema.columns, &result)?, [result.clone()]);
-        Ok(Box::new(move |rows| {
-            let values = opened.apply(rows.columns(), rows.num_rows())?;
-            Ok(values.map(|values| {
-                texts(&[values], &result, rows.num_rows())
-                    .into_iter()
-                    .map(|row| vec![row])
-                    .collect()
-            }))
-        }))
+    let open = move || -> Call {
+        let (mut opened, result) = (guest.open(&id, &schema.columns, &result), [result.clone()]);
+        Box::new(move |rows| {
+            let Answer { output, rejected } = opened.apply(rows.columns(), rows.num_rows())?;
+            let values = texts(std::slice::from_ref(&output), &result, output.len());
+            let mut output = Vec::from_iter(values.into_iter().map(|row| vec![row]));
+            rejected.iter().for_each(|rejection| output.insert(rejection.row, Vec::new()));
+            Ok(Answer { output, rejected })
+        })
     };
     Ok((columns, Box::new(open)))
 }

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use millrace_engine::{Metrics, Stage};
 use millrace_model::TableId;
 use millrace_plan::Plan;
-use millrace_server::{Activity, SourceActivity, TargetActivity};
+use millrace_server::{Activity, ComponentActivity, SourceActivity, TargetActivity};
 
 /// How many rows the source expects in each table.
 pub(crate) type Estimates = HashMap<TableId, u64>;
@@ -64,6 +64,18 @@ impl Gauge {
             position,
             sources,
             targets,
+            components: components(&self.metrics),
         }
     }
+}
+
+pub(crate) fn components(metrics: &Metrics) -> Vec<ComponentActivity> {
+    let costs = metrics.components().into_iter().map(|cost| ComponentActivity {
+        name: cost.name,
+        line: cost.line,
+        rows: cost.rows,
+        seconds: cost.time.as_secs_f64(),
+        peak_memory_bytes: cost.peak_memory_bytes,
+    });
+    costs.collect()
 }

@@ -7,21 +7,23 @@ use std::time::Instant;
 use std::{env, fs};
 
 use anyhow::Result;
+use millrace_author::{Script, Tools};
 use millrace_engine::{
-    BackfillRequest, Connections, Job, Metrics, Preview, Purpose, Request, Status, VerifyMode,
-    unless_stopped,
+    BackfillRequest, Comparison, ComponentStore, Connections, Job, Metrics, Preview, Purpose,
+    Request, Status, VerifyMode, unless_stopped,
 };
 use millrace_model::{Diagnostic, RunOverrides, Worker};
-use millrace_plan::Pipeline;
+use millrace_plan::{ComponentRule, Pipeline, PythonCode};
 use tokio_util::sync::CancellationToken;
 
 use crate::activity::Gauge;
+use crate::comparison::ComparisonReport;
 use crate::errors::Failure;
 use crate::preview::PreviewReport;
 use crate::report::{self, PlanReport, RunReport};
 use crate::status::StatusReport;
 use crate::verification::VerifyReport;
-use crate::{Arguments, JobCommand as Command, catalog, connectors, progress, watchdog};
+use crate::{Arguments, JobCommand as Command, catalog, connectors, progress, reload, watchdog};
 
 pub(crate) const FAILED: u8 = 1;
 pub(crate) const REFUSED: u8 = 2;
@@ -38,6 +40,7 @@ pub(crate) struct Invocation<'a> {
     pub(crate) given: Option<(String, RunOverrides)>,
     pub(crate) metrics: Arc<Metrics>,
     pub(crate) gauge: Arc<Gauge>,
+    pub(crate) components: Arc<ComponentStore>,
     /// A server has accepted the job, so a later failure is no refusal.
     pub(crate) has_begun_remotely: bool,
 }
@@ -47,6 +50,7 @@ impl<'a> Invocation<'a> {
         let metrics = Arc::<Metrics>::default();
         Invocation {
             gauge: Arc::new(Gauge::new(metrics.clone())),
+            components: Arc::new(ComponentStore::new(cache_folder(), link_script)),
             given: None,
             has_begun_remotely: false,
             state: arguments.state.clone(),
@@ -88,6 +92,9 @@ impl<'a> Invocation<'a> {
         let (started, stop) = (Instant::now(), stop_on_signal()?);
         let pipeline = match command {
             Command::Import { file } => return self.import(file),
+            Command::Reload { file, choices } => {
+                return reload::ask(self, file, choices, &stop).await;
+            }
             Command::Plan { file }
             | Command::Preview { file, .. }
             | Command::Run { file, .. }
@@ -104,18 +111,22 @@ impl<'a> Invocation<'a> {
                 let job = self.plan(&pipeline, &Request::default(), &stop).await?;
                 report::print(&PlanReport::new(&pipeline, &job.planned()), json)?;
             }
-            Command::Preview { rows, .. } => {
+            Command::Preview { rows, against, .. } => {
                 let request = Request { restart: true, ..for_purpose(Purpose::Inspect) };
                 let mut job = self.plan(&pipeline, &request, &stop).await?;
+                if let Some(old_file) = against {
+                    let old = self.plan_earlier(&old_file, &pipeline, &request, &stop).await?;
+                    let comparing = Comparison::of(&old, &mut job, rows.into());
+                    let report = ComparisonReport::new(unless_stopped(&stop, comparing).await?);
+                    return report::print(&report, json).map(|()| ExitCode::SUCCESS);
+                }
                 let previews = unless_stopped(&stop, Preview::of(&mut job, rows.into())).await?;
                 report::print(&PreviewReport::new(previews, self.metrics.warnings()), json)?;
             }
             Command::Run { options, .. } => {
                 let request = options.request(&pipeline)?;
                 self.serve_metrics(&options.watch, self.job_name(&pipeline)).await?;
-                let outcome = self
-                    .run_with_restarts(&pipeline, request, &stop, async |job| job.run(&stop).await)
-                    .await?;
+                let (pipeline, outcome) = reload::run(self, pipeline, request, &stop).await?;
                 report::print(
                     &RunReport::new(&pipeline, &self.metrics, outcome, started.elapsed()),
                     json,
@@ -136,7 +147,7 @@ impl<'a> Invocation<'a> {
                 return Ok(self.verify(job, mode, limit, &stop).await?.exit_status(strict));
             }
             Command::Retry { .. } => return self.retry(&pipeline, &stop).await,
-            Command::Import { .. } => {}
+            Command::Import { .. } | Command::Reload { .. } => {}
             Command::Catalog { name, only, .. } => {
                 let browsing = catalog::browse(&pipeline, only.as_deref(), name.as_deref());
                 report::print(&unless_stopped(&stop, browsing).await?, json)?;
@@ -192,7 +203,7 @@ impl<'a> Invocation<'a> {
         for sink in &pipeline.sinks {
             sinks.push(connectors::sink(&sink.options, &job).await?);
         }
-        Ok(Connections { source, sinks, component_cache: cache_folder(), folder })
+        Ok(Connections { source, sinks, components: self.components.clone(), folder })
     }
 
     pub(crate) async fn plan(
@@ -201,10 +212,34 @@ impl<'a> Invocation<'a> {
         request: &Request,
         stop: &CancellationToken,
     ) -> Result<Job> {
-        let name = self.job_name(pipeline);
+        self.plan_as(&self.job_name(pipeline), pipeline, request, stop).await
+    }
+
+    /// Plans an earlier file of the job that `pipeline` is today's of. A failure points into that file.
+    async fn plan_earlier(
+        &mut self,
+        file: &Path,
+        pipeline: &Pipeline,
+        request: &Request,
+        stop: &CancellationToken,
+    ) -> Result<Job> {
+        let (name, current) = (self.job_name(pipeline), (self.file.clone(), self.text.clone()));
+        let earlier = self.pipeline(file)?;
+        let job = self.plan_as(&name, &earlier, request, stop).await?;
+        (self.file, self.text) = current;
+        Ok(job)
+    }
+
+    async fn plan_as(
+        &self,
+        name: &str,
+        pipeline: &Arc<Pipeline>,
+        request: &Request,
+        stop: &CancellationToken,
+    ) -> Result<Job> {
         let planning = async {
             let connections = self.connect(pipeline, request.worker).await?;
-            Job::plan(pipeline.clone(), &name, request, connections, self.metrics.clone()).await
+            Job::plan(pipeline.clone(), name, request, connections, self.metrics.clone()).await
         };
         let planning = watchdog::watch(&self.metrics, pipeline.stall_timeout, planning);
         unless_stopped(stop, planning).await
@@ -217,6 +252,19 @@ impl<'a> Invocation<'a> {
             .print(self.arguments.json || self.given.is_some());
         status.into()
     }
+}
+
+pub(crate) fn script_of(rule: &ComponentRule) -> Option<Script<'_>> {
+    match &rule.python_code {
+        Some(PythonCode { source, libraries }) => {
+            Some(Script::FlinkFunction { code: source, libraries, folder: &rule.path })
+        }
+        None => Script::at(&rule.path),
+    }
+}
+
+fn link_script(rule: &ComponentRule) -> Option<Result<Vec<u8>>> {
+    Some(script_of(rule)?.link(&Tools::on_path(), cache_folder()))
 }
 
 /// Not the job's folder: that may come with somebody else's pipeline, and this holds machine code.

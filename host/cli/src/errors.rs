@@ -6,15 +6,18 @@ use std::path::Path;
 
 use millrace_engine::{has_panicked, is_retryable};
 use millrace_model::{Confinement, Diagnostic, ErrorKind, Excerpt, Location, is_public};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use unicode_width::UnicodeWidthStr;
 
 use crate::commands::REFUSED;
 use crate::logger::{self, printable};
 
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 pub(crate) struct Failure {
     message: String,
+    /// That of a component's exception, innermost first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    stack: Vec<String>,
     help: Option<String>,
     file: String,
     line: Option<usize>,
@@ -71,6 +74,7 @@ impl Failure {
                 may_quote_rows(kind, exit_status) || quotes_secret(&message, text, confinement)
             }),
             message,
+            stack: diagnostic.map(|diagnostic| diagnostic.stack.clone()).unwrap_or_default(),
             help: diagnostic.and_then(|diagnostic| diagnostic.help.clone()).or(report_bug),
             file: file.display().to_string(),
             line: location.map(|location| location.line),
@@ -83,11 +87,23 @@ impl Failure {
         }
     }
 
+    /// For one that another process has reported.
+    pub(crate) fn into_diagnostic(self) -> Diagnostic {
+        let location = self.line.zip(self.column).map(|(line, column)| Location { line, column });
+        Diagnostic {
+            help: self.help,
+            location,
+            ..Diagnostic::new(self.message).with_stack(self.stack)
+        }
+    }
+
     /// There is nowhere to report a failure to print.
     pub(crate) fn print(&self, json: bool) {
         if logger::is_json() {
             let line = self.line.map(|line| line.to_string());
+            let stack = Some(self.stack.join("\n")).filter(|stack| !stack.is_empty());
             tracing::error!(
+                stack = stack.as_deref(),
                 help = self.help.as_deref(),
                 line = line.as_deref(),
                 "{}",
@@ -105,6 +121,7 @@ impl Failure {
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "error: {}", printable(&self.message))?;
+        self.stack.iter().try_for_each(|frame| writeln!(f, "    at {}", printable(frame)))?;
         if let (Some(line), Some(column)) = (self.line, self.column) {
             write!(f, "  --> {}:{line}:{column}\n{}", self.file, self.excerpt)?;
         }

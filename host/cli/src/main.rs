@@ -5,6 +5,7 @@ mod allocator;
 mod backfill;
 mod catalog;
 mod commands;
+mod comparison;
 mod connectors;
 mod deploy;
 mod errors;
@@ -14,6 +15,7 @@ mod init;
 mod logger;
 mod preview;
 mod progress;
+mod reload;
 mod remote;
 mod report;
 mod running;
@@ -33,7 +35,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 static ALLOCATOR: allocator::BySize = allocator::BySize;
 
 /// Copies MySQL tables and their binlog through WebAssembly transforms and routers into databases and files.
-#[derive(Parser)]
+#[derive(Clone, Parser)]
 #[command(name = "millrace", version, after_help = EXIT_STATUSES)]
 struct Arguments {
     #[command(subcommand)]
@@ -98,6 +100,9 @@ enum JobCommand {
         /// Show at most this many rows of each table
         #[arg(long, default_value_t = 10, value_parser = clap::value_parser!(u16).range(1..))]
         rows: u16,
+        /// Show instead which columns and rows differ from those of this earlier pipeline file
+        #[arg(long, value_name = "OLD")]
+        against: Option<PathBuf>,
     },
     /// Create the target tables, copy the rows and apply the binlog
     Run {
@@ -105,6 +110,13 @@ enum JobCommand {
         file: PathBuf,
         #[command(flatten)]
         options: running::RunOptions,
+    },
+    /// Have the running job switch to the file and its components as they are now
+    Reload {
+        /// The pipeline file
+        file: PathBuf,
+        #[command(flatten)]
+        choices: running::Choices,
     },
     /// Have the running job copy tables again beside the binlog; if none runs, do it now
     Backfill {

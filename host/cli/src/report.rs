@@ -6,12 +6,14 @@ use std::io::{ErrorKind, Write};
 use std::time::Duration;
 
 use anyhow::Result;
-use indicatif::HumanCount;
+use indicatif::{HumanBytes, HumanCount};
 use millrace_engine::{Metrics, Outcome};
 use millrace_model::TableId;
 use millrace_plan::{Pipeline, Plan, PlannedTarget};
+use millrace_server::ComponentActivity;
 use serde::Serialize;
 
+use crate::activity;
 use crate::logger::printable;
 
 pub(crate) fn print(report: &(impl Serialize + Display), json: bool) -> Result<()> {
@@ -39,8 +41,9 @@ struct PlannedSource<'a> {
     table: String,
     estimated_rows: u64,
     components: Vec<&'a str>,
+    /// The same for each sink's index and target.
     #[serde(skip)]
-    by_sink: BTreeMap<usize, Vec<&'a str>>,
+    by_target: BTreeMap<(usize, String), Vec<&'a str>>,
 }
 
 #[derive(Serialize)]
@@ -98,15 +101,20 @@ impl<'a> PlanReport<'a> {
                 table,
                 estimated_rows,
                 components: Vec::new(),
-                by_sink: BTreeMap::new(),
+                by_target: BTreeMap::new(),
             };
             let source = sources.entry(flow.id()).or_insert(new);
-            let used: Vec<_> =
-                flow.components().map(|index| plan.components[index].name.as_str()).collect();
-            source.components.extend(
-                used.iter().filter(|name| !source.components.contains(name)).collect::<Vec<_>>(),
-            );
-            source.by_sink.insert(sink, used);
+            for branch in &flow.branches {
+                let used = Vec::from_iter(
+                    branch.components().map(|index| plan.components[index].name.as_str()),
+                );
+                for name in &used {
+                    source.components.extend((!source.components.contains(name)).then_some(name));
+                }
+                source
+                    .by_target
+                    .extend(branch.targets().map(|id| ((sink, id.to_string()), used.clone())));
+            }
         }
         let tables = plan.sinks.iter().enumerate().flat_map(|(sink_index, sink)| {
             sink.targets.iter().map(move |PlannedTarget { target, placement, preparations }| {
@@ -192,8 +200,8 @@ impl Display for PlanReport<'_> {
             writeln!(f, "{} in {} ({state})", printable(&table.table), table.location)?;
             for source in table.sources.iter().filter_map(|name| sources.get(name)) {
                 let through = source
-                    .by_sink
-                    .get(&table.sink_index)
+                    .by_target
+                    .get(&(table.sink_index, table.table.clone()))
                     .into_iter()
                     .flatten()
                     .map(|name| format!(", through {name}"))
@@ -233,6 +241,7 @@ pub(crate) struct RunReport<'a> {
     sources: Vec<CopiedSource>,
     /// One for each target in each sink.
     tables: Vec<CopiedTable<'a>>,
+    components: Vec<ComponentActivity>,
     warnings: Vec<String>,
 }
 
@@ -284,6 +293,7 @@ impl<'a> RunReport<'a> {
             seconds: time.as_secs_f64(),
             sources,
             tables,
+            components: activity::components(metrics),
             warnings: metrics.warnings(),
         }
     }
@@ -312,6 +322,14 @@ impl Display for RunReport<'_> {
                     HumanCount(altered)
                 )?,
             }
+        }
+        for ComponentActivity { name, line, rows, seconds, peak_memory_bytes } in &self.components {
+            let (name, memory) = (printable(name), HumanBytes(*peak_memory_bytes));
+            let rows = HumanCount(*rows);
+            writeln!(
+                f,
+                "{name} on line {line} took {rows} rows, {seconds:.2} s and at most {memory}."
+            )?;
         }
         for source in self.sources.iter().filter(|source| source.altered_values > 0) {
             writeln!(

@@ -8,7 +8,7 @@ use clap::Args;
 use millrace_engine::{HiddenValues, Job, Request, Restarts};
 use millrace_model::{Diagnostic, StartPosition, Worker};
 use millrace_plan::{Pipeline, Startup};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 
 use crate::commands::Invocation;
@@ -44,6 +44,14 @@ pub(crate) struct Overrides {
     /// Start this source table over, with the schema that it has now; `all` needs nothing of the old log
     #[arg(long, value_name = "DB.TABLE")]
     resnapshot: Vec<String>,
+    #[command(flatten)]
+    #[serde(flatten)]
+    choices: Choices,
+}
+
+/// What changed rules mean for the rows that the targets have.
+#[derive(Args, Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Choices {
     /// Go on without a backfill although rules or components have changed
     #[arg(long)]
     accept_changes: bool,
@@ -60,14 +68,21 @@ pub(crate) struct Watch {
     metrics_addr: Option<SocketAddr>,
 }
 
-impl RunOptions {
-    pub(crate) fn request(&self, pipeline: &Pipeline) -> Result<Request, Diagnostic> {
-        let RunOptions { from, to, overrides, worker, .. } = self.clone();
-        let Overrides { force, restart, resnapshot, accept_changes, hidden_values } = overrides;
-        let hidden_values = hidden_values.map(|choice| match choice.as_str() {
+impl Choices {
+    pub(crate) fn request(&self) -> Request {
+        let hidden_values = self.hidden_values.as_deref().map(|choice| match choice {
             "purge" => HiddenValues::Purge,
             _ => HiddenValues::Keep,
         });
+        Request { accept_changes: self.accept_changes, hidden_values, ..Request::default() }
+    }
+}
+
+impl RunOptions {
+    pub(crate) fn request(&self, pipeline: &Pipeline) -> Result<Request, Diagnostic> {
+        let RunOptions { from, to, overrides, worker, .. } = self.clone();
+        let Overrides { force, restart, resnapshot, choices } = overrides;
+        let Request { accept_changes, hidden_values, .. } = choices.request();
         if pipeline.startup == Startup::Snapshot {
             if from.is_some() || to.is_some() || !resnapshot.is_empty() || hidden_values.is_some() {
                 let message = "a `snapshot` job does not read the binlog, so it takes no `--from`, `--to`, `--resnapshot` or `--hidden-values`";

@@ -33,10 +33,14 @@ mod workers;
 
 pub use evolution::exposure::HiddenValues;
 pub use job::{
-    ArchiveStatus, Asked, BackfillRequest, Connections, Job, Outcome, Preview, Request, Restarts,
-    Role, Split, Status, TableStatus, Task, has_panicked, is_retryable, note_panic, sample,
+    ArchiveStatus, Asked, BackfillRequest, Comparison, Connections, DifferingRow, Job, Outcome,
+    Preview, Request, Restarts, Role, Split, Status, TableStatus, Task, has_panicked, is_retryable,
+    note_panic, sample,
 };
-pub use runtime::{BackfillProgress, Count, Metrics, Stage, pause, unless_stopped};
+pub use runtime::{
+    BackfillProgress, ComponentCost, ComponentStore, Count, Metrics, ScriptLinker, Stage, pause,
+    unless_stopped,
+};
 pub use sink::Purpose;
 pub use sink::archive::{ArchivedTable, Cause};
 pub use verify::{ColumnDifference, Difference, Verdict, VerifyMode};

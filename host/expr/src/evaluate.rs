@@ -5,14 +5,14 @@ use std::time::SystemTime;
 
 use arrow_array::cast::AsArray;
 use arrow_array::{Array, ArrayRef, BooleanArray, UInt32Array, new_null_array};
-use arrow_buffer::{BooleanBuffer, NullBuffer};
+use arrow_buffer::{BooleanBuffer, BooleanBufferBuilder, NullBuffer};
 use arrow_select::interleave::interleave;
 use arrow_select::take::take;
-use millrace_model::Diagnostic;
+use millrace_model::{Answer, Diagnostic, Rejection};
 
 use crate::kernel::{Call, Context, bits, spread, validity};
 use crate::node::{Kind, Node};
-use crate::{Fault, Program, from_stored, to_stored};
+use crate::{Fault, Program, Spot, from_stored, to_stored};
 
 type Result<T> = std::result::Result<T, Fault>;
 
@@ -25,17 +25,22 @@ pub struct Events {
     pub times: ArrayRef,
 }
 
-/// Makes one of [`Program::calls`] for some rows. The inner error is a rejected row with its reason.
-pub type Caller<'a> = dyn FnMut(
-        usize,
-        &[ArrayRef],
-        usize,
-    ) -> std::result::Result<std::result::Result<ArrayRef, (usize, String)>, Diagnostic>
-    + 'a;
+/// Makes one of [`Program::calls`] for some rows. It gives a value for each that it does not reject.
+pub type Caller<'a> =
+    dyn FnMut(usize, &[ArrayRef], usize) -> std::result::Result<Answer<ArrayRef>, Diagnostic> + 'a;
+
+/// A row that a user-defined function has rejected.
+pub struct RejectedCall {
+    /// An index into [`Program::calls`].
+    pub call: usize,
+    pub at: Spot,
+    pub rejection: Rejection,
+}
 
 pub struct Evaluated {
-    /// Which rows pass the filter, if there is one.
+    /// Which rows pass the filter and are not rejected. `None` for all.
     pub kept: Option<BooleanArray>,
+    pub rejected: Vec<RejectedCall>,
     /// For each computed output, a value for each input row. Those of rows that are not kept mean nothing.
     pub computed: Vec<ArrayRef>,
     /// How many values were changed under [`crate::Settings::is_lossy`].
@@ -51,6 +56,9 @@ struct Evaluation<'a, 'b> {
     context: Context,
     outputs: Vec<Option<ArrayRef>>,
     operands: Vec<ArrayRef>,
+    rejected: Vec<RejectedCall>,
+    /// The rows that no function has rejected so far. Nothing more is computed for the others.
+    accepted: BooleanBuffer,
 }
 
 impl Program {
@@ -74,6 +82,8 @@ impl Program {
             context,
             outputs,
             operands: Vec::new(),
+            rejected: Vec::new(),
+            accepted: BooleanBuffer::new_set(rows),
         };
         let all = BooleanBuffer::new_set(rows);
         let kept = self.filter.as_ref().map(|filter| Ok(run.truth(filter, &all)?.0)).transpose()?;
@@ -93,20 +103,29 @@ impl Program {
                 pick(&value, (0..rows).map(|_| Some(0)))?
             });
         }
+        let kept = match run.rejected.is_empty() {
+            true => kept,
+            false => Some(run.without_rejected(kept.as_ref().unwrap_or(&all))),
+        };
         Ok(Evaluated {
             kept: kept.map(|kept| BooleanArray::new(kept, None)),
             computed,
             losses: run.context.losses.get(),
+            rejected: run.rejected,
         })
     }
 }
 
 impl Evaluation<'_, '_> {
+    fn without_rejected(&self, active: &BooleanBuffer) -> BooleanBuffer {
+        if self.rejected.is_empty() { active.clone() } else { active & &self.accepted }
+    }
+
     /// A value for each row, or one for all. Only `active` rows may fail.
     fn value(&mut self, node: &Node, active: &BooleanBuffer) -> Result<ArrayRef> {
-        let count = active.count_set_bits();
-        if count == 0 {
-            return Ok(new_null_array(&node.data_type.arrow(), 1));
+        let nothing = || Ok(new_null_array(&node.data_type.arrow(), 1));
+        if active.count_set_bits() == 0 {
+            return nothing();
         }
         let missing = || Fault::Call(Diagnostic::new("an expression lacks its input"));
         match &node.kind {
@@ -129,7 +148,11 @@ impl Evaluation<'_, '_> {
                     .iter()
                     .map(|argument| self.value(argument, active))
                     .collect::<Result<Vec<_>>>()?;
-                let active = (count < self.rows).then(|| NullBuffer::new(active.clone()));
+                let active = NullBuffer::new(self.without_rejected(active));
+                if active.null_count() == self.rows {
+                    return nothing();
+                }
+                let active = Some(active).filter(|active| active.null_count() > 0);
                 let call = Call {
                     arguments: &arguments,
                     rows: self.rows,
@@ -209,26 +232,36 @@ impl Evaluation<'_, '_> {
 
     /// The function sees only the active rows.
     fn call(&mut self, call: usize, node: &Node, active: &BooleanBuffer) -> Result<ArrayRef> {
-        let (rows, mut arguments) = (Vec::from_iter(active.set_indices()), Vec::new());
-        let fault =
-            |row: usize, problem, help| Fault::Row { row: rows[row], at: node.at, problem, help };
-        for argument in &node.arguments {
-            let mut value = self.value(argument, active)?;
+        let values = node.arguments.iter().map(|argument| self.value(argument, active));
+        let values = values.collect::<Result<Vec<_>>>()?;
+        let (rows, mut arguments) =
+            (Vec::from_iter(self.without_rejected(active).set_indices()), Vec::new());
+        if rows.is_empty() {
+            return Ok(new_null_array(&node.data_type.arrow(), 1));
+        }
+        for (argument, mut value) in node.arguments.iter().zip(values) {
             if value.len() != self.rows || rows.len() != self.rows {
                 value = pick(&value, rows.iter().copied().map(spread(&value)).map(Some))?;
             }
             arguments.push(to_stored(&value, &argument.data_type));
         }
-        let result = (self.caller)(call, &arguments, rows.len()).map_err(Fault::Call)?;
-        let result = result.map_err(|(row, why)| {
-            fault(row, why, "mend the row, or change the function to take it")
-        })?;
+        let Answer { output, rejected } =
+            (self.caller)(call, &arguments, rows.len()).map_err(Fault::Call)?;
+        let mut accepted = BooleanBufferBuilder::new(self.rows);
+        accepted.append_buffer(&self.accepted);
+        for mut rejection in rejected {
+            rejection.row = rows[rejection.row];
+            accepted.set_bit(rejection.row, false);
+            self.rejected.push(RejectedCall { call, at: node.at, rejection });
+        }
+        self.accepted = accepted.finish();
         let (result, mut places) =
-            (from_stored(&result, &self.program.calls[call].result.data_type), 0..);
-        if rows.len() == self.rows {
+            (from_stored(&output, &self.program.calls[call].result.data_type), 0..);
+        if result.len() == self.rows {
             return Ok(result);
         }
-        pick(&result, active.iter().map(|is_active| is_active.then(|| places.next()).flatten()))
+        let answered = self.without_rejected(active);
+        pick(&result, answered.iter().map(|has_value| has_value.then(|| places.next()).flatten()))
     }
 }
 

@@ -27,7 +27,7 @@ mod syntax;
 mod tests;
 mod types;
 
-pub use evaluate::{Caller, Evaluated, Events};
+pub use evaluate::{Caller, Evaluated, Events, RejectedCall};
 pub use layout::{from_stored, to_stored};
 pub use mistake::{Fault, Mistake, Part, Spot};
 pub use moment::{Moment, Zone};

@@ -20,6 +20,8 @@ pub struct Diagnostic {
     pub location: Option<Location>,
     /// Shown in place of the file's line.
     pub excerpt: Option<Box<Excerpt>>,
+    /// A guest's frames, innermost first, each like `guest.py:12 in parse`.
+    pub stack: Vec<String>,
     pub kind: ErrorKind,
 }
 
@@ -49,6 +51,8 @@ pub enum ErrorKind {
     Interrupted,
     /// One row is at fault, and the others can go on without it.
     Row,
+    /// A guest has failed on a batch, perhaps for one of its rows.
+    Guest,
     /// A guest has run out of memory, and may manage fewer rows at a time.
     Memory,
     /// Another process holds the job's lease.
@@ -77,12 +81,17 @@ impl Diagnostic {
             help: None,
             location: None,
             excerpt: None,
+            stack: Vec::new(),
             kind: ErrorKind::Fatal,
         }
     }
 
     pub fn help(self, help: impl Into<String>) -> Self {
         Diagnostic { help: Some(help.into()), ..self }
+    }
+
+    pub fn with_stack(self, stack: Vec<String>) -> Self {
+        Diagnostic { stack, ..self }
     }
 
     /// Another process holds the job's lease in its sink.

@@ -1,4 +1,4 @@
-//! Components' limits, and what they answer before they see a row, after the sandbox has checked it.
+//! Components' limits, and what they answer, after the sandbox has checked it.
 
 use std::time::Duration;
 
@@ -31,6 +31,21 @@ pub enum OutputColumn {
 pub struct RouterPlan {
     pub reads: Vec<usize>,
     pub destinations: Vec<TableId>,
+}
+
+/// An input row that a guest would not take.
+#[derive(Clone, Debug)]
+pub struct Rejection {
+    pub row: usize,
+    pub message: String,
+    /// As in [`Diagnostic`]. Only an exception has one.
+    pub stack: Vec<String>,
+}
+
+/// What a guest has made of the rows that it takes, and the others in their order.
+pub struct Answer<T> {
+    pub output: T,
+    pub rejected: Vec<Rejection>,
 }
 
 /// What one use of a component may take.

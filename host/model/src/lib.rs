@@ -41,7 +41,7 @@ pub use ddl::{Ddl, Edit, Edited, Event, Origin};
 pub use decimal::{decimal_array, parse_decimal};
 pub use diagnostic::{Diagnostic, ErrorKind, Excerpt, Location, Unstorable, nearest};
 pub use foreign_key::{Action, Cascades, ForeignKey};
-pub use guest::{Limits, OutputColumn, RouterPlan, TransformPlan};
+pub use guest::{Answer, Limits, OutputColumn, Rejection, RouterPlan, TransformPlan};
 pub use network::{address_text, uuid_text};
 pub use options::{Options, Setting, parse_duration};
 pub use parse::parse_column;

@@ -1,10 +1,10 @@
-//! Which of a source table's columns each part of its flow depends on.
+//! Which of a source table's columns each part of a branch depends on.
 
 use std::collections::BTreeSet;
 
 use millrace_model::OutputColumn;
 
-use crate::Flow;
+use crate::Branch;
 
 /// Numbers are indices of the source's columns.
 pub struct Dependence {
@@ -31,7 +31,7 @@ impl Dependence {
     }
 }
 
-impl Flow {
+impl Branch {
     pub fn dependence(&self) -> Dependence {
         let columns = 0..self.source.table.schema.columns.len();
         let mut so_far = Dependence {

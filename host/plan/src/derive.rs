@@ -1,5 +1,7 @@
 //! Follows each source table through the rules to its targets.
 
+use std::sync::Arc;
+
 use anyhow::Result;
 use millrace_expr::Variance;
 use millrace_model::{
@@ -9,8 +11,8 @@ use millrace_model::{
 
 use crate::expressions::{varying_filter, varying_key};
 use crate::route_rule::{Destination, RouteRule};
-use crate::transform_rule::StepRule;
-use crate::{Flow, Pipeline, Route, Router, Startup, Step, Work};
+use crate::transform_rule::{StepRule, TransformRule};
+use crate::{Branch, Flow, Pipeline, Route, Router, Startup, Step, Work};
 
 /// Asks the pipeline's components, by their index, what they will do with a table.
 pub trait Guests {
@@ -37,72 +39,95 @@ pub fn derive(
     source: SourceTable,
     guests: &dyn Guests,
 ) -> Result<Flow> {
-    let id = source.table.id.clone();
-    let (steps, routes, table_options, soft_deletes) = Default::default();
-    let mut flow = Flow { source, steps, routes, table_options, soft_deletes };
-    if pipeline.conversions != Default::default() {
-        let step = pipeline.evaluation(None, &flow, false, guests)?;
-        flow.steps.push(step);
+    let (id, source) = (source.table.id.clone(), Arc::new(source));
+    let rule = transform_rule(pipeline, sink, &id)?;
+    let soft_deletes = rule.is_some_and(|rule| rule.soft_deletes);
+    let mut table_options = rule.map(|rule| rule.table_options.clone()).unwrap_or_default();
+    let comment = table_options.extract_if(.., |(key, _)| key == "comment").last();
+    let (steps, routes) = Default::default();
+    let mut trunk =
+        Branch { source: source.clone(), steps, routes, stepped_route: None, soft_deletes };
+    add_steps(pipeline, rule.map_or(&[], |rule| &rule.steps), comment, &mut trunk, guests)?;
+
+    let mut branches = vec![trunk];
+    let mut routes: Vec<_> = pipeline.route_rules(sink, &id).map(Some).collect();
+    if routes.is_empty() {
+        routes.push(None);
     }
-    add_steps(pipeline, sink, &mut flow, guests)?;
-    if let Some(rule) = pipeline.transform_rules(sink, &id).next() {
-        flow.check_derived_columns().map_err(|error| error.at(rule.location))?;
+    for route in routes {
+        let Some(route) = route.filter(|route| !route.steps.is_empty()) else {
+            add_route(pipeline, sink, route, &mut branches[0], guests)?;
+            continue;
+        };
+        if route.named_target(&id).is_none_or(|target| pipeline.takes(sink, &id, &target)) {
+            let stepped_route = Some(route.location);
+            let mut branch = Branch { routes: Vec::new(), stepped_route, ..branches[0].clone() };
+            add_steps(pipeline, &route.steps, None, &mut branch, guests)?;
+            add_route(pipeline, sink, Some(route), &mut branch, guests)?;
+            branches.push(branch);
+        }
     }
-    let mut rules: Vec<_> = pipeline.route_rules(sink, &id).map(Some).collect();
-    if rules.is_empty() {
-        rules.push(None);
+    // A branch without targets would cost time and reject rows, and its columns would not count as hidden.
+    if branches.iter().any(|branch| branch.targets().next().is_some()) {
+        branches.retain(|branch| branch.targets().next().is_some());
     }
-    for rule in rules {
-        let (router, destinations) = destinations(rule, &flow, guests)?;
-        let taken = destinations
-            .into_iter()
-            .map(|target| pipeline.takes(sink, &id, &target).then_some(target));
-        flow.routes.push(Route {
-            router,
-            destinations: taken.collect(),
-            shard_column: rule.and_then(|rule| rule.shard_column.clone()),
-            location: rule.map(|rule| rule.location),
-        });
+    for branch in &branches {
+        if let Some(location) = branch.stepped_route.or(rule.map(|rule| rule.location)) {
+            branch.check_derived_columns().map_err(|error| error.at(location))?;
+        }
     }
-    Ok(flow)
+    Ok(Flow { source, branches, table_options, soft_deletes })
 }
 
-fn add_steps(pipeline: &Pipeline, sink: usize, flow: &mut Flow, guests: &dyn Guests) -> Result<()> {
-    let id = flow.source.table.id.clone();
-    let mut rules = pipeline.transform_rules(sink, &id);
-    let Some(rule) = rules.next() else { return Ok(()) };
+fn transform_rule<'a>(
+    pipeline: &'a Pipeline,
+    sink: usize,
+    id: &'a TableId,
+) -> Result<Option<&'a TransformRule>, Diagnostic> {
+    let mut rules = pipeline.transform_rules(sink, id);
+    let Some(rule) = rules.next() else { return Ok(None) };
     // Passing over a later rule in silence could leave a table unmasked.
-    if let Some(shadowed) = rules.find(|other| other.has_component()) {
-        let line = rule.location.line;
-        return Err(Diagnostic::new(format!(
-            "this rule would never run for {id}, because the rule on line {line} matches it first"
-        ))
-        .help("narrow one of the patterns, or chain both components in one rule with `steps:`")
-        .at(shadowed.location)
-        .into());
+    let Some(shadowed) = rules.find(|other| other.has_component()) else { return Ok(Some(rule)) };
+    let line = rule.location.line;
+    Err(Diagnostic::new(format!(
+        "this rule would never run for {id}, because the rule on line {line} matches it first"
+    ))
+    .help("narrow one of the patterns, or chain both components in one rule with `steps:`")
+    .at(shadowed.location))
+}
+
+/// `comment` is the table option.
+fn add_steps(
+    pipeline: &Pipeline,
+    steps: &[StepRule],
+    comment: Option<(String, String)>,
+    branch: &mut Branch,
+    guests: &dyn Guests,
+) -> Result<()> {
+    if branch.steps.is_empty() && pipeline.conversions != Default::default() {
+        let step = pipeline.evaluation(None, branch, false, guests)?;
+        branch.steps.push(step);
     }
-    (flow.table_options, flow.soft_deletes) = (rule.table_options.clone(), rule.soft_deletes);
     let sets_key = |step: &StepRule| matches!(step, StepRule::Expressions(expression) if !pipeline.expressions[*expression].primary_keys.is_empty());
-    for (index, step) in rule.steps.iter().enumerate() {
+    for (index, step) in steps.iter().enumerate() {
         let step = match *step {
-            StepRule::Expressions(expression) => pipeline.evaluation(
-                Some(expression),
-                flow,
-                rule.steps[index..].iter().any(sets_key),
-                guests,
-            )?,
-            StepRule::Component(component) => component_step(pipeline, component, flow, guests)
-                .map_err(|error| locate(error, pipeline.components[component].location))?,
+            StepRule::Expressions(expression) => {
+                let is_keyed_later = steps[index..].iter().any(sets_key);
+                pipeline.evaluation(Some(expression), branch, is_keyed_later, guests)?
+            }
+            StepRule::Component(component) => {
+                component_step(pipeline, component, branch, guests)
+                    .map_err(|error| locate(error, pipeline.components[component].location))?
+            }
         };
-        flow.steps.push(step);
+        branch.steps.push(step);
     }
-    let comment = flow.table_options.extract_if(.., |(key, _)| key == "comment").last();
-    if flow.steps.is_empty() && (comment.is_some() || flow.keeps_rows()) {
-        let step = pipeline.evaluation(None, flow, false, guests)?;
-        flow.steps.push(step);
+    if branch.steps.is_empty() && (comment.is_some() || branch.keeps_rows()) {
+        let step = pipeline.evaluation(None, branch, false, guests)?;
+        branch.steps.push(step);
     }
-    let keeps_rows = flow.keeps_rows();
-    let Some(Step { output, .. }) = flow.steps.last_mut() else { return Ok(()) };
+    let keeps_rows = branch.keeps_rows();
+    let Some(Step { output, .. }) = branch.steps.last_mut() else { return Ok(()) };
     output.comment = comment.map_or(output.comment.clone(), |(_, text)| text);
     // A row that is kept may hold a value that the source has given to another since.
     output
@@ -113,15 +138,34 @@ fn add_steps(pipeline: &Pipeline, sink: usize, flow: &mut Flow, guests: &dyn Gue
     Ok(())
 }
 
+fn add_route(
+    pipeline: &Pipeline,
+    sink: usize,
+    rule: Option<&RouteRule>,
+    branch: &mut Branch,
+    guests: &dyn Guests,
+) -> Result<()> {
+    let (router, destinations) = destinations(rule, branch, guests)?;
+    let taken = |target| pipeline.takes(sink, branch.id(), &target).then_some(target);
+    let route = Route {
+        router,
+        destinations: destinations.into_iter().map(taken).collect(),
+        shard_column: rule.and_then(|rule| rule.shard_column.clone()),
+        location: rule.map(|rule| rule.location),
+    };
+    branch.routes.push(route);
+    Ok(())
+}
+
 fn component_step(
     pipeline: &Pipeline,
     component: usize,
-    flow: &Flow,
+    branch: &Branch,
     guests: &dyn Guests,
 ) -> Result<Step> {
-    let plan = guests.plan_transform(component, flow.id(), flow.output())?;
-    let (output, variance) = (output_schema(flow.output(), &plan, !plan.one_to_one), |input| {
-        flow.variance_before(flow.steps.len(), input)
+    let plan = guests.plan_transform(component, branch.id(), branch.output())?;
+    let (output, variance) = (output_schema(branch.output(), &plan, !plan.one_to_one), |input| {
+        branch.variance_before(branch.steps.len(), input)
     });
     let read = plan.reads.iter().copied().map(variance).max().unwrap_or_default();
     let variances = Vec::from_iter(plan.columns.iter().map(|column| {
@@ -141,10 +185,10 @@ fn component_step(
 
 fn destinations(
     rule: Option<&RouteRule>,
-    flow: &Flow,
+    branch: &Branch,
     guests: &dyn Guests,
 ) -> Result<(Option<Router>, Vec<TableId>)> {
-    let id = &flow.source.table.id;
+    let id = &branch.source.table.id;
     let Some(rule) = rule else { return Ok((None, vec![id.clone()])) };
     match rule.destination {
         Destination::Named(_) => match rule.named_target(id) {
@@ -157,12 +201,12 @@ fn destinations(
             target => Ok((None, Vec::from_iter(target))),
         },
         Destination::Router(component) => {
-            let plan = guests.plan_router(component, id, flow.output());
+            let plan = guests.plan_router(component, id, branch.output());
             let RouterPlan { reads, destinations } = plan.map_err(|e| locate(e, rule.location))?;
             if let Some(column) = reads
                 .iter()
-                .map(|&position| &flow.output().columns[position])
-                .find(|read| flow.varies(&read.name))
+                .map(|&position| &branch.output().columns[position])
+                .find(|read| branch.varies(&read.name))
             {
                 let message = format!(
                     "`{}` differs between runs, so it cannot choose a row's table: a later change would miss the row",

@@ -10,7 +10,7 @@ use millrace_model::{
 
 use crate::derive::output_schema;
 use crate::transform_rule::ExpressionRule;
-use crate::{Evaluation, Flow, Guests, Pipeline, Startup, Step, Work};
+use crate::{Branch, Evaluation, Guests, Pipeline, Startup, Step, Work};
 
 /// The length of computed text in a key. MySQL can index three such columns together.
 const KEY_LENGTH: u32 = 255;
@@ -32,14 +32,14 @@ impl Functions for UserFunctions<'_> {
 }
 
 impl Pipeline {
-    /// `rule` as in [`Evaluation`], for step `index` of a flow.
+    /// `rule` as in [`Evaluation`], for step `index` of a branch.
     pub fn compile(
         &self,
         rule: Option<usize>,
-        (flow, index): (&Flow, usize),
+        (branch, index): (&Branch, usize),
         guests: &dyn Guests,
     ) -> Result<Program, Diagnostic> {
-        let (table, fields) = (flow.id(), fields(flow, index));
+        let (table, fields) = (branch.id(), fields(branch, index));
         let functions = &UserFunctions { pipeline: self, table, guests };
         let scope = Scope {
             table: ["", &table.database, &table.table],
@@ -53,7 +53,7 @@ impl Pipeline {
                 written.filter.as_ref().map(|parsed| &parsed.1),
                 scope,
             ),
-            None => Projection::parse(&self.conversions_of(flow.input_of(index)), &|text| {
+            None => Projection::parse(&self.conversions_of(branch.input_of(index)), &|text| {
                 Ok(text.into())
             })
             .and_then(|projection| Program::compile(Some(&projection), None, scope)),
@@ -100,21 +100,24 @@ impl Pipeline {
         format!("*{}", String::from_iter(converted))
     }
 
-    /// The flow's next step. With `is_keyed_later`, it may leave the key out.
+    /// The branch's next step. With `is_keyed_later`, it may leave the key out.
     pub(crate) fn evaluation(
         &self,
         rule: Option<usize>,
-        flow: &Flow,
+        branch: &Branch,
         is_keyed_later: bool,
         guests: &dyn Guests,
     ) -> Result<Step, Diagnostic> {
-        let program = self.compile(rule, (flow, flow.steps.len()), guests)?;
-        let (input, expressions) = (flow.output(), rule.map(|rule| &self.expressions[rule]));
+        let program = self.compile(rule, (branch, branch.steps.len()), guests)?;
+        let (input, expressions) = (branch.output(), rule.map(|rule| &self.expressions[rule]));
         if let Some(written) = expressions.filter(|_| program.outputs.is_empty()) {
-            return Err(Diagnostic::new(format!("the projection leaves {} no column", flow.id()))
-                .at(written.location));
+            return Err(Diagnostic::new(format!(
+                "the projection leaves {} no column",
+                branch.id()
+            ))
+            .at(written.location));
         }
-        let key = key(expressions, flow, &program.outputs, is_keyed_later)?;
+        let key = key(expressions, branch, &program.outputs, is_keyed_later)?;
         self.check_variance(rule, &program, &key)?;
         let columns = program.outputs.iter().enumerate().map(|(index, output)| {
             match (output.passes, input.column(&output.field.name)) {
@@ -144,7 +147,8 @@ impl Pipeline {
             output.columns.iter_mut().for_each(|column| column.comment.clear());
         }
         let origin = |column| {
-            flow.source_column(column)
+            branch
+                .source_column(column)
                 .map(|source| (source, input.columns[column].data_type.clone()))
         };
         let mut functions =
@@ -165,7 +169,7 @@ impl Pipeline {
                 .collect(),
             depends_on_text_operators: program.depends_on_text_operators,
             condition: filter.and_then(|(_, filter)| {
-                filter.condition(&program, &fields(flow, flow.steps.len()), &origin)
+                filter.condition(&program, &fields(branch, branch.steps.len()), &origin)
             }),
         };
         Ok(Step {
@@ -215,13 +219,13 @@ pub(crate) fn varying_filter() -> Diagnostic {
         .help("compare with a fixed value, or set `scan.startup.mode: snapshot`")
 }
 
-fn fields(flow: &Flow, index: usize) -> Vec<Field> {
-    let columns = flow.input_of(index).columns.iter().enumerate();
+fn fields(branch: &Branch, index: usize) -> Vec<Field> {
+    let columns = branch.input_of(index).columns.iter().enumerate();
     let field = |(column, definition): (usize, &Column)| Field {
         name: definition.name.clone(),
         data_type: Type::of(&definition.data_type),
         nullable: definition.nullable,
-        variance: flow.variance_before(index, column),
+        variance: branch.variance_before(index, column),
     };
     columns.map(field).collect()
 }
@@ -229,7 +233,7 @@ fn fields(flow: &Flow, index: usize) -> Vec<Field> {
 /// Without `primary-keys`, each part of the old key goes on in its namesake, or else in a column that passes it.
 fn key(
     rule: Option<&ExpressionRule>,
-    flow: &Flow,
+    branch: &Branch,
     outputs: &[Output],
     is_keyed_later: bool,
 ) -> Result<Vec<usize>, Diagnostic> {
@@ -244,7 +248,7 @@ fn key(
                 nearest(name, outputs.iter().map(|output| output.field.name.as_str()), 1).concat();
             Diagnostic::new(format!(
                 "`primary-keys` names `{name}`, which {} does not have after its projection",
-                flow.id()
+                branch.id()
             ))
             .help(format!("the nearest is `{nearest}`"))
             .at(setting.location)
@@ -257,8 +261,8 @@ fn key(
     if !key.is_empty() {
         return Ok(key);
     }
-    for input in flow.output().key_columns() {
-        let name = &flow.output().columns[input].name;
+    for input in branch.output().key_columns() {
+        let name = &branch.output().columns[input].name;
         match named(name).or_else(|| outputs.iter().position(|output| output.passes == Some(input)))
         {
             Some(column) if !key.contains(&column) => key.push(column),
@@ -266,7 +270,7 @@ fn key(
             _ => {
                 let error = Diagnostic::new(format!(
                     "the projection leaves out `{name}`, which is in the key of {}",
-                    flow.id()
+                    branch.id()
                 ))
                 .help("add it, or name another key with `primary-keys`");
                 return Err(error.at(rule

@@ -1,10 +1,11 @@
 //! The keys that come from Flink CDC and concern no connector: what each does here, or why it need not.
 
 use millrace_expr::{Settings, TextOperators, Zone};
-use millrace_model::{Diagnostic, LogicalType, Options};
+use millrace_model::{Confinement, Diagnostic, LogicalType, Options};
 
-use crate::rules::{COMPONENT_KEYS, ComponentRule, read_component};
+use crate::rules::{COMPONENT_KEYS, ComponentRule, PythonCode, read_component, read_rule};
 use crate::section::Section;
+use crate::written::Written;
 
 type Result<T> = std::result::Result<T, Diagnostic>;
 
@@ -24,6 +25,10 @@ const LOSS: &str = "transform.lossy-results";
 pub(crate) const TEXT_OPERATORS: &str = "transform.text-operators";
 pub(crate) const PIPELINE_KEYS: &[&str] =
     &[FUNCTIONS, FLINK_CONF, ZONE, DECIMALS, LOSS, TEXT_OPERATORS];
+
+const PYTHON_CODE: &str = "python-code";
+pub(crate) const PYTHON_FILES: &str = "python-files";
+const PYTHON_EXECUTABLE: &str = "python-executable";
 
 const NO_OPERATORS: &str = "there are no Flink operators";
 const IN_BATCHES: &str = "expressions run on whole batches";
@@ -105,13 +110,15 @@ pub(crate) fn read_settings(job: &Options, source: &Options) -> Result<Settings>
 }
 
 pub(crate) fn function_keys() -> Vec<&'static str> {
-    [&["name", "description", "options"][..], &COMPONENT_KEYS].concat()
+    let own = ["name", "description", "options", PYTHON_CODE, PYTHON_FILES, PYTHON_EXECUTABLE];
+    [&own[..], &COMPONENT_KEYS].concat()
 }
 
 /// Each function's name, with its index into `components`.
 pub(crate) fn read_functions(
     job: &mut Section,
     components: &mut Vec<ComponentRule>,
+    notes: &mut Vec<String>,
 ) -> Result<Vec<(String, usize)>> {
     if let Some(location) = job.find(&["model"]) {
         return Err(Diagnostic::new("`model` cannot run here: a model's answer could differ when a row is replayed or verified")
@@ -120,12 +127,10 @@ pub(crate) fn read_functions(
     }
     let mut functions = Vec::<(String, usize)>::new();
     for mut entry in Section::list("a function", job.take(FUNCTIONS), job.file)? {
-        for (key, language) in [("classpath", "Java"), ("python-code", "Python")] {
-            if let Some(location) = entry.find(&[key]) {
-                return Err(Diagnostic::new(format!("a {language} function cannot run here: user-defined functions are WebAssembly components"))
-                    .help(format!("build it as a component of the `function` world, and put `component: FILE.wasm` in place of `{key}`"))
-                    .at(location));
-            }
+        if let Some(location) = entry.find(&["classpath"]) {
+            return Err(Diagnostic::new("a Java function cannot run here: user-defined functions are WebAssembly components")
+                .help("write it in Python, JavaScript or Rust, and put `component: FILE` in place of `classpath`")
+                .at(location));
         }
         entry.allow(&function_keys())?;
         if let Some(location) = entry.find(&["config"]).and(entry.find(&["options"])) {
@@ -145,7 +150,41 @@ pub(crate) fn read_functions(
         if functions.iter().any(|(known, _)| known.eq_ignore_ascii_case(&name.value)) {
             return Err(name.invalid("a name that no other function has"));
         }
-        functions.push((name.value, read_component(entry, components)?));
+        let Some(code) = entry.take_written(PYTHON_CODE)? else {
+            if let Some(location) = entry.find(&[PYTHON_FILES, PYTHON_EXECUTABLE]) {
+                return Err(Diagnostic::new("this goes with `python-code`")
+                    .help("remove it; a .py component finds its packages in the nearest `.venv`")
+                    .at(location));
+            }
+            functions.push((name.value, read_component(entry, components)?));
+            continue;
+        };
+        if entry.take(PYTHON_EXECUTABLE).is_some() {
+            notes.push(format!(
+                "`{PYTHON_EXECUTABLE}` is not needed: the sandbox has its own Python"
+            ));
+        }
+        components.push(read_python_code(entry, &name.value, code)?);
+        functions.push((name.value, components.len() - 1));
     }
     Ok(functions)
+}
+
+fn read_python_code(mut entry: Section, name: &str, code: Written) -> Result<ComponentRule> {
+    if Confinement::current().is_some() {
+        return Err(Diagnostic::new("`python-code` cannot run on the server")
+            .help("build it with `millrace guest build`, upload it, and name it as `component`")
+            .at(code.location));
+    }
+    if let Some(location) = entry.find(&["component", "config", "options"]) {
+        return Err(Diagnostic::new(
+            "a function with `python-code` has no component and no config",
+        )
+        .help("remove one of the two")
+        .at(location));
+    }
+    let (base, libraries) = (entry.file.base.clone(), entry.take_list(PYTHON_FILES)?);
+    let libraries = libraries.into_iter().flatten().map(|path| base.join(path.value)).collect();
+    let python_code = Some(PythonCode { source: code.text, libraries });
+    Ok(ComponentRule { python_code, ..read_rule(entry, name.into(), base, code.location)? })
 }

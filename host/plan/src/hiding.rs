@@ -8,9 +8,9 @@ use std::sync::Arc;
 
 use millrace_model::{Column, Diagnostic, OutputColumn, Schema, Table, TableId};
 
-use crate::Flow;
+use crate::{Branch, Flow};
 
-/// What a flow does with the values of one source column.
+/// What a branch does with the values of one source column.
 #[derive(Clone, Copy, PartialEq)]
 enum Exposure {
     Hidden,
@@ -20,7 +20,7 @@ enum Exposure {
     Implicit,
 }
 
-impl Flow {
+impl Branch {
     /// The source columns whose values do not arrive as they are.
     pub fn hidden_columns(&self) -> Vec<&Column> {
         self.columns_with(Exposure::Hidden)
@@ -69,10 +69,25 @@ impl Flow {
         }
         Ok(())
     }
+}
+
+impl Flow {
+    /// The source columns whose values arrive in none of its targets as they are.
+    pub fn hidden_columns(&self) -> Vec<&Column> {
+        let mut each = self.branches.iter().map(Branch::hidden_columns);
+        let mut hidden = each.next().unwrap_or_default();
+        each.for_each(|others| hidden.retain(|column| others.contains(column)));
+        hidden
+    }
+
+    /// Those that arrive in some target, although no rule mentions them.
+    fn implicit_columns(&self) -> Vec<&Column> {
+        self.branches.iter().flat_map(|branch| branch.columns_with(Exposure::Implicit)).collect()
+    }
 
     /// Refuses to take rows of `donor`'s table if one of its hidden columns would then arrive.
     pub fn check_rows_from(&self, donor: &Flow) -> Result<(), Diagnostic> {
-        let implicit = self.columns_with(Exposure::Implicit);
+        let implicit = self.implicit_columns();
         let arrives =
             |hidden: &&Column| implicit.iter().any(|column| column.is_named(&hidden.name));
         let Some(Column { name, .. }) = donor.hidden_columns().into_iter().find(arrives) else {
@@ -126,7 +141,7 @@ impl Hiders {
     pub fn original_of(&self, flow: &Flow) -> Option<Resemblance> {
         let (id, names) = (flow.id(), lowercase_names(&flow.source.table.schema));
         let mut found = None;
-        for column in flow.columns_with(Exposure::Implicit) {
+        for column in flow.implicit_columns() {
             for hider in self.0.get(&column.name.to_lowercase()).into_iter().flatten() {
                 let has_related_name = is_named_after(&id.table, &hider.id().table);
                 if found.is_some() && !has_related_name || !shares_most(&names, hider) {
@@ -169,7 +184,7 @@ impl Hiders {
             !visible.contains(&(column.name.to_lowercase(), column.data_type.to_string()))
                 || hidden.iter().any(|hidden| hidden.data_type == column.data_type)
         };
-        let column = flow.columns_with(Exposure::Implicit).into_iter().find(is_suspect)?;
+        let column = flow.implicit_columns().into_iter().find(is_suspect)?;
         let hider = hiders.iter().map(|hider| hider.id()).min()?;
         Some(Resemblance {
             table: flow.id().clone(),

@@ -44,7 +44,7 @@ pub fn json_schema(sources: &[Spec], sinks: &[Spec]) -> Value {
         "overrides": section(&SinkRule::override_keys(), &["tables"]),
         "pipeline": section(&Pipeline::job_keys(), &[]),
         "limits": section(Limits::KEYS, &[]),
-        flink::FUNCTIONS: section(&flink::function_keys(), &["name", "component"]),
+        flink::FUNCTIONS: section(&flink::function_keys(), &["name"]),
     });
     schema
 }
@@ -108,6 +108,7 @@ fn content(key: &str) -> Value {
         | "primary-keys"
         | "partition-keys"
         | "converter-after-transform"
+        | flink::PYTHON_FILES
         | policy::INCLUDE
         | policy::EXCLUDE => or_list(definition("value")),
         "config" | "options" | "files" | flink::FLINK_CONF => json!(true),

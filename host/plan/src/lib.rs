@@ -43,12 +43,12 @@ pub use lineage::{Trace, trace};
 pub use merge::merge;
 pub use pipeline::{Pipeline, UnmappedText};
 pub use plan::{
-    ColumnSource, ComponentUse, Evaluation, Flow, Plan, PlannedTarget, Route, Router, SinkPlan,
-    Step, Target, Work,
+    Branch, ColumnSource, ComponentUse, Evaluation, Flow, Plan, PlannedTarget, Route, Router,
+    SinkPlan, Step, Target, Work,
 };
 pub use policy::{Behavior, Change, Policy};
 pub use redact::{redact, secret_values};
-pub use rules::ComponentRule;
+pub use rules::{ComponentRule, PythonCode};
 pub use shipping::{Shipment, refuse_secrets};
 pub use sink::{Custom, SinkRule, TableSettings};
 pub use startup::Startup;

@@ -3,9 +3,9 @@
 use millrace_expr::Type;
 use millrace_model::{Diagnostic, LogicalType, Origin, OutputColumn, Schema};
 
-use crate::{Flow, Step};
+use crate::{Branch, Step};
 
-/// What becomes of the rows that a flow gave before a change.
+/// What becomes of the rows that a branch gave before a change.
 pub struct Trace {
     /// For each column of the new output, with indices into the old output.
     pub columns: Vec<Origin>,
@@ -13,8 +13,8 @@ pub struct Trace {
     pub regroups: bool,
 }
 
-/// `origins` are those of the source's columns. Both flows have the same components.
-pub fn trace(before: &Flow, after: &Flow, origins: &[Origin]) -> Result<Trace, Diagnostic> {
+/// `origins` are those of the source's columns. Both branches have the same components.
+pub fn trace(before: &Branch, after: &Branch, origins: &[Origin]) -> Result<Trace, Diagnostic> {
     // A guest is told the table's name, and the names and types of its columns.
     let is_same_table = before.source.table.id == after.source.table.id;
     let reads_same = |old: (&Schema, &[usize]),

@@ -7,15 +7,15 @@ use millrace_model::{
     Size, Table, TableId, widest,
 };
 
-use crate::{Flow, Route, Step, Target};
+use crate::{Branch, Flow, Route, Step, Target};
 
 /// Two names of 64 characters and the dot between them.
 const SOURCE_NAME_LENGTH: u32 = 129;
 
-/// One route of one flow.
+/// One route of one branch.
 #[derive(Clone, Copy)]
 struct Feed<'a> {
-    flow: &'a Flow,
+    branch: &'a Branch,
     route: &'a Route,
 }
 
@@ -31,10 +31,10 @@ impl Feed<'_> {
     }
 
     fn schema(&self) -> Result<Schema, Diagnostic> {
-        let (flow, mut schema) = (self.flow, self.flow.output().clone());
+        let (branch, mut schema) = (self.branch, self.branch.output().clone());
         let Some(name) = &self.route.shard_column else { return Ok(schema) };
         if schema.position(name).is_some() {
-            let message = format!("{} has a column `{name}` already", flow.source.table.id);
+            let message = format!("{} has a column `{name}` already", branch.source.table.id);
             return Err(
                 self.refuse(Diagnostic::new(message).help("give `shard-column` another name"))
             );
@@ -58,10 +58,12 @@ pub fn merge(
     flows: &[&Flow],
     warnings: &mut Vec<String>,
 ) -> Result<Target, Diagnostic> {
-    let feeds = flows.iter().flat_map(|flow| flow.routes_to(&id).map(|route| Feed { flow, route }));
+    let branches = flows.iter().flat_map(|flow| &flow.branches);
+    let feeds =
+        branches.flat_map(|branch| branch.routes_to(&id).map(|route| Feed { branch, route }));
     let feeds: Vec<_> = feeds.collect();
     let shards =
-        feeds.iter().map(|&feed| Ok(Shard { id: feed.flow.id(), schema: feed.schema()?, feed }));
+        feeds.iter().map(|&feed| Ok(Shard { id: feed.branch.id(), schema: feed.schema()?, feed }));
     let shards = shards.collect::<Result<Vec<_>, Diagnostic>>()?;
     check_each_feeds_once(&id, &shards)?;
     check_same_keys(&id, &shards)?;
@@ -74,7 +76,12 @@ pub fn merge(
         schema.indexes = merge_indexes(&shards, &schema);
     }
     for index in flow.source.table.schema.indexes.iter().filter(|i| i.kind == IndexKind::Unique) {
-        if !schema.indexes.iter().any(|kept| kept.name == index.name && kept.kind == index.kind) {
+        // A route's own steps are there to take a part of the columns.
+        let is_left_behind = feeds[0].branch.stepped_route.is_some()
+            && index.parts.iter().any(|part| schema.column(&part.column).is_none());
+        let is_kept =
+            schema.indexes.iter().any(|kept| kept.name == index.name && kept.kind == index.kind);
+        if !is_kept && !is_left_behind {
             warnings.push(format!(
                 "{id} does not keep the unique key `{}`, since its rows are merged or transformed",
                 index.name
@@ -85,7 +92,8 @@ pub fn merge(
     let names: HashSet<_> = shards.iter().map(|shard| shard.id.to_string()).collect();
     let kept_apart =
         names.len() == shards.len() && feeds.iter().all(|feed| feed.route.shard_column.is_some());
-    let distinct = (shards.len() == 1 || kept_apart) && flows.iter().all(|flow| keeps_key(flow));
+    let distinct =
+        (shards.len() == 1 || kept_apart) && feeds.iter().all(|feed| keeps_key(feed.branch));
     Ok(Target {
         keys_may_collide: schema.key.is_some() && !distinct,
         sources: shards.iter().map(|shard| shard.id.clone()).collect(),
@@ -94,10 +102,10 @@ pub fn merge(
 }
 
 /// Whether the source's key reaches the output's key untouched, at most once for each row.
-fn keeps_key(flow: &Flow) -> bool {
-    !flow.steps.iter().any(Step::may_repeat)
-        && flow.steps.iter().enumerate().all(|(index, step)| {
-            let old_key = flow.input_of(index).key_columns();
+fn keeps_key(branch: &Branch) -> bool {
+    !branch.steps.iter().any(Step::may_repeat)
+        && branch.steps.iter().enumerate().all(|(index, step)| {
+            let old_key = branch.input_of(index).key_columns();
             let in_new_key = |old: &usize| {
                 let mut key = step.plan.key.iter().map(|&column| &step.plan.columns[column]);
                 key.any(

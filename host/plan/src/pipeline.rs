@@ -153,7 +153,8 @@ impl Pipeline {
             file.take("pipeline").unwrap_or_else(|| yaml::Node::empty(file.location)),
             base,
         )?;
-        let functions = flink::read_functions(&mut job, &mut components)?;
+        let mut notes = Vec::new();
+        let functions = flink::read_functions(&mut job, &mut components, &mut notes)?;
         let has_flink_conf = job.take(flink::FLINK_CONF).or(file.take(flink::FLINK_CONF)).is_some();
 
         let mut source = Section::new("the source", source, base)?;
@@ -163,7 +164,7 @@ impl Pipeline {
         let (source, job) = (source.into_options()?, job.into_options()?);
 
         job.allow(&[&Self::job_keys()])?;
-        let mut notes = job.needless(flink::NEEDLESS_IN_PIPELINE);
+        notes.extend(job.needless(flink::NEEDLESS_IN_PIPELINE));
         notes.extend(has_flink_conf.then(|| "`flink-conf` is not needed: there is no cluster, and progress is committed with the rows".into()));
 
         let (behavior, dead_letters) =
@@ -188,7 +189,8 @@ impl Pipeline {
             .map(|rule| TransformRule::read(rule, &sinks, &mut components, &mut expressions));
         let transforms = transforms.collect::<Result<_, _>>()?;
         let routes = Section::list("a route", file.take("route"), base)?.into_iter();
-        let routes = routes.map(|rule| RouteRule::read(rule, &sinks, &mut components));
+        let routes =
+            routes.map(|rule| RouteRule::read(rule, &sinks, &mut components, &mut expressions));
         let routes = routes.collect::<Result<_, _>>()?;
 
         if let Some(setting) = job.get("dead-letter-path") {

@@ -30,13 +30,25 @@ pub struct ComponentUse {
 /// The way of one source table's rows to one sink.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Flow {
-    pub source: SourceTable,
-    pub steps: Vec<Step>,
-    /// Each gets every row.
-    pub routes: Vec<Route>,
+    pub source: Arc<SourceTable>,
+    /// Each gets every row. There is one for each route with steps of its own, and one for all others.
+    pub branches: Vec<Branch>,
     /// This and the next are those of its transform rule.
     pub table_options: Vec<(String, String)>,
     /// A delete writes the row instead of removing it.
+    pub soft_deletes: bool,
+}
+
+/// The way of a source table's rows to those targets that get the same columns.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Branch {
+    pub source: Arc<SourceTable>,
+    /// Those of the transform rule, and then those of its route.
+    pub steps: Vec<Step>,
+    /// Each gets every row.
+    pub routes: Vec<Route>,
+    /// Where the route stands whose steps it has.
+    pub stepped_route: Option<Location>,
     pub soft_deletes: bool,
 }
 
@@ -109,7 +121,7 @@ pub struct Router {
 /// What fills a column of a target.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum ColumnSource {
-    /// A column of [`Flow::output`].
+    /// A column of [`Branch::output`].
     Column(usize),
     /// The source table's name, for `shard-column`.
     SourceName,
@@ -145,6 +157,60 @@ impl Flow {
         &self.source.table.id
     }
 
+    pub fn targets(&self) -> impl Iterator<Item = &TableId> {
+        self.branches.iter().flat_map(Branch::targets)
+    }
+
+    pub fn branch_to(&self, target: &TableId) -> Option<&Branch> {
+        self.branches.iter().find(|branch| branch.targets().any(|id| id == target))
+    }
+
+    /// Its own branch that is made by the same rules as `other`.
+    pub fn counterpart(&self, other: &Branch) -> Option<&Branch> {
+        self.branches.iter().find(|branch| branch.stepped_route == other.stepped_route)
+    }
+
+    pub fn shard(&self, target: &TableId) -> Option<Shard> {
+        self.branch_to(target)?.shard(target)
+    }
+
+    /// Indices into [`Plan::components`]. One that several branches share comes for each.
+    pub fn components(&self) -> impl Iterator<Item = usize> {
+        self.branches.iter().flat_map(Branch::components)
+    }
+
+    /// [`Branch::passed_key`], if all branches have the same.
+    pub fn passed_key(&self) -> Option<Vec<String>> {
+        let keys = self.branches.iter().map(Branch::passed_key);
+        keys.reduce(|first, other| first.filter(|key| other.as_ref() == Some(key)))?
+    }
+
+    pub fn has_varying_filter(&self) -> bool {
+        self.branches.iter().any(Branch::has_varying_filter)
+    }
+
+    /// Whether `transform.text-operators` could change one of its rows.
+    pub fn depends_on_text_operators(&self) -> bool {
+        let steps = self.branches.iter().flat_map(|branch| &branch.steps);
+        steps.filter_map(Step::evaluation).any(|evaluation| evaluation.depends_on_text_operators)
+    }
+
+    /// Whether any of its targets may keep rows that the source has lost.
+    pub fn keeps_rows(&self) -> bool {
+        self.branches.iter().any(Branch::keeps_rows)
+    }
+
+    /// The same for one target. One that it no longer feeds goes by all.
+    pub fn keeps_rows_in(&self, target: &TableId) -> bool {
+        self.branch_to(target).map_or_else(|| self.keeps_rows(), Branch::keeps_rows)
+    }
+}
+
+impl Branch {
+    pub fn id(&self) -> &TableId {
+        &self.source.table.id
+    }
+
     /// The schema that step `index` gets.
     pub fn input_of(&self, index: usize) -> &Schema {
         self.steps[..index].last().map_or(&self.source.table.schema, |step| &step.output)
@@ -159,7 +225,7 @@ impl Flow {
         self.routes.iter().flat_map(|route| route.destinations.iter().flatten())
     }
 
-    /// What tells this flow's rows in `target` from those of others.
+    /// What tells this table's rows in `target` from those of others.
     pub fn shard(&self, target: &TableId) -> Option<Shard> {
         let column = self.routes_to(target).next()?.shard_column.clone()?;
         Some(Shard { column, source: self.id().to_string() })
@@ -230,12 +296,6 @@ impl Flow {
     /// Whether the source's rows alone do not tell which rows it gives.
     pub fn has_varying_filter(&self) -> bool {
         self.steps.iter().any(|step| step.row_variance != Variance::None)
-    }
-
-    /// Whether `transform.text-operators` could change one of its rows.
-    pub fn depends_on_text_operators(&self) -> bool {
-        let mut evaluations = self.steps.iter().filter_map(Step::evaluation);
-        evaluations.any(|evaluation| evaluation.depends_on_text_operators)
     }
 
     /// Whether its targets may keep rows that the source has lost.

@@ -2,10 +2,16 @@
 
 use millrace_model::{Condition, OutputColumn, Reading};
 
-use crate::Flow;
+use crate::{Branch, Flow};
 
 impl Flow {
     pub fn reading(&self) -> Reading {
+        self.branches.iter().map(Branch::reading).reduce(Reading::or).unwrap_or_default()
+    }
+}
+
+impl Branch {
+    fn reading(&self) -> Reading {
         let mut used: Vec<usize> = (0..self.output().columns.len()).collect();
         for (index, step) in self.steps.iter().enumerate().rev() {
             let passed = used.iter().filter_map(|&column| passed_input(&step.plan.columns[column]));

@@ -5,6 +5,7 @@ use millrace_model::{Diagnostic, Location, Setting, TableId};
 use crate::SinkRule;
 use crate::rules::{COMPONENT_KEYS, ComponentRule, Scope, read_component};
 use crate::section::Section;
+use crate::transform_rule::{ExpressionRule, StepRule, read_steps};
 
 type Result<T> = std::result::Result<T, Diagnostic>;
 
@@ -12,6 +13,8 @@ const NAMING_KEYS: [&str; 2] = ["sink-table", "replace-symbol"];
 
 pub(crate) struct RouteRule {
     pub(crate) scope: Scope,
+    /// They come after the transform rule, and before a router.
+    pub(crate) steps: Vec<StepRule>,
     pub(crate) destination: Destination,
     pub(crate) shard_column: Option<String>,
     pub(crate) location: Location,
@@ -33,7 +36,7 @@ pub(crate) enum Piece {
 impl RouteRule {
     pub(crate) fn keys() -> Vec<&'static str> {
         [
-            &["source-table", "sinks", "description", "shard-column"][..],
+            &["source-table", "sinks", "description", "shard-column", "steps"][..],
             &NAMING_KEYS,
             &COMPONENT_KEYS,
         ]
@@ -44,11 +47,19 @@ impl RouteRule {
         mut rule: Section,
         sinks: &[SinkRule],
         components: &mut Vec<ComponentRule>,
+        expressions: &mut Vec<ExpressionRule>,
     ) -> Result<Self> {
+        if let Some(location) = rule.find(&["projection", "filter", "primary-keys"]) {
+            return Err(Diagnostic::new("a route has its expressions in its `steps`")
+                .help("put this into a list under `steps:`")
+                .at(location));
+        }
         rule.allow(&Self::keys())?;
         let scope = Scope::read(&mut rule, sinks)?;
         let location = rule.location;
         let shard_column = rule.take_text("shard-column")?.map(|setting| setting.value);
+        let steps = Section::list("a step", rule.take("steps"), rule.file)?;
+        let steps = read_steps(steps, components, expressions)?;
 
         let has_router = rule.raw("component").is_some();
         let others: &[&str] = if has_router { &NAMING_KEYS } else { &COMPONENT_KEYS };
@@ -63,7 +74,7 @@ impl RouteRule {
             let table = rule.take_text("sink-table")?.ok_or_else(|| rule.missing("sink-table"))?;
             read_named(&table, rule.take_text("replace-symbol")?, scope.tables.group_count())?
         };
-        Ok(RouteRule { scope, destination, shard_column, location })
+        Ok(RouteRule { scope, steps, destination, shard_column, location })
     }
 
     /// The lower, the likelier it is that other tables have the same target.

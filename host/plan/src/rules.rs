@@ -16,13 +16,22 @@ pub(crate) const COMPONENT_KEYS: [&str; 4] = ["component", "config", "files", "l
 /// A component as a rule names it.
 pub struct ComponentRule {
     pub name: String,
+    /// With `python_code`, the folder of the pipeline file.
     pub path: PathBuf,
+    pub python_code: Option<PythonCode>,
     /// With `${ENV}` unexpanded.
     pub config: Value,
     /// What it may read, by the names that it asks for.
     pub files: Vec<(String, PathBuf)>,
     pub limits: Limits,
     pub location: Location,
+}
+
+/// A function that stands in the pipeline file, as in Flink CDC.
+pub struct PythonCode {
+    pub source: String,
+    /// Folders and zip files to import from.
+    pub libraries: Vec<PathBuf>,
 }
 
 impl ComponentRule {
@@ -87,6 +96,21 @@ pub(crate) fn read_component(
     if name.contains("${") {
         Confinement::forbid("a variable in a component's name", path.location)?;
     }
+    let (location, path) = match Confinement::current() {
+        Some(confinement) => (path.location, amend::uploaded_component(confinement, &path)?),
+        None => (path.location, rule.file.base.join(path.value)),
+    };
+    components.push(read_rule(rule, name, path, location)?);
+    Ok(components.len() - 1)
+}
+
+/// The rule for the component at `path`, with its `config`, `files` and `limits`.
+pub(crate) fn read_rule(
+    mut rule: Section,
+    name: String,
+    path: PathBuf,
+    location: Location,
+) -> Result<ComponentRule> {
     let config = match rule.take("config").or_else(|| rule.take("options")) {
         Some(node) if !node.is_null() => to_json(&node)?,
         _ => Value::Object(Default::default()),
@@ -103,10 +127,5 @@ pub(crate) fn read_component(
         .iter()
         .map(|setting| Ok((setting.key.clone(), Confinement::join(base, setting)?)))
         .collect::<Result<_>>()?;
-    let (location, path) = match Confinement::current() {
-        Some(confinement) => (path.location, amend::uploaded_component(confinement, &path)?),
-        None => (path.location, base.join(path.value)),
-    };
-    components.push(ComponentRule { name, path, config, files, limits, location });
-    Ok(components.len() - 1)
+    Ok(ComponentRule { name, path, python_code: None, config, files, limits, location })
 }

@@ -174,7 +174,8 @@ impl Pipeline {
 
     pub fn has_same_transform(&self, sink: usize, a: &TableId, b: &TableId) -> bool {
         let line = |id| self.transform_rules(sink, id).next().map(|rule| rule.location);
-        line(a) == line(b)
+        let routes = |id| Vec::from_iter(self.stepped_routes(sink, id).map(|rule| rule.location));
+        line(a) == line(b) && routes(a) == routes(b)
     }
 
     /// The `partition-keys` of the table's transform rule.
@@ -186,11 +187,15 @@ impl Pipeline {
     /// from which components stand in its steps. It is stored, so it must stay the same between versions.
     pub fn recipe(&self, sink: usize, id: &TableId) -> Value {
         let rule = self.transform_rules(sink, id).next();
-        let steps = rule.iter().flat_map(|rule| &rule.steps).map(|step| match step {
+        let recipe_of = |step: &StepRule| match step {
             StepRule::Component(_) => json!("component"),
             StepRule::Expressions(index) => self.expression_recipe(*index),
-        });
-        let mut steps: Vec<_> = steps.collect();
+        };
+        let mut steps = Vec::from_iter(rule.iter().flat_map(|rule| &rule.steps).map(recipe_of));
+        steps.extend(self.stepped_routes(sink, id).map(|route| {
+            let target = route.named_target(id).map(|target| target.to_string());
+            json!({ "route": target, "steps": Vec::from_iter(route.steps.iter().map(recipe_of)) })
+        }));
         let marks = [
             (self.conversions.booleans, "booleans"),
             (self.conversions.compact_json, "compact JSON"),
@@ -204,7 +209,7 @@ impl Pipeline {
 
     /// The name and value of each `${ENV}` in a table's expressions.
     pub fn expression_variables(&self, sink: usize, id: &TableId) -> Vec<&(String, String)> {
-        let steps = self.transform_rules(sink, id).take(1).flat_map(|rule| &rule.steps);
+        let steps = self.step_rules(sink, id);
         let rules = steps.filter_map(|step| match step {
             StepRule::Expressions(index) => Some(&self.expressions[*index]),
             StepRule::Component(_) => None,
@@ -218,7 +223,7 @@ impl Pipeline {
 
     /// The components in a table's steps, and then its routers.
     pub fn components_of(&self, sink: usize, id: &TableId) -> [Vec<usize>; 2] {
-        let steps = self.transform_rules(sink, id).take(1).flat_map(|rule| &rule.steps);
+        let steps = self.step_rules(sink, id);
         let steps = steps.flat_map(|step| match step {
             StepRule::Component(index) => vec![*index],
             StepRule::Expressions(index) => self.functions_of(*index),
@@ -228,6 +233,17 @@ impl Pipeline {
             Destination::Named(_) => None,
         });
         [steps.collect(), routers.collect()]
+    }
+
+    /// Those of the table's transform rule, and then those of its routes.
+    fn step_rules<'a>(&'a self, sink: usize, id: &TableId) -> impl Iterator<Item = &'a StepRule> {
+        let transform = self.transforms.iter().find(|rule| rule.scope.covers(sink, id));
+        let of_routes = self.stepped_routes(sink, id).flat_map(|route| &route.steps);
+        transform.into_iter().flat_map(|rule| &rule.steps).chain(of_routes)
+    }
+
+    fn stepped_routes(&self, sink: usize, id: &TableId) -> impl Iterator<Item = &RouteRule> {
+        self.route_rules(sink, id).filter(|rule| !rule.steps.is_empty())
     }
 
     fn functions_of(&self, index: usize) -> Vec<usize> {
@@ -271,11 +287,11 @@ impl Pipeline {
         self.transforms.iter().filter(move |rule| rule.scope.covers(sink, id))
     }
 
-    pub(crate) fn route_rules<'a>(
-        &'a self,
+    pub(crate) fn route_rules(
+        &self,
         sink: usize,
-        id: &'a TableId,
-    ) -> impl Iterator<Item = &'a RouteRule> {
+        id: &TableId,
+    ) -> impl Iterator<Item = &RouteRule> {
         self.routes
             .iter()
             .filter(move |rule| rule.scope.covers(sink, id))
@@ -286,16 +302,18 @@ impl Pipeline {
         ghost::is_ghost(id) && !self.tables.names(id)
     }
 
-    /// Whether the user has written the table's own name, in `tables` or in its transform rule.
+    /// Whether the user has written the table's own name, in `tables` or in a rule with its steps.
     pub fn spells_out(&self, sink: usize, id: &TableId) -> bool {
         self.tables.spells_out(id)
             || self
                 .transform_rules(sink, id)
                 .next()
                 .is_some_and(|rule| rule.scope.tables.spells_out(id))
+            || self.stepped_routes(sink, id).any(|rule| rule.scope.tables.spells_out(id))
     }
 
     pub fn has_transform(&self, sink: usize, id: &TableId) -> bool {
         self.transform_rules(sink, id).next().is_some()
+            || self.stepped_routes(sink, id).next().is_some()
     }
 }

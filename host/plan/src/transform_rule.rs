@@ -80,8 +80,7 @@ impl TransformRule {
                 .help("a converter of your own can be a `component`"));
         }
 
-        let (listed, mut steps) =
-            (Section::list("a step", rule.take("steps"), rule.file)?, Vec::new());
+        let listed = Section::list("a step", rule.take("steps"), rule.file)?;
         if let Some(location) = rule
             .find(&[&EXPRESSION_KEYS[..], &COMPONENT_KEYS].concat())
             .filter(|_| !listed.is_empty())
@@ -92,16 +91,7 @@ impl TransformRule {
             .help("move this into one of the steps")
             .at(location));
         }
-        for step in listed {
-            step.allow(&Self::step_keys())?;
-            let (location, parsed) = (step.location, read_step(step, components, expressions)?);
-            if parsed.is_empty() {
-                return Err(Diagnostic::new("this step does nothing")
-                    .help("give it a `component`, a `projection` or a `filter`")
-                    .at(location));
-            }
-            steps.extend(parsed);
-        }
+        let mut steps = read_steps(listed, components, expressions)?;
         steps.extend(read_step(rule, components, expressions)?);
         Ok(TransformRule {
             scope,
@@ -116,6 +106,25 @@ impl TransformRule {
     pub(crate) fn has_component(&self) -> bool {
         self.steps.iter().any(|step| matches!(step, StepRule::Component(_)))
     }
+}
+
+pub(crate) fn read_steps(
+    listed: Vec<Section>,
+    components: &mut Vec<ComponentRule>,
+    expressions: &mut Vec<ExpressionRule>,
+) -> Result<Vec<StepRule>> {
+    let mut steps = Vec::new();
+    for step in listed {
+        step.allow(&TransformRule::step_keys())?;
+        let (location, parsed) = (step.location, read_step(step, components, expressions)?);
+        if parsed.is_empty() {
+            return Err(Diagnostic::new("this step does nothing")
+                .help("give it a `component`, a `projection` or a `filter`")
+                .at(location));
+        }
+        steps.extend(parsed);
+    }
+    Ok(steps)
 }
 
 /// `primary-keys` beside a component make a step of their own, after it.

@@ -1,37 +1,98 @@
 //! Arrow arrays as the raw buffers that cross into a guest, and back.
 
-use arrow_array::{Array, ArrayRef, make_array};
-use arrow_buffer::Buffer;
+use arrow_array::{Array, ArrayRef, BooleanArray, make_array};
+use arrow_buffer::{BooleanBufferBuilder, Buffer};
 use arrow_data::ArrayData;
 use arrow_schema::DataType;
-use millrace_model::Column;
+use arrow_select::filter::{FilterBuilder, FilterPredicate};
+use millrace_model::{Column, Rejection};
+use wasmtime::component::{ComponentType, Lower};
 
 use crate::bindings::types as wit;
 use crate::values;
 
-pub(crate) fn batch_to_guest(columns: &[ArrayRef], rows: usize) -> wit::Batch {
-    wit::Batch { rows: rows as u32, columns: columns.iter().map(to_guest).collect() }
+/// The WIT's `batch`. It borrows, so that values are copied only once, into the guest.
+#[derive(ComponentType, Lower)]
+#[component(record)]
+pub(crate) struct LentBatch<'a> {
+    rows: u32,
+    columns: Vec<LentArray<'a>>,
 }
 
-fn to_guest(array: &ArrayRef) -> wit::Array {
-    let (data, rows) = (array.to_data(), array.len());
-    let bits = |buffer: Buffer| buffer[..rows.div_ceil(8)].to_vec();
+#[derive(ComponentType, Lower)]
+#[component(record)]
+pub(crate) struct LentArray<'a> {
+    validity: &'a [u8],
+    offsets: &'a [u32],
+    values: &'a [u8],
+}
+
+/// Each column's validity, offsets and values, cut to its rows.
+pub(crate) struct Buffers {
+    rows: usize,
+    columns: Vec<[Buffer; 3]>,
+}
+
+impl Buffers {
+    pub(crate) fn of(columns: &[ArrayRef], rows: usize) -> Self {
+        Buffers { rows, columns: columns.iter().map(buffers_of).collect() }
+    }
+
+    pub(crate) fn lend(&self) -> LentBatch<'_> {
+        let columns = self.columns.iter().map(|[validity, offsets, values]| LentArray {
+            validity,
+            offsets: offsets.typed_data(),
+            values,
+        });
+        LentBatch { rows: self.rows as u32, columns: columns.collect() }
+    }
+}
+
+fn buffers_of(array: &ArrayRef) -> [Buffer; 3] {
+    let (data, rows, none) = (array.to_data(), array.len(), || Buffer::from_vec(Vec::<u32>::new()));
+    let bits = |buffer: Buffer| buffer.slice_with_length(0, rows.div_ceil(8));
     let nulls = array.nulls().filter(|nulls| nulls.null_count() > 0);
-    let validity = nulls.map(|nulls| bits(nulls.inner().sliced())).unwrap_or_default();
-    let (offsets, values) = match data.data_type().primitive_width() {
+    let validity = nulls.map_or_else(none, |nulls| bits(nulls.inner().sliced()));
+    let first = &data.buffers()[0];
+    match data.data_type().primitive_width() {
         Some(width) => {
-            (Vec::new(), data.buffers()[0][data.offset() * width..][..rows * width].to_vec())
+            [validity, none(), first.slice_with_length(data.offset() * width, rows * width)]
         }
         None if *data.data_type() == DataType::Boolean => {
-            (Vec::new(), bits(data.buffers()[0].bit_slice(data.offset(), rows)))
+            [validity, none(), bits(first.bit_slice(data.offset(), rows))]
         }
         None => {
             let offsets = &data.buffer::<i32>(0)[..=rows];
-            let values = data.buffers()[1][offsets[0] as usize..offsets[rows] as usize].to_vec();
-            (offsets.iter().map(|offset| (offset - offsets[0]) as u32).collect(), values)
+            let (start, end) = (offsets[0], offsets[rows]);
+            let values =
+                data.buffers()[1].slice_with_length(start as usize, (end - start) as usize);
+            let offsets = match start {
+                0 => {
+                    first.slice_with_length(data.offset() * size_of::<i32>(), size_of_val(offsets))
+                }
+                _ => offsets.iter().map(|offset| offset - start).collect(),
+            };
+            [validity, offsets, values]
         }
+    }
+}
+
+/// Keeps the output rows whose input rows are not rejected. `None` if that is all of them.
+/// Without `parents`, each of the `rows` input rows has one output row.
+pub(crate) fn accepted(
+    rejected: &[Rejection],
+    rows: usize,
+    parents: Option<&[u32]>,
+) -> Option<FilterPredicate> {
+    rejected.first()?;
+    let mut inputs = BooleanBufferBuilder::new(rows);
+    inputs.append_n(rows, true);
+    rejected.iter().for_each(|rejection| inputs.set_bit(rejection.row, false));
+    let outputs = match parents {
+        Some(parents) => parents.iter().map(|&parent| inputs.get_bit(parent as usize)).collect(),
+        None => inputs.finish(),
     };
-    wit::Array { validity, offsets, values }
+    Some(FilterBuilder::new(&BooleanArray::new(outputs, None)).optimize().build())
 }
 
 /// How large an array of these rows of `array` would be.
@@ -44,13 +105,17 @@ pub(crate) fn taken_bytes(array: &ArrayRef, rows: &[u32]) -> u64 {
     rows.iter().map(|&row| (offsets[row as usize + 1] - offsets[row as usize]) as u64 + 4).sum()
 }
 
-/// An array of `rows` valid values of `column`, or what is wrong with it.
+/// The `accepted` ones of `rows` values, if they are valid for `column`, or else what is wrong.
 pub(crate) fn from_guest(
     array: wit::Array,
     column: &Column,
     rows: usize,
+    accepted: Option<&FilterPredicate>,
 ) -> Result<ArrayRef, String> {
-    let array = assemble(array, column.data_type.decoded().arrow(), rows).and_then(|array| {
+    let array = assemble(array, column.data_type.decoded().arrow(), rows).and_then(|mut array| {
+        if let Some(accepted) = accepted {
+            array = accepted.filter(&array).map_err(|error| error.to_string())?;
+        }
         values::check(&array, column)?;
         Ok(array)
     });
@@ -144,7 +209,8 @@ mod tests {
             if random.random() {
                 offsets.sort();
             }
-            let Ok(array) = from_guest(wit::Array { validity, offsets, values }, &column, rows)
+            let Ok(array) =
+                from_guest(wit::Array { validity, offsets, values }, &column, rows, None)
             else {
                 continue;
             };

@@ -1,6 +1,7 @@
 //! Compiles components in a child process, since a small one can take any time and memory.
 
 use std::io::{self, Read, Write};
+use std::num::NonZeroUsize;
 use std::os::unix::process::parent_id;
 use std::path::PathBuf;
 use std::process::{self, Command, ExitStatus, Stdio};
@@ -13,10 +14,16 @@ use wasmtime::{Config, Engine};
 const ARGUMENT: &str = "--compile-component";
 const POLL: Duration = Duration::from_millis(5);
 const STACK_BYTES: usize = 512 << 10;
+/// A panic has a dozen of the standard library's above the author's.
+const BACKTRACE_FRAMES: Option<NonZeroUsize> = NonZeroUsize::new(64);
 
 pub(crate) fn engine() -> wasmtime::Result<Engine> {
     let mut config = Config::new();
     config.epoch_interruption(true).max_wasm_stack(STACK_BYTES);
+    config.wasm_backtrace_max_frames(BACKTRACE_FRAMES);
+    if env::var_os("PERFMAP").is_some() {
+        config.profiler(wasmtime::ProfilingStrategy::PerfMap);
+    }
     // A row must give the same result on every machine.
     config.cranelift_nan_canonicalization(true).relaxed_simd_deterministic(true);
     Engine::new(&config)
@@ -63,8 +70,9 @@ pub(crate) fn compile(name: &str, bytes: &[u8], limits: &Limits) -> Result<Vec<u
         }
         [0, b'a', b's', b'm', ..] => {}
         _ => {
-            return Err(Diagnostic::new(format!("{name} is not a WebAssembly file"))
-                .help("give the .wasm file that `millrace guest build` makes"));
+            return Err(Diagnostic::new(format!("{name} is not a WebAssembly file")).help(
+                "give the .wasm file that `millrace guest build` makes, or a .py, .js or .ts file",
+            ));
         }
     }
     let (end, code, complaint) = supervise(bytes, limits).map_err(|error| {

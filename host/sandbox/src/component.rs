@@ -7,13 +7,15 @@ use millrace_model::Diagnostic;
 use serde::{Deserialize, Serialize};
 use wasmtime::component::InstancePre;
 
-use crate::instance::State;
+use crate::bundle::Bundle;
+use crate::instance::{Instance, State};
 use crate::{Function, Router, Settings, Transform};
 
 /// A compiled component whose imports the host provides.
 #[derive(Clone)]
 pub struct Component {
     pub(crate) linked: InstancePre<State>,
+    pub(crate) bundle: Arc<Bundle>,
     pub(crate) interrupted: Arc<AtomicBool>,
     pub(crate) sha256: String,
     pub(crate) size: u64,
@@ -38,6 +40,11 @@ impl World {
 }
 
 impl Component {
+    /// The same, whose running and later calls end once `interrupted` is set.
+    pub fn interruptible(&self, interrupted: &Arc<AtomicBool>) -> Self {
+        Component { interrupted: interrupted.clone(), ..self.clone() }
+    }
+
     pub fn sha256(&self) -> &str {
         &self.sha256
     }
@@ -53,7 +60,11 @@ impl Component {
     }
 
     /// The world that it implements, and the version of the WIT package that it was built against.
-    pub fn world(&self, name: &str) -> Result<(World, String), Diagnostic> {
+    pub fn world(&self, settings: &Arc<Settings>) -> Result<(World, String), Diagnostic> {
+        let script_worlds = match self.bundle.script {
+            Some(_) => Instance::new(self, settings, None).start(self)?.1,
+            None => None,
+        };
         let component_type = self.linked.component().component_type();
         let found = component_type.exports(self.linked.engine()).find_map(|(name, _)| {
             let (interface, version) = name.strip_prefix("millrace:guest/")?.split_once('@')?;
@@ -63,10 +74,11 @@ impl Component {
                 "scalar" => World::Function,
                 _ => return None,
             };
-            Some((world, version.into()))
+            let has = |worlds: &Vec<String>| worlds.iter().any(|name| name == world.name());
+            script_worlds.as_ref().is_none_or(has).then(|| (world, version.into()))
         });
         found.ok_or_else(|| {
-            Diagnostic::new(format!("{name} is no transform, router or function"))
+            Diagnostic::new(format!("{} is no transform, router or function", settings.name))
                 .help("`millrace guest new` starts one")
         })
     }
@@ -75,7 +87,7 @@ impl Component {
     pub fn config_schema(&self, settings: Arc<Settings>) -> Result<serde_json::Value, Diagnostic> {
         const MAX_BYTES: usize = 1 << 20;
         let name = settings.name.clone();
-        let schema = match self.world(&name)?.0 {
+        let schema = match self.world(&settings)?.0 {
             World::Transform => Transform::new(self, settings)?.config_schema(),
             World::Router => Router::new(self, settings)?.config_schema(),
             World::Function => Function::new(self, settings)?.config_schema(),

@@ -2,20 +2,22 @@
 
 use std::sync::Arc;
 
-use arrow_array::ArrayRef;
-use millrace_model::{Column, Diagnostic, TableId};
+use arrow_array::{ArrayRef, new_empty_array};
+use millrace_model::{Answer, Column, Diagnostic, TableId};
+use wasmtime::component::ResourceAny;
 
+use crate::arrays::{Buffers, LentBatch};
+use crate::bindings::function::exports::millrace::guest::scalar;
 use crate::bindings::{function as bindings, types};
-use crate::instance::{Instance, State};
+use crate::instance::{Instance, of_no_row};
 use crate::schema::{column_from_guest, column_to_guest};
 use crate::session::Session;
-use crate::{Component, Rejection, Settings, arrays};
+use crate::{Component, Settings, World, arrays};
 
 /// A function component with its settings.
 #[derive(Clone)]
 pub struct Function {
     component: Component,
-    exports: bindings::FunctionPre<State>,
     settings: Arc<Settings>,
 }
 
@@ -27,20 +29,26 @@ pub struct FunctionCall {
 
 impl Function {
     pub fn new(component: &Component, settings: Arc<Settings>) -> Result<Self, Diagnostic> {
-        let exports = bindings::FunctionPre::new(component.linked.clone()).map_err(|error| {
+        bindings::FunctionPre::new(component.linked.clone()).map_err(|error| {
             Diagnostic::new(format!("{} is not a function: {error:#}", settings.name))
                 .help("a function exports the `function` world")
         })?;
-        Ok(Function { component: component.clone(), exports, settings })
+        Ok(Function { component: component.clone(), settings })
     }
 
     /// `table` is for messages.
     pub fn plan(&self, table: &TableId, arguments: &[Column]) -> Result<Column, Diagnostic> {
         let (mut instance, exports) = self.instantiate(Some(table))?;
         let arguments = Vec::from_iter(arguments.iter().map(column_to_guest));
-        let result = instance.try_call(|store| {
-            exports.millrace_guest_scalar().call_plan(store, &self.settings.config_json, &arguments)
-        })?;
+        let result = instance
+            .try_call(|store| {
+                exports.millrace_guest_scalar().call_plan(
+                    store,
+                    &self.settings.config_json,
+                    &arguments,
+                )
+            })
+            .map_err(of_no_row)?;
         let column = types::Column {
             name: "result".into(),
             data_type: result.data_type,
@@ -50,12 +58,7 @@ impl Function {
         column_from_guest(column).map_err(|problem| instance.malformed(problem))
     }
 
-    pub fn open(
-        &self,
-        table: &TableId,
-        arguments: &[Column],
-        result: &Column,
-    ) -> Result<FunctionCall, Diagnostic> {
+    pub fn open(&self, table: &TableId, arguments: &[Column], result: &Column) -> FunctionCall {
         let (function, table) = (self.clone(), table.clone());
         let arguments = Vec::from_iter(arguments.iter().map(column_to_guest));
         let session = Session::new(move || {
@@ -68,8 +71,8 @@ impl Function {
                 )
             })?;
             Ok((instance, exports, resource))
-        })?;
-        Ok(FunctionCall { session, result: result.clone() })
+        });
+        FunctionCall { session, result: result.clone() }
     }
 
     pub(crate) fn config_schema(&self) -> Result<String, Diagnostic> {
@@ -81,29 +84,35 @@ impl Function {
         &self,
         table: Option<&TableId>,
     ) -> Result<(Instance, bindings::Function), Diagnostic> {
-        let mut instance = Instance::new(&self.component, &self.settings, table);
-        let exports = instance.call(|store| self.exports.instantiate(store))?;
-        Ok((instance, exports))
+        let guest = (&self.component, &self.settings);
+        Instance::open(guest, World::Function, table, |store, exports| {
+            bindings::Function::new(store, exports)
+        })
     }
 }
 
 impl FunctionCall {
-    /// The inner error is the first rejected row.
+    /// Gives a value for each row that is not rejected.
     pub fn apply(
         &mut self,
         arguments: &[ArrayRef],
         rows: usize,
-    ) -> Result<Result<ArrayRef, Rejection>, Diagnostic> {
-        let batch = arrays::batch_to_guest(arguments, rows);
-        let results = self.session.call(|exports, store, resource| {
-            exports.millrace_guest_scalar().call().call_apply(store, resource, &batch)
+    ) -> Result<Answer<ArrayRef>, Diagnostic> {
+        let buffers = Buffers::of(arguments, rows);
+        let (results, instance) = self.session.call(rows, |exports, store, resource| {
+            let method = *exports.millrace_guest_scalar().call().func_apply().func();
+            let apply = method
+                .typed::<(ResourceAny, LentBatch), (Result<scalar::Results, String>,)>(&*store)?;
+            Ok(apply.call(store, (resource, buffers.lend()))?.0)
         })?;
-        let instance = self.session.instance();
-        if let Some(rejection) = instance.rejection(&results.rejected, rows)? {
-            return Ok(Err(rejection));
+        let rejected = instance.rejections(results.rejected, rows)?;
+        if rejected.len() == rows {
+            let output = new_empty_array(&self.result.data_type.decoded().arrow());
+            return Ok(Answer { output, rejected });
         }
-        arrays::from_guest(results.values, &self.result, rows)
-            .map(Ok)
-            .map_err(|problem| instance.malformed(problem))
+        let accepted = arrays::accepted(&rejected, rows, None);
+        let output = arrays::from_guest(results.values, &self.result, rows, accepted.as_ref())
+            .map_err(|problem| instance.malformed_beside(&rejected, problem))?;
+        Ok(Answer { output, rejected })
     }
 }

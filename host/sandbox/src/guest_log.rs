@@ -12,6 +12,9 @@ use crate::Settings;
 const MAX_MESSAGE_CHARS: usize = 1000;
 /// How much of a message is searched for secrets, and of an unfinished line is kept.
 const MAX_MESSAGE_BYTES: usize = 64 << 10;
+const MAX_FRAMES: usize = 40;
+/// What begins each frame of the stack that may end a message.
+const FRAME: &str = "\n    at ";
 const PERIOD: Duration = Duration::from_secs(60);
 
 /// The lines that a rule's instances have logged, and since when.
@@ -83,6 +86,24 @@ impl GuestLog {
 
     /// A guest's words as one line of bounded length, without secrets.
     pub(crate) fn clean(&self, message: &str) -> String {
+        one_line(&self.without_secrets(message))
+    }
+
+    /// As [`GuestLog::clean`], and apart from them the frames that they end in.
+    pub(crate) fn clean_with_stack(&self, message: &str) -> (String, Vec<String>) {
+        let message = self.without_secrets(message);
+        if !message.contains('\n') {
+            return (one_line(&message), Vec::new());
+        }
+        let mut parts = message.split(FRAME).map(one_line);
+        (parts.next().unwrap_or_default(), parts.take(MAX_FRAMES).collect())
+    }
+
+    pub(crate) fn clean_stack<'a>(&self, frames: impl Iterator<Item = &'a str>) -> Vec<String> {
+        frames.take(MAX_FRAMES).map(|frame| self.clean(frame)).collect()
+    }
+
+    fn without_secrets(&self, message: &str) -> String {
         let mut secrets: Vec<_> =
             self.settings.secrets.iter().filter(|(_, value)| !value.is_empty()).collect();
         secrets.sort_by_key(|(_, value)| std::cmp::Reverse(value.len()));
@@ -96,9 +117,12 @@ impl GuestLog {
             }
         }
         message
-            .chars()
-            .take(MAX_MESSAGE_CHARS)
-            .map(|c| if c.is_control() { ' ' } else { c })
-            .collect()
     }
+}
+
+fn one_line(text: &str) -> String {
+    if text.len() <= MAX_MESSAGE_CHARS && text.bytes().all(|byte| matches!(byte, b' '..=b'~')) {
+        return text.into();
+    }
+    text.chars().take(MAX_MESSAGE_CHARS).map(|c| if c.is_control() { ' ' } else { c }).collect()
 }

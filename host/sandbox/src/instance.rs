@@ -4,30 +4,28 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Instant;
 
-use millrace_model::{Diagnostic, ErrorKind, Limits, TableId};
-use wasmtime::{ResourceLimiter, Store, Trap, UpdateDeadline};
+use millrace_model::{Diagnostic, ErrorKind, Limits, Rejection, TableId};
+use wasmtime::component::Instance as Exports;
+use wasmtime::{ResourceLimiter, Store, Trap, UpdateDeadline, WasmBacktrace, format_err};
 
 use crate::bindings::{host, types};
+use crate::filesystem::Files;
 use crate::guest_log::GuestLog;
-use crate::{Component, Settings};
+use crate::{Component, Settings, World, stacks};
 
 const MAX_INSTANCES: usize = 100;
 const MAX_MEMORIES: usize = 10;
 const MAX_TABLES: usize = 100;
 const MAX_HANDLES: usize = 10_000;
 
-/// An input row that a guest would not take.
-#[derive(Debug)]
-pub struct Rejection {
-    pub row: usize,
-    pub message: String,
-}
-
 pub(crate) struct State {
     pub(crate) guest_log: GuestLog,
+    pub(crate) files: Files,
     deadline: Instant,
     memory_bytes: u64,
     out_of_memory: bool,
+    /// It can take no further call.
+    has_trapped: bool,
     panic: Option<String>,
 }
 
@@ -43,9 +41,11 @@ impl Instance {
     ) -> Self {
         let state = State {
             guest_log: GuestLog::new(settings, table),
+            files: Files::new(component.bundle.clone(), settings.limits.memory_bytes),
             deadline: Instant::now(),
             memory_bytes: 0,
             out_of_memory: false,
+            has_trapped: false,
             panic: None,
         };
         let mut store = Store::new(component.linked.engine(), state);
@@ -62,6 +62,51 @@ impl Instance {
         Instance { store }
     }
 
+    /// Instantiates the component, and has an interpreter run its script. Gives that one's worlds.
+    pub(crate) fn start(
+        &mut self,
+        component: &Component,
+    ) -> Result<(Exports, Option<Vec<String>>), Diagnostic> {
+        let exports = self.call(|store| component.linked.instantiate(store));
+        let exports = exports.map_err(of_no_row)?;
+        let Some(script) = &component.bundle.script else { return Ok((exports, None)) };
+        let most_bytes = self.limits().memory_bytes;
+        let worlds = self.try_call(|store| {
+            let source = component.bundle.read(&format!("0/{script}"), most_bytes);
+            let source = source.map_err(|error| format_err!("{error}"))?;
+            let load = exports.get_typed_func(&mut *store, "load")?;
+            load.call(store, (script.as_str(), source.as_slice())).map(|(worlds,)| worlds)
+        });
+        Ok((exports, Some(worlds.map_err(of_no_row)?)))
+    }
+
+    /// An instance that is ready for the calls of `world`, and what `bind` makes of its exports.
+    pub(crate) fn open<E>(
+        (component, settings): (&Component, &Arc<Settings>),
+        world: World,
+        table: Option<&TableId>,
+        bind: impl FnOnce(&mut Store<State>, &Exports) -> wasmtime::Result<E>,
+    ) -> Result<(Self, E), Diagnostic> {
+        let mut instance = Instance::new(component, settings, table);
+        let (exports, worlds) = instance.start(component)?;
+        if worlds.is_some_and(|worlds| !worlds.iter().any(|name| name == world.name())) {
+            let (name, kind) = (&settings.name, world.name());
+            return Err(Diagnostic::new(format!("{name} is not a {kind}")).help(format!(
+                "`millrace guest new NAME --kind {kind} --lang LANGUAGE` shows one"
+            )));
+        }
+        let bound = instance.call(|store| bind(store, &exports))?;
+        Ok((instance, bound))
+    }
+
+    pub(crate) fn has_trapped(&self) -> bool {
+        self.store.data().has_trapped
+    }
+
+    pub(crate) fn count_rows(&self, rows: usize) {
+        self.store.data().guest_log.settings.usage.add_rows(rows);
+    }
+
     pub(crate) fn limits(&self) -> &Limits {
         self.store.data().limits()
     }
@@ -75,11 +120,15 @@ impl Instance {
         &mut self,
         call: impl FnOnce(&mut Store<State>) -> wasmtime::Result<T>,
     ) -> Result<T, Diagnostic> {
-        self.store.data_mut().deadline = Instant::now() + self.limits().call_time;
+        let started = Instant::now();
+        self.store.data_mut().deadline = started + self.limits().call_time;
         self.store.set_epoch_deadline(1);
         let result = call(&mut self.store);
         let state = self.store.data_mut();
         [false, true].into_iter().for_each(|is_error| state.guest_log.end_line(is_error));
+        let memory_bytes = state.memory_bytes.min(state.limits().memory_bytes);
+        state.guest_log.settings.usage.add_call(started.elapsed(), memory_bytes);
+        state.has_trapped |= result.is_err();
         result.map_err(|error| state.trapped(&error))
     }
 
@@ -90,7 +139,10 @@ impl Instance {
     ) -> Result<T, Diagnostic> {
         let result = self.call(call)?;
         let guest_log = &self.store.data().guest_log;
-        result.map_err(|message| guest_log.failure(guest_log.clean(&message)))
+        result.map_err(|message| {
+            let (message, stack) = guest_log.clean_with_stack(&message);
+            guest_log.failure(message).with_stack(stack).with_kind(ErrorKind::Guest)
+        })
     }
 
     pub(crate) fn malformed(&self, problem: String) -> Diagnostic {
@@ -98,6 +150,12 @@ impl Instance {
         guest_log
             .failure(format_args!("it returned a malformed result: {}", guest_log.clean(&problem)))
             .help("this is a fault in the component; `wit/millrace.wit` says what it must return")
+    }
+
+    /// A guest may give up on a batch at its first rejection, and answer well for fewer rows.
+    pub(crate) fn malformed_beside(&self, rejected: &[Rejection], problem: String) -> Diagnostic {
+        let kind = if rejected.is_empty() { ErrorKind::Fatal } else { ErrorKind::Guest };
+        self.malformed(problem).with_kind(kind)
     }
 
     pub(crate) fn check_output(&self, rows: u64, bytes: u64) -> Result<(), Diagnostic> {
@@ -111,20 +169,28 @@ impl Instance {
         if bytes > output_bytes { Err(state.flooded()) } else { Ok(()) }
     }
 
-    /// The first of the rows that the guest rejected.
-    pub(crate) fn rejection(
+    /// In the order of the rows, each with its first message.
+    pub(crate) fn rejections(
         &self,
-        rejected: &[types::Rejection],
+        mut rejected: Vec<types::Rejection>,
         rows: usize,
-    ) -> Result<Option<Rejection>, Diagnostic> {
+    ) -> Result<Vec<Rejection>, Diagnostic> {
         if let Some(stray) = rejected.iter().find(|rejection| rejection.row as usize >= rows) {
             return Err(self.malformed(format!("it rejects row {} of {rows}", stray.row)));
         }
-        Ok(rejected.iter().min_by_key(|rejection| rejection.row).map(|first| Rejection {
-            row: first.row as usize,
-            message: self.store.data().guest_log.clean(&first.message),
-        }))
+        rejected.sort_by_key(|rejection| rejection.row);
+        rejected.dedup_by_key(|rejection| rejection.row);
+        let cleaned = rejected.iter().map(|types::Rejection { row, message }| {
+            let (message, stack) = self.store.data().guest_log.clean_with_stack(message);
+            Rejection { row: *row as usize, message, stack }
+        });
+        Ok(cleaned.collect())
     }
+}
+
+/// For a call that has been given no rows.
+pub(crate) fn of_no_row(error: Diagnostic) -> Diagnostic {
+    if error.kind == ErrorKind::Guest { error.with_kind(ErrorKind::Fatal) } else { error }
 }
 
 impl State {
@@ -143,8 +209,14 @@ impl State {
             let reason =
                 format!("it went over its memory limit of {}", Limits::megabytes(memory_bytes));
             guest_log.failure(reason).help(Limits::advice("memory")).with_kind(ErrorKind::Memory)
-        } else if let Some(message) = &self.panic {
-            guest_log.failure(message)
+        } else if self.panic.is_some() || error.is::<Trap>() {
+            let sites = self.files.bundle.call_sites();
+            let backtrace = error.downcast_ref::<WasmBacktrace>().into_iter();
+            let frames = backtrace.flat_map(|backtrace| stacks::frames(sites, backtrace));
+            guest_log
+                .failure(self.panic.clone().unwrap_or_else(|| guest_log.clean(&cause)))
+                .with_stack(guest_log.clean_stack(frames))
+                .with_kind(ErrorKind::Guest)
         } else if cause.contains("fuel") {
             // Wasmtime has no public type for this error.
             self.flooded()

@@ -5,9 +5,11 @@
 
 mod arrays;
 mod bindings;
+mod bundle;
 mod cache;
 mod compiler;
 mod component;
+mod filesystem;
 mod function;
 mod guest_log;
 mod instance;
@@ -16,16 +18,21 @@ mod runtime;
 mod schema;
 mod session;
 mod settings;
+mod stacks;
 mod transform;
+mod usage;
 mod values;
 mod wasi;
 
+pub use bundle::Attachment;
+pub use cache::Cache;
 pub use compiler::compile_if_asked;
 pub use component::{Component, World};
 pub use function::{Function, FunctionCall};
-pub use instance::Rejection;
 pub use router::{Router, TableRouter};
 pub use runtime::Sandbox;
 pub use settings::Settings;
+pub use stacks::CallSite;
 pub use transform::{TableTransform, Transform, Transformed};
+pub use usage::Usage;
 pub use values::check as check_column;

@@ -4,19 +4,20 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use arrow_array::ArrayRef;
-use millrace_model::{Diagnostic, RouterPlan, Schema, TableId};
+use millrace_model::{Answer, Diagnostic, RouterPlan, Schema, TableId};
+use wasmtime::component::ResourceAny;
 
+use crate::arrays::{Buffers, LentBatch};
 use crate::bindings::{router as bindings, routing};
-use crate::instance::{Instance, State};
+use crate::instance::{Instance, of_no_row};
 use crate::schema::{check_name, indices, schema_to_guest, table_to_guest};
 use crate::session::Session;
-use crate::{Component, Rejection, Settings, arrays};
+use crate::{Component, Settings, World};
 
 /// A router component with one rule's settings.
 #[derive(Clone)]
 pub struct Router {
     component: Component,
-    exports: bindings::RouterPre<State>,
     settings: Arc<Settings>,
 }
 
@@ -28,34 +29,31 @@ pub struct TableRouter {
 
 impl Router {
     pub fn new(component: &Component, settings: Arc<Settings>) -> Result<Self, Diagnostic> {
-        let exports = bindings::RouterPre::new(component.linked.clone()).map_err(|error| {
+        bindings::RouterPre::new(component.linked.clone()).map_err(|error| {
             Diagnostic::new(format!("{} is not a router: {error:#}", settings.name))
                 .help("a transform belongs under `transform:`; a router exports the `router` world")
         })?;
-        Ok(Router { component: component.clone(), exports, settings })
+        Ok(Router { component: component.clone(), settings })
     }
 
     pub fn plan(&self, table: &TableId, input: &Schema) -> Result<RouterPlan, Diagnostic> {
         let (mut instance, exports) = self.instantiate(Some(table))?;
-        let plan = instance.try_call(|store| {
-            let (table, input) = (table_to_guest(table), schema_to_guest(input));
-            exports.millrace_guest_routing().call_plan(
-                store,
-                &self.settings.config_json,
-                &table,
-                &input,
-            )
-        })?;
+        let plan = instance
+            .try_call(|store| {
+                let (table, input) = (table_to_guest(table), schema_to_guest(input));
+                exports.millrace_guest_routing().call_plan(
+                    store,
+                    &self.settings.config_json,
+                    &table,
+                    &input,
+                )
+            })
+            .map_err(of_no_row)?;
         check_plan(plan, input).map_err(|problem| instance.malformed(problem))
     }
 
     /// `destinations` is how many its plan has.
-    pub fn open(
-        &self,
-        table: &TableId,
-        input: &Schema,
-        destinations: usize,
-    ) -> Result<TableRouter, Diagnostic> {
+    pub fn open(&self, table: &TableId, input: &Schema, destinations: usize) -> TableRouter {
         let (router, table, input) = (self.clone(), table.clone(), schema_to_guest(input));
         let session = Session::new(move || {
             let (mut instance, exports) = router.instantiate(Some(&table))?;
@@ -69,8 +67,8 @@ impl Router {
                 )
             })?;
             Ok((instance, exports, resource))
-        })?;
-        Ok(TableRouter { session, destinations })
+        });
+        TableRouter { session, destinations }
     }
 
     pub(crate) fn config_schema(&self) -> Result<String, Diagnostic> {
@@ -82,36 +80,46 @@ impl Router {
         &self,
         table: Option<&TableId>,
     ) -> Result<(Instance, bindings::Router), Diagnostic> {
-        let mut instance = Instance::new(&self.component, &self.settings, table);
-        let exports = instance.call(|store| self.exports.instantiate(store))?;
-        Ok((instance, exports))
+        let guest = (&self.component, &self.settings);
+        Instance::open(guest, World::Router, table, |store, exports| {
+            bindings::Router::new(store, exports)
+        })
     }
 }
 
 impl TableRouter {
-    /// Each row's index among the destinations. The inner error is the first rejected row.
+    /// Each row's index among the destinations. A rejected row's is their number.
     pub fn route(
         &mut self,
         columns: &[ArrayRef],
         rows: usize,
-    ) -> Result<Result<Vec<u32>, Rejection>, Diagnostic> {
-        let batch = arrays::batch_to_guest(columns, rows);
-        let routes = self.session.call(|exports, store, resource| {
-            exports.millrace_guest_routing().table_router().call_route(store, resource, &batch)
+    ) -> Result<Answer<Vec<u32>>, Diagnostic> {
+        let buffers = Buffers::of(columns, rows);
+        let (routes, instance) = self.session.call(rows, |exports, store, resource| {
+            let method = *exports.millrace_guest_routing().table_router().func_route().func();
+            let route = method
+                .typed::<(ResourceAny, LentBatch), (Result<routing::Routes, String>,)>(&*store)?;
+            Ok(route.call(store, (resource, buffers.lend()))?.0)
         })?;
-        let instance = self.session.instance();
-        if let Some(rejection) = instance.rejection(&routes.rejected, rows)? {
-            return Ok(Err(rejection));
+        let rejected = instance.rejections(routes.rejected, rows)?;
+        let (mut chosen, declared) = (routes.destinations, self.destinations as u32);
+        if rejected.len() == rows {
+            return Ok(Answer { output: vec![declared; rows], rejected });
         }
-        let (chosen, declared) = (routes.destinations, self.destinations);
+        let malformed = |problem| Err(instance.malformed_beside(&rejected, problem));
         if chosen.len() != rows {
-            return Err(instance.malformed(format!("it routes {} rows of {rows}", chosen.len())));
+            return malformed(format!("it routes {} rows of {rows}", chosen.len()));
         }
-        if let Some(stray) = chosen.iter().find(|&&index| index as usize >= declared) {
-            let problem = format!("it chooses destination {stray}, but its plan has {declared}");
-            return Err(instance.malformed(problem));
+        rejected.iter().for_each(|rejection| chosen[rejection.row] = 0);
+        if let Some(stray) =
+            chosen.iter().copied().reduce(u32::max).filter(|last| *last >= declared)
+        {
+            return malformed(format!(
+                "it chooses destination {stray}, but its plan has {declared}"
+            ));
         }
-        Ok(Ok(chosen))
+        rejected.iter().for_each(|rejection| chosen[rejection.row] = declared);
+        Ok(Answer { output: chosen, rejected })
     }
 }
 

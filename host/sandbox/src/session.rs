@@ -1,44 +1,42 @@
-//! A guest that is open for one table, and is opened afresh when it has run out of memory.
+//! A guest for one table. It is opened for its first rows, and afresh after a trap.
 
 use millrace_model::Diagnostic;
 use wasmtime::Store;
 use wasmtime::component::ResourceAny;
 
-use crate::instance::{Instance, State};
+use crate::instance::{Instance, State, of_no_row};
 
 /// An instance, its exports, and its resource for the table.
 pub(crate) type Opened<E> = (Instance, E, ResourceAny);
 
 pub(crate) struct Session<E> {
     open: Box<dyn Fn() -> Result<Opened<E>, Diagnostic> + Send>,
-    opened: Opened<E>,
-    is_fresh: bool,
+    opened: Option<Opened<E>>,
 }
 
 impl<E> Session<E> {
-    pub(crate) fn new(
-        open: impl Fn() -> Result<Opened<E>, Diagnostic> + Send + 'static,
-    ) -> Result<Self, Diagnostic> {
-        Ok(Session { opened: open()?, open: Box::new(open), is_fresh: true })
+    pub(crate) fn new(open: impl Fn() -> Result<Opened<E>, Diagnostic> + Send + 'static) -> Self {
+        Session { open: Box::new(open), opened: None }
     }
 
-    pub(crate) fn instance(&self) -> &Instance {
-        &self.opened.0
-    }
-
+    /// Gives the guest's answer for `rows` rows, and the instance that has given it.
     pub(crate) fn call<T>(
         &mut self,
+        rows: usize,
         call: impl Fn(&E, &mut Store<State>, ResourceAny) -> wasmtime::Result<Result<T, String>>,
-    ) -> Result<T, Diagnostic> {
+    ) -> Result<(T, &Instance), Diagnostic> {
         loop {
-            if self.instance().is_out_of_memory() {
-                (self.opened, self.is_fresh) = ((self.open)()?, true);
-            }
-            let (instance, exports, resource) = &mut self.opened;
+            let used = self.opened.take().filter(|(instance, ..)| !instance.has_trapped());
+            let is_fresh = used.is_none();
+            let mut opened = used.map_or_else(|| (self.open)().map_err(of_no_row), Ok)?;
+            let (instance, exports, resource) = &mut opened;
             let result = instance.try_call(|store| call(exports, store, *resource));
             // What earlier batches have left behind may be what fills its memory.
-            if std::mem::take(&mut self.is_fresh) || !instance.is_out_of_memory() {
-                return result;
+            if is_fresh || !instance.is_out_of_memory() {
+                let (instance, ..) = self.opened.insert(opened);
+                let answer = result?;
+                instance.count_rows(rows);
+                return Ok((answer, instance));
             }
         }
     }

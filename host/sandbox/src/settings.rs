@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex};
 
 use millrace_model::{Diagnostic, Limits};
 
+use crate::Usage;
 use crate::guest_log::Allowance;
 
 /// Has no `Debug`, because the config may hold secrets.
@@ -20,6 +21,7 @@ pub struct Settings {
     /// What the guest may read, by name.
     pub files: BTreeMap<String, Vec<u8>>,
     pub limits: Limits,
+    pub usage: Arc<Usage>,
     pub(crate) log: Mutex<Allowance>,
 }
 
@@ -56,6 +58,7 @@ impl Settings {
             secrets,
             files: contents,
             limits,
+            usage: Arc::default(),
             log: Mutex::default(),
         }))
     }
@@ -63,7 +66,8 @@ impl Settings {
 
 /// `None` if the file has more than `limit` bytes.
 pub(crate) fn read_limited(path: &Path, limit: u64) -> io::Result<Option<Vec<u8>>> {
-    let mut content = Vec::new();
-    File::open(path)?.take(limit.saturating_add(1)).read_to_end(&mut content)?;
+    let file = File::open(path)?;
+    let mut content = Vec::with_capacity(file.metadata()?.len().min(limit) as usize);
+    file.take(limit.saturating_add(1)).read_to_end(&mut content)?;
     Ok(Some(content).filter(|content| content.len() as u64 <= limit))
 }

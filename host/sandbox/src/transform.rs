@@ -3,20 +3,25 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use arrow_array::cast::AsArray;
+use arrow_array::new_empty_array;
 use arrow_array::{ArrayRef, RecordBatch, UInt32Array};
-use millrace_model::{Column, Diagnostic, OutputColumn, Schema, TableId, TransformPlan};
+use millrace_model::{
+    Answer, Column, Diagnostic, OutputColumn, Rejection, Schema, TableId, TransformPlan,
+};
+use wasmtime::component::ResourceAny;
 
+use crate::arrays::{Buffers, LentBatch};
 use crate::bindings::{self, transformer};
-use crate::instance::{Instance, State};
+use crate::instance::{Instance, of_no_row};
 use crate::schema::{check_name, column_from_guest, indices, schema_to_guest, table_to_guest};
 use crate::session::Session;
-use crate::{Component, Rejection, Settings, arrays};
+use crate::{Component, Settings, World, arrays};
 
 /// A transform component with one rule's settings.
 #[derive(Clone)]
 pub struct Transform {
     component: Component,
-    exports: bindings::TransformPre<State>,
     settings: Arc<Settings>,
 }
 
@@ -24,6 +29,11 @@ pub struct Transform {
 pub struct TableTransform {
     session: Session<bindings::Transform>,
     passed: Vec<usize>,
+    shape: Shape,
+}
+
+/// What its plan promises of its output.
+struct Shape {
     computed: Vec<Column>,
     one_to_one: bool,
 }
@@ -37,33 +47,30 @@ pub struct Transformed {
 
 impl Transform {
     pub fn new(component: &Component, settings: Arc<Settings>) -> Result<Self, Diagnostic> {
-        let exports = bindings::TransformPre::new(component.linked.clone()).map_err(|error| {
+        bindings::TransformPre::new(component.linked.clone()).map_err(|error| {
             Diagnostic::new(format!("{} is not a transform: {error:#}", settings.name))
                 .help("a router belongs under `route:`; a transform exports the `transform` world")
         })?;
-        Ok(Transform { component: component.clone(), exports, settings })
+        Ok(Transform { component: component.clone(), settings })
     }
 
     pub fn plan(&self, table: &TableId, input: &Schema) -> Result<TransformPlan, Diagnostic> {
         let (mut instance, exports) = self.instantiate(Some(table))?;
-        let plan = instance.try_call(|store| {
-            let (table, input) = (table_to_guest(table), schema_to_guest(input));
-            exports.millrace_guest_transformer().call_plan(
-                store,
-                &self.settings.config_json,
-                &table,
-                &input,
-            )
-        })?;
+        let plan = instance
+            .try_call(|store| {
+                let (table, input) = (table_to_guest(table), schema_to_guest(input));
+                exports.millrace_guest_transformer().call_plan(
+                    store,
+                    &self.settings.config_json,
+                    &table,
+                    &input,
+                )
+            })
+            .map_err(of_no_row)?;
         check_plan(plan, input).map_err(|problem| instance.malformed(problem))
     }
 
-    pub fn open(
-        &self,
-        table: &TableId,
-        input: &Schema,
-        plan: &TransformPlan,
-    ) -> Result<TableTransform, Diagnostic> {
+    pub fn open(&self, table: &TableId, input: &Schema, plan: &TransformPlan) -> TableTransform {
         let (transform, table, input) = (self.clone(), table.clone(), schema_to_guest(input));
         let session = Session::new(move || {
             let (mut instance, exports) = transform.instantiate(Some(&table))?;
@@ -77,7 +84,7 @@ impl Transform {
                 )
             })?;
             Ok((instance, exports, resource))
-        })?;
+        });
         let passed = plan.columns.iter().filter_map(|column| match column {
             OutputColumn::Passed { input, .. } => Some(*input),
             OutputColumn::Computed(_) => None,
@@ -86,12 +93,8 @@ impl Transform {
             OutputColumn::Computed(column) => Some(column.clone()),
             OutputColumn::Passed { .. } => None,
         });
-        Ok(TableTransform {
-            session,
-            passed: passed.collect(),
-            computed: computed.collect(),
-            one_to_one: plan.one_to_one,
-        })
+        let shape = Shape { computed: computed.collect(), one_to_one: plan.one_to_one };
+        TableTransform { session, passed: passed.collect(), shape }
     }
 
     pub(crate) fn config_schema(&self) -> Result<String, Diagnostic> {
@@ -103,33 +106,38 @@ impl Transform {
         &self,
         table: Option<&TableId>,
     ) -> Result<(Instance, bindings::Transform), Diagnostic> {
-        let mut instance = Instance::new(&self.component, &self.settings, table);
-        let exports = instance.call(|store| self.exports.instantiate(store))?;
-        Ok((instance, exports))
+        let guest = (&self.component, &self.settings);
+        Instance::open(guest, World::Transform, table, |store, exports| {
+            bindings::Transform::new(store, exports)
+        })
     }
 }
 
 impl TableTransform {
-    /// `columns` are those of `input` that the plan reads. The inner error is the first rejected row.
+    /// `columns` are those of `input` that the plan reads.
     pub fn apply(
         &mut self,
         columns: &[ArrayRef],
         input: &RecordBatch,
-    ) -> Result<Result<Transformed, Rejection>, Diagnostic> {
-        let (batch, rows) = (arrays::batch_to_guest(columns, input.num_rows()), input.num_rows());
-        let output = self.session.call(|exports, store, resource| {
-            exports
-                .millrace_guest_transformer()
-                .table_transform()
-                .call_apply(store, resource, &batch)
+    ) -> Result<Answer<Transformed>, Diagnostic> {
+        let (buffers, rows) = (Buffers::of(columns, input.num_rows()), input.num_rows());
+        let (mut output, instance) = self.session.call(rows, |exports, store, resource| {
+            let method =
+                *exports.millrace_guest_transformer().table_transform().func_apply().func();
+            let apply = method
+                .typed::<(ResourceAny, LentBatch), (Result<transformer::Output, String>,)>(
+                    &*store,
+                )?;
+            Ok(apply.call(store, (resource, buffers.lend()))?.0)
         })?;
-        let instance = self.session.instance();
-        if let Some(rejection) = instance.rejection(&output.rejected, rows)? {
-            return Ok(Err(rejection));
+        let rejected = instance.rejections(std::mem::take(&mut output.rejected), rows)?;
+        if rows > 0 && rejected.len() == rows {
+            return Ok(Answer { output: self.shape.empty(), rejected });
         }
-        let output =
-            self.check_output(output, rows).map_err(|problem| instance.malformed(problem))?;
-        if let Some(parents) = &output.parents {
+        let repeats_rows = output.parents.is_some();
+        let output = (self.shape.check(output, rows, &rejected))
+            .map_err(|problem| instance.malformed_beside(&rejected, problem))?;
+        if let Some(parents) = output.parents.as_ref().filter(|_| repeats_rows) {
             // The host is about to repeat the passed columns as often as the guest says.
             let passed = self
                 .passed
@@ -137,13 +145,24 @@ impl TableTransform {
                 .map(|&column| arrays::taken_bytes(input.column(column), parents.values()));
             instance.check_output(parents.len() as u64, passed.sum())?;
         }
-        Ok(Ok(output))
+        Ok(Answer { output, rejected })
+    }
+}
+
+impl Shape {
+    fn empty(&self) -> Transformed {
+        let empty = |column: &Column| new_empty_array(&column.data_type.decoded().arrow());
+        Transformed {
+            columns: self.computed.iter().map(empty).collect(),
+            parents: Some(Vec::<u32>::new().into()),
+        }
     }
 
-    fn check_output(
+    fn check(
         &self,
         output: transformer::Output,
         input_rows: usize,
+        rejected: &[Rejection],
     ) -> Result<Transformed, String> {
         let rows = match (&output.parents, self.one_to_one) {
             (None, true) => input_rows,
@@ -167,12 +186,18 @@ impl TableTransform {
             let (actual, planned) = (output.columns.len(), self.computed.len());
             return Err(format!("it gives {actual} columns, but its plan computes {planned}"));
         }
+        let accepted = arrays::accepted(rejected, input_rows, output.parents.as_deref());
         let columns = output.columns.into_iter().zip(&self.computed);
-        let columns = columns.map(|(array, column)| arrays::from_guest(array, column, rows));
-        Ok(Transformed {
-            columns: columns.collect::<Result<_, _>>()?,
-            parents: output.parents.map(Into::into),
-        })
+        let columns = columns
+            .map(|(array, column)| arrays::from_guest(array, column, rows, accepted.as_ref()));
+        let (columns, mut parents) =
+            (columns.collect::<Result<_, _>>()?, output.parents.map(UInt32Array::from));
+        if let Some(accepted) = accepted {
+            let all = parents.unwrap_or_else(|| UInt32Array::from_iter_values(0..rows as u32));
+            let kept = accepted.filter(&all).map_err(|error| error.to_string())?;
+            parents = Some(kept.as_primitive().clone());
+        }
+        Ok(Transformed { columns, parents })
     }
 }
 

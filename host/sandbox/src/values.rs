@@ -4,7 +4,7 @@
 use std::collections::HashSet;
 
 use arrow_array::cast::AsArray;
-use arrow_array::types::Int64Type;
+use arrow_array::types::{Int32Type, Int64Type};
 use arrow_array::{Array, ArrayRef};
 use arrow_buffer::i256;
 use millrace_model::temporal::{self, DAY, MAX_TIME, TIMESTAMPS, ZERO_TIMESTAMP};
@@ -53,9 +53,7 @@ fn first_invalid(array: &ArrayRef, data_type: &LogicalType) -> Option<usize> {
             let fits = |value| limit.wrapping_neg() < value && value < limit;
             find(values, |value| matches!(value, Value::Decimal { unscaled, .. } if fits(unscaled)))
         }
-        LogicalType::Date => {
-            find(values, |value| matches!(value, Value::Date(date) if is_date(date)))
-        }
+        LogicalType::Date => find(array.as_primitive::<Int32Type>(), is_date),
         LogicalType::DateTime { precision } => {
             times(precision, |t| t >= 0 && is_date((t / DAY) as i32))
         }
@@ -70,7 +68,11 @@ fn first_invalid(array: &ArrayRef, data_type: &LogicalType) -> Option<usize> {
             // A large value in another character set is measured once it is encoded.
             let in_bytes = matches!(size, Size::Large(_)) && encoding.is_utf8();
             let (padded, narrow) = (matches!(size, Size::Fixed(_)), encoding.charset == "utf8mb3");
-            find(array.as_string::<i32>(), |text| {
+            let texts = array.as_string::<i32>();
+            if !padded && !narrow && texts.offsets().lengths().fold(0, usize::max) <= length {
+                return None;
+            }
+            find(texts, |text| {
                 (text.len() <= length || !in_bytes && text.chars().count() <= length)
                     && !(padded && text.ends_with(' '))
                     && !(narrow && text.bytes().any(|byte| byte >= 0xF0))

@@ -1,7 +1,8 @@
 //! A WASI 0.2 with nothing behind it, for the runtimes of other languages.
 //!
-//! There are no variables, arguments, folders or input. The clocks stand at zero, random bytes are
-//! always the same, and what is printed goes to the log. Any other call traps.
+//! There are no variables, arguments or input, and no files but those that the component carries.
+//! The clocks stand at zero, random bytes are always the same, and what is printed goes to the log.
+//! Any other call traps.
 
 use wasmtime::component::types::ComponentItem;
 use wasmtime::component::{
@@ -9,10 +10,8 @@ use wasmtime::component::{
 };
 use wasmtime::{Result, StoreContextMut, bail};
 
+use crate::filesystem::{self, Handle};
 use crate::instance::State;
-
-/// Every resource. Only a stream's number means something.
-struct Handle;
 
 const OTHER: u32 = 0;
 const OUTPUT: u32 = 1;
@@ -54,9 +53,14 @@ pub(crate) fn add_to_linker(linker: &mut Linker<State>, component: &Component) -
         let mut instance = linker.instance(import)?;
         for (name, item) in imported.exports(&engine) {
             match item.ty {
-                ComponentItem::Resource(_) => {
-                    instance.resource(name, ResourceType::host::<Handle>(), |_, _| Ok(()))?
-                }
+                ComponentItem::Resource(_) => instance.resource(
+                    name,
+                    ResourceType::host::<Handle>(),
+                    |mut context, handle| {
+                        context.data_mut().files.close(handle);
+                        Ok(())
+                    },
+                )?,
                 ComponentItem::ComponentFunc(_) => define(&mut instance, interface, name)?,
                 _ => {}
             }
@@ -82,7 +86,10 @@ fn define(instance: &mut LinkerInstance<State>, interface: &str, name: &str) -> 
         ("cli/terminal-stdin" | "cli/terminal-stdout" | "cli/terminal-stderr", _) => {
             answer!(() => (None::<Any>,))
         }
-        ("filesystem/preopens", _) => answer!(() => (Vec::<(Any, String)>::new(),)),
+        ("filesystem/preopens", _) => instance.func_wrap(name, |mut context: Context, ()| {
+            Ok((context.data_mut().files.preopen()?,))
+        }),
+        ("filesystem/types", method) if method.contains('.') => filesystem::define(instance, name),
         ("clocks/monotonic-clock", "now") => answer!(() => (0_u64,)),
         ("clocks/monotonic-clock", "resolution") => answer!(() => (1_u64,)),
         ("clocks/monotonic-clock", _) => answer!((u64) => (Any::new_own(OTHER),)),
@@ -111,7 +118,10 @@ fn define(instance: &mut LinkerInstance<State>, interface: &str, name: &str) -> 
             answer!((Any) => (Any::new_own(OTHER),))
         }
         ("io/streams", "input-stream.read" | "input-stream.blocking-read") => {
-            answer!((Any, u64) => (Err::<Vec<u8>, _>(StreamError::Closed),))
+            instance.func_wrap(name, |mut context: Context, (stream, length): (Any, u64)| {
+                let bytes = context.data_mut().files.read(stream.rep(), length.min(MAX_BYTES));
+                Ok((bytes.ok_or(StreamError::Closed),))
+            })
         }
         ("io/streams", "output-stream.check-write") => {
             answer!((Any) => (Ok::<_, StreamError>(MAX_BYTES),))
@@ -135,7 +145,6 @@ fn define(instance: &mut LinkerInstance<State>, interface: &str, name: &str) -> 
         (interface, function) => {
             let deed = match interface.split('/').next() {
                 Some("sockets" | "http") => "use the network",
-                Some("filesystem") => "use a file",
                 _ if interface == "cli/exit" => "exit",
                 _ => "reach outside",
             };

@@ -29,5 +29,6 @@ mod worker_protocol;
 pub use metrics::serve_metrics;
 pub use server::{Server, Settings};
 pub use worker_protocol::{
-    Activity, SourceActivity, TargetActivity, Task, WORKER_COMMAND, WorkerRequest,
+    Activity, ComponentActivity, SourceActivity, TargetActivity, Task, WORKER_COMMAND,
+    WorkerRequest,
 };

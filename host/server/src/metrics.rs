@@ -64,6 +64,21 @@ impl Metrics {
             let help = "Rows written to a target table.";
             self.set("rows_written_total", help, &labels, target.rows_written as f64)?;
         }
+        for component in &activity.components {
+            let line = component.line.to_string();
+            let labels = [job, &[("component", &component.name), ("line", &line)]].concat();
+            let help = "Rows given to the component of one rule.";
+            self.set("component_rows_total", help, &labels, component.rows as f64)?;
+            let help = "Time spent in the component of one rule.";
+            self.set("component_seconds_total", help, &labels, component.seconds)?;
+            let help = "Memory of the largest instance of one rule's component.";
+            self.set(
+                "component_peak_memory_bytes",
+                help,
+                &labels,
+                component.peak_memory_bytes as f64,
+            )?;
+        }
         let help = "How long after their commit the latest changes were applied.";
         activity.lag_seconds.map_or(Ok(()), |lag| self.set("lag_seconds", help, job, lag))
     }

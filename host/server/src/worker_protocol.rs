@@ -49,6 +49,22 @@ pub struct Activity {
     pub has_begun: bool,
     pub sources: Vec<SourceActivity>,
     pub targets: Vec<TargetActivity>,
+    #[serde(default)]
+    pub components: Vec<ComponentActivity>,
+}
+
+/// What the component of one rule has cost.
+#[derive(Clone, Serialize, Deserialize, ToSchema)]
+pub struct ComponentActivity {
+    pub name: String,
+    /// Where the pipeline names it.
+    pub line: usize,
+    /// The rows that it was given.
+    pub rows: u64,
+    /// In all its calls, of which several may run at once.
+    pub seconds: f64,
+    /// Of its largest instance.
+    pub peak_memory_bytes: u64,
 }
 
 #[derive(Clone, Serialize, Deserialize, ToSchema)]

@@ -8,11 +8,13 @@ export interface Buffers {
 }
 
 /** A value that is ready for `encode`. */
-export type Cell = Uint8Array | bigint | number | boolean | null;
+type Cell = Uint8Array | string | bigint | number | boolean | null;
 
 const DAY = 86_400_000_000n;
 const ZERO_TIMESTAMP = -(2n ** 63n);
 const WIDTHS: Record<string, number> = { year: 2, float: 4, date: 4 };
+const SIGNED = [Int8Array, Int16Array, Int32Array, BigInt64Array];
+const UNSIGNED = [Uint8Array, Uint16Array, Uint32Array, BigUint64Array];
 // By default, a decoder would drop U+FEFF at the start of a value.
 const decoder = new TextDecoder("utf-8", { ignoreBOM: true });
 const encoder = new TextEncoder();
@@ -60,43 +62,73 @@ function toText(number: bigint, type: DataType): string {
   }
 }
 
-/** Gives the value of one row. */
-export function reader(
+function decodeText({ offsets, values }: Buffers, rows: number): string[] {
+  const [whole, texts] = [decoder.decode(values), new Array<string>(rows)];
+  if (whole.length === values.length) {
+    for (let row = 0; row < rows; row++)
+      texts[row] = whole.substring(offsets[row], offsets[row + 1]);
+  } else {
+    for (let row = 0; row < rows; row++) {
+      texts[row] = decoder.decode(values.subarray(offsets[row], offsets[row + 1]));
+    }
+  }
+  return texts;
+}
+
+/** A spread would take a step of the interpreter for each element. */
+const plain = (numbers: ArrayLike<number | bigint>): (number | bigint)[] =>
+  Array.prototype.slice.call(numbers);
+
+/** Numbers of up to 32 bits are `number`, and wider ones `bigint`. */
+function decodeNumbers(values: Uint8Array, type: DataType): (number | bigint)[] {
+  // A copy, since a typed array must be aligned.
+  const [{ buffer }, width] = [values.slice(), widthOf(type)];
+  if (type.tag === "float") return plain(new Float32Array(buffer));
+  if (type.tag === "double") return plain(new Float64Array(buffer));
+  if (width <= 8) {
+    const isSigned = type.tag === "integer" ? type.val.signed : !isInteger(type);
+    return plain(new (isSigned ? SIGNED : UNSIGNED)[Math.log2(width)](buffer));
+  }
+  const [words, perValue] = [new BigUint64Array(buffer), width / 8];
+  return Array.from({ length: words.length / perValue }, (_, row) => {
+    let number = 0n;
+    for (let word = perValue - 1; word >= 0; word--) {
+      number = (number << 64n) | words[row * perValue + word];
+    }
+    return BigInt.asIntN(width * 8, number);
+  });
+}
+
+export function decode(
   array: Buffers,
   type: DataType,
   field: Field<unknown>,
-): (row: number) => unknown {
+  rows: number,
+): unknown[] {
   const { validity, offsets, values } = array;
-  const view = new DataView(values.buffer, values.byteOffset, values.byteLength);
-  const width = widthOf(type);
-  const isSigned = type.tag === "integer" ? type.val.signed : !isInteger(type);
-  const whole = (row: number): bigint => {
-    let number = 0n;
-    for (let at = (row + 1) * width, step = Math.min(width, 8); at > row * width; at -= step) {
-      const part =
-        step === 8
-          ? view.getBigUint64(at - 8, true)
-          : step === 4
-            ? view.getUint32(at - 4, true)
-            : step === 2
-              ? view.getUint16(at - 2, true)
-              : view.getUint8(at - 1);
-      number = (number << 64n) | BigInt(part);
+  const each = (value: (row: number) => unknown): unknown[] =>
+    Array.from({ length: rows }, (_, row) => value(row));
+  let column: unknown[];
+  if (isText(type)) column = decodeText(array, rows);
+  else if (isBinary(type)) column = each((row) => values.slice(offsets[row], offsets[row + 1]));
+  else if (type.tag === "boolean") column = each((row) => bit(values, row));
+  else {
+    const numbers = decodeNumbers(values, type);
+    if (field.form === "string") {
+      // What stands in the place of NULL may be no date.
+      const isNull = (row: number): boolean => validity.length > 0 && !bit(validity, row);
+      return each((row) => (isNull(row) ? null : toText(BigInt(numbers[row]), type)));
     }
-    return isSigned ? BigInt.asIntN(width * 8, number) : number;
-  };
-  const read = (): ((row: number) => unknown) => {
-    if (isText(type))
-      return (row) => decoder.decode(values.subarray(offsets[row], offsets[row + 1]));
-    if (isBinary(type)) return (row) => values.slice(offsets[row], offsets[row + 1]);
-    if (type.tag === "boolean") return (row) => bit(values, row);
-    if (type.tag === "float") return (row) => view.getFloat32(row * 4, true);
-    if (type.tag === "double") return (row) => view.getFloat64(row * 8, true);
-    if (field.form === "string") return (row) => toText(whole(row), type);
-    return field.form === "number" ? (row) => Number(whole(row)) : whole;
-  };
-  const value = read();
-  return validity.length ? (row) => (bit(validity, row) ? value(row) : null) : value;
+    const convert = field.form === "bigint" ? BigInt : Number;
+    column = typeof numbers[0] === field.form ? numbers : numbers.map((number) => convert(number));
+  }
+  for (let byte = 0; byte < validity.length; byte++) {
+    if (validity[byte] === 0xff) continue;
+    for (let row = byte * 8; row < Math.min(byte * 8 + 8, rows); row++) {
+      if (!bit(validity, row)) column[row] = null;
+    }
+  }
+  return column;
 }
 
 /** The digits after a point as exactly `places` of them; undefined if more are in use. */
@@ -134,68 +166,123 @@ function parseDate(text: string, type: DataType): bigint | undefined {
   return midnight.toJSON()?.startsWith(found[1]) ? BigInt(+midnight) * 1000n + micros : undefined;
 }
 
-function parse(text: string, type: DataType): Cell | undefined {
-  if (type.tag === "decimal") return parseDecimal(text, type.val.precision, type.val.scale);
-  if (type.tag === "time") return parseClock(text, type.val);
-  if (!isText(type)) return parseDate(text, type);
-  const most = type.tag === "text" ? type.val.size.val : Infinity;
-  const fits = text.length <= most || [...text].length <= most;
-  return fits && text.isWellFormed() ? encoder.encode(text) : undefined;
+/** Gives the cell for a value of the field's form, or undefined if its type cannot hold it. */
+function converter({ dataType: type, form }: Field<unknown>): (value: never) => Cell | undefined {
+  if (type.tag === "decimal")
+    return (text) => parseDecimal(text, type.val.precision, type.val.scale);
+  if (type.tag === "time") return (text) => parseClock(text, type.val);
+  if (isText(type)) {
+    const most = mostCharacters(type);
+    return (text: string) =>
+      (text.length <= most || [...text].length <= most) && text.isWellFormed() ? text : undefined;
+  }
+  if (form === "string") return (text) => parseDate(text, type);
+  if (type.tag === "float") {
+    return (number: number) =>
+      Number.isFinite(Math.fround(number)) === Number.isFinite(number) ? number : undefined;
+  }
+  if (type.tag !== "integer") return (value) => value;
+  if (form === "number") return (number: number) => ((number | 0) === number ? number : undefined);
+  const wrap = type.val.signed ? BigInt.asIntN : BigInt.asUintN;
+  return (number: bigint) => (wrap(64, number) === number ? number : undefined);
 }
 
-/** Checks one value of a written column, and rejects its row if the type cannot hold it. */
-export function toCell(value: unknown, name: string, field: Field<unknown>): Cell {
-  if (value === null && field.isNullable) return null;
+const mostCharacters = (type: DataType): number =>
+  type.tag === "text" ? type.val.size.val : Infinity;
+
+/** Why a value has not become a cell. */
+function misfit(value: unknown, form: string, name: string, field: Field<unknown>): Error {
+  if (value instanceof Reject) return value;
+  if (form !== field.form) return new TypeError(`\`${name}\` is ${form}, not ${field.form}`);
+  return new Reject(
+    `\`${name}\` would be ${String(value).slice(0, 60)}, which its type cannot hold`,
+  );
+}
+
+function formOf(value: unknown): string {
+  if (value === null) return "null";
   // The host's arrays come from another realm, which `instanceof` does not see across.
-  const isBytes = Object.prototype.toString.call(value) === "[object Uint8Array]";
-  const form = isBytes ? "bytes" : value === null ? "null" : typeof value;
-  if (form !== field.form) throw new TypeError(`\`${name}\` is ${form}, not ${field.form}`);
-  const type = field.dataType;
-  let cell = typeof value === "string" ? parse(value, type) : (value as Cell);
-  if (type.tag === "integer") {
-    const whole =
-      form === "bigint" || Number.isInteger(value) ? BigInt(value as number) : undefined;
-    const wrap = type.val.signed ? BigInt.asIntN : BigInt.asUintN;
-    cell = whole !== undefined && wrap(type.val.bits, whole) === whole ? whole : undefined;
-  }
-  if (cell === undefined) {
-    throw new Reject(
-      `\`${name}\` would be ${String(value).slice(0, 60)}, which its type cannot hold`,
-    );
-  }
-  return cell;
+  return Object.prototype.toString.call(value) === "[object Uint8Array]" ? "bytes" : typeof value;
 }
 
-function packBits(flags: boolean[]): Uint8Array {
-  const bits = new Uint8Array(Math.ceil(flags.length / 8));
-  flags.forEach((flag, row) => (bits[row >> 3] |= Number(flag) << (row & 7)));
-  return bits;
+/** Encodes a column. `fail` is told of each value that the column cannot hold, which becomes NULL. */
+export type Writer = (
+  values: unknown[],
+  fail: (index: number, why: () => Error) => void,
+) => Buffers;
+
+export function writer(name: string, field: Field<unknown>): Writer {
+  const { dataType: type, form, isNullable } = field;
+  const [convert, most] = [converter(field), isText(type) ? mostCharacters(type) : -1];
+  return (values, fail) => {
+    const count = values.length;
+    const [cells, offsets] = [values.slice() as Cell[], new Uint32Array(most < 0 ? 0 : count + 1)];
+    const validity = new Uint8Array(Math.ceil(count / 8)).fill(0xff);
+    let hasNull = false;
+    const check = (index: number): Cell => {
+      const value = values[index];
+      const given = typeof value === form ? form : formOf(value);
+      const cell = given === form ? convert(value as never) : undefined;
+      if (cell !== undefined) return (cells[index] = cell);
+      if (value !== null || !isNullable) fail(index, () => misfit(value, given, name, field));
+      validity[index >> 3] &= ~(1 << (index & 7));
+      hasNull = true;
+      return (cells[index] = null);
+    };
+    let buffers: Omit<Buffers, "validity">;
+    if (most < 0) {
+      for (let index = 0; index < count; index++) check(index);
+      buffers = encode(cells, type);
+    } else {
+      // Short ASCII needs no closer look, and its lengths give its offsets.
+      for (let index = 0, end = 0; index < count;) {
+        const value = values[index];
+        const text = typeof value === "string" && value.length <= most ? value : check(index);
+        offsets[++index] = end += text === null ? 0 : (text as string).length;
+      }
+      let bytes = encoder.encode(cells.join(""));
+      if (bytes.length !== offsets[count]) {
+        bytes = new Uint8Array(offsets[count] * 3);
+        for (let index = 0, end = 0; index < count;) {
+          const text = (check(index) ?? "") as string;
+          offsets[++index] = end += encoder.encodeInto(text, bytes.subarray(end)).written;
+        }
+        bytes = bytes.slice(0, offsets[count]);
+      }
+      buffers = { offsets, values: bytes };
+    }
+    return { ...buffers, validity: hasNull ? validity : new Uint8Array() };
+  };
 }
 
-export function encode(cells: Cell[], type: DataType): Buffers {
-  const validity = packBits(cells.includes(null) ? cells.map((cell) => cell !== null) : []);
-  if (isText(type) || isBinary(type)) {
+function encode(cells: Cell[], type: DataType): Omit<Buffers, "validity"> {
+  if (isBinary(type)) {
     const parts = cells as (Uint8Array | null)[];
     const offsets = new Uint32Array(cells.length + 1);
     parts.forEach((part, row) => (offsets[row + 1] = offsets[row] + (part?.length ?? 0)));
     const values = new Uint8Array(offsets[cells.length]);
     parts.forEach((part, row) => part && values.set(part, offsets[row]));
-    return { validity, offsets, values };
+    return { offsets, values };
   }
-  const offsets = new Uint32Array();
-  if (type.tag === "boolean") return { validity, offsets, values: packBits(cells.map(Boolean)) };
+  return { offsets: new Uint32Array(), values: new Uint8Array(encodeFixed(cells, type).buffer) };
+}
+
+/** A typed array of numbers takes null for zero. */
+function encodeFixed(cells: Cell[], type: DataType): ArrayBufferView {
   const width = widthOf(type);
-  const view = new DataView(new ArrayBuffer(cells.length * width));
-  cells.forEach((cell, row) => {
-    if (typeof cell === "number") {
-      view[width === 4 ? "setFloat32" : "setFloat64"](row * width, cell, true);
-    } else if (typeof cell === "bigint" && width === 4) {
-      view.setInt32(row * 4, Number(cell), true);
-    } else if (typeof cell === "bigint") {
-      for (let at = 0; at < width; at += 8) {
-        view.setBigInt64(row * width + at, cell >> BigInt(at * 8), true);
-      }
-    }
-  });
-  return { validity, offsets, values: new Uint8Array(view.buffer) };
+  if (type.tag === "boolean") {
+    const bits = new Uint8Array(Math.ceil(cells.length / 8));
+    cells.forEach((flag, row) => (bits[row >> 3] |= Number(flag) << (row & 7)));
+    return bits;
+  }
+  if (type.tag === "float") return new Float32Array(cells as number[]);
+  if (type.tag === "double") return new Float64Array(cells as number[]);
+  if (type.tag === "date") return Int32Array.from(cells, Number);
+  if (width === 4) return new Int32Array(cells as number[]);
+  const [words, perValue] = [new BigInt64Array((cells.length * width) / 8), width / 8];
+  for (let row = 0; row < cells.length; row++) {
+    let rest = (cells[row] ?? 0n) as bigint;
+    for (let word = 0; word < perValue; word++, rest >>= 64n) words[row * perValue + word] = rest;
+  }
+  return words;
 }

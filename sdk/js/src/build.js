@@ -1,26 +1,14 @@
-// Bundles the project and makes its component: `node build.js WORLD OUTPUT`, in the project's folder.
+// Makes a component: `node build.js COMPONENTIZE_JS SOURCE WORLD OUTPUT`, in the folder of the source.
 import { readFile, writeFile } from "node:fs/promises";
 import { argv } from "node:process";
+import { pathToFileURL } from "node:url";
 
-import { componentize } from "@bytecodealliance/componentize-js";
-import { build } from "esbuild";
-
-const [worldName, output] = argv.slice(2);
-const sourcePath = "millrace-sdk/bundle.js";
-await build({
-  entryPoints: ["millrace-sdk/entry.js"],
-  outfile: sourcePath,
-  bundle: true,
-  format: "esm",
-  platform: "neutral",
-  mainFields: ["module", "main"],
-  external: ["millrace:*"],
-  alias: { millrace: "./millrace-sdk/index.ts" },
-});
+const [library, sourcePath, worldName, output] = argv.slice(2);
+const { componentize } = await import(pathToFileURL(library).href);
 const { component } = await componentize({
   sourcePath,
   // As text: whether its own WASI shim lets it read a file depends on the shim's version.
-  witWorld: await readFile("millrace-sdk/wit/millrace.wit", "utf8"),
+  witWorld: await readFile("wit/millrace.wit", "utf8"),
   worldName,
   disableFeatures: ["http", "fetch-event"],
 });

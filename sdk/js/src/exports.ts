@@ -1,15 +1,10 @@
 // An author's declaration behind the WIT interface.
-import { type Buffers, type Cell, encode, reader, toCell } from "./arrays";
-import {
-  type Common,
-  type Fields,
-  type Router,
-  type Row,
-  type Scalar,
-  type Transform,
-  host,
-} from "./index";
-import { type Column, type Field, Reject } from "./types";
+import { type Buffers, type Writer, decode, writer } from "./arrays";
+import { describe, reported } from "./errors";
+import * as sdk from "./index";
+import type { Common, Fields, Router, Scalar, Transform } from "./index";
+import { type Call, type Fail, type Made, columnLoop, rowLoop } from "./loops";
+import { type Column, type Field, Mistake, Reject } from "./types";
 
 type Config = Record<string, unknown>;
 type Guest = Common<Fields, Config, unknown> & { world: string };
@@ -17,21 +12,6 @@ type Schema = { columns: Column[]; key: Uint32Array };
 type Batch = { rows: number; columns: Buffers[] };
 type Rejection = { row: number; message: string };
 type Opened = { plan: object; apply(batch: Batch): object };
-
-/** Says all that there is to say, so it is shown without its name. */
-class Mistake extends Error {}
-
-/** The bindings take a thrown string for a function's own error. */
-function reported<T>(work: () => T): T {
-  try {
-    return work();
-  } catch (error) {
-    const payload = (error as { payload?: unknown } | null)?.payload;
-    throw error instanceof Mistake || error instanceof Reject
-      ? error.message
-      : String(payload ?? error);
-  }
-}
 
 const jsonType = (value: unknown): string =>
   value === null ? "null" : Array.isArray(value) ? "array" : typeof value;
@@ -75,11 +55,27 @@ function position(columns: { name: string }[], name: string): number {
   );
 }
 
-/** Calls `work` with each row, whose fields come from `columns`. It gives the rejections. */
-type Each = (batch: Batch, work: (row: Row<Fields>, index: number) => void) => Rejection[];
+/** What the author's function has made of one batch. */
+interface Evaluated extends Made {
+  fail: Fail;
+  /** Encodes one of the columns, and rejects the rows whose values it cannot hold. */
+  write(column: number, writer: Writer): Buffers;
+  rejections(): Rejection[];
+}
 
-function rowsOf(reads: Fields, columns: Column[]): Each {
-  const fields = Object.entries(reads);
+/** `methods` are the ways to declare the work, of which the guest has one. `columns` are those of `reads`. */
+function evaluator(
+  {
+    guest,
+    config,
+    writes,
+  }: { guest: Common<Fields, Config, unknown> } & Pick<Call, "config" | "writes">,
+  methods: string[],
+  columns: Column[],
+): (batch: Batch) => Evaluated {
+  const [method, ...others] = methods.filter((name) => Reflect.get(guest, name));
+  if (!method || others.length) throw new Mistake(`it needs one of \`${methods.join("`, `")}\``);
+  const fields = Object.entries(guest.reads);
   fields.forEach(([name, field], index) => {
     const { dataType, nullable } = columns[index];
     if (!field.holds(dataType)) {
@@ -90,35 +86,34 @@ function rowsOf(reads: Fields, columns: Column[]): Each {
     if (nullable && !field.isNullable)
       throw new Mistake(`\`${name}\` may be NULL, so it needs \`.nullable()\``);
   });
-  return (batch, work) => {
-    const readers = fields.map(([, field], index) =>
-      reader(batch.columns[index], columns[index].dataType, field),
+  const call = { guest, method, config, reads: Object.keys(guest.reads), writes };
+  const loop = method.endsWith("Columns") ? columnLoop(call) : rowLoop(call, method === "flatMap");
+  return (batch) => {
+    const inputs = fields.map(([, field], index) =>
+      decode(batch.columns[index], columns[index].dataType, field, batch.rows),
     );
-    const rejected: Rejection[] = [];
-    for (let index = 0; index < batch.rows; index++) {
-      const row: Row<Fields> = {};
-      for (let field = 0; field < fields.length; field++)
-        row[fields[field][0]] = readers[field](index);
-      try {
-        work(row, index);
-      } catch (error) {
-        if (!(error instanceof Reject)) throw error;
-        rejected.push({ row: index, message: error.message });
-      }
-    }
-    return rejected;
+    const rejected = new Map<number, string>();
+    const fail: Fail = (row, error) => {
+      if (!rejected.has(row)) rejected.set(row, describe(error, `the result of ${method}`));
+    };
+    const made = loop(batch.rows, inputs, fail);
+    return {
+      ...made,
+      fail,
+      write: (column, writer) =>
+        writer(made.columns[column], (index, why) => {
+          const row = made.parents?.[index] ?? index;
+          if (!rejected.has(row)) fail(row, why());
+        }),
+      rejections: () => Array.from(rejected, ([row, message]) => ({ row, message })),
+    };
   };
 }
 
-function byName(reads: Fields, schema: Schema): [Uint32Array, Each] {
+/** The indices of the columns that are read, and those columns. */
+function byName(reads: Fields, schema: Schema): [Uint32Array, Column[]] {
   const indices = Object.keys(reads).map((name) => position(schema.columns, name));
-  return [
-    Uint32Array.from(indices),
-    rowsOf(
-      reads,
-      indices.map((index) => schema.columns[index]),
-    ),
-  ];
+  return [Uint32Array.from(indices), indices.map((index) => schema.columns[index])];
 }
 
 function openTransform(
@@ -126,9 +121,7 @@ function openTransform(
   config: unknown,
   schema: Schema,
 ): Opened {
-  if (!guest.map === !guest.flatMap)
-    throw new Mistake("a transform needs either `map` or `flatMap`");
-  const [reads, each] = byName(guest.reads, schema);
+  const [reads, read] = byName(guest.reads, schema);
   const outputs = schema.columns.map(
     ({ name }, input): { name: string; input: number; written?: [string, Field<unknown>] } => ({
       name,
@@ -160,39 +153,22 @@ function openTransform(
       : { tag: "passed", val: { input, name } },
   );
   const computed = outputs.flatMap(({ written }) => (written ? [written] : []));
-  const oneToOne = !guest.flatMap;
+  const writers = computed.map(([name, field]) => writer(name, field));
+  const writes = computed.map(([name]) => name);
+  const evaluate = evaluator({ guest, config, writes }, ["map", "flatMap", "mapColumns"], read);
   return {
     plan: {
       reads,
       columns,
       key: Uint32Array.from(guest.key ?? key, (part) => position(outputs, part)),
-      oneToOne,
+      oneToOne: !guest.flatMap,
     },
     apply(batch) {
-      const [made, parents]: [Cell[][], number[]] = [[], []];
-      const toCells = (row: Row<Fields>): Cell[] =>
-        computed.map(([name, field]) => toCell(row[name], name, field));
-      const rejected = each(batch, (row, index) => {
-        const rows = guest.map ? [guest.map(row, config)] : (guest.flatMap?.(row, config) ?? []);
-        for (const cells of rows.map(toCells)) {
-          made[oneToOne ? index : made.length] = cells;
-          parents.push(index);
-        }
-      });
-      const rows = Array.from(
-        { length: oneToOne ? batch.rows : made.length },
-        (_, row): Cell[] | undefined => made[row],
-      );
-      const arrays = computed.map(([, field], index) =>
-        encode(
-          rows.map((row) => row?.[index] ?? null),
-          field.dataType,
-        ),
-      );
+      const { write, parents, rejections } = evaluate(batch);
       return {
-        columns: arrays,
-        parents: oneToOne ? undefined : Uint32Array.from(parents),
-        rejected,
+        columns: writers.map((writer, column) => write(column, writer)),
+        parents: parents && new Uint32Array(parents),
+        rejected: rejections(),
       };
     },
   };
@@ -203,7 +179,7 @@ function openRouter(
   config: unknown,
   schema: Schema,
 ): Opened {
-  const [reads, each] = byName(guest.reads, schema);
+  const [reads, read] = byName(guest.reads, schema);
   const tables = new Map([...new Set(guest.tables(config))].map((name, index) => [name, index]));
   const destinations = [...tables.keys()].map((name) => {
     const [database, table, ...rest] = name.split(".");
@@ -211,17 +187,23 @@ function openRouter(
       throw new Mistake(`\`${name}\` is not of the form \`database.table\``);
     return { database, table };
   });
+  const evaluate = evaluator({ guest, config }, ["route", "routeColumns"], read);
   return {
     plan: { reads, destinations },
     apply(batch) {
-      const chosen = new Uint32Array(batch.rows);
-      const rejected = each(batch, (row, index) => {
-        const table = guest.route(row, config);
-        const found = tables.get(table);
-        if (found === undefined) throw new Reject(`\`${table}\` is not among its tables`);
-        chosen[index] = found;
-      });
-      return { destinations: chosen, rejected };
+      const { columns, fail, rejections } = evaluate(batch);
+      const [names, chosen] = [columns[0], new Uint32Array(batch.rows)];
+      for (let row = 0; row < batch.rows; row++) {
+        const name = names[row];
+        const found = tables.get(name as string);
+        if (found !== undefined) chosen[row] = found;
+        else
+          fail(
+            row,
+            name instanceof Reject ? name : new Reject(`\`${name}\` is not among its tables`),
+          );
+      }
+      return { destinations: chosen, rejected: rejections() };
     },
   };
 }
@@ -234,28 +216,55 @@ function openScalar(
   const taken = Object.keys(guest.reads).length;
   if (columns.length !== taken)
     throw new Mistake(`it is given ${columns.length} arguments, and takes ${taken}`);
-  const [each, { dataType, isNullable }] = [rowsOf(guest.reads, columns), guest.returns];
+  const evaluate = evaluator({ guest, config }, ["call", "callColumns"], columns);
+  const writeResult = writer("result", guest.returns);
   return {
-    plan: { dataType, nullable: isNullable },
+    plan: { dataType: guest.returns.dataType, nullable: guest.returns.isNullable },
     apply(batch) {
-      const cells = new Array<Cell>(batch.rows).fill(null);
-      const rejected = each(batch, (row, index) => {
-        cells[index] = toCell(guest.call(row, config), "result", guest.returns);
-      });
-      return { values: encode(cells, dataType), rejected };
+      const { write, rejections } = evaluate(batch);
+      return { values: write(0, writeResult), rejected: rejections() };
     },
   };
 }
 
+const OPENERS = { transform: openTransform, router: openRouter, function: openScalar };
+
+/** The default export of the author's file, once that has run. */
+let declared: Guest | undefined;
+
+function declaration(world: string): Guest {
+  if (declared?.world === world) return declared;
+  throw new Mistake(
+    `its default export must be \`${world === "function" ? "scalar" : world}({...})\``,
+  );
+}
+
+/** For a component that is built with its author's file. */
+export function declare(world: string, guest: Guest): void {
+  declared = guest;
+  declaration(world);
+}
+
+/** Runs a script, which has been bundled as a CommonJS module. Gives its world. */
+export function load(_fileName: string, source: Uint8Array): string[] {
+  return reported(() => {
+    const module = { exports: {} as { default?: Guest } };
+    const code = `(function (module, require) { ${new TextDecoder().decode(source)}\n})\n//# sourceURL=bundle.js`;
+    (0, eval)(code)(module, () => sdk);
+    declared = module.exports.default;
+    return declared?.world ? [declared.world] : [];
+  });
+}
+
 /** The interface that `world` exports. */
-export function exported(world: string, guest: Guest, imports: typeof host): object {
-  if (guest.world !== world)
-    throw new Error(`guest.json says ${world}, and the default export is none`);
-  Object.assign(host, imports);
-  const opener = { transform: openTransform, router: openRouter, function: openScalar }[world];
+export function exported(world: keyof typeof OPENERS, imports: typeof sdk.host): object {
+  Object.assign(sdk.host, imports);
   // The last argument is the schema, or a function's arguments.
   const open = (config: string, ...rest: unknown[]): Opened =>
-    reported(() => opener!(guest as never, readConfig(guest, config), rest.at(-1) as never));
+    reported(() => {
+      const guest = declaration(world);
+      return OPENERS[world](guest as never, readConfig(guest, config), rest.at(-1) as never);
+    });
 
   class Resource {
     constructor(private readonly opened: Opened) {}
@@ -274,7 +283,7 @@ export function exported(world: string, guest: Guest, imports: typeof host): obj
   }
 
   return {
-    configSchema: (): string => configSchema(guest),
+    configSchema: (): string => configSchema(declaration(world)),
     plan: (config: string, ...rest: unknown[]): object => open(config, ...rest).plan,
     TableTransform: Resource,
     TableRouter: Resource,

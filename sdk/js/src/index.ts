@@ -1,10 +1,14 @@
-// Write Millrace transforms, routers and functions as typed functions over rows.
-import type { Field } from "./types";
+// Write Millrace transforms, routers and functions as typed functions over rows, or over columns.
+import type { Field, Reject } from "./types";
 
 export { Reject, sql } from "./types";
 
 export type Fields = Record<string, Field<unknown>>;
 export type Row<F extends Fields> = { [Name in keyof F]: F[Name]["value"] };
+/** Some rows, as one array for each field. */
+export type Columns<F extends Fields, Other = never> = {
+  [Name in keyof F]: (F[Name]["value"] | Other)[];
+};
 export type Level = "debug" | "info" | "warn" | "error";
 
 export interface Common<R extends Fields, C, S> {
@@ -25,17 +29,23 @@ export interface Transform<R extends Fields, W extends Fields, C, S> extends Com
   map?(row: Row<R>, config: S): Row<W>;
   /** In place of `map`: gives any number of rows. */
   flatMap?(row: Row<R>, config: S): Row<W>[];
+  /** In place of `map`: gives a value for each row in each column, or a `Reject` in its place. */
+  mapColumns?(columns: Columns<R>, config: S): Columns<W, Reject>;
 }
 
 export interface Router<R extends Fields, C, S> extends Common<R, C, S> {
   /** Every table that a row may go to, as `database.table`. */
   tables(config: S): string[];
-  route(row: Row<R>, config: S): string;
+  route?(row: Row<R>, config: S): string;
+  /** In place of `route`. */
+  routeColumns?(columns: Columns<R>, config: S): (string | Reject)[];
 }
 
 export interface Scalar<R extends Fields, T, C, S> extends Common<R, C, S> {
   returns: Field<T>;
-  call(row: Row<R>, config: S): NoInfer<T>;
+  call?(row: Row<R>, config: S): NoInfer<T>;
+  /** In place of `call`. */
+  callColumns?(columns: Columns<R>, config: S): (NoInfer<T> | Reject)[];
 }
 
 export const transform = <R extends Fields, W extends Fields, C = object, S = C>(

@@ -88,5 +88,8 @@ export const sql = {
   time: (places = 6): Field<string> => string({ tag: "time", val: places }),
 };
 
-/** Refuses the row at hand. Any other exception fails the job. */
+/** Refuses the row at hand. Any other exception does too, and shows its stack. */
 export class Reject extends Error {}
+
+/** Says all that there is to say, so it is shown without its name or a stack. */
+export class Mistake extends Error {}

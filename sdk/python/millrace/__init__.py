@@ -3,6 +3,9 @@
 Rows and config are dataclasses. A field's type is one of `bool`, `int`, `float`, `Decimal`, `str`,
 `bytes`, `date`, `datetime` and `timedelta`, with `| None` where there may be NULL.
 `Annotated[Decimal, "DECIMAL(10,2)"]` gives a written column its type.
+
+If each field or argument is a `list` of such a type, the function gets whole columns. It gives
+lists of the same length, in which a `Reject` may stand in a value's place.
 """
 
 from pathlib import Path

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from itertools import accumulate, pairwise
+from types import NoneType
 from typing import Any
 
 from wit_world.imports import types as wit
@@ -31,25 +32,26 @@ def decimal_width(data_type: Any) -> int:
     return 16 if data_type.value.precision <= 38 else 32
 
 
-def bits(packed: bytes, rows: int) -> list[bool]:
-    return [bool(packed[row >> 3] >> (row & 7) & 1) for row in range(rows)]
+def bits(packed: bytes, rows: int) -> str:
+    """A digit for each row."""
+    return format(int.from_bytes(packed, "little"), "b").zfill(rows)[::-1][:rows]
 
 
-def pack_bits(flags: Sequence[Any]) -> bytes:
-    digits = "".join("1" if flag else "0" for flag in reversed(flags))
-    return int(digits or "0", 2).to_bytes((len(flags) + 7) // 8, "little")
+def pack_bits(digits: Sequence[str]) -> bytes:
+    return int("".join(digits)[::-1] or "0", 2).to_bytes((len(digits) + 7) // 8, "little")
 
 
 def decode(array: Any, data_type: Any, rows: int) -> list[Any]:
     """Dates stay numbers, for `date_reader`, since one of them may reject its row."""
     type_kind, data = kind(data_type), array.values
     values: list[Any]
-    if type_kind in TEXTS:
+    if type_kind in TEXTS and not data.isascii():
         values = [data[start:end].decode() for start, end in pairwise(array.offsets)]
-    elif type_kind in BINARIES:
-        values = [data[start:end] for start, end in pairwise(array.offsets)]
+    elif type_kind in TEXTS or type_kind in BINARIES:
+        whole = data.decode() if type_kind in TEXTS else data
+        values = [whole[start:end] for start, end in pairwise(array.offsets)]
     elif type_kind == "boolean":
-        values = bits(data, rows)
+        values = [digit == "1" for digit in bits(data, rows)]
     elif type_kind == "decimal":
         width, scale = decimal_width(data_type), data_type.value.scale
         cells = (data[at : at + width] for at in range(0, rows * width, width))
@@ -57,8 +59,9 @@ def decode(array: Any, data_type: Any, rows: int) -> list[Any]:
     else:
         values = list(struct.unpack(f"<{rows}{number_format(data_type)}", data))
     if array.validity:
-        present = bits(array.validity, rows)
-        values = [value if flag else None for value, flag in zip(values, present, strict=True)]
+        present, row = bits(array.validity, rows), -1
+        while (row := present.find("0", row + 1)) >= 0:
+            values[row] = None
     if type_kind == "time":
         return [None if value is None else value * MICROSECOND for value in values]
     return values
@@ -103,6 +106,13 @@ def writer(field: Field, data_type: Any) -> Callable[[Any], Any]:
         width, signed = (detail, False) if type_kind == "bit" else (detail.bits, detail.signed)
         return value if value >> (width - signed) in (0, -signed) else None
 
+    def number(value: float) -> float | None:
+        try:
+            struct.pack("<" + number_format(data_type), value)
+        except (OverflowError, struct.error):
+            return None
+        return value
+
     def text(value: str) -> bytes | None:
         encoded = value.encode()
         if type_kind != "text":
@@ -118,14 +128,15 @@ def writer(field: Field, data_type: Any) -> Callable[[Any], Any]:
             raise TypeError(f"`{field.name}`: a TIMESTAMP needs a time zone, a DATETIME takes none")
         if type_kind == "datetime":
             midnight = value.replace(hour=0, minute=0, second=0, microsecond=0)
-            number = day(value) * DAY + (value - midnight) // MICROSECOND
+            count = day(value) * DAY + (value - midnight) // MICROSECOND
         else:
-            number = (value if type_kind == "time" else value - EPOCH) // MICROSECOND
-        return None if number % 10 ** (6 - detail) else number
+            count = (value if type_kind == "time" else value - EPOCH) // MICROSECOND
+        return None if count % 10 ** (6 - detail) or abs(count) >= 2**63 else count
 
     converters: dict[type, Callable[[Any], Any]] = {
         Decimal: unscaled,
         int: integer,
+        float: number,
         str: text,
         date: lambda value: None if isinstance(value, datetime) else day(value),
         datetime: micros,
@@ -136,6 +147,8 @@ def writer(field: Field, data_type: Any) -> Callable[[Any], Any]:
     def write(value: Any) -> Any:
         if value is None and field.nullable:
             return None
+        if isinstance(value, Reject):
+            raise value.with_traceback(None)
         if not isinstance(value, accepted):
             raise TypeError(f"`{field.name}` is {type(value).__name__}, not {field.type.__name__}")
         converted = convert(value)
@@ -147,17 +160,48 @@ def writer(field: Field, data_type: Any) -> Callable[[Any], Any]:
 
 
 def encode(values: Sequence[Any], data_type: Any) -> Any:
+    """Takes what `writer` gives."""
     type_kind, offsets = kind(data_type), []
-    validity = pack_bits([value is not None for value in values]) if None in values else b""
     if type_kind in TEXTS or type_kind in BINARIES:
         cells = [value or b"" for value in values]
         offsets, data = [0, *accumulate(map(len, cells))], b"".join(cells)
     elif type_kind == "boolean":
-        data = pack_bits(values)
+        data = pack_bits(["1" if value else "0" for value in values])
     elif type_kind == "decimal":
         width = decimal_width(data_type)
         data = b"".join((value or 0).to_bytes(width, "little", signed=True) for value in values)
     else:
-        numbers = (0 if value is None else value for value in values)
+        numbers = [0 if value is None else value for value in values]
         data = struct.pack(f"<{len(values)}{number_format(data_type)}", *numbers)
-    return wit.Array(validity, offsets, data)
+    return wit.Array(validity_of(values) if None in values else b"", offsets, data)
+
+
+def validity_of(values: Sequence[Any]) -> bytes:
+    return pack_bits(["0" if value is None else "1" for value in values])
+
+
+def encode_at_once(values: list[Any], field: Field, data_type: Any) -> Any:
+    """Checks and encodes text or numbers without a step of Python for each. It takes None whether
+    or not the field does, and gives None if the values need a closer look."""
+    types, type_kind = set(map(type, values)), kind(data_type)
+    has_bounds = (
+        type_kind in ("bit", "year") or type_kind == "integer" and data_type.value.bits == 24
+    )
+    if field.type not in (str, int, float) or has_bounds or not types <= {field.type, NoneType}:
+        return None
+    validity = b""
+    if NoneType in types:
+        validity, blank = validity_of(values), field.type()
+        values = [blank if value is None else value for value in values]
+    try:
+        if field.type is not str:
+            return wit.Array(
+                validity, [], struct.pack(f"<{len(values)}{number_format(data_type)}", *values)
+            )
+        joined = "".join(values)
+        lengths = list(map(len, values if joined.isascii() else map(str.encode, values)))
+    except (OverflowError, struct.error, UnicodeEncodeError):
+        return None
+    if type_kind == "text" and max(lengths, default=0) > data_type.value.size.value:
+        return None
+    return wit.Array(validity, [0, *accumulate(lengths)], joined.encode())

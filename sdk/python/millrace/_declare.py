@@ -8,7 +8,7 @@ ATTRIBUTE = "__millrace__"
 
 
 class Reject(Exception):
-    """Refuses the row at hand. Any other exception fails the job."""
+    """Refuses the row at hand. Any other exception does too, and shows its stack."""
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,8 @@ class Declaration:
     rename: Mapping[str, str] = field(default_factory=dict)
     key: Sequence[str] | None = None
     tables: Sequence[str] | Callable[[Any], Sequence[str]] = ()
+    # Flink CDC's `eval`, whose annotations say nothing of its arguments or of NULL.
+    is_flink: bool = False
 
     def __call__[F: Callable[..., object]](self, code: F) -> F:
         setattr(code, ATTRIBUTE, self)

@@ -3,41 +3,36 @@
 import dataclasses
 import inspect
 import json
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, get_args, get_origin, get_type_hints
 
 import wit_world.exports
-from componentize_py_types import Err
 from wit_world.imports import types as wit
 
-from ._arrays import date_reader, decode, encode, writer
+from ._arrays import date_reader, decode, encode, encode_at_once, writer
 from ._declare import ATTRIBUTE, Declaration, Reject
-from ._types import DATES, Field, Mistake, fields, json_schema, kind, read_config, without_none
+from ._errors import describe, reported
+from ._loops import Loop, Yield, column_loop, row_loop
+from ._types import (
+    DATES,
+    Field,
+    Mistake,
+    fields,
+    json_schema,
+    kind,
+    natural_field,
+    read_config,
+    without_none,
+)
+
+# The module that is the component, once it has been imported.
+modules: list[ModuleType] = []
 
 
 @dataclasses.dataclass
 class NoConfig:
     pass
-
-
-@contextmanager
-def reported() -> Iterator[None]:
-    """Hands an exception to the host, with the innermost line that is the author's."""
-    try:
-        yield
-    except Err:
-        raise
-    except (Mistake, Reject) as error:
-        raise Err(str(error)) from None
-    except Exception as error:
-        place, step = "", error.__traceback__
-        while step:
-            if step.tb_frame.f_globals["__name__"] == "guest":
-                place = f" (guest.py, line {step.tb_lineno})"
-            step = step.tb_next
-        raise Err(f"{type(error).__name__}: {error}{place}") from None
 
 
 def position(names: Sequence[str], name: str) -> int:
@@ -51,17 +46,25 @@ class Opened:
     """The author's function with one config, for one table."""
 
     plan: Any
+    loop: Loop
 
     def __init__(self, code: Callable[..., Any], config: str) -> None:
         self.declaration: Declaration = getattr(code, ATTRIBUTE)
         self.hints = get_type_hints(code, include_extras=True)
-        self.parameters = [name for name in inspect.signature(code).parameters if name != "config"]
-        for name in {*inspect.signature(code).parameters, "return"} - self.hints.keys():
-            raise Mistake(f"`{name}` of `{code.__name__}` needs a type annotation")
-        self.config = read_config(self.hints.get("config", NoConfig), json.loads(config))
+        parameters = inspect.signature(code).parameters
+        typed = ["return"] if self.declaration.is_flink else [*parameters, "return"]
+        for name in typed:
+            if name not in self.hints:
+                raise Mistake(f"`{name}` of `{code.__name__}` needs a type annotation")
+        self.parameters = [name for name in parameters if name != "config"]
+        config_type = self.hints["config"] if "config" in typed else NoConfig
+        self.config = read_config(config_type, json.loads(config))
         self.code = code
-        self.keywords = {"config": self.config} if "config" in self.hints else {}
+        self.keywords = {"config": self.config} if "config" in typed else {}
+        self.record: type | None = None
         self.inputs: list[tuple[Field, Any]] = []
+        # Of the batch at hand: each rejected row's first message.
+        self.rejected: dict[int, str] = {}
 
     def read(self, field: Field, column: Any) -> None:
         field.check_holds(column)
@@ -77,27 +80,72 @@ class Opened:
             self.read(field, schema.columns[reads[-1]])
         return reads
 
-    def each(self, batch: Any, work: Callable[..., Any]) -> tuple[list[Any], list[Any]]:
-        """What `work` gives for each row's values, or None; and the rejections."""
-        pairs = zip(batch.columns, self.inputs, strict=True)
-        columns = [decode(array, data_type, batch.rows) for array, (_, data_type) in pairs]
-        dates = [
-            (index, date_reader(field, data_type))
-            for index, (field, data_type) in enumerate(self.inputs)
-            if kind(data_type) in DATES
-        ]
-        results, rejected = [], []
-        for row in range(batch.rows):
-            values = [column[row] for column in columns]
+    def make_loop(self, gives: Yield, written: Sequence[Field]) -> None:
+        names = [field.name for field in written]
+        forms = {field.is_column for field in [*written, *(field for field, _ in self.inputs)]}
+        if True not in forms:
+            count = len(self.inputs)
+            self.loop = row_loop(self.code, self.record, count, self.keywords, gives, names)
+        elif False in forms or not self.inputs or gives not in (Yield.VALUE, Yield.ROW):
+            raise Mistake(
+                f"to work by column, `{self.code.__name__}` must read and write only lists, "
+                "and cannot filter or expand"
+            )
+        else:
+            attributes = names if gives is Yield.ROW else None
+            self.loop = column_loop(self.code, self.record, self.keywords, attributes)
+
+    def fail(self, row: int, error: BaseException) -> None:
+        if row not in self.rejected:
+            self.rejected[row] = describe(error, self.code)
+
+    def evaluate(self, batch: Any) -> tuple[list[list[Any]], list[int] | None]:
+        """See `Loop`."""
+        self.rejected, columns = {}, []
+        for array, (field, data_type) in zip(batch.columns, self.inputs, strict=True):
+            columns.append(decode(array, data_type, batch.rows))
+            if kind(data_type) in DATES:
+                self.read_dates(columns[-1], date_reader(field, data_type))
+        rows: Sequence[int] = range(batch.rows)
+        if self.rejected:
+            rows = [row for row in rows if row not in self.rejected]
+            columns = [[column[row] for row in rows] for column in columns]
+        return self.loop(batch.rows, rows, columns, self.fail)
+
+    def read_dates(self, column: list[Any], read: Callable[[int], Any]) -> None:
+        for row, number in enumerate(column):
             try:
-                for index, read in dates:
-                    if values[index] is not None:
-                        values[index] = read(values[index])
-                results.append(work(*values))
+                column[row] = None if number is None else read(number)
             except Reject as rejection:
-                results.append(None)
-                rejected.append(wit.Rejection(row, str(rejection)))
-        return results, rejected
+                self.fail(row, rejection)
+
+    def write(
+        self, values: list[Any], field: Field, data_type: Any, parents: list[int] | None
+    ) -> Any:
+        """Rejects the rows whose values the column cannot hold."""
+        rows = range(len(values)) if parents is None else parents
+        if field.is_column and Reject in set(map(type, values)):
+            values = values.copy()
+            for row in [row for row, value in enumerate(values) if type(value) is Reject]:
+                self.fail(row, values[row])
+                values[row] = None
+        array = encode_at_once(values, field, data_type)
+        if array and array.validity and not field.nullable:
+            nulls = {rows[index] for index, value in enumerate(values) if value is None}
+            array = array if nulls <= self.rejected.keys() else None
+        if array:
+            return array
+        convert, cells = writer(field, data_type), []
+        for row, value in zip(rows, values, strict=True):
+            try:
+                cells.append(None if row in self.rejected else convert(value))
+            except Exception as error:
+                cells.append(None)
+                self.fail(row, error)
+        return encode(cells, data_type)
+
+    def rejections(self) -> list[Any]:
+        return [wit.Rejection(row, message) for row, message in self.rejected.items()]
 
 
 class Transform(Opened):
@@ -106,8 +154,8 @@ class Transform(Opened):
         self.api = api = wit_world.exports.transformer
         reads = self.read_row(schema)
         record, filters = without_none(self.hints["return"])
-        self.expands = get_origin(record) is list
-        written = fields(get_args(record)[0] if self.expands else record)
+        expands = get_origin(record) is list
+        written = fields(get_args(record)[0] if expands else record)
         names = [column.name for column in schema.columns]
         key = [names[index] for index in schema.key]
         sources: list[int | Field] = list(range(len(names)))
@@ -133,29 +181,17 @@ class Transform(Opened):
         ]
         parts = key if self.declaration.key is None else self.declaration.key
         indices = [position(names, part) for part in parts]
-        self.plan = api.TransformPlan(reads, columns, indices, not filters and not self.expands)
+        self.plan = api.TransformPlan(reads, columns, indices, not filters and not expands)
+        gives = Yield.ROWS if expands else Yield.ROW_OR_NONE if filters else Yield.ROW
+        self.make_loop(gives, [field for field, _ in self.outputs])
 
     def apply(self, batch: Any) -> Any:
-        writers = [(field.name, writer(field, data_type)) for field, data_type in self.outputs]
-
-        def work(*values: Any) -> list[list[Any]]:
-            result = self.code(self.record(*values), **self.keywords)
-            if result is None and self.plan.one_to_one:
-                raise TypeError("it returned None, which its annotation lacks")
-            rows = [] if result is None else result if self.expands else [result]
-            return [[write(getattr(row, name)) for name, write in writers] for row in rows]
-
-        results, rejected = self.each(batch, work)
-        stand_in = [[None] * len(writers)] if self.plan.one_to_one else []
-        rows = [
-            (parent, row) for parent, result in enumerate(results) for row in result or stand_in
+        columns, parents = self.evaluate(batch)
+        arrays = [
+            self.write(values, field, data_type, parents)
+            for values, (field, data_type) in zip(columns, self.outputs, strict=True)
         ]
-        columns = [
-            encode([row[index] for _, row in rows], data_type)
-            for index, (_, data_type) in enumerate(self.outputs)
-        ]
-        parents = None if self.plan.one_to_one else [parent for parent, _ in rows]
-        return self.api.Output(columns, parents, rejected)
+        return self.api.Output(arrays, parents, self.rejections())
 
 
 class Router(Opened):
@@ -169,73 +205,95 @@ class Router(Opened):
         self.tables = {name: index for index, name in enumerate(names)}
         destinations = [wit.TableId(*name.split(".")) for name in names]
         self.plan = self.api.RouterPlan(self.read_row(schema), destinations)
+        self.make_loop(Yield.VALUE, [])
 
     def apply(self, batch: Any) -> Any:
-        def work(*values: Any) -> int:
-            table = self.code(self.record(*values), **self.keywords)
-            if table not in self.tables:
-                raise Reject(f"`{table}` is not among its tables")
-            return self.tables[table]
-
-        chosen, rejected = self.each(batch, work)
-        return self.api.Routes([index or 0 for index in chosen], rejected)
+        [tables], _ = self.evaluate(batch)
+        chosen = [self.tables.get(table) if isinstance(table, str) else None for table in tables]
+        if None in chosen:
+            for row in [row for row, index in enumerate(chosen) if index is None]:
+                stray = Reject(f"`{tables[row]}` is not among its tables")
+                self.fail(row, tables[row] if isinstance(tables[row], Reject) else stray)
+                chosen[row] = 0
+        return self.api.Routes(chosen, self.rejections())
 
 
 class Function(Opened):
     def __init__(self, code: Callable[..., Any], config: str, arguments: list[Any]) -> None:
         super().__init__(code, config)
-        self.api = wit_world.exports.scalar
-        if len(arguments) != len(self.parameters):
+        self.api, self.result = wit_world.exports.scalar, Field("result", self.hints["return"])
+        if self.declaration.is_flink:
+            try:
+                inspect.signature(code).bind(*arguments)
+            except TypeError as error:
+                raise Mistake(f"it is given {len(arguments)} arguments: {error}") from None
+            read, self.result.nullable = [natural_field(column) for column in arguments], True
+        elif len(arguments) == len(self.parameters):
+            read = [Field(name, self.hints[name]) for name in self.parameters]
+        else:
             taken = len(self.parameters)
             raise Mistake(f"it is given {len(arguments)} arguments, and takes {taken}")
-        for name, column in zip(self.parameters, arguments, strict=True):
-            self.read(Field(name, self.hints[name]), column)
-        self.result = Field("result", self.hints["return"])
+        for field, column in zip(read, arguments, strict=True):
+            self.read(field, column)
         self.plan = self.api.ResultType(self.result.column().data_type, self.result.nullable)
+        self.make_loop(Yield.VALUE, [self.result])
 
     def apply(self, batch: Any) -> Any:
-        write = writer(self.result, self.plan.data_type)
-        values, rejected = self.each(
-            batch, lambda *cells: write(self.code(*cells, **self.keywords))
-        )
-        return self.api.Results(encode(values, self.plan.data_type), rejected)
+        [values], _ = self.evaluate(batch)
+        array = self.write(values, self.result, self.plan.data_type, None)
+        return self.api.Results(array, self.rejections())
 
 
-def export(world: str, module: ModuleType) -> tuple[type, type]:
-    """The classes of a world's interface and of its resource."""
-    marked = [member for member in vars(module).values() if inspect.isfunction(member)]
-    marked = [
-        member
-        for member in marked
-        if getattr(getattr(member, ATTRIBUTE, None), "world", "") == world
+OPENERS: dict[str, Callable[..., Opened]] = {
+    "transform": Transform,
+    "router": Router,
+    "function": Function,
+}
+
+
+def marked(world: str) -> list[Callable[..., Any]]:
+    members = filter(inspect.isfunction, vars(modules[0]).values())
+    return [
+        code for code in members if getattr(getattr(code, ATTRIBUTE, None), "world", "") == world
     ]
-    if len(marked) != 1:
-        raise Mistake(f"guest.py must have one function with `@{world}`, and has {len(marked)}")
-    code = marked[0]
-    opener: Any = {"transform": Transform, "router": Router, "function": Function}[world]
 
-    class Interface:
-        def config_schema(self) -> str:
-            return json.dumps(json_schema(get_type_hints(code).get("config", NoConfig)))
 
-        def plan(self, *arguments: Any) -> Any:
-            with reported():
-                return opener(code, *arguments).plan
+def only_marked(world: str) -> Callable[..., Any]:
+    found = marked(world)
+    if len(found) != 1:
+        raise Mistake(f"it must have one function with `@{world}`, and has {len(found)}")
+    return found[0]
 
-    class Resource:
-        opened: Any
 
-        @classmethod
-        def open(cls, *arguments: Any) -> "Resource":
-            instance = cls()
-            with reported():
-                instance.opened = opener(code, *arguments)
-            return instance
+class Interface:
+    """What a world exports. A subclass names the world."""
 
-        def apply(self, batch: Any) -> Any:
-            with reported():
-                return self.opened.apply(batch)
+    world: str
 
-        route = apply
+    def config_schema(self) -> str:
+        hints = get_type_hints(only_marked(self.world))
+        return json.dumps(json_schema(hints.get("config", NoConfig)))
 
-    return Interface, Resource
+    def plan(self, *arguments: Any) -> Any:
+        with reported():
+            return OPENERS[self.world](only_marked(self.world), *arguments).plan
+
+
+class Resource:
+    """A world's resource. A subclass names the world."""
+
+    world: str
+    opened: Any
+
+    @classmethod
+    def open(cls, *arguments: Any) -> "Resource":
+        instance = cls()
+        with reported():
+            instance.opened = OPENERS[cls.world](only_marked(cls.world), *arguments)
+        return instance
+
+    def apply(self, batch: Any) -> Any:
+        with reported(self.opened.code):
+            return self.opened.apply(batch)
+
+    route = apply

@@ -4,10 +4,14 @@ import dataclasses
 import re
 from datetime import date, datetime, timedelta
 from decimal import Decimal
+from functools import reduce
+from operator import or_
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from wit_world.imports import types as wit
+
+from ._declare import Reject
 
 INTEGERS = {"TINYINT": 8, "SMALLINT": 16, "MEDIUMINT": 24, "INT": 32, "BIGINT": 64}
 LARGE = {"TINY": 0xFF, "": 0xFFFF, "MEDIUM": 0xFF_FFFF, "LONG": 0xFFFF_FFFF}
@@ -71,6 +75,13 @@ def without_none(hint: Any) -> tuple[Any, bool]:
 class Field:
     def __init__(self, name: str, hint: Any) -> None:
         self.name, self.declared = name, None
+        if get_origin(hint) is Annotated and get_origin(get_args(hint)[0]) is list:
+            hint, self.declared, *_ = get_args(hint)
+        self.is_column = get_origin(hint) is list
+        if self.is_column:
+            cases = get_args(hint)[0]
+            is_union = get_origin(cases) in (Union, UnionType)
+            hint = reduce(or_, set(get_args(cases)) - {Reject}) if is_union else cases
         hint, self.nullable = without_none(hint)
         if get_origin(hint) is Annotated:
             hint, self.declared, *_ = get_args(hint)
@@ -94,6 +105,12 @@ class Field:
             hinted = f"{self.name}: {self.type.__name__}"
             raise Mistake(f"`{hinted}` cannot be written as {self.declared}")
         return wit.Column(self.name, data_type, self.nullable, "")
+
+
+def natural_field(column: Any) -> Field:
+    """Reads the column, whatever its type."""
+    actual = kind(column.data_type)
+    return Field(column.name, next(hint for hint in FIELDS if actual in FIELDS[hint][0]) | None)
 
 
 def members(record: Any) -> list[tuple[dataclasses.Field[Any], Any]]:

@@ -83,6 +83,12 @@ impl<'a> Rows<'a> {
         }
     }
 
+    /// Fills a written column with all values of a read one of the same type, at once. That gives each
+    /// row its value, so push no others to it.
+    pub fn copy<K: Kind>(&mut self, to: Output<K>, batch: &Batch, from: Input<K>) {
+        self.columns[to.0].copy(&batch.columns[from.0], batch.rows);
+    }
+
     /// Adds an output row that comes from input row `parent`; push a value to each written column
     /// for it. Needs [`TransformPlan::change_row_count`](crate::TransformPlan::change_row_count).
     pub fn add_row(&mut self, parent: usize) {

@@ -31,13 +31,19 @@ impl Layout {
 pub struct Reader<'a> {
     pub(crate) data_type: &'a DataType,
     array: &'a Array,
-    /// The values of a text column, checked once for the whole batch.
-    text: std::cell::OnceCell<&'a str>,
+    /// The values of a text column, and empty for another.
+    text: &'a str,
 }
 
 impl<'a> Reader<'a> {
     pub(crate) fn new(array: &'a Array, data_type: &'a DataType) -> Self {
-        Reader { data_type, array, text: Default::default() }
+        let values = if Layout::of(data_type) == Layout::Text { &array.values[..] } else { &[] };
+        debug_assert!(str::from_utf8(values).is_ok());
+        // SAFETY: the WIT promises UTF-8, and only the host and `testing` make batches. Checking it
+        // again takes a fifth of the time of a simple router (`just bench guest`).
+        #[allow(unsafe_code)]
+        let text = unsafe { str::from_utf8_unchecked(values) };
+        Reader { data_type, array, text }
     }
 
     #[inline]
@@ -62,8 +68,7 @@ impl<'a> Reader<'a> {
 
     #[inline]
     pub(crate) fn text(&self, row: usize) -> &'a str {
-        let values = || str::from_utf8(&self.array.values).expect("the host sends UTF-8");
-        &self.text.get_or_init(values)[self.range(row)]
+        &self.text[self.range(row)]
     }
 
     #[inline]
@@ -120,8 +125,16 @@ impl<'a> Builder<'a> {
 
     #[inline]
     pub(crate) fn push_bytes(&mut self, value: &[u8]) {
-        self.push_fixed(value);
+        append(&mut self.array.values, value);
         self.array.offsets.push(self.array.values.len() as u32);
+        self.rows += 1;
+    }
+
+    /// Takes all `rows` of a column of its own type. It must be empty.
+    pub(crate) fn copy(&mut self, from: &Reader, rows: usize) {
+        assert!(self.rows == 0, "`copy` needs a column without values");
+        assert!(from.data_type == self.data_type, "{} is not {}", from.data_type, self.data_type);
+        (self.array, self.rows) = (from.array.clone(), rows);
     }
 
     pub(crate) fn finish(mut self) -> Array {
@@ -132,7 +145,44 @@ impl<'a> Builder<'a> {
     }
 }
 
+/// In WebAssembly, a copy of any length but a fixed one is a call out of the guest. So a short value
+/// is copied as two pieces of a fixed length, which overlap.
+#[inline]
+fn append(values: &mut Vec<u8>, value: &[u8]) {
+    #[inline(always)]
+    fn in_two<const N: usize>(values: &mut Vec<u8>, value: &[u8]) {
+        let end = values.len() + value.len();
+        values.extend_from_slice(&value[..N]);
+        values.truncate(end - N);
+        values.extend_from_slice(&value[value.len() - N..]);
+    }
+    match value.len() {
+        _ if cfg!(not(any(target_arch = "wasm32", test))) => values.extend_from_slice(value),
+        0 => {}
+        1 => values.push(value[0]),
+        2..4 => in_two::<2>(values, value),
+        4..8 => in_two::<4>(values, value),
+        8..16 => in_two::<8>(values, value),
+        16..32 => in_two::<16>(values, value),
+        32..=64 => in_two::<32>(values, value),
+        _ => values.extend_from_slice(value),
+    }
+}
+
 #[inline]
 fn bit(bits: &[u8], index: usize) -> bool {
     bits[index / 8] >> (index % 8) & 1 == 1
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_value_of_any_length_is_appended_whole() {
+        let bytes = Vec::from_iter(1..=80);
+        for length in 0..bytes.len() {
+            let mut values = vec![0];
+            super::append(&mut values, &bytes[..length]);
+            assert_eq!(values, [&[0], &bytes[..length]].concat());
+        }
+    }
 }

@@ -34,8 +34,12 @@ impl<'a> Value<'a> {
             }
             DataType::Decimal(column) => {
                 let number = decimal(text)?.with_scale(column.scale)?;
-                let limit = I256::new(10).checked_pow(column.precision.into())?;
-                (number.unscaled.abs() < limit).then_some(Value::Decimal(number))?
+                let (size, digits) = (number.unscaled.abs(), u32::from(column.precision));
+                let fits = match u64::try_from(size) {
+                    Ok(small) => small.checked_ilog10().is_none_or(|log| log < digits),
+                    Err(_) => size < I256::new(10).checked_pow(digits)?,
+                };
+                fits.then_some(Value::Decimal(number))?
             }
             DataType::Date => Value::Date(date(text)?),
             DataType::Datetime(places) => Value::DateTime(datetime(text, *places)?),
@@ -80,7 +84,27 @@ fn digits<T: FromStr>(text: &str) -> Option<T> {
     text.bytes().all(|byte| byte.is_ascii_digit()).then(|| text.parse().ok())?
 }
 
+/// Up to 18 digits with a point and a minus, without the wide arithmetic that is slow in WebAssembly.
+fn short_decimal(text: &str) -> Option<Decimal> {
+    let unsigned =
+        Some(text.strip_prefix('-').unwrap_or(text)).filter(|digits| digits.len() <= 18)?;
+    let (mut unscaled, mut point) = (0_i64, None);
+    for (index, byte) in unsigned.bytes().enumerate() {
+        match byte {
+            b'0'..=b'9' => unscaled = unscaled * 10 + i64::from(byte - b'0'),
+            b'.' if point.is_none() => point = Some(index),
+            _ => return None,
+        }
+    }
+    let scale = point.map_or(0, |point| unsigned.len() - point - 1) as u8;
+    let unscaled = if unsigned.len() < text.len() { -unscaled } else { unscaled };
+    (unsigned.len() > usize::from(point.is_some())).then(|| Decimal::new(unscaled.into(), scale))
+}
+
 fn decimal(text: &str) -> Option<Decimal> {
+    if let Some(short) = short_decimal(text) {
+        return Some(short);
+    }
     let (number, exponent) = text.split_once(['e', 'E']).unwrap_or((text, "0"));
     let unsigned = number.strip_prefix(['-', '+']).unwrap_or(number);
     let (whole, fraction) = unsigned.split_once('.').unwrap_or((unsigned, ""));
@@ -168,6 +192,15 @@ mod tests {
             ("DECIMAL(4,2)", "1.005", None),
             ("DECIMAL(4,2)", "100", None),
             ("DECIMAL(4,2)", ".", None),
+            ("DECIMAL(4,2)", "-", None),
+            ("DECIMAL(4,2)", "1.2.3", None),
+            ("DECIMAL(4,2)", "99.99", Some("99.99")),
+            (
+                "DECIMAL(36,18)",
+                "-999999999999999999",
+                Some("-999999999999999999.000000000000000000"),
+            ),
+            ("DECIMAL(35,18)", "999999999999999999", None),
             ("DOUBLE", "1e999", None),
             ("VARCHAR(2)", "éé", Some("éé")),
             ("VARCHAR(2)", "abc", None),

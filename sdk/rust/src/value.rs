@@ -53,7 +53,15 @@ impl Decimal {
         if scale == self.scale {
             return Some(self);
         }
-        let factor = I256::new(10).checked_pow(scale.abs_diff(self.scale).into())?;
+        let places = scale.abs_diff(self.scale).into();
+        // Wide arithmetic is slow in WebAssembly, and most numbers do without it.
+        if scale > self.scale
+            && let Some((small, factor)) =
+                i64::try_from(self.unscaled).ok().zip(10_i64.checked_pow(places))
+        {
+            return Some(Decimal::new(i128::from(small) * i128::from(factor), scale));
+        }
+        let factor = I256::new(10).checked_pow(places)?;
         let unscaled = match scale > self.scale {
             true => self.unscaled.checked_mul(factor)?,
             false => (self.unscaled % factor == 0).then(|| self.unscaled / factor)?,
@@ -163,6 +171,8 @@ impl Kind for Any {
 fn push_integer(builder: &mut Builder, value: i128) {
     let fits = builder.data_type.integers().is_some_and(|range| range.contains(&value));
     match builder.layout {
+        Layout::Fixed(8) if fits => builder.push_fixed(&(value as u64).to_le_bytes()),
+        Layout::Fixed(4) if fits => builder.push_fixed(&(value as u32).to_le_bytes()),
         Layout::Fixed(width) if fits => builder.push_fixed(&value.to_le_bytes()[..width]),
         _ => panic!("{value} does not fit {}", builder.data_type),
     }

@@ -92,6 +92,39 @@ impl Job {
         self
     }
 
+    /// With the languages' tools and libraries, as an author would have installed them.
+    pub fn with_tools(self) -> Self {
+        let folder = |name: &str| repository().join(name).display().to_string();
+        std::os::unix::fs::symlink(folder("node_modules"), self.path("node_modules")).unwrap();
+        let path =
+            [super::variable("PATH"), folder(".tools/python/bin"), folder("node_modules/.bin")];
+        self.with_variable("PATH", &path.join(":"))
+            .with_variable("VIRTUAL_ENV", &folder(".tools/python"))
+            .with_variable("CARGO_TARGET_DIR", &folder("target/authored"))
+    }
+
+    /// Copies a file of the repository into its folder.
+    pub fn take(&self, path: &str, name: &str) {
+        std::fs::copy(repository().join(path), self.path(name)).unwrap();
+    }
+
+    /// Replaces text in one of its files.
+    pub fn edit_file(&self, name: &str, from: &str, to: &str) {
+        let text = std::fs::read_to_string(self.path(name)).unwrap();
+        assert!(text.contains(from), "{name} has no {from}");
+        self.write(name, text.replace(from, to));
+    }
+
+    /// Its dead letters, in the order of their `id`.
+    pub fn letters(&self) -> Vec<Value> {
+        let path = self.path(&format!(".millrace/{}.rejected.jsonl", self.name()));
+        let text = std::fs::read_to_string(path).unwrap();
+        let mut letters =
+            Vec::from_iter(text.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()));
+        letters.sort_by_key(|letter| letter["values"]["id"].to_string());
+        letters
+    }
+
     /// For a file that takes these from `${MODE}` and `${LANES}`.
     pub fn in_mode(self, mode: &str, lanes: u32) -> Self {
         self.with_variable("MODE", mode).with_variable("LANES", &lanes.to_string())
@@ -107,9 +140,7 @@ impl Job {
 
     /// Replaces text in the pipeline file.
     pub fn edit(&self, from: &str, to: &str) {
-        let text = self.text();
-        assert!(text.contains(from), "the file has no {from}");
-        std::fs::write(self.path("job.yaml"), text.replace(from, to)).unwrap();
+        self.edit_file("job.yaml", from, to);
     }
 
     pub fn start(&self, arguments: &[&str]) -> Child {

@@ -186,7 +186,7 @@ async fn plan(
     let connections = Connections {
         source: Box::new(MemorySource::new(network.clone())),
         sinks: world.stores.iter().enumerate().map(connect).collect(),
-        component_cache: None,
+        components: Arc::default(),
         folder: std::env::temp_dir(),
     };
     Job::plan(pipeline.clone(), "simulated", request, connections, metrics).await

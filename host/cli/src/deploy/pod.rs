@@ -217,6 +217,13 @@ fn merged(mut object: Value, more: Value) -> Value {
 fn read_files(pipeline: &Pipeline, base: &Path) -> Result<BTreeMap<PathBuf, Vec<u8>>, Diagnostic> {
     let (mut files, mut bytes) = (BTreeMap::new(), pipeline.text.len());
     for rule in &pipeline.components {
+        if crate::commands::script_of(rule).is_some() {
+            let message =
+                format!("{} is a script, whose language's tools the image lacks", rule.name);
+            let help =
+                "make a component of it with `millrace guest build`, and put that into the image";
+            return Err(Diagnostic::new(message).help(help).at(rule.location));
+        }
         for path in rule.paths() {
             let relative = path.strip_prefix(FOLDER).ok();
             let local = base.join(relative.unwrap_or(path));

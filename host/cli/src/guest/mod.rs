@@ -1,6 +1,7 @@
 //! `millrace guest`: the component author's commands.
 
 mod test;
+mod watch;
 
 use std::fmt::{self, Display};
 use std::path::{Path, PathBuf};
@@ -9,7 +10,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use clap::{Subcommand, ValueEnum};
-use millrace_author::{Language, Project};
+use millrace_author::{Language, Project, Script, Tools};
 use millrace_model::{Diagnostic, Limits};
 use millrace_sandbox::{Component, Sandbox, Settings, World};
 use serde::Serialize;
@@ -40,7 +41,7 @@ pub(crate) enum GuestCommand {
     },
     /// Show a component's world, version, imports, hash, size and config schema
     Inspect {
-        /// A component, or a project's folder
+        /// A component, a script, or a project's folder
         #[arg(default_value = ".")]
         path: PathBuf,
     },
@@ -137,7 +138,7 @@ fn build(path: &Path, output: Option<&Path>) -> Result<PathBuf> {
 
 pub(crate) fn inspect(name: &str, path: &Path) -> Result<Inspection> {
     let (component, settings) = load(name, path, "{}".into(), Vec::new(), &[], Limits::default())?;
-    let (world, version) = component.world(&settings.name)?;
+    let (world, version) = component.world(&settings)?;
     let config_schema = component.config_schema(settings)?;
     Ok(Inspection {
         world,
@@ -163,7 +164,13 @@ fn load(
             .into());
     }
     let mut sandbox = Sandbox::new(cache_folder())?;
-    let component = sandbox.load(name, path, &limits)?;
+    let component = match Script::at(path) {
+        Some(script) => {
+            let file = script.link(&Tools::of_project(script.folder())?, cache_folder())?;
+            sandbox.load_bytes(name, &file, &limits)?
+        }
+        None => sandbox.load(name, path, &limits)?,
+    };
     sandbox.save_cache();
     Ok((component, Settings::new(name, config, secrets, files, limits)?))
 }
@@ -172,7 +179,7 @@ impl Display for Created {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(
             f,
-            "Made {}. In that folder, run `millrace guest build` and then `millrace guest test`.",
+            "Made {}. In that folder, `millrace guest test --watch` tries each edit, and `millrace guest build` makes the component.",
             self.folder.display()
         )
     }

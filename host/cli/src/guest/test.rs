@@ -3,6 +3,7 @@
 use std::fmt::{self, Display};
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::Instant;
 
 use anyhow::Result;
 use clap::Args;
@@ -11,6 +12,7 @@ use millrace_model::{Diagnostic, Limits, Location, Setting, TableId, nearest};
 use millrace_plan::ExpandedConfig;
 use serde::Serialize;
 
+use super::watch::Watcher;
 use crate::commands::{DIFFERS, Invocation};
 use crate::grid::{self, Heading, Row};
 use crate::logger::printable;
@@ -20,9 +22,12 @@ const SHOWN_ROWS: usize = 50;
 
 #[derive(Clone, Args)]
 pub(crate) struct Options {
-    /// A component, or a project's folder, whose guest.json has defaults for the options
+    /// A component, a .py, .js or .ts script, or a project's folder, whose guest.json has defaults for the options
     #[arg(default_value = ".")]
     path: PathBuf,
+    /// Test again whenever a file is saved, until Ctrl-C
+    #[arg(long)]
+    watch: bool,
     /// A .csv, .tsv, .jsonl or .parquet file
     #[arg(long, value_name = "FILE")]
     sample: Option<PathBuf>,
@@ -83,9 +88,31 @@ pub(super) async fn execute(
     options: &Options,
     invocation: &mut Invocation<'_>,
 ) -> Result<ExitCode> {
-    let mut options = options.clone();
+    if !options.watch {
+        return test(options.clone(), invocation).await;
+    }
+    anyhow::ensure!(options.path.exists(), "there is no {}", options.path.display());
+    let named =
+        [&options.sample, &options.expected, &options.source].into_iter().flatten().cloned();
+    let files = options.files.iter().map(|(_, path)| path.into());
+    let mut watcher = Watcher::new(&options.path, named.chain(files).collect());
+    loop {
+        let started = Instant::now();
+        if let Err(error) = test(options.clone(), invocation).await {
+            invocation.fail(&error);
+        }
+        tracing::info!("that took {:.1} s; waiting for an edit", started.elapsed().as_secs_f64());
+        watcher.await_edit().await;
+    }
+}
+
+async fn test(mut options: Options, invocation: &mut Invocation<'_>) -> Result<ExitCode> {
     if options.path.is_dir() {
-        options.take_defaults(Project::open(&options.path)?);
+        let project = Project::open(&options.path)?;
+        if options.watch && project.script().is_none() {
+            project.build()?;
+        }
+        options.take_defaults(project);
     }
     let config = serde_json::from_str(options.config.as_deref().unwrap_or("{}"))
         .map_err(|error| Diagnostic::new(format!("`--config` is not JSON: {error}")))?;
@@ -127,7 +154,7 @@ pub(super) async fn execute(
 
 impl Options {
     fn take_defaults(&mut self, project: Project) {
-        self.path = project.component();
+        self.path = project.script().unwrap_or_else(|| project.component());
         let Project { folder, config, sample, expected, encoding, types, files, .. } = project;
         self.config = self.config.take().or(config.map(|json| json.to_string()));
         self.files.splice(

@@ -26,7 +26,7 @@ pub(super) struct Destination {
     /// For each of the snapshot's tables, what the sink does with it.
     pub(super) uses: Vec<Option<Use>>,
     /// The snapshot's position, if that is known.
-    position: Option<String>,
+    pub(super) position: Option<String>,
     /// In a change log, the number that all of the snapshot's rows get.
     sequence: Option<u64>,
 }

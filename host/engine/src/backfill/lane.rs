@@ -12,7 +12,7 @@ use tokio::sync::mpsc::{Receiver, Sender};
 
 use super::destination::{Destination, Destinations, Use};
 use super::writer::Parcel;
-use crate::operators::{OperatorChain, Routed, events, unnamed};
+use crate::operators::{OperatorChain, Routed, SharedWork, unnamed};
 use crate::runtime::JobContext;
 
 /// A parcel takes one place in its queue for each this many bytes. A usual batch is smaller.
@@ -44,8 +44,11 @@ pub(super) async fn run(
         if chains.iter().any(|(_, _, used, _)| used.is_written) {
             job.metrics.add_backfilled_rows(source, rows.num_rows() as u64);
         }
+        let mut shared = SharedWork::new(chains.len());
         for (chain, destination, used, queues) in &mut chains {
-            for (writer, parcel) in parcels(job, chain, (destination, used), &rows, queues.len())? {
+            for (writer, parcel) in
+                parcels(job, chain, (destination, used), (&rows, &mut shared), queues.len())?
+            {
                 if enqueue(&queues[writer], parcel).await.is_none() {
                     return Ok(());
                 }
@@ -60,13 +63,12 @@ fn parcels(
     job: &JobContext,
     chain: &mut OperatorChain,
     (destination, used): (&Destination, &Use),
-    rows: &RecordBatch,
+    (rows, shared): (&RecordBatch, &mut SharedWork),
     writers: usize,
 ) -> Result<Vec<(usize, Parcel)>> {
-    let (routed, refusals) = chain.pass(rows, &events::of_backfill())?;
-    for (row, why) in refusals.into_iter().filter(|_| used.is_written) {
-        job.reject(destination.letter(chain.flow(), rows, row), &why)?;
-    }
+    let (routed, refusals) = chain.pass_copied(rows, destination.position.as_deref(), shared)?;
+    let refusals = refusals.into_iter().filter(|_| used.is_written);
+    job.reject(refusals.map(|(row, why)| (destination.letter(chain.flow(), rows, row), why)))?;
     let mut parcels = Vec::new();
     for Routed { placed, mut columns, parents } in routed {
         let marks = used.marks.get(placed.id());

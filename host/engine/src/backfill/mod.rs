@@ -103,8 +103,8 @@ impl<'a> Backfill<'a> {
         missing: &BTreeSet<TableId>,
     ) -> Result<()> {
         for task in tasks {
-            phases::forget_missing(task, missing)?;
-            let changes = phases::adopt_schemas(task, tables, self.is_ahead)?;
+            let mut changes = phases::forget_missing(task, missing)?;
+            changes.extend(phases::adopt_schemas(task, tables, self.is_ahead)?);
             if !changes.is_empty() {
                 let span = task.span();
                 executor::follow_changes(task, changes, source).instrument(span).await?;

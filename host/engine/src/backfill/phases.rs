@@ -32,10 +32,12 @@ pub(crate) fn note_latecomers(task: &mut SinkTask, listed: &[TableId]) {
 }
 
 /// Gives up on wanted tables that the source does not list, although the log has not removed them.
+/// Gives the changes that remove the old rows which their backfills were to replace.
 pub(super) fn forget_missing(
     task: &mut SinkTask,
     missing: &BTreeSet<TableId>,
-) -> Result<(), Diagnostic> {
+) -> Result<Vec<SourceChange>, Diagnostic> {
+    let mut changes = Vec::new();
     let needed = task.checkpoint.needing_backfill().map(|(id, _)| id.clone());
     for id in Vec::from_iter(needed.filter(|id| missing.contains(id))) {
         let message =
@@ -45,9 +47,12 @@ pub(super) fn forget_missing(
                 .help("grant SELECT on it, or leave it out with `tables.exclude`"));
         }
         task.scope.warn([message]);
-        task.checkpoint.tables.remove(&id);
+        let Some(entry) = task.checkpoint.tables.remove(&id) else { continue };
+        if entry.targets.iter().any(|(target, _)| task.checkpoint.is_outdated(target, &id)) {
+            changes.push(SourceChange::leaving(&id, &entry, Rows::Replaced));
+        }
     }
-    Ok(())
+    Ok(changes)
 }
 
 /// Records the snapshot's schema for each wanted table that has had another, or none. With

@@ -90,11 +90,10 @@ impl WriterTask {
         );
         let refusals =
             write(self.writer.as_mut(), placed, &batch, tolerates, |_| flow.id()).await?;
-        for ((row, why), (rows, parents)) in
-            refusals.iter().filter_map(|refusal| Some(refusal).zip(origin.as_ref()))
-        {
-            job.reject(destination.letter(flow, rows, parents.value(*row) as usize), why)?;
-        }
+        job.reject(refusals.iter().filter_map(|(row, why)| {
+            let (rows, parents) = origin.as_ref()?;
+            Some((destination.letter(flow, rows, parents.value(*row) as usize), why.clone()))
+        }))?;
         Ok(refusals.into_iter().map(|(row, _)| row).collect())
     }
 

@@ -5,7 +5,7 @@
 use std::sync::Arc;
 
 use millrace_model::{Automatic, Encoding, LogicalType, Shard, Size, TableId};
-use millrace_plan::{Dependence, Flow};
+use millrace_plan::{Branch, Dependence, Flow};
 
 use super::graph::{Edge, Effect, Graph, overlap};
 use crate::operators::PlacedTarget;
@@ -13,7 +13,8 @@ use crate::sink::SinkTask;
 
 pub(super) struct Child {
     pub(super) flow: Arc<Flow>,
-    dependence: Dependence,
+    /// For each of the flow's branches.
+    dependences: Vec<Dependence>,
     /// The foreign key's columns in the source.
     pub(super) columns: Vec<usize>,
     pub(super) targets: Vec<ChildTarget>,
@@ -39,12 +40,13 @@ impl Child {
         if !task.client.can_scan {
             return Err("the sink cannot find rows".into());
         }
-        let (schema, dependence) = (&flow.source.table.schema, flow.dependence());
+        let schema = &flow.source.table.schema;
+        let dependences = flow.branches.iter().map(Branch::dependence).collect();
         let columns: Option<Vec<_>> =
             key.columns.iter().map(|name| schema.position(name)).collect();
         let columns =
             columns.ok_or_else(|| format!("the job does not know the columns of {id}"))?;
-        let mut child = Child { flow: flow.clone(), dependence, columns, targets: Vec::new() };
+        let mut child = Child { flow: flow.clone(), dependences, columns, targets: Vec::new() };
         let parent_types = key
             .parent_columns
             .iter()
@@ -72,6 +74,10 @@ impl Child {
         self.columns.iter().map(|&column| &self.flow.source.table.schema.columns[column].data_type)
     }
 
+    fn branches(&self) -> impl Iterator<Item = (&Branch, &Dependence)> {
+        self.flow.branches.iter().zip(&self.dependences)
+    }
+
     pub(super) fn folds(&self) -> bool {
         self.types().any(folds)
     }
@@ -82,8 +88,11 @@ impl Child {
         placed: &PlacedTarget,
         column: usize,
     ) -> impl Iterator<Item = usize> {
-        let outputs = self.flow.output().columns.iter().zip(&self.dependence.passed);
-        outputs
+        let feeding =
+            self.branches().find(|(branch, _)| branch.targets().any(|id| id == placed.id()));
+        feeding
+            .into_iter()
+            .flat_map(|(branch, dependence)| branch.output().columns.iter().zip(&dependence.passed))
             .filter(move |(_, passed)| **passed == Some(column))
             .filter_map(|(output, _)| placed.schema().position(&output.name))
     }
@@ -122,7 +131,8 @@ impl Child {
                 self.id()
             ));
         }
-        if !self.flow.keeps_rows() && entry.is_some_and(|entry| entry.leftovers.contains(self.id()))
+        if !self.flow.keeps_rows_in(id)
+            && entry.is_some_and(|entry| entry.leftovers.contains(self.id()))
         {
             return Err(format!("{id} keeps rows that the source no longer has"));
         }
@@ -165,17 +175,20 @@ impl Child {
                 "two foreign keys of {id} share a column, and the order of their actions matters"
             ));
         }
-        if flow.has_varying_filter() || flow.soft_deletes && flow.event_column().is_none() {
+        let lacks_marks = flow.branches.iter().any(|branch| branch.event_column().is_none());
+        if flow.has_varying_filter() || flow.soft_deletes && lacks_marks {
             return Err(format!("the rule of {id} keeps rows that the source has deleted"));
         }
         if effect == Effect::Delete && !flow.soft_deletes {
             return Ok(());
         }
-        let mut outputs = flow.output().columns.iter().map(|column| &column.name);
-        if let Some(name) =
-            outputs.find(|name| flow.varies(name) && Some(name.as_str()) != flow.event_column())
-        {
-            return Err(format!("the rule of {id} computes `{name}` anew for each change"));
+        for branch in &flow.branches {
+            let mut outputs = branch.output().columns.iter().map(|column| column.name.as_str());
+            if let Some(name) =
+                outputs.find(|name| branch.varies(name) && Some(*name) != branch.event_column())
+            {
+                return Err(format!("the rule of {id} computes `{name}` anew for each change"));
+            }
         }
         if effect == Effect::Delete {
             return Ok(());
@@ -184,7 +197,7 @@ impl Child {
         let generated =
             columns.iter().filter(|column| column.automatic == Some(Automatic::Expression));
         let is_input = |column: usize| {
-            self.dependence.is_used(column)
+            self.dependences.iter().any(|dependence| dependence.is_used(column))
                 || generated.clone().any(|other| {
                     other.derived_from.iter().any(|name| columns[column].is_named(name))
                 })
@@ -224,7 +237,7 @@ impl Child {
         if graph.effect(edge) == Effect::SetNull {
             return Err(format!("it refers to a column that another key sets to NULL in {id}"));
         }
-        if !self.flow.keeps_every_row() || task.dataflow.dead_letters {
+        if !self.flow.branches.iter().any(Branch::keeps_every_row) || task.dataflow.dead_letters {
             return Err(format!("the sink may lack rows of {id}, through which it cascades"));
         }
         let columns: Option<Vec<_>> =

@@ -23,7 +23,7 @@ pub(super) struct Hit<'a> {
 
 /// The target's column for `__data_event_type__`.
 pub(super) fn event_column(child: &Child, target: &ChildTarget) -> Option<usize> {
-    target.placed.schema().position(child.flow.event_column()?)
+    target.placed.schema().position(child.flow.branch_to(target.placed.id())?.event_column()?)
 }
 
 /// Gives each hit its row after the action, and both rows the event type that a logged change would have.

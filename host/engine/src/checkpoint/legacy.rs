@@ -69,6 +69,7 @@ impl From<LegacyTable> for TableEntry {
             recipe: table.recipe,
             passed_key: table.passed_key,
             hidden: None,
+            hidden_by_target: Vec::new(),
             targets: table.targets,
         }
     }

@@ -25,6 +25,9 @@ pub(crate) struct TableEntry {
     /// The columns that the recipe hides, in lower case. Checkpoints before format 3 lack them.
     #[serde(default)]
     pub(crate) hidden: Option<BTreeSet<String>>,
+    /// The same for each target, where routes have steps of their own.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) hidden_by_target: Vec<(TableId, BTreeSet<String>)>,
     /// Each with its `shard-column`.
     pub(crate) targets: Vec<(TableId, Option<String>)>,
 }

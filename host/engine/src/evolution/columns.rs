@@ -2,7 +2,7 @@
 
 use arrow_array::ArrayRef;
 use millrace_model::{Column, Constant, Diagnostic, Filling, Origin, Table};
-use millrace_plan::{Behavior, Change, Flow, Target, common_type};
+use millrace_plan::{Behavior, Branch, Change, Target, common_type};
 
 use super::steps::TargetWork;
 use super::targets::Draft;
@@ -25,26 +25,25 @@ impl Draft<'_> {
             .cloned()
             .collect::<Vec<_>>()
         {
-            for (index, column) in flow.output().columns.iter().enumerate() {
-                if self.assess_column(&flow, index, (&target.table, &entry), &mut work)? {
+            let Some(branch) = flow.branch_to(id) else { continue };
+            for (index, column) in branch.output().columns.iter().enumerate() {
+                if self.assess_column(branch, index, (&target.table, &entry), &mut work)? {
                     continue;
                 }
                 work.unreliable.insert(column.name.to_lowercase());
-                let is_key = flow.output().key_columns().contains(&index);
-                if is_key { &mut self.replaced } else { &mut self.stale }.insert(flow.id().clone());
+                let is_key = branch.output().key_columns().contains(&index);
+                if is_key { &mut self.replaced } else { &mut self.stale }
+                    .insert(branch.id().clone());
             }
-            let Some((before, _)) = self.traces.get(flow.id()) else { continue };
-            for column in before
-                .output()
-                .columns
-                .iter()
-                .filter(|old| flow.output().column(&old.name).is_none())
+            let Some((before, _)) = self.trace_of(branch) else { continue };
+            let old_names = before.output().columns.iter().map(|old| old.name.to_lowercase());
+            for name in
+                Vec::from_iter(old_names.filter(|name| branch.output().column(name).is_none()))
             {
-                work.lost.insert(column.name.to_lowercase());
+                work.lost.insert(name.clone());
                 // Another shard keeps the column, and a row without a key is found by all its values.
-                if entry.schema.key.is_none() && target.table.schema.column(&column.name).is_some()
-                {
-                    self.replaced.insert(flow.id().clone());
+                if entry.schema.key.is_none() && target.table.schema.column(&name).is_some() {
+                    self.replaced.insert(branch.id().clone());
                 }
             }
         }
@@ -55,22 +54,22 @@ impl Draft<'_> {
     /// Says whether the column is right, or made so by `work`, without a copy.
     fn assess_column(
         &mut self,
-        flow: &Flow,
+        branch: &Branch,
         index: usize,
         (planned, entry): (&Table, &TargetEntry),
         work: &mut TargetWork,
     ) -> Result<bool, Diagnostic> {
         let (column, policy, appends) =
-            (&flow.output().columns[index], self.scope.policy(), self.scope.is_change_log());
-        let (name, traced) = (column.name.to_lowercase(), self.traces.get(flow.id()));
+            (&branch.output().columns[index], self.scope.policy(), self.scope.is_change_log());
+        let (name, traced) = (column.name.to_lowercase(), self.trace_of(branch));
         let origin = traced.map_or(Origin::Kept(index), |(_, trace)| trace.columns[index].clone());
         let old_name = traced
             .zip(origin.column())
-            .map(|((before, _), old)| &before.output().columns[old].name);
-        if let (Origin::Converted(_), Some(old_name)) = (&origin, old_name) {
+            .map(|((before, _), old)| before.output().columns[old].name.clone());
+        if let (Origin::Converted(_), Some(old_name)) = (&origin, &old_name) {
             work.converted.insert(old_name.to_lowercase());
         }
-        let old_name = old_name.filter(|old| !column.is_named(old));
+        let old_name = old_name.as_ref().filter(|old| !column.is_named(old));
         let wanted = planned
             .schema
             .column(&name)
@@ -96,7 +95,7 @@ impl Draft<'_> {
         if held.is_none() && (is_refused || !policy.allows(Change::AddColumn)) {
             return Ok(true);
         }
-        let (is_present, shard) = (held.is_some_and(fits), flow.shard(&planned.id));
+        let (is_present, shard) = (held.is_some_and(fits), branch.shard(&planned.id));
         let constant = |array: ArrayRef| Constant { array, data_type: column.data_type.decoded() };
         let filling = match origin {
             Origin::Kept(_) if is_present && old_name.is_none() => return Ok(true),
@@ -116,7 +115,7 @@ impl Draft<'_> {
                 if only_grows && held.is_none_or(|stored| stored.data_type == *wanted) =>
             {
                 match old.filter(|old| {
-                    old.data_type == *wanted && flow.output().column(&old.name).is_none()
+                    old.data_type == *wanted && branch.output().column(&old.name).is_none()
                 }) {
                     Some(old) => Filling::Column(old.name.clone()),
                     None => return Ok(false),

@@ -113,13 +113,15 @@ fn find(task: &SinkTask, checkpoint: &Checkpoint) -> Result<Vec<Exposure>> {
         };
         // A rule that does not fit the table is refused when that is planned.
         let Ok(flow) = scope.derive_quietly(source) else { continue };
-        let hidden = recipes::exposed_columns(scope, &flow, table)?;
-        for (target, shard_column) in table.targets.iter().filter(|_| !hidden.is_empty()) {
-            let Some(entry) = checkpoint.targets.get(target) else { continue };
+        for (target, shard_column) in &table.targets {
+            let hidden = recipes::exposed_columns(scope, &flow, table, target)?;
+            let Some(entry) = checkpoint.targets.get(target).filter(|_| !hidden.is_empty()) else {
+                continue;
+            };
             // A column that the rule no longer fills may have held the values under another name.
             let names = entry.schema.columns.iter().map(|column| &column.name);
             let is_given = |name: &String| {
-                flow.output().column(name).is_some() || shard_column.as_ref() == Some(name)
+                recipes::gives(&flow, target, name) || shard_column.as_ref() == Some(name)
             };
             let is_foreign =
                 |name: &String| entry.is_merged || entry.retired.contains(&name.to_lowercase());

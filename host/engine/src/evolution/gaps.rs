@@ -1,7 +1,7 @@
 //! Changes that the log does not spell out. Their table is marked, and a backfill makes up for them.
 
 use millrace_model::{Diagnostic, Schema, TableId};
-use millrace_plan::Flow;
+use millrace_plan::{Branch, Flow};
 
 use super::voiding::obstacle_to_removal;
 use crate::checkpoint::Missed;
@@ -63,7 +63,8 @@ pub(crate) fn check_hidden_columns(flow: &Flow, new: &Schema) -> Result<(), Diag
     let mut old_columns = old.columns.iter();
     let has_only_lost =
         new.columns.iter().all(|column| old_columns.any(|old| old.is_named(&column.name)));
-    let moved = flow.hidden_columns().into_iter().find(|hidden| match new.position(&hidden.name) {
+    let mut hidden = flow.branches.iter().flat_map(Branch::hidden_columns);
+    let moved = hidden.find(|hidden| match new.position(&hidden.name) {
         None => true,
         place => place != old.position(&hidden.name) && !has_only_lost,
     });

@@ -54,7 +54,9 @@ fn kept_rows(task: &SinkTask, id: &TableId, entry: &TargetEntry) -> Vec<SourceCh
     for source in &entry.leftovers {
         let shard = shard_column().map(|column| Shard { column, source: source.to_string() });
         let change = match dataflow.flows.get(source) {
-            Some(flow) if !flow.keeps_rows() && scope.policy().allows(Change::TruncateTable) => {
+            Some(flow)
+                if !flow.keeps_rows_in(id) && scope.policy().allows(Change::TruncateTable) =>
+            {
                 SourceChange::staying(flow.clone(), Rows::Fewer { adds: false })
             }
             None if !checkpoint.tables.contains(source)

@@ -78,7 +78,7 @@ async fn refuse_new_copies(
         }
         let mut resemblance = hiders.original_of(flow);
         if resemblance.is_none() && creation == Creation::FromQuery {
-            let planned = task.dataflow.flows.values().map(|flow| &flow.source);
+            let planned = task.dataflow.flows.values().map(|flow| &*flow.source);
             resemblance =
                 hiders.query_behind(flow, planned.chain(&of_siblings).map(|other| &other.table));
         }

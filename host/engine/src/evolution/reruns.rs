@@ -116,7 +116,7 @@ fn mark_outdated(task: &mut SinkTask, target: &Target) {
     }
     // Nothing tells by which rules the old rows were made.
     let flows = target.sources.iter().filter_map(|source| task.dataflow.flows.get(source));
-    let exposed = flows.flat_map(|flow| recipes::hidden_columns(flow)).collect();
+    let exposed = flows.flat_map(|flow| recipes::hidden_in(flow, id)).collect();
     task.checkpoint.targets.update(id, |entry| {
         sources.iter().for_each(|source| entry.mark_outdated(source));
         entry.exposed = exposed;

@@ -108,7 +108,7 @@ impl Draft<'_> {
                 flows.len() > 1 || flows.iter().any(|flow| flow.shard(&id).is_some());
             entry.sources.extend(flows.iter().map(|flow| flow.id().clone()));
             entry.leftovers.extend(
-                flows.iter().filter(|flow| flow.keeps_rows()).map(|flow| flow.id().clone()),
+                flows.iter().filter(|flow| flow.keeps_rows_in(&id)).map(|flow| flow.id().clone()),
             );
             if self.checkpoint.targets.get(&id) != Some(&entry) {
                 self.checkpoint.targets.insert(id.clone(), entry);

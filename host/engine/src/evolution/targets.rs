@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use millrace_model::{Diagnostic, Origin, TableId};
-use millrace_plan::{Flow, Target, Trace, merge, trace};
+use millrace_plan::{Branch, Flow, Target, Trace, merge, trace};
 
 use super::migration::{Migration, Planner, SourceChange};
 use super::steps::TargetWork;
@@ -27,8 +27,9 @@ pub(super) struct Draft<'a> {
     feeders: BTreeMap<TableId, Vec<Arc<Flow>>>,
     /// The targets that are concerned.
     pub(super) work: BTreeMap<TableId, TargetWork>,
-    /// For each source that goes on with old rows: its old flow, and how the new one's columns relate to it.
-    pub(super) traces: BTreeMap<TableId, (Arc<Flow>, Trace)>,
+    /// For each source that goes on with old rows: its old flow, and for each branch of that, how the
+    /// new columns relate to its own. `None` for a branch that is gone.
+    traces: BTreeMap<TableId, (Arc<Flow>, Vec<Option<Trace>>)>,
     /// The sources that have written nothing yet.
     arrivals: BTreeSet<TableId>,
     pub(super) stale: BTreeSet<TableId>,
@@ -110,6 +111,14 @@ impl Draft<'_> {
         self.feeders.get(id).cloned().unwrap_or_default()
     }
 
+    /// What the branch was before the change, and how its columns relate to those.
+    pub(super) fn trace_of(&self, branch: &Branch) -> Option<(&Branch, &Trace)> {
+        let (before, traces) = self.traces.get(branch.id())?;
+        let mut traced = before.branches.iter().zip(traces);
+        let (old, trace) = traced.find(|(old, _)| old.stepped_route == branch.stepped_route)?;
+        Some((old, trace.as_ref()?))
+    }
+
     /// Whether the flow's targets may hold rows of it.
     pub(super) fn has_written(&self, flow: &Flow) -> bool {
         !self.arrivals.contains(flow.id()) && self.checkpoint.tracked(flow.id()).is_some()
@@ -130,10 +139,14 @@ impl Draft<'_> {
             return Ok(());
         };
         let unaltered = || (0..after.source.table.schema.columns.len()).map(Origin::Kept).collect();
-        let traced = trace(before, after, &change.origins.clone().unwrap_or_else(unaltered))?;
-        self.replaced.extend(traced.regroups.then(|| after.id().clone()));
+        let origins = change.origins.clone().unwrap_or_else(unaltered);
+        let traced = |old| after.counterpart(old).map(|new| trace(old, new, &origins)).transpose();
+        let traces = before.branches.iter().map(traced).collect::<Result<Vec<_>, _>>()?;
+        let regroups = before.branches.len() != after.branches.len()
+            || traces.iter().any(|trace| trace.as_ref().is_none_or(|trace| trace.regroups));
+        self.replaced.extend(regroups.then(|| after.id().clone()));
         self.stale.extend(change.is_stale.then(|| after.id().clone()));
-        self.traces.insert(after.id().clone(), (before.clone(), traced));
+        self.traces.insert(after.id().clone(), (before.clone(), traces));
         if before.id() == after.id() {
             return Ok(());
         }

@@ -26,7 +26,7 @@ pub(crate) fn obstacle_to_removal(
 ) -> Option<&'static str> {
     let entry = checkpoint.targets.get(target)?;
     let is_meant = |id: &&TableId| shard.is_none_or(|shard| shard.source == id.to_string());
-    let is_kept = |id: &TableId| !flows.get(id).is_some_and(|flow| flow.keeps_rows());
+    let is_kept = |id: &TableId| !flows.get(id).is_some_and(|flow| flow.keeps_rows_in(target));
     let is_unread = |id: &TableId| {
         !flows.get(id).is_some_and(|flow| flow.targets().any(|fed| fed == target))
             && checkpoint.tables.contains(id)
@@ -176,7 +176,8 @@ impl Draft<'_> {
             let was_keyless = |id: &TableId| {
                 self.checkpoint.targets.get(id).is_some_and(|entry| entry.schema.key.is_none())
             };
-            if flow.output().key.is_none() || flow.targets().any(was_keyless) {
+            let is_keyless = flow.branches.iter().any(|branch| branch.output().key.is_none());
+            if is_keyless || flow.targets().any(was_keyless) {
                 self.replaced.insert(flow.id().clone());
             }
         }

@@ -2,9 +2,11 @@
 //! planned again.
 
 mod asking;
+mod comparison;
 mod load;
 mod planning;
 mod preview;
+mod rehearsal;
 mod request;
 mod retry;
 mod run;
@@ -17,6 +19,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 pub use asking::{Asked, BackfillRequest};
+pub use comparison::{Comparison, DifferingRow};
 use millrace_model::{Diagnostic, ErrorKind, Position, Sink, Source};
 use millrace_plan::{ComponentUse, Guests, Pipeline, Plan, Startup};
 pub use preview::{Preview, sample};
@@ -27,7 +30,7 @@ pub use split::{Split, Task};
 pub use status::{ArchiveStatus, Status, TableStatus};
 
 use crate::evolution::TargetMigration;
-use crate::runtime::{JobContext, Metrics};
+use crate::runtime::{ComponentStore, JobContext, Metrics};
 use crate::sink::{Scope, SinkClient, SinkTask};
 
 /// A checked plan, with the connections and components that will run it.
@@ -49,8 +52,7 @@ pub struct Job {
 pub struct Connections {
     pub source: Box<dyn Source>,
     pub sinks: Vec<Box<dyn Sink>>,
-    /// Where compiled components are kept between runs.
-    pub component_cache: Option<PathBuf>,
+    pub components: Arc<ComponentStore>,
     /// The job's own folder, which is made only if it is needed.
     pub folder: PathBuf,
 }
@@ -64,12 +66,12 @@ impl Job {
         connections: Connections,
         metrics: Arc<Metrics>,
     ) -> Result<Job> {
-        let Connections { source, sinks, component_cache, folder } = connections;
+        let Connections { source, sinks, components, folder } = connections;
         let context = Arc::new(JobContext::new(
             pipeline.clone(),
             name,
             source.location(),
-            component_cache,
+            components,
             folder,
             metrics.clone(),
         )?);

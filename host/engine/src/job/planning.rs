@@ -179,8 +179,8 @@ fn derive_tracked(task: &mut SinkTask, accept_changes: bool) -> Result<Vec<Sourc
             changes.extend((!accept_changes).then_some(stale));
         }
         let today = recipes::entry_for(scope, &flow, entry.phase.clone())?;
-        if (&entry.recipe, &entry.hidden, &entry.targets)
-            != (&today.recipe, &today.hidden, &today.targets)
+        if (&entry.recipe, &entry.hidden, &entry.hidden_by_target, &entry.targets)
+            != (&today.recipe, &today.hidden, &today.hidden_by_target, &today.targets)
         {
             checkpoint.tables.insert(id, today);
         }

@@ -9,7 +9,7 @@ use millrace_model::{Cells, Column, Source, Table, TableId, arrow_schema};
 use millrace_plan::UnmappedText;
 
 use super::Job;
-use crate::operators::{OperatorChain, Routed, events, explain, unnamed};
+use crate::operators::{OperatorChain, Routed, SharedWork, explain, unnamed};
 use crate::runtime::{Counter, Text};
 use crate::sink::SinkTask;
 
@@ -21,8 +21,10 @@ pub struct Preview {
     pub table: TableId,
     pub columns: Vec<Column>,
     /// As [`millrace_model::Value::cell`] gives them, with text in UTF-8.
-    pub rows: Vec<Vec<Option<Vec<u8>>>>,
+    pub rows: Vec<ShownRow>,
 }
+
+pub(super) type ShownRow = Vec<Option<Vec<u8>>>;
 
 impl Preview {
     /// Up to `count` rows of every target, from the start of its sources.
@@ -33,26 +35,24 @@ impl Preview {
         }
         Ok(previews)
     }
+}
 
-    fn add_rows(
-        &mut self,
-        part: &Routed,
-        count: usize,
-        task: &SinkTask,
-        text: &Text,
-    ) -> Result<()> {
-        let (rows, mut columns) = (part.parents.len().min(count - self.rows.len()), Vec::new());
-        for (array, Column { data_type, .. }) in part.columns.iter().zip(&self.columns) {
-            let array = text.decode(&array.slice(0, rows), data_type, 0, &Counter::default())?;
-            let mut cells = Cells::new(&array, data_type).texts(rows);
-            cells.iter_mut().for_each(|cell| task.client.as_stored(data_type, cell));
-            columns.push(cells);
-        }
-        self.rows.extend(
-            (0..rows).map(|row| columns.iter_mut().map(|cells| cells[row].take()).collect()),
-        );
-        Ok(())
+/// The first `most` of the rows. `text` must have the character sets of their columns.
+pub(super) fn shown_rows(
+    part: &Routed,
+    most: usize,
+    task: &SinkTask,
+    text: &Text,
+) -> Result<Vec<ShownRow>> {
+    let (rows, mut columns) = (part.parents.len().min(most), Vec::new());
+    for (array, Column { data_type, .. }) in part.columns.iter().zip(&part.placed.schema().columns)
+    {
+        let array = text.decode(&array.slice(0, rows), data_type, 0, &Counter::default())?;
+        let mut cells = Cells::new(&array, data_type).texts(rows);
+        cells.iter_mut().for_each(|cell| task.client.as_stored(data_type, cell));
+        columns.push(cells);
     }
+    Ok((0..rows).map(|row| columns.iter_mut().map(|cells| cells[row].take()).collect()).collect())
 }
 
 async fn preview_sink(
@@ -85,21 +85,29 @@ async fn preview_sink(
         if !needs_rows(&previews) {
             continue;
         }
-        let passes_each_row = flow.steps.iter().all(|step| step.plan.one_to_one)
-            && flow.routes.iter().all(|route| route.router.is_none());
+        let passes_each_row = flow.branches.iter().all(|branch| {
+            branch.steps.iter().all(|step| step.plan.one_to_one)
+                && branch.routes.iter().all(|route| route.router.is_none())
+        });
         let limit = if passes_each_row { count } else { count.max(SEARCHED_ROWS) };
         let mut chain = OperatorChain::open(job, dataflow, flow.id())?;
         let mut reader = source.first_rows(&flow.source.table, limit).await?;
         while needs_rows(&previews)
             && let Some(batch) = reader.next().await?
         {
-            let (routed, refusals) = chain.pass(&batch.rows, &events::of_backfill())?;
+            let (routed, refusals) =
+                chain.pass_copied(&batch.rows, None, &mut SharedWork::new(1))?;
             if let Some((_, why)) = refusals.into_iter().next() {
                 job.metrics.warn_privately(why.message);
             }
             for part in routed {
                 if let Some(preview) = previews.get_mut(part.placed.id()) {
-                    preview.add_rows(&part, count, task, &text)?;
+                    preview.rows.extend(shown_rows(
+                        &part,
+                        count - preview.rows.len(),
+                        task,
+                        &text,
+                    )?);
                 }
             }
         }

@@ -25,6 +25,8 @@ pub struct Request {
     pub role: Role,
     /// The sink may still have the connections that this process has given up on, with their locks.
     pub is_after_stall: bool,
+    /// It goes on from a run of this process, so its settings are known to reach the servers.
+    pub is_after_reload: bool,
 }
 
 /// A run's part in a job that is split into tasks.

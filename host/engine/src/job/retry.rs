@@ -34,7 +34,7 @@ pub fn is_retryable(error: &anyhow::Error) -> bool {
     use ErrorKind::*;
     match ErrorKind::of(error) {
         Retryable | Unexpected | StalePlan | Stalled => !has_panicked(),
-        Fatal | Interrupted | Row | Memory | Leased | Fenced | Early => false,
+        Fatal | Interrupted | Row | Guest | Memory | Leased | Fenced | Early => false,
     }
 }
 
@@ -65,7 +65,11 @@ impl<'a> Restarts<'a> {
         work: impl AsyncFn(Job) -> Result<T>,
     ) -> Result<T> {
         let mut planned = match plan(&request).await {
-            Err(error) if ErrorKind::of(&error) != ErrorKind::StalePlan => return Err(error),
+            Err(error)
+                if ErrorKind::of(&error) != ErrorKind::StalePlan && !request.is_after_reload =>
+            {
+                return Err(error);
+            }
             planned => planned,
         };
         loop {

@@ -4,24 +4,24 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use arrow_array::cast::AsArray;
-use arrow_array::{ArrayRef, RecordBatch, UInt32Array};
-use arrow_select::take::take;
+use arrow_array::{ArrayRef, BooleanArray, RecordBatch, UInt32Array};
 use millrace_expr::Events;
-use millrace_model::{Diagnostic, ErrorKind, Limits, TableId};
+use millrace_model::{Diagnostic, ErrorKind, Limits, TableId, describe_key};
 use millrace_plan::Flow;
 
+use super::context::{BranchContext, GUEST_ADVICE, Refusals};
 use super::dataflow::{Dataflow, Routed};
-use super::flow_context::FlowContext;
 use super::route::{Routes, shape};
+use super::shared::{SharedPart, SharedWork};
 use super::transform::Transforms;
 use super::{events, partition_filter};
 use crate::runtime::JobContext;
 
 /// Holds the flow's guest instances.
 pub(crate) struct OperatorChain {
-    context: FlowContext,
-    transforms: Transforms,
-    routes: Routes,
+    job: Arc<JobContext>,
+    flow: Arc<Flow>,
+    branches: Vec<(BranchContext, Transforms, Routes)>,
     /// A refused row is left out, and does not fail the batch.
     tolerates: bool,
     /// How many rows at a time fit the memory of its guests.
@@ -29,9 +29,6 @@ pub(crate) struct OperatorChain {
     /// Why no row may pass.
     withheld: Option<Diagnostic>,
 }
-
-/// Rows of a batch, each with why it was refused.
-pub(crate) type Refusals = Vec<(usize, Diagnostic)>;
 
 impl OperatorChain {
     pub(crate) fn open(
@@ -41,30 +38,53 @@ impl OperatorChain {
     ) -> Result<Self> {
         let flow =
             dataflow.flows.get(source).with_context(|| format!("{source} is not planned"))?;
-        let context =
-            FlowContext { job: job.clone(), flow: flow.clone(), read: job.metrics.source(source) };
+        let branches = (0..flow.branches.len()).map(|branch| {
+            let read = job.metrics.source(source);
+            let context = BranchContext { job: job.clone(), flow: flow.clone(), branch, read };
+            let (transforms, routes) =
+                (Transforms::open(&context)?, Routes::open(&context, dataflow)?);
+            Ok((context, transforms, routes))
+        });
         Ok(OperatorChain {
-            transforms: Transforms::open(&context)?,
-            routes: Routes::open(&context, dataflow)?,
+            job: job.clone(),
+            flow: flow.clone(),
+            branches: branches.collect::<Result<_>>()?,
             tolerates: dataflow.dead_letters,
             most_rows: usize::MAX,
             withheld: dataflow.withheld.get(source).cloned(),
-            context,
         })
     }
 
+    /// The same, but it leaves refused rows out whatever the sink's `on-error` is.
+    pub(crate) fn tolerant(self) -> Self {
+        OperatorChain { tolerates: true, ..self }
+    }
+
     pub(crate) fn flow(&self) -> &Arc<Flow> {
-        &self.context.flow
+        &self.flow
+    }
+
+    /// For rows that a snapshot has read, at `position` if that is known.
+    pub(crate) fn pass_copied(
+        &mut self,
+        rows: &RecordBatch,
+        position: Option<&str>,
+        shared: &mut SharedWork,
+    ) -> Result<(Vec<Routed>, Refusals)> {
+        self.pass(rows, &events::of_backfill(), |_| position, shared)
     }
 
     /// Guests are functions of the row, so a batch that fails can be halved until it fits their
-    /// memory, or until the rows at fault stand alone.
-    pub(crate) fn pass(
+    /// memory, or until the rows at fault stand alone. A refused row reaches none of the targets.
+    pub(crate) fn pass<'a>(
         &mut self,
         rows: &RecordBatch,
         events: &Events,
+        position_of: impl Fn(usize) -> Option<&'a str>,
+        shared: &mut SharedWork,
     ) -> Result<(Vec<Routed>, Refusals)> {
-        let _span = tracing::info_span!("table", table = %self.context.flow.id()).entered();
+        use ErrorKind::{Guest, Memory, Row};
+        let _span = tracing::info_span!("table", table = %self.flow.id()).entered();
         if let Some(reason) = self.withheld.as_ref().filter(|_| rows.num_rows() > 0) {
             return Err(reason.clone().into());
         }
@@ -76,33 +96,39 @@ impl OperatorChain {
                 parts.extend(halves(start, count));
                 continue;
             }
-            match self
-                .pass_part(&rows.slice(start, count), start as u32, events)
-                .map_err(anyhow::Error::downcast::<Diagnostic>)
+            let part = SharedPart { work: shared, range: start..start + count };
+            match self.pass_part(rows, events, part).map_err(anyhow::Error::downcast::<Diagnostic>)
             {
-                Ok(part) => {
+                Ok((part, refused)) => {
                     if count < rows.num_rows() {
-                        bytes += part
-                            .iter()
-                            .flat_map(|routed| &routed.columns)
-                            .map(bytes_of)
-                            .sum::<u64>();
+                        let columns = part.iter().flat_map(|routed| &routed.columns);
+                        bytes += columns.map(bytes_of).sum::<u64>();
                         self.check_output(bytes, rows)?;
                     }
                     routed.extend(part);
+                    refusals.extend(refused);
                 }
-                Err(Ok(why)) if why.kind == ErrorKind::Memory && count > 1 => {
+                Err(Ok(why)) if why.kind == Memory && count > 1 => {
                     self.most_rows = count.div_ceil(2);
                     tracing::debug!("{why}; trying {} rows at a time", self.most_rows);
                     parts.push((start, count));
                 }
-                Err(Ok(why)) if why.kind == ErrorKind::Row && self.tolerates && count == 1 => {
-                    refusals.push((start, why))
-                }
-                Err(Ok(why)) if why.kind == ErrorKind::Row && self.tolerates => {
+                Err(Ok(why)) if matches!(why.kind, Row | Guest) && count > 1 => {
                     parts.extend(halves(start, count))
                 }
+                Err(Ok(why)) if why.kind == Row && count == 1 => refusals.push((start, why)),
+                Err(Ok(mut why)) if why.kind == Guest && count == 1 => {
+                    let key = describe_key(&self.flow.source.table.schema, rows, start);
+                    why.message += &format!(" ({key})");
+                    why.help.get_or_insert_with(|| GUEST_ADVICE.into());
+                    refusals.push((start, why.with_kind(Row)));
+                }
                 Err(error) => return Err(error.map_or_else(|other| other, Into::into)),
+            }
+            if !self.tolerates && !refusals.is_empty() {
+                let (row, mut why) = refusals.swap_remove(0);
+                why.message.extend(position_of(row).map(|at| format!("; the row is as of {at}")));
+                return Err(why.into());
             }
         }
         Ok((routed, refusals))
@@ -110,7 +136,7 @@ impl OperatorChain {
 
     /// The output limit is for a whole batch, however many parts it is cut into.
     fn check_output(&self, bytes: u64, rows: &RecordBatch) -> Result<(), Diagnostic> {
-        let (flow, components) = (&self.context.flow, &self.context.job.pipeline.components);
+        let (flow, components) = (&self.flow, &self.job.pipeline.components);
         let Some(rule) = flow
             .components()
             .map(|index| &components[index])
@@ -119,9 +145,8 @@ impl OperatorChain {
             return Ok(());
         };
         let passed: u64 = rows.columns().iter().map(bytes_of).sum();
-        if bytes / flow.routes.len().max(1) as u64
-            <= rule.limits.output_bytes.saturating_add(passed)
-        {
+        let routes: usize = flow.branches.iter().map(|branch| branch.routes.len()).sum();
+        if bytes / routes.max(1) as u64 <= rule.limits.output_bytes.saturating_add(passed) {
             return Ok(());
         }
         let limit = Limits::megabytes(rule.limits.output_bytes);
@@ -135,28 +160,43 @@ impl OperatorChain {
 
     fn pass_part(
         &mut self,
-        rows: &RecordBatch,
-        first: u32,
+        all: &RecordBatch,
         events: &Events,
-    ) -> Result<Vec<Routed>> {
-        let row_numbers = UInt32Array::from_iter_values(first..first + rows.num_rows() as u32);
-        let (events, mut parents): (_, ArrayRef) =
-            (events::pick(events, &row_numbers)?, Arc::new(row_numbers));
-        let rows = self.transforms.apply(&self.context, rows.clone(), events, |kept| {
-            parents = take(&parents, kept, None)?;
-            Ok(())
-        })?;
-        // As one more column, each row's parent follows it through the routes.
-        let rows = unnamed(rows.columns().iter().cloned().chain([parents]))?;
-        let routed = self.routes.split(&self.context, &rows)?.into_iter().map(|(outlet, rows)| {
-            let routed = Routed {
-                columns: shape(&self.context, outlet, &rows)?,
-                placed: outlet.placed.clone(),
-                parents: rows.column(rows.num_columns() - 1).as_primitive().clone(),
-            };
-            partition_filter::keep(&self.context, routed)
-        });
-        routed.filter_map(Result::transpose).collect()
+        mut part: SharedPart,
+    ) -> Result<(Vec<Routed>, Refusals)> {
+        let range = part.range.clone();
+        let numbers = UInt32Array::from_iter_values(range.start as u32..range.end as u32);
+        let (input, events) =
+            (all.slice(range.start, range.len()), events::pick(events, &numbers)?);
+        let (mut routed, mut refusals) = (Vec::new(), Refusals::new());
+        for (context, transforms, routes) in &mut self.branches {
+            let start = (input.clone(), numbers.clone(), events.clone());
+            let (rows, parents) = transforms.apply(context, start, &mut part, &mut refusals)?;
+            // As one more column, each row's parent follows it through the routes.
+            let rows = unnamed(rows.columns().iter().cloned().chain([Arc::new(parents) as _]))?;
+            for (outlet, rows) in routes.split(context, &rows, &mut part, &mut refusals)? {
+                let shaped = Routed {
+                    columns: shape(context, outlet, &rows)?,
+                    placed: outlet.placed.clone(),
+                    parents: rows.column(rows.num_columns() - 1).as_primitive().clone(),
+                };
+                routed.extend(partition_filter::keep(context, shaped)?);
+            }
+        }
+        if refusals.is_empty() {
+            return Ok((routed, refusals));
+        }
+        refusals.sort_by_key(|(row, _)| *row);
+        refusals.dedup_by_key(|(row, _)| *row);
+        // Another route, or a sibling that a transform has made of it, may have taken a refused row.
+        let mut is_accepted = vec![true; range.len()];
+        refusals.iter().for_each(|(row, _)| is_accepted[row - range.start] = false);
+        for routed in &mut routed {
+            let accepts = |parent: u32| is_accepted[parent as usize - range.start];
+            routed.retain(&BooleanArray::from_unary(&routed.parents, accepts))?;
+        }
+        routed.retain(|routed| !routed.parents.is_empty());
+        Ok((routed, refusals))
     }
 }
 

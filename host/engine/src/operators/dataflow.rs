@@ -3,12 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use arrow_array::{ArrayRef, UInt32Array};
-use arrow_schema::SchemaRef;
+use arrow_array::cast::AsArray;
+use arrow_array::{ArrayRef, BooleanArray, UInt32Array};
+use arrow_schema::{ArrowError, SchemaRef};
+use arrow_select::filter::filter;
 use millrace_model::{
     Constant, Diagnostic, LogicalType, OutputColumn, Placement, Schema, TableId, arrow_schema,
 };
-use millrace_plan::{Flow, TableSettings, Target};
+use millrace_plan::{Branch, Flow, TableSettings, Target};
 
 use super::partition::Partitioner;
 use crate::runtime::Counter;
@@ -63,6 +65,15 @@ pub(crate) struct Routed {
     pub(crate) columns: Vec<ArrayRef>,
     /// The source row of each.
     pub(crate) parents: UInt32Array,
+}
+
+impl Routed {
+    pub(super) fn retain(&mut self, kept: &BooleanArray) -> Result<(), ArrowError> {
+        self.columns =
+            self.columns.iter().map(|column| filter(column, kept)).collect::<Result<_, _>>()?;
+        self.parents = filter(&self.parents, kept)?.as_primitive().clone();
+        Ok(())
+    }
 }
 
 impl PlacedTarget {
@@ -121,18 +132,20 @@ impl Dataflow {
         sources: impl IntoIterator<Item = &'a TableId>,
     ) -> BTreeSet<&str> {
         let flows = sources.into_iter().filter_map(|id| self.flows.get(id));
-        flows.flat_map(|flow| converted_charsets(flow, self)).collect()
+        let branches = flows.flat_map(|flow| &flow.branches);
+        branches.flat_map(|branch| converted_charsets(branch, self)).collect()
     }
 
     pub(crate) fn has_keyless_target(&self, source: &TableId) -> bool {
         self.targets_of(source).any(|target| target.is_keyless())
     }
 
+    /// The branches that feed the target.
     pub(crate) fn sources_of<'a>(
         &'a self,
         placed: &'a PlacedTarget,
-    ) -> impl Iterator<Item = &'a Arc<Flow>> {
-        placed.target.sources.iter().filter_map(|id| self.flows.get(id))
+    ) -> impl Iterator<Item = &'a Branch> {
+        placed.target.sources.iter().filter_map(|id| self.flows.get(id)?.branch_to(placed.id()))
     }
 
     pub(crate) fn targets_of(&self, source: &TableId) -> impl Iterator<Item = &Arc<PlacedTarget>> {
@@ -144,22 +157,26 @@ impl Dataflow {
     }
 }
 
-fn converted_charsets<'a>(flow: &'a Flow, dataflow: &'a Dataflow) -> impl Iterator<Item = &'a str> {
+fn converted_charsets<'a>(
+    branch: &'a Branch,
+    dataflow: &'a Dataflow,
+) -> impl Iterator<Item = &'a str> {
     let read = |schema: &'a Schema, reads: &'a [usize]| {
         reads.iter().map(|&index| &schema.columns[index].data_type)
     };
     let mut types = Vec::new();
-    for (index, step) in flow.steps.iter().enumerate() {
-        types.extend(read(flow.input_of(index), &step.plan.reads));
+    for (index, step) in branch.steps.iter().enumerate() {
+        types.extend(read(branch.input_of(index), &step.plan.reads));
         types.extend(step.plan.columns.iter().filter_map(|column| match column {
             OutputColumn::Computed(column) => Some(&column.data_type),
             OutputColumn::Passed { .. } => None,
         }));
     }
-    let routers = flow.routes.iter().flat_map(|route| &route.router);
-    types.extend(routers.flat_map(|router| read(flow.output(), &router.reads)));
-    for placed in dataflow.targets_of(flow.id()).flat_map(|target| &target.schema().columns) {
-        let from = flow.output().column(&placed.name).map(|column| &column.data_type);
+    let routers = branch.routes.iter().flat_map(|route| &route.router);
+    types.extend(routers.flat_map(|router| read(branch.output(), &router.reads)));
+    let targets = branch.targets().filter_map(|id| dataflow.targets.get(id));
+    for placed in targets.flat_map(|target| &target.schema().columns) {
+        let from = branch.output().column(&placed.name).map(|column| &column.data_type);
         if from.and_then(LogicalType::raw_charset) != placed.data_type.raw_charset() {
             types.extend(from.into_iter().chain([&placed.data_type]));
         }

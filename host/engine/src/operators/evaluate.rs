@@ -2,12 +2,12 @@
 
 use anyhow::Result;
 use arrow_array::{ArrayRef, BooleanArray, RecordBatch};
-use millrace_expr::{Events, Fault, Program, from_stored, to_stored};
-use millrace_model::{Diagnostic, ErrorKind, describe_key};
+use millrace_expr::{Events, Fault, Program, RejectedCall, from_stored, to_stored};
+use millrace_model::{Diagnostic, ErrorKind, Rejection, describe_key};
 use millrace_plan::Evaluation;
 use millrace_sandbox::FunctionCall;
 
-use super::flow_context::FlowContext;
+use super::context::{BranchContext, GUEST_ADVICE, Refusals};
 
 pub(crate) struct Evaluator {
     rule: Option<usize>,
@@ -19,66 +19,68 @@ pub(crate) struct Evaluator {
 
 impl Evaluator {
     pub(crate) fn open(
-        context: &FlowContext,
+        context: &BranchContext,
         step: usize,
         evaluation: &Evaluation,
     ) -> Result<Self> {
         let (pipeline, components) = (&context.job.pipeline, &context.job.components);
-        let program = pipeline.compile(evaluation.rule, (&context.flow, step), components)?;
+        let program = pipeline.compile(evaluation.rule, (context.branch(), step), components)?;
         let calls = program.calls.iter().map(|call| {
             let component = pipeline.function_component(call.function);
             Ok((
                 components.function(component)?.open(
-                    context.flow.id(),
+                    context.branch().id(),
                     &call.arguments,
                     &call.result,
-                )?,
+                ),
                 component,
             ))
         });
         Ok(Evaluator { rule: evaluation.rule, step, calls: calls.collect::<Result<_>>()?, program })
     }
 
-    /// The computed columns for all rows, and which rows pass the filter.
+    /// The computed columns for all rows, which rows are kept, and those that a function has rejected.
     pub(crate) fn apply(
         &mut self,
-        context: &FlowContext,
+        context: &BranchContext,
         rows: &RecordBatch,
         events: &Events,
-    ) -> Result<(Vec<ArrayRef>, Option<BooleanArray>)> {
-        let (flow, job) = (&context.flow, &context.job);
-        let (input, mut inputs) = (flow.input_of(self.step), vec![None; rows.num_columns()]);
-        for &column in &flow.steps[self.step].plan.reads {
+    ) -> Result<(Vec<ArrayRef>, Option<BooleanArray>, Refusals)> {
+        let (branch, job) = (context.branch(), &context.job);
+        let (input, mut inputs) = (branch.input_of(self.step), vec![None; rows.num_columns()]);
+        for &column in &branch.steps[self.step].plan.reads {
             inputs[column] = Some(from_stored(
                 &context.decoded(input, rows, column)?,
                 &input.columns[column].data_type,
             ));
         }
-        let mut caller = |call: usize, arguments: &[ArrayRef], count: usize| {
-            let (guest, component) = &mut self.calls[call];
-            let name = job.components.name(*component);
-            Ok(guest.apply(arguments, count)?.map_err(|rejection| {
-                (rejection.row, format!("component {name} rejected it: {}", rejection.message))
-            }))
+        let mut caller =
+            |call: usize, arguments: &[ArrayRef], count| self.calls[call].0.apply(arguments, count);
+        let refusal = |row, at, problem: String, help: &str| {
+            let key = describe_key(input, rows, row);
+            let message =
+                format!("an expression fails on a row of {} ({key}): {problem}", branch.id());
+            job.pipeline.point(
+                self.rule,
+                at,
+                Diagnostic::new(message).help(help).with_kind(ErrorKind::Row),
+            )
         };
-        let evaluated =
-            self.program.run(&inputs, events, rows.num_rows(), &mut caller).map_err(|fault| {
-                match fault {
-                    Fault::Call(error) => error,
-                    Fault::Row { row, at, problem, help } => {
-                        let message = format!(
-                            "an expression fails on a row of {} ({}): {problem}",
-                            flow.id(),
-                            describe_key(input, rows, row)
-                        );
-                        job.pipeline.point(
-                            self.rule,
-                            at,
-                            Diagnostic::new(message).help(help).with_kind(ErrorKind::Row),
-                        )
-                    }
-                }
-            })?;
+        let evaluated = self.program.run(&inputs, events, rows.num_rows(), &mut caller);
+        let evaluated = evaluated.map_err(|fault| match fault {
+            Fault::Call(error) => error,
+            Fault::Row { row, at, problem, help } => refusal(row, at, problem, help),
+        })?;
+        let refusals =
+            evaluated.rejected.into_iter().map(|RejectedCall { call, at, rejection }| {
+                let Rejection { row, message, stack } = rejection;
+                let verb = if stack.is_empty() { "rejected it" } else { "failed" };
+                let problem = format!(
+                    "component {} {verb}: {message}",
+                    job.components.name(self.calls[call].1)
+                );
+                (row, refusal(row, at, problem, GUEST_ADVICE).with_stack(stack))
+            });
         context.read.add(0, evaluated.losses);
         let types = self
             .program
@@ -94,6 +96,7 @@ impl Evaluator {
                 .map(|(array, data_type)| to_stored(array, data_type))
                 .collect(),
             evaluated.kept,
+            refusals.collect(),
         ))
     }
 }

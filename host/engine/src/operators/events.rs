@@ -26,11 +26,8 @@ pub(crate) fn of_log(
     images: &[u32],
     changes: &LogBatch,
 ) -> Events {
-    if !flow
-        .steps
-        .iter()
-        .any(|step| step.evaluation().is_some_and(|evaluation| evaluation.reads_events))
-    {
+    let mut steps = flow.branches.iter().flat_map(|branch| &branch.steps);
+    if !steps.any(|step| step.evaluation().is_some_and(|evaluation| evaluation.reads_events)) {
         return of_backfill();
     }
     let key = key_cells(&flow.source.table.schema, rows);

@@ -9,15 +9,17 @@
 mod chain;
 pub(crate) mod coerce;
 pub(crate) mod collisions;
+mod context;
 mod dataflow;
 mod evaluate;
 pub(crate) mod events;
-mod flow_context;
 mod partition;
 pub(crate) mod partition_filter;
 mod route;
+mod shared;
 mod transform;
 
-pub(crate) use chain::{OperatorChain, Refusals, halves, unnamed};
+pub(crate) use chain::{OperatorChain, halves, unnamed};
+pub(crate) use context::{Refusals, explain};
 pub(crate) use dataflow::{Dataflow, Flows, PlacedTarget, Routed};
-pub(crate) use flow_context::explain;
+pub(crate) use shared::SharedWork;

@@ -2,13 +2,11 @@
 
 use anyhow::Result;
 use arrow_array::BooleanArray;
-use arrow_array::cast::AsArray;
-use arrow_select::filter::filter;
 use millrace_model::{Cells, Constant, Diagnostic, LogicalType, Schema, TableId, parse_column};
 use millrace_plan::Pipeline;
 
+use super::context::BranchContext;
 use super::dataflow::Routed;
-use super::flow_context::FlowContext;
 
 /// The partition's columns in a target, each with its value. None if the run is for whole tables.
 pub(crate) fn values(
@@ -50,17 +48,15 @@ pub(crate) fn values(
 }
 
 /// Those of the rows that are in the partition, if any are.
-pub(crate) fn keep(context: &FlowContext, mut routed: Routed) -> Result<Option<Routed>> {
-    for (index, constant) in &routed.placed.partition {
+pub(crate) fn keep(context: &BranchContext, mut routed: Routed) -> Result<Option<Routed>> {
+    for (index, constant) in &routed.placed.clone().partition {
         let data_type = &routed.placed.schema().columns[*index].data_type;
         let column =
             context.job.text.decode(&routed.columns[*index], data_type, *index, &context.read)?;
         let (cells, wanted) = (Cells::new(&column, &constant.data_type), constant.value());
         let kept =
             BooleanArray::from_iter((0..column.len()).map(|row| Some(cells.get(row) == wanted)));
-        routed.columns =
-            routed.columns.iter().map(|column| filter(column, &kept)).collect::<Result<_, _>>()?;
-        routed.parents = filter(&routed.parents, &kept)?.as_primitive().clone();
+        routed.retain(&kept)?;
     }
     Ok(Some(routed).filter(|routed| !routed.parents.is_empty()))
 }

@@ -4,17 +4,20 @@ use std::iter::repeat_n;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use arrow_array::cast::AsArray;
+use arrow_array::types::UInt32Type;
 use arrow_array::{ArrayRef, RecordBatch, StringArray, new_null_array};
-use millrace_model::{Column, TableId, Unstorable};
+use millrace_model::{Answer, Column, TableId, Unstorable};
 use millrace_plan::ColumnSource;
 use millrace_sandbox::TableRouter;
 
 use super::coerce::recode;
+use super::context::{BranchContext, Refusals, explain};
 use super::dataflow::{Dataflow, PlacedTarget};
-use super::flow_context::{FlowContext, explain};
 use super::partition::scatter;
+use super::shared::SharedPart;
 
-/// Each of one flow's routes, with its guest if it has one, and an outlet for each destination
+/// Each of one branch's routes, with its guest if it has one, and an outlet for each destination
 /// that the sink takes.
 pub(crate) struct Routes(Vec<(Option<TableRouter>, Vec<Option<Outlet>>)>);
 
@@ -24,24 +27,21 @@ pub(crate) struct Outlet {
 }
 
 impl Routes {
-    pub(crate) fn open(context: &FlowContext, dataflow: &Dataflow) -> Result<Self> {
-        let flow = &context.flow;
+    pub(crate) fn open(context: &BranchContext, dataflow: &Dataflow) -> Result<Self> {
+        let branch = context.branch();
         let outlet = |id: &TableId| -> Result<Outlet> {
             let placed =
                 dataflow.targets.get(id).with_context(|| format!("{id} is not planned"))?;
             placed.obstacle.clone().map_or(Ok(()), Err)?;
             Ok(Outlet {
-                columns: flow.column_sources(id, &placed.schema().columns),
+                columns: branch.column_sources(id, &placed.schema().columns),
                 placed: placed.clone(),
             })
         };
-        let routes = flow.routes.iter().map(|route| {
-            let guest = route.router.as_ref().map(|router| {
-                context.job.components.router(router.component)?.open(
-                    flow.id(),
-                    flow.output(),
-                    route.destinations.len(),
-                )
+        let routes = branch.routes.iter().map(|route| {
+            let guest = route.router.as_ref().map(|router| -> Result<_> {
+                let guest = context.job.components.router(router.component)?;
+                Ok(guest.open(branch.id(), branch.output(), route.destinations.len()))
             });
             let outlets = route.destinations.iter().map(|id| id.as_ref().map(outlet).transpose());
             Ok((guest.transpose()?, outlets.collect::<Result<_>>()?))
@@ -49,46 +49,54 @@ impl Routes {
         routes.collect::<Result<_>>().map(Routes)
     }
 
-    /// The rows for each outlet that gets any.
-    pub(crate) fn split(
+    /// The rows for each outlet that gets any. The last column of `rows` has their source rows.
+    pub(super) fn split(
         &mut self,
-        context: &FlowContext,
+        context: &BranchContext,
         rows: &RecordBatch,
+        shared: &mut SharedPart,
+        refusals: &mut Refusals,
     ) -> Result<Vec<(&Outlet, RecordBatch)>> {
-        let (flow, mut routed) = (&context.flow, Vec::new());
+        let (branch, mut routed) = (context.branch(), Vec::new());
         if rows.num_rows() == 0 {
             return Ok(routed);
         }
-        for (route, (guest, outlets)) in flow.routes.iter().zip(&mut self.0) {
+        let parents = rows.column(rows.num_columns() - 1).as_primitive::<UInt32Type>();
+        for (route, (guest, outlets)) in branch.routes.iter().zip(&mut self.0) {
             let mut parts = vec![(0, rows.clone())];
             if let (Some(router), Some(guest)) = (&route.router, guest) {
-                let read =
-                    router.reads.iter().map(|&column| context.decoded(flow.output(), rows, column));
-                let chosen = guest
-                    .route(&read.collect::<Result<Vec<_>, _>>()?, rows.num_rows())?
-                    .map_err(|rejection| {
-                    context.rejected(router.component, rejection, flow.output(), rows)
+                let (chosen, refused) = shared.route(context, router.component, || {
+                    let schema = branch.output();
+                    let read =
+                        router.reads.iter().map(|&column| context.decoded(schema, rows, column));
+                    let Answer { output, rejected } =
+                        guest.route(&read.collect::<Result<Vec<_>, _>>()?, rows.num_rows())?;
+                    Ok((output, context.refusals(router.component, rejected, schema, rows)))
                 })?;
-                parts = scatter(rows, &chosen, outlets.len())?;
+                refusals.extend(
+                    refused.into_iter().map(|(row, why)| (parents.value(row) as usize, why)),
+                );
+                // Rejected rows have chosen the place after the last.
+                parts = scatter(rows, &chosen, outlets.len() + 1)?;
             }
             let outlets = &*outlets;
             routed.extend(
                 parts
                     .into_iter()
-                    .filter_map(|(outlet, rows)| Some((outlets[outlet].as_ref()?, rows))),
+                    .filter_map(|(outlet, rows)| Some((outlets.get(outlet)?.as_ref()?, rows))),
             );
         }
         Ok(routed)
     }
 }
 
-/// A flow's output rows in the columns and types with which the outlet's target is stored.
+/// A branch's output rows in the columns and types with which the outlet's target is stored.
 pub(crate) fn shape(
-    context: &FlowContext,
+    context: &BranchContext,
     outlet: &Outlet,
     rows: &RecordBatch,
 ) -> Result<Vec<ArrayRef>> {
-    let (text, id, schema) = (&context.job.text, context.flow.id(), context.flow.output());
+    let (text, id, schema) = (&context.job.text, context.branch().id(), context.branch().output());
     let refused = |error: Unstorable| explain(id, error, schema, rows);
     let column = |(source, placed): (&ColumnSource, &Column)| -> Result<ArrayRef> {
         let to = &placed.data_type;

@@ -1,22 +1,24 @@
-//! Passes a batch through its table's steps.
+//! Passes a batch through one branch's steps.
 
 use anyhow::Result;
+use arrow_array::cast::AsArray;
 use arrow_array::{Array, ArrayRef, RecordBatch, UInt32Array};
 use arrow_schema::SchemaRef;
 use arrow_select::filter::FilterBuilder;
 use arrow_select::take::take;
 use millrace_expr::Events;
 use millrace_model::{
-    Column, Diagnostic, ErrorKind, OutputColumn, arrow_schema, describe_key, record_batch,
+    Answer, Column, Diagnostic, ErrorKind, OutputColumn, arrow_schema, describe_key, record_batch,
 };
 use millrace_plan::{Step, Work};
 use millrace_sandbox::{TableTransform, Transformed};
 
+use super::context::{BranchContext, Refusals};
 use super::evaluate::Evaluator;
 use super::events;
-use super::flow_context::FlowContext;
+use super::shared::{SharedPart, Stepped};
 
-/// One flow's steps at work, each with the Arrow schema of its output.
+/// One branch's steps at work, each with the Arrow schema of its output.
 pub(crate) struct Transforms(Vec<(StepOperator, SchemaRef)>);
 
 enum StepOperator {
@@ -25,20 +27,20 @@ enum StepOperator {
     Expressions(Evaluator),
 }
 
-/// A step's columns, and the input row of each row unless that is the same.
-type Output = (Vec<ArrayRef>, Option<UInt32Array>);
+/// A step's columns, the input row of each row unless that is the same, and the refused input rows.
+type Output = (Vec<ArrayRef>, Option<UInt32Array>, Refusals);
 
 impl Transforms {
-    pub(crate) fn open(context: &FlowContext) -> Result<Self> {
-        let flow = &context.flow;
-        let steps = flow.steps.iter().enumerate().map(|(index, step)| {
+    pub(crate) fn open(context: &BranchContext) -> Result<Self> {
+        let branch = context.branch();
+        let steps = branch.steps.iter().enumerate().map(|(index, step)| {
             let operator = match &step.work {
                 Work::Component(component) => StepOperator::Guest(
                     context.job.components.transform(*component)?.open(
-                        flow.id(),
-                        flow.input_of(index),
+                        branch.id(),
+                        branch.input_of(index),
                         &step.plan,
-                    )?,
+                    ),
                     *component,
                 ),
                 Work::Expressions(evaluation) => {
@@ -50,34 +52,36 @@ impl Transforms {
         steps.collect::<Result<_>>().map(Transforms)
     }
 
-    /// `remap` is told each output row's input row, by every step that is not one to one.
-    pub(crate) fn apply(
+    /// Takes and gives rows with the number of each one's source row, by which it adds to `refusals`.
+    pub(super) fn apply(
         &mut self,
-        context: &FlowContext,
-        mut rows: RecordBatch,
-        mut events: Events,
-        mut remap: impl FnMut(&UInt32Array) -> Result<()>,
-    ) -> Result<RecordBatch> {
+        context: &BranchContext,
+        (mut rows, mut numbers, mut events): (RecordBatch, UInt32Array, Events),
+        shared: &mut SharedPart,
+        refusals: &mut Refusals,
+    ) -> Result<(RecordBatch, UInt32Array)> {
         for (index, (operator, arrow)) in self.0.iter_mut().enumerate() {
-            let (columns, parents) = match operator {
-                StepOperator::Guest(guest, component) => {
-                    through_guest(context, index, (guest, *component), &rows)?
-                }
-                StepOperator::Expressions(evaluator) => {
-                    through_expressions(context, index, evaluator, &rows, &events)?
-                }
-            };
-            if let Some(parents) = &parents {
-                remap(parents)?;
+            let stepped = shared.step(context, index, || {
+                let (columns, parents, refusals) = match operator {
+                    StepOperator::Guest(guest, component) => {
+                        through_guest(context, index, (guest, *component), &rows)?
+                    }
+                    StepOperator::Expressions(evaluator) => {
+                        through_expressions(context, index, evaluator, &rows, &events)?
+                    }
+                };
+                let count = parents.as_ref().map_or(rows.num_rows(), |parents| parents.len());
+                Ok(Stepped { rows: record_batch(arrow, columns, count)?, parents, refusals })
+            })?;
+            let refused = stepped.refusals.into_iter();
+            refusals.extend(refused.map(|(row, why)| (numbers.value(row) as usize, why)));
+            if let Some(parents) = &stepped.parents {
+                numbers = take(&numbers, parents, None)?.as_primitive().clone();
                 events = events::pick(&events, parents)?;
             }
-            rows = record_batch(
-                arrow,
-                columns,
-                parents.map_or(rows.num_rows(), |parents| parents.len()),
-            )?;
+            rows = stepped.rows;
         }
-        Ok(rows)
+        Ok((rows, numbers))
     }
 }
 
@@ -97,17 +101,16 @@ fn assemble(
 }
 
 fn through_guest(
-    context: &FlowContext,
+    context: &BranchContext,
     index: usize,
     (guest, component): (&mut TableTransform, usize),
     rows: &RecordBatch,
 ) -> Result<Output> {
-    let (flow, job) = (&context.flow, &context.job);
-    let (step, input) = (&flow.steps[index], flow.input_of(index));
+    let (branch, job) = (context.branch(), &context.job);
+    let (step, input) = (&branch.steps[index], branch.input_of(index));
     let read = step.plan.reads.iter().map(|&column| context.decoded(input, rows, column));
-    let Transformed { columns, parents } = guest
-        .apply(&read.collect::<Result<Vec<_>, _>>()?, rows)?
-        .map_err(|rejection| context.rejected(component, rejection, input, rows))?;
+    let Answer { output: Transformed { columns, parents }, rejected } =
+        guest.apply(&read.collect::<Result<Vec<_>, _>>()?, rows)?;
     let passed = |column| {
         Ok(parents.as_ref().map_or_else(
             || Ok(rows.column(column).clone()),
@@ -125,25 +128,26 @@ fn through_guest(
             let message = format!(
                 "component {} gave {}.{} a value ({key}) which {}",
                 job.components.name(component),
-                flow.id(),
+                branch.id(),
                 column.name,
                 error.reason
             );
             Diagnostic::new(message).help(error.help).with_kind(ErrorKind::Row).into()
         })
     };
-    Ok((assemble(step, columns, passed, encode)?, parents))
+    let columns = assemble(step, columns, passed, encode)?;
+    Ok((columns, parents, context.refusals(component, rejected, input, rows)))
 }
 
 fn through_expressions(
-    context: &FlowContext,
+    context: &BranchContext,
     index: usize,
     evaluator: &mut Evaluator,
     rows: &RecordBatch,
     events: &Events,
 ) -> Result<Output> {
-    let (step, (computed, kept)) =
-        (&context.flow.steps[index], evaluator.apply(context, rows, events)?);
+    let (step, (computed, kept, refusals)) =
+        (&context.branch().steps[index], evaluator.apply(context, rows, events)?);
     let mut columns =
         assemble(step, computed, |column| Ok(rows.column(column).clone()), |array, _| Ok(array))?;
     let kept = kept.filter(|kept| kept.false_count() > 0);
@@ -158,13 +162,13 @@ fn through_expressions(
             continue;
         };
         let key = describe_key(
-            context.flow.input_of(index),
+            context.branch().input_of(index),
             rows,
             parents.as_ref().map_or(row, |parents| parents.value(row) as usize),
         );
         let message = format!(
             "a row of {} ({key}) has NULL in `{}`, which is in its new key",
-            context.flow.id(),
+            context.branch().id(),
             step.output.columns[column].name
         );
         return Err(Diagnostic::new(message)
@@ -172,5 +176,5 @@ fn through_expressions(
             .with_kind(ErrorKind::Row)
             .into());
     }
-    Ok((columns, parents))
+    Ok((columns, parents, refusals))
 }

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use anyhow::{Context, Result};
 use arrow_array::{RecordBatch, UInt32Array};
 use millrace_model::{Cells, TableId, Value, Writer, describe_key, write_key};
-use millrace_plan::Flow;
+use millrace_plan::{Branch, Flow};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
 use super::owners::{Event, Owners};
@@ -109,17 +109,17 @@ pub(super) struct Records {
 }
 
 impl Marks {
-    /// `flows` are those that feed the target.
+    /// `branches` are those that feed the target.
     pub(super) fn new(
         placed: Arc<PlacedTarget>,
-        flows: &[&Arc<Flow>],
+        branches: &[&Branch],
         checked: BTreeSet<TableId>,
         sweeps: bool,
         folder: &Path,
     ) -> Self {
         let columns = &placed.schema().columns;
         let is_decided =
-            |column: &usize| !flows.iter().any(|flow| flow.varies(&columns[*column].name));
+            |column: &usize| !branches.iter().any(|branch| branch.varies(&columns[*column].name));
         let identity = match placed.is_keyless() {
             true => (0..columns.len()).filter(is_decided).collect(),
             false => placed.schema().key_columns(),
@@ -130,7 +130,7 @@ impl Marks {
         });
         let sources = placed.target.sources.iter().cloned().zip(0..);
         let checked = sources.filter(|(source, _)| checked.contains(source)).collect();
-        let reuses_keys = flows.iter().any(|flow| flow.keeps_rows());
+        let reuses_keys = branches.iter().any(|branch| branch.keeps_rows());
         Marks {
             placed,
             identity,

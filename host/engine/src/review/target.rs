@@ -48,7 +48,7 @@ enum Stage {
 /// What tells the rows of `source` in the target from those of others.
 fn shard_of(task: &SinkTask, placed: &PlacedTarget, source: &TableId) -> Option<Shard> {
     let Shard { column, .. } =
-        task.dataflow.sources_of(placed).find_map(|flow| flow.shard(placed.id()))?;
+        task.dataflow.sources_of(placed).find_map(|branch| branch.shard(placed.id()))?;
     Some(Shard { column, source: source.to_string() })
 }
 
@@ -85,9 +85,15 @@ impl Review {
             Some((source.clone(), KeyRange { from: KeyCursor::Start, through }))
         }));
         let has_left_start = |source: &&TableId| checkpoint.cursor(source) != KeyCursor::Start;
-        let flows = Vec::from_iter(dataflow.sources_of(placed));
+        let branches = Vec::from_iter(dataflow.sources_of(placed));
         Some(Review {
-            marks: Arc::new(Marks::new(placed.clone(), &flows, checked, scans, &scope.job.folder)),
+            marks: Arc::new(Marks::new(
+                placed.clone(),
+                &branches,
+                checked,
+                scans,
+                &scope.job.folder,
+            )),
             under_way: sources.iter().filter(has_left_start).cloned().collect(),
             is_resumed: !unmarked.is_empty(),
             swept,
@@ -222,9 +228,10 @@ impl Review {
     fn extent(&self, task: &SinkTask) -> Option<Extent> {
         let (SinkTask { scope, ownership, checkpoint, dataflow, .. }, placed) =
             (task, self.placed());
-        let keeping = Vec::from_iter(dataflow.sources_of(placed).filter(|flow| flow.keeps_rows()));
+        let keeping =
+            Vec::from_iter(dataflow.sources_of(placed).filter(|branch| branch.keeps_rows()));
         let markers = BTreeSet::from_iter(
-            keeping.iter().map(|flow| flow.event_column().filter(|_| flow.soft_deletes)),
+            keeping.iter().map(|branch| branch.event_column().filter(|_| branch.soft_deletes)),
         );
         let spared = match Vec::from_iter(markers)[..] {
             [] => None,
@@ -260,7 +267,7 @@ impl Review {
         let is_sole_writer = task
             .dataflow
             .sources_of(placed)
-            .all(|flow| !flow.keeps_rows() && flow.shard(placed.id()).is_none());
+            .all(|branch| !branch.keeps_rows() && branch.shard(placed.id()).is_none());
         // The copy of a table without a key is still to come, unless the table is gone.
         let current = self
             .swept

@@ -33,6 +33,9 @@ pub(crate) struct Letter {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) run: Option<String>,
     pub(crate) reason: String,
+    /// That of a component's exception, innermost first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) stack: Vec<String>,
     /// The source's row, before any transform.
     values: Map<String, serde_json::Value>,
 }
@@ -66,6 +69,7 @@ impl Letter {
             position,
             run: None,
             reason: String::new(),
+            stack: Vec::new(),
             values: values.collect(),
         }
     }
@@ -87,12 +91,6 @@ impl DeadLetters {
     fn failure(&self) -> Diagnostic {
         Diagnostic::new(format!("cannot keep rejected rows in {}", self.path.display()))
             .help("choose another `dead-letter-path`")
-    }
-
-    pub(crate) fn add(&self, letter: &Letter) -> Result<()> {
-        let mut line = serde_json::to_vec(letter)?;
-        line.push(b'\n');
-        self.add_lines(&line)
     }
 
     pub(crate) fn add_lines(&self, lines: &[u8]) -> Result<()> {

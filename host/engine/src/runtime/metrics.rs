@@ -6,6 +6,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use millrace_model::{PUBLIC_LOG, Position, TableId};
+use millrace_plan::ComponentRule;
+use millrace_sandbox::Usage;
 
 /// A job that streams for years must not keep every warning.
 const MOST_WARNINGS: usize = 10_000;
@@ -32,7 +34,11 @@ struct Inner {
     /// As of when it was measured.
     lag: Option<(Duration, Instant)>,
     warnings: Vec<String>,
-    known_warnings: BTreeSet<String>,
+    /// Each with whether it has been logged since the last reload.
+    known_warnings: BTreeMap<String, bool>,
+    /// By name, and by how many earlier rules have that name. Each has its rule's line, and one
+    /// usage for each time that it was loaded.
+    components: BTreeMap<(String, usize), (usize, Vec<Arc<Usage>>)>,
 }
 
 /// How far a run has come, which decides what a failure means.
@@ -63,6 +69,16 @@ pub struct BackfillProgress {
     pub expected_rows: u64,
 }
 
+/// What the component of one rule has cost.
+pub struct ComponentCost {
+    pub name: String,
+    /// In the pipeline file.
+    pub line: usize,
+    pub rows: u64,
+    pub time: Duration,
+    pub peak_memory_bytes: u64,
+}
+
 pub struct Count {
     pub table: TableId,
     pub rows: u64,
@@ -78,8 +94,8 @@ impl Counter {
         self.altered_values.fetch_add(altered_values, Relaxed);
     }
 
-    pub(crate) fn reject(&self) {
-        self.rejected.fetch_add(1, Relaxed);
+    pub(crate) fn reject(&self, rows: u64) {
+        self.rejected.fetch_add(rows, Relaxed);
     }
 
     fn count(&self, table: &TableId) -> Count {
@@ -200,14 +216,59 @@ impl Metrics {
     fn log_once(&self, warnings: impl IntoIterator<Item = String>, log: fn(&str)) {
         let mut inner = self.lock();
         for warning in warnings {
-            if inner.known_warnings.contains(&warning) {
-                continue;
+            let was_logged =
+                inner.known_warnings.get_mut(&warning).map(|is| std::mem::replace(is, true));
+            if was_logged != Some(true) {
+                log(&warning);
             }
-            log(&warning);
-            if inner.warnings.len() < MOST_WARNINGS {
-                inner.known_warnings.insert(warning.clone());
+            if was_logged.is_none() && inner.warnings.len() < MOST_WARNINGS {
+                inner.known_warnings.insert(warning.clone(), true);
                 inner.warnings.push(warning);
             }
+        }
+    }
+
+    /// In the order of the pipeline file.
+    pub fn components(&self) -> Vec<ComponentCost> {
+        let inner = self.lock();
+        let costs = inner.components.iter().map(|((name, _), (line, usages))| ComponentCost {
+            name: name.clone(),
+            line: *line,
+            rows: usages.iter().map(|usage| usage.rows()).sum(),
+            time: usages.iter().map(|usage| usage.time()).sum(),
+            peak_memory_bytes: usages
+                .iter()
+                .map(|usage| usage.peak_memory_bytes())
+                .fold(0, u64::max),
+        });
+        let mut costs = Vec::from_iter(costs);
+        costs.sort_by_key(|cost| cost.line);
+        costs
+    }
+
+    pub(crate) fn note_components<'a>(
+        &self,
+        components: impl Iterator<Item = (&'a ComponentRule, &'a Arc<Usage>)>,
+    ) {
+        let (mut inner, mut namesakes) = (self.lock(), BTreeMap::<_, usize>::new());
+        for (rule, usage) in components {
+            let earlier = namesakes.entry(&rule.name).or_default();
+            let (line, usages) = inner.components.entry((rule.name.clone(), *earlier)).or_default();
+            (*line, *earlier) = (rule.location.line, *earlier + 1);
+            if !usages.iter().any(|known| Arc::ptr_eq(known, usage)) {
+                usages.push(usage.clone());
+            }
+        }
+    }
+
+    /// The job is about to go on with another version of its pipeline.
+    pub fn note_reload(&self, has_other_sinks: bool) {
+        let mut inner = self.lock();
+        inner.stage = Stage::Planned;
+        inner.known_warnings.values_mut().for_each(|is_logged| *is_logged = false);
+        if has_other_sinks {
+            // Both go by a sink's index.
+            (inner.targets, inner.joined) = Default::default();
         }
     }
 

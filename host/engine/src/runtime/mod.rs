@@ -17,10 +17,11 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use anyhow::Result;
 use components::Components;
+pub use components::{ComponentStore, ScriptLinker};
 use dead_letters::{DeadLetters, Letter};
 use fingerprint::Fingerprints;
 pub(crate) use metrics::Counter;
-pub use metrics::{BackfillProgress, Count, Metrics, Stage};
+pub use metrics::{BackfillProgress, ComponentCost, Count, Metrics, Stage};
 use millrace_model::Diagnostic;
 use millrace_plan::Pipeline;
 pub(crate) use stop::unless_stopped_for;
@@ -54,7 +55,7 @@ impl JobContext {
         pipeline: Arc<Pipeline>,
         name: &str,
         source_location: String,
-        component_cache: Option<PathBuf>,
+        components: Arc<ComponentStore>,
         folder: PathBuf,
         metrics: Arc<Metrics>,
     ) -> Result<Self> {
@@ -64,7 +65,7 @@ impl JobContext {
             name: name.into(),
             source_location,
             fingerprints: Fingerprints::new(name),
-            components: Components::load(&pipeline, component_cache)?,
+            components: Components::load(&pipeline, components, &metrics)?,
             text: Text::new(pipeline.unmapped_text),
             throttle: Throttle::new(pipeline.rate_limit),
             dead_letters: DeadLetters::new(
@@ -81,13 +82,23 @@ impl JobContext {
         tracing::info_span!("job", job = self.name)
     }
 
-    /// Keeps a refused row, for a sink that goes on without it.
-    pub(crate) fn reject(&self, mut letter: Letter, why: &Diagnostic) -> Result<()> {
-        self.metrics.source(&letter.source).reject();
+    /// Keeps refused rows of one table, for a sink that goes on without them.
+    pub(crate) fn reject(
+        &self,
+        refused: impl IntoIterator<Item = (Letter, Diagnostic)>,
+    ) -> Result<()> {
+        let (mut lines, mut count, mut source) = (Vec::new(), 0, None);
+        for (mut letter, why) in refused {
+            letter.run.clone_from(&self.pipeline.run_overrides.run);
+            (letter.reason, letter.stack) = (why.message, why.stack);
+            serde_json::to_writer(&mut lines, &letter)?;
+            lines.push(b'\n');
+            (count, source) = (count + 1, Some(letter.source));
+        }
+        let Some(source) = source else { return Ok(()) };
+        self.metrics.source(&source).reject(count);
         let path = self.dead_letters.path().display();
-        self.metrics.warn([format!("rows of {} are rejected, and kept in {path}", letter.source)]);
-        letter.run.clone_from(&self.pipeline.run_overrides.run);
-        letter.reason.clone_from(&why.message);
-        self.dead_letters.add(&letter)
+        self.metrics.warn([format!("rows of {source} are rejected, and kept in {path}")]);
+        self.dead_letters.add_lines(&lines)
     }
 }

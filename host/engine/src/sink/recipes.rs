@@ -4,8 +4,8 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use millrace_model::{Diagnostic, TableId};
-use millrace_plan::Flow;
+use millrace_model::{Column, Diagnostic, TableId};
+use millrace_plan::{Branch, Flow};
 use serde_json::json;
 
 use super::scope::Scope;
@@ -13,9 +13,10 @@ use crate::checkpoint::{Recipe, TableEntry, TablePhase, hash};
 
 /// Empty for a job that keeps no checkpoint, since fingerprints take time.
 pub(crate) fn current(scope: &Scope, id: &TableId) -> Result<Recipe> {
-    if !scope.has_checkpoint() {
-        return Ok(Recipe::default());
-    }
+    if scope.has_checkpoint() { of_rules(scope, id) } else { Ok(Recipe::default()) }
+}
+
+pub(crate) fn of_rules(scope: &Scope, id: &TableId) -> Result<Recipe> {
     let (pipeline, job) = (scope.pipeline(), &scope.job);
     let [steps, routers] = pipeline.components_of(scope.index, id).map(|components| {
         let version = |index| job.components.version(index, &job.fingerprints);
@@ -39,13 +40,21 @@ pub(crate) fn entry_for(scope: &Scope, flow: &Flow, mut phase: TablePhase) -> Re
     if let Some(tracked) = phase.tracked_mut() {
         (tracked.schema, tracked.lacks_derivations) = (flow.source.table.schema.clone(), false);
     }
-    Ok(TableEntry {
+    let mut entry = TableEntry {
         phase,
         recipe: current(scope, flow.id())?,
         passed_key: flow.passed_key(),
-        hidden: Some(hidden_columns(flow)),
         targets: TableEntry::targets_of(flow),
-    })
+        ..TableEntry::default()
+    };
+    note_hidden(&mut entry, flow);
+    Ok(entry)
+}
+
+pub(crate) fn note_hidden(entry: &mut TableEntry, flow: &Flow) {
+    entry.hidden = Some(lowercase_names(flow.hidden_columns()));
+    let targets = flow.targets().filter(|_| flow.branches.len() > 1);
+    entry.hidden_by_target = targets.map(|id| (id.clone(), hidden_in(flow, id))).collect();
 }
 
 /// `stored`, with today's spelling for each part that gives the same rows as today's.
@@ -132,19 +141,33 @@ pub(crate) fn compare(
     Ok(Some(RecipeChange { message: changed(what), keeps_keys }))
 }
 
-/// In lower case.
-pub(crate) fn hidden_columns(flow: &Flow) -> BTreeSet<String> {
-    flow.hidden_columns().iter().map(|column| column.name.to_lowercase()).collect()
+fn lowercase_names(columns: Vec<&Column>) -> BTreeSet<String> {
+    columns.iter().map(|column| column.name.to_lowercase()).collect()
 }
 
-/// The source columns whose old values show more than today's recipe would: those that it newly
+/// The source columns that do not arrive in the target as they are, in lower case. For a target that
+/// the flow no longer feeds, those that arrive in none.
+pub(crate) fn hidden_in(flow: &Flow, target: &TableId) -> BTreeSet<String> {
+    lowercase_names(
+        flow.branch_to(target).map_or_else(|| flow.hidden_columns(), Branch::hidden_columns),
+    )
+}
+
+/// Whether the flow fills that column of the target, or for one that it no longer feeds, of any.
+pub(crate) fn gives(flow: &Flow, target: &TableId, column: &str) -> bool {
+    let has_it = |branch: &Branch| branch.output().column(column).is_some();
+    flow.branch_to(target).map_or_else(|| flow.branches.iter().any(has_it), has_it)
+}
+
+/// The source columns whose old values in `target` show more than today's recipe would: those that it newly
 /// hides, and those whose mask may have another key. In lower case.
 pub(crate) fn exposed_columns(
     scope: &Scope,
     flow: &Flow,
     entry: &TableEntry,
+    target: &TableId,
 ) -> Result<BTreeSet<String>> {
-    let (id, mut hidden) = (flow.id(), hidden_columns(flow));
+    let (id, mut hidden) = (flow.id(), hidden_in(flow, target));
     if hidden.is_empty() {
         return Ok(hidden);
     }
@@ -153,9 +176,11 @@ pub(crate) fn exposed_columns(
     let configs =
         |recipe: &Recipe| Vec::from_iter(recipe.steps.iter().map(|step| step.config.clone()));
     let may_have_new_key = old.variables != new.variables || configs(&old) != configs(&new);
+    let own = entry.hidden_by_target.iter().find(|(known, _)| known == target);
+    let hidden_before = own.map(|(_, names)| names).or(entry.hidden.as_ref());
     hidden.retain(|name| {
-        let was_hidden = entry.hidden.as_ref().is_some_and(|hidden| hidden.contains(name));
-        old != new && (!was_hidden || may_have_new_key && flow.output().column(name).is_some())
+        let was_hidden = hidden_before.is_some_and(|hidden| hidden.contains(name));
+        old != new && (!was_hidden || may_have_new_key && gives(flow, target, name))
     });
     Ok(hidden)
 }

@@ -7,7 +7,9 @@ use anyhow::Result;
 use millrace_model::{
     Capabilities, Delivery, Diagnostic, Position, SourceTable, Table, TableId, Worker,
 };
-use millrace_plan::{Behavior, Flow, Pipeline, Policy, SinkRule, Startup, TableSettings, Target};
+use millrace_plan::{
+    Behavior, Branch, Flow, Pipeline, Policy, SinkRule, Startup, TableSettings, Target,
+};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::checkpoint::Checkpoint;
@@ -152,7 +154,7 @@ impl Scope {
                 self.name()
             )
         }));
-        self.check_keyless(&flow)?;
+        flow.branches.iter().try_for_each(|branch| self.check_keyless(branch))?;
         Ok(flow)
     }
 
@@ -163,8 +165,8 @@ impl Scope {
     }
 
     /// A database finds a row without a key by all its values, so those must be the same each time.
-    fn check_keyless(&self, flow: &Flow) -> Result<(), Diagnostic> {
-        let (id, output) = (flow.id(), flow.output());
+    fn check_keyless(&self, branch: &Branch) -> Result<(), Diagnostic> {
+        let (id, output) = (branch.id(), branch.output());
         if output.key.is_some() || !self.has_checkpoint() || self.appends() {
             return Ok(());
         }
@@ -177,9 +179,9 @@ impl Scope {
                 .help("name columns that tell its rows apart in `primary-keys`; if it has none, leave it out with \
                     `tables.exclude`, and refresh it with a job that has `scan.startup.mode: snapshot`"));
         }
-        let problem = match output.columns.iter().find(|column| flow.varies(&column.name)) {
+        let problem = match output.columns.iter().find(|column| branch.varies(&column.name)) {
             Some(column) => format!("`{}` differs between runs", column.name),
-            None if flow.keeps_rows() => "its rule keeps rows that the source has deleted".into(),
+            None if branch.keeps_rows() => "its rule keeps rows that the source has deleted".into(),
             None => return Ok(()),
         };
         let message =

@@ -4,8 +4,8 @@
 //! removes whatever it gives. The image after adds whatever it gives. That alone makes an update
 //! that changes a key, a route or a number of rows come out right.
 
-use std::collections::BTreeMap;
 use std::collections::hash_map::Entry;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -19,7 +19,7 @@ use millrace_model::{
 
 use super::compact::{self, Net};
 use super::partial;
-use crate::operators::{OperatorChain, PlacedTarget, Refusals, Routed, events, halves};
+use crate::operators::{OperatorChain, PlacedTarget, Refusals, Routed, SharedWork, events, halves};
 use crate::review::{Event, Given, Reviews, source_row_ids};
 use crate::runtime::cpu::compute;
 use crate::runtime::dead_letters::Letter;
@@ -28,6 +28,24 @@ use crate::sink::write::{comparable_key, delete, key_cells, keyed, write};
 
 /// Each open chain holds guest instances.
 const MOST_OPEN_CHAINS: usize = 64;
+
+/// What the operators have made of one batch of the log, for the sinks that are still to get it.
+pub(super) struct SharedImages {
+    sinks: usize,
+    /// By the index of a subscription, and by those of the images that have gone through.
+    work: HashMap<(usize, Vec<u32>), SharedWork>,
+}
+
+impl SharedImages {
+    pub(super) fn new(sinks: usize) -> Self {
+        SharedImages { sinks, work: HashMap::new() }
+    }
+
+    fn of(&mut self, images: &TableImages) -> &mut SharedWork {
+        let key = (images.table, images.images.clone());
+        self.work.entry(key).or_insert_with(|| SharedWork::new(self.sinks))
+    }
+}
 
 /// One target's rows of a batch.
 struct TargetRows<'a> {
@@ -49,9 +67,10 @@ pub(super) async fn apply(
     tables: &[(&TableId, &TableImages)],
     (replays, advice): (bool, &str),
     reviews: &mut Reviews,
+    shared: &mut SharedImages,
 ) -> Result<()> {
     let usual = task.commit_interval();
-    let targets = compute(|| gather(task, batch, tables, reviews, advice))?;
+    let targets = compute(|| gather(task, batch, tables, reviews, advice, shared))?;
     if targets.is_empty() && !tables.is_empty() {
         task.schedule.note_changes(usual);
     }
@@ -79,7 +98,7 @@ pub(super) async fn apply(
                 .filter_map(|(_, rows)| Some((rows, rows.images.binary_search(&image).ok()?)))
                 .next()
             {
-                reject(task, batch, (source, rows), row, &why)?;
+                reject(task, batch, (source, rows), vec![(row, why)])?;
             }
         }
     }
@@ -91,20 +110,15 @@ fn reject(
     task: &SinkTask,
     batch: &LogBatch,
     (source, images): (&TableId, &TableImages),
-    row: usize,
-    why: &Diagnostic,
+    refusals: Refusals,
 ) -> Result<()> {
-    let image = images.images[row];
-    let flow = task.dataflow.flows.get(source);
-    let Some(flow) = flow.filter(|flow| batch.operation_of(image).adds() || flow.soft_deletes)
-    else {
-        return Ok(());
-    };
-    let position = Some(batch.position_of(image));
-    task.scope.job.reject(
-        Letter::new(task.scope.name(), &flow.source.table, &images.rows, row, position),
-        why,
-    )
+    let Some(flow) = task.dataflow.flows.get(source) else { return Ok(()) };
+    task.scope.job.reject(refusals.into_iter().filter_map(|(row, why)| {
+        let (image, table) = (images.images[row], &flow.source.table);
+        let position = Some(batch.position_of(image));
+        (batch.operation_of(image).adds() || flow.soft_deletes)
+            .then(|| (Letter::new(task.scope.name(), table, &images.rows, row, position), why))
+    }))
 }
 
 /// Passes each table's images through its operators, and brings each target's rows together.
@@ -114,6 +128,7 @@ fn gather<'a>(
     tables: &[(&'a TableId, &TableImages)],
     reviews: &Reviews,
     advice: &str,
+    shared: &mut SharedImages,
 ) -> Result<Vec<TargetRows<'a>>> {
     let mut targets = BTreeMap::new();
     for &(source, all) in tables {
@@ -129,10 +144,11 @@ fn gather<'a>(
             }
         };
         let events = events::of_log(chain.flow(), &images.rows, &images.images, batch);
-        let ((routed, refusals), flow) = (chain.pass(&images.rows, &events)?, chain.flow().clone());
-        refusals
-            .iter()
-            .try_for_each(|(row, why)| reject(task, batch, (source, images), *row, why))?;
+        let position_of = |row: usize| Some(batch.position_of(images.images[row]));
+        let (routed, refusals) =
+            chain.pass(&images.rows, &events, position_of, shared.of(images))?;
+        let flow = chain.flow().clone();
+        reject(task, batch, (source, images), refusals)?;
         let removals = removals.into_iter().flatten().map(|routed| (routed, all));
         for (Routed { placed, columns, parents }, images) in
             routed.into_iter().map(|routed| (routed, images)).chain(removals)
@@ -159,8 +175,8 @@ fn gather<'a>(
     }
     let targets = targets.into_values().map(|(placed, parts, origins, source_rows)| {
         let rows = concat_batches(&placed.arrow, &parts)?;
-        let flows = task.dataflow.sources_of(&placed);
-        let soft = Vec::from_iter(flows.filter(|flow| flow.soft_deletes).map(|flow| flow.id()));
+        let soft = task.dataflow.sources_of(&placed).filter(|branch| branch.soft_deletes);
+        let soft = Vec::from_iter(soft.map(|branch| branch.id()));
         let kinds =
             Vec::from_iter(origins.iter().map(|(image, source)| (*image, soft.contains(source))));
         let mut order =
@@ -251,7 +267,7 @@ async fn compact_and_check(
     }
     let can_check = placed.check_keys
         && !replays
-        && !task.dataflow.sources_of(placed).any(|flow| flow.keeps_rows())
+        && !task.dataflow.sources_of(placed).any(|branch| branch.keeps_rows())
         && placed.target.sources.iter().all(|id| checkpoint.is_exact(id));
     if !can_check {
         let key = Vec::from_iter(

@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 use millrace_model::{Gap, GapCause, LogBatch, Position, TableId, TableImages};
 use tracing::Instrument;
 
+use super::apply::SharedImages;
 use super::partial::{self, Reread};
 use super::{Stream, apply};
 use crate::backfill::{Round, first_copy, phases};
@@ -30,9 +31,10 @@ impl Stream<'_> {
         let rereads = self.fill(batch).await?;
         self.check_round(batch, &rereads)?;
         self.note_strangers(batch).await?;
+        let mut shared = SharedImages::new(self.tasks.len());
         for index in 0..self.tasks.len() {
             let span = self.tasks[index].span();
-            self.apply_to(index, batch, &rereads).instrument(span).await?;
+            self.apply_to(index, batch, &rereads, &mut shared).instrument(span).await?;
         }
         self.is_at_boundary = batch.end.is_some();
         if let Some(end) = &batch.end {
@@ -178,7 +180,13 @@ impl Stream<'_> {
         Ok(())
     }
 
-    async fn apply_to(&mut self, index: usize, batch: &LogBatch, rereads: &Rereads) -> Result<()> {
+    async fn apply_to(
+        &mut self,
+        index: usize,
+        batch: &LogBatch,
+        rereads: &Rereads,
+        work: &mut SharedImages,
+    ) -> Result<()> {
         let (task, graph, mut no_reviews) =
             (&mut self.tasks[index], &self.graphs[index], Reviews::default());
         let reached = self.reached.as_ref().context("the job has no position")?;
@@ -229,7 +237,7 @@ impl Stream<'_> {
                     .filter(|(_, images)| !images.images.is_empty()),
             );
             sink.check_logged(&within).await?;
-            apply::apply(sink.task, batch, &within, (replays, &advice), sink.reviews).await?;
+            apply::apply(sink.task, batch, &within, (replays, &advice), sink.reviews, work).await?;
             sink.take(triggers, range.end.saturating_sub(1)).await?;
         }
         sink.task.checkpoint.log.sequence += batch.images.len() as u64;

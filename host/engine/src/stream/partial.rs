@@ -14,7 +14,7 @@ use arrow_select::take::take;
 use millrace_model::{
     Diagnostic, LogBatch, Operation, Source, Table, TableId, TableImages, record_batch, write_key,
 };
-use millrace_plan::{ColumnSource, Flow};
+use millrace_plan::{Branch, ColumnSource, Flow};
 
 use crate::operators::coerce::recode;
 use crate::operators::{Routed, events, explain};
@@ -107,39 +107,41 @@ enum Way {
 
 /// Fails, completing "since ...", if old values among the `missing` columns are needed.
 fn way_for(task: &SinkTask, flow: &Flow, missing: &BTreeSet<usize>) -> Result<Way, String> {
-    let (dependence, output) = (flow.dependence(), flow.output());
-    let identity = if output.key.is_some() {
-        output.key_columns()
-    } else {
-        (0..output.columns.len()).collect()
-    };
+    let schema = &flow.source.table.schema;
     let first_of = |columns: &BTreeSet<usize>| {
-        columns
-            .intersection(missing)
-            .next()
-            .map(|&column| &flow.source.table.schema.columns[column].name)
+        columns.intersection(missing).next().map(|&column| &schema.columns[column].name)
     };
-    if let Some(name) = first_of(&dependence.inputs_of(&identity)) {
-        return Err(format!("the target's row is found by the old value of `{name}`"));
+    // The first missing column that the operators need, and whether the key finds all target rows.
+    let (mut needed, mut is_key_enough) = (None, true);
+    for branch in &flow.branches {
+        let (dependence, output) = (branch.dependence(), branch.output());
+        let identity = match output.key {
+            Some(_) => output.key_columns(),
+            None => (0..output.columns.len()).collect(),
+        };
+        if let Some(name) = first_of(&dependence.inputs_of(&identity)) {
+            return Err(format!("the target's row is found by the old value of `{name}`"));
+        }
+        needed = needed.or(first_of(&dependence.selectors)).or(first_of(&dependence.guest_inputs));
+        let is_own = |target: &TableId| {
+            let is_alone = task.checkpoint.targets.get(target).is_none_or(|entry| !entry.is_merged);
+            is_alone || branch.shard(target).is_some() || first_of(&dependence.selectors).is_none()
+        };
+        let passed = BTreeSet::from_iter(identity.iter().map(|&column| dependence.passed[column]));
+        // Otherwise a row that the filter has left out could take another's key with it.
+        let has_source_key =
+            schema.key_columns().iter().all(|column| passed.contains(&Some(*column)));
+        is_key_enough &= !passed.contains(&None)
+            && has_source_key
+            && !branch.keeps_rows()
+            && branch.targets().all(is_own);
     }
-    let Some(name) = first_of(&dependence.selectors).or(first_of(&dependence.guest_inputs)) else {
-        return Ok(Way::Operators);
-    };
-    let is_own = |target: &TableId| {
-        let is_alone = task.checkpoint.targets.get(target).is_none_or(|entry| !entry.is_merged);
-        is_alone || flow.shard(target).is_some() || first_of(&dependence.selectors).is_none()
-    };
-    let passed = BTreeSet::from_iter(identity.iter().map(|&column| dependence.passed[column]));
-    // Otherwise a row that the filter has left out could take another's key with it.
-    let has_source_key =
-        flow.source.table.schema.key_columns().iter().all(|column| passed.contains(&Some(*column)));
-    match !passed.contains(&None)
-        && has_source_key
-        && !flow.keeps_rows()
-        && flow.targets().all(is_own)
-    {
-        true => Ok(Way::Key),
-        false => Err(format!("only the old value of `{name}` tells which target rows are its own")),
+    match needed {
+        None => Ok(Way::Operators),
+        Some(_) if is_key_enough => Ok(Way::Key),
+        Some(name) => {
+            Err(format!("only the old value of `{name}` tells which target rows are its own"))
+        }
     }
 }
 
@@ -199,16 +201,15 @@ pub(super) fn split(
     if way == Way::Operators {
         return Ok(None);
     }
-    let (parents, passed) = (
-        UInt32Array::from_iter_values(rows.iter().map(|&row| row as u32)),
-        flow.dependence().passed,
-    );
+    let parents = UInt32Array::from_iter_values(rows.iter().map(|&row| row as u32));
     let (text, schema, read) =
         (&task.scope.job.text, &flow.source.table.schema, task.scope.job.metrics.source(id));
     let mut removals = Vec::new();
     for placed in task.dataflow.targets_of(id) {
+        let Some(branch) = flow.branch_to(placed.id()) else { continue };
         let (columns, key) = (&placed.schema().columns, placed.schema().key_columns());
-        let arrays = flow
+        let passed = branch.dependence().passed;
+        let arrays = branch
             .column_sources(placed.id(), columns)
             .into_iter()
             .zip(columns)
@@ -253,13 +254,14 @@ pub(super) fn without_unfilled(
     reread: &Reread,
 ) -> Result<TableImages> {
     let Some(flow) = task.dataflow.flows.get(id) else { return Ok(images.clone()) };
-    let (dependence, key) = (flow.dependence(), flow.source.table.schema.key_columns());
-    let is_found_by_key = dependence.selectors.is_empty()
-        && flow.output().key.is_some()
-        && dependence
-            .inputs_of(&flow.output().key_columns())
-            .iter()
-            .all(|column| key.contains(column))
+    let key = flow.source.table.schema.key_columns();
+    let goes_by_key = |branch: &Branch| {
+        let (dependence, output) = (branch.dependence(), branch.output());
+        dependence.selectors.is_empty()
+            && output.key.is_some()
+            && dependence.inputs_of(&output.key_columns()).iter().all(|column| key.contains(column))
+    };
+    let is_found_by_key = flow.branches.iter().all(goes_by_key)
         && task.checkpoint.tracked(id).is_none_or(|tracked| tracked.cascades().is_none());
     let cells = events::key_cells(&flow.source.table.schema, &images.rows);
     let stays = |row: usize| {

@@ -60,9 +60,9 @@ impl Rules {
             || entry.sources.iter().any(|source| !sources.contains(source));
         let exact =
             sources.iter().filter(|source| shard.is_some() && !entry.leftovers.contains(source));
-        let soft = || dataflow.sources_of(placed).filter(|flow| flow.soft_deletes);
+        let soft = || dataflow.sources_of(placed).filter(|branch| branch.soft_deletes);
         let marks: BTreeSet<_> =
-            soft().map(|flow| placed.schema().position(flow.event_column()?)).collect();
+            soft().map(|branch| placed.schema().position(branch.event_column()?)).collect();
         let is_marked = marks.len() == 1
             && soft().count() == sources.len()
             && entry.sources.len() <= sources.len()

@@ -16,7 +16,7 @@ use super::subject::Subject;
 use super::verdict::Difference;
 use super::{Verifier, VerifyMode};
 use crate::cascade::{self, Graph};
-use crate::operators::{Dataflow, OperatorChain, Routed, events};
+use crate::operators::{Dataflow, OperatorChain, Routed, SharedWork};
 use crate::runtime::cpu::compute;
 use crate::runtime::dead_letters::Letter;
 use crate::sink::SinkTask;
@@ -65,9 +65,16 @@ impl Verifier<'_> {
                 }
                 self.job.metrics.source(id).add(rows.num_rows(), 0);
                 self.job.throttle.pay(rows.num_rows(), &self.job.metrics).await;
+                let mut shared = SharedWork::new(paths.len());
                 compute(|| {
                     paths.iter_mut().try_for_each(|path| {
-                        self.pass(path, &rows, Role::Expected, moment.as_deref(), sorter)
+                        self.pass(
+                            path,
+                            (&rows, &mut shared),
+                            Role::Expected,
+                            moment.as_deref(),
+                            sorter,
+                        )
                     })
                 })?;
             }
@@ -128,13 +135,13 @@ impl Verifier<'_> {
     fn pass(
         &mut self,
         Path { chain, subjects }: &mut Path,
-        rows: &RecordBatch,
+        (rows, shared): (&RecordBatch, &mut SharedWork),
         role: Role,
         moment: Option<&str>,
         sorter: &mut Sorter,
     ) -> Result<()> {
         let keeps_letters = self.mode == VerifyMode::Retry && role == Role::Expected;
-        let (routed, refusals) = chain.pass(rows, &events::of_backfill())?;
+        let (routed, refusals) = chain.pass_copied(rows, moment, shared)?;
         let Some(&first) = subjects.values().next() else { return Ok(()) };
         let task = &self.tasks[self.subjects[first].sink];
         let letter = |row: usize| {
@@ -142,7 +149,7 @@ impl Verifier<'_> {
         };
         for (row, why) in refusals.into_iter().filter(|_| role == Role::Expected) {
             if keeps_letters {
-                self.job.reject(letter(row), &why)?;
+                self.job.reject([(letter(row), why.clone())])?;
             }
             let verdict = &mut self.subjects[first].verdict;
             verdict.rejected += 1;
@@ -250,9 +257,13 @@ impl Verifier<'_> {
                     continue;
                 }
                 compute(|| match self.path(*sink, &dataflows[*sink], id)? {
-                    Some(mut path) => {
-                        self.pass(&mut path, &images.rows, Role::Touched, None, sorter)
-                    }
+                    Some(mut path) => self.pass(
+                        &mut path,
+                        (&images.rows, &mut SharedWork::new(1)),
+                        Role::Touched,
+                        None,
+                        sorter,
+                    ),
                     None => Ok(()),
                 })?;
             }
@@ -277,9 +288,12 @@ impl Verifier<'_> {
 
 /// Whether the images have all that decides which target rows they stand for.
 fn tells_keys(flow: &Flow, images: &TableImages) -> bool {
-    let (dependence, key) = (flow.dependence(), flow.output().key_columns());
-    let needed = &(&dependence.inputs_of(&key) | &dependence.selectors) | &dependence.guest_inputs;
-    images.missing.iter().all(|(_, column)| !key.is_empty() && !needed.contains(column))
+    flow.branches.iter().all(|branch| {
+        let (dependence, key) = (branch.dependence(), branch.output().key_columns());
+        let needed =
+            &(&dependence.inputs_of(&key) | &dependence.selectors) | &dependence.guest_inputs;
+        images.missing.iter().all(|(_, column)| !key.is_empty() && !needed.contains(column))
+    })
 }
 
 fn unlogged_since(source: &TableId) -> String {

@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
+use std::collections::BTreeSet;
+
 use anyhow::{Context, Result};
 use millrace_model::{
     Alteration, Change, ChangeBatch, Operation, StoredCheckpoint, TableId, parse_column,
@@ -123,7 +125,7 @@ impl Subject {
         self.verdict.repaired += wrong.saturating_sub(refusals.len()) as u64;
         for (row, why) in refusals.into_iter().filter(|_| is_retry && !removes) {
             let letter = records[row].letter.as_ref().context("a row has lost its source")?;
-            task.scope.job.reject(serde_json::from_slice(letter)?, &why)?;
+            task.scope.job.reject([(serde_json::from_slice(letter)?, why)])?;
         }
         Ok(())
     }
@@ -156,9 +158,13 @@ pub(super) async fn commit(task: &mut SinkTask, accepted: &[TableId]) -> Result<
         let (recipe, flow) = (recipes::current(&task.scope, id)?, task.dataflow.flows.get(id));
         let Some((entry, flow)) = stored.tables.get_mut(id).zip(flow) else { continue };
         // The next run must still ask what becomes of the old values.
-        if recipes::exposed_columns(&task.scope, flow, entry)?.is_empty() {
+        let mut exposed = BTreeSet::new();
+        for (target, _) in &entry.targets {
+            exposed.extend(recipes::exposed_columns(&task.scope, flow, entry, target)?);
+        }
+        if exposed.is_empty() {
             (entry.recipe, entry.passed_key) = (recipe, flow.passed_key());
-            entry.hidden = Some(recipes::hidden_columns(flow));
+            recipes::note_hidden(entry, flow);
         }
     }
     task.commit_entries(&stored.take_changes()?).await

@@ -35,7 +35,7 @@ impl Subject {
         placed: &Arc<PlacedTarget>,
         repairs: bool,
     ) -> Self {
-        let (id, flows) = (placed.id(), || task.dataflow.sources_of(placed));
+        let (id, branches) = (placed.id(), || task.dataflow.sources_of(placed));
         let is_complete = !task.scope.has_checkpoint()
             || placed.target.sources.iter().all(|source| task.checkpoint.is_backfilled(source));
         if repairs && !is_complete {
@@ -49,10 +49,10 @@ impl Subject {
                 .schema()
                 .columns
                 .iter()
-                .map(|column| flows().any(|flow| flow.varies(&column.name)))
+                .map(|column| branches().any(|branch| branch.varies(&column.name)))
                 .collect(),
-            shard_column: flows()
-                .find_map(|flow| flow.shard(id))
+            shard_column: branches()
+                .find_map(|branch| branch.shard(id))
                 .and_then(|shard| placed.schema().position(&shard.column)),
             is_repaired: repairs && is_complete,
             verdict: Verdict {
@@ -95,7 +95,7 @@ fn obstacle(
         |id: &TableId| checkpoint.tracked(id).is_some() && !checkpoint.is_backfilled(id);
     if !migration.steps.is_empty() || placed.obstacle.is_some() {
         Some("its columns are not those that are planned now")
-    } else if task.dataflow.sources_of(placed).any(|flow| flow.has_varying_filter()) {
+    } else if task.dataflow.sources_of(placed).any(|branch| branch.has_varying_filter()) {
         Some("its filter depends on more than the source's rows")
     } else if !task.client.can_scan {
         Some("its sink keeps no rows")

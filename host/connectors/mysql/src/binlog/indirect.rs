@@ -57,9 +57,10 @@ pub(super) fn has_opened(write: &Write, id: &TableId) -> bool {
 
 /// Tables of the server and of pt-table-checksum have no triggers, and those writes call no stored
 /// function. Hosted servers write their heartbeat in this way.
-fn is_housekeeping(write: &Write, written: &[TableId]) -> bool {
-    let is_checksum =
-        write.tokens.iter().any(|token| token.is("chunk_index") || token.is("chunk_time"));
+fn is_housekeeping(statement: &[Token], written: &[TableId]) -> bool {
+    let has = |word| statement.iter().any(|token| token.is(word));
+    let is_checksum = has("chunk_index") && has("this_crc")
+        || has("chunk_time") && (has("master_crc") || has("source_crc"));
     let is_own = |id: &TableId| id.database == "mysql" || id.database == "percona" || is_checksum;
     !written.is_empty() && written.iter().all(is_own)
 }
@@ -83,7 +84,7 @@ impl Detours {
         }
         let (mut reach, mut relied_on) = (Reach::default(), HashSet::new());
         let is_housekeeping =
-            is_housekeeping(write, &written_tables(&write.tokens, &write.database));
+            is_housekeeping(&write.tokens, &written_tables(&write.tokens, &write.database));
         // Each piece of SQL with its default database, the way to it, and whether it is a view that is written.
         let mut waiting =
             vec![(write.tokens.clone(), write.database.clone(), "directly".to_owned(), false)];
@@ -202,4 +203,21 @@ async fn removed_by(log: &Log, logged: Logged) -> Result<Vec<TableId>> {
         _ => None,
     });
     Ok(removed.collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_column_name_of_pt_table_checksum_makes_no_housekeeping() {
+        for (sql, expected) in [
+            ("REPLACE INTO d.t (chunk_index, this_cnt, this_crc) SELECT 1, 2, 3", true),
+            ("UPDATE d.t SET chunk_time = 1, master_crc = 2", true),
+            ("UPDATE d.t SET chunk_index = next_index()", false),
+        ] {
+            let statement = tokens(sql, Default::default(), false);
+            assert_eq!(is_housekeeping(&statement, &[TableId::new("d", "t")]), expected, "{sql}");
+        }
+    }
 }

@@ -43,7 +43,7 @@ impl Split {
             job.take_leases().await?;
             job.begin(stop).await?;
             let split = divide(&mut job, file, count).await?;
-            split.store(staging, &job.context.pipeline).await?;
+            split.store(staging, &job.context).await?;
             for sink in &mut job.tasks {
                 sink.checkpoint.notes.split =
                     Some(SplitNote { id: split.id.clone(), tasks: count, is_committed: false });
@@ -124,7 +124,7 @@ async fn tables_for_tasks(job: &mut Job) -> Result<Vec<SourceTable>> {
                 continue;
             };
             if tables
-                .insert(id.clone(), flow.source.clone())
+                .insert(id.clone(), SourceTable::clone(&flow.source))
                 .is_some_and(|other| other.table != flow.source.table)
             {
                 unfit.insert(id);

@@ -24,6 +24,7 @@ use serde::{Deserialize, Serialize};
 use self::shares::Piece;
 pub use self::task::Task;
 use crate::checkpoint::{ComponentVersion, hash};
+use crate::runtime::JobContext;
 use crate::sink::{SinkTask, recipes};
 
 /// Format 1 has the fingerprints and schemas of checkpoints before format 3.
@@ -95,6 +96,8 @@ impl Split {
         let base = self.file.parent().unwrap_or(Path::new("/"));
         let mut pipeline = Pipeline::parse(&self.text, base, RunOverrides::default())?;
         for (index, rule) in pipeline.components.iter_mut().enumerate() {
+            // A script has been stored together with its interpreter.
+            rule.python_code = None;
             for (number, path) in rule.paths_mut().enumerate() {
                 let name = component_file(index, number);
                 let content = fetch(staging, &name).await?.with_context(|| {
@@ -116,9 +119,10 @@ impl Split {
     }
 
     /// The plan goes last, so that whoever finds it finds the rest.
-    async fn store(&self, staging: &dyn StagingStore, pipeline: &Pipeline) -> Result<()> {
-        for (index, rule) in pipeline.components.iter().enumerate() {
-            for (number, path) in rule.paths().enumerate() {
+    async fn store(&self, staging: &dyn StagingStore, job: &JobContext) -> Result<()> {
+        for (index, rule) in job.pipeline.components.iter().enumerate() {
+            store(staging, &component_file(index, 0), job.components.file(rule)?).await?;
+            for (number, path) in rule.paths().enumerate().skip(1) {
                 let content =
                     fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
                 store(staging, &component_file(index, number), content).await?;

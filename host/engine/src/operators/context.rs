@@ -1,22 +1,33 @@
-//! What each operator of a flow needs of the job, and the errors that name one of its rows.
+//! What each operator of a branch needs of the job, and the errors that name one of its rows.
 
 use std::sync::Arc;
 
 use arrow_array::{ArrayRef, RecordBatch};
+use millrace_model::Rejection;
 use millrace_model::{Cells, Diagnostic, ErrorKind, Schema, TableId, Unstorable, describe_key};
-use millrace_plan::Flow;
-use millrace_sandbox::Rejection;
+use millrace_plan::{Branch, Flow};
 
 use crate::runtime::{Counter, JobContext};
 
-pub(crate) struct FlowContext {
+pub(crate) const GUEST_ADVICE: &str = "change the component or its config to take the row, or set such rows aside with `on-error: dead-letter`";
+
+/// Rows of a batch, each with why it was refused.
+pub(crate) type Refusals = Vec<(usize, Diagnostic)>;
+
+pub(crate) struct BranchContext {
     pub(crate) job: Arc<JobContext>,
     pub(crate) flow: Arc<Flow>,
+    /// An index into the flow's.
+    pub(crate) branch: usize,
     /// The counter of the flow's source table.
     pub(crate) read: Arc<Counter>,
 }
 
-impl FlowContext {
+impl BranchContext {
+    pub(crate) fn branch(&self) -> &Branch {
+        &self.flow.branches[self.branch]
+    }
+
     /// A column of `rows` with its text in UTF-8.
     pub(crate) fn decoded(
         &self,
@@ -33,23 +44,24 @@ impl FlowContext {
         decoded.map_err(|error| explain(self.flow.id(), error, schema, rows))
     }
 
-    pub(crate) fn rejected(
+    pub(crate) fn refusals(
         &self,
         component: usize,
-        rejection: Rejection,
+        rejected: Vec<Rejection>,
         schema: &Schema,
         rows: &RecordBatch,
-    ) -> Diagnostic {
-        let (name, key) =
-            (self.job.components.name(component), describe_key(schema, rows, rejection.row));
-        let message = format!(
-            "component {name} rejected a row of {} ({key}): {}",
-            self.flow.id(),
-            rejection.message
-        );
-        Diagnostic::new(message)
-            .help("mend the row, or change the component's config to take it")
-            .with_kind(ErrorKind::Row)
+    ) -> Refusals {
+        let (name, id) = (self.job.components.name(component), self.flow.id());
+        let refusal = |Rejection { row, message, stack }| {
+            let key = describe_key(schema, rows, row);
+            let message = match stack.is_empty() {
+                true => format!("component {name} rejected a row of {id} ({key}): {message}"),
+                false => format!("component {name} failed on {id}: {message} ({key})"),
+            };
+            let why = Diagnostic::new(message).help(GUEST_ADVICE).with_stack(stack);
+            (row, why.with_kind(ErrorKind::Row))
+        };
+        rejected.into_iter().map(refusal).collect()
     }
 }
 

@@ -1,0 +1,8 @@
+//! Switching a running job to a new version of its pipeline file and components.
+
+mod ask;
+mod mailbox;
+mod switch;
+
+pub(crate) use ask::ask;
+pub(crate) use switch::run;
