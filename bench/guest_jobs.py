@@ -56,7 +56,7 @@ def added_microseconds(folder: Path, runs: int) -> dict[str, float]:
 
 
 def lags_in_reloads(folder: Path) -> dict[str, float]:
-    """Times single inserts into `beats` until they show in the target, while `people` is changed."""
+    """Times each insert into `beats` until it shows in the target, while `people` is changed."""
     script, file = folder / "domain.py", folder / "streaming.yaml"
     shutil.copy("sdk/templates/python/transform_guest.py", script)
     pipeline = {

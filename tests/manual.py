@@ -25,6 +25,7 @@ VARIABLES = {
     "AWS_ACCESS_KEY_ID": "millrace",
     "AWS_SECRET_ACCESS_KEY": "millrace-secret",
     "MILLRACE_CACHE_DIR": str(ROOT / "target/component-cache"),
+    "PATH": f"{os.environ['PATH']}:{ROOT}/.tools/python/bin",
 }
 # What the examples call a server or a user, and what that is here.
 STAND_INS = {

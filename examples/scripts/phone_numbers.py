@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Annotated
 
 import phonenumbers
-
 from millrace import Reject, transform
 
 

@@ -112,7 +112,7 @@ impl<'a> Invocation<'a> {
                 report::print(&PlanReport::new(&pipeline, &job.planned()), json)?;
             }
             Command::Preview { rows, against, .. } => {
-                let request = Request { restart: true, ..for_purpose(Purpose::Inspect) };
+                let request = Request { restart: true, ..for_purpose(Purpose::Preview) };
                 let mut job = self.plan(&pipeline, &request, &stop).await?;
                 if let Some(old_file) = against {
                     let old = self.plan_earlier(&old_file, &pipeline, &request, &stop).await?;

@@ -45,7 +45,8 @@ pub(super) async fn place_ahead(
         );
         let runs_save_mode = migration.is_new && task.scope.purpose == Purpose::Run;
         let custom = task.scope.settings(target).custom.as_ref().filter(|_| runs_save_mode);
-        if is_remade || !migration.steps.is_empty() && !task.scope.is_change_log() {
+        let is_imagined = task.scope.purpose == Purpose::Preview;
+        if is_imagined || is_remade || !migration.steps.is_empty() && !task.scope.is_change_log() {
             let designed = task.client.design(&written_table(task, target)?)?;
             enter(task, target, Placement { exists: !migration.is_new, ..designed }, None)?;
         } else if has_pending_ddl(task, migration) || custom.is_some_and(may_define_tables) {

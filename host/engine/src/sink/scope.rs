@@ -24,6 +24,8 @@ pub enum Purpose {
     Inspect,
     /// As `Inspect`, and a table's components may have changed.
     Retry,
+    /// The targets are taken as a first run would create them.
+    Preview,
 }
 
 pub(crate) struct Scope {
