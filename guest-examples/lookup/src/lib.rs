@@ -8,6 +8,7 @@ use std::collections::HashMap;
 use millrace_guest::{
     Any, Batch, Column, DataType, Input, Output, Result, Rows, Transform, TransformPlan, Value,
 };
+use rustc_hash::FxBuildHasher;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -34,7 +35,7 @@ pub struct Lookup {
     column: Input<Any>,
     added: Vec<(DataType, Output<Any>)>,
     /// The added cells, by key.
-    table: HashMap<String, Vec<String>>,
+    table: HashMap<String, Vec<String>, FxBuildHasher>,
     required: bool,
 }
 
@@ -61,7 +62,7 @@ impl Transform for Lookup {
             );
             added.push((data_type.clone(), plan.write(Column::new(name, data_type).nullable())?));
         }
-        let mut table = HashMap::new();
+        let mut table = HashMap::default();
         for record in file.records() {
             let record = record?;
             let line = record.position().map_or(0, csv::Position::line);

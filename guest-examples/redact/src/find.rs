@@ -11,7 +11,7 @@ const MOST_GROUPS: usize = 8;
 pub(crate) fn next(text: &str, from: usize) -> Option<(Kind, Range<usize>)> {
     let (bytes, mut at) = (text.as_bytes(), from);
     loop {
-        at += bytes[at..].iter().position(|byte| byte.is_ascii_digit() || *byte == b'@')?;
+        at += first_digit_or_sign(&bytes[at..])?;
         if bytes[at] == b'@' {
             if let Some(found) = email(text, from, at) {
                 return Some((Kind::Email, found));
@@ -29,6 +29,14 @@ pub(crate) fn next(text: &str, from: usize) -> Option<(Kind, Range<usize>)> {
             at += digits(&bytes[at..]);
         }
     }
+}
+
+fn first_digit_or_sign(bytes: &[u8]) -> Option<usize> {
+    let is_wanted = |byte: &u8| byte.is_ascii_digit() | (*byte == b'@');
+    // Without an early exit, a whole chunk is tested by a few vector instructions.
+    let is_plain = |chunk: &&[u8; 16]| !chunk.iter().fold(false, |has, byte| has | is_wanted(byte));
+    let passed = 16 * bytes.as_chunks().0.iter().take_while(is_plain).count();
+    Some(passed + bytes[passed..].iter().position(is_wanted)?)
 }
 
 /// Latin, Greek and Cyrillic. Scripts without spaces end an address.

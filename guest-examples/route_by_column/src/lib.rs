@@ -1,9 +1,10 @@
 //! Sends each row to the table that `tables` gives for the text of its `column`, or else to
 //! `default`. Without a default, a row with NULL or an unlisted value is rejected.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
 use millrace_guest::{Any, Batch, Destination, Input, Result, Router, RouterPlan, Value};
+use rustc_hash::FxBuildHasher;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -17,7 +18,7 @@ pub struct Config {
 
 pub struct RouteByColumn {
     column: Input<Any>,
-    tables: BTreeMap<String, Destination>,
+    tables: HashMap<String, Destination, FxBuildHasher>,
     default: Option<Destination>,
 }
 

@@ -37,7 +37,7 @@ impl Router for RouteByHash {
             None => 0,
             Some(Value::Text(text)) => crc32fast::hash(text.as_bytes()),
             Some(Value::Bytes(bytes)) => crc32fast::hash(bytes),
-            Some(Value::Integer(number)) => {
+            Some(Value::Integer(number)) if let Ok(number) = i64::try_from(number) => {
                 crc32fast::hash(itoa::Buffer::new().format(number).as_bytes())
             }
             Some(other) => crc32fast::hash(other.to_string().as_bytes()),

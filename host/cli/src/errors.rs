@@ -74,7 +74,7 @@ impl Failure {
                 may_quote_rows(kind, exit_status) || quotes_secret(&message, text, confinement)
             }),
             message,
-            stack: diagnostic.map(|diagnostic| diagnostic.stack.clone()).unwrap_or_default(),
+            stack: diagnostic.map(|diagnostic| diagnostic.stack.to_vec()).unwrap_or_default(),
             help: diagnostic.and_then(|diagnostic| diagnostic.help.clone()).or(report_bug),
             file: file.display().to_string(),
             line: location.map(|location| location.line),

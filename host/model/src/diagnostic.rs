@@ -21,7 +21,7 @@ pub struct Diagnostic {
     /// Shown in place of the file's line.
     pub excerpt: Option<Box<Excerpt>>,
     /// A guest's frames, innermost first, each like `guest.py:12 in parse`.
-    pub stack: Vec<String>,
+    pub stack: Box<[String]>,
     pub kind: ErrorKind,
 }
 
@@ -81,7 +81,7 @@ impl Diagnostic {
             help: None,
             location: None,
             excerpt: None,
-            stack: Vec::new(),
+            stack: Box::default(),
             kind: ErrorKind::Fatal,
         }
     }
@@ -91,7 +91,7 @@ impl Diagnostic {
     }
 
     pub fn with_stack(self, stack: Vec<String>) -> Self {
-        Diagnostic { stack, ..self }
+        Diagnostic { stack: stack.into(), ..self }
     }
 
     /// Another process holds the job's lease in its sink.

@@ -9,7 +9,8 @@ use millrace_model::{Column, Rejection};
 use wasmtime::component::{ComponentType, Lower};
 
 use crate::bindings::types as wit;
-use crate::values;
+use crate::instance::State;
+use crate::{separated, values};
 
 /// The WIT's `batch`. It borrows, so that values are copied only once, into the guest.
 #[derive(ComponentType, Lower)]
@@ -34,8 +35,10 @@ pub(crate) struct Buffers {
 }
 
 impl Buffers {
-    pub(crate) fn of(columns: &[ArrayRef], rows: usize) -> Self {
-        Buffers { rows, columns: columns.iter().map(buffers_of).collect() }
+    /// In the form that `guest` takes.
+    pub(crate) fn of(columns: &[ArrayRef], rows: usize, guest: &State) -> Self {
+        let buffers = columns.iter().map(|array| buffers_of(array, guest.separates_texts));
+        Buffers { rows, columns: buffers.collect() }
     }
 
     pub(crate) fn lend(&self) -> LentBatch<'_> {
@@ -48,11 +51,14 @@ impl Buffers {
     }
 }
 
-fn buffers_of(array: &ArrayRef) -> [Buffer; 3] {
+fn buffers_of(array: &ArrayRef, separates_texts: bool) -> [Buffer; 3] {
     let (data, rows, none) = (array.to_data(), array.len(), || Buffer::from_vec(Vec::<u32>::new()));
     let bits = |buffer: Buffer| buffer.slice_with_length(0, rows.div_ceil(8));
     let nulls = array.nulls().filter(|nulls| nulls.null_count() > 0);
     let validity = nulls.map_or_else(none, |nulls| bits(nulls.inner().sliced()));
+    if separates_texts && let Some(joined) = separated::join(array) {
+        return [validity, none(), Buffer::from_vec(joined)];
+    }
     let first = &data.buffers()[0];
     match data.data_type().primitive_width() {
         Some(width) => {

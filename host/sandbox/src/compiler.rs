@@ -21,9 +21,6 @@ pub(crate) fn engine() -> wasmtime::Result<Engine> {
     let mut config = Config::new();
     config.epoch_interruption(true).max_wasm_stack(STACK_BYTES);
     config.wasm_backtrace_max_frames(BACKTRACE_FRAMES);
-    if env::var_os("PERFMAP").is_some() {
-        config.profiler(wasmtime::ProfilingStrategy::PerfMap);
-    }
     // A row must give the same result on every machine.
     config.cranelift_nan_canonicalization(true).relaxed_simd_deterministic(true);
     Engine::new(&config)

@@ -12,7 +12,7 @@ use crate::bindings::{function as bindings, types};
 use crate::instance::{Instance, of_no_row};
 use crate::schema::{column_from_guest, column_to_guest};
 use crate::session::Session;
-use crate::{Component, Settings, World, arrays};
+use crate::{Component, Settings, World, arrays, separated};
 
 /// A function component with its settings.
 #[derive(Clone)]
@@ -98,8 +98,8 @@ impl FunctionCall {
         arguments: &[ArrayRef],
         rows: usize,
     ) -> Result<Answer<ArrayRef>, Diagnostic> {
-        let buffers = Buffers::of(arguments, rows);
-        let (results, instance) = self.session.call(rows, |exports, store, resource| {
+        let (mut results, instance) = self.session.call(rows, |exports, store, resource| {
+            let buffers = Buffers::of(arguments, rows, store.data());
             let method = *exports.millrace_guest_scalar().call().func_apply().func();
             let apply = method
                 .typed::<(ResourceAny, LentBatch), (Result<scalar::Results, String>,)>(&*store)?;
@@ -109,6 +109,9 @@ impl FunctionCall {
         if rejected.len() == rows {
             let output = new_empty_array(&self.result.data_type.decoded().arrow());
             return Ok(Answer { output, rejected });
+        }
+        if instance.separates_texts() {
+            separated::split(&mut results.values, &self.result, rows);
         }
         let accepted = arrays::accepted(&rejected, rows, None);
         let output = arrays::from_guest(results.values, &self.result, rows, accepted.as_ref())

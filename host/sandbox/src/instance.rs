@@ -21,6 +21,7 @@ const MAX_HANDLES: usize = 10_000;
 pub(crate) struct State {
     pub(crate) guest_log: GuestLog,
     pub(crate) files: Files,
+    pub(crate) separates_texts: bool,
     deadline: Instant,
     memory_bytes: u64,
     out_of_memory: bool,
@@ -42,6 +43,7 @@ impl Instance {
         let state = State {
             guest_log: GuestLog::new(settings, table),
             files: Files::new(component.bundle.clone(), settings.limits.memory_bytes),
+            separates_texts: false,
             deadline: Instant::now(),
             memory_bytes: 0,
             out_of_memory: false,
@@ -101,6 +103,10 @@ impl Instance {
 
     pub(crate) fn has_trapped(&self) -> bool {
         self.store.data().has_trapped
+    }
+
+    pub(crate) fn separates_texts(&self) -> bool {
+        self.store.data().separates_texts
     }
 
     pub(crate) fn count_rows(&self, rows: usize) {
@@ -293,6 +299,10 @@ impl host::Host for State {
 
     fn panicking(&mut self, message: String) {
         self.panic = Some(self.guest_log.clean(&message));
+    }
+
+    fn separate_texts(&mut self) {
+        self.separates_texts = true;
     }
 
     fn read_file(&mut self, name: String) -> Result<Vec<u8>, String> {

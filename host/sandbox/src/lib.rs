@@ -16,6 +16,7 @@ mod instance;
 mod router;
 mod runtime;
 mod schema;
+mod separated;
 mod session;
 mod settings;
 mod stacks;

@@ -94,8 +94,8 @@ impl TableRouter {
         columns: &[ArrayRef],
         rows: usize,
     ) -> Result<Answer<Vec<u32>>, Diagnostic> {
-        let buffers = Buffers::of(columns, rows);
         let (routes, instance) = self.session.call(rows, |exports, store, resource| {
+            let buffers = Buffers::of(columns, rows, store.data());
             let method = *exports.millrace_guest_routing().table_router().func_route().func();
             let route = method
                 .typed::<(ResourceAny, LentBatch), (Result<routing::Routes, String>,)>(&*store)?;

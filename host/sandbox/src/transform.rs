@@ -16,7 +16,7 @@ use crate::bindings::{self, transformer};
 use crate::instance::{Instance, of_no_row};
 use crate::schema::{check_name, column_from_guest, indices, schema_to_guest, table_to_guest};
 use crate::session::Session;
-use crate::{Component, Settings, World, arrays};
+use crate::{Component, Settings, World, arrays, separated};
 
 /// A transform component with one rule's settings.
 #[derive(Clone)]
@@ -120,8 +120,9 @@ impl TableTransform {
         columns: &[ArrayRef],
         input: &RecordBatch,
     ) -> Result<Answer<Transformed>, Diagnostic> {
-        let (buffers, rows) = (Buffers::of(columns, input.num_rows()), input.num_rows());
+        let rows = input.num_rows();
         let (mut output, instance) = self.session.call(rows, |exports, store, resource| {
+            let buffers = Buffers::of(columns, rows, store.data());
             let method =
                 *exports.millrace_guest_transformer().table_transform().func_apply().func();
             let apply = method
@@ -133,6 +134,11 @@ impl TableTransform {
         let rejected = instance.rejections(std::mem::take(&mut output.rejected), rows)?;
         if rows > 0 && rejected.len() == rows {
             return Ok(Answer { output: self.shape.empty(), rejected });
+        }
+        if instance.separates_texts() {
+            let rows = output.parents.as_ref().map_or(rows, Vec::len);
+            let columns = output.columns.iter_mut().zip(&self.shape.computed);
+            columns.for_each(|(array, column)| separated::split(array, column, rows));
         }
         let repeats_rows = output.parents.is_some();
         let output = (self.shape.check(output, rows, &rejected))

@@ -12,6 +12,8 @@ type Cell = Uint8Array | string | bigint | number | boolean | null;
 
 const DAY = 86_400_000_000n;
 const ZERO_TIMESTAMP = -(2n ** 63n);
+/** Between texts that have no offsets. */
+const SEPARATOR = "\0";
 const WIDTHS: Record<string, number> = { year: 2, float: 4, date: 4 };
 const SIGNED = [Int8Array, Int16Array, Int32Array, BigInt64Array];
 const UNSIGNED = [Uint8Array, Uint16Array, Uint32Array, BigUint64Array];
@@ -63,16 +65,10 @@ function toText(number: bigint, type: DataType): string {
 }
 
 function decodeText({ offsets, values }: Buffers, rows: number): string[] {
-  const [whole, texts] = [decoder.decode(values), new Array<string>(rows)];
-  if (whole.length === values.length) {
-    for (let row = 0; row < rows; row++)
-      texts[row] = whole.substring(offsets[row], offsets[row + 1]);
-  } else {
-    for (let row = 0; row < rows; row++) {
-      texts[row] = decoder.decode(values.subarray(offsets[row], offsets[row + 1]));
-    }
-  }
-  return texts;
+  if (!offsets.length) return decoder.decode(values).split(SEPARATOR);
+  return Array.from({ length: rows }, (_, row) =>
+    decoder.decode(values.subarray(offsets[row], offsets[row + 1])),
+  );
 }
 
 /** A spread would take a step of the interpreter for each element. */
@@ -201,6 +197,7 @@ function misfit(value: unknown, form: string, name: string, field: Field<unknown
 
 function formOf(value: unknown): string {
   if (value === null) return "null";
+  if (value instanceof Reject) return "Reject";
   // The host's arrays come from another realm, which `instanceof` does not see across.
   return Object.prototype.toString.call(value) === "[object Uint8Array]" ? "bytes" : typeof value;
 }
@@ -216,7 +213,7 @@ export function writer(name: string, field: Field<unknown>): Writer {
   const [convert, most] = [converter(field), isText(type) ? mostCharacters(type) : -1];
   return (values, fail) => {
     const count = values.length;
-    const [cells, offsets] = [values.slice() as Cell[], new Uint32Array(most < 0 ? 0 : count + 1)];
+    const cells = values.slice() as Cell[];
     const validity = new Uint8Array(Math.ceil(count / 8)).fill(0xff);
     let hasNull = false;
     const check = (index: number): Cell => {
@@ -229,35 +226,31 @@ export function writer(name: string, field: Field<unknown>): Writer {
       hasNull = true;
       return (cells[index] = null);
     };
-    let buffers: Omit<Buffers, "validity">;
-    if (most < 0) {
+    let buffers: Omit<Buffers, "validity"> | undefined;
+    if (most >= 0) {
+      // A short string needs no closer look, but for what can be asked of all at once.
+      for (let index = 0; index < count; index++) {
+        const value = values[index];
+        if (typeof value !== "string" || value.length > most) check(index);
+      }
+      const joined = cells.join(SEPARATOR);
+      if (count && joined.isWellFormed() && !cells.join("").includes(SEPARATOR)) {
+        buffers = { offsets: new Uint32Array(), values: encoder.encode(joined) };
+      }
+    }
+    if (!buffers) {
       for (let index = 0; index < count; index++) check(index);
       buffers = encode(cells, type);
-    } else {
-      // Short ASCII needs no closer look, and its lengths give its offsets.
-      for (let index = 0, end = 0; index < count;) {
-        const value = values[index];
-        const text = typeof value === "string" && value.length <= most ? value : check(index);
-        offsets[++index] = end += text === null ? 0 : (text as string).length;
-      }
-      let bytes = encoder.encode(cells.join(""));
-      if (bytes.length !== offsets[count]) {
-        bytes = new Uint8Array(offsets[count] * 3);
-        for (let index = 0, end = 0; index < count;) {
-          const text = (check(index) ?? "") as string;
-          offsets[++index] = end += encoder.encodeInto(text, bytes.subarray(end)).written;
-        }
-        bytes = bytes.slice(0, offsets[count]);
-      }
-      buffers = { offsets, values: bytes };
     }
     return { ...buffers, validity: hasNull ? validity : new Uint8Array() };
   };
 }
 
 function encode(cells: Cell[], type: DataType): Omit<Buffers, "validity"> {
-  if (isBinary(type)) {
-    const parts = cells as (Uint8Array | null)[];
+  if (isBinary(type) || isText(type)) {
+    const parts = cells.map((cell) =>
+      typeof cell === "string" ? encoder.encode(cell) : (cell as Uint8Array | null),
+    );
     const offsets = new Uint32Array(cells.length + 1);
     parts.forEach((part, row) => (offsets[row + 1] = offsets[row] + (part?.length ?? 0)));
     const values = new Uint8Array(offsets[cells.length]);

@@ -68,7 +68,8 @@ function frames(stack: string): string[] {
 
 /** `blamed` stands for the stack if the exception has passed through none of the author's lines. */
 export function describe(error: unknown, blamed?: string): string {
-  if (error instanceof Mistake || error instanceof Reject) return error.message.toWellFormed();
+  if (error instanceof Reject || error instanceof Mistake)
+    return String(error.message).toWellFormed();
   const { payload, stack } = Object(error) as { payload?: unknown; stack?: unknown };
   const found = typeof stack === "string" ? frames(stack) : [];
   const lines = found.length || !blamed ? found : [blamed];

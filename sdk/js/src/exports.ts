@@ -257,7 +257,10 @@ export function load(_fileName: string, source: Uint8Array): string[] {
 }
 
 /** The interface that `world` exports. */
-export function exported(world: keyof typeof OPENERS, imports: typeof sdk.host): object {
+export function exported(
+  world: keyof typeof OPENERS,
+  imports: typeof sdk.host & { separateTexts(): void },
+): object {
   Object.assign(sdk.host, imports);
   // The last argument is the schema, or a function's arguments.
   const open = (config: string, ...rest: unknown[]): Opened =>
@@ -270,6 +273,7 @@ export function exported(world: keyof typeof OPENERS, imports: typeof sdk.host):
     constructor(private readonly opened: Opened) {}
 
     static open(config: string, ...rest: unknown[]): Resource {
+      imports.separateTexts();
       return new Resource(open(config, ...rest));
     }
 

@@ -89,7 +89,13 @@ export const sql = {
 };
 
 /** Refuses the row at hand. Any other exception does too, and shows its stack. */
-export class Reject extends Error {}
+export class Reject implements Error {
+  readonly name = "Reject";
+
+  constructor(readonly message = "") {}
+}
+// It is an `Error` without that one's constructor, which takes long to record a stack.
+Object.setPrototypeOf(Reject.prototype, Error.prototype);
 
 /** Says all that there is to say, so it is shown without its name or a stack. */
 export class Mistake extends Error {}

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from itertools import accumulate, pairwise
-from types import NoneType
 from typing import Any
 
 from wit_world.imports import types as wit
@@ -17,6 +16,8 @@ DAY = 86_400_000_000
 MICROSECOND = timedelta(microseconds=1)
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 ZERO_TIMESTAMP = -(2**63)
+# Between texts that have no offsets.
+SEPARATOR = "\0"
 FORMATS = {"bit": "Q", "year": "H", "float": "f", "double": "d", "date": "i"}
 INTEGER_FORMATS = {8: "b", 16: "h", 24: "i", 32: "i", 64: "q"}
 
@@ -37,6 +38,13 @@ def bits(packed: bytes, rows: int) -> str:
     return format(int.from_bytes(packed, "little"), "b").zfill(rows)[::-1][:rows]
 
 
+def validity_without(nulls: Sequence[int], rows: int) -> bytes:
+    validity = bytearray(b"\xff" * ((rows + 7) // 8))
+    for row in nulls:
+        validity[row >> 3] &= ~(1 << (row & 7))
+    return bytes(validity) if nulls else b""
+
+
 def pack_bits(digits: Sequence[str]) -> bytes:
     return int("".join(digits)[::-1] or "0", 2).to_bytes((len(digits) + 7) // 8, "little")
 
@@ -45,11 +53,12 @@ def decode(array: Any, data_type: Any, rows: int) -> list[Any]:
     """Dates stay numbers, for `date_reader`, since one of them may reject its row."""
     type_kind, data = kind(data_type), array.values
     values: list[Any]
-    if type_kind in TEXTS and not data.isascii():
+    if type_kind in TEXTS and not array.offsets:
+        values = data.decode().split(SEPARATOR)
+    elif type_kind in TEXTS:
         values = [data[start:end].decode() for start, end in pairwise(array.offsets)]
-    elif type_kind in TEXTS or type_kind in BINARIES:
-        whole = data.decode() if type_kind in TEXTS else data
-        values = [whole[start:end] for start, end in pairwise(array.offsets)]
+    elif type_kind in BINARIES:
+        values = [data[start:end] for start, end in pairwise(array.offsets)]
     elif type_kind == "boolean":
         values = [digit == "1" for digit in bits(data, rows)]
     elif type_kind == "decimal":
@@ -173,35 +182,32 @@ def encode(values: Sequence[Any], data_type: Any) -> Any:
     else:
         numbers = [0 if value is None else value for value in values]
         data = struct.pack(f"<{len(values)}{number_format(data_type)}", *numbers)
-    return wit.Array(validity_of(values) if None in values else b"", offsets, data)
-
-
-def validity_of(values: Sequence[Any]) -> bytes:
-    return pack_bits(["0" if value is None else "1" for value in values])
+    nulls = [row for row, value in enumerate(values) if value is None]
+    return wit.Array(validity_without(nulls, len(values)), offsets, data)
 
 
 def encode_at_once(values: list[Any], field: Field, data_type: Any) -> Any:
-    """Checks and encodes text or numbers without a step of Python for each. It takes None whether
-    or not the field does, and gives None if the values need a closer look."""
-    types, type_kind = set(map(type, values)), kind(data_type)
-    has_bounds = (
-        type_kind in ("bit", "year") or type_kind == "integer" and data_type.value.bits == 24
-    )
-    if field.type not in (str, int, float) or has_bounds or not types <= {field.type, NoneType}:
-        return None
-    validity = b""
-    if NoneType in types:
-        validity, blank = validity_of(values), field.type()
-        values = [blank if value is None else value for value in values]
+    """Checks and encodes text or numbers without a step of Python for each. Gives None if the
+    values need a closer look, as they do if one is None."""
+    type_kind = kind(data_type)
     try:
-        if field.type is not str:
+        if field.type is str:
+            joined = SEPARATOR.join(values)
+            data = joined.encode()
+            if joined.count(SEPARATOR) != len(values) - 1:
+                return None
+            if type_kind == "text" and len(data) > (size := data_type.value.size).value:
+                in_bytes = isinstance(size, wit.Size_Large) and not joined.isascii()
+                if max(map(len, map(str.encode, values) if in_bytes else values)) > size.value:
+                    return None
+            return wit.Array(b"", [], data)
+        has_bounds = (
+            type_kind in ("bit", "year") or type_kind == "integer" and data_type.value.bits == 24
+        )
+        if field.type in (int, float) and not has_bounds and set(map(type, values)) == {field.type}:
             return wit.Array(
-                validity, [], struct.pack(f"<{len(values)}{number_format(data_type)}", *values)
+                b"", [], struct.pack(f"<{len(values)}{number_format(data_type)}", *values)
             )
-        joined = "".join(values)
-        lengths = list(map(len, values if joined.isascii() else map(str.encode, values)))
-    except (OverflowError, struct.error, UnicodeEncodeError):
-        return None
-    if type_kind == "text" and max(lengths, default=0) > data_type.value.size.value:
-        return None
-    return wit.Array(validity, [0, *accumulate(lengths)], joined.encode())
+    except (OverflowError, TypeError, UnicodeEncodeError, struct.error):
+        pass
+    return None

@@ -12,11 +12,12 @@ from ._types import Mistake
 # Where the author's files, the packages and the standard library are mounted.
 SHOWN_FOLDERS = ("/0/", "/2/", "/python/")
 MOST_FRAMES = 20
+SELF_EXPLAINING = (Reject, Mistake)
 
 
 def describe(error: BaseException, code: Callable[..., Any] | None = None) -> str:
     """`code` is blamed if the exception has passed through none of the author's lines."""
-    if isinstance(error, Mistake | Reject):
+    if isinstance(error, SELF_EXPLAINING):
         return str(error)
     if isinstance(error, Err):
         return str(error.value)

@@ -8,9 +8,10 @@ from types import ModuleType
 from typing import Any, get_args, get_origin, get_type_hints
 
 import wit_world.exports
+from wit_world.imports import host
 from wit_world.imports import types as wit
 
-from ._arrays import date_reader, decode, encode, encode_at_once, writer
+from ._arrays import date_reader, decode, encode, encode_at_once, validity_without, writer
 from ._declare import ATTRIBUTE, Declaration, Reject
 from ._errors import describe, reported
 from ._loops import Loop, Yield, column_loop, row_loop
@@ -123,18 +124,23 @@ class Opened:
         self, values: list[Any], field: Field, data_type: Any, parents: list[int] | None
     ) -> Any:
         """Rejects the rows whose values the column cannot hold."""
-        rows = range(len(values)) if parents is None else parents
-        if field.is_column and Reject in set(map(type, values)):
-            values = values.copy()
-            for row in [row for row, value in enumerate(values) if type(value) is Reject]:
-                self.fail(row, values[row])
-                values[row] = None
-        array = encode_at_once(values, field, data_type)
-        if array and array.validity and not field.nullable:
-            nulls = {rows[index] for index, value in enumerate(values) if value is None}
-            array = array if nulls <= self.rejected.keys() else None
-        if array:
+        if array := encode_at_once(values, field, data_type):
             return array
+        rows = range(len(values)) if parents is None else parents
+        if field.type in (str, int, float):
+            # Most likely, some values are NULL or rejected, and the others are fine.
+            wanted, filled, blank = field.type, values.copy(), field.type()
+            gaps = [index for index, value in enumerate(values) if type(value) is not wanted]
+            for index in gaps:
+                value, filled[index] = values[index], blank
+                if type(value) is Reject:
+                    self.fail(rows[index], value)
+                elif not (value is None and field.nullable or rows[index] in self.rejected):
+                    break
+            else:
+                if array := encode_at_once(filled, field, data_type):
+                    array.validity = validity_without(gaps, len(values))
+                    return array
         convert, cells = writer(field, data_type), []
         for row, value in zip(rows, values, strict=True):
             try:
@@ -288,6 +294,7 @@ class Resource:
     @classmethod
     def open(cls, *arguments: Any) -> "Resource":
         instance = cls()
+        host.separate_texts()
         with reported():
             instance.opened = OPENERS[cls.world](only_marked(cls.world), *arguments)
         return instance

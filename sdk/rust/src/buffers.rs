@@ -31,19 +31,13 @@ impl Layout {
 pub struct Reader<'a> {
     pub(crate) data_type: &'a DataType,
     array: &'a Array,
-    /// The values of a text column, and empty for another.
-    text: &'a str,
+    /// The values of a text column, checked once for the whole batch.
+    text: std::cell::OnceCell<&'a str>,
 }
 
 impl<'a> Reader<'a> {
     pub(crate) fn new(array: &'a Array, data_type: &'a DataType) -> Self {
-        let values = if Layout::of(data_type) == Layout::Text { &array.values[..] } else { &[] };
-        debug_assert!(str::from_utf8(values).is_ok());
-        // SAFETY: the WIT promises UTF-8, and only the host and `testing` make batches. Checking it
-        // again takes a fifth of the time of a simple router (`just bench guest`).
-        #[allow(unsafe_code)]
-        let text = unsafe { str::from_utf8_unchecked(values) };
-        Reader { data_type, array, text }
+        Reader { data_type, array, text: Default::default() }
     }
 
     #[inline]
@@ -68,7 +62,8 @@ impl<'a> Reader<'a> {
 
     #[inline]
     pub(crate) fn text(&self, row: usize) -> &'a str {
-        &self.text[self.range(row)]
+        let values = || str::from_utf8(&self.array.values).expect("the host sends UTF-8");
+        &self.text.get_or_init(values)[self.range(row)]
     }
 
     #[inline]

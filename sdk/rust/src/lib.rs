@@ -76,11 +76,6 @@ pub use transform::OpenTransform;
 pub use transform::{Transform, TransformPlan};
 pub use value::{Any, Decimal, Value};
 
-/// The standard library's allocator for WebAssembly is several times slower for small blocks.
-#[cfg(all(target_arch = "wasm32", not(feature = "own-allocator")))]
-#[global_allocator]
-static ALLOCATOR: talc::wasm::WasmDynamicTalc = talc::wasm::new_wasm_dynamic_allocator();
-
 /// Any error, or a message through `.into()`.
 pub type Error = Box<dyn std::error::Error>;
 pub type Result<T, E = Error> = std::result::Result<T, E>;

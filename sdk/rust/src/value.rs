@@ -162,6 +162,7 @@ impl Kind for Any {
             Value::DateTime(value) => checked::<DateTime>(builder, value),
             Value::Timestamp(value) => checked::<Timestamp>(builder, value),
             Value::Time(value) => checked::<Time>(builder, value),
+            Value::Text(value) if builder.layout == Layout::Text => Text::push(builder, value),
             Value::Text(value) => checked::<Text>(builder, value),
             Value::Bytes(value) => checked::<Bytes>(builder, value),
         }

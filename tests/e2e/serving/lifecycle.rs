@@ -228,7 +228,8 @@ fn tls_is_served_and_checked() {
 #[test]
 fn a_job_by_itself_serves_its_metrics() {
     numbers("measured", 5);
-    let rules = rule("transform", "measured.t", "passthrough", "") + "\npipeline: { parallelism: 1 }";
+    let rules =
+        rule("transform", "measured.t", "passthrough", "") + "\npipeline: { parallelism: 1 }";
     let job = Job::following(&SOURCE.keys(), "measured.t", SQLITE, &rules);
     let mut child = job.start(&["run", "--metrics-addr=127.0.0.1:0", "--log-format=json"]);
     let mut log = BufReader::new(child.stderr.take().unwrap()).lines();
@@ -240,12 +241,13 @@ fn a_job_by_itself_serves_its_metrics() {
             && text(&metrics).contains("millrace_lag_seconds{")
     });
     let metrics = http(url, "GET", "/metrics", None, "").1;
-    let [rows, seconds, memory] = ["rows_total", "seconds_total", "peak_memory_bytes"].map(|name| {
-        let name = format!("millrace_component_{name}{{");
-        let line = text(&metrics).lines().find(|line| line.starts_with(&name)).unwrap();
-        assert!(line.contains("passthrough.wasm\",line=\"3\""), "{line}");
-        line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()
-    });
+    let [rows, seconds, memory] =
+        ["rows_total", "seconds_total", "peak_memory_bytes"].map(|name| {
+            let name = format!("millrace_component_{name}{{");
+            let line = text(&metrics).lines().find(|line| line.starts_with(&name)).unwrap();
+            assert!(line.contains("passthrough.wasm\",line=\"3\""), "{line}");
+            line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()
+        });
     assert!(rows == 5.0 && seconds > 0.0 && memory >= 65_536.0, "{metrics}");
     assert_eq!(http(url, "GET", "/readyz", None, "").0, 200);
     signal(child.id(), "-TERM");

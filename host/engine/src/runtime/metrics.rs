@@ -36,9 +36,15 @@ struct Inner {
     warnings: Vec<String>,
     /// Each with whether it has been logged since the last reload.
     known_warnings: BTreeMap<String, bool>,
-    /// By name, and by how many earlier rules have that name. Each has its rule's line, and one
-    /// usage for each time that it was loaded.
-    components: BTreeMap<(String, usize), (usize, Vec<Arc<Usage>>)>,
+    /// By name, and by how many earlier rules have that name.
+    components: BTreeMap<(String, usize), RuleUsage>,
+}
+
+#[derive(Default)]
+struct RuleUsage {
+    line: usize,
+    /// One for each time that its component was loaded.
+    usages: Vec<Arc<Usage>>,
 }
 
 /// How far a run has come, which decides what a failure means.
@@ -231,16 +237,17 @@ impl Metrics {
     /// In the order of the pipeline file.
     pub fn components(&self) -> Vec<ComponentCost> {
         let inner = self.lock();
-        let costs = inner.components.iter().map(|((name, _), (line, usages))| ComponentCost {
-            name: name.clone(),
-            line: *line,
-            rows: usages.iter().map(|usage| usage.rows()).sum(),
-            time: usages.iter().map(|usage| usage.time()).sum(),
-            peak_memory_bytes: usages
-                .iter()
-                .map(|usage| usage.peak_memory_bytes())
-                .fold(0, u64::max),
-        });
+        let costs =
+            inner.components.iter().map(|((name, _), RuleUsage { line, usages })| ComponentCost {
+                name: name.clone(),
+                line: *line,
+                rows: usages.iter().map(|usage| usage.rows()).sum(),
+                time: usages.iter().map(|usage| usage.time()).sum(),
+                peak_memory_bytes: usages
+                    .iter()
+                    .map(|usage| usage.peak_memory_bytes())
+                    .fold(0, u64::max),
+            });
         let mut costs = Vec::from_iter(costs);
         costs.sort_by_key(|cost| cost.line);
         costs
@@ -253,7 +260,8 @@ impl Metrics {
         let (mut inner, mut namesakes) = (self.lock(), BTreeMap::<_, usize>::new());
         for (rule, usage) in components {
             let earlier = namesakes.entry(&rule.name).or_default();
-            let (line, usages) = inner.components.entry((rule.name.clone(), *earlier)).or_default();
+            let RuleUsage { line, usages } =
+                inner.components.entry((rule.name.clone(), *earlier)).or_default();
             (*line, *earlier) = (rule.location.line, *earlier + 1);
             if !usages.iter().any(|known| Arc::ptr_eq(known, usage)) {
                 usages.push(usage.clone());

@@ -90,7 +90,7 @@ impl JobContext {
         let (mut lines, mut count, mut source) = (Vec::new(), 0, None);
         for (mut letter, why) in refused {
             letter.run.clone_from(&self.pipeline.run_overrides.run);
-            (letter.reason, letter.stack) = (why.message, why.stack);
+            (letter.reason, letter.stack) = (why.message, why.stack.into());
             serde_json::to_writer(&mut lines, &letter)?;
             lines.push(b'\n');
             (count, source) = (count + 1, Some(letter.source));
