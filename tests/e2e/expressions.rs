@@ -258,7 +258,7 @@ fn functions_components_and_expressions_chain() {
         "user-defined-function: [{ name: f, classpath: a.B }]",
     )
     .plan()
-    .refuses(&["component: FILE.wasm"]);
+    .refuses(&["put `component: FILE` in place"]);
     snapshot("chained", &["projection: id"], &functions.replace("pseudonym", "mask"))
         .plan()
         .refuses(&["function"]);

@@ -1,5 +1,7 @@
 //! Nothing but a save mode removes a row that cannot be shown to be the job's.
 
+use std::io::{BufRead, BufReader};
+
 use crate::harness::*;
 
 const SHARDS: &str = "CREATE TABLE a (id INT PRIMARY KEY); CREATE TABLE b LIKE a; \
@@ -38,6 +40,32 @@ fn each_job_repairs_and_empties_only_its_shard() {
             first.run().succeeds();
             assert_eq!(rows(), ["b 1", "b 3"]);
         }
+    }
+}
+
+#[test]
+fn the_rows_of_a_job_that_joins_during_a_copy_or_a_repair_stay() {
+    let cases = [(Sink::MySql, "run"), (Sink::MySql, "verify --repair"), (Sink::Csv, "run")];
+    for (index, (sink, command)) in cases.into_iter().enumerate() {
+        let database = sink.database(&format!("joined{index}"));
+        SOURCE.create(&database, &format!("{SHARDS}; DELETE FROM b WHERE id = 1"));
+        let route = route(&database, "a").replace(", shard-column: origin", "");
+        let job = sink.snapshot(&format!("{database}.a"), "", &route);
+        let other = job.text().replace(&format!("{database}.a"), &format!("{database}.b"));
+        job.write(
+            "other.yaml",
+            other.replace("sink: {", "sink: { save-mode: keep-schema-and-data,"),
+        );
+        job.run().succeeds();
+        // It now takes some seconds after it has planned.
+        SOURCE.sql(&format!("INSERT INTO {database}.a VALUES (4), (5), (6)"));
+        job.edit("source: {", "source: { scan.rate-limit: 1,");
+        let mut slow = job.start(&Vec::from_iter(command.split(' ')));
+        let mut log = BufReader::new(slow.stderr.take().unwrap()).lines();
+        log.find(|line| line.as_ref().unwrap().contains("started")).unwrap().unwrap();
+        job.step("run other.yaml").succeeds();
+        slow.wait().unwrap();
+        assert_eq!(sink.rows(&job, (&database, "t"), "id", "")[..3], ["1", "2", "3"], "{command}");
     }
 }
 

@@ -1,5 +1,7 @@
 //! A running job that switches to a new version of its rules.
 
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use serde_json::json;
@@ -91,6 +93,49 @@ pipeline: { user-defined-function: [{ name: label, component: label.py }] }";
 }
 
 #[test]
+fn closing_a_terminal_stops_a_job_but_for_nohup_and_never_reloads_it() {
+    const IN_TERMINAL: &str = "import os, pty, sys, time
+pid, terminal = pty.fork()
+if not pid: os.execvp(sys.argv[1], sys.argv[1:])
+while not os.path.exists('close'): time.sleep(0.05)
+os.close(terminal)
+print(pid, flush=True)
+print(os.WIFEXITED(os.waitpid(pid, 0)[1]))";
+    for (database, launcher) in [("hung_up", "env"), ("not_hung_up", "nohup")] {
+        SOURCE.create(database, "CREATE TABLE t (id INT PRIMARY KEY); INSERT INTO t VALUES (1)");
+        TARGET.drop(database);
+        let table = format!("{database}.t");
+        let rules = "pipeline: { parallelism: 1 }";
+        let job = Job::following(&SOURCE.keys(), &table, &TARGET.keys(), rules);
+        let mut terminal = Command::new("python3")
+            .args(["-c", IN_TERMINAL, launcher])
+            .arg(repository().join("target/debug/millrace"))
+            .args(["run", "job.yaml"])
+            .env("JOB", job.name())
+            .current_dir(job.path(""))
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let has = |id: &str| {
+            TARGET.try_sql(&format!("SELECT MAX(id) FROM {table}")).is_ok_and(|last| last == id)
+        };
+        wait_until("it has copied the table", || has("1"));
+        job.write("close", "");
+        let mut lines = BufReader::new(terminal.stdout.take().unwrap()).lines().map(Result::unwrap);
+        let pid = lines.next().unwrap().parse().unwrap();
+        if launcher == "nohup" {
+            SOURCE.sql(&format!("INSERT INTO {table} VALUES (2)"));
+            wait_until("it goes on", || has("2"));
+            signal(pid, "-TERM");
+        }
+        assert_eq!(lines.next().unwrap(), "True", "a signal has ended it");
+        terminal.wait().unwrap();
+        let log = std::fs::read_to_string(job.path("nohup.out")).unwrap_or_default();
+        assert!(log.contains("started") == (launcher == "nohup") && !log.contains("anew"), "{log}");
+    }
+}
+
+#[test]
 fn preview_shows_what_differs_from_an_earlier_file() {
     SOURCE.create(
         "compared",
@@ -125,7 +170,7 @@ fn preview_shows_what_differs_from_an_earlier_file() {
     for line in [
         "The column `is_adult` is added, as BOOLEAN.",
         "The column `age` is removed.",
-        "3 of 4 source rows",
+        "4 of 4 source rows",
     ] {
         assert!(text.contains(line), "{text}");
     }

@@ -5,23 +5,23 @@ use crate::harness::*;
 #[test]
 fn one_row_goes_into_several_tables_through_changes_ddl_and_cascades() {
     SOURCE.create(
-        "fanned",
+        "fanned_out",
         r#"CREATE TABLE shops (id INT PRIMARY KEY); INSERT INTO shops VALUES (1), (2);
          CREATE TABLE t (id INT PRIMARY KEY, shop INT, email VARCHAR(20) CHARSET latin1, total INT, tags JSON, FOREIGN KEY (shop) REFERENCES shops (id) ON DELETE CASCADE);
          INSERT INTO t VALUES (1, 1, 'Zoé@x', 5, '[1, 2]'), (2, 1, 'b@x', 50, '[]'), (3, 2, NULL, 70, '[3]'), (4, 1, 'd@x', 9, NULL)"#,
     );
-    TARGET.drop("fanned");
+    TARGET.drop("fanned_out");
     let rules = format!(
-        "transform: [{{ source-table: fanned.t, projection: '*, total * 2 AS doubled' }}]
+        "transform: [{{ source-table: fanned_out.t, projection: '*, total * 2 AS doubled' }}]
 route:
-  - {{ source-table: fanned.t, sink-table: fanned.whole }}
-  - {{ source-table: fanned.t, sink-table: fanned.big, steps: [{{ projection: '* EXCEPT (email, tags)', filter: doubled > 20 }}] }}
-  - {{ source-table: fanned.t, sink-table: fanned.people, steps: [{{ projection: 'id, shop, UPPER(email) AS email' }}] }}
-  - {{ source-table: fanned.t, sink-table: fanned.tags, steps: [{{ projection: 'id, shop, tags' }}, {{ component: {}, config: {{ column: tags }} }}] }}
+  - {{ source-table: fanned_out.t, sink-table: fanned_out.whole }}
+  - {{ source-table: fanned_out.t, sink-table: fanned_out.big, steps: [{{ projection: '* EXCEPT (email, tags)', filter: doubled > 20 }}] }}
+  - {{ source-table: fanned_out.t, sink-table: fanned_out.people, steps: [{{ projection: 'id, shop, UPPER(email) AS email' }}] }}
+  - {{ source-table: fanned_out.t, sink-table: fanned_out.tags, steps: [{{ projection: 'id, shop, tags' }}, {{ component: {}, config: {{ column: tags }} }}] }}
 pipeline: {{ execution.runtime-mode: BATCH, on-error: dead-letter }}",
         guest("explode_json")
     );
-    let job = Job::following(&SOURCE.keys(), "fanned.t", &TARGET.keys(), &rules);
+    let job = Job::following(&SOURCE.keys(), "fanned_out.t", &TARGET.keys(), &rules);
     let check = |columns: &str, accepted: &str| {
         job.run().succeeds();
         for (target, query) in [
@@ -30,25 +30,25 @@ pipeline: {{ execution.runtime-mode: BATCH, on-error: dead-letter }}",
             ("people", "id, shop, UPPER(email) FROM t WHERE".into()),
             ("tags", "id, shop, tag, n - 1 FROM t, JSON_TABLE(tags, '$[*]' COLUMNS (n FOR ORDINALITY, tag JSON PATH '$')) j WHERE".into()),
         ] {
-            let expected = SOURCE.sql(&format!("USE fanned; SELECT {query} {accepted}"));
-            assert_eq!(sorted(&TARGET.sql(&format!("SELECT * FROM fanned.{target}"))), sorted(&expected), "{target}");
+            let expected = SOURCE.sql(&format!("USE fanned_out; SELECT {query} {accepted}"));
+            assert_eq!(sorted(&TARGET.sql(&format!("SELECT * FROM fanned_out.{target}"))), sorted(&expected), "{target}");
         }
     };
     check("", "TRUE");
-    SOURCE.sql("USE fanned; UPDATE t SET total = 75 - total, tags = '[7]' WHERE id IN (1, 3); UPDATE t SET id = 5 WHERE id = 2; DELETE FROM t WHERE id = 4");
+    SOURCE.sql("USE fanned_out; UPDATE t SET total = 75 - total, tags = '[7]' WHERE id IN (1, 3); UPDATE t SET id = 5 WHERE id = 2; DELETE FROM t WHERE id = 4");
     check("", "TRUE");
-    SOURCE.sql("USE fanned; ALTER TABLE t ADD note INT DEFAULT 3; UPDATE t SET note = 4 WHERE id = 1; DELETE FROM shops WHERE id = 2");
+    SOURCE.sql("USE fanned_out; ALTER TABLE t ADD note INT DEFAULT 3; UPDATE t SET note = 4 WHERE id = 1; DELETE FROM shops WHERE id = 2");
     check(", note", "TRUE");
     assert_eq!(job.verify(&[]).found(0), [0, 0, 0]);
 
     // A row that one route rejects is in none of the tables.
-    SOURCE.sql("UPDATE fanned.t SET tags = '7' WHERE id = 1");
+    SOURCE.sql("UPDATE fanned_out.t SET tags = '7' WHERE id = 1");
     check(", note", "id <> 1");
     assert_eq!(job.letters().len(), 1);
 
     job.edit("UPPER(email) AS email", "LOWER(email) AS email");
     job.run().ends_with(0, &["have changed since the job copied it: it is backfilled"]);
-    assert_eq!(TARGET.sql("SELECT email FROM fanned.people"), "b@x");
+    assert_eq!(TARGET.sql("SELECT email FROM fanned_out.people"), "b@x");
 }
 
 #[test]

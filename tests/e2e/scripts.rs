@@ -137,6 +137,21 @@ fn a_script_that_cannot_load_is_refused_with_its_line_or_with_what_to_install() 
 }
 
 #[test]
+fn a_script_may_be_commonjs_or_use_time_zones() {
+    let job = Job::from_file("").with_tools();
+    job.write("in.csv", "name\nAsia/Tokyo\n");
+    let zoned = "from datetime import datetime\nfrom zoneinfo import ZoneInfo\nfrom millrace import function\n\
+        @function\ndef short(name: str) -> str:\n    return str(datetime(2024, 1, 1, tzinfo=ZoneInfo(name)).tzname())";
+    let common = "const { scalar, sql } = require('millrace');\n\
+        module.exports = scalar({ reads: { name: sql.text }, returns: sql.text, call: ({ name }) => name.slice(5) });";
+    for (script, source, result) in [("s.py", zoned, "JST"), ("s.js", common, "Tokyo")] {
+        job.write(script, source);
+        job.write("out.csv", format!("result\n{result}\n"));
+        job.guest(&format!("test {script} --sample in.csv --expected out.csv")).succeeds();
+    }
+}
+
+#[test]
 fn watch_tests_each_edit() {
     let job = Job::from_file("").with_tools();
     job.guest("new c --lang python").succeeds();

@@ -163,3 +163,26 @@ fn missing_rights_and_tables_without_transactions_are_reported() {
     job("rights.t").plan().refuses(&["may not read all of rights.t", "GRANT SELECT"]);
     job("rights.old").plan().ends_with(0, &["rights.old has no transactions"]);
 }
+
+/// `information_schema.PROCESSLIST` fails on such a statement.
+#[test]
+fn a_long_statement_keeps_it_from_locking_even_with_an_emoji() {
+    MYSQL9.create("beside_emoji", "CREATE TABLE t (id INT PRIMARY KEY); INSERT INTO t VALUES (1)");
+    let mut session = MYSQL9.session("DO '😀', SLEEP(60);");
+    let find = "SELECT ID FROM performance_schema.processlist WHERE TIME > 1 AND INFO LIKE 'DO %SLEEP(60)'";
+    wait_until("the statement runs", || !MYSQL9.sql(find).is_empty());
+    let source = format!("{}, scan.snapshot.lock-timeout: 1s", MYSQL9.keys());
+    let job = Job::between(
+        &source,
+        "beside_emoji.t",
+        "type: sqlite, path: out.db",
+        "pipeline: { parallelism: 2 }",
+    );
+    let outcome = job.run();
+    MYSQL9.sql(&format!("KILL {}", MYSQL9.sql(find)));
+    session.wait().unwrap();
+    assert_eq!(
+        outcome.ends_with(0, &["a query has been running for over 1 s"]).json()["rows_written"],
+        1
+    );
+}

@@ -40,7 +40,11 @@ pub(crate) fn add_imported(
             continue;
         }
         let source = String::from_utf8_lossy(&archive.files[&file]);
-        let names = Vec::from_iter(imported_names(&source).map(String::from));
+        let mut names = Vec::from_iter(imported_names(&source).map(String::from));
+        // The guest has no zones of a system, so the standard library turns to this package.
+        if names.iter().any(|name| name == "zoneinfo") {
+            names.push("tzdata".into());
+        }
         for name in names.into_iter().filter(|name| seen.insert(name.clone())) {
             if let Some(folder) = own_folder {
                 unread.extend(add_module(archive, OWN_FILES, folder, &name)?);

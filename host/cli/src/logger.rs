@@ -1,7 +1,7 @@
 //! Log lines on standard error, above the progress bars when there are any.
 
 use std::fmt::Debug;
-use std::io::Write;
+use std::io::{IsTerminal, Write};
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -43,7 +43,9 @@ pub(crate) fn is_json() -> bool {
 
 /// A closed standard error is no reason to stop a job.
 pub(crate) fn write_line(line: String) {
-    let _ = BARS.suspend(|| std::io::stderr().write_all((line + "\n").as_bytes()));
+    let write = || std::io::stderr().write_all((line + "\n").as_bytes());
+    // `suspend` panics on a terminal that has been closed, which no longer counts as one.
+    let _ = if std::io::stderr().is_terminal() { BARS.suspend(write) } else { write() };
 }
 
 /// Names and values come from the data, and must not steer the terminal or forge a line.

@@ -248,11 +248,11 @@ export function declare(world: string, guest: Guest): void {
 /** Runs a script, which has been bundled as a CommonJS module. Gives its world. */
 export function load(_fileName: string, source: Uint8Array): string[] {
   return reported(() => {
-    const module = { exports: {} as { default?: Guest } };
+    const module = { exports: {} as Guest & { default?: Guest } };
     const code = `(function (module, require) { ${new TextDecoder().decode(source)}\n})\n//# sourceURL=bundle.js`;
     (0, eval)(code)(module, () => sdk);
-    declared = module.exports.default;
-    return declared?.world ? [declared.world] : [];
+    declared = module.exports.default ?? module.exports;
+    return declared.world ? [declared.world] : [];
   });
 }
 

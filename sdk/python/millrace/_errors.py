@@ -30,6 +30,8 @@ def describe(error: BaseException, code: Callable[..., Any] | None = None) -> st
     if isinstance(error, SyntaxError) and error.filename:
         frames.append((error.filename, error.lineno or 1, "<module>"))
         text = error.msg
+    elif isinstance(error, ModuleNotFoundError):
+        text += "; a package must be pure Python, and installed in the nearest `.venv`"
     frames = [frame for frame in frames if frame[0].startswith(SHOWN_FOLDERS)]
     if not frames and code:
         frames = [(code.__code__.co_filename, code.__code__.co_firstlineno, code.__name__)]

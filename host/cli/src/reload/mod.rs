@@ -1,6 +1,7 @@
 //! Switching a running job to a new version of its pipeline file and components.
 
 mod ask;
+mod hangup;
 mod mailbox;
 mod switch;
 

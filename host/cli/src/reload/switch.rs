@@ -11,11 +11,11 @@ use millrace_engine::{Job, Outcome, Request, Stage, is_retryable};
 use millrace_model::{Diagnostic, ErrorKind, Worker};
 use millrace_plan::{Pipeline, Startup};
 use tokio::runtime::Handle;
-use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 use tracing::subscriber::NoSubscriber;
 
+use super::hangup::Hangups;
 use super::mailbox::{Mailbox, POLL_INTERVAL, Progress, Switch};
 use crate::commands::{Invocation, REFUSED};
 use crate::errors::Failure;
@@ -45,7 +45,7 @@ pub(crate) async fn run(
     let (sender, mut reloads) = mpsc::channel(1);
     // A server's run has no file, and is started again for a new version.
     if invocation.given.is_none() {
-        listen(Mailbox::of(invocation), request.worker, sender)?;
+        listen(Mailbox::of(invocation), request.worker, sender, stop.clone())?;
     }
     // While a candidate begins: what to answer, and the version to go back to.
     let (mut beginning, mut start) =
@@ -126,13 +126,18 @@ fn refuse(failure: Failure, answer: oneshot::Sender<Progress>) {
 }
 
 /// In tasks of their own, since the job's may be busy with a batch for long.
-fn listen(mailbox: Mailbox, worker: Worker, reloads: mpsc::Sender<Reload>) -> Result<()> {
-    let (mut hangup, on_signal) = (signal(SignalKind::hangup())?, reloads.clone());
+fn listen(
+    mailbox: Mailbox,
+    worker: Worker,
+    reloads: mpsc::Sender<Reload>,
+    stop: CancellationToken,
+) -> Result<()> {
+    let (mut hangups, on_signal) = (Hangups::listen()?, reloads.clone());
     tokio::spawn(async move {
-        while hangup.recv().await.is_some() {
-            let _ = on_signal
-                .send(Reload { choices: Choices::default(), answer: oneshot::channel().0 })
-                .await;
+        loop {
+            hangups.next_reload(&stop).await;
+            let reload = Reload { choices: Choices::default(), answer: oneshot::channel().0 };
+            let _ = on_signal.send(reload).await;
         }
     });
     // One that is there already has been left by a sender that was killed.

@@ -8,7 +8,7 @@ use millrace_model::{Alteration, TableId};
 
 use crate::operators::PlacedTarget;
 use crate::sink::write::keyed;
-use crate::sink::{SinkTask, removal};
+use crate::sink::{Ownership, SinkTask, removal};
 
 /// Those of the source's targets whose old rows its copy replaces.
 pub(super) fn outdated_targets(task: &SinkTask, source: &TableId) -> Vec<Arc<PlacedTarget>> {
@@ -20,10 +20,19 @@ pub(super) fn outdated_targets(task: &SinkTask, source: &TableId) -> Vec<Arc<Pla
 }
 
 /// Removes the old rows of each source, as a part of the coming commit where the sink can do that.
-pub(super) async fn clear(task: &mut SinkTask, source: &TableId) -> Result<()> {
-    for placed in outdated_targets(task, source) {
+pub(super) async fn clear(task: &mut SinkTask, sources: &[&TableId]) -> Result<()> {
+    let outdated = sources.iter().flat_map(|source| {
+        outdated_targets(task, source).into_iter().map(move |placed| (*source, placed))
+    });
+    let outdated = Vec::from_iter(outdated);
+    if outdated.is_empty() {
+        return Ok(());
+    }
+    let writers = Ownership::read(&task.scope, &mut task.client).await?;
+    for (source, placed) in outdated {
         let id = placed.id();
         let shard = task.dataflow.flows.get(source).and_then(|flow| flow.shard(id));
+        writers.check_replaceable(&task.ownership, &task.scope, (id, shard.as_ref()))?;
         if task.scope.appends() {
             let since =
                 task.checkpoint.targets.get(id).and_then(|entry| entry.complete_since.clone());

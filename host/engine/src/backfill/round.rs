@@ -187,11 +187,8 @@ impl Round {
         (writers, mut limits): (&mut Writers, Limits),
     ) -> Result<(Cursors, Vec<u64>)> {
         for (sink, task) in tasks.iter_mut().enumerate() {
-            for (index, id) in self.written(sink) {
-                if self.reads[index].replaces {
-                    keyless::clear(task, id).await?;
-                }
-            }
+            let replacing = self.written(sink).filter(|(index, _)| self.reads[*index].replaces);
+            keyless::clear(task, &Vec::from_iter(replacing.map(|(_, id)| id))).await?;
             phases::number_snapshot(task);
         }
         let ids = self.reads.iter().map(|read| read.id().clone()).collect();

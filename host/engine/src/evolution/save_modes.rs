@@ -13,7 +13,7 @@ use super::pending_ddl;
 use super::placement::written_table;
 use crate::checkpoint::{PendingDdl, Shadow, hash, shadow_of};
 use crate::operators::partition_filter;
-use crate::sink::SinkTask;
+use crate::sink::{Ownership, SinkTask};
 
 /// Gives the new targets their modes' steps, and checks that the sink could take them.
 pub(super) async fn plan(task: &mut SinkTask, migrations: &mut [TargetMigration]) -> Result<()> {
@@ -121,6 +121,17 @@ pub(crate) async fn swap_shadows(task: &mut SinkTask) -> Result<BTreeSet<TableId
     let shadowed = Vec::from_iter(task.dataflow.targets.iter().filter_map(|(id, placed)| {
         Some((placed.clone(), task.checkpoint.targets.get(id)?.shadow?))
     }));
+    // Only a save mode may remove another job's rows.
+    let reruns = shadowed.iter().map(|(placed, _)| placed);
+    let reruns = Vec::from_iter(
+        reruns.filter(|placed| task.scope.settings(&placed.target).save_mode.is_none()),
+    );
+    if !reruns.is_empty() {
+        let writers = Ownership::read(&task.scope, &mut task.client).await?;
+        for placed in reruns {
+            writers.check_replaceable(&task.ownership, &task.scope, (placed.id(), None))?;
+        }
+    }
     let ids = BTreeSet::from_iter(shadowed.iter().map(|(placed, _)| placed.id().clone()));
     pending_ddl::announce(task, ids.iter().map(|id| (id.clone(), PendingDdl::default())).collect())
         .await?;

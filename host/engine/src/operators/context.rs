@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use arrow_array::{ArrayRef, RecordBatch};
-use millrace_model::Rejection;
-use millrace_model::{Cells, Diagnostic, ErrorKind, Schema, TableId, Unstorable, describe_key};
+use millrace_model::{
+    Cells, Diagnostic, ErrorKind, Rejection, Schema, TableId, Unstorable, describe_key,
+};
 use millrace_plan::{Branch, Flow};
 
 use crate::runtime::{Counter, JobContext};

@@ -22,7 +22,7 @@ use crate::operators::collisions::Fingerprint;
 use crate::runtime::cpu;
 use crate::sink::archive::{self, Cause};
 use crate::sink::write::{delete, write};
-use crate::sink::{SinkTask, scanned};
+use crate::sink::{Ownership, SinkTask, scanned};
 
 /// Which of a target's rows a sweep is for.
 pub(super) struct Extent {
@@ -41,6 +41,8 @@ pub(super) enum Sweep {
 pub(super) enum Outcome {
     Unfinished,
     Done,
+    /// Another job has come to the target, so nothing more is removed.
+    Shared,
     /// The target has rows without a mark, and lacks rows that have one. It may spell keys in
     /// its own way, so nothing has been removed.
     Mismatch,
@@ -48,6 +50,7 @@ pub(super) enum Outcome {
 
 pub(super) struct ScanSweep {
     marks: Arc<Marks>,
+    sources: Vec<(TableId, Option<Shard>)>,
     searching: JoinSet<Result<Option<StaleRows>>>,
     _cancel: DropGuard,
     stale: Option<StaleRows>,
@@ -81,7 +84,15 @@ impl Sweep {
         cpu::spawn_on_thread(&mut searching, search.run());
         let (marks, _cancel) = (marks.clone(), cancel.drop_guard());
         let (stale, changed, archive) = Default::default();
-        Ok(Sweep::Scan(Box::new(ScanSweep { marks, searching, _cancel, stale, changed, archive })))
+        Ok(Sweep::Scan(Box::new(ScanSweep {
+            marks,
+            sources: extent.sources,
+            searching,
+            _cancel,
+            stale,
+            changed,
+            archive,
+        })))
     }
 
     /// The log gives the target these rows, or takes them away.
@@ -112,6 +123,9 @@ impl Sweep {
                 let retraction = match open {
                     Some(retraction) => retraction,
                     None if extent.sources.is_empty() => return Ok(Outcome::Done),
+                    None if has_gained_rival(task, placed, &extent.sources).await? => {
+                        return Ok(Outcome::Shared);
+                    }
                     None => open.insert(retract_next(task, placed, extent).await?),
                 };
                 let is_done =
@@ -124,6 +138,22 @@ impl Sweep {
             },
         }
     }
+}
+
+/// Whether another job has come to the rows of `sources` during the backfill. To be asked once the rows
+/// to remove are settled: a job enters the list of writers before it writes.
+async fn has_gained_rival(
+    task: &mut SinkTask,
+    placed: &PlacedTarget,
+    sources: &[(TableId, Option<Shard>)],
+) -> Result<bool> {
+    let (ownership, id) = (Ownership::read(&task.scope, &mut task.client).await?, placed.id());
+    let rival =
+        sources.iter().find_map(|(_, shard)| ownership.rival(&task.scope, id, shard.as_ref()));
+    let obstacle = rival.map(|rival| rival.as_obstacle());
+    task.scope
+        .warn(obstacle.map(|why| format!("the backfill removes no row from {id}, since {why}")));
+    Ok(rival.is_some())
 }
 
 async fn retract_next(
@@ -160,6 +190,9 @@ impl ScanSweep {
             let Some(stale) = searched.transpose()?.transpose()?.flatten() else {
                 return Ok(Outcome::Done);
             };
+            if has_gained_rival(task, &self.marks.placed, &self.sources).await? {
+                return Ok(Outcome::Shared);
+            }
             if stale.missing.iter().any(|key| !self.changed.contains(key)) {
                 return Ok(Outcome::Mismatch);
             }

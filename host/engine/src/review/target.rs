@@ -195,6 +195,7 @@ impl Review {
         match sweep.advance(task, &self.marks.placed, times).await? {
             Outcome::Unfinished => {}
             Outcome::Done => self.conclude(task, true),
+            Outcome::Shared => self.conclude(task, false),
             Outcome::Mismatch => self.give_up(task).await?,
         }
         Ok(())

@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
-use millrace_model::{ErrorKind, SaveMode, Shard, StoredCheckpoint, TableId};
+use millrace_model::{Diagnostic, ErrorKind, SaveMode, Shard, StoredCheckpoint, TableId};
 use millrace_plan::Startup;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -116,6 +116,37 @@ impl Ownership {
     ) -> Option<&Writer> {
         self.other_writers(scope, target)
             .find(|writer| shard.is_none_or(|shard| shard.source == writer.source.to_string()))
+    }
+
+    /// Another job that writes the target, and that `earlier` lacks.
+    ///
+    /// A job enters the list before it writes. So a list that is read after some rows of a target
+    /// names all who may have written them.
+    pub(crate) fn newcomer(
+        &self,
+        earlier: &Ownership,
+        scope: &Scope,
+        target: &TableId,
+    ) -> Option<&Writer> {
+        let is_new = |writer: &&Writer| earlier.writers(target).all(|known| known != *writer);
+        self.other_writers(scope, target).find(is_new)
+    }
+
+    /// Refuses to replace this shard of the target, or without one all of it, if another job has come
+    /// to it since `earlier` was read.
+    pub(crate) fn check_replaceable(
+        &self,
+        earlier: &Ownership,
+        scope: &Scope,
+        (target, shard): (&TableId, Option<&Shard>),
+    ) -> Result<(), Diagnostic> {
+        let has_newcomer = self.newcomer(earlier, scope, target).is_some();
+        let Some(rival) = self.rival(scope, target, shard).filter(|_| has_newcomer) else {
+            return Ok(());
+        };
+        let why = rival.as_obstacle();
+        Err(Diagnostic::new(format!("cannot replace the rows of {target}, since {why} by now"))
+            .help("give each job a target of its own"))
     }
 
     /// Whether all rows of this shard, or without one of the whole target, are this job's.

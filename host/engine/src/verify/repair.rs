@@ -1,9 +1,7 @@
 //! Deletes and writes the rows that a comparison has found wrong.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
-
-use std::collections::BTreeSet;
 
 use anyhow::{Context, Result};
 use millrace_model::{
@@ -14,7 +12,7 @@ use super::records::{Record, Role, Spool};
 use super::subject::Subject;
 use crate::checkpoint::Checkpoint;
 use crate::sink::write::{delete, write};
-use crate::sink::{Found, SinkTask, recipes, scanned};
+use crate::sink::{Found, Ownership, SinkTask, recipes, scanned};
 
 const BATCH_BYTES: usize = 4 << 20;
 
@@ -36,8 +34,20 @@ impl Repairs {
         tasks: &mut [SinkTask],
         is_retry: bool,
     ) -> Result<()> {
+        let mut lists = Vec::new();
+        for task in tasks.iter_mut() {
+            lists.push(Ownership::read(&task.scope, &mut task.client).await?);
+        }
         for subject in subjects.iter_mut().filter(|subject| subject.is_repaired) {
-            subject.spare_rows_of_others(&tasks[subject.sink]);
+            let (task, id) = (&tasks[subject.sink], subject.placed.id().clone());
+            subject.spare_rows_of_others(task);
+            if let Some(newcomer) = lists[subject.sink].newcomer(&task.ownership, &task.scope, &id)
+            {
+                let why = newcomer.as_obstacle();
+                task.scope
+                    .warn([format!("{id} is not repaired, since {why} by now; repair it again")]);
+                subject.is_repaired = false;
+            }
         }
         for subject in
             subjects.iter_mut().filter(|subject| subject.is_repaired && subject.is_rewritten)

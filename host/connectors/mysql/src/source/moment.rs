@@ -10,13 +10,13 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 use futures_util::future::try_join_all;
 use millrace_model::{Diagnostic, SnapshotRequest, TableId, Timing};
-use mysql_async::Conn;
 use mysql_async::prelude::Queryable;
+use mysql_async::{Conn, Row};
 
 use crate::QUOTE;
 use crate::binlog::log::Log;
 use crate::binlog::position::BinlogPosition;
-use crate::connect::{Plainly, error_code, is_denied, reason, select_one};
+use crate::connect::{Plainly, error_code, is_denied, reason, select};
 use crate::wire::Wire;
 
 const LOCK_WAIT_TIMEOUT: u16 = 1205;
@@ -176,15 +176,24 @@ fn whole_seconds(timeout: Duration) -> u128 {
     timeout.as_millis().div_ceil(1000)
 }
 
+/// Not from `information_schema.PROCESSLIST`, which fails while any statement holds an emoji.
+async fn longest_query_seconds(control: &mut Conn) -> Result<u128> {
+    let processes = select::<Row>(control, "SHOW PROCESSLIST").await?;
+    let seconds = processes.iter().filter_map(|process| {
+        let cell = |name: &str| process.get_opt::<Vec<u8>, _>(name)?.ok();
+        let is_query = matches!(&cell("Command")?[..], b"Query" | b"Execute")
+            && cell("Info").is_some()
+            && cell("User")? != b"system user";
+        process.get_opt::<u64, _>("Time")?.ok().filter(|_| is_query)
+    });
+    Ok(seconds.max().unwrap_or(0).into())
+}
+
 /// The inner error says why there is no lock.
 async fn lock_all(control: &mut Conn, timeout: Duration) -> Result<Result<(), String>> {
     let seconds = whole_seconds(timeout);
     // A flush that waits for a long query stalls that query's tables even after it has timed out.
-    let long_queries = format!(
-        "SELECT COUNT(*) FROM information_schema.PROCESSLIST WHERE COMMAND IN ('Query', 'Execute') \
-         AND TIME > {seconds} AND INFO IS NOT NULL AND USER <> 'system user' AND ID <> CONNECTION_ID()"
-    );
-    if seconds > 0 && select_one::<u64>(control, &long_queries).await? > 0 {
+    if seconds > 0 && longest_query_seconds(control).await? > seconds {
         return Ok(Err(format!(
             "a query has been running for over {seconds} s, and the lock would wait for it"
         )));
