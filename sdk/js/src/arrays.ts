@@ -188,7 +188,6 @@ const mostCharacters = (type: DataType): number =>
 
 /** Why a value has not become a cell. */
 function misfit(value: unknown, form: string, name: string, field: Field<unknown>): Error {
-  if (value instanceof Reject) return value;
   if (form !== field.form) return new TypeError(`\`${name}\` is ${form}, not ${field.form}`);
   return new Reject(
     `\`${name}\` would be ${String(value).slice(0, 60)}, which its type cannot hold`,
@@ -197,7 +196,6 @@ function misfit(value: unknown, form: string, name: string, field: Field<unknown
 
 function formOf(value: unknown): string {
   if (value === null) return "null";
-  if (value instanceof Reject) return "Reject";
   // The host's arrays come from another realm, which `instanceof` does not see across.
   return Object.prototype.toString.call(value) === "[object Uint8Array]" ? "bytes" : typeof value;
 }
@@ -205,7 +203,7 @@ function formOf(value: unknown): string {
 /** Encodes a column. `fail` is told of each value that the column cannot hold, which becomes NULL. */
 export type Writer = (
   values: unknown[],
-  fail: (index: number, why: () => Error) => void,
+  fail: (index: number, why: Reject | (() => Error)) => void,
 ) => Buffers;
 
 export function writer(name: string, field: Field<unknown>): Writer {
@@ -218,10 +216,13 @@ export function writer(name: string, field: Field<unknown>): Writer {
     let hasNull = false;
     const check = (index: number): Cell => {
       const value = values[index];
-      const given = typeof value === form ? form : formOf(value);
-      const cell = given === form ? convert(value as never) : undefined;
-      if (cell !== undefined) return (cells[index] = cell);
-      if (value !== null || !isNullable) fail(index, () => misfit(value, given, name, field));
+      if (typeof value === "object" && value instanceof Reject) fail(index, value);
+      else if (value !== null || !isNullable) {
+        const given = typeof value === form ? form : formOf(value);
+        const cell = given === form ? convert(value as never) : undefined;
+        if (cell !== undefined) return (cells[index] = cell);
+        fail(index, () => misfit(value, given, name, field));
+      }
       validity[index >> 3] &= ~(1 << (index & 7));
       hasNull = true;
       return (cells[index] = null);

@@ -60,7 +60,8 @@ interface Evaluated extends Made {
   fail: Fail;
   /** Encodes one of the columns, and rejects the rows whose values it cannot hold. */
   write(column: number, writer: Writer): Buffers;
-  rejections(): Rejection[];
+  /** Grows as columns are written. */
+  rejected: Rejection[];
 }
 
 /** `methods` are the ways to declare the work, of which the guest has one. `columns` are those of `reads`. */
@@ -88,13 +89,17 @@ function evaluator(
   });
   const call = { guest, method, config, reads: Object.keys(guest.reads), writes };
   const loop = method.endsWith("Columns") ? columnLoop(call) : rowLoop(call, method === "flatMap");
+  const blamed = `the result of ${method}`;
   return (batch) => {
     const inputs = fields.map(([, field], index) =>
       decode(batch.columns[index], columns[index].dataType, field, batch.rows),
     );
-    const rejected = new Map<number, string>();
+    const rejected: Rejection[] = [];
+    const isRejected = new Uint8Array(batch.rows);
     const fail: Fail = (row, error) => {
-      if (!rejected.has(row)) rejected.set(row, describe(error, `the result of ${method}`));
+      if (isRejected[row]) return;
+      isRejected[row] = 1;
+      rejected.push({ row, message: describe(error, blamed) });
     };
     const made = loop(batch.rows, inputs, fail);
     return {
@@ -103,9 +108,9 @@ function evaluator(
       write: (column, writer) =>
         writer(made.columns[column], (index, why) => {
           const row = made.parents?.[index] ?? index;
-          if (!rejected.has(row)) fail(row, why());
+          if (!isRejected[row]) fail(row, why instanceof Reject ? why : why());
         }),
-      rejections: () => Array.from(rejected, ([row, message]) => ({ row, message })),
+      rejected,
     };
   };
 }
@@ -164,11 +169,11 @@ function openTransform(
       oneToOne: !guest.flatMap,
     },
     apply(batch) {
-      const { write, parents, rejections } = evaluate(batch);
+      const { write, parents, rejected } = evaluate(batch);
       return {
         columns: writers.map((writer, column) => write(column, writer)),
         parents: parents && new Uint32Array(parents),
-        rejected: rejections(),
+        rejected,
       };
     },
   };
@@ -191,7 +196,7 @@ function openRouter(
   return {
     plan: { reads, destinations },
     apply(batch) {
-      const { columns, fail, rejections } = evaluate(batch);
+      const { columns, fail, rejected } = evaluate(batch);
       const [names, chosen] = [columns[0], new Uint32Array(batch.rows)];
       for (let row = 0; row < batch.rows; row++) {
         const name = names[row];
@@ -203,7 +208,7 @@ function openRouter(
             name instanceof Reject ? name : new Reject(`\`${name}\` is not among its tables`),
           );
       }
-      return { destinations: chosen, rejected: rejections() };
+      return { destinations: chosen, rejected };
     },
   };
 }
@@ -221,8 +226,8 @@ function openScalar(
   return {
     plan: { dataType: guest.returns.dataType, nullable: guest.returns.isNullable },
     apply(batch) {
-      const { write, rejections } = evaluate(batch);
-      return { values: write(0, writeResult), rejected: rejections() };
+      const { write, rejected } = evaluate(batch);
+      return { values: write(0, writeResult), rejected };
     },
   };
 }
