@@ -64,13 +64,6 @@ function toText(number: bigint, type: DataType): string {
   }
 }
 
-function decodeText({ offsets, values }: Buffers, rows: number): string[] {
-  if (!offsets.length) return decoder.decode(values).split(SEPARATOR);
-  return Array.from({ length: rows }, (_, row) =>
-    decoder.decode(values.subarray(offsets[row], offsets[row + 1])),
-  );
-}
-
 /** A spread would take a step of the interpreter for each element. */
 const plain = (numbers: ArrayLike<number | bigint>): (number | bigint)[] =>
   Array.prototype.slice.call(numbers);
@@ -105,7 +98,9 @@ export function decode(
   const each = (value: (row: number) => unknown): unknown[] =>
     Array.from({ length: rows }, (_, row) => value(row));
   let column: unknown[];
-  if (isText(type)) column = decodeText(array, rows);
+  if (isText(type) && !offsets.length) column = decoder.decode(values).split(SEPARATOR);
+  else if (isText(type))
+    column = each((row) => decoder.decode(values.subarray(offsets[row], offsets[row + 1])));
   else if (isBinary(type)) column = each((row) => values.slice(offsets[row], offsets[row + 1]));
   else if (type.tag === "boolean") column = each((row) => bit(values, row));
   else {
