@@ -196,7 +196,7 @@ fn spark_copies_a_live_database_although_a_worker_dies() {
         submit.args(["--master", &master, "--conf", "spark.ui.enabled=false", "--conf", "spark.log.level=WARN"]);
         submit.args(["--conf", "spark.cores.max=2", "--conf", "spark.scheduler.minRegisteredResourcesRatio=1"]);
         submit.arg(repository().join("spark/millrace_spark.py")).args("job.yaml --plan plan --tasks 4 --env MODE --env LANES --binary".split(' '));
-        submit.arg(repository().join("target/debug/millrace")).env("MODE", "BATCH").env("LANES", "1");
+        submit.arg(binary()).env("MODE", "BATCH").env("LANES", "1");
         let mut submit = submit.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
         let busy = format!("SELECT COUNT(*) FROM _millrace._millrace_progress WHERE job LIKE '{}@task-%' AND name = 'epoch'", job.name());
         wait_until("both workers have a task", || submit.try_wait().unwrap().is_some() || TARGET.try_sql(&busy).is_ok_and(|count| count == "2"));

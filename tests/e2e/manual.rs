@@ -5,7 +5,7 @@ use std::process::Command;
 use crate::harness::*;
 
 fn init(job: &Job, file: &str, answers: &str) -> Outcome {
-    let mut command = Command::new(repository().join("target/debug/millrace"));
+    let mut command = Command::new(binary());
     Outcome::of(command.args(["init", file]).current_dir(job.path("")), answers)
 }
 

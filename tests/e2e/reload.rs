@@ -109,7 +109,7 @@ print(os.WIFEXITED(os.waitpid(pid, 0)[1]))";
         let job = Job::following(&SOURCE.keys(), &table, &TARGET.keys(), rules);
         let mut terminal = Command::new("python3")
             .args(["-c", IN_TERMINAL, launcher])
-            .arg(repository().join("target/debug/millrace"))
+            .arg(binary())
             .args(["run", "job.yaml"])
             .env("JOB", job.name())
             .current_dir(job.path(""))

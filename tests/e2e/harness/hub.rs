@@ -8,7 +8,7 @@ use std::process::{Child, Command, Stdio};
 
 use serde_json::{Deserializer, Value};
 
-use super::{Job, Outcome, SOURCE, guest, repository, wait_until};
+use super::{Job, Outcome, SOURCE, binary, guest, wait_until};
 
 pub struct Hub {
     /// Its folder, in which commands run too.
@@ -59,7 +59,7 @@ impl Hub {
     }
 
     fn launch(home: &Job, address: &str, flags: &[String]) -> (Child, Value) {
-        let mut process = Command::new(repository().join("target/debug/millrace"))
+        let mut process = Command::new(binary())
             .args(["serve", "--json", "--data=data", "--bind", address])
             .args(flags)
             .current_dir(home.path(""))

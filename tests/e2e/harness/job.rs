@@ -8,7 +8,7 @@ use std::process::{Child, Command, Output, Stdio};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::{SOURCE, Server, Sink, repository};
+use super::{SOURCE, Server, Sink, binary, repository};
 
 pub struct Job {
     folder: TempDir,
@@ -149,7 +149,7 @@ impl Job {
 
     /// `arguments` name the file too.
     pub fn start_with(&self, arguments: &[&str]) -> Child {
-        Command::new(repository().join("target/debug/millrace"))
+        Command::new(binary())
             .args(arguments)
             .current_dir(self.folder.path())
             .env("MILLRACE_CACHE_DIR", repository().join("target/component-cache"))

@@ -25,6 +25,10 @@ pub fn repository() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
 }
 
+pub fn binary() -> PathBuf {
+    repository().join("target/debug/millrace")
+}
+
 pub fn guest(name: &str) -> String {
     repository().join(format!("target/guests/{name}.wasm")).display().to_string()
 }
