@@ -1,6 +1,10 @@
 //! What Kafka has beyond the conformance suite. The expected messages follow the manuals of
 //! Flink CDC, Debezium and Canal.
 
+use std::io::{Read, Write};
+use std::net::TcpListener;
+use std::process::Command;
+
 use serde_json::{Value, json};
 
 use crate::harness::*;
@@ -140,6 +144,99 @@ fn tls_and_sasl() {
     job.plan().refuses(&["`properties.ssl.keystore.location` has no effect"]);
     job.edit("SASL_PLAINTEXT, properties.sasl.mechanism: SCRAM-SHA-512", "SSL");
     job.plan().refuses(&["`properties.sasl.jaas.config` has no effect"]);
+}
+
+/// The port of an OAuth server that fails its first request, and knows the client `me` with the secret `s3cret`.
+fn token_server() -> u16 {
+    // Unsigned, of {"sub":"millrace","iat":1,"exp":4102444800}.
+    const TOKEN: &str =
+        "eyJhbGciOiJub25lIn0.eyJzdWIiOiJtaWxscmFjZSIsImlhdCI6MSwiZXhwIjo0MTAyNDQ0ODAwfQ.";
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = listener.local_addr().unwrap().port();
+    std::thread::spawn(move || {
+        for (number, mut client) in listener.incoming().flatten().enumerate() {
+            let (mut request, mut byte) = (Vec::new(), [0]);
+            while !request.ends_with(b"scope=topics") && client.read_exact(&mut byte).is_ok() {
+                request.extend(byte);
+            }
+            let reply = match String::from_utf8_lossy(&request).contains("Basic bWU6czNjcmV0\r") {
+                _ if number == 0 => http_reply(503, ""),
+                true => http_reply(
+                    200,
+                    &json!({ "access_token": TOKEN, "expires_in": 600 }).to_string(),
+                ),
+                false => http_reply(401, "{}"),
+            };
+            let _ = client.write_all(reply.as_bytes());
+        }
+    });
+    port
+}
+
+#[test]
+fn pkcs12_stores_and_oauth() {
+    let (database, keys) = (Sink::Kafka.database("oauth"), variable("KAFKA_DATA"));
+    SOURCE.create(&database, TABLE);
+    let options = format!(
+        "type: kafka, properties.bootstrap.servers: '127.0.0.1:{}', properties.security.protocol: SASL_SSL, \
+         properties.sasl.mechanism: OAUTHBEARER, properties.sasl.oauthbearer.token.endpoint.url: 'http://127.0.0.1:{}/token', \
+         properties.sasl.jaas.config: 'a.Module required clientId=me clientSecret=\"s3cret\" scope=topics extension_pool=\"p\";', \
+         properties.ssl.truststore.type: PKCS12, properties.ssl.truststore.location: trust.p12, properties.ssl.truststore.password: trusty, \
+         properties.ssl.keystore.type: PKCS12, properties.ssl.keystore.location: own.p12, properties.ssl.keystore.password: pässword",
+        variable("KAFKA_SECURE_PORT"),
+        token_server()
+    );
+    let job = Job::following(&SOURCE.keys(), &format!("{database}.t"), &options, "");
+    // The second has the ciphers that Java used until 2021.
+    let stores = format!(
+        "keytool -importcert -noprompt -file {keys}/ca.pem -storetype PKCS12 -keystore trust.p12 -storepass trusty && \
+         openssl pkcs12 -export -legacy -in {keys}/store.pem -out own.p12 -passout pass:pässword"
+    );
+    Outcome::of(Command::new("sh").args(["-c", &stores]).current_dir(job.path("")), "").succeeds();
+    job.run().succeeds();
+    job.run().succeeds();
+    assert_eq!(messages(&job, &format!("{database}.t")).len(), 1);
+
+    job.edit("s3cret", "s3cret-not");
+    assert!(!job.plan().refuses(&["gives no token: 401"]).stderr.contains("s3cret"));
+    job.edit("trusty", "rusty");
+    job.plan().refuses(&["check `properties.ssl.truststore.password`"]);
+}
+
+#[test]
+fn a_job_starts_where_small_segments_are_refused() {
+    let database = Sink::Kafka.database("policed");
+    SOURCE.create(&database, TABLE);
+    let job = Sink::Kafka.following(&format!("{database}.t"), "", "");
+    job.edit("pipeline: { name: ", "pipeline: { name: cloud");
+    job.run().succeeds();
+    assert_eq!(job.run().succeeds().json()["rows_read"], 0);
+}
+
+#[test]
+fn a_row_too_large_for_its_topic_is_named_kept_and_retried() {
+    for mode in ["initial", "snapshot"] {
+        let database = Sink::Kafka.database(&format!("oversized_{mode}"));
+        SOURCE.create(&database, "CREATE TABLE t (id INT PRIMARY KEY, v LONGTEXT)");
+        // The topic gets the brokers' limit of 1 MB, and the client then allows more.
+        let job = Sink::Kafka.following(&format!("{database}.t"), "name: k", "");
+        job.edit("mode: initial", &format!("mode: {mode}"));
+        job.run().succeeds();
+        job.edit("name: k", "properties.max.request.size: 9000000");
+        SOURCE.sql(&format!(
+            "INSERT INTO {database}.t VALUES (1, 'a'), (2, REPEAT('b', 2000000)), (3, 'c')"
+        ));
+        job.run().fails(&["(id = 2)", "max.message.bytes"]);
+        job.edit("type: kafka", "type: kafka, on-error: dead-letter");
+        job.run().ends_with(0, &["rejected"]);
+        let ids = || Sink::Kafka.rows(&job, (&database, "t"), "id", "id");
+        assert!(ids() == ["1", "3"] && job.letters().len() == 1);
+
+        job.command(&["retry"]).ends_with(3, &[]);
+        SOURCE.sql(&format!("SET sql_log_bin = 0; UPDATE {database}.t SET v = 'b' WHERE id = 2"));
+        job.command(&["retry"]).succeeds();
+        assert!(ids() == ["1", "2", "3"] && job.letters().is_empty());
+    }
 }
 
 /// Flink's `debezium-json` reader stops at `"op": "t"`.

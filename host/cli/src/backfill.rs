@@ -65,15 +65,19 @@ impl Invocation<'_> {
     ) -> Result<ExitCode> {
         let request = Request { purpose: Purpose::Retry, ..Request::default() };
         let mut job = self.plan(pipeline, &request, stop).await?;
-        if job.refuses_second_run() || !job.seems_to_run() {
+        let mut is_running = job.seems_to_run();
+        if (job.refuses_second_run() || !is_running) && !job.retries_by_backfill()? {
             job = match self.verify(job, VerifyMode::Retry, LISTED_ROWS, stop).await {
                 Err(error) if ErrorKind::of(&error) == ErrorKind::Leased => {
+                    is_running = true;
                     self.plan(pipeline, &request, stop).await?
                 }
                 report => return Ok(report?.exit_status(false)),
             };
         }
-        let report = self.backfill(pipeline, BackfillRequest::for_retry(job)?, true, stop).await?;
+        let report = self
+            .backfill(pipeline, BackfillRequest::for_retry(job, is_running)?, true, stop)
+            .await?;
         report::print(&report, self.arguments.json)?;
         Ok(if report.rejected.is_empty() { ExitCode::SUCCESS } else { DIFFERS.into() })
     }

@@ -155,7 +155,7 @@ async fn split(
 ) -> Result<SplitReport> {
     let pipeline = invocation.pipeline(file)?;
     millrace_plan::refuse_secrets(&pipeline.text)?;
-    let (store, name) = (place.open(invocation)?, invocation.job_name(&pipeline));
+    let (store, name) = (place.open(invocation).await?, invocation.job_name(&pipeline));
     invocation.serve_metrics(&place.watch, name.clone()).await?;
     let work = async |job: Job| Split::create(job, file, tasks, store.as_ref(), stop).await;
     let split = invocation.run_with_restarts(&pipeline, request, stop, work).await?;
@@ -174,9 +174,9 @@ async fn split(
 }
 
 impl PlanOptions {
-    fn open(&self, invocation: &Invocation) -> Result<Box<dyn StagingStore>> {
+    async fn open(&self, invocation: &Invocation<'_>) -> Result<Box<dyn StagingStore>> {
         let usual = || invocation.folder().join("plan").to_string_lossy().into();
-        millrace_files::open_staging_store(&self.plan.clone().unwrap_or_else(usual))
+        millrace_files::open_staging_store(&self.plan.clone().unwrap_or_else(usual)).await
     }
 }
 
@@ -225,7 +225,7 @@ impl<'a> Step<'a> {
     ) -> Result<Self> {
         let mut waiting =
             Waiting { until: Instant::now() + part.wait, reason: String::new(), stop };
-        let store = part.place.open(invocation)?;
+        let store = part.place.open(invocation).await?;
         let scratch = tempfile::tempdir().context("cannot make a scratch folder; set TMPDIR")?;
         let mut found = Split::read(store.as_ref()).await;
         // A probe must be answered while the step waits.

@@ -55,13 +55,14 @@ impl Confinement {
 
     /// Whether the key is one that a server takes only from a connection or a variable.
     pub fn is_credential(key: &str) -> bool {
-        const ENDS: [&str; 9] = [
+        const ENDS: [&str; 10] = [
             "password",
             "ssl-key",
             "access-key",
             "secret-key",
             "access-key-id",
             "jaas.config",
+            "client.secret",
             "keystore.key",
             "token",
             "credential",

@@ -33,6 +33,12 @@ pub fn guest(name: &str) -> String {
     repository().join(format!("target/guests/{name}.wasm")).display().to_string()
 }
 
+/// An HTTP server's reply, after which it closes the connection.
+pub fn http_reply(status: u16, body: &str) -> String {
+    let length = body.len();
+    format!("HTTP/1.1 {status} -\r\nconnection: close\r\ncontent-length: {length}\r\n\r\n{body}")
+}
+
 /// Every file below `folder`, in order.
 /// Without the jobs' checkpoints.
 pub fn files_in(folder: &Path) -> Vec<PathBuf> {

@@ -14,6 +14,8 @@ pub enum Harm {
     Stall(usize),
     /// The server gets the request that has this text, and its client does not get the reply.
     LoseReply(&'static str),
+    /// The HTTP request that has the first text gets status 400, with the second as the body.
+    Refuse(&'static str, &'static str),
 }
 
 #[derive(Clone)]
@@ -134,12 +136,16 @@ fn pass(
                 false
             }
             Harm::Cut(least) | Harm::Stall(least) => count >= least,
-            Harm::LoseReply(text) => !is_reply && has(text),
+            Harm::LoseReply(text) | Harm::Refuse(text, _) => !is_reply && has(text),
         });
         let harm = due.map(|(harm, _)| harm);
         *line.lock().unwrap() = match harm {
             Some(Harm::Stall(_)) => Line::Stalled,
             Some(Harm::LoseReply(_)) => Line::Deaf,
+            Some(Harm::Refuse(_, body)) => {
+                let _ = from.write_all(super::http_reply(400, body).as_bytes());
+                break;
+            }
             _ => {
                 let is_cut = harm.is_some();
                 if to.write_all(&bytes[..if is_cut { count / 2 } else { count }]).is_err() || is_cut

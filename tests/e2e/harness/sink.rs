@@ -64,7 +64,7 @@ impl Sink {
             Sink::MySql => TARGET.keys(),
             Sink::Postgres => format!(
                 "type: postgres, hostname: 127.0.0.1, port: {}, username: postgres, database: postgres",
-                variable("POSTGRES_PORT")
+                std::env::var("PGBOUNCER_PORT").unwrap_or_else(|_| variable("POSTGRES_PORT"))
             ),
             Sink::Sqlite => "type: sqlite, path: out.db".into(),
             Sink::Parquet => "type: parquet, path: lake".into(),

@@ -3,14 +3,17 @@
 
 use std::collections::HashMap;
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use krafka::Record;
 use millrace_model::StoredCheckpoint;
+use rdkafka::Message;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::cluster::Cluster;
+use crate::producer::Record;
+use crate::reader::TopicReader;
 use crate::routing::as_topic;
 
 pub(crate) const PREFIX: &str = "millrace-progress-";
@@ -24,10 +27,13 @@ pub(crate) fn topic(job: &str) -> String {
 pub(crate) fn records<'a>(
     topic: &'a str,
     entries: &'a StoredCheckpoint,
-) -> impl Iterator<Item = Record> + 'a {
-    entries.iter().map(move |(name, value)| match value.is_empty() {
-        true => Record::tombstone(topic, name.clone()).partition(0),
-        false => Record::new(topic, value.clone()).key(name.clone()).partition(0),
+) -> impl Iterator<Item = Record<'a>> {
+    entries.iter().map(move |(name, value)| Record {
+        topic,
+        partition: 0,
+        key: name.as_bytes(),
+        value: (!value.is_empty()).then_some(value.as_bytes()),
+        headers: &[],
     })
 }
 
@@ -35,39 +41,47 @@ pub(crate) fn records<'a>(
 pub(crate) type Cache = HashMap<String, (Range<i64>, StoredCheckpoint)>;
 
 pub(crate) async fn read(
-    cluster: &Cluster,
+    cluster: &Arc<Cluster>,
     job: &str,
     cache: &mut Cache,
 ) -> Result<StoredCheckpoint> {
     let (topic, mut entries) = (topic(job), StoredCheckpoint::new());
-    let mut settled = cluster.offsets(&topic, true).await?.pop();
+    if cluster.partition_count(&topic).await? == 0 {
+        return Ok(entries);
+    }
+    let mut settled = cluster.settled_offsets(&topic).await?;
     // The last run's commit may be a moment from being marked in the topic.
     for pause in [10, 40, 200] {
-        if settled.is_none() || settled == cluster.offsets(&topic, false).await?.pop() {
+        if cluster.offsets(&topic).await?.first() == Some(&settled) {
             break;
         }
         tokio::time::sleep(Duration::from_millis(pause)).await;
-        settled = cluster.offsets(&topic, true).await?.pop();
+        settled = cluster.settled_offsets(&topic).await?;
     }
-    let Some(settled) = settled.filter(|offsets| !offsets.is_empty()) else { return Ok(entries) };
+    if settled.is_empty() {
+        return Ok(entries);
+    }
     if let Some((_, entries)) = cache.get(&topic).filter(|(offsets, _)| *offsets == settled) {
         return Ok(entries.clone());
     }
-    let (consumer, started) = (cluster.consumer().await?, Instant::now());
-    consumer.assign(&topic, vec![0]).await?;
-    while consumer.position(&topic, 0).await < Some(settled.end) {
+    let (mut reader, started) =
+        (TopicReader::open(cluster, &topic, vec![settled.start]).await?, Instant::now());
+    let foreign = || format!("the topic {topic} holds a foreign message");
+    while !reader.has_reached(&[settled.end]) {
         ensure!(started.elapsed() < READ_TIMEOUT, "cannot read the topic {topic} to its end");
-        for record in consumer.poll(Duration::from_millis(30)).await? {
-            let name = record
-                .key_str()
-                .with_context(|| format!("the topic {topic} holds a foreign message"))?;
-            match record.value_str() {
-                Some(value) => entries.insert(name.into(), value.into()),
-                None => entries.remove(name),
-            };
-        }
+        let read = reader.read(|message| {
+            // A later transaction may have been read only in part.
+            if message.offset() < settled.end {
+                let name = message.key_view::<str>().and_then(Result::ok).with_context(foreign)?;
+                match message.payload_view::<str>().transpose().with_context(foreign)? {
+                    Some(value) => entries.insert(name.into(), value.into()),
+                    None => entries.remove(name),
+                };
+            }
+            Ok(())
+        });
+        read.await?;
     }
-    consumer.close().await?;
     cache.insert(topic, (settled, entries.clone()));
     Ok(entries)
 }

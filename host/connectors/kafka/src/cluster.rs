@@ -1,108 +1,164 @@
-//! The brokers, and what is done to their topics.
+//! The brokers, and what they say of their topics.
 
-use std::collections::BTreeSet;
+use std::collections::HashMap;
 use std::ops::Range;
-use std::time::Duration;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
-use krafka::admin::{ListOffsetsOptions, NewTopic, OffsetSpec, TopicPartition};
-use krafka::consumer::{AutoOffsetReset, Consumer, IsolationLevel};
-use krafka::error::ErrorCode;
-use krafka::{Kafka, KrafkaError};
-use millrace_model::{AnyKey, Confinement, Diagnostic, Key, Options};
+use anyhow::{Result, bail};
+use millrace_model::{Diagnostic, Options};
+use rdkafka::admin::{AdminClient, AdminOptions, ResourceSpecifier};
+use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
+use rdkafka::{Offset, TopicPartitionList};
 
-use crate::client::{self, Tuning};
-use crate::gate;
+use crate::clients::{Clients, Events, Handle};
+use crate::properties::{self, NewTopics, Tuning};
 
-const PARTITIONS: Key<i32> = Key::number("topic.partitions", 1..=100_000);
-const REPLICATION: Key<i16> = Key::number("topic.replication-factor", 1..=i16::MAX as i64);
+/// One request asks for the settings of this many topics, of which each has dozens.
+const DESCRIBED_AT_ONCE: usize = 200;
 
-#[derive(Clone)]
 pub(crate) struct Cluster {
-    pub(crate) kafka: Kafka,
     pub(crate) location: String,
     pub(crate) tuning: Tuning,
-    /// Of new topics. -1 leaves it to the brokers.
-    partitions: i32,
-    replication: i16,
+    pub(crate) clients: Clients,
+    pub(crate) admin: Arc<Handle<AdminClient<Events>>>,
+    pub(crate) new_topics: NewTopics,
+    /// Asks for metadata, and for offsets that count open transactions.
+    observer: Arc<Handle<BaseConsumer<Events>>>,
+    /// Each topic's `max.message.bytes`; `None` if the user may not ask for it.
+    limits: Mutex<HashMap<String, Option<usize>>>,
 }
 
-fn is_unknown(error: &KrafkaError) -> bool {
-    matches!(
-        error,
-        KrafkaError::UnknownTopic { .. }
-            | KrafkaError::Broker { code: ErrorCode::UnknownTopicOrPartition, .. }
-    )
+/// Whether only a change by the user can make the brokers answer otherwise.
+pub(crate) fn is_lasting(code: Option<Code>) -> bool {
+    use Code::*;
+    code.is_some_and(|code| {
+        matches!(
+            code,
+            TopicAuthorizationFailed
+                | ClusterAuthorizationFailed
+                | TransactionalIdAuthorizationFailed
+                | InvalidTopic
+                | InvalidPartitions
+                | InvalidReplicationFactor
+                | InvalidConfig
+                | InvalidRecord
+                | InvalidTransactionTimeout
+                | PolicyViolation
+                | TopicDeletionDisabled
+                | UnsupportedCompressionType
+                | UnsupportedFeature
+                | UnsupportedForMessageFormat
+                | UnsupportedVersion
+        )
+    })
+}
+
+/// The crate's own method leaves out the codes of admin requests.
+pub(crate) fn code_of(error: &KafkaError) -> Option<Code> {
+    match error {
+        KafkaError::AdminOp(code) => Some(*code),
+        other => other.rdkafka_error_code(),
+    }
 }
 
 impl Cluster {
-    pub(crate) const KEYS: &[&dyn AnyKey] = &[&PARTITIONS, &REPLICATION];
-
     pub(crate) async fn connect(options: &Options) -> Result<Self> {
-        let (servers, tuning) = (client::bootstrap_servers(options)?, Tuning::read(options)?);
-        let partitions = PARTITIONS.given(options)?.unwrap_or(-1);
-        let replication = REPLICATION.given(options)?.unwrap_or(-1);
+        let (servers, tuning) = (properties::bootstrap_servers(options)?, Tuning::read(options)?);
+        let new_topics = NewTopics::read(options)?;
         let addresses =
             Vec::from_iter(servers.iter().map(|(host, port)| format!("{host}:{port}"))).join(",");
-        let (location, mut builder) =
-            (format!("Kafka at {addresses}"), client::connection(options, &addresses)?);
+        let (location, clients) =
+            (format!("Kafka at {addresses}"), Clients::new(options, addresses)?);
         for (host, port) in &servers {
             millrace_net::admitted(host, *port)
                 .await
                 .map_err(|error| error.at(options.location()))?;
         }
-        if Confinement::current().is_some() {
-            builder = builder.proxy(gate::open().await?);
-        }
-        let kafka = builder.connect().await.map_err(|error| {
-            Diagnostic::new(format!("cannot connect to {location}: {error}"))
+        let observer = clients.open([("isolation.level", "read_uncommitted")]).await?;
+        if let Some(why) = failure_to_reach(&observer, tuning.request_timeout).await? {
+            return Err(Diagnostic::new(format!("cannot connect to {location}: {why}"))
                 .help("check `properties.bootstrap.servers`, `properties.security.protocol` and the credentials")
                 .at(options.location())
                 .retryable()
-        })?;
-        Ok(Cluster { kafka, location, tuning, partitions, replication })
+                .into());
+        }
+        let admin = clients.open([("isolation.level", "read_committed")]).await?;
+        Ok(Cluster {
+            location,
+            tuning,
+            clients,
+            admin,
+            new_topics,
+            observer,
+            limits: Mutex::default(),
+        })
+    }
+
+    pub(crate) fn refusal(&self, verb: &str, topic: &str, error: &KafkaError) -> Diagnostic {
+        let (code, location) = (code_of(error), &self.location);
+        let why = code.map_or_else(|| error.to_string(), |code| code.to_string());
+        let refusal =
+            Diagnostic::new(format!("cannot {verb} the topic {topic} in {location}: {why}"));
+        match is_lasting(code) {
+            true => refusal.help("check the user's rights, and the `topic.*` keys"),
+            false => refusal.retryable(),
+        }
+    }
+
+    pub(crate) fn admin_options(&self) -> AdminOptions {
+        // librdkafka's limit.
+        let timeout = Some(self.tuning.request_timeout.min(Duration::from_secs(3600)));
+        AdminOptions::new().request_timeout(timeout).operation_timeout(timeout)
+    }
+
+    /// The number of partitions of one topic or of all, or else why the brokers do not tell.
+    async fn metadata(&self, only: Option<String>) -> Result<HashMap<String, Result<i32, Code>>> {
+        let timeout = self.tuning.request_timeout;
+        let asked = self.observer.call(move |observer| {
+            while observer.poll(Duration::ZERO).is_some() {}
+            let metadata = observer.fetch_metadata(only.as_deref(), timeout)?;
+            let topics = metadata.topics().iter().map(|topic| {
+                let count = topic.partitions().len() as i32;
+                (topic.name().to_owned(), topic.error().map_or(Ok(count), |code| Err(code.into())))
+            });
+            KafkaResult::Ok(topics.collect())
+        });
+        asked.await?.map_err(|error| anyhow::anyhow!("cannot reach {}: {error}", self.location))
     }
 
     pub(crate) async fn list(&self) -> Result<Vec<String>> {
-        let mut topics = self.kafka.admin().list_topics(Default::default()).await?;
+        let mut topics = Vec::from_iter(self.metadata(None).await?.into_keys());
         topics.retain(|topic| !topic.starts_with("__"));
+        topics.sort();
         Ok(topics)
     }
 
     /// How many each topic has; none if it does not exist.
     pub(crate) async fn partitions(&self, topics: &[String]) -> Result<Vec<i32>> {
-        if topics.is_empty() {
-            return Ok(Vec::new());
-        }
-        let found = self
-            .kafka
-            .admin()
-            .describe_topics(BTreeSet::from_iter(topics), Default::default())
-            .await?;
+        let found = match topics {
+            [] => return Ok(Vec::new()),
+            [only] => self.metadata(Some(only.clone())).await?,
+            _ => self.metadata(None).await?,
+        };
         let count = |topic: &String| match found.get(topic) {
-            Some(Ok(metadata)) => Ok(metadata.partitions.len() as i32),
-            Some(Err(error)) if !is_unknown(error) => {
-                Err(self.refusal("look at", topic, error).into())
+            Some(Ok(count)) => Ok(*count),
+            // The second is what a topic has while it is being made.
+            None | Some(Err(Code::UnknownTopicOrPartition | Code::LeaderNotAvailable)) => Ok(0),
+            Some(Err(code)) => {
+                Err(self.refusal("look at", topic, &KafkaError::MetadataFetch(*code)).into())
             }
-            _ => Ok(0),
         };
         topics.iter().map(count).collect()
     }
 
-    fn refusal(&self, verb: &str, topic: &str, error: &KrafkaError) -> Diagnostic {
-        let refusal = Diagnostic::new(format!(
-            "cannot {verb} the topic {topic} in {}: {error}",
-            self.location
-        ));
-        if error.is_retriable() {
-            refusal.retryable()
-        } else {
-            refusal.help("check the user's rights, and the `topic.*` keys")
-        }
+    pub(crate) async fn partition_count(&self, topic: &str) -> Result<i32> {
+        Ok(self.partitions(&[topic.into()]).await?[0])
     }
 
     /// Brokers learn of a change to their topics a moment after it is made.
-    async fn wait_until(&self, topics: &[String], exist: bool) -> Result<()> {
+    pub(crate) async fn wait_until(&self, topics: &[String], exist: bool) -> Result<()> {
         for _ in 0..600 {
             if self.partitions(topics).await?.iter().all(|count| (*count > 0) == exist) {
                 return Ok(());
@@ -112,92 +168,111 @@ impl Cluster {
         bail!("{} is slow to show a change to its topics", self.location)
     }
 
-    /// Those that are there stay as they are. Progress has one partition, and is kept for good.
-    pub(crate) async fn create(
-        &self,
-        topics: BTreeSet<String>,
-        are_for_progress: bool,
-    ) -> Result<()> {
-        if topics.is_empty() {
-            return Ok(());
+    /// For each partition, from its first message to its end, open transactions included.
+    pub(crate) async fn offsets(&self, topic: &str) -> Result<Vec<Range<i64>>> {
+        let (count, timeout) = (self.partition_count(topic).await?, self.tuning.request_timeout);
+        if count == 0 {
+            return Ok(Vec::new());
         }
-        let design = |name: &String| -> Result<_> {
-            let mut topic = NewTopic::new(
-                name,
-                if are_for_progress { 1 } else { self.partitions },
-                self.replication,
-            )?;
-            if are_for_progress {
-                // Only closed segments are compacted, and each run reads the rest.
-                topic = topic
-                    .with_config("cleanup.policy", "compact")
-                    .with_config("segment.bytes", (4 << 20).to_string());
-            } else if let Some(bytes) = self.tuning.message_bytes {
-                topic = topic.with_config("max.message.bytes", bytes.to_string());
-            }
-            Ok(topic)
+        let list = |bound: Offset| {
+            let name = topic.to_owned();
+            self.observer.call(move |observer| {
+                let mut asked = TopicPartitionList::new();
+                (0..count).try_for_each(|partition| {
+                    asked.add_partition_offset(&name, partition, bound)
+                })?;
+                let mut offsets = vec![0; count as usize];
+                for found in observer.offsets_for_times(asked, timeout)?.elements() {
+                    found.error()?;
+                    let unknown = KafkaError::MetadataFetch(Code::OffsetNotAvailable);
+                    let offset = found.offset().to_raw().filter(|offset| *offset >= 0);
+                    offsets[found.partition() as usize] = offset.ok_or(unknown)?;
+                }
+                Ok(offsets)
+            })
         };
-        let designs = topics.iter().map(design).collect::<Result<Vec<_>>>()?;
-        for (topic, result) in self.kafka.admin().create_topics(designs, Default::default()).await?
-        {
-            match result {
-                Ok(()) | Err(KrafkaError::Broker { code: ErrorCode::TopicAlreadyExists, .. }) => {}
-                Err(error) => return Err(self.refusal("create", &topic, &error).into()),
+        let starts = self.read_patiently(topic, || list(Offset::Beginning)).await?;
+        let ends = self.read_patiently(topic, || list(Offset::End)).await?;
+        Ok(starts.into_iter().zip(ends).map(|(start, end)| start..end).collect())
+    }
+
+    /// For the first partition, from its first message to its first open transaction.
+    pub(crate) async fn settled_offsets(&self, topic: &str) -> Result<Range<i64>> {
+        let timeout = self.tuning.request_timeout;
+        let ask = || {
+            let topic = topic.to_owned();
+            self.admin.call(move |admin| admin.inner().fetch_watermarks(&topic, 0, timeout))
+        };
+        self.read_patiently(topic, ask).await.map(|(start, end)| start..end)
+    }
+
+    /// A partition that is new, or that has just moved, is without its leader for a moment.
+    async fn read_patiently<T, F: Future<Output = Result<KafkaResult<T>>>>(
+        &self,
+        topic: &str,
+        ask: impl Fn() -> F,
+    ) -> Result<T> {
+        let started = Instant::now();
+        loop {
+            match ask().await? {
+                Err(error)
+                    if !is_lasting(code_of(&error))
+                        && started.elapsed() < self.tuning.request_timeout =>
+                {
+                    tokio::time::sleep(Duration::from_millis(20)).await
+                }
+                answer => {
+                    return answer.map_err(|error| self.refusal("read", topic, &error).into());
+                }
             }
         }
-        self.wait_until(&Vec::from_iter(topics), true).await
-    }
-
-    pub(crate) async fn delete(&self, topic: &str) -> Result<()> {
-        let results = self.kafka.admin().delete_topics([topic], Default::default()).await?;
-        match results.into_values().filter_map(Result::err).find(|error| !is_unknown(error)) {
-            Some(error) => Err(self.refusal("delete", topic, &error).into()),
-            None => self.wait_until(&[topic.into()], false).await,
-        }
-    }
-
-    /// For each partition, from its first message to its end, or with `is_settled` to its first open transaction.
-    pub(crate) async fn offsets(&self, topic: &str, is_settled: bool) -> Result<Vec<Range<i64>>> {
-        let (count, admin) = (self.partitions(&[topic.into()]).await?[0], self.kafka.admin());
-        let mut bounds = Vec::new();
-        for spec in [OffsetSpec::Earliest, OffsetSpec::Latest].into_iter().filter(|_| count > 0) {
-            let asked = (0..count).map(|partition| (TopicPartition::new(topic, partition), spec));
-            let mut found = admin
-                .list_offsets(asked, ListOffsetsOptions::default().read_committed(is_settled))
-                .await?;
-            for partition in 0..count {
-                let listed = found
-                    .remove(&TopicPartition::new(topic, partition))
-                    .context("a partition has no offset")?;
-                bounds.push(listed.map_err(|error| self.refusal("read", topic, &error))?.offset);
-            }
-        }
-        let (starts, ends) = bounds.split_at(count as usize);
-        Ok(starts.iter().zip(ends).map(|(start, end)| *start..*end).collect())
-    }
-
-    /// Reads committed messages, from the earliest on.
-    pub(crate) async fn consumer(&self) -> Result<Consumer> {
-        let builder =
-            self.kafka.consumer_without_group().metrics_push(false).enable_auto_commit(false);
-        let builder = builder
-            .isolation_level(IsolationLevel::ReadCommitted)
-            .auto_offset_reset(AutoOffsetReset::Earliest);
-        Ok(builder.fetch_max_wait(Duration::from_millis(10)).build().await?)
     }
 
     pub(crate) async fn has_messages(&self, topic: &str) -> Result<bool> {
-        Ok(self.offsets(topic, false).await?.iter().any(|offsets| !offsets.is_empty()))
+        Ok(self.offsets(topic).await?.iter().any(|offsets| !offsets.is_empty()))
     }
 
-    pub(crate) async fn empty(&self, topic: &str) -> Result<()> {
-        let ends = (0..)
-            .zip(self.offsets(topic, false).await?)
-            .map(|(partition, offset)| (TopicPartition::new(topic, partition), offset.end));
-        let results = self.kafka.admin().delete_records(ends, Default::default()).await?;
-        results
-            .into_values()
-            .try_for_each(|result| result.map(drop))
-            .map_err(|error| self.refusal("empty", topic, &error).into())
+    pub(crate) fn limits(&self) -> MutexGuard<'_, HashMap<String, Option<usize>>> {
+        self.limits.lock().unwrap_or_else(PoisonError::into_inner)
     }
+
+    /// Adds to [`Cluster::limits`] those of `topics`, which exist, that it lacks.
+    pub(crate) async fn learn_limits(&self, mut topics: Vec<String>) -> Result<()> {
+        topics.retain(|topic| !self.limits().contains_key(topic));
+        topics.sort();
+        topics.dedup();
+        for topics in topics.chunks(DESCRIBED_AT_ONCE) {
+            let resources =
+                Vec::from_iter(topics.iter().map(|topic| ResourceSpecifier::Topic(topic)));
+            let described = self.admin.describe_configs(&resources, &self.admin_options()).await;
+            let described =
+                described.map_err(|error| self.refusal("look at", &topics[0], &error))?;
+            let limits = described.into_iter().map(|resource| {
+                resource.ok()?.get("max.message.bytes")?.value.as_ref()?.parse().ok()
+            });
+            self.limits().extend(topics.iter().cloned().zip(limits));
+        }
+        Ok(())
+    }
+}
+
+/// Asks for any topic, and gives up as soon as every broker has failed.
+async fn failure_to_reach(
+    observer: &Arc<Handle<BaseConsumer<Events>>>,
+    timeout: Duration,
+) -> Result<Option<String>> {
+    let asked =
+        observer.call(move |observer| observer.fetch_metadata(Some("millrace"), timeout).err());
+    let cut_off = async {
+        while !observer.context().reported().is_cut_off {
+            tokio::time::sleep(Duration::from_millis(20)).await;
+            while observer.poll(Duration::ZERO).is_some() {}
+        }
+    };
+    let failure = tokio::select! {
+        failure = asked => failure?.map(|error| error.to_string()),
+        () = cut_off => Some("no broker answers".into()),
+    };
+    Ok(failure
+        .map(|failure| observer.context().reported().broken_connection.take().unwrap_or(failure)))
 }

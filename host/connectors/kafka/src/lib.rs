@@ -2,13 +2,20 @@
 //! progress is in a topic of its own, written in the same transaction.
 
 mod checkpoint;
-mod client;
+mod clients;
 mod cluster;
-mod gate;
 mod live_rows;
 mod message;
+mod native;
+mod producer;
+mod properties;
+mod reader;
 mod retraction;
 mod routing;
+mod sasl;
+mod session;
+mod tls;
+mod topics;
 mod value;
 mod writer;
 
@@ -27,7 +34,7 @@ use millrace_model::{
 use self::cluster::Cluster;
 use self::message::{Style, Truncations};
 use self::routing::Routing;
-use self::writer::KafkaSession;
+use self::session::KafkaSession;
 
 const NEEDLESS: [(&str, &str); 1] =
     [("sink.delivery-guarantee", "a job that reads the binlog writes each change once")];
@@ -37,11 +44,11 @@ pub struct Kafka;
 #[async_trait]
 impl Connector<dyn Sink> for Kafka {
     fn spec(&self) -> Spec {
-        client::spec()
-            .with_typed(&[Cluster::KEYS, Routing::KEYS, Style::KEYS].concat())
+        properties::spec()
+            .with_typed(&[Routing::KEYS, Style::KEYS].concat())
             .with(OptionKind::Plain, &NEEDLESS.map(|(key, _)| key))
             .with(OptionKind::Secret, &[routing::HEADERS])
-            .asking(&[(client::SERVERS, "127.0.0.1:9092")])
+            .asking(&[(properties::SERVERS, "127.0.0.1:9092")])
             .with_connection(ConnectionKeys::Any)
     }
 
@@ -51,7 +58,7 @@ impl Connector<dyn Sink> for Kafka {
 }
 
 struct KafkaSink {
-    cluster: Cluster,
+    cluster: Arc<Cluster>,
     routing: Arc<Routing>,
     style: Style,
     checkpoints: checkpoint::Cache,
@@ -61,7 +68,7 @@ impl KafkaSink {
     async fn connect(options: &Options) -> Result<Self> {
         options.needless(&NEEDLESS).iter().for_each(|note| tracing::warn!("{note}"));
         let (routing, style) = (Routing::read(options)?.into(), Style::read(options)?);
-        let cluster = Cluster::connect(options).await?;
+        let cluster = Cluster::connect(options).await?.into();
         Ok(KafkaSink { cluster, routing, style, checkpoints: Default::default() })
     }
 
@@ -109,7 +116,7 @@ impl Sink for KafkaSink {
             .iter()
             .filter(|placement| !placement.exists)
             .map(|placement| self.routing.topic(&placement.table.id));
-        self.cluster.create(missing.collect(), false).await
+        self.cluster.create(missing.collect()).await
     }
 
     async fn open(&mut self, job: Option<&str>) -> Result<Box<dyn Session>> {
@@ -149,13 +156,12 @@ impl Browse for KafkaSink {
 #[async_trait]
 impl Catalog for KafkaSink {
     async fn exist(&mut self, tables: &[TableId]) -> Result<Vec<bool>> {
-        Ok(self
-            .cluster
-            .partitions(&self.topics(tables))
-            .await?
-            .iter()
-            .map(|count| *count > 0)
-            .collect())
+        let topics = self.topics(tables);
+        let counts = self.cluster.partitions(&topics).await?;
+        // The session's producer must know them before it is made.
+        let existing = topics.into_iter().zip(&counts).filter(|(_, count)| **count > 0);
+        self.cluster.learn_limits(existing.map(|(topic, _)| topic).collect()).await?;
+        Ok(counts.iter().map(|count| *count > 0).collect())
     }
 
     /// What a shared topic holds may be other tables'.

@@ -182,11 +182,16 @@ impl Encoder {
         }
     }
 
-    /// With how many values became NULL. No message of one of them is larger than `most_bytes`.
+    /// About what a message has beside its key and its rows.
+    pub(crate) fn envelope_bytes(&self) -> usize {
+        self.head.len() + self.middle.len()
+    }
+
+    /// With how many values became NULL. None has more than `most_bytes`.
     pub(crate) fn images(
         &self,
         rows: &RecordBatch,
-        most_bytes: impl Fn(usize) -> usize,
+        most_bytes: usize,
     ) -> Result<(Vec<Image>, u64), Unstorable> {
         let (cells, mut out, mut altered) = (Cells::of(rows, &self.table.schema), Vec::new(), 0);
         let mut spans: Vec<[Range<usize>; 2]> = Vec::with_capacity(rows.num_rows());
@@ -218,7 +223,7 @@ impl Encoder {
             out.push(b'}');
             let middle = out.len();
             self.write_key(&mut out, &cells, row);
-            if out.len() - start + self.head.len() + self.middle.len() > most_bytes(row) {
+            if out.len() - start > most_bytes {
                 let help = "set `properties.max.request.size` higher, and `max.message.bytes` of a topic that exists".into();
                 return Err(Unstorable {
                     column: None,

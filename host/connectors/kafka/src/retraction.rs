@@ -8,25 +8,25 @@ use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
 use async_trait::async_trait;
-use krafka::consumer::Consumer;
 use millrace_model::{Diagnostic, Placement, Retracted, Retraction, Retractor};
+use rdkafka::Message;
 use tokio::task::block_in_place;
 
 use crate::live_rows::{LiveRow, LiveRows};
 use crate::message::{Encoder, Truncations, Verb};
-use crate::writer::{KafkaSession, record_without_value};
+use crate::producer::Record;
+use crate::reader::TopicReader;
+use crate::writer::Output;
 
 const DELETES_AT_ONCE: u32 = 1000;
 
 struct TopicRetraction {
-    session: KafkaSession,
+    output: Output,
     encoder: Encoder,
     topic: String,
-    consumer: Consumer,
+    reader: TopicReader,
     /// For each partition, the offset from which rows stay.
     old_before: Vec<i64>,
-    /// For each partition, where its reading began.
-    starts: Vec<i64>,
     rows: LiveRows,
     /// The offsets of this retraction's own deletes, which it has taken into account already.
     own_from: Option<Vec<i64>>,
@@ -46,9 +46,9 @@ fn offset_in(bookmark: &[i64], partition: i32) -> i64 {
 }
 
 #[async_trait]
-impl Retractor for KafkaSession {
+impl Retractor for Output {
     async fn bookmark(&mut self, table: &Placement) -> Result<String> {
-        let offsets = self.cluster.offsets(&self.routing.topic(&table.table.id), false).await?;
+        let offsets = self.cluster.offsets(&self.routing.topic(&table.table.id)).await?;
         Ok(serde_json::to_string(&ends(&offsets))?)
     }
 
@@ -58,8 +58,7 @@ impl Retractor for KafkaSession {
         rows: Retracted<'_>,
     ) -> Result<Box<dyn Retraction>> {
         let (topic, since) = (self.routing.topic(&table.id), rows.since.map(parse).transpose()?);
-        let (offsets, since) =
-            (self.cluster.offsets(&topic, false).await?, since.unwrap_or_default());
+        let (offsets, since) = (self.cluster.offsets(&topic).await?, since.unwrap_or_default());
         let has_expired =
             (0..).zip(&offsets).any(|(partition, kept)| kept.start > offset_in(&since, partition));
         if has_expired && self.style.truncations != Truncations::DeleteRetained {
@@ -74,20 +73,16 @@ impl Retractor for KafkaSession {
             }
             tracing::warn!("{problem}");
         }
-        let (consumer, mut starts) = (self.cluster.consumer().await?, Vec::new());
-        consumer.assign(&topic, (0..offsets.len() as i32).collect()).await?;
-        for (partition, kept) in (0..).zip(&offsets) {
-            let start = offset_in(&since, partition).clamp(kept.start, kept.end);
-            consumer.seek(&topic, partition, start).await?;
-            starts.push(start);
-        }
+        let starts = (0..)
+            .zip(&offsets)
+            .map(|(partition, kept)| offset_in(&since, partition).clamp(kept.start, kept.end));
+        let reader = TopicReader::open(&self.cluster, &topic, starts.collect()).await?;
         Ok(Box::new(TopicRetraction {
-            session: self.clone(),
+            output: self.clone(),
             encoder: Encoder::new(table, self.style),
             topic,
-            consumer,
+            reader,
             old_before: rows.before.map_or(Ok(ends(&offsets)), parse)?,
-            starts,
             rows: LiveRows::new(table, rows)?,
             own_from: None,
         }))
@@ -97,60 +92,50 @@ impl Retractor for KafkaSession {
 impl TopicRetraction {
     /// Says whether it has come to the topic's end before the deadline.
     async fn catch_up(&mut self, deadline: Instant) -> Result<bool> {
-        let ends = ends(&self.session.cluster.offsets(&self.topic, false).await?);
-        let mut has_polled = false;
-        for (partition, (&start, end)) in (0..).zip(self.starts.iter().zip(ends)) {
-            while self.consumer.position(&self.topic, partition).await.unwrap_or(start) < end {
-                if has_polled && Instant::now() >= deadline {
-                    return Ok(false);
+        let ends = ends(&self.output.cluster.offsets(&self.topic).await?);
+        let TopicRetraction { reader, rows, old_before, own_from, .. } = self;
+        while !reader.has_reached(&ends) {
+            let (rows, old_before, own_from) = (&mut *rows, &*old_before, &*own_from);
+            let read = reader.read(move |message| {
+                let partition = message.partition();
+                let is_before = |offsets: &[i64]| message.offset() < offset_in(offsets, partition);
+                match (message.key(), message.payload()) {
+                    _ if own_from.as_deref().is_some_and(|own| !is_before(own)) => Ok(()),
+                    (Some(key), Some(value)) => {
+                        rows.follow(partition, key, value, is_before(old_before))
+                    }
+                    _ => Ok(()),
                 }
-                let records = self.consumer.poll(Duration::from_millis(30)).await?;
-                has_polled = true;
-                let (rows, old_before, own_from) =
-                    (&mut self.rows, &self.old_before, &self.own_from);
-                block_in_place(|| {
-                    records.iter().try_for_each(|record| {
-                        let is_before =
-                            |offsets: &[i64]| record.offset < offset_in(offsets, record.partition);
-                        match (&record.key, &record.value) {
-                            _ if own_from.as_deref().is_some_and(|own| !is_before(own)) => Ok(()),
-                            (Some(key), Some(value)) => {
-                                rows.follow(record.partition, key, value, is_before(old_before))
-                            }
-                            _ => Ok(()),
-                        }
-                    })
-                })?;
+            });
+            read.await?;
+            if Instant::now() >= deadline {
+                break;
             }
         }
-        Ok(true)
+        Ok(reader.has_reached(&ends))
     }
 
     async fn delete(&mut self, rows: Vec<LiveRow>) -> Result<()> {
-        let (session, encoder, mut deliveries) = (&self.session, &self.encoder, Vec::new());
+        let TopicRetraction { output, encoder, topic, .. } = self;
         let now = SystemTime::now().duration_since(UNIX_EPOCH)?.as_millis() as u64;
-        let headers = session.routing.headers(&encoder.table.id);
+        let (producer, headers) =
+            (output.producer().await?, output.routing.headers(&encoder.table.id));
         for LiveRow { partition, key, json } in rows {
-            let tombstone = record_without_value(&self.topic, partition, key.into(), &headers);
-            let (mut delete, mut value) = (tombstone.clone(), Vec::new());
+            let mut value = Vec::new();
             encoder.write_value(
                 &mut value,
                 Verb::Delete,
                 [Some(&json), None],
-                &session.position,
+                &output.position,
                 now,
             );
-            delete.value = Some(value.into());
-            for record in
-                [delete].into_iter().chain(session.style.has_tombstones.then_some(tombstone))
-            {
-                deliveries.push(session.send(record).await?);
+            let tombstone = Record { topic, partition, key: &key, value: None, headers: &headers };
+            producer.send(Record { value: Some(&value), ..tombstone }).await?;
+            if output.style.has_tombstones {
+                producer.send(tombstone).await?;
             }
         }
-        for delivery in deliveries {
-            let _ = delivery.await.map_err(|error| session.explain(error))?;
-        }
-        Ok(())
+        producer.flush().await
     }
 }
 
@@ -164,12 +149,12 @@ impl Retraction for TopicRetraction {
         // No change is written to a table without a key while its rows are retracted, and reading
         // a delete of one back would remove an equal row too.
         if self.encoder.table.schema.key.is_none() && self.own_from.is_none() {
-            self.own_from = Some(ends(&self.session.cluster.offsets(&self.topic, false).await?));
+            self.own_from = Some(ends(&self.output.cluster.offsets(&self.topic).await?));
         }
         loop {
             let rows = block_in_place(|| self.rows.take(DELETES_AT_ONCE))?;
             if rows.is_empty() {
-                return Ok(self.consumer.close().await.map(|()| true)?);
+                return Ok(true);
             }
             self.delete(rows).await?;
             if Instant::now() >= deadline {

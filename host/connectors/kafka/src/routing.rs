@@ -2,8 +2,8 @@
 
 use std::cell::Cell;
 
-use krafka::producer::murmur2;
 use millrace_model::{AnyKey, Diagnostic, Key, Options, Patterns, TableId};
+use murmur2::{KAFKA_SEED, murmur2};
 
 pub(crate) const LONGEST_TOPIC: usize = 249;
 const MAPPING: &str = "sink.tableId-to-topic.mapping";
@@ -105,5 +105,5 @@ impl Routing {
 
 /// The one that Kafka's own client chooses.
 pub(crate) fn partition(key: &[u8], spread: i32) -> i32 {
-    if spread == 1 { 0 } else { (murmur2(key) & 0x7FFF_FFFF) as i32 % spread }
+    if spread == 1 { 0 } else { (murmur2(key, KAFKA_SEED) & 0x7FFF_FFFF) as i32 % spread }
 }

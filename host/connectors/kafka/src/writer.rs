@@ -1,4 +1,4 @@
-//! One job's writing: its transactions, and the pairing of a change log's rows into messages.
+//! Pairs a change log's rows into messages, and sends them.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
@@ -7,150 +7,67 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use anyhow::{Result, bail};
 use async_trait::async_trait;
 use bytes::Bytes;
-use krafka::producer::{DeliveryHandle, Producer, TransactionalProducer};
-use krafka::{KrafkaError, Record};
 use millrace_model::{
-    Change, ChangeBatch, Diagnostic, Operation, Placement, Position, Retractor, Session,
-    StoredCheckpoint, TableId, Writer, Written,
+    Change, ChangeBatch, Diagnostic, ErrorKind, Operation, Placement, TableId, Writer, Written,
 };
+use tokio::sync::OnceCell;
 
-use crate::checkpoint;
 use crate::cluster::Cluster;
 use crate::message::{Encoder, Image, Style, Verb};
+use crate::producer::{Producer, Record};
 use crate::routing::{self, Routing};
 
-/// Of a message, beside its row, key and headers.
+/// Of a batch with one message, beside its row, key and headers.
 const OVERHEAD_BYTES: usize = 600;
-const MOST_UNCONFIRMED: usize = 100_000;
 
-/// A job that keeps no progress needs no transaction, and so is not bound by their time limit.
-#[expect(clippy::large_enum_variant, reason = "a run has one, in an `Arc`")]
-enum Sender {
-    Plain(Producer),
-    /// With the topic of the job's checkpoint.
-    Transactional(TransactionalProducer, String),
-}
-
+/// What a session's writers share.
 #[derive(Clone)]
-pub(crate) struct KafkaSession {
-    pub(crate) cluster: Cluster,
+pub(crate) struct Output {
+    pub(crate) cluster: Arc<Cluster>,
     pub(crate) routing: Arc<Routing>,
     pub(crate) style: Style,
-    sender: Arc<Sender>,
+    /// One without transactions is made for the first message, when its topics' limits are known.
+    producer: Arc<OnceCell<Producer>>,
     /// Where in its log the job is.
     pub(crate) position: String,
 }
 
-impl KafkaSession {
-    /// Fences the job's earlier run, and ends that one's transaction.
+impl Output {
     pub(crate) async fn open(
-        cluster: Cluster,
+        cluster: Arc<Cluster>,
         routing: Arc<Routing>,
         style: Style,
-        job: Option<&str>,
+        transactional_id: Option<&str>,
     ) -> Result<Self> {
-        let builder = cluster.tuning.producer(&cluster.kafka);
-        let refused = |error: KrafkaError| {
-            let refusal = Diagnostic::new(format!("cannot write to {}: {error}", cluster.location));
-            if error.is_retriable() {
-                refusal.retryable()
-            } else {
-                refusal.help("check `properties.*`, and the user's rights")
-            }
+        let producer = match transactional_id {
+            Some(id) => Producer::open(&cluster, Some(id)).await?.into(),
+            None => OnceCell::new(),
         };
-        let sender = match job.map(checkpoint::topic) {
-            None => Sender::Plain(builder.build().await.map_err(refused)?),
-            Some(topic) => {
-                if cluster.partitions(std::slice::from_ref(&topic)).await? == [0] {
-                    cluster.create([topic.clone()].into(), true).await?;
-                }
-                let builder = builder.transaction_timeout(cluster.tuning.transaction_timeout);
-                let producer = builder.build_transactional(&topic).await.map_err(refused)?;
-                producer.begin()?;
-                Sender::Transactional(producer, topic)
-            }
-        };
-        Ok(KafkaSession { cluster, routing, style, sender: sender.into(), position: String::new() })
+        Ok(Output { cluster, routing, style, producer: producer.into(), position: String::new() })
     }
 
-    pub(crate) fn explain(&self, error: KrafkaError) -> anyhow::Error {
-        let KrafkaError::Fenced { .. } = error else { return error.into() };
-        let limit = self.cluster.tuning.transaction_timeout;
-        Diagnostic::taken_over()
-            .help(format!("unless its transaction took over {limit:?}: then raise `properties.transaction.timeout.ms`, and the brokers' `transaction.max.timeout.ms`"))
-            .into()
+    pub(crate) async fn producer(&self) -> Result<&Producer> {
+        self.producer.get_or_try_init(|| Producer::open(&self.cluster, None)).await
     }
 
-    pub(crate) async fn send(&self, record: Record) -> Result<DeliveryHandle> {
-        let sent = match &*self.sender {
-            Sender::Plain(producer) => producer.enqueue(record).await,
-            Sender::Transactional(producer, _) => producer.enqueue(record).await,
-        };
-        sent.map_err(|error| self.explain(error))
-    }
-
-    fn new_writer(&self) -> Box<dyn Writer> {
-        Box::new(KafkaWriter {
-            session: self.clone(),
-            outlets: HashMap::new(),
-            unconfirmed: VecDeque::new(),
-        })
-    }
-}
-
-#[async_trait]
-impl Session for KafkaSession {
-    async fn backfill_writers(&mut self, parallelism: usize) -> Result<Vec<Box<dyn Writer>>> {
-        Ok((0..parallelism).map(|_| self.new_writer()).collect())
-    }
-
-    async fn writer(&mut self) -> Result<Box<dyn Writer>> {
-        Ok(self.new_writer())
-    }
-
-    fn retractor(&mut self) -> Option<&mut dyn Retractor> {
-        Some(self)
-    }
-
-    fn note_position(&mut self, position: &Position) {
-        self.position = position.to_string();
-    }
-
-    async fn commit(&mut self, entries: &StoredCheckpoint) -> Result<()> {
-        let Sender::Transactional(producer, topic) = &*self.sender else { return Ok(()) };
-        for record in checkpoint::records(topic, entries) {
-            // A transaction with a failed message cannot commit.
-            drop(self.send(record).await?);
+    /// The most bytes that one message to `topic` may have.
+    async fn largest_message(&self, topic: &str) -> Result<usize> {
+        self.cluster.learn_limits(vec![topic.into()]).await?;
+        let limit = self.cluster.limits().get(topic).copied().flatten().unwrap_or(usize::MAX);
+        if limit < self.producer().await?.batch_bytes {
+            let message = format!("the topic {topic} takes smaller batches than the job's others");
+            return Err(Diagnostic::new(message)
+                .help(format!("set `properties.batch.size` to {limit}"))
+                .with_kind(ErrorKind::StalePlan)
+                .into());
         }
-        producer.commit().await.and_then(|()| producer.begin()).map_err(|error| self.explain(error))
-    }
-
-    async fn close(self: Box<Self>) -> Result<()> {
-        match &*self.sender {
-            Sender::Plain(producer) => Ok(producer.close().await?),
-            Sender::Transactional(producer, _) => match producer.abort().await {
-                Ok(()) => Ok(producer.close().await?),
-                // The failure that has ended the run is reported, and the next run ends the transaction.
-                Err(_) => Ok(()),
-            },
-        }
+        Ok(limit.min(self.cluster.tuning.largest_message()))
     }
 }
 
-pub(crate) fn record_without_value(
-    topic: &str,
-    partition: i32,
-    key: Bytes,
-    headers: &[(String, String)],
-) -> Record {
-    let record = Record::tombstone(topic.to_owned(), key).partition(partition);
-    headers.iter().fold(record, |record, (name, value)| record.header(name.clone(), value.clone()))
-}
-
-struct KafkaWriter {
-    session: KafkaSession,
+pub(crate) struct KafkaWriter {
+    output: Output,
     outlets: HashMap<TableId, Outlet>,
-    unconfirmed: VecDeque<DeliveryHandle>,
 }
 
 /// One table's way into its topic.
@@ -160,12 +77,14 @@ struct Outlet {
     spread: i32,
     headers: Vec<(String, String)>,
     has_tombstones: bool,
+    /// What a message has for its key and rows.
+    room: usize,
     /// What one update has removed, until it shows whether it brings the same keys back.
     removed: VecDeque<Image>,
     /// That update's number and position.
     update: (u64, String),
-    /// The messages that are not sent yet, each without its value, which ends there in `values`.
-    ready: Vec<(Record, usize)>,
+    /// The messages that are not sent yet: the partition, the key, and where in `values` the value ends.
+    ready: Vec<(i32, Bytes, usize)>,
     values: Vec<u8>,
     now: u64,
 }
@@ -176,12 +95,11 @@ impl Outlet {
         for partition in
             if verb == Verb::Truncate { 0..self.spread } else { key_partition..key_partition + 1 }
         {
-            let record = record_without_value(&self.topic, partition, key.clone(), &self.headers);
-            let tombstone = (verb == Verb::Delete && self.has_tombstones).then(|| record.clone());
             self.encoder.write_value(&mut self.values, verb, rows, position, self.now);
-            self.ready.extend(
-                [record].into_iter().chain(tombstone).map(|record| (record, self.values.len())),
-            );
+            self.ready.push((partition, key.clone(), self.values.len()));
+            if verb == Verb::Delete && self.has_tombstones {
+                self.ready.push((partition, key.clone(), self.values.len()));
+            }
         }
     }
 
@@ -213,7 +131,12 @@ impl Outlet {
                 self.removed.push_back(image);
             }
             Operation::UpdateAfter if let Some(old) = self.removed.pop_front() => {
-                self.emit(Verb::Update, key, [Some(&old.row), row], position)
+                if key.len() + old.row.len() + image.row.len() <= self.room {
+                    return self.emit(Verb::Update, key, [Some(&old.row), row], position);
+                }
+                // Each row fits into a message of its own.
+                self.emit(Verb::Delete, key, [Some(&old.row), None], position);
+                self.emit(Verb::Insert, key, [None, row], position)
             }
             Operation::Insert | Operation::UpdateAfter => {
                 self.emit(Verb::Insert, key, [None, row], position)
@@ -230,35 +153,37 @@ impl Outlet {
         }
     }
 
-    fn drain(&mut self) -> impl Iterator<Item = Record> + use<> {
-        let (values, mut start) = (Bytes::from(std::mem::take(&mut self.values)), 0);
-        std::mem::take(&mut self.ready).into_iter().map(move |(mut record, end)| {
-            record.value = (end > start).then(|| values.slice(start..end));
+    async fn send(&mut self, output: &Output) -> Result<()> {
+        let (producer, mut start) = (output.producer().await?, 0);
+        for (partition, key, end) in self.ready.drain(..) {
+            let (topic, headers) = (&*self.topic, &*self.headers);
+            let value = (end > start).then(|| &self.values[start..end]);
+            producer.send(Record { topic, partition, key: &key, value, headers }).await?;
             start = end;
-            record
-        })
+        }
+        self.values = Vec::new();
+        Ok(())
     }
 }
 
 impl KafkaWriter {
-    /// Waits for the oldest messages until no more than `most` are under way.
-    async fn confirm(&mut self, most: usize) -> Result<()> {
-        while self.unconfirmed.len() > most
-            && let Some(delivery) = self.unconfirmed.pop_front()
-        {
-            let _ = delivery.await.map_err(|error| self.session.explain(error))?;
-        }
-        Ok(())
+    pub(crate) fn new(output: Output) -> Self {
+        KafkaWriter { output, outlets: HashMap::new() }
     }
 
-    async fn open_outlet(&mut self, Placement { table, .. }: &Placement) -> Result<Outlet> {
-        let KafkaSession { cluster, routing, style, .. } = &self.session;
-        let topic = routing.topic(&table.id);
+    async fn open_outlet(&self, Placement { table, .. }: &Placement) -> Result<Outlet> {
+        let Output { cluster, routing, style, .. } = &self.output;
+        let (topic, headers) = (routing.topic(&table.id), routing.headers(&table.id));
+        let encoder = Encoder::new(table, *style);
+        let header_bytes: usize =
+            headers.iter().map(|(name, value)| name.len() + value.len() + 8).sum();
+        let overhead = OVERHEAD_BYTES + header_bytes + encoder.envelope_bytes();
         Ok(Outlet {
-            encoder: Encoder::new(table, *style),
-            spread: routing.spread(cluster.partitions(std::slice::from_ref(&topic)).await?[0]),
+            encoder,
+            spread: routing.spread(cluster.partition_count(&topic).await?),
+            room: self.output.largest_message(&topic).await?.saturating_sub(overhead),
             topic,
-            headers: routing.headers(&table.id),
+            headers,
             has_tombstones: style.has_tombstones,
             removed: VecDeque::new(),
             update: Default::default(),
@@ -279,39 +204,24 @@ impl Writer for KafkaWriter {
             self.outlets.insert(id.clone(), outlet);
         }
         let Some(outlet) = self.outlets.get_mut(id) else { bail!("{id} has no topic") };
-        let header_bytes: usize =
-            outlet.headers.iter().map(|(name, value)| name.len() + value.len() + 8).sum();
-        let room = self
-            .session
-            .cluster
-            .tuning
-            .largest_message()
-            .saturating_sub(OVERHEAD_BYTES + header_bytes);
-        // An update's message has two rows.
-        let room_for = |row| match batch.change(row).operation {
-            Operation::UpdateBefore | Operation::UpdateAfter => room / 2,
-            _ => room,
-        };
-        let (images, altered_values) = outlet.encoder.images(&batch.rows, room_for)?;
+        let (images, altered_values) = outlet.encoder.images(&batch.rows, outlet.room)?;
 
         outlet.now = SystemTime::now().duration_since(UNIX_EPOCH)?.as_millis() as u64;
         for (change, image) in batch.changes().zip(images) {
             outlet.take(change, image);
         }
-        for record in outlet.drain() {
-            self.unconfirmed.push_back(self.session.send(record).await?);
-        }
-        self.confirm(MOST_UNCONFIRMED).await?;
+        outlet.send(&self.output).await?;
         Ok(Written { altered_values })
     }
 
     async fn flush(&mut self) -> Result<()> {
+        if self.outlets.is_empty() {
+            return Ok(());
+        }
         for outlet in self.outlets.values_mut() {
             outlet.settle();
-            for record in outlet.drain() {
-                self.unconfirmed.push_back(self.session.send(record).await?);
-            }
+            outlet.send(&self.output).await?;
         }
-        self.confirm(0).await
+        self.output.producer().await?.flush().await
     }
 }

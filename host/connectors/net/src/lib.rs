@@ -1,5 +1,7 @@
 //! Reaching hosts over HTTP and S3. In a confined process, only those that the tenant may.
 
+mod aws_identity;
+mod oauth;
 mod s3;
 
 use std::collections::HashMap;
@@ -10,7 +12,9 @@ use millrace_model::{Confinement, Diagnostic};
 use reqwest::{Client, Url, redirect};
 use tokio::sync::Mutex;
 
-pub use self::s3::{s3, with_s3_keys};
+pub use self::aws_identity::AwsIdentity;
+pub use self::oauth::{AccessToken, OAuthClient};
+pub use self::s3::{S3Settings, upload, with_s3_keys};
 
 /// In a confined process, the only addresses to connect to. The name must not be looked up again,
 /// since the answer may have changed.

@@ -54,13 +54,13 @@ impl BackfillRequest {
         BackfillRequest { job, tables }.checked()
     }
 
-    /// For the tables that have dead letters.
-    pub fn for_retry(job: Job) -> Result<Self> {
+    /// For the tables that have dead letters. A job that `is_running` must have this file's rules.
+    pub fn for_retry(job: Job, is_running: bool) -> Result<Self> {
         let mut tables = Vec::new();
         for SinkTask { scope, checkpoint, dataflow, .. } in &job.tasks {
             let mut rejected = scope.job.dead_letters.tables(scope.name())?;
             rejected.retain(|id| dataflow.flows.contains_key(id));
-            for id in &rejected {
+            for id in rejected.iter().filter(|_| is_running) {
                 let (entry, flow) =
                     (checkpoint.tables.get(id), dataflow.flows.get(id).map(AsRef::as_ref));
                 if entry.map(|entry| recipes::has_changed(scope, id, flow, entry)).transpose()?
@@ -163,6 +163,18 @@ impl Job {
         first.is_some_and(|(task, claim)| {
             task.scope.capabilities.refuses_second_run && !claim.membership.has_workers()
         })
+    }
+
+    /// Whether it has dead letters for a sink that cannot be compared with the source, which only a
+    /// backfill can send again.
+    pub fn retries_by_backfill(&self) -> Result<bool> {
+        for SinkTask { scope, client, .. } in &self.tasks {
+            let is_write_only = scope.has_checkpoint() && !client.can_scan;
+            if is_write_only && !scope.job.dead_letters.tables(scope.name())?.is_empty() {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     /// Whether a run, or a worker, has committed lately and has not ended in order since.

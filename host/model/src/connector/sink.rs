@@ -18,6 +18,7 @@ use async_trait::async_trait;
 
 use crate::{
     Catalog, ChangeBatch, LogicalType, Operation, Placement, Position, Shard, Sieve, Table,
+    Unstorable,
 };
 
 #[async_trait]
@@ -194,6 +195,12 @@ pub trait Writer: Send {
     /// of the rows is written. A cancelled call must be followed by closing the session.
     async fn write(&mut self, table: &Placement, batch: &ChangeBatch<'_>) -> Result<Written>;
 
+    /// Rows that [`Writer::write`] would refuse, as far as the sink can tell without
+    /// writing. Each names its row. Any others are found by halving the batch, which is slow if they are many.
+    async fn screen(&mut self, _table: &Placement, _rows: &RecordBatch) -> Result<Vec<Unstorable>> {
+        Ok(Vec::new())
+    }
+
     /// Hands over whatever is still buffered.
     async fn flush(&mut self) -> Result<()> {
         Ok(())
@@ -215,7 +222,7 @@ pub struct Written {
 #[async_trait]
 pub trait KeyedWriter: Send {
     /// Deletes the rows with these rows' keys; without a key, one equal row for each.
-    /// Returns how many there were. After an [`crate::Unstorable`] error, none is deleted.
+    /// Returns how many there were. A table without a key gets a transaction's deletes at once. After an [`crate::Unstorable`] error, none is deleted.
     async fn delete(&mut self, table: &Placement, rows: &RecordBatch) -> Result<u64>;
 
     /// Deletes all rows, or those of one shard, as a part of the next commit. Says `false`, with

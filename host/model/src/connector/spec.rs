@@ -37,7 +37,7 @@ pub enum OptionKind {
     Plain,
     /// A host, a path or a URL. It is secret if it has a user or a query.
     Address,
-    /// The path of a file of certificates or keys, or that file's content.
+    /// The path of a file of certificates or keys, as PEM or PKCS12; or a PEM file's content.
     PemFile,
     Secret,
 }
