@@ -1,6 +1,6 @@
-"""Copies tables of odd shapes, and then ten times their rows. Run it with `./dev bench shapes`."""
+"""Gives odd tables and hard work to sinks, and then ten times as much: `./dev bench shapes`."""
 
-import shutil
+import argparse
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,8 +15,8 @@ from measure import (
     judge,
     print_figures,
     require_equal,
-    snapshot_job,
 )
+from sink_shapes import WORKS, Bench, Target
 
 
 @dataclass(frozen=True)
@@ -60,43 +60,54 @@ SHAPES = [
 ]
 
 
-def copy(shape: Shape, folder: Path) -> Figures:
-    lake, table, totals = folder / "lake", f"bench.{shape.table}", f"COUNT(*), {shape.total}"
+def copy(shape: Shape, bench: Bench) -> Figures:
+    lake, table, totals = bench.lake, f"bench.{shape.table}", f"COUNT(*), {shape.total}"
     expected = SOURCE.sql(f"SELECT {totals} FROM {table}")
 
     def check() -> None:
         [row] = duckdb.sql(f"SELECT {totals} FROM '{lake}/**/*.parquet'").fetchall()
         require_equal("\t".join(map(str, row)), expected)
 
-    job = snapshot_job(folder / "job.yaml", table, {"type": "parquet", "path": str(lake)})
-    contender = Contender(shape.name, job, lambda: shutil.rmtree(lake, ignore_errors=True), check)
-    return alternate([contender], 3, folder)[shape.name]
+    bench.pipeline(bench.sink("parquet"), tables=table)
+    contender = Contender(shape.name, [bench.command("run")], bench.clear, check)
+    return alternate([contender], 3, bench.folder)[shape.name]
 
 
 def grow(shape: Shape, start: int, end: int) -> None:
     SOURCE.sql(
+        "SET sql_log_bin = 0; "
         f"SET cte_max_recursion_depth = {end}, block_encryption_mode = 'aes-128-cbc'; "
         f"INSERT INTO bench.{shape.table} WITH RECURSIVE s(i) AS (SELECT {start + 1} UNION ALL "
         f"SELECT i + 1 FROM s WHERE i < {end}) SELECT {shape.values} FROM s"
     )
 
 
-def run(folder: Path) -> None:
+def odd_tables(bench: Bench) -> list[Target]:
     SOURCE.sql("CREATE DATABASE bench")
-    figures: dict[str, Figures] = {}
     targets = []
     for shape in SHAPES:
         SOURCE.sql(f"CREATE TABLE bench.{shape.table} ({shape.columns})")
         grow(shape, 0, shape.rows)
-        few = figures[f"{shape.name}, {shape.rows:,} rows"] = copy(shape, folder)
+        few = bench.figures[f"{shape.name}, {shape.rows:,} rows"] = copy(shape, bench)
         grow(shape, shape.rows, 10 * shape.rows)
-        many = figures[f"{shape.name}, {10 * shape.rows:,} rows"] = copy(shape, folder)
+        many = bench.figures[f"{shape.name}, {10 * shape.rows:,} rows"] = copy(shape, bench)
         targets += growth(shape.name, few, many)
         SOURCE.sql(f"DROP TABLE bench.{shape.table}")
-    print_figures(figures)
+    return targets
+
+
+def main() -> None:
+    works = {"odd_tables": odd_tables, **WORKS}
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--only", nargs="+", choices=works, default=works)
+    parser.add_argument("--binary", default="target/release/millrace", help="another build")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        bench = Bench(Path(scratch), arguments.binary)
+        targets = [target for name in arguments.only for target in works[name](bench)]
+    print_figures(bench.figures)
     judge(targets)
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        run(Path(scratch))
+    main()

@@ -102,8 +102,8 @@ def spark(warehouse: str) -> Any:
     return SparkSession.builder.master("local[1]").config(map=settings).getOrCreate()
 
 
-def iceberg_facts(warehouse: str, database: str, table: str) -> dict[str, object]:
-    loaded = catalog("iceberg", warehouse).load_table((database, table))
+def iceberg_facts(kind: str, warehouse: str, database: str, table: str) -> dict[str, object]:
+    loaded = catalog(kind, warehouse).load_table((database, table))
     return {
         "format": loaded.format_version,
         "summaries": [snapshot.summary.model_dump() for snapshot in loaded.snapshots()],

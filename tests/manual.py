@@ -32,6 +32,7 @@ STAND_INS = {
     "broker:9092": f"127.0.0.1:{os.environ['KAFKA_PORT']}",
     "frontend:8030": os.environ["DORIS_HTTP"],
     "frontend:9030": os.environ["DORIS_QUERY"],
+    "https://glue.eu-west-1.amazonaws.com/iceberg": f"http://127.0.0.1:{os.environ['CATALOG_PORT']}/signed",
     "username: sync": "username: root",
     "target/guests/": "",
 }
@@ -52,6 +53,8 @@ def complete(example: dict[str, Any], name: str) -> dict[str, Any]:
 def run(page: Path, text: str, folder: Path) -> None:
     for written, actual in STAND_INS.items():
         text = text.replace(written, actual)
+    if re.search(r"https?://(?!127\.0\.0\.1:)", text):
+        raise SystemExit(f"an example in {page} names a server that has no stand-in")
     pipeline = complete(yaml.safe_load(text), folder.name)
     SCHEMA.validate(pipeline)
     misspelt = json.loads(json.dumps(pipeline).replace('"tables"', '"tabels"', 1))

@@ -4,7 +4,7 @@ readers.py query KIND PATH SQL             prints rows, separated by tabs
 readers.py rows KIND PATH DB T COLS KEY    prints a table's present rows
 readers.py compare KIND PATH PORT DB...    fails unless each DB's tables match those in PATH
 readers.py messages kafka PATH TOPIC       prints each message's partition, headers, key and value
-readers.py facts iceberg PATH DB T         prints a table's snapshots and partitions as JSON
+readers.py facts KIND PATH DB T            prints Iceberg's snapshots and partitions as JSON
 readers.py objects PREFIX                  prints the names in the S3 bucket
 readers.py bucket                          makes that bucket
 
@@ -250,7 +250,7 @@ def main(verb: str, arguments: list[str], scratch: str) -> list[Row]:
     if verb == "query":
         return query(kind, path, *rest)
     if verb == "facts":
-        return [(json.dumps(clients.iceberg_facts(path, *rest)),)]
+        return [(json.dumps(clients.iceberg_facts(kind, path, *rest)),)]
     if verb == "messages":
         return [
             (

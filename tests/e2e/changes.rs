@@ -52,10 +52,10 @@ fn files_get_a_change_log_with_each_change_once() {
     );
     let job = Job::following(&SOURCE.keys(), "history.t", "type: parquet, path: lake", "");
     let (before, first, after) = (SOURCE.log_end(), job.run().succeeds().json(), SOURCE.log_end());
-    // A run goes on from its copy to the log's end, which other tests have moved meanwhile.
-    let [copied_at, from] =
-        ["start_position", "end_position"].map(|key| first[key].as_str().unwrap());
-    let places = [&before, copied_at, from, &after].map(|position| {
+    // Other tests move the log's end between a run's start, its copy and its end.
+    let [start, from] = ["start_position", "end_position"].map(|key| first[key].as_str().unwrap());
+    let copied_at = job.duckdb("SELECT DISTINCT _position FROM 'history/t/*.parquet'");
+    let places = [&before, start, &copied_at, from, &after].map(|position| {
         let (file, offset) = position.split_once(':').unwrap();
         (file, offset.parse::<u64>().unwrap())
     });

@@ -103,8 +103,8 @@ fn the_renames_of_a_committed_manifest_are_finished() {
         )
         .unwrap();
     };
-    manifest(2, "old/t/left.parquet");
-    job.run().refuses(&["has format 2", "upgrade"]);
+    manifest(3, "old/t/left.parquet");
+    job.run().refuses(&["has format 3", "upgrade"]);
     manifest(1, "../left.parquet");
     job.run().refuses(&["damaged"]);
     manifest(1, "old/t/left.parquet");

@@ -1,5 +1,7 @@
 //! What Iceberg has beyond the conformance suite.
 
+use std::time::Duration;
+
 use serde_json::{Value, json};
 
 use crate::harness::*;
@@ -75,12 +77,89 @@ fn jobs_that_commit_to_one_table_at_once_lose_nothing() {
 }
 
 #[test]
+fn a_tables_own_age_keeps_more_snapshots_than_the_usual_cap() {
+    SOURCE.create("ice_aged", "CREATE TABLE t (id INT PRIMARY KEY)");
+    let job = Sink::Iceberg.following(
+        "ice_aged.t",
+        "flush-interval: 0s, table.properties.history.expire.max-snapshot-age-ms: 2592000000",
+        "",
+    );
+    job.edit("BATCH", "STREAMING, commit-interval: 1ms");
+    let mut stream = job.stream();
+    let mut id = 0;
+    stream.wait_until("there are more than 120 snapshots", || {
+        id += 1;
+        SOURCE.sql(&format!("INSERT INTO ice_aged.t VALUES ({id})"));
+        let files = files_in(&job.path("lake/ice_aged"));
+        files.iter().filter(|file| file.to_string_lossy().contains("/snap-")).count() > 125
+    });
+    stream.stop().succeeds();
+    assert!(facts(&job, "ice_aged")["summaries"].as_array().unwrap().len() > 120);
+}
+
+#[test]
+fn a_rest_catalog_is_asked_to_expire_one_snapshot_at_a_time() {
+    let database = Sink::Rest.database("expiring");
+    SOURCE.create(&database, "CREATE TABLE t (id INT PRIMARY KEY)");
+    let age = "table.properties.history.expire.max-snapshot-age-ms: 4000";
+    let job = Sink::Rest.following(&format!("{database}.t"), age, "");
+    for id in 1..=4 {
+        // The last commit finds all others too old at once.
+        std::thread::sleep(Duration::from_secs(if id == 4 { 4 } else { 0 }));
+        SOURCE.sql(&format!("INSERT INTO {database}.t VALUES ({id})"));
+        job.run().succeeds();
+    }
+    let facts: Value =
+        serde_json::from_str(&job.read("facts", Sink::Rest, &[&database, "t"])).unwrap();
+    assert_eq!(facts["summaries"].as_array().unwrap().len(), 1);
+    Sink::Rest.assert_equals(&job, SOURCE, &[database]);
+}
+
+/// Copies and changes a table through one of the stand-in's services.
+fn follow_through(service: &str, keys: &str) -> Job {
+    let database = Sink::Rest.database(service);
+    SOURCE.create(
+        &database,
+        "CREATE TABLE `t +` (id INT PRIMARY KEY); INSERT INTO `t +` VALUES (1), (2)",
+    );
+    let sink = format!(
+        "type: iceberg, catalog.properties.type: rest, catalog.properties.uri: 'http://127.0.0.1:{}/{service}', {keys}",
+        variable("CATALOG_PORT")
+    );
+    let pipeline = "pipeline: { execution.runtime-mode: BATCH, restart-attempts: 0 }";
+    let job = Job::following(&SOURCE.keys(), &format!(r"{database}.\.*"), &sink, pipeline);
+    job.run().succeeds();
+    SOURCE.sql(&format!("DELETE FROM {database}.`t +` WHERE id = 1"));
+    job.run().succeeds();
+    Sink::Rest.assert_equals(&job, SOURCE, &[database]);
+    job
+}
+
+#[test]
+fn a_rest_catalog_may_move_vend_keys_and_let_tokens_expire() {
+    follow_through("vending", "catalog.properties.credential: 'me:s&cret'");
+}
+
+#[test]
+fn requests_to_aws_are_signed() {
+    let keys = format!(
+        "catalog.properties.rest.sigv4-enabled: true, catalog.properties.rest.signing-name: glue, \
+         catalog.properties.rest.signing-region: eu-west-1, catalog.properties.s3.endpoint: 'http://127.0.0.1:{}', \
+         catalog.properties.s3.access-key-id: millrace, catalog.properties.s3.secret-access-key: '${{S3_SECRET}}'",
+        variable("S3_PORT")
+    );
+    let job = follow_through("signed", &keys);
+    job.edit("eu-west-1", "eu-west-2");
+    job.plan().refuses(&["403", "`catalog.properties.rest.signing-region`"]);
+}
+
+#[test]
 fn other_catalogs_are_refused_by_name() {
     SOURCE.create("ice_other", "CREATE TABLE t (id INT PRIMARY KEY)");
     for (kind, advice) in [
         ("hadoop", "use `sql`"),
         ("hive", "REST service"),
-        ("glue", "in front of Glue"),
+        ("glue", "Glue's own endpoint"),
         ("nessie", "`rest` or `sql`"),
     ] {
         let job =

@@ -1,4 +1,6 @@
-//! Which Parquet type stores each column, and the conversion to it. Writes no file.
+//! Which Parquet type stores each column, and the conversion to it. Knows no sink's files.
+
+mod spool;
 
 use std::sync::Arc;
 
@@ -14,6 +16,8 @@ use millrace_model::{
     Cells, Column, Diagnostic, Key, LogicalType, Options, OutlineColumn, Schema, Sieve, Unstorable,
     Value, ZeroDates,
 };
+
+pub use self::spool::{Spool, Spooled, rows_by_key};
 
 /// DuckDB reads wider decimals as doubles, and Spark not at all, so they are written as text.
 const MAX_DECIMAL_PRECISION: u8 = 38;

@@ -49,7 +49,7 @@ impl Connector<dyn Sink> for FileType {
         Ok(Box::new(FileSink {
             format: Format::read(*self, options)?,
             file_bytes: FILE_BYTES.read(options)?,
-            store: store::open(options)?,
+            store: store::open(options).await?,
             is_change_log: job.reads_log,
             base: options.base(),
             created: Created::default(),

@@ -8,15 +8,14 @@ use std::path::PathBuf;
 use anyhow::Result;
 use async_trait::async_trait;
 use millrace_model::{Diagnostic, Location, Options, Setting, StagingStore};
-use object_store::{Error, ObjectStoreExt};
 
+use crate::store::in_s3;
 use crate::store::s3::S3;
-use crate::store::{Store, in_s3};
 
 struct Folder(PathBuf);
 
 /// S3's endpoint and keys come from the `AWS_` variables, since a task has no pipeline file yet.
-pub fn open_staging_store(place: &str) -> Result<Box<dyn StagingStore>> {
+pub async fn open_staging_store(place: &str) -> Result<Box<dyn StagingStore>> {
     let location = Location::default();
     let path =
         Setting { key: "path".into(), value: place.into(), key_location: location, location };
@@ -26,7 +25,9 @@ pub fn open_staging_store(place: &str) -> Result<Box<dyn StagingStore>> {
             .help("S3's endpoint and keys come from the `AWS_` variables")
     };
     Ok(match in_s3(place) {
-        Some(path) => Box::new(S3::new(path, &options).map_err(refusal)?),
+        Some(path) => Box::new(S3::new(path, &options).await.map_err(|error| {
+            error.help("S3's endpoint and keys come from the `AWS_` variables")
+        })?),
         None => Box::new(Folder(options.output_path("path").map_err(refusal)?)),
     })
 }
@@ -53,24 +54,6 @@ impl StagingStore for Folder {
         match fs::read(self.0.join(name)) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
             content => Ok(Some(content?)),
-        }
-    }
-}
-
-#[async_trait]
-impl StagingStore for S3 {
-    fn location(&self) -> String {
-        self.root()
-    }
-
-    async fn put(&self, name: &str, content: Vec<u8>) -> Result<()> {
-        Ok(self.bucket.put(&self.path(name)?, content.into()).await.map(drop)?)
-    }
-
-    async fn get(&self, name: &str) -> Result<Option<Vec<u8>>> {
-        match self.bucket.get(&self.path(name)?).await {
-            Err(Error::NotFound { .. }) => Ok(None),
-            object => Ok(Some(object?.bytes().await?.into())),
         }
     }
 }

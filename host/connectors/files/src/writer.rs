@@ -1,6 +1,6 @@
 //! Writes batches into staged files, in bounded memory however many tables and partitions there are.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{HashMap, HashSet};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -9,10 +9,11 @@ use arrow_array::{RecordBatch, UInt32Array};
 use arrow_select::take::take_record_batch;
 use async_trait::async_trait;
 use futures_util::{StreamExt, TryStreamExt, stream};
+use millrace_columnar::{Spool, rows_by_key};
 use millrace_model::{
     Cells, ChangeBatch, Placement, Schema, Session, StoredCheckpoint, Writer, Written,
 };
-use tokio::task::block_in_place;
+use tokio::task::{block_in_place, yield_now};
 
 use crate::format::{Encoder, Format, Prepared};
 use crate::store::{Rename, Transaction};
@@ -25,6 +26,9 @@ const BUFFER_BYTES: usize = 14 << 20;
 const COLUMN_BYTES: usize = 160 << 10;
 /// Each holds its footer in memory.
 const MOST_OPEN_FILES: usize = 512;
+/// With this many files open, a further partition's rows wait in the spool. Otherwise the partitions
+/// would share the buffer in row groups of a few rows, and close each other's files.
+const MOST_OPEN_PARTITIONS: usize = 8;
 
 /// The tables made since the last commit.
 pub(crate) type Created = Arc<Mutex<Vec<Placement>>>;
@@ -58,6 +62,9 @@ struct FileWriter {
     is_only_writer: bool,
     /// By folder.
     files: HashMap<String, OpenFile>,
+    /// The rows of the folders that have no open file, and each such folder's columns.
+    spool: Spool<String>,
+    spooled_schemas: HashMap<String, Arc<Schema>>,
     buffered_bytes: usize,
     most_columns: usize,
     writes: u64,
@@ -73,6 +80,8 @@ impl FileSession {
             output: self.0.clone(),
             is_only_writer,
             files: HashMap::new(),
+            spool: Spool::new(self.0.transaction.scratch().into()),
+            spooled_schemas: HashMap::new(),
             buffered_bytes: 0,
             most_columns: 0,
             writes: 0,
@@ -114,30 +123,75 @@ impl Output {
 }
 
 impl FileWriter {
-    /// Each folder's rows, with how many values the format's options have changed.
+    /// Spools the rows of some folders. Gives the others' rows, and how many values the format's
+    /// options have changed.
     fn split(
-        &self,
+        &mut self,
         table: &Placement,
         schema: &Schema,
-        rows: &RecordBatch,
+        rows: RecordBatch,
     ) -> Result<(Vec<(String, Prepared)>, u64)> {
-        let format = &self.output.format;
         // Also with partitions, so that a refusal names its row in the whole batch.
-        let (whole, altered) = format.prepare(schema, rows)?;
-        if table.partition_keys.is_empty() {
-            return Ok((vec![(table.name.clone(), whole)], altered));
-        }
-        let (cells, mut partitions) = (Cells::of(rows, schema), BTreeMap::<_, Vec<u32>>::new());
-        for row in 0..rows.num_rows() {
-            partitions.entry(folders::partition(table, &cells, row)?).or_default().push(row as u32);
-        }
-        let parts = partitions.into_iter().map(|(folder, indices)| {
-            Ok((
-                folder,
-                format.prepare(schema, &take_record_batch(rows, &UInt32Array::from(indices))?)?.0,
-            ))
+        let (whole, altered) = self.output.format.prepare(schema, &rows)?;
+        let is_partitioned = !table.partition_keys.is_empty();
+        let most_open = match () {
+            _ if is_partitioned => MOST_OPEN_PARTITIONS,
+            // The log's tables take turns, where a copy is done with one before the next.
+            _ if self.is_only_writer => MOST_OPEN_FILES,
+            _ => usize::MAX,
+        };
+        let mut room = most_open.saturating_sub(self.files.len());
+        let mut is_direct = |folder: &String| {
+            let may_open =
+                !self.spool.contains(folder) && !self.files.contains_key(folder) && room > 0;
+            room -= usize::from(may_open);
+            may_open || self.files.contains_key(folder)
+        };
+        let groups = match is_partitioned {
+            true => {
+                let cells = Cells::of(&rows, schema);
+                let folders =
+                    (0..rows.num_rows()).map(|row| folders::partition(table, &cells, row));
+                rows_by_key(folders.collect::<Result<Vec<_>, _>>()?)
+            }
+            false if is_direct(&table.name) => {
+                return Ok((vec![(table.name.clone(), whole)], altered));
+            }
+            false => vec![(table.name.clone(), (0..rows.num_rows() as u32).collect())],
+        };
+        let (direct, spooled): (Vec<_>, Vec<_>) =
+            groups.into_iter().partition(|(folder, _)| is_direct(folder));
+        let parts = direct.into_iter().map(|(folder, indices)| {
+            let rows = take_record_batch(&rows, &UInt32Array::from(indices))?;
+            Ok((folder, self.output.format.prepare(schema, &rows)?.0))
         });
-        Ok((parts.collect::<Result<_>>()?, altered))
+        let (parts, schema) = (parts.collect::<Result<_>>()?, Arc::new(schema.clone()));
+        for (folder, _) in spooled.iter().filter(|(folder, _)| !self.spool.contains(folder)) {
+            self.spooled_schemas.insert(folder.clone(), schema.clone());
+        }
+        self.spool.add(rows, spooled)?;
+        Ok((parts, altered))
+    }
+
+    /// Writes the spool's rows, one folder after another.
+    async fn unspool(&mut self) -> Result<()> {
+        let (mut spooled, mut ended) = (self.spool.drain(), Vec::new());
+        for (folder, schema) in std::mem::take(&mut self.spooled_schemas) {
+            for rows in spooled.take(&folder)? {
+                ended.extend(block_in_place(|| {
+                    let (rows, _) = self.output.format.prepare(&schema, &rows?)?;
+                    self.append(folder.clone(), &schema, &rows)
+                })?);
+                // A stop takes effect only where the task gives way.
+                yield_now().await;
+            }
+            ended.extend(self.take(&folder));
+            block_in_place(|| ended.last_mut().map(|file| file.encoder.flush()).transpose())?;
+            if ended.len() >= CONCURRENCY {
+                self.output.finish(std::mem::take(&mut ended)).await?;
+            }
+        }
+        self.output.finish(ended).await
     }
 
     /// Gives a file that must now end.
@@ -185,10 +239,13 @@ impl Writer for FileWriter {
             true => change_log::file_rows(batch, &schema)?,
             false => batch.rows.clone(),
         };
-        let (parts, altered_values) = block_in_place(|| self.split(table, &schema, &rows))?;
+        let (parts, altered_values) = block_in_place(|| self.split(table, &schema, rows))?;
         for (folder, rows) in parts {
             let full = block_in_place(|| self.append(folder, &schema, &rows))?;
             self.output.finish(Vec::from_iter(full)).await?;
+        }
+        if self.spool.is_full() {
+            self.unspool().await?;
         }
         Ok(Written { altered_values })
     }
@@ -196,7 +253,8 @@ impl Writer for FileWriter {
     async fn flush(&mut self) -> Result<()> {
         self.buffered_bytes = 0;
         let files = self.files.drain().map(|(_, file)| file).collect();
-        self.output.finish(files).await
+        self.output.finish(files).await?;
+        self.unspool().await
     }
 }
 

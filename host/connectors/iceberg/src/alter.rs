@@ -65,18 +65,18 @@ pub(crate) async fn take_step(lake: &Lake, step: &Alteration) -> Result<()> {
 }
 
 /// The files of a table that Millrace has not created are left alone.
-async fn remove(lake: &Lake, Loaded { id, metadata, file }: Loaded) -> Result<()> {
+async fn remove(lake: &Lake, Loaded { id, metadata, file, storage }: Loaded) -> Result<()> {
     lake.catalog.remove(&id).await?;
     if metadata.properties().contains_key(layout::FORMAT_PROPERTY) {
         // Some catalogs remove them too.
-        let files = expiry::all_files(&lake.storage, &metadata).await.unwrap_or_default();
+        let files = expiry::all_files(&storage, &metadata).await.unwrap_or_default();
         let folder = format!("{}/", metadata.location());
-        lake.storage
+        storage
             .discard(
                 files.into_iter().chain(file).filter(|path| path.starts_with(&folder)).collect(),
             )
             .await;
-        lake.storage.tidy(metadata.location());
+        storage.tidy(metadata.location());
     }
     Ok(())
 }
@@ -104,7 +104,7 @@ async fn clear(contents: &mut Contents<'_>, values: &[(String, Constant)]) -> Re
         )?);
     }
     keys.add(&columns);
-    contents.delete(&fields, &keys, |_| true).await?;
+    contents.delete(&fields, &keys).await?;
     contents.compact().await
 }
 

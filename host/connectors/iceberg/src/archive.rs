@@ -32,9 +32,9 @@ pub(crate) async fn archive(lake: &Lake, archival: &Archival, table: Loaded) -> 
         fields.push(layout::field(&original.schema, column)?.clone());
     }
     let mut copy = Contents::read(lake, lake.table(to).await?).await?;
-    let mut writer = DataWriter::new(&lake.storage, &copy.table.metadata, &copy.schema)?;
+    let mut writer = DataWriter::new(&copy.table.storage, &copy.table.metadata, &copy.schema)?;
     for file in &original.files {
-        let mut reader = Reader::open(&lake.storage, file.data(), &fields).await?;
+        let mut reader = Reader::open(&original.table.storage, file.data(), &fields).await?;
         while let Some(rows) = reader.next_alive(&file.deleted).await? {
             let rows = of_shard(rows, shard.as_ref())?;
             let columns = rows.columns()[..saved].into();

@@ -100,6 +100,8 @@ pub(crate) struct Contents<'a> {
     pub(crate) files: Vec<Member>,
     pub(crate) deletes: Vec<Member>,
     pub(crate) removed: Vec<Member>,
+    /// The table properties that the coming commit sets, or with `None` removes.
+    pub(crate) properties: HashMap<String, Option<String>>,
     /// What has been written for the coming commit alone.
     pub(crate) scrap: Vec<String>,
 }
@@ -144,7 +146,7 @@ pub(crate) async fn entries(storage: &Storage, file: &ManifestFile) -> Result<Ve
 impl<'a> Contents<'a> {
     pub(crate) async fn read(lake: &'a Lake, table: Loaded) -> Result<Self> {
         crate::layout::check_format(&table.id, &table.metadata)?;
-        let (storage, mut files, mut deletes) = (&*lake.storage, Vec::new(), Vec::new());
+        let (storage, mut files, mut deletes) = (&*table.storage, Vec::new(), Vec::new());
         let listed = match table.metadata.current_snapshot() {
             Some(snapshot) => manifests(storage, snapshot).await?,
             None => Vec::new(),
@@ -190,18 +192,22 @@ impl<'a> Contents<'a> {
             file.deleted = positions.remove(file.entry.file_path()).unwrap_or_default()
         });
         let schema = table.metadata.current_schema().clone();
-        Ok(Contents { lake, table, schema, files, deletes, removed: Vec::new(), scrap: Vec::new() })
+        Ok(Contents {
+            lake,
+            table,
+            schema,
+            files,
+            deletes,
+            removed: Vec::new(),
+            properties: HashMap::new(),
+            scrap: Vec::new(),
+        })
     }
 
-    /// Deletes the rows that have one of `keys` in `fields`, from the files that are `meant`.
-    pub(crate) async fn delete(
-        &mut self,
-        fields: &[NestedFieldRef],
-        keys: &Keys,
-        meant: fn(&Member) -> bool,
-    ) -> Result<()> {
-        for file in self.files.iter_mut().filter(|file| meant(file)) {
-            let found = file.find(&self.lake.storage, fields, keys).await?;
+    /// Deletes the rows that have one of `keys` in `fields`.
+    pub(crate) async fn delete(&mut self, fields: &[NestedFieldRef], keys: &Keys) -> Result<()> {
+        for file in &mut self.files {
+            let found = file.find(&self.table.storage, fields, keys).await?;
             file.has_lost_rows |= !found.is_subset(&file.deleted);
             file.deleted |= found;
         }
@@ -215,12 +221,18 @@ impl<'a> Contents<'a> {
         meant: impl Fn(&Member) -> bool,
         convert: &(dyn Fn(RecordBatch) -> Result<RecordBatch> + Sync),
     ) -> Result<()> {
-        let (storage, metadata) = (&self.lake.storage, &self.table.metadata);
+        let (storage, metadata) = (&self.table.storage, &self.table.metadata);
         let mut old = Vec::from_iter(self.files.extract_if(.., |file| meant(file)));
         // One partition after another, so that each gets as few files as can be.
         old.sort_by_cached_key(|file| format!("{:?}", file.data().partition()));
         let mut writer = DataWriter::new(storage, metadata, &self.schema)?;
+        let mut partition = None;
         for file in old.iter().filter(|file| file.deleted.len() < file.data().record_count()) {
+            let is_next =
+                partition.replace(file.data().partition()) != Some(file.data().partition());
+            if is_next && file.spec == metadata.default_partition_spec_id() {
+                writer.end_files().await?;
+            }
             let mut reader =
                 Reader::open(storage, file.data(), metadata.current_schema().as_struct().fields())
                     .await?;

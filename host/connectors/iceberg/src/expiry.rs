@@ -1,14 +1,22 @@
 //! Forgets old snapshots, and removes the files that only they have.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::iter::successors;
 
 use anyhow::Result;
-use iceberg::spec::{MAIN_BRANCH, ManifestStatus, Snapshot, TableMetadata};
+use iceberg::spec::{
+    MAIN_BRANCH, ManifestStatus, Snapshot, SnapshotReference, SnapshotRetention, TableMetadata,
+};
 
 use crate::contents::{entries, manifests};
 use crate::rows::number;
 use crate::storage::Storage;
+
+const MAX_AGE: &str = "history.expire.max-snapshot-age-ms";
+const USUAL_AGE_MILLIS: u64 = 5 * 86_400_000;
+/// For a table that says neither how long nor how many.
+const USUAL_MOST_SNAPSHOTS: u64 = 120;
+pub(crate) const MOST_SNAPSHOTS: &str = "millrace.max-snapshots";
 
 /// The oldest snapshot that stays, and then its ancestors, which go.
 #[derive(Default)]
@@ -17,13 +25,31 @@ pub(crate) struct Expiry(Vec<Snapshot>);
 impl Expiry {
     pub(crate) fn plan(metadata: &TableMetadata, new: &Snapshot) -> Result<Self> {
         let properties = metadata.properties();
-        let oldest = new.timestamp_ms().saturating_sub_unsigned(number(
+        // The crate has no other way to a table's references.
+        let references: Option<HashMap<String, SnapshotReference>> =
+            serde_json::from_value(serde_json::to_value(metadata)?["refs"].take())?;
+        let mut references = references.unwrap_or_default();
+        // The branch's own settings come before the table's.
+        let (least, age) = match references.remove(MAIN_BRANCH).map(|main| main.retention) {
+            Some(SnapshotRetention::Branch {
+                min_snapshots_to_keep, max_snapshot_age_ms, ..
+            }) => (
+                min_snapshots_to_keep.map(|least| least.max(0) as u64),
+                max_snapshot_age_ms.map(|age| age.max(0) as u64),
+            ),
+            _ => (None, None),
+        };
+        let has_age = age.is_some() || properties.contains_key(MAX_AGE);
+        let age = age.unwrap_or(number(properties, MAX_AGE, USUAL_AGE_MILLIS)?);
+        let oldest = new.timestamp_ms().saturating_sub_unsigned(age);
+        let least = least
+            .unwrap_or(number(properties, "history.expire.min-snapshots-to-keep", 1)?)
+            .max(1) as usize;
+        let most = number(
             properties,
-            "history.expire.max-snapshot-age-ms",
-            5 * 86_400_000,
-        )?);
-        let least = number(properties, "history.expire.min-snapshots-to-keep", 1)?.max(1) as usize;
-        let most = number(properties, "millrace.max-snapshots", 120)? as usize;
+            MOST_SNAPSHOTS,
+            if has_age { u64::MAX } else { USUAL_MOST_SNAPSHOTS },
+        )? as usize;
         let line = Vec::from_iter(successors(Some(new), |snapshot| {
             metadata.snapshot_by_id(snapshot.parent_snapshot_id()?).map(AsRef::as_ref)
         }));
@@ -38,10 +64,7 @@ impl Expiry {
             return Ok(Expiry::default());
         }
         // With a tag, a branch or a rollback, a file that this line has dropped may live on elsewhere.
-        let has_other_refs = serde_json::to_value(metadata)?["refs"]
-            .as_object()
-            .is_some_and(|refs| refs.keys().any(|name| name != MAIN_BRANCH));
-        if has_other_refs || metadata.snapshots().len() >= line.len() {
+        if !references.is_empty() || metadata.snapshots().len() >= line.len() {
             tracing::debug!(
                 "the snapshots at {} do not form one line, so none is expired",
                 metadata.location()

@@ -21,6 +21,9 @@ pub(crate) const TIMES: Key<Times> = Mapping::TIMES.or("text");
 /// Marks a table that Millrace has created.
 pub(crate) const FORMAT_PROPERTY: &str = "millrace.format-version";
 const FORMAT_VERSION: u64 = 1;
+/// The property that names the job whose checkpoint a table holds, and the format of such a table.
+pub(crate) const JOB_PROPERTY: &str = "millrace.job";
+pub(crate) const CHECKPOINT_FORMAT_VERSION: u64 = 2;
 
 pub(crate) struct Layout {
     pub(crate) mapping: Mapping,
@@ -40,7 +43,9 @@ pub(crate) fn usual_properties() -> HashMap<String, String> {
 
 pub(crate) fn check_format(id: &TableId, metadata: &TableMetadata) -> Result<(), Diagnostic> {
     let version = metadata.properties().get(FORMAT_PROPERTY).and_then(|text| text.parse().ok());
-    Diagnostic::check_format(&id.to_string(), version, FORMAT_VERSION)?;
+    let is_checkpoint = metadata.properties().contains_key(JOB_PROPERTY);
+    let known = if is_checkpoint { CHECKPOINT_FORMAT_VERSION } else { FORMAT_VERSION };
+    Diagnostic::check_format(&id.to_string(), version, known)?;
     match metadata.format_version() {
         FormatVersion::V2 => Ok(()),
         other => Err(Diagnostic::new(format!(

@@ -11,7 +11,9 @@ mod checkpoint;
 mod contents;
 mod expiry;
 mod keys;
+mod layers;
 mod layout;
+mod overlay;
 mod partitions;
 mod rows;
 mod session;
@@ -45,7 +47,6 @@ const CONCURRENCY: usize = 8;
 /// What all of a sink's parts share.
 struct Lake {
     catalog: Box<dyn Metastore>,
-    storage: Arc<Storage>,
     layout: Layout,
 }
 
@@ -109,9 +110,9 @@ impl IcebergSink {
         let (kind, mut options) = (catalog::read_kind(options)?, options.clone());
         let layout = Layout::read(&mut options)?;
         let (storage, partitions) =
-            (Arc::new(Storage::new(&options)?), Partitions::read(&options)?);
-        let catalog = catalog::open(kind, &options, storage.clone()).await?;
-        Ok(IcebergSink { lake: Lake { catalog, storage, layout }.into(), partitions })
+            (Arc::new(Storage::new(&options).await?), Partitions::read(&options)?);
+        let catalog = catalog::open(kind, &options, storage).await?;
+        Ok(IcebergSink { lake: Lake { catalog, layout }.into(), partitions })
     }
 }
 
@@ -289,7 +290,8 @@ impl Scanner {
             .map(|column| layout::field(schema, &column.name).cloned())
             .collect::<Result<Vec<_>, Diagnostic>>()?;
         for file in &contents.files {
-            let mut reader = rows::Reader::open(&self.lake.storage, file.data(), &fields).await?;
+            let mut reader =
+                rows::Reader::open(&contents.table.storage, file.data(), &fields).await?;
             while let Some(mut batch) = reader.next_alive(&file.deleted).await? {
                 if let Some(sieve) = sieve
                     && let Some(column) = placement.table.schema.position(&sieve.column)

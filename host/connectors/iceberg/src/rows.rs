@@ -4,31 +4,36 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use arrow_array::{BooleanArray, RecordBatch, new_null_array};
+use arrow_array::{BooleanArray, RecordBatch, UInt32Array, new_null_array};
 use arrow_select::filter::filter_record_batch;
+use arrow_select::take::take_record_batch;
 use futures_util::TryStreamExt;
-use iceberg::arrow::{ArrowFileReader, RecordBatchPartitionSplitter, schema_to_arrow_schema};
+use iceberg::arrow::{
+    ArrowFileReader, PartitionValueCalculator, arrow_struct_to_literal, schema_to_arrow_schema,
+};
 use iceberg::spec::{
-    DataContentType, DataFile, DataFileBuilder, NestedFieldRef, PartitionSpecRef, Schema,
+    DataContentType, DataFile, DataFileBuilder, Literal, NestedFieldRef, PartitionSpecRef, Schema,
     SchemaRef, Struct, TableMetadata,
 };
 use iceberg::writer::CurrentFileStatus;
 use iceberg::writer::file_writer::{
     FileWriter, FileWriterBuilder, ParquetWriter, ParquetWriterBuilder,
 };
+use millrace_columnar::{Spool, rows_by_key};
 use millrace_model::{Diagnostic, record_batch};
 use parquet::arrow::async_reader::ParquetRecordBatchStream;
 use parquet::arrow::{ParquetRecordBatchStreamBuilder, ProjectionMask};
 use parquet::basic::Compression;
 use parquet::file::properties::WriterProperties;
 use roaring::RoaringTreemap;
+use tokio::task::{block_in_place, yield_now};
 use uuid::Uuid;
 
 use crate::layout::cast;
 use crate::storage::{Draft, Storage};
 
-/// Each holds a row group in memory.
-const MOST_OPEN_FILES: usize = 32;
+/// Each holds a row group in memory. The rows of further partitions wait in the spool.
+const MOST_OPEN_FILES: usize = 3;
 const ROW_GROUP_BYTES: usize = 16 << 20;
 /// Filling a larger dictionary for each row group costs more time than compressing.
 const DICTIONARY_BYTES: usize = 64 << 10;
@@ -189,11 +194,11 @@ pub(crate) struct DataWriter {
     storage: Arc<Storage>,
     table: String,
     spec: PartitionSpecRef,
-    splitter: Option<RecordBatchPartitionSplitter>,
+    partitioner: Option<PartitionValueCalculator>,
     builder: ParquetWriterBuilder,
     file_bytes: u64,
-    /// The one that was last written to is last.
-    open: Vec<(Struct, OpenFile)>,
+    open: HashMap<Struct, OpenFile>,
+    spool: Spool<Struct>,
     done: Vec<DataFile>,
 }
 
@@ -205,61 +210,90 @@ impl DataWriter {
     ) -> Result<Self> {
         let (spec, (properties, file_bytes)) =
             (metadata.default_partition_spec().clone(), settings(metadata.properties())?);
-        let splitter = || {
-            RecordBatchPartitionSplitter::try_new_with_computed_values(schema.clone(), spec.clone())
-        };
+        let partitioner = || PartitionValueCalculator::try_new(&spec, schema);
         Ok(DataWriter {
             arrow: schema_to_arrow_schema(schema)?.into(),
             storage: storage.clone(),
             table: metadata.location().into(),
-            splitter: (!spec.fields().is_empty()).then(splitter).transpose()?,
+            partitioner: (!spec.fields().is_empty()).then(partitioner).transpose()?,
             spec,
             builder: ParquetWriterBuilder::new(properties, schema.clone()),
             file_bytes,
-            open: Vec::new(),
+            open: HashMap::new(),
+            spool: Spool::new(std::env::temp_dir()),
             done: Vec::new(),
         })
     }
 
     pub(crate) async fn write(&mut self, rows: RecordBatch) -> Result<()> {
-        let parts = match &self.splitter {
+        let partitioner = match &self.partitioner {
             _ if rows.num_rows() == 0 => return Ok(()),
-            Some(splitter) => splitter
-                .split(&rows)?
-                .into_iter()
-                .map(|(key, rows)| (key.data().clone(), rows))
-                .collect(),
-            None => vec![(Struct::empty(), rows)],
+            Some(partitioner) => partitioner,
+            None => return self.append(Struct::empty(), &rows).await,
         };
-        for (partition, rows) in parts {
-            let found =
-                self.open.iter().position(|(open_partition, _)| *open_partition == partition);
-            let mut file = match found {
-                Some(index) => self.open.remove(index).1,
-                None => OpenFile::start(&self.storage, &self.table, &self.builder).await?,
-            };
-            file.parquet.write(&rows).await?;
-            let is_full = file.parquet.current_written_size() as u64 >= self.file_bytes;
-            self.open.push((partition, file));
-            if is_full || self.open.len() > MOST_OPEN_FILES {
-                self.close(if is_full { self.open.len() - 1 } else { 0 }).await?;
+        let values =
+            arrow_struct_to_literal(&partitioner.calculate(&rows)?, partitioner.partition_type())?;
+        let partitions = values.into_iter().map(|value| match value {
+            Some(Literal::Struct(partition)) => Some(partition),
+            _ => None,
+        });
+        let partitions =
+            partitions.collect::<Option<Vec<_>>>().context("a row has no partition")?;
+        let mut spooled = Vec::new();
+        for (partition, indices) in rows_by_key(partitions) {
+            let may_open = self.open.len() < MOST_OPEN_FILES && !self.spool.contains(&partition);
+            match may_open || self.open.contains_key(&partition) {
+                true => {
+                    self.append(partition, &take_record_batch(&rows, &UInt32Array::from(indices))?)
+                        .await?
+                }
+                false => spooled.push((partition, indices)),
             }
+        }
+        block_in_place(|| self.spool.add(rows, spooled))?;
+        if self.spool.is_full() { self.end_files().await } else { Ok(()) }
+    }
+
+    async fn append(&mut self, partition: Struct, rows: &RecordBatch) -> Result<()> {
+        let mut file = match self.open.remove(&partition) {
+            Some(file) => file,
+            None => OpenFile::start(&self.storage, &self.table, &self.builder).await?,
+        };
+        file.parquet.write(rows).await?;
+        let is_full = file.parquet.current_written_size() as u64 >= self.file_bytes;
+        self.open.insert(partition.clone(), file);
+        if is_full { self.close(partition).await } else { Ok(()) }
+    }
+
+    async fn close(&mut self, partition: Struct) -> Result<()> {
+        if let Some(file) = self.open.remove(&partition) {
+            self.done.push(
+                file.finish(DataContentType::Data, self.spec.spec_id(), partition)
+                    .await?
+                    .build()?,
+            );
         }
         Ok(())
     }
 
-    async fn close(&mut self, index: usize) -> Result<()> {
-        let (partition, file) = self.open.remove(index);
-        self.done.push(
-            file.finish(DataContentType::Data, self.spec.spec_id(), partition).await?.build()?,
-        );
+    /// Ends the open files, and gives the spool's rows theirs. Further rows go into new ones.
+    pub(crate) async fn end_files(&mut self) -> Result<()> {
+        for partition in Vec::from_iter(self.open.keys().cloned()) {
+            self.close(partition).await?;
+        }
+        let mut spooled = self.spool.drain();
+        for partition in spooled.keys() {
+            for rows in spooled.take(&partition)? {
+                self.append(partition.clone(), &rows?).await?;
+                // A stop takes effect only where the task gives way.
+                yield_now().await;
+            }
+            self.close(partition).await?;
+        }
         Ok(())
     }
 
     pub(crate) async fn finish(mut self) -> Result<Vec<DataFile>> {
-        while !self.open.is_empty() {
-            self.close(0).await?;
-        }
-        Ok(self.done)
+        self.end_files().await.map(|()| self.done)
     }
 }

@@ -43,12 +43,15 @@ impl Contents<'_> {
         if !self.removed.is_empty() || self.files.iter().chain(&self.deletes).any(Member::is_new) {
             let snapshot = self.write_snapshot(notes).await?;
             expiry = Expiry::plan(&self.table.metadata, &snapshot)?;
+            change = change.set_branch_snapshot(snapshot, MAIN_BRANCH)?;
+            // Java's catalogs up to 1.8 take only one id in each update.
             change =
-                change.set_branch_snapshot(snapshot, MAIN_BRANCH)?.remove_snapshots(&expiry.ids());
+                expiry.ids().into_iter().fold(change, |change, id| change.remove_snapshots(&[id]));
         }
-        let (lake, change) = (self.lake, change.build()?);
+        let change = self.table.with_properties(change, &self.properties)?.build()?;
+        let (lake, storage) = (self.lake, &self.table.storage);
         if !change.changes.is_empty() && !lake.catalog.commit(&self.table, change).await? {
-            lake.storage.discard(self.scrap).await;
+            storage.discard(self.scrap).await;
             return Ok(false);
         }
         let never_listed = self
@@ -56,8 +59,8 @@ impl Contents<'_> {
             .iter()
             .filter(|file| file.is_new())
             .map(|file| file.entry.file_path().into());
-        lake.storage.discard(never_listed.collect()).await;
-        expiry.remove_files(&lake.storage).await;
+        storage.discard(never_listed.collect()).await;
+        expiry.remove_files(storage).await;
         Ok(true)
     }
 
@@ -105,7 +108,7 @@ impl Contents<'_> {
             Schema::builder().with_fields(delete_fields()).build()?.into(),
         );
         let (mut open, mut positions) = (
-            OpenFile::start(&self.lake.storage, metadata.location(), &builder).await?,
+            OpenFile::start(&self.table.storage, metadata.location(), &builder).await?,
             file.deleted.iter(),
         );
         while let Some(part) = Some(Int64Array::from_iter_values(
@@ -146,7 +149,7 @@ impl Contents<'_> {
             let spec = metadata
                 .partition_spec_by_id(spec)
                 .context("a file has an unknown partition spec")?;
-            let (draft, output) = self.lake.storage.draft(format!(
+            let (draft, output) = self.table.storage.draft(format!(
                 "{}/metadata/{}-m0.avro",
                 metadata.location(),
                 Uuid::new_v4()
@@ -177,7 +180,7 @@ impl Contents<'_> {
             let written = writer.write_manifest_file().await?;
             manifests.push(ManifestFile { manifest_path: draft.publish().await?, ..written });
         }
-        let (draft, output) = self.lake.storage.draft(format!(
+        let (draft, output) = self.table.storage.draft(format!(
             "{}/metadata/snap-{id}-1-{}.avro",
             metadata.location(),
             Uuid::new_v4()

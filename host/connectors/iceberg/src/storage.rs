@@ -1,8 +1,8 @@
 //! Files by their locations, on a local disk or in S3.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fs::{self, File};
-use std::io::{ErrorKind, Read};
+use std::io::ErrorKind;
 use std::ops::Range;
 use std::path::{Component, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -13,9 +13,9 @@ use bytes::Bytes;
 use iceberg::arrow::ArrowFileReader;
 use iceberg::io::{FileIO, FileMetadata, FileRead, OutputFile};
 use millrace_model::{Confinement, Diagnostic, Options};
-use object_store::aws::AmazonS3Builder;
+use millrace_net::{AwsIdentity, S3Settings, plain_url};
 use object_store::path::Path;
-use object_store::{ObjectStore, ObjectStoreExt, WriteMultipart};
+use object_store::{ObjectStore, ObjectStoreExt};
 use tempfile::{NamedTempFile, TempPath};
 use tokio::task::block_in_place;
 
@@ -26,11 +26,14 @@ pub(crate) const KEYS: &[&str; 5] = &[
     "catalog.properties.s3.secret-access-key",
     "catalog.properties.s3.path-style-access",
 ];
-const PART_BYTES: u64 = 8 << 20;
+
+/// What a REST catalog says of reaching S3, under Iceberg's names.
+pub(crate) type Properties = BTreeMap<String, String>;
 
 pub(crate) struct Storage {
-    /// Its error matters only once a location is in S3.
-    s3: Result<AmazonS3Builder, Diagnostic>,
+    pub(crate) s3: S3Settings,
+    /// For the locations that start with each text, in place of `s3`. The longest comes first.
+    prefixed: Vec<(String, Storage)>,
     buckets: Mutex<HashMap<String, Arc<dyn ObjectStore>>>,
     /// A catalog may name any location, so a tenant's local ones must be below this.
     fence: Option<PathBuf>,
@@ -60,32 +63,71 @@ pub(crate) fn local_path(location: &str) -> &str {
 }
 
 impl Storage {
-    pub(crate) fn new(options: &Options) -> Result<Self> {
-        let s3 = match millrace_net::s3(options, KEYS) {
-            Err(error) if KEYS.iter().any(|key| options.get(key).is_some()) => {
-                return Err(error.into());
-            }
-            s3 => s3,
-        };
+    pub(crate) async fn new(options: &Options) -> Result<Self> {
+        let s3 = S3Settings::read(options, KEYS).await?;
+        if let Err(error) = &s3.identity
+            && KEYS[2..4].iter().any(|key| options.get(key).is_some())
+        {
+            return Err(error.clone().into());
+        }
         let fence =
             Confinement::current().map(|_| std::path::absolute(options.base())).transpose()?;
-        Ok(Storage { s3, buckets: Mutex::default(), fence, local: FileIO::new_with_fs() })
+        Ok(Storage::of(s3, fence))
+    }
+
+    fn of(s3: S3Settings, fence: Option<PathBuf>) -> Self {
+        let (prefixed, buckets) = Default::default();
+        Storage { s3, prefixed, buckets, fence, local: FileIO::new_with_fs() }
+    }
+
+    /// With the settings that `properties` have in place of its own.
+    pub(crate) fn with(&self, properties: &Properties) -> Result<Self, Diagnostic> {
+        let (mut s3, get) =
+            (self.s3.clone(), |name: &str| properties.get(name).map(String::as_str));
+        let invalid = |name: &str| {
+            Diagnostic::new(format!("the catalog gives an `{name}` that is not valid"))
+        };
+        if let Some(endpoint) = get("s3.endpoint") {
+            s3.endpoint = Some(plain_url(endpoint).ok_or_else(|| invalid("s3.endpoint"))?);
+        }
+        if let Some(region) = get("client.region").or(get("s3.region")) {
+            s3.region = Some(
+                S3Settings::is_name(region)
+                    .then(|| region.into())
+                    .ok_or_else(|| invalid("s3.region"))?,
+            );
+        }
+        if let Some(is_path_style) = get("s3.path-style-access") {
+            s3.is_path_style = Some(is_path_style.eq_ignore_ascii_case("true"));
+        }
+        if let Some((key_id, secret_key)) = get("s3.access-key-id").zip(get("s3.secret-access-key"))
+        {
+            s3.identity = AwsIdentity::of_keys(key_id, secret_key, get("s3.session-token"));
+        }
+        Ok(Storage::of(s3, self.fence.clone()))
+    }
+
+    /// Locations that start with `prefix` are reached through `storage`, unless a longer prefix fits too.
+    pub(crate) fn add_prefix(&mut self, prefix: String, storage: Storage) {
+        self.prefixed.push((prefix, storage));
+        self.prefixed.sort_by_key(|(prefix, _)| std::cmp::Reverse(prefix.len()));
     }
 
     fn place(&self, location: &str) -> Result<Place> {
+        if let Some((_, storage)) =
+            self.prefixed.iter().find(|(prefix, _)| location.starts_with(prefix))
+        {
+            return storage.place(location);
+        }
         if let Some(path) = s3_path(location) {
             let (name, key) = path.split_once('/').unwrap_or((path, ""));
             let mut buckets = self.buckets.lock().unwrap_or_else(PoisonError::into_inner);
             if !buckets.contains_key(name) {
-                let is_name = !name.is_empty()
-                    && name
-                        .bytes()
-                        .all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte));
-                anyhow::ensure!(is_name, Diagnostic::new(format!("{location} names no bucket")));
-                buckets.insert(
-                    name.into(),
-                    Arc::new(self.s3.clone()?.with_bucket_name(name).build()?),
+                anyhow::ensure!(
+                    S3Settings::is_name(name),
+                    Diagnostic::new(format!("{location} names no bucket"))
                 );
+                buckets.insert(name.into(), Arc::new(self.s3.open(name)?));
             }
             return Ok(Place::Object(Object(buckets[name].clone(), Path::parse(key)?)));
         }
@@ -176,8 +218,8 @@ impl Draft {
                         .take(4)
                         .try_for_each(|ancestor| File::open(ancestor)?.sync_all())
                 })?,
-                (Place::Object(object), Some(scratch)) => {
-                    object.upload(File::open(scratch)?).await?
+                (Place::Object(Object(bucket, path)), Some(scratch)) => {
+                    millrace_net::upload(&**bucket, path, File::open(scratch)?).await?
                 }
                 (Place::Object(_), None) => {}
             }
@@ -185,27 +227,6 @@ impl Draft {
         };
         published.await.with_context(|| format!("cannot write {}", self.location))?;
         Ok(self.location)
-    }
-}
-
-impl Object {
-    async fn upload(&self, file: File) -> Result<()> {
-        let part = || -> std::io::Result<_> {
-            let mut bytes = Vec::new();
-            (&file).take(PART_BYTES).read_to_end(&mut bytes).map(|_| bytes)
-        };
-        if file.metadata()?.len() <= PART_BYTES {
-            return Ok(self.0.put(&self.1, part()?.into()).await.map(drop)?);
-        }
-        let mut upload = WriteMultipart::new_with_chunk_size(
-            self.0.put_multipart(&self.1).await?,
-            PART_BYTES as usize,
-        );
-        while let Some(bytes) = Some(block_in_place(part)?).filter(|bytes| !bytes.is_empty()) {
-            upload.wait_for_capacity(2).await?;
-            upload.put(bytes.into());
-        }
-        Ok(upload.finish().await.map(drop)?)
     }
 }
 

@@ -12,13 +12,15 @@ use millrace_model::{ChangeBatch, KeyedWriter, Placement, TableId, Writer, Writt
 
 use crate::catalog::Loaded;
 use crate::contents::Contents;
-use crate::keys::{ByHash, Keys};
+use crate::keys::{ByHash, Keys, Span};
+use crate::layers::Layers;
 use crate::rows::{self, DataWriter};
-use crate::session::{Layer, Layers};
 use crate::{Lake, layout};
 
 const MOST_OPEN_TABLES: usize = 16;
-const MOST_GATHERED_BYTES: usize = 64 << 20;
+const MOST_GATHERED_BYTES: usize = 48 << 20;
+/// What a gathered key takes in the sets that hold it.
+const KEY_BYTES: usize = 100;
 
 /// One table's new files.
 struct Output {
@@ -35,7 +37,7 @@ impl Output {
             .iter()
             .map(|name| layout::field(schema, name).cloned())
             .collect::<Result<_, _>>()?;
-        Ok(Output { key, files: DataWriter::new(&lake.storage, &table.metadata, schema)?, table })
+        Ok(Output { key, files: DataWriter::new(&table.storage, &table.metadata, schema)?, table })
     }
 
     /// The key's columns of rows in the placement's.
@@ -54,11 +56,7 @@ impl Output {
     }
 
     async fn finish(self, layers: &Layers, doomed: Option<Keys>) -> Result<()> {
-        layers.add(
-            &self.table.id,
-            Layer::new(&self.table, self.key, self.files.finish().await?, doomed),
-        );
-        Ok(())
+        layers.add(&self.table, self.key, self.files.finish().await?, doomed)
     }
 }
 
@@ -142,6 +140,7 @@ impl ChangeWriter {
         if self.bytes > MOST_GATHERED_BYTES {
             self.flush().await?;
         }
+        self.bytes += KEY_BYTES * rows.num_rows();
         let id = &placement.table.id;
         if !self.tables.contains_key(id) {
             let (output, (batches, places, doomed)) =
@@ -213,17 +212,19 @@ impl KeyedWriter for ChangeWriter {
         keys.hashes.retain(|hash| !gathered.doomed.hashes.contains(hash));
         for layer in layers.of(&placement.table.id).iter().rev() {
             for file in &layer.files {
-                if !file.find(&lake.storage, &layer.key, &keys).await?.is_empty() {
+                if !file.find(&layer.storage, &layer.key, &keys).await?.is_empty() {
                     return Ok(true);
                 }
             }
-            keys.hashes.retain(|hash| {
-                !layer.doomed.as_ref().is_some_and(|doomed| doomed.hashes.contains(hash))
-            });
+            if let Some(doomed) = &layer.doomed
+                && Span::may_meet(doomed.span.as_ref(), keys.span.as_ref())
+            {
+                doomed.hashes()?.iter().for_each(|hash| _ = keys.hashes.remove(hash));
+            }
         }
         for file in Contents::read(&lake, gathered.output.table.clone()).await?.files {
             if !file
-                .find(&lake.storage, &gathered.output.key, &keys)
+                .find(&gathered.output.table.storage, &gathered.output.key, &keys)
                 .await?
                 .is_subset(&file.deleted)
             {

@@ -91,6 +91,27 @@ impl Transaction {
         })
     }
 
+    /// Makes an index on `columns`, unless one begins with the first `needed` of them.
+    fn make_index(&self, table: &Table, columns: &[usize], needed: usize) -> Result<()> {
+        let stored = table_name(&table.id);
+        let names =
+            Vec::from_iter(columns.iter().map(|&column| &table.schema.columns[column].name));
+        let wanted =
+            Vec::from_iter(names.iter().take(needed).map(|name| name.to_ascii_lowercase()))
+                .join(",");
+        self.with_connection(|connection| {
+            let query = "SELECT EXISTS (SELECT 1 FROM pragma_index_list(?1) i WHERE NOT i.partial AND ?3 = \
+                (SELECT group_concat(lower(name), ',' ORDER BY seqno) FROM pragma_index_info(i.name) WHERE seqno < ?2))";
+            if !connection.prepare_cached(query)?.query_row((&stored, needed as i64, wanted), |row| row.get(0))? {
+                // An index keeps its name when its table is renamed.
+                let version: i64 = connection.query_row("PRAGMA schema_version", (), |row| row.get(0))?;
+                let (table, columns) = (QUOTE.name(&stored), QUOTE.list(&names));
+                connection.execute_batch(&format!("CREATE INDEX _millrace_index_{version} ON {table} ({columns})"))?;
+            }
+            Ok(())
+        })
+    }
+
     /// Runs `sql` for each row with its `columns` as parameters, and adds up what `run` returns.
     fn for_each_row(
         &self,
@@ -178,6 +199,10 @@ impl KeyedWriter for Transaction {
         rows: &RecordBatch,
     ) -> Result<u64> {
         let (identity, found) = finder(table);
+        if table.schema.key.is_none() {
+            // Without it, each delete would read the whole table.
+            self.make_index(table, &identity, identity.len())?;
+        }
         let delete = match table.schema.key {
             Some(_) => format!("DELETE {found}"),
             None => format!(
@@ -209,21 +234,7 @@ impl KeyedWriter for Transaction {
         Placement { table, .. }: &Placement,
         columns: &[usize],
     ) -> Result<bool> {
-        let (stored, names) = (
-            table_name(&table.id),
-            Vec::from_iter(columns.iter().map(|&column| &table.schema.columns[column].name)),
-        );
-        self.with_connection(|connection| {
-            let query = "SELECT EXISTS (SELECT 1 FROM pragma_index_list(?) i, pragma_index_info(i.name) c \
-                WHERE NOT i.partial AND c.seqno = 0 AND c.name = ? COLLATE NOCASE)";
-            if !connection.query_row(query, (&stored, names.first()), |row| row.get(0))? {
-                // An index keeps its name when its table is renamed.
-                let version: i64 = connection.query_row("PRAGMA schema_version", (), |row| row.get(0))?;
-                let (table, columns) = (QUOTE.name(&stored), QUOTE.list(&names));
-                connection.execute_batch(&format!("CREATE INDEX _millrace_index_{version} ON {table} ({columns})"))?;
-            }
-            Ok(true)
-        })
+        self.make_index(table, columns, 1).map(|()| true)
     }
 
     async fn find(

@@ -1,6 +1,7 @@
 //! The flows and targets of one sink, as they stand between two schema changes.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use arrow_array::cast::AsArray;
@@ -47,6 +48,8 @@ pub(crate) struct PlacedTarget {
     pub(crate) partition: Vec<(usize, Constant)>,
     /// Why it can take no rows: a killed run has altered it for DDL that is still to be read.
     pub(crate) obstacle: Option<Diagnostic>,
+    /// The sink has refused some of its rows, so each batch is screened before it is written.
+    pub(crate) is_screened: AtomicBool,
     finders: Mutex<Finders>,
 }
 
@@ -94,6 +97,7 @@ impl PlacedTarget {
         let check_keys = target.keys_may_collide || coarser;
         let (arrow, partitioner) = (arrow_schema(placed), Partitioner::new(&placement, check_keys));
         PlacedTarget {
+            is_screened: AtomicBool::new(false),
             target,
             placement,
             location,

@@ -67,16 +67,23 @@ impl Spill {
 
     /// One list's records, in no particular order.
     pub(crate) fn read(&self, list: usize) -> io::Result<Vec<u8>> {
-        let Some(List { unwritten, newest }) = self.lists.get(&list) else { return Ok(Vec::new()) };
-        let (mut records, mut newest) = (unwritten.clone(), *newest);
-        while let ([offset, length @ 1..=u64::MAX], Some(file)) = (newest, &self.file) {
-            let start = records.len();
-            records.resize(start + length as usize, 0);
-            file.read_exact_at(&mut records[start..], offset)?;
-            let link = records.split_off(records.len() - size_of_val(&newest));
-            newest = [0, 1].map(|index| u64::from_le_bytes(link.as_chunks().0[index]));
-        }
-        Ok(records)
+        self.blocks(list).collect::<io::Result<Vec<_>>>().map(|blocks| blocks.concat())
+    }
+
+    /// As [`Spill::read`], a few whole records at a time.
+    pub(crate) fn blocks(&self, list: usize) -> impl Iterator<Item = io::Result<Vec<u8>>> {
+        let list = self.lists.get(&list);
+        let mut newest = list.map_or([0; 2], |list| list.newest);
+        let written = std::iter::from_fn(move || {
+            let ([offset, length], file) = (std::mem::take(&mut newest), self.file.as_ref()?);
+            let mut block = Some(vec![0; length as usize]).filter(|block| !block.is_empty())?;
+            Some(file.read_exact_at(&mut block, offset).map(|()| {
+                let link = block.split_off(block.len() - size_of_val(&newest));
+                newest = [0, 1].map(|index| u64::from_le_bytes(link.as_chunks().0[index]));
+                block
+            }))
+        });
+        list.map(|list| Ok(list.unwritten.clone())).into_iter().chain(written)
     }
 
     pub(crate) fn into_lists(self) -> impl Iterator<Item = io::Result<Vec<u8>>> {

@@ -4,6 +4,7 @@
 
 pub(crate) mod archive;
 mod client;
+mod deferred;
 mod ownership;
 pub(crate) mod recipes;
 pub(crate) mod removal;
@@ -19,6 +20,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 pub(crate) use client::SinkClient;
+use deferred::DeferredDeletes;
 use millrace_model::{Position, StoredCheckpoint, TableId};
 pub(crate) use ownership::{Found, Ownership, WRITERS_LIST};
 use schedule::CommitSchedule;
@@ -45,6 +47,7 @@ pub(crate) struct SinkTask {
     /// The operators of the tables that the log has changed lately. A schema change drops them.
     pub(crate) open_chains: HashMap<TableId, OperatorChain>,
     pub(crate) ownership: Ownership,
+    pub(crate) deferred_deletes: DeferredDeletes,
     pub(crate) schedule: CommitSchedule,
     /// The run is reading the log, and says so with each commit.
     pub(crate) is_alive: bool,
@@ -69,6 +72,7 @@ impl SinkTask {
             loaded: StoredCheckpoint::new(),
             open_chains: HashMap::new(),
             ownership: Ownership::default(),
+            deferred_deletes: DeferredDeletes::default(),
             schedule: CommitSchedule::new(),
             is_alive: false,
             loose_targets: BTreeSet::new(),
@@ -97,6 +101,13 @@ impl SinkTask {
     /// Takes the lease of this name. Without one, the run writes beside whichever has the job.
     pub(crate) async fn open(&mut self, lease: Option<&str>) -> Result<()> {
         self.client.open(lease, None, self.checkpoint.start()).await
+    }
+
+    /// Comes at the end of a source transaction, and before a target's rows are looked up.
+    pub(crate) async fn apply_deferred_deletes(&mut self) -> Result<()> {
+        let (deletes, metrics) =
+            (std::mem::take(&mut self.deferred_deletes), &self.scope.job.metrics);
+        deletes.apply(self.client.writer()?, self.dataflow.dead_letters, metrics).await
     }
 
     /// Makes all that has been written durable, together with the checkpoint.

@@ -1,9 +1,11 @@
 //! Calls a writer, and finds the rows at fault when the sink refuses a batch.
 
 use std::iter::repeat_n;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result};
-use arrow_array::{ArrayRef, RecordBatch};
+use arrow_array::{ArrayRef, RecordBatch, UInt32Array};
+use arrow_select::take::take_record_batch;
 use millrace_model::{Cells, ChangeBatch, KeyedWriter, Operation, TableId, Unstorable, Writer};
 
 use crate::operators::{PlacedTarget, Refusals, explain, halves};
@@ -49,20 +51,51 @@ pub(crate) async fn write<'a>(
     tolerates: bool,
     source_of: impl Fn(usize) -> &'a TableId,
 ) -> Result<Refusals> {
+    if !tolerates {
+        return write_in_halves(writer, placed, batch, false, source_of).await;
+    }
+    let (count, most) = (batch.rows.num_rows(), placed.settings.batch_rows.unwrap_or(usize::MAX));
+    if !placed.is_screened.load(Relaxed) && (1..=most).contains(&count) {
+        match write_part(writer, placed, batch).await {
+            Err(error) if error.is::<Unstorable>() => placed.is_screened.store(true, Relaxed),
+            Err(error) => return Err(write_failure(placed, &batch.rows, error, source_of)),
+            Ok(()) => return Ok(Refusals::new()),
+        }
+    }
+    let (mut refusals, mut is_refused) = (Refusals::new(), vec![false; batch.rows.num_rows()]);
+    let screened = writer.screen(&placed.placement, &batch.rows).await;
+    for value in screened.map_err(|error| write_failure(placed, &batch.rows, error, &source_of))? {
+        let row = value.row.context("the sink does not say which row it refuses")?;
+        is_refused[row] = true;
+        refusals.push((row, explain(source_of(row), value, placed.schema(), &batch.rows)));
+    }
+    if refusals.is_empty() {
+        return write_in_halves(writer, placed, batch, true, source_of).await;
+    }
+    let kept = Vec::from_iter((0..is_refused.len()).filter(|row| !is_refused[*row]));
+    let indices = UInt32Array::from_iter_values(kept.iter().map(|row| *row as u32));
+    let changes = Vec::from_iter(kept.iter().map(|row| batch.change(*row)));
+    let rest = ChangeBatch::new(take_record_batch(&batch.rows, &indices)?, &changes);
+    let others = write_in_halves(writer, placed, &rest, true, |row| source_of(kept[row])).await?;
+    refusals.extend(others.into_iter().map(|(row, why)| (kept[row], why)));
+    refusals.sort_by_key(|(row, _)| *row);
+    Ok(refusals)
+}
+
+async fn write_in_halves<'a>(
+    writer: &mut dyn Writer,
+    placed: &PlacedTarget,
+    batch: &ChangeBatch<'_>,
+    tolerates: bool,
+    source_of: impl Fn(usize) -> &'a TableId,
+) -> Result<Refusals> {
     let (total, mut refusals) = (batch.rows.num_rows(), Refusals::new());
     let most = placed.settings.batch_rows.unwrap_or(usize::MAX);
     let mut parts: Vec<_> =
         (0..total).step_by(most).map(|start| (start, most.min(total - start))).rev().collect();
     while let Some((start, count)) = parts.pop() {
         let part = batch.slice(start, count);
-        let error = match writer.write(&placed.placement, &part).await {
-            Ok(written) => {
-                placed.written.add(count, written.altered_values);
-                tell_mirror(placed, &part.rows, part.changes().map(|change| change.operation))?;
-                continue;
-            }
-            Err(error) => error,
-        };
+        let Err(error) = write_part(writer, placed, &part).await else { continue };
         match error.downcast_ref::<Unstorable>().map(|value| value.row.is_some()) {
             Some(is_located) if count > 1 && (tolerates || !is_located) => {
                 parts.extend(halves(start, count))
@@ -77,6 +110,16 @@ pub(crate) async fn write<'a>(
         }
     }
     Ok(refusals)
+}
+
+async fn write_part(
+    writer: &mut dyn Writer,
+    placed: &PlacedTarget,
+    part: &ChangeBatch<'_>,
+) -> Result<()> {
+    let written = writer.write(&placed.placement, part).await?;
+    placed.written.add(part.rows.num_rows(), written.altered_values);
+    tell_mirror(placed, &part.rows, part.changes().map(|change| change.operation))
 }
 
 /// Like [`write`], but a row that the sink could not have stored counts as not found.

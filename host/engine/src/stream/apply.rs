@@ -91,15 +91,13 @@ pub(super) async fn apply(
                 .note_changes(task.client.writer()?, target.placed.id(), &target.rows, &given)
                 .await?;
         }
-        for (row, why) in refusals {
-            let (image, source) = target.origins[row];
-            let images = tables.iter().filter(|(id, _)| *id == source);
-            if let Some((rows, row)) = images
-                .filter_map(|(_, rows)| Some((rows, rows.images.binary_search(&image).ok()?)))
-                .next()
-            {
-                reject(task, batch, (source, rows), vec![(row, why)])?;
-            }
+        for &(source, images) in tables.iter().filter(|_| !refusals.is_empty()) {
+            let of_images = refusals.iter().filter_map(|(row, why)| {
+                let (image, origin) = target.origins[*row];
+                let row = images.images.binary_search(&image).ok().filter(|_| origin == source)?;
+                Some((row, why.clone()))
+            });
+            reject(task, batch, (source, images), of_images.collect())?;
         }
     }
     Ok(())
@@ -223,18 +221,15 @@ async fn upsert(task: &mut SinkTask, target: &TargetRows<'_>, replays: bool) -> 
     let net = compact_and_check(task, target, replays).await?;
     let (TargetRows { placed, rows, .. }, tolerates) = (target, task.dataflow.dead_letters);
     let writer = task.client.writer()?;
-    if !net.deletes.is_empty() {
-        let source_of = |index: usize| target.source_of(net.deletes[index]);
-        let deleted =
-            delete(writer, placed, &pick(rows, &net.deletes)?, tolerates, source_of).await?;
-        if placed.is_keyless() && deleted != net.deletes.len() as u64 && !tolerates {
-            let message = format!(
-                "{} has no key, and lacks a row that the source has changed or deleted",
-                placed.id()
-            );
-            return Err(Diagnostic::new(message).help(Diagnostic::resnapshot(source_of(0))).into());
+    if let Some(&first) = net.deletes.first() {
+        let (deletes, source_of) =
+            (pick(rows, &net.deletes)?, |index: usize| target.source_of(net.deletes[index]));
+        if placed.is_keyless() {
+            task.deferred_deletes.add(placed, target.source_of(first), deletes);
+        } else {
+            delete(writer, placed, &deletes, tolerates, source_of).await?;
+            placed.written.add(net.deletes.len(), 0);
         }
-        placed.written.add(net.deletes.len(), 0);
     }
     let insert = Change { operation: Operation::Insert, ..Change::UNLOGGED };
     let writes = ChangeBatch::uniform(pick(rows, &net.writes)?, insert);

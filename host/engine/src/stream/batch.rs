@@ -238,7 +238,13 @@ impl Stream<'_> {
             );
             sink.check_logged(&within).await?;
             apply::apply(sink.task, batch, &within, (replays, &advice), sink.reviews, work).await?;
+            if !triggers.is_empty() || sink.task.deferred_deletes.is_full() {
+                sink.task.apply_deferred_deletes().await?;
+            }
             sink.take(triggers, range.end.saturating_sub(1)).await?;
+        }
+        if batch.end.is_some() {
+            sink.task.apply_deferred_deletes().await?;
         }
         sink.task.checkpoint.log.sequence += batch.images.len() as u64;
         Ok(())

@@ -8,6 +8,7 @@ use millrace_model::{Cells, Column, Delivery, LogicalType, Value, parse_column};
 use millrace_plan::Change;
 use serde_json::Value as Json;
 
+use super::group::{Group, Kind};
 use super::records::{Record, Role, Sorter};
 use super::repair::Repairs;
 use super::subject::Subject;
@@ -31,7 +32,7 @@ struct Rules {
     is_retired: Vec<bool>,
     /// The column whose `-` marks a row that is softly deleted, if the target keeps no others.
     event_column: Option<usize>,
-    is_log: bool,
+    kind: Kind,
     /// Files without a change log, or a keyless table in a sink that deletes only by key.
     cannot_delete: bool,
 }
@@ -88,7 +89,11 @@ impl Rules {
                 .iter()
                 .map(|column| entry.retired.contains(&column.name.to_lowercase()))
                 .collect(),
-            is_log: scope.is_change_log(),
+            kind: match (scope.is_change_log(), placed.is_keyless()) {
+                (false, _) => Kind::Table,
+                (true, false) => Kind::KeyedLog,
+                (true, true) => Kind::KeylessLog,
+            },
             cannot_delete: scope.is_snapshot_only()
                 || scope.capabilities.delivery == Delivery::AtLeastOnce && placed.is_keyless(),
         }
@@ -127,23 +132,25 @@ impl Rules {
 pub(super) fn compare(
     subjects: &mut [Subject],
     tasks: &[SinkTask],
-    sorter: Sorter,
+    sorter: &Sorter,
     limit: usize,
     folder: &Path,
 ) -> Result<Repairs> {
     let rules =
         Vec::from_iter(subjects.iter().map(|subject| Rules::new(subject, &tasks[subject.sink])));
     let mut repairs = Repairs::new(folder)?;
-    for part in sorter.into_parts() {
-        let mut groups = HashMap::<_, Vec<Record>>::new();
-        for record in part?.into_iter().filter(|record| subjects[record.subject].is_compared()) {
-            groups
-                .entry(record.identity(&rules[record.subject].identity))
-                .or_default()
-                .push(record);
+    for part in sorter.parts() {
+        let mut groups = HashMap::<_, (usize, Group)>::new();
+        for record in part {
+            let mut record = record?;
+            let (subject, rules) = (&subjects[record.subject], &rules[record.subject]);
+            if subject.is_compared() && !subject.is_truncated(&record, rules) {
+                subject.drop_varying_values(&mut record);
+                let entry = groups.entry(record.identity(&rules.identity));
+                entry.or_insert((record.subject, Group::default())).1.add(record, rules.kind);
+            }
         }
-        for group in groups.into_values() {
-            let index = group[0].subject;
+        for (index, group) in groups.into_values() {
             subjects[index].compare(group, &rules[index], limit, &mut repairs)?;
         }
     }
@@ -156,93 +163,87 @@ pub(super) fn compare(
 impl Subject {
     fn compare(
         &mut self,
-        group: Vec<Record>,
+        mut group: Group,
         rules: &Rules,
         limit: usize,
         repairs: &mut Repairs,
     ) -> Result<()> {
-        if group.iter().any(|record| record.role == Role::Touched) {
+        if group.is_touched {
             self.verdict.in_flight += 1;
             return Ok(());
         }
-        let (expected, mut actual): (Vec<_>, Vec<_>) =
-            group.into_iter().partition(|record| record.role == Role::Expected);
-        if rules.is_log {
-            actual = self.current(actual, rules);
-        }
-        let mut unmatched = Vec::new();
-        for row in expected {
-            let Some(twin) =
-                actual.iter().position(|other| self.differing(&row, other, rules).next().is_none())
-            else {
-                unmatched.push(row);
-                continue;
-            };
-            actual.swap_remove(twin);
-            self.verdict.equal += 1;
-            if self.is_repaired && rules.cannot_delete {
-                repairs.writes.add(&Record { role: Role::Right, ..row })?;
+        let (mut actual, mut unmatched) = (group.take_actual(rules.kind), Vec::new());
+        for (row, mut left) in group.expected {
+            while left > 0
+                && let Some(twin) = actual
+                    .iter()
+                    .position(|(other, _)| self.differing(&row, other, rules).next().is_none())
+            {
+                let equal = left.min(actual[twin].1);
+                (left, actual[twin].1) = (left - equal, actual[twin].1 - equal);
+                if actual[twin].1 == 0 {
+                    actual.swap_remove(twin);
+                }
+                self.verdict.equal += equal;
+                if self.is_repaired && rules.cannot_delete {
+                    repairs.writes.add(&Record { role: Role::Right, ..row.clone() }, equal)?;
+                }
             }
+            unmatched.extend((left > 0).then_some((row, left)));
         }
-        for row in unmatched {
-            let other = actual.pop();
-            *if other.is_some() {
-                &mut self.verdict.differing
-            } else {
-                &mut self.verdict.missing
-            } += 1;
-            self.is_rewritten |= other.is_some() && rules.cannot_delete;
-            self.note(
-                if other.is_some() { "differing" } else { "missing" },
-                (&row, other.as_ref()),
-                rules,
-                limit,
-            );
-            self.is_repaired.then(|| repairs.writes.add(&row)).transpose()?;
+        for (row, copies) in unmatched {
+            for _ in 0..copies {
+                let other = actual.last().map(|(other, _)| other);
+                let (kind, count) = match other {
+                    Some(_) => ("differing", &mut self.verdict.differing),
+                    None => ("missing", &mut self.verdict.missing),
+                };
+                *count += 1;
+                self.is_rewritten |= other.is_some() && rules.cannot_delete;
+                self.note(kind, (&row, other), rules, limit);
+                actual.pop_if(|(_, left)| std::mem::replace(left, *left - 1) == 1);
+            }
+            self.is_repaired.then(|| repairs.writes.add(&row, copies)).transpose()?;
         }
-        for row in actual {
+        for (row, copies) in actual {
             let owner = rules.owner(&row);
             if owner == Owner::Other {
-                self.verdict.others += 1;
+                self.verdict.others += copies;
                 continue;
             }
             if owner == Owner::AnyJob || rules.is_kept(&row) {
-                self.verdict.kept += 1;
+                self.verdict.kept += copies;
                 continue;
             }
-            self.verdict.extra += 1;
-            self.note("extra", (&row, None), rules, limit);
+            self.verdict.extra += copies;
+            (0..copies).for_each(|_| self.note("extra", (&row, None), rules, limit));
             if owner == Owner::ThisJobOrEarlier {
                 self.has_spared_rows = true;
                 continue;
             }
             self.is_rewritten |= rules.cannot_delete;
             (self.is_repaired && !rules.cannot_delete)
-                .then(|| repairs.deletes.add(&row))
+                .then(|| repairs.deletes.add(&row, copies))
                 .transpose()?;
         }
         Ok(())
     }
 
-    /// The rows that a change log's entries for one identity leave.
-    fn current(&self, mut entries: Vec<Record>, rules: &Rules) -> Vec<Record> {
-        let sequence = |row: &Record| row.change.map(|(_, sequence)| sequence);
-        entries.retain(|row| {
-            let shard_truncated =
-                rules.shard.and_then(|column| self.truncations.get(&row.cells[column]));
-            let truncated = shard_truncated.max(self.truncations.get(&None));
-            truncated.is_none_or(|&truncated| sequence(row) > Some(truncated))
-        });
-        entries.sort_by_key(sequence);
-        let mut rows = Vec::new();
-        for row in entries {
-            let adds = row.change.is_none_or(|(operation, _)| operation.adds());
-            if !adds || !self.placed.is_keyless() {
-                rows.pop();
-            }
-            rows.extend(adds.then_some(row));
+    /// Whether it is an entry of a change log that a later truncation has made void.
+    fn is_truncated(&self, row: &Record, rules: &Rules) -> bool {
+        let of_shard = rules.shard.and_then(|column| self.truncations.get(&row.cells[column]));
+        let truncation = of_shard.max(self.truncations.get(&None));
+        row.change
+            .zip(truncation)
+            .is_some_and(|((_, sequence), truncation)| sequence <= *truncation)
+    }
+
+    /// Values that are not compared would keep equal rows from being counted as one. A repair needs them.
+    fn drop_varying_values(&self, row: &mut Record) {
+        if !self.is_repaired && self.placed.is_keyless() {
+            let cells = row.cells.iter_mut().zip(&self.varies);
+            cells.filter(|(_, varies)| **varies).for_each(|(cell, _)| *cell = None);
         }
-        rows
     }
 
     fn differing<'a>(

@@ -182,7 +182,8 @@ impl Verifier<'_> {
 
     async fn scan_targets(&mut self, sorter: &mut Sorter) -> Result<()> {
         for (index, subject) in self.subjects.iter_mut().enumerate() {
-            if !subject.is_compared() || !subject.placed.placement.exists {
+            let can_scan = self.tasks[subject.sink].client.can_scan;
+            if !subject.is_compared() || !subject.placed.placement.exists || !can_scan {
                 continue;
             }
             let (client, placed, identity) =

@@ -11,6 +11,7 @@
 
 mod compare;
 mod gather;
+mod group;
 mod records;
 mod repair;
 mod subject;
@@ -103,7 +104,7 @@ impl<'a> Verifier<'a> {
         let mut sorter = Sorter::new(&self.job.folder);
         self.gather(&mut sorter).await?;
         let repairs = compute(|| {
-            compare::compare(&mut self.subjects, self.tasks, sorter, self.limit, &self.job.folder)
+            compare::compare(&mut self.subjects, self.tasks, &sorter, self.limit, &self.job.folder)
         })?;
         match self.mode {
             VerifyMode::Compare => Ok(()),
@@ -121,12 +122,7 @@ impl<'a> Verifier<'a> {
                     .as_ref()
                     .is_none_or(|tables| placed.target.sources.iter().any(|id| tables.contains(id)))
                 {
-                    self.subjects.push(Subject::new(
-                        task,
-                        migration,
-                        placed,
-                        self.mode != VerifyMode::Compare,
-                    ));
+                    self.subjects.push(Subject::new(task, migration, placed, self.mode));
                 }
             }
         }

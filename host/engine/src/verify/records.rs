@@ -28,6 +28,7 @@ pub(super) enum Role {
 }
 
 /// A row in its target's columns.
+#[derive(Clone)]
 pub(super) struct Record {
     pub(super) role: Role,
     pub(super) subject: usize,
@@ -105,8 +106,13 @@ impl Sorter {
         self.spill.append(part, &[&self.bytes]).with_context(|| self.failure.clone())
     }
 
-    pub(super) fn into_parts(self) -> impl Iterator<Item = io::Result<Vec<Record>>> {
-        self.spill.into_lists().map(|bytes| records(&bytes?[..]).collect())
+    pub(super) fn parts(&self) -> impl Iterator<Item = impl Iterator<Item = io::Result<Record>>> {
+        self.spill.numbers().map(|part| {
+            self.spill.blocks(part).flat_map(|block| match block {
+                Ok(block) => Vec::from_iter(records(&block[..])),
+                Err(error) => vec![Err(error)],
+            })
+        })
     }
 }
 
@@ -118,10 +124,10 @@ impl Spool {
         Ok(Spool(BufWriter::new(scratch_file(folder).with_context(|| scratch_error(folder))?)))
     }
 
-    pub(super) fn add(&mut self, record: &Record) -> io::Result<()> {
+    pub(super) fn add(&mut self, record: &Record, copies: u64) -> io::Result<()> {
         let mut bytes = Vec::new();
         record.write(&mut bytes);
-        self.0.write_all(&bytes)
+        (0..copies).try_for_each(|_| self.0.write_all(&bytes))
     }
 
     pub(super) fn into_records(self) -> io::Result<impl Iterator<Item = io::Result<Record>>> {

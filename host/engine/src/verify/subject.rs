@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use millrace_model::TableId;
 
+use super::VerifyMode;
 use super::verdict::Verdict;
 use crate::evolution::TargetMigration;
 use crate::operators::PlacedTarget;
@@ -33,15 +34,16 @@ impl Subject {
         task: &SinkTask,
         migration: &TargetMigration,
         placed: &Arc<PlacedTarget>,
-        repairs: bool,
+        mode: VerifyMode,
     ) -> Self {
+        let repairs = mode != VerifyMode::Compare;
         let (id, branches) = (placed.id(), || task.dataflow.sources_of(placed));
         let is_complete = !task.scope.has_checkpoint()
             || placed.target.sources.iter().all(|source| task.checkpoint.is_backfilled(source));
         if repairs && !is_complete {
             task.scope.warn([format!("{id} is not repaired, since the next run copies it")]);
         }
-        let skipped = obstacle(task, migration, placed).map(String::from);
+        let skipped = obstacle(task, migration, placed, mode).map(String::from);
         Subject {
             sink: task.scope.index,
             placed: placed.clone(),
@@ -89,7 +91,11 @@ fn obstacle(
     task: &SinkTask,
     migration: &TargetMigration,
     placed: &PlacedTarget,
+    mode: VerifyMode,
 ) -> Option<&'static str> {
+    // To a sink that cannot be read, every row counts as missing. With a key, sending one again is harmless.
+    let is_sent_again =
+        mode == VerifyMode::Retry && !task.scope.has_checkpoint() && !placed.is_keyless();
     let checkpoint = &task.checkpoint;
     let is_midway =
         |id: &TableId| checkpoint.tracked(id).is_some() && !checkpoint.is_backfilled(id);
@@ -97,7 +103,7 @@ fn obstacle(
         Some("its columns are not those that are planned now")
     } else if task.dataflow.sources_of(placed).any(|branch| branch.has_varying_filter()) {
         Some("its filter depends on more than the source's rows")
-    } else if !task.client.can_scan {
+    } else if !task.client.can_scan && !is_sent_again {
         Some("its sink keeps no rows")
     } else if placed.target.sources.iter().any(is_midway)
         || checkpoint.written_id(placed.id()) != *placed.id()

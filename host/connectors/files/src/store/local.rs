@@ -2,27 +2,43 @@
 
 use std::collections::BTreeSet;
 use std::fs::{self, File, TryLockError};
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use async_trait::async_trait;
 use millrace_model::{Diagnostic, StoredCheckpoint};
 use rustix::fs::{CWD, RenameFlags, renameat_with};
+use serde::{Deserialize, Serialize};
+use tokio::sync::Mutex;
 use tokio::task::block_in_place;
 
+use super::journal::{self, Journal, SegmentStore};
 use super::staging::{self, Staging, sync};
-use super::{JOBS, MARKER, Rename, Store, Transaction};
+use super::{FORMAT_VERSION, JOBS, MARKER, Rename, Store, Transaction};
 
-/// An entry of a job's file, since one wrong digit there would skip changes. A file may lack it.
-const CHECKSUM: &str = "crc32";
+#[derive(Serialize, Deserialize)]
+struct JobFile {
+    format_version: u64,
+    #[serde(flatten)]
+    journal: Journal,
+    /// Of the journal's own entries, since one wrong digit there would skip changes.
+    crc32: String,
+}
 
 pub(super) struct Local(pub(super) PathBuf);
 
 struct LocalTransaction {
     staging: Staging,
-    /// The job's file, with a lock that even a paused run keeps.
-    lease: Option<(String, File)>,
+    store: Local,
+    lease: Option<Lease>,
+}
+
+struct Lease {
+    job_file: String,
+    journal: Mutex<Journal>,
+    /// Even a paused run keeps it.
+    _lock: File,
 }
 
 /// What a folder holds; nothing if it does not exist.
@@ -61,18 +77,28 @@ fn open(root: &Path, path: &str) -> Result<io::Result<File>> {
     Ok(staged.map_or_else(|| File::open(root.join(path)), Ok))
 }
 
-fn read_checkpoint(root: &Path, job_file: &str) -> Result<StoredCheckpoint> {
-    let damaged = || {
-        Diagnostic::new(format!("{} is damaged", root.join(job_file).display()))
-            .help("remove it and the job's tables to start over")
-    };
-    let mut entries: StoredCheckpoint = match open(root, job_file)? {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(StoredCheckpoint::new()),
+fn read_journal(root: &Path, job_file: &str) -> Result<Journal> {
+    let name = root.join(job_file).display().to_string();
+    let damaged = || journal::damaged(&name);
+    let json: serde_json::Value = match open(root, job_file)? {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Journal::default()),
         file => serde_json::from_str(&io::read_to_string(file?).with_context(damaged)?)
             .with_context(damaged)?,
     };
-    let is_intact = entries.remove(CHECKSUM).is_none_or(|stored| stored == checksum(&entries));
-    is_intact.then_some(entries).with_context(damaged)
+    let version = json["format_version"].as_u64();
+    Diagnostic::check_format(&name, version, FORMAT_VERSION)?;
+    let (journal, crc32) = if version.is_some() {
+        let file: JobFile = serde_json::from_value(json).with_context(damaged)?;
+        (file.journal, Some(file.crc32))
+    } else {
+        // Format 1 is the bare entries, with or without their checksum among them.
+        let mut journal = Journal::default();
+        journal.progress = serde_json::from_value(json).with_context(damaged)?;
+        let crc32 = journal.progress.remove("crc32");
+        (journal, crc32)
+    };
+    let is_intact = crc32.is_none_or(|stored| stored == checksum(&journal.progress));
+    is_intact.then_some(journal).with_context(damaged)
 }
 
 fn checksum(entries: &StoredCheckpoint) -> String {
@@ -82,6 +108,25 @@ fn checksum(entries: &StoredCheckpoint) -> String {
         .flat_map(|(name, value)| [name, value])
         .for_each(|text| hasher.update(text.as_bytes()));
     hasher.finalize().to_string()
+}
+
+#[async_trait]
+impl SegmentStore for Local {
+    async fn read_segment(&self, path: &str) -> Result<Option<Vec<u8>>> {
+        match block_in_place(|| fs::read(self.0.join(path))) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            content => Ok(Some(content?)),
+        }
+    }
+
+    async fn write_segment(&self, path: &str, content: Vec<u8>) -> Result<()> {
+        let path = self.0.join(path);
+        Ok(block_in_place(|| {
+            path.parent().map(fs::create_dir_all).transpose()?;
+            fs::write(&path, content)?;
+            path.ancestors().take(3).try_for_each(sync)
+        })?)
+    }
 }
 
 #[async_trait]
@@ -171,7 +216,13 @@ impl Store for Local {
     }
 
     async fn checkpoint(&self, job_file: &str) -> Result<StoredCheckpoint> {
-        block_in_place(|| read_checkpoint(&self.0, job_file))
+        for _ in 0..journal::READ_ATTEMPTS {
+            let journal = block_in_place(|| read_journal(&self.0, job_file))?;
+            if let Some(entries) = journal.read(self, job_file).await? {
+                return Ok(entries);
+            }
+        }
+        Err(journal::damaged(&self.0.join(job_file).display().to_string()).into())
     }
 
     async fn begin(&self, job: Option<(&str, String)>) -> Result<Box<dyn Transaction>> {
@@ -185,9 +236,20 @@ impl Store for Local {
             }
         });
         let lease = lease.transpose()?;
+        let staging = block_in_place(|| Staging::begin(&self.0))?;
+        let lease = lease.map(|(job_file, lock)| -> Result<_> {
+            let journal = read_journal(&self.0, &job_file)?;
+            // A killed run may have left segments that no commit names.
+            let named =
+                Vec::from_iter(journal.paths(&job_file).iter().map(|path| self.0.join(path)));
+            let segments = entries(&self.0.join(journal::folder(&job_file)))?;
+            segments.iter().filter(|path| !named.contains(path)).try_for_each(fs::remove_file)?;
+            Ok(Lease { job_file, journal: journal.into(), _lock: lock })
+        });
         Ok(Box::new(LocalTransaction {
-            staging: block_in_place(|| Staging::begin(&self.0))?,
-            lease,
+            staging,
+            store: Local(self.0.clone()),
+            lease: lease.transpose()?,
         }))
     }
 }
@@ -202,23 +264,25 @@ impl Transaction for LocalTransaction {
         &self.staging.folder
     }
 
-    async fn stage(&self, name: &str) -> Result<()> {
-        Ok(block_in_place(|| sync(&self.staging.folder.join(name)))?)
+    /// The commit syncs all files together.
+    async fn stage(&self, _: &str) -> Result<()> {
+        Ok(())
     }
 
     async fn commit(&self, mut renames: Vec<Rename>, entries: &StoredCheckpoint) -> Result<()> {
+        let Some(Lease { job_file, journal, .. }) = &self.lease else {
+            return block_in_place(|| self.staging.commit(renames));
+        };
+        let mut journal = journal.lock().await;
+        let obsolete = journal.apply(entries, &self.store, job_file).await?;
+        let crc32 = checksum(&journal.progress);
+        let file = JobFile { format_version: FORMAT_VERSION, journal: journal.clone(), crc32 };
         block_in_place(|| {
-            if let Some((job_file, _)) = &self.lease {
-                let (mut stored, from) =
-                    (read_checkpoint(&self.staging.root, job_file)?, "progress.staged".to_owned());
-                millrace_model::apply_entries(&mut stored, entries);
-                stored.insert(CHECKSUM.into(), checksum(&stored));
-                let mut file = File::create(self.staging.folder.join(&from))?;
-                file.write_all(&serde_json::to_vec_pretty(&stored)?)?;
-                file.sync_all()?;
-                renames.push(Rename { from, to: job_file.clone() });
-            }
-            self.staging.commit(renames)
+            let from = "progress.staged".to_owned();
+            fs::write(self.staging.folder.join(&from), serde_json::to_vec_pretty(&file)?)?;
+            renames.push(Rename { from, to: job_file.clone() });
+            self.staging.commit(renames)?;
+            Ok(obsolete.iter().try_for_each(|path| fs::remove_file(self.store.0.join(path)))?)
         })
     }
 

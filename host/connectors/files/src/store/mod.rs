@@ -1,5 +1,6 @@
 //! Where files are kept. All paths are below the sink's, with `/` between their parts.
 
+mod journal;
 mod local;
 pub(crate) mod s3;
 mod staging;
@@ -20,7 +21,8 @@ pub(crate) const JOBS: &str = ".millrace-jobs";
 pub(crate) const MARKER: &str = "_millrace";
 const STAGING: &str = ".millrace-staging";
 const MANIFEST: &str = "manifest.json";
-const FORMAT_VERSION: u64 = 1;
+/// Of manifests and of jobs' files.
+const FORMAT_VERSION: u64 = 2;
 
 #[async_trait]
 pub(crate) trait Store: Send + Sync {
@@ -69,7 +71,7 @@ pub(crate) trait Transaction: Send + Sync {
     /// A local folder in which files are written.
     fn scratch(&self) -> &Path;
 
-    /// Makes a finished file of that folder durable.
+    /// Sees to it that a finished file of that folder is durable by the next commit.
     async fn stage(&self, name: &str) -> Result<()>;
 
     /// Publishes staged files, all or none, together with the job's checkpoint.
@@ -92,9 +94,9 @@ pub(crate) fn in_s3(path: &str) -> Option<&str> {
     ["s3://", "s3a://"].iter().find_map(|scheme| path.strip_prefix(scheme))
 }
 
-pub(crate) fn open(options: &Options) -> Result<Arc<dyn Store>, Diagnostic> {
+pub(crate) async fn open(options: &Options) -> Result<Arc<dyn Store>, Diagnostic> {
     if let Some(path) = options.text("path").and_then(in_s3) {
-        return Ok(Arc::new(s3::S3::new(path, options)?));
+        return Ok(Arc::new(s3::S3::new(path, options).await?));
     }
     if let Some(idle) = Confinement::S3_KEYS.iter().find_map(|key| options.get(key)) {
         return Err(Diagnostic::new(format!("`{}` has no effect on a local path", idle.key))

@@ -7,27 +7,30 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::fs::{self, File};
-use std::io::{Read, Seek, Write};
+use std::io::{Seek, Write};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result, bail};
 use async_trait::async_trait;
 use futures_util::{StreamExt, TryStreamExt, stream};
-use millrace_model::{Confinement, Diagnostic, Options, StoredCheckpoint};
+use millrace_model::{Confinement, Diagnostic, Options, StagingStore, StoredCheckpoint};
+use millrace_net::S3Settings;
 use object_store::path::Path;
-use object_store::{Error, ObjectStore, ObjectStoreExt, PutMode, UpdateVersion, WriteMultipart};
+use object_store::{Error, ObjectStore, ObjectStoreExt, PutMode, UpdateVersion};
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 use tokio::sync::{Mutex, OnceCell};
 
+use super::journal::{self, Journal, SegmentStore};
 use super::{
     FORMAT_VERSION, JOBS, MANIFEST, MARKER, Rename, STAGING, Store, Transaction, new_run,
     parse_manifest,
 };
 use crate::CONCURRENCY;
 
-const PART_BYTES: u64 = 8 << 20;
+/// What AWS and other servers answer to such a copy.
+const TOO_LARGE_TO_COPY: [&str; 2] = ["larger than the maximum allowable size", "EntityTooLarge"];
 /// Nothing tells a dead run from a slow one but the age of its uploads.
 const ABANDONED_AFTER: Duration = Duration::from_secs(7 * 86_400);
 
@@ -46,7 +49,8 @@ struct Manifest {
     format_version: u64,
     run: String,
     renames: Vec<Rename>,
-    progress: StoredCheckpoint,
+    #[serde(flatten)]
+    journal: Journal,
 }
 
 struct S3Transaction {
@@ -60,18 +64,17 @@ struct S3Transaction {
 
 impl S3 {
     /// `path` is the bucket and the prefix.
-    pub(crate) fn new(path: &str, options: &Options) -> Result<Self, Diagnostic> {
+    pub(crate) async fn new(path: &str, options: &Options) -> Result<Self, Diagnostic> {
         let (setting, (name, prefix)) =
             (options.required("path")?, path.split_once('/').unwrap_or((path, "")));
-        let is_name = !name.is_empty()
-            && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte));
         let prefix = Path::parse(prefix)
             .ok()
-            .filter(|_| is_name)
+            .filter(|_| S3Settings::is_name(name))
             .ok_or_else(|| setting.invalid("of the form `s3://bucket/prefix`"))?;
-        let builder = millrace_net::s3(options, Confinement::S3_KEYS)?.with_bucket_name(name);
-        let bucket = builder.build().map_err(|error| {
-            Diagnostic::new(format!("cannot use S3: {error}")).at(options.location())
+        let settings = S3Settings::read(options, Confinement::S3_KEYS).await?;
+        let bucket = settings.open(name).map_err(|error| Diagnostic {
+            location: error.location.or(Some(options.location())),
+            ..error
         })?;
         let prefix = prefix.parts().map(|part| format!("{}/", part.as_ref())).collect();
         Ok(S3 { bucket: Arc::new(bucket), name: name.into(), prefix, unpublished: Arc::default() })
@@ -139,7 +142,8 @@ impl S3 {
     /// Every manifest whose run has left files in staging.
     async fn unfinished(&self, staged: &[(String, Duration)]) -> Result<Vec<Manifest>> {
         let mut manifests = Vec::new();
-        let jobs = if staged.is_empty() { Vec::new() } else { self.objects(JOBS).await? };
+        let mut jobs = if staged.is_empty() { Vec::new() } else { self.objects(JOBS).await? };
+        jobs.retain(|(path, _)| path.ends_with(".json"));
         for (file, _) in staged.iter().filter(|(path, _)| path.ends_with(MANIFEST)).chain(&jobs) {
             manifests.extend(self.read_manifest(file).await?.map(|(manifest, _)| manifest));
         }
@@ -171,6 +175,30 @@ impl S3 {
         self.rename(renames.collect()).await
     }
 
+    /// The file has no name.
+    async fn download(&self, path: &Path) -> Result<File> {
+        let (mut chunks, mut file) =
+            (self.bucket.get(path).await?.into_stream(), tempfile::tempfile()?);
+        while let Some(chunk) = chunks.try_next().await? {
+            file.write_all(&chunk)?;
+        }
+        file.rewind()?;
+        Ok(file)
+    }
+
+    /// S3 copies no object of more than 5 GB, so such a one goes through this machine.
+    async fn move_object(&self, from: &Path, to: &Path) -> Result<()> {
+        match self.bucket.rename(from, to).await {
+            Err(error)
+                if TOO_LARGE_TO_COPY.iter().any(|words| error.to_string().contains(words)) =>
+            {
+                millrace_net::upload(&*self.bucket, to, self.download(from).await?).await?;
+                Ok(self.bucket.delete(from).await?)
+            }
+            moved => Ok(moved?),
+        }
+    }
+
     async fn delete(&self, files: impl Iterator<Item = String>) -> Result<()> {
         let paths = files.map(|file| self.path(&file)).collect::<Result<Vec<_>>>()?;
         let mut results = self.bucket.delete_stream(stream::iter(paths).map(Ok).boxed());
@@ -185,6 +213,35 @@ impl S3 {
 
 fn staged_file(run: &str, name: &str) -> String {
     format!("{STAGING}/{run}/{name}")
+}
+
+#[async_trait]
+impl StagingStore for S3 {
+    fn location(&self) -> String {
+        self.root()
+    }
+
+    async fn put(&self, name: &str, content: Vec<u8>) -> Result<()> {
+        Ok(self.bucket.put(&self.path(name)?, content.into()).await.map(drop)?)
+    }
+
+    async fn get(&self, name: &str) -> Result<Option<Vec<u8>>> {
+        match self.bucket.get(&self.path(name)?).await {
+            Err(Error::NotFound { .. }) => Ok(None),
+            object => Ok(Some(object?.bytes().await?.into())),
+        }
+    }
+}
+
+#[async_trait]
+impl SegmentStore for S3 {
+    async fn read_segment(&self, path: &str) -> Result<Option<Vec<u8>>> {
+        self.get(path).await
+    }
+
+    async fn write_segment(&self, path: &str, content: Vec<u8>) -> Result<()> {
+        self.put(path, content).await
+    }
 }
 
 #[async_trait]
@@ -243,20 +300,12 @@ impl Store for S3 {
     }
 
     async fn fetch(&self, path: &str) -> Result<File> {
-        let staged = match self.unpublished().await?.get(path) {
-            Some(staged) => self.bucket.get(&self.path(staged)?).await.ok(),
-            None => None,
-        };
-        let object = match staged {
-            Some(object) => object,
-            None => self.bucket.get(&self.path(path)?).await?,
-        };
-        let (mut chunks, mut file) = (object.into_stream(), tempfile::tempfile()?);
-        while let Some(chunk) = chunks.try_next().await? {
-            file.write_all(&chunk)?;
+        if let Some(staged) = self.unpublished().await?.get(path)
+            && let Ok(file) = self.download(&self.path(staged)?).await
+        {
+            return Ok(file);
         }
-        file.rewind()?;
-        Ok(file)
+        self.download(&self.path(path)?).await
     }
 
     async fn remove(&self, _: &str, files: Vec<String>, _: bool) -> Result<()> {
@@ -266,7 +315,7 @@ impl Store for S3 {
     async fn rename(&self, renames: Vec<Rename>) -> Result<()> {
         let rename = |Rename { from, to }| async move {
             let from = self.path(&from)?;
-            match self.bucket.rename(&from, &self.path(&to)?).await {
+            match self.move_object(&from, &self.path(&to)?).await {
                 // Servers differ in how they refuse to copy what has been moved before.
                 Err(_) if matches!(self.bucket.head(&from).await, Err(Error::NotFound { .. })) => {
                     Ok(())
@@ -287,11 +336,14 @@ impl Store for S3 {
 
     async fn checkpoint(&self, job_file: &str) -> Result<StoredCheckpoint> {
         self.check().await?;
-        Ok(self
-            .read_manifest(job_file)
-            .await?
-            .map(|(manifest, _)| manifest.progress)
-            .unwrap_or_default())
+        for _ in 0..journal::READ_ATTEMPTS {
+            let manifest = self.read_manifest(job_file).await?.map(|(manifest, _)| manifest);
+            if let Some(entries) = manifest.unwrap_or_default().journal.read(self, job_file).await?
+            {
+                return Ok(entries);
+            }
+        }
+        Err(journal::damaged(&format!("{}/{job_file}", self.root())).into())
     }
 
     async fn begin(&self, job: Option<(&str, String)>) -> Result<Box<dyn Transaction>> {
@@ -304,13 +356,18 @@ impl Store for S3 {
         let (mut manifest_file, mut version, mut fenced) =
             (staged_file(&run, MANIFEST), None, None);
         if let Some((_, job_file)) = job {
+            // Listed before the lease is taken, so that none of a later run is among them.
+            let segments = self.objects(&journal::folder(&job_file)).await?;
             let mut mode = PutMode::Create;
             if let Some((old, version)) = self.read_manifest(&job_file).await? {
                 self.publish(&old).await?;
-                (manifest.progress, mode, fenced) =
-                    (old.progress, PutMode::Update(version), Some(staged_file(&old.run, "")));
+                (manifest.journal, mode, fenced) =
+                    (old.journal, PutMode::Update(version), Some(staged_file(&old.run, "")));
             }
             version = Some(self.write_manifest(&job_file, &manifest, mode).await?);
+            let (named, segments) = (manifest.journal.paths(&job_file), segments.into_iter());
+            self.delete(segments.map(|(path, _)| path).filter(|path| !named.contains(path)))
+                .await?;
             manifest_file = job_file;
         }
         let is_dead = |(path, age): &(String, Duration)| {
@@ -327,6 +384,13 @@ impl Store for S3 {
     }
 }
 
+impl S3Transaction {
+    async fn is_taken_over(&self) -> Result<bool> {
+        let stored = self.store.read_manifest(&self.manifest_file).await?;
+        Ok(stored.is_some_and(|(manifest, _)| manifest.run != self.run))
+    }
+}
+
 #[async_trait]
 impl Transaction for S3Transaction {
     fn run(&self) -> &str {
@@ -338,41 +402,27 @@ impl Transaction for S3Transaction {
     }
 
     async fn stage(&self, name: &str) -> Result<()> {
-        let (local, path, bucket) = (
-            self.scratch.path().join(name),
-            self.store.path(&staged_file(&self.run, name))?,
-            &self.store.bucket,
-        );
-        let file = File::open(&local)?;
-        if file.metadata()?.len() <= PART_BYTES {
-            bucket.put(&path, fs::read(&local)?.into()).await?;
-        } else {
-            let (mut upload, mut part) = (
-                WriteMultipart::new_with_chunk_size(
-                    bucket.put_multipart(&path).await?,
-                    PART_BYTES as usize,
-                ),
-                Vec::new(),
-            );
-            while (&file).take(PART_BYTES).read_to_end(&mut part)? > 0 {
-                upload.wait_for_capacity(2).await?;
-                upload.put(std::mem::take(&mut part).into());
-            }
-            upload.finish().await?;
-        }
+        let (local, path) =
+            (self.scratch.path().join(name), self.store.path(&staged_file(&self.run, name))?);
+        millrace_net::upload(&*self.store.bucket, &path, File::open(&local)?).await?;
         Ok(fs::remove_file(local)?)
     }
 
     async fn commit(&self, renames: Vec<Rename>, entries: &StoredCheckpoint) -> Result<()> {
         let (manifest, version) = &mut *self.manifest.lock().await;
+        let obsolete = match manifest.journal.apply(entries, &self.store, &self.manifest_file).await
+        {
+            // A run that has taken over may have removed this one's segments.
+            Err(_) if self.is_taken_over().await? => return Err(Diagnostic::taken_over().into()),
+            obsolete => obsolete?,
+        };
         manifest.renames = renames;
-        millrace_model::apply_entries(&mut manifest.progress, entries);
         let mode = version.clone().map_or(PutMode::Overwrite, PutMode::Update);
         let written = self.store.write_manifest(&self.manifest_file, manifest, mode).await?;
         version.iter_mut().for_each(|version| *version = written.clone());
         self.store.publish(manifest).await?;
         manifest.renames.clear();
-        Ok(())
+        self.store.delete(obsolete.into_iter()).await
     }
 
     /// Keeps the files of a commit that may have got through, for the next run to publish.

@@ -7,6 +7,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
+use std::panic::resume_unwind;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -14,6 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use super::local::entries;
 use super::{FORMAT_VERSION, MANIFEST, Rename, STAGING, new_run, parse_manifest};
+use crate::CONCURRENCY;
 
 #[derive(Serialize, Deserialize)]
 struct Manifest {
@@ -45,8 +47,8 @@ impl Staging {
         Ok(Staging { root: root.into(), folder, run, _lock: lock })
     }
 
-    /// The files must be on disk already.
     pub(crate) fn commit(&self, renames: Vec<Rename>) -> Result<()> {
+        sync_all(renames.iter().map(|rename| self.folder.join(&rename.from)))?;
         let manifest = Manifest { format_version: FORMAT_VERSION, renames };
         let draft = self.folder.join("manifest.draft");
         let mut file = File::create(&draft)?;
@@ -129,7 +131,21 @@ pub(super) fn publish(root: &Path, folder: &Path, renames: &[Rename]) -> Result<
                 .map(Path::to_owned),
         );
     }
-    Ok(changed.iter().try_for_each(|folder| sync(folder))?)
+    Ok(sync_all(changed)?)
+}
+
+/// A file system commits the syncs that wait at the same time as one.
+fn sync_all(paths: impl IntoIterator<Item = PathBuf>) -> io::Result<()> {
+    let paths = Vec::from_iter(paths);
+    let share = paths.len().div_ceil(CONCURRENCY).max(8);
+    std::thread::scope(|scope| {
+        let syncing = |paths: &[PathBuf]| paths.iter().try_for_each(|path| sync(path));
+        let threads =
+            Vec::from_iter(paths.chunks(share).map(|paths| scope.spawn(move || syncing(paths))));
+        threads
+            .into_iter()
+            .try_for_each(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic)))
+    })
 }
 
 pub(super) fn sync(folder: &Path) -> io::Result<()> {

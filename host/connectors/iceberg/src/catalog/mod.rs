@@ -1,7 +1,9 @@
 //! What knows each table's current metadata.
 
 mod rest;
+mod rest_client;
 mod sql;
+mod vended;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -20,8 +22,8 @@ const URI: &str = "catalog.properties.uri";
 pub(crate) const WAREHOUSE: &str = "catalog.properties.warehouse";
 pub(crate) const KIND: Key<Kind> =
     Key::choice(TYPE, &[("rest", Kind::Rest), ("sql", Kind::Sql), ("jdbc", Kind::Sql)]);
-pub(crate) const ADDRESSES: &[&str] = &[URI, WAREHOUSE, rest::TOKEN_URI];
-pub(crate) const SECRETS: &[&str] = &[rest::TOKEN, rest::CREDENTIAL];
+pub(crate) const ADDRESSES: &[&str] = &[URI, WAREHOUSE, rest_client::TOKEN_URI];
+pub(crate) const SECRETS: &[&str] = rest_client::SECRETS;
 
 /// A REST catalog's warehouse is only a name.
 pub(crate) fn output_key(options: &Options) -> Option<&'static str> {
@@ -35,11 +37,33 @@ pub(crate) struct Loaded {
     pub(crate) id: TableId,
     pub(crate) metadata: TableMetadata,
     pub(crate) file: Option<String>,
+    /// How its files are reached. A catalog may give each table keys of its own.
+    pub(crate) storage: Arc<Storage>,
 }
 
 impl Loaded {
     pub(crate) fn change(&self) -> TableMetadataBuilder {
         self.metadata.clone().into_builder(self.file.clone())
+    }
+
+    /// Sets the properties that differ from the table's, and removes those that are `None`.
+    pub(crate) fn with_properties(
+        &self,
+        change: TableMetadataBuilder,
+        properties: &HashMap<String, Option<String>>,
+    ) -> Result<TableMetadataBuilder> {
+        let (mut set, mut removed) = (HashMap::new(), Vec::new());
+        // Some catalogs refuse to remove what is not there.
+        for (key, value) in properties
+            .iter()
+            .filter(|(key, value)| self.metadata.properties().get(*key) != value.as_ref())
+        {
+            match value {
+                Some(value) => drop(set.insert(key.clone(), value.clone())),
+                None => removed.push(key.clone()),
+            }
+        }
+        Ok(change.set_properties(set)?.remove_properties(&removed)?)
     }
 }
 
@@ -87,7 +111,7 @@ pub(crate) fn read_kind(options: &Options) -> Result<Kind, Diagnostic> {
             "turn on the metastore's Iceberg REST service, and use `rest`"
         }
         _ if name.contains("glue") => {
-            "use `rest`, through a catalog or a signing proxy in front of Glue"
+            "use `rest` with Glue's own endpoint, and `catalog.properties.rest.sigv4-enabled: true`"
         }
         _ if name.contains("hadoop") => {
             "use `sql`, which needs no server either and makes commits safe"
@@ -102,7 +126,7 @@ pub(crate) fn read_kind(options: &Options) -> Result<Kind, Diagnostic> {
 pub(crate) fn keys(kind: Kind) -> &'static [&'static str] {
     match kind {
         Kind::Sql => sql::KEYS,
-        Kind::Rest => rest::KEYS,
+        Kind::Rest => rest_client::KEYS,
     }
 }
 
@@ -113,6 +137,6 @@ pub(crate) async fn open(
 ) -> Result<Box<dyn Metastore>> {
     Ok(match kind {
         Kind::Sql => Box::new(sql::Sql::new(options, storage)?),
-        Kind::Rest => Box::new(rest::Rest::connect(options).await?),
+        Kind::Rest => Box::new(rest::Rest::connect(options, &storage).await?),
     })
 }

@@ -1,44 +1,24 @@
 //! A catalog that speaks Iceberg's REST protocol.
 
 use std::collections::{BTreeMap, HashMap};
-use std::time::Duration;
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use async_trait::async_trait;
 use iceberg::TableRequirement;
 use iceberg::spec::{MAIN_BRANCH, Schema, TableMetadataBuildResult, UnboundPartitionSpec};
-use millrace_model::{Diagnostic, Options, TableId};
-use millrace_net::{Http, plain_url, reason};
-use reqwest::header::CONTENT_TYPE;
-use reqwest::{Method, RequestBuilder, StatusCode, Url};
+use millrace_model::{Options, TableId};
+use reqwest::{Method, StatusCode, Url};
 use serde_json::{Value, json};
-use tokio::sync::Mutex;
 
-use super::{Loaded, Metastore, URI, WAREHOUSE};
-
-pub(super) const TOKEN: &str = "catalog.properties.token";
-pub(super) const CREDENTIAL: &str = "catalog.properties.credential";
-pub(super) const TOKEN_URI: &str = "catalog.properties.oauth2-server-uri";
-const SCOPE: &str = "catalog.properties.scope";
-const PREFIX: &str = "catalog.properties.prefix";
-pub(super) const KEYS: &[&str] = &[TOKEN, CREDENTIAL, TOKEN_URI, SCOPE, PREFIX];
+use super::rest_client::RestClient;
+use super::vended::Vending;
+use super::{Loaded, Metastore};
+use crate::storage::Storage;
 
 pub(super) struct Rest {
-    http: Http,
-    uri: Url,
-    /// With the version and the prefix.
-    base: Url,
-    token: Mutex<Option<String>>,
-    /// Where to ask for a token, and the form to ask with.
-    login: Option<(Url, String)>,
-}
-
-fn below(base: &Url, path: &[&str]) -> Url {
-    let mut url = base.clone();
-    url.path_segments_mut()
-        .iter_mut()
-        .for_each(|segments| _ = segments.pop_if_empty().extend(path));
-    url
+    client: Arc<RestClient>,
+    vending: Vending,
 }
 
 fn identifier(id: &TableId) -> Value {
@@ -46,145 +26,32 @@ fn identifier(id: &TableId) -> Value {
 }
 
 impl Rest {
-    pub(super) async fn connect(options: &Options) -> Result<Self> {
-        let expected = "a URL such as `https://catalog.example.com`";
-        let uri = options.required(URI)?;
-        let uri = plain_url(uri.value.trim()).ok_or_else(|| uri.invalid(expected))?;
-        let token_uri = options
-            .parse(TOKEN_URI, expected, plain_url)?
-            .unwrap_or_else(|| below(&uri, &["v1", "oauth", "tokens"]));
-        let login = options.text(CREDENTIAL).map(|credential| {
-            let (mut form, (client, secret)) =
-                (token_uri.clone(), credential.split_once(':').unwrap_or(("", credential)));
-            let pairs = [
-                ("grant_type", "client_credentials"),
-                ("client_id", client),
-                ("client_secret", secret),
-                ("scope", options.text(SCOPE).unwrap_or("catalog")),
-            ];
-            form.query_pairs_mut()
-                .clear()
-                .extend_pairs(pairs.iter().filter(|(_, value)| !value.is_empty()));
-            (token_uri, form.query().unwrap_or_default().to_owned())
-        });
-        let (http, token) = (
-            Http::new(Duration::from_secs(10), Duration::from_secs(120)),
-            options.text(TOKEN).map(|token| token.trim().into()),
-        );
-        let mut rest = Rest { http, base: below(&uri, &["v1"]), uri, token: token.into(), login };
-
-        let mut url = below(&rest.base, &["config"]);
-        options
-            .text(WAREHOUSE)
-            .iter()
-            .for_each(|warehouse| _ = url.query_pairs_mut().append_pair("warehouse", warehouse));
-        let config = rest
-            .send(Method::GET, url, None, None)
-            .await
-            .map_err(|error| error.at(options.location()))?
-            .unwrap_or_default();
-        if let Some(prefix) = config["overrides"]["prefix"]
-            .as_str()
-            .or(options.text(PREFIX))
-            .or(config["defaults"]["prefix"].as_str())
-        {
-            // It is encoded already.
-            rest.base.set_path(&format!("{}/{}", rest.base.path(), prefix.trim_matches('/')));
-        }
-        Ok(rest)
-    }
-
-    async fn exchange(&self, request: RequestBuilder) -> Result<(StatusCode, Value), Diagnostic> {
-        let unreachable = |error| {
-            Diagnostic::new(format!("cannot reach {}: {}", self.location(), reason(&error)))
-                .help(format!("check `{URI}`"))
-                .retryable()
-        };
-        let response = request.send().await.map_err(unreachable)?;
-        Ok((
-            response.status(),
-            serde_json::from_slice(&response.bytes().await.map_err(unreachable)?)
-                .unwrap_or_default(),
-        ))
-    }
-
-    async fn token(&self, is_stale: bool) -> Result<Option<String>, Diagnostic> {
-        let mut token = self.token.lock().await;
-        if let Some((url, form)) = self.login.as_ref().filter(|_| is_stale || token.is_none()) {
-            let request = self
-                .http
-                .client(url)
-                .await?
-                .post(url.clone())
-                .header(CONTENT_TYPE, "application/x-www-form-urlencoded");
-            let (status, answer) = self.exchange(request.body(form.clone())).await?;
-            let refused = || {
-                Diagnostic::new(format!("{} gives no token: {status}", self.location()))
-                    .help(format!("check `{CREDENTIAL}` and `{SCOPE}`"))
-            };
-            *token = Some(answer["access_token"].as_str().ok_or_else(refused)?.into());
-        }
-        Ok(token.clone())
-    }
-
-    /// `None` for the status that is `expected` beside success.
-    async fn send(
-        &self,
-        method: Method,
-        url: Url,
-        body: Option<Value>,
-        expected: Option<StatusCode>,
-    ) -> Result<Option<Value>, Diagnostic> {
-        let mut is_stale = false;
-        loop {
-            let mut request = self.http.client(&url).await?.request(method.clone(), url.clone());
-            if let Some(token) = self.token(is_stale).await? {
-                request = request.bearer_auth(token);
-            }
-            if let Some(body) = &body {
-                request = request.header(CONTENT_TYPE, "application/json").body(body.to_string());
-            }
-            let (status, answer) = self.exchange(request).await?;
-            let message = answer["error"]["message"].as_str().unwrap_or_default();
-            let refusal = Diagnostic::new(format!(
-                "{} answers {status} for {}: {message:.500}",
-                self.location(),
-                url.path()
-            ));
-            return match status {
-                _ if status.is_success() => Ok(Some(answer)),
-                _ if Some(status) == expected => Ok(None),
-                StatusCode::UNAUTHORIZED
-                    if self.login.is_some() && !std::mem::replace(&mut is_stale, true) =>
-                {
-                    continue;
-                }
-                StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => {
-                    Err(refusal.help(format!("check `{TOKEN}` or `{CREDENTIAL}`, and its rights")))
-                }
-                _ if status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS => {
-                    Err(refusal.retryable())
-                }
-                _ => Err(refusal),
-            };
-        }
+    pub(super) async fn connect(options: &Options, storage: &Storage) -> Result<Self> {
+        let (client, settings) = RestClient::connect(options, storage).await?;
+        let client = Arc::new(client);
+        Ok(Rest { vending: Vending::new(client.clone(), storage.with(&settings)?), client })
     }
 
     /// Says whether there was no conflict.
     async fn post(&self, url: Url, body: Value) -> Result<bool> {
-        Ok(self.send(Method::POST, url, Some(body), Some(StatusCode::CONFLICT)).await?.is_some())
+        Ok(self
+            .client
+            .send(Method::POST, url, Some(body), Some(StatusCode::CONFLICT))
+            .await?
+            .is_some())
     }
 
     fn table(&self, id: &TableId) -> Url {
-        below(&self.base, &["namespaces", &id.database, "tables", &id.table])
+        self.client.url(&["namespaces", &id.database, "tables", &id.table])
     }
 
     async fn create_namespace(&self, name: &str) -> Result<()> {
         // A user who may create tables need not be allowed to create namespaces.
         if self
+            .client
             .send(
                 Method::GET,
-                below(&self.base, &["namespaces", name]),
+                self.client.url(&["namespaces", name]),
                 None,
                 Some(StatusCode::NOT_FOUND),
             )
@@ -192,7 +59,7 @@ impl Rest {
             .is_none()
         {
             self.post(
-                below(&self.base, &["namespaces"]),
+                self.client.url(&["namespaces"]),
                 json!({ "namespace": [name], "properties": {} }),
             )
             .await?;
@@ -202,9 +69,10 @@ impl Rest {
 
     /// The `field` of every page.
     async fn pages(&self, path: &[&str], field: &str) -> Result<Vec<Value>> {
-        let (mut items, mut url) = (Vec::new(), below(&self.base, path));
+        let (mut items, mut url) = (Vec::new(), self.client.url(path));
         loop {
-            let page = self.send(Method::GET, url.clone(), None, None).await?.unwrap_or_default();
+            let page =
+                self.client.send(Method::GET, url.clone(), None, None).await?.unwrap_or_default();
             items.extend(page[field].as_array().into_iter().flatten().cloned());
             let Some(next) = page["next-page-token"].as_str().filter(|token| !token.is_empty())
             else {
@@ -218,11 +86,7 @@ impl Rest {
 #[async_trait]
 impl Metastore for Rest {
     fn location(&self) -> String {
-        format!(
-            "Iceberg at {}{}",
-            self.uri.origin().ascii_serialization(),
-            self.uri.path().trim_end_matches('/')
-        )
+        self.client.location.clone()
     }
 
     async fn list(&self) -> Result<BTreeMap<String, Vec<String>>> {
@@ -246,8 +110,10 @@ impl Metastore for Rest {
     }
 
     async fn load(&self, id: &TableId) -> Result<Option<Loaded>> {
-        let Some(mut answer) =
-            self.send(Method::GET, self.table(id), None, Some(StatusCode::NOT_FOUND)).await?
+        let Some(mut answer) = self
+            .client
+            .send(Method::GET, self.table(id), None, Some(StatusCode::NOT_FOUND))
+            .await?
         else {
             return Ok(None);
         };
@@ -257,6 +123,7 @@ impl Metastore for Rest {
             id: id.clone(),
             metadata,
             file: answer["metadata-location"].as_str().map(String::from),
+            storage: self.vending.storage(self.table(id), &answer)?,
         }))
     }
 
@@ -270,9 +137,7 @@ impl Metastore for Rest {
         self.create_namespace(&id.database).await?;
         properties.insert("format-version".into(), "2".into());
         let request = json!({ "name": id.table, "schema": schema, "partition-spec": spec, "properties": properties, "stage-create": false });
-        self.post(below(&self.base, &["namespaces", &id.database, "tables"]), request)
-            .await
-            .map(drop)
+        self.post(self.client.url(&["namespaces", &id.database, "tables"]), request).await.map(drop)
     }
 
     async fn commit(
@@ -298,6 +163,7 @@ impl Metastore for Rest {
 
     async fn remove(&self, id: &TableId) -> Result<()> {
         Ok(self
+            .client
             .send(Method::DELETE, self.table(id), None, Some(StatusCode::NOT_FOUND))
             .await
             .map(drop)?)
@@ -307,7 +173,8 @@ impl Metastore for Rest {
         self.create_namespace(&to.database).await?;
         let request = json!({ "source": identifier(from), "destination": identifier(to) });
         Ok(self
-            .send(Method::POST, below(&self.base, &["tables", "rename"]), Some(request), None)
+            .client
+            .send(Method::POST, self.client.url(&["tables", "rename"]), Some(request), None)
             .await
             .map(drop)?)
     }

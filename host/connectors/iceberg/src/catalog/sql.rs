@@ -172,7 +172,12 @@ impl Metastore for Sql {
         let Some([file, _]) = found.into_iter().next() else { return Ok(None) };
         let metadata = serde_json::from_slice(&self.storage.read(&file).await?)
             .with_context(|| format!("cannot read {file}"))?;
-        Ok(Some(Loaded { id: id.clone(), metadata, file: Some(file) }))
+        Ok(Some(Loaded {
+            id: id.clone(),
+            metadata,
+            file: Some(file),
+            storage: self.storage.clone(),
+        }))
     }
 
     async fn create(

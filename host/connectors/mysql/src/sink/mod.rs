@@ -7,10 +7,12 @@ mod collations;
 mod ddl;
 mod existing;
 mod json;
+mod keyless;
 mod limits;
 mod lookup;
 mod rights;
 mod rows;
+mod statements;
 mod triggers;
 mod writer;
 
@@ -57,7 +59,6 @@ struct MySqlSink {
     conn: Conn,
     identity: String,
     server: Server,
-    fires_triggers: bool,
     checkpoint_table: TableId,
 }
 
@@ -68,6 +69,8 @@ struct Server {
     max_packet_bytes: usize,
     lowercase_names: bool,
     has_vectors: bool,
+    /// The user lets its triggers fire.
+    fires_triggers: bool,
     collations: HashSet<String>,
     databases: HashSet<String>,
 }
@@ -97,6 +100,7 @@ impl MySqlSink {
         }
         let collations = "SELECT REPLACE(COLLATION_NAME, 'utf8_', 'utf8mb3_') FROM information_schema.COLLATIONS";
         let server = Server {
+            fires_triggers,
             local_infile,
             max_packet_bytes,
             lowercase_names,
@@ -108,7 +112,7 @@ impl MySqlSink {
                 .collect(),
         };
         let identity = connect::server_identity(&mut conn).await?;
-        Ok(MySqlSink { endpoint, conn, identity, server, fires_triggers, checkpoint_table })
+        Ok(MySqlSink { endpoint, conn, identity, server, checkpoint_table })
     }
 
     fn stored_id(&self, id: &TableId) -> TableId {

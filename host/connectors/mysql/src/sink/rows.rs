@@ -122,25 +122,24 @@ impl<'t> Destination<'t> {
         Ok(())
     }
 
-    /// Statements that start with `verb` and between them find these rows: by key, or without a
-    /// key one row for each that is equal byte for byte.
+    /// Statements that start with `verb` and between them find these rows by their key.
     pub(super) fn matching(&self, verb: &str, rows: &RecordBatch) -> Vec<Vec<u8>> {
         let schema = &self.table.schema;
         let (cells, key) = (Cells::of(rows, schema), schema.key_columns());
         let head = format!("{verb} FROM {} WHERE ", QUOTE.table(&self.table.id));
-        let conditions = match key.is_empty() {
-            false => literal::matching(schema, &key, &cells, rows.num_rows()),
-            true => Vec::from_iter((0..rows.num_rows()).map(|row| {
-                let mut sql = Vec::new();
-                for (column, cells) in schema.columns.iter().zip(&cells) {
-                    write_sameness(&mut sql, column, cells, row);
-                    sql.extend(b" AND ");
-                }
-                sql.extend(b"TRUE LIMIT 1");
-                sql
-            })),
-        };
+        let conditions = literal::matching(schema, &key, &cells, rows.num_rows());
         conditions.iter().map(|condition| [head.as_bytes(), condition].concat()).collect()
+    }
+
+    /// A statement that deletes up to `copies` rows that equal this one byte for byte.
+    pub(super) fn delete_equal(&self, cells: &[Cells], row: usize, copies: u64) -> Vec<u8> {
+        let mut sql = format!("DELETE FROM {} WHERE ", QUOTE.table(&self.table.id)).into_bytes();
+        for (column, cells) in self.table.schema.columns.iter().zip(cells) {
+            write_sameness(&mut sql, column, cells, row);
+            sql.extend(b" AND ");
+        }
+        sql.extend(format!("TRUE LIMIT {copies}").bytes());
+        sql
     }
 
     pub(super) fn write_tuple(

@@ -18,7 +18,7 @@ const REMEDY: &str =
 impl MySqlSink {
     /// `tables` exist. Gives a warning if the user may not see all of their triggers.
     pub(super) async fn refuse_triggers(&mut self, tables: &[&Table]) -> Result<Option<String>> {
-        if self.fires_triggers || tables.is_empty() {
+        if self.server.fires_triggers || tables.is_empty() {
             return Ok(None);
         }
         let ids = Vec::from_iter(tables.iter().map(|table| self.stored_id(&table.id)));

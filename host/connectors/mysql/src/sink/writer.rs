@@ -8,28 +8,21 @@ use std::sync::Arc;
 use anyhow::{Result, anyhow};
 use arrow_array::{ArrayRef, RecordBatch};
 use async_trait::async_trait;
-use bytes::Bytes;
-use futures_util::{StreamExt, stream};
 use millrace_model::{
-    Cells, ChangeBatch, KeyedWriter, Placement, Session, Shard, StoredCheckpoint, Unstorable,
-    Visit, Writer, Written,
+    ChangeBatch, KeyedWriter, Placement, Session, Shard, StoredCheckpoint, Unstorable, Visit,
+    Writer, Written,
 };
 use mysql_async::Conn;
 use mysql_async::prelude::Queryable;
 use tokio::sync::{MappedMutexGuard, Mutex, MutexGuard};
 
 use super::checkpoint::Lease;
+use super::keyless::Deletion;
 use super::rows::Destination;
-use super::{ATTEMPTS, DEADLOCK, Server, alter, lookup};
-use crate::connect::{Endpoint, Plainly, error_code, reason, select};
+use super::statements::{Failure, write_rows};
+use super::{ATTEMPTS, Server, alter, lookup};
+use crate::connect::{Endpoint, Plainly};
 use crate::weights::weights;
-
-/// The smallest `max_allowed_packet` in common use is 1 MB.
-const PACKET_BYTES: usize = 512 << 10;
-/// NULL, duplicate, range, cut, wrong value, too long, geometry, foreign key, SIGNAL, JSON, SRID, check.
-const ROW_ERRORS: [u16; 16] = [
-    1048, 1062, 1263, 1264, 1265, 1292, 1366, 1406, 1416, 1452, 1644, 3140, 3144, 3157, 3643, 3819,
-];
 
 struct Shared {
     endpoint: Endpoint,
@@ -46,17 +39,6 @@ struct MySqlWriter {
     shared: Arc<Shared>,
     /// `None` for the atomic writer.
     conn: Option<Conn>,
-}
-
-enum Failure {
-    Deadlock,
-    Other(anyhow::Error),
-}
-
-impl<E: Into<anyhow::Error>> From<E> for Failure {
-    fn from(error: E) -> Self {
-        Failure::Other(error.into())
-    }
 }
 
 impl MySqlSession {
@@ -94,107 +76,6 @@ impl Shared {
         }
         Ok(conn)
     }
-
-    async fn write(
-        &self,
-        conn: &mut Conn,
-        to: &Destination<'_>,
-        batch: &RecordBatch,
-    ) -> Result<(), Failure> {
-        let cells = Cells::of(batch, &to.table.schema);
-        let load = to.load.as_ref().filter(|_| self.server.local_infile);
-        let (loaded, inserted): (Vec<usize>, Vec<usize>) = (0..batch.num_rows())
-            .partition(|&row| load.is_some() && !to.needs_statement(&cells, row));
-        if let (Some(load), [_, ..]) = (load, &loaded[..]) {
-            let mut file = Vec::new();
-            loaded.iter().try_for_each(|&row| to.write_line(&mut file, &cells, row))?;
-            let (file, size) = (Bytes::from(file), self.packet_bytes());
-            let packets = (0..file.len())
-                .step_by(size)
-                .map(move |start| Ok(file.slice(start..file.len().min(start + size))));
-            conn.set_infile_handler(async move { Ok(stream::iter(packets).boxed()) });
-            execute(conn, load.as_bytes(), to, &loaded).await?;
-        }
-        self.insert(conn, to, &cells, &inserted).await
-    }
-
-    async fn insert(
-        &self,
-        conn: &mut Conn,
-        to: &Destination<'_>,
-        cells: &[Cells<'_>],
-        rows: &[usize],
-    ) -> Result<(), Failure> {
-        let (head, tail) = (to.insert.0.as_bytes(), to.insert.1.as_bytes());
-        let (mut statement, mut tuple, mut first) = (Vec::new(), Vec::new(), 0);
-        for (position, &row) in rows.iter().enumerate() {
-            tuple.clear();
-            to.write_tuple(&mut tuple, cells, row)?;
-            if head.len() + tuple.len() + tail.len() + 2 >= self.server.max_packet_bytes {
-                let reason = format!(
-                    "takes {} bytes, more than the target's max_allowed_packet",
-                    tuple.len()
-                );
-                let help = "run `SET GLOBAL max_allowed_packet = 1073741824` on the target".into();
-                return Err(Unstorable { column: None, row: Some(row), reason, help }.into());
-            }
-            if position > first && statement.len() + tuple.len() + tail.len() > self.packet_bytes()
-            {
-                statement.extend_from_slice(tail);
-                execute(conn, &statement, to, &rows[first..position]).await?;
-                statement.clear();
-                first = position;
-            }
-            statement.extend_from_slice(if position == first { head } else { b"," });
-            statement.extend_from_slice(&tuple);
-        }
-        if !statement.is_empty() {
-            statement.extend_from_slice(tail);
-            execute(conn, &statement, to, &rows[first..]).await?;
-        }
-        Ok(())
-    }
-
-    fn packet_bytes(&self) -> usize {
-        PACKET_BYTES.min(self.server.max_packet_bytes / 2)
-    }
-}
-
-/// Runs a statement that writes `rows` of a batch, and takes a warning for an error.
-async fn execute(
-    conn: &mut Conn,
-    statement: &[u8],
-    to: &Destination<'_>,
-    rows: &[usize],
-) -> Result<(), Failure> {
-    let complaint = match conn.query_drop(statement).await {
-        Ok(()) if conn.get_warnings() == 0 => return Ok(()),
-        Ok(()) => {
-            let warnings: Vec<(String, u32, Vec<u8>)> =
-                select(conn, "SHOW WARNINGS LIMIT 1").await?;
-            let describe = |(_, code, text): &(_, _, Vec<u8>)| {
-                format!("{} (MySQL warning {code})", String::from_utf8_lossy(text))
-            };
-            warnings.first().map_or("the server gave a warning".into(), describe)
-        }
-        Err(error) if error_code(&error) == Some(DEADLOCK) => return Err(Failure::Deadlock),
-        Err(error) if error_code(&error).is_some_and(|code| ROW_ERRORS.contains(&code)) => {
-            reason(&error)
-        }
-        Err(error) => return Err(anyhow!(reason(&error)).into()),
-    };
-    let number = complaint
-        .rsplit_once(" at row ")
-        .and_then(|(_, rest)| rest.split([' ', '.']).next()?.parse::<usize>().ok());
-    let row = number.and_then(|number| rows.get(number.checked_sub(1)?)).copied();
-    let column = to
-        .table
-        .schema
-        .columns
-        .iter()
-        .position(|column| complaint.contains(&format!("column '{}'", column.name)));
-    let help = millrace_sql::MAKE_ROOM.into();
-    Err(Unstorable { column, row, reason: format!("the target refuses: {complaint}"), help }.into())
 }
 
 /// Takes back a batch of which a row is refused, so that the others can be written again.
@@ -213,14 +94,14 @@ impl Writer for MySqlWriter {
         let Some(conn) = self.conn.as_mut().filter(|_| to.table.schema.key.is_some()) else {
             let mut conn = shared.atomic().await?;
             conn.query_drop("SAVEPOINT batch").await.plainly()?;
-            return match shared.write(&mut conn, to, rows).await {
+            return match write_rows(&mut conn, &shared.server, to, rows).await {
                 Ok(()) => Ok(Written::default()),
-                Err(Failure::Deadlock) => Err(anyhow!("the target rolled back over a deadlock")),
+                Err(Failure::Deadlock) => Err(Failure::Deadlock.into_error()),
                 Err(Failure::Other(error)) => undo(&mut conn, "ROLLBACK TO batch", error).await,
             };
         };
         for _ in 0..ATTEMPTS {
-            match shared.write(conn, to, rows).await {
+            match write_rows(conn, &shared.server, to, rows).await {
                 Ok(()) => {
                     return shared
                         .commit(conn, &StoredCheckpoint::new())
@@ -244,6 +125,9 @@ impl Writer for MySqlWriter {
 impl KeyedWriter for MySqlWriter {
     async fn delete(&mut self, table: &Placement, rows: &RecordBatch) -> Result<u64> {
         let (mut conn, mut deleted) = (self.shared.atomic().await?, 0);
+        if table.table.schema.key.is_none() {
+            return Deletion { server: &self.shared.server, table, rows }.run(&mut conn).await;
+        }
         for statement in Destination::new(table).matching("DELETE", rows) {
             conn.query_drop(statement).await.plainly()?;
             deleted += conn.affected_rows();
