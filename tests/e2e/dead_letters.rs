@@ -85,3 +85,32 @@ fn a_row_that_a_component_refuses_is_retried_with_its_new_config() {
     job.run().succeeds();
     assert!(rows() == ["1", "3"] && job.letters().is_empty());
 }
+
+#[test]
+fn postgres_refuses_the_same_rows_however_many_there_are() {
+    let database = Sink::Postgres.database("screened");
+    let values =
+        "i, IF(i % 10 = 0, -i, IF(i % 77 = 0, NULL, i)), IF(i = 501, 0, IF(i % 99 = 0, NULL, 1))";
+    SOURCE.create(
+        &database,
+        &format!(
+            "CREATE TABLE t (id INT PRIMARY KEY, v INT, d INT); {}",
+            fill("t", 20_000, values)
+        ),
+    );
+    // A NULL passes a CHECK, and one row makes a condition fail.
+    psql(&format!(
+        "CREATE SCHEMA {database}; CREATE TABLE {database}.t (id int PRIMARY KEY, v int CONSTRAINT positive CHECK (v > 0), \
+         d int CHECK (d IS NOT NULL AND 1 / d > 0))"
+    ));
+    let job = Sink::Postgres.following(&format!("{database}.t"), "on-error: dead-letter", "");
+    job.run().succeeds();
+    let accepted = sorted(
+        &SOURCE.sql(&format!("SELECT id FROM {database}.t WHERE IFNULL(v > 0, TRUE) AND d = 1")),
+    );
+    assert_eq!(Sink::Postgres.rows(&job, (&database, "t"), "id", ""), accepted);
+    let letters = job.letters();
+    assert_eq!(letters.len(), 20_000 - accepted.len());
+    let reason = letters[0]["reason"].to_string();
+    assert!(reason.contains("(id = 10)") && reason.contains("positive"), "{reason}");
+}

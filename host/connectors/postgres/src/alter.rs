@@ -7,16 +7,16 @@ use millrace_model::{
     Alteration, Archival, Constant, Diagnostic, Fate, Filling, LogicalType, Reshape, Shard,
     TableId, Value, temporal, widest,
 };
-use tokio_postgres::Client;
 
 use crate::QUOTE;
 use crate::catalog::{self, Existing};
+use crate::connection::Connection;
 use crate::encode::Kind;
 use crate::layout::{Layout, Misfit, string};
 
 /// They run in one transaction. `schemas` are those that are known to exist.
 pub(crate) async fn statements(
-    client: &Client,
+    connection: &Connection,
     layout: Layout,
     alteration: &Alteration,
     schemas: &BTreeSet<String>,
@@ -31,7 +31,7 @@ pub(crate) async fn statements(
         _ => None,
     };
     let found =
-        catalog::describe(client, &Vec::from_iter(other.iter().chain([&id]).cloned())).await?;
+        catalog::describe(connection, &Vec::from_iter(other.iter().chain([&id]).cloned())).await?;
     let (name, other) = (QUOTE.table(&id), other.filter(|other| found.contains_key(other)));
     let only = |shard: &Option<Shard>| layout.only(shard.as_ref());
     Ok(match (alteration, found.get(&id), other) {

@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, HashMap};
 
 use anyhow::Result;
 use millrace_model::TableId;
+use tokio_postgres::Row;
 use tokio_postgres::types::Type;
-use tokio_postgres::{Client, Row};
 
-use crate::connect::Plainly;
+use crate::connection::Connection;
 
 /// The wanted tables as `c`, with their schemas as `n`.
 pub(crate) const WANTED: &str = "FROM unnest($1, $2) wanted(space, name) JOIN pg_namespace n ON n.nspname = wanted.space::name \
@@ -70,7 +70,7 @@ impl Existing {
 }
 
 pub(crate) async fn query(
-    client: &Client,
+    connection: &Connection,
     sql: &str,
     ids: &[TableId],
 ) -> Result<Vec<(TableId, Row)>> {
@@ -78,17 +78,15 @@ pub(crate) async fn query(
         return Ok(Vec::new());
     }
     let (schemas, names): (Vec<_>, Vec<_>) = ids.iter().map(|id| (&id.database, &id.table)).unzip();
-    let rows = client
-        .query_typed(sql, &[(&schemas, Type::TEXT_ARRAY), (&names, Type::TEXT_ARRAY)])
-        .await
-        .plainly()?;
+    let rows =
+        connection.query(sql, &[(&schemas, Type::TEXT_ARRAY), (&names, Type::TEXT_ARRAY)]).await?;
     rows.into_iter()
         .map(|row| Ok((TableId { database: row.try_get(0)?, table: row.try_get(1)? }, row)))
         .collect()
 }
 
 pub(crate) async fn relations(
-    client: &Client,
+    connection: &Connection,
     ids: &[TableId],
 ) -> Result<HashMap<TableId, Relation>> {
     let sql = format!(
@@ -98,7 +96,7 @@ pub(crate) async fn relations(
          c.oid IN (SELECT refobjid FROM pg_depend WHERE classid = 'pg_rewrite'::regclass AND refclassid = 'pg_class'::regclass), \
          c.oid IN (SELECT confrelid FROM pg_constraint WHERE contype = 'f' AND conrelid <> confrelid) {WANTED}"
     );
-    let relations = query(client, &sql, ids).await?.into_iter().map(|(id, row)| {
+    let relations = query(connection, &sql, ids).await?.into_iter().map(|(id, row)| {
         let flag = |index: usize| row.try_get::<_, bool>(index);
         let (is_table, is_writable, is_owned) = (flag(2)?, flag(3)?, flag(4)?);
         Ok((
@@ -118,10 +116,10 @@ pub(crate) async fn relations(
 
 /// Those of `ids` that exist.
 pub(crate) async fn describe(
-    client: &Client,
+    connection: &Connection,
     ids: &[TableId],
 ) -> Result<HashMap<TableId, Existing>> {
-    let relations = relations(client, ids).await?.into_iter();
+    let relations = relations(connection, ids).await?.into_iter();
     let mut tables: HashMap<_, _> = relations
         .map(|(id, relation)| (id, Existing { relation, columns: Vec::new(), keys: Vec::new() }))
         .collect();
@@ -131,7 +129,7 @@ pub(crate) async fn describe(
          a.attcollation IN (SELECT oid FROM pg_collation WHERE NOT collisdeterministic) \
          {WANTED} JOIN pg_attribute a ON a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped ORDER BY a.attnum"
     );
-    for (id, row) in query(client, &sql, ids).await? {
+    for (id, row) in query(connection, &sql, ids).await? {
         let (name, declared, nullable) = (row.try_get(2)?, row.try_get(3)?, row.try_get(4)?);
         let column = Attribute {
             name,
@@ -150,7 +148,7 @@ pub(crate) async fn describe(
          {WANTED} JOIN pg_index i ON i.indrelid = c.oid JOIN pg_class own ON own.oid = i.indexrelid \
          WHERE i.indisunique AND i.indimmediate AND i.indisvalid AND i.indpred IS NULL AND i.indexprs IS NULL"
     );
-    for (id, row) in query(client, &sql, ids).await? {
+    for (id, row) in query(connection, &sql, ids).await? {
         let key =
             Key { name: row.try_get(2)?, is_primary: row.try_get(3)?, columns: row.try_get(4)? };
         tables.entry(id).and_modify(|table| table.keys.push(key));
@@ -159,20 +157,22 @@ pub(crate) async fn describe(
 }
 
 /// One of `ids` that the user may not create.
-pub(crate) async fn uncreatable(client: &Client, ids: &[TableId]) -> Result<Option<TableId>> {
+pub(crate) async fn uncreatable(
+    connection: &Connection,
+    ids: &[TableId],
+) -> Result<Option<TableId>> {
     let sql = "SELECT wanted.space, wanted.name FROM unnest($1, $2) wanted(space, name) LEFT JOIN pg_namespace n ON n.nspname = wanted.space::name \
         WHERE NOT coalesce(has_schema_privilege(n.oid, 'CREATE'), has_database_privilege(current_database(), 'CREATE')) LIMIT 1";
-    Ok(query(client, sql, ids).await?.pop().map(|(id, _)| id))
+    Ok(query(connection, sql, ids).await?.pop().map(|(id, _)| id))
 }
 
-pub(crate) async fn list(client: &Client) -> Result<BTreeMap<String, Vec<String>>> {
+pub(crate) async fn list(connection: &Connection) -> Result<BTreeMap<String, Vec<String>>> {
     let sql = "SELECT n.nspname::text, array_remove(array_agg(c.relname::text), NULL) FROM pg_namespace n \
         LEFT JOIN pg_class c ON c.relnamespace = n.oid AND c.relkind IN ('r', 'p') \
         WHERE n.nspname !~ '^pg_' AND n.nspname NOT IN ('information_schema', '_millrace') GROUP BY 1";
-    client
+    connection
         .query(sql, &[])
-        .await
-        .plainly()?
+        .await?
         .iter()
         .map(|row| Ok((row.try_get(0)?, row.try_get(1)?)))
         .collect()

@@ -5,37 +5,69 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use millrace_model::{Diagnostic, StoredCheckpoint, TableId};
 use millrace_sql::lease::{self, LeaseStore};
-use tokio_postgres::Client;
 use tokio_postgres::types::Type;
+use tokio_postgres::{Client, SimpleQueryMessage};
 
 use crate::connect::Plainly;
-use crate::{BEGIN_CREATING, PostgresSink, QUOTE, catalog};
+use crate::connection::Connection;
+use crate::layout::string;
+use crate::{LOCK_CREATING, PostgresSink, QUOTE, catalog};
+
+/// The backends that hold one of the job's two locks: that of its run, or that of its writers.
+const HOLDERS: &str = "pg_locks WHERE locktype = 'advisory' AND granted AND objsubid = 1 \
+    AND database = (SELECT oid FROM pg_database WHERE datname = current_database()) \
+    AND (classid::bigint << 32 | objid::bigint) IN (SELECT hashtextextended($1 || $2, seed) FROM generate_series(0, 1) seed)";
+
+/// Behind a pooler, a lock is a client's own only within a transaction. So this one stays open, and
+/// the pooler ends it when the connection closes. It has no snapshot, and so holds no vacuum up.
+pub(crate) struct LockHolder {
+    connection: Connection,
+    process: i32,
+}
+
+impl LockHolder {
+    async fn open(sink: &PostgresSink) -> Result<Self> {
+        let connection = Connection::open(&sink.endpoint).await?;
+        connection.begin().await.plainly()?;
+        // Servers before 17 lack this setting.
+        let query = "SELECT pg_backend_pid(), (SELECT set_config(name, '0', true) FROM pg_settings WHERE name = 'transaction_timeout')";
+        let process = connection.client.query_one(query, &[]).await.plainly()?.try_get(0)?;
+        Ok(LockHolder { connection, process })
+    }
+}
 
 /// The right to commit for a job.
+#[derive(Clone)]
 pub(crate) struct Lease {
     table: String,
     job: String,
     epoch: String,
 }
 
-pub(crate) async fn read(client: &Client, table: &TableId, job: &str) -> Result<StoredCheckpoint> {
+pub(crate) async fn read(
+    connection: &Connection,
+    table: &TableId,
+    job: &str,
+) -> Result<StoredCheckpoint> {
     let query = format!(
         "SELECT name, value FROM {} WHERE job = $1 AND name <> 'epoch'",
         QUOTE.table(table)
     );
-    client
-        .query(&query, &[&job])
-        .await
-        .plainly()?
+    connection
+        .query(&query, &[(&job, Type::TEXT)])
+        .await?
         .iter()
         .map(|row| Ok((row.try_get(0)?, row.try_get(1)?)))
         .collect()
 }
 
 async fn create(sink: &PostgresSink) -> Result<()> {
-    let (client, table) = (&sink.client, QUOTE.table(&sink.checkpoint_table));
+    let (connection, table) = (&sink.connection, QUOTE.table(&sink.checkpoint_table));
     // Even IF NOT EXISTS needs the right to create.
-    if catalog::relations(client, std::slice::from_ref(&sink.checkpoint_table)).await?.is_empty() {
+    if catalog::relations(connection, std::slice::from_ref(&sink.checkpoint_table))
+        .await?
+        .is_empty()
+    {
         let schema =
             Some(&sink.checkpoint_table.database).filter(|name| !sink.schemas.contains(*name));
         let schema = schema
@@ -44,21 +76,36 @@ async fn create(sink: &PostgresSink) -> Result<()> {
         let create = format!(
             "CREATE TABLE IF NOT EXISTS {table} (job text, name text, value text NOT NULL, PRIMARY KEY (job, name))"
         );
-        sink.transact(&format!("{BEGIN_CREATING}; {schema}; {create}")).await.plainly()?;
+        connection.transact(&format!("{LOCK_CREATING}; {schema}; {create}")).await.plainly()?;
     }
     Ok(())
 }
 
 struct Store<'a> {
-    sink: &'a PostgresSink,
+    sink: &'a mut PostgresSink,
     /// Quoted.
     table: String,
     job: &'a str,
 }
 
 impl<'a> Store<'a> {
-    fn new(sink: &'a PostgresSink, job: &'a str) -> Self {
-        Store { sink, table: QUOTE.table(&sink.checkpoint_table), job }
+    fn new(sink: &'a mut PostgresSink, job: &'a str) -> Self {
+        Store { table: QUOTE.table(&sink.checkpoint_table), sink, job }
+    }
+
+    async fn try_lock(&mut self) -> Result<bool> {
+        if self.sink.connection.is_pooled && self.sink.lock_holder.is_none() {
+            self.sink.lock_holder = Some(LockHolder::open(self.sink).await?);
+        }
+        let (client, function) = match &self.sink.lock_holder {
+            Some(holder) => (&holder.connection.client, "pg_try_advisory_xact_lock"),
+            None => (&self.sink.connection.client, "pg_try_advisory_lock"),
+        };
+        // A simple query, since any other keeps its snapshot until the next.
+        let name = string(&format!("{}{}", self.table, self.job));
+        let lock = format!("SELECT WHERE {function}(hashtextextended({name}, 0))");
+        let answers = client.simple_query(&lock).await.plainly()?;
+        Ok(answers.iter().any(|answer| matches!(answer, SimpleQueryMessage::Row(_))))
     }
 }
 
@@ -74,9 +121,8 @@ impl LeaseStore for Store<'_> {
     }
 
     async fn lock(&mut self, time: Duration) -> Result<bool> {
-        let (Store { sink, table, job }, started) = (&*self, Instant::now());
-        let lock = "SELECT pg_try_advisory_lock(hashtextextended($1::text || $2::text, 0))";
-        while !sink.client.query_one(lock, &[table, job]).await.plainly()?.try_get(0)? {
+        let started = Instant::now();
+        while !self.try_lock().await? {
             if started.elapsed() > time {
                 return Ok(false);
             }
@@ -86,16 +132,39 @@ impl LeaseStore for Store<'_> {
     }
 
     async fn holders(&mut self) -> Result<Vec<i32>> {
-        let query = "SELECT pid FROM pg_locks WHERE locktype = 'advisory' AND granted AND pid <> pg_backend_pid() \
-            AND database = (SELECT oid FROM pg_database WHERE datname = current_database()) AND objsubid = 1 \
-            AND (classid::bigint << 32 | objid::bigint) IN \
-            (SELECT hashtextextended($1::text || $2::text, seed) FROM generate_series(0, 1) seed)";
-        let rows = self.sink.client.query(query, &[&self.table, &self.job]).await.plainly()?;
+        let query = format!("SELECT pid FROM {HOLDERS} AND pid <> pg_backend_pid() AND pid <> $3");
+        let own = self.sink.lock_holder.as_ref().map_or(0, |holder| holder.process);
+        let parameters =
+            [(&self.table as _, Type::TEXT), (&self.job as _, Type::TEXT), (&own as _, Type::INT4)];
+        let rows = self.sink.connection.query(&query, &parameters).await?;
         rows.iter().map(|row| Ok(row.try_get(0)?)).collect()
     }
 
+    /// Behind a pooler, a backend passes to a stranger as soon as its transaction ends. So it is ended
+    /// only while it still holds the lock, in a transaction that has stood still for a moment.
     async fn end_connection(&mut self, id: &i32) -> bool {
-        self.sink.client.execute("SELECT pg_terminate_backend($1)", &[id]).await.is_ok()
+        let query = format!(
+            "SELECT CASE WHEN NOT $4 OR NOT EXISTS (SELECT FROM pg_stat_activity a WHERE a.pid = $3 \
+             AND a.state_change > clock_timestamp() - interval '200 ms') THEN pg_terminate_backend(pid) END FROM {HOLDERS} AND pid = $3"
+        );
+        let (connection, started) = (&self.sink.connection, Instant::now());
+        while started.elapsed() < Duration::from_secs(2) {
+            let parameters = [
+                (&self.table as _, Type::TEXT),
+                (&self.job as _, Type::TEXT),
+                (id as _, Type::INT4),
+                (&connection.is_pooled as _, Type::BOOL),
+            ];
+            let Some(row) = connection.query(&query, &parameters).await.unwrap_or_default().pop()
+            else {
+                break;
+            };
+            if let Ok(Some(is_ended)) = row.try_get(0) {
+                return is_ended;
+            }
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+        false
     }
 
     async fn raise_epoch(&mut self) -> Result<String> {
@@ -104,31 +173,41 @@ impl LeaseStore for Store<'_> {
              DO UPDATE SET value = (stored.value::bigint + 1)::text RETURNING value",
             self.table
         );
-        Ok(self.sink.client.query_one(&next, &[&self.job]).await.plainly()?.try_get(0)?)
+        Ok(self.sink.connection.query_one(&next, &[(&self.job, Type::TEXT)]).await?.try_get(0)?)
     }
 }
 
-pub(crate) async fn fence(sink: &PostgresSink, job: &str) -> Result<()> {
+pub(crate) async fn fence(sink: &mut PostgresSink, job: &str) -> Result<()> {
     lease::fence(&mut Store::new(sink, job)).await
 }
 
 pub(crate) async fn post(sink: &PostgresSink, job: &str, entries: &StoredCheckpoint) -> Result<()> {
     create(sink).await?;
     let (table, job, epoch) = (QUOTE.table(&sink.checkpoint_table), job.into(), String::new());
-    Lease { table, job, epoch }.store(&sink.client, entries).await.map(drop)
+    let Connection { client, .. } = &sink.connection;
+    sink.connection.begin().await.plainly()?;
+    let stored = Lease { table, job, epoch }.store(client, entries).await;
+    // After an error, this rolls back.
+    stored.and(client.batch_execute("COMMIT").await.plainly())
 }
 
 impl Lease {
-    pub(crate) async fn take(sink: &PostgresSink, job: &str) -> Result<Lease> {
+    pub(crate) async fn take(sink: &mut PostgresSink, job: &str) -> Result<Lease> {
         let mut store = Store::new(sink, job);
         let epoch = lease::acquire(&mut store).await?;
         Ok(Lease { table: store.table, job: job.into(), epoch })
     }
 
-    /// Marks a connection as the job's, so that [`fence`] finds it.
-    pub(crate) async fn enlist(&self, client: &Client) -> Result<()> {
-        let lock = "SELECT pg_advisory_lock_shared(hashtextextended($1::text || $2::text, 1))";
-        client.execute(lock, &[&self.table, &self.job]).await.plainly().map(drop)
+    /// A statement that marks the open transaction as the job's, so that [`fence`] finds it.
+    pub(crate) fn enlistment(&self) -> String {
+        let name = string(&format!("{}{}", self.table, self.job));
+        format!("SELECT pg_advisory_xact_lock_shared(hashtextextended({name}, 1))")
+    }
+
+    /// Enlists the open transaction, and holds the epoch until that ends.
+    pub(crate) async fn hold(&self, client: &Client) -> Result<()> {
+        client.batch_execute(&self.enlistment()).await.plainly()?;
+        self.write(client, &StoredCheckpoint::new()).await
     }
 
     /// Writes `entries` in the open transaction, and holds the epoch until that ends.
@@ -140,10 +219,10 @@ impl Lease {
     }
 
     /// Fails unless the epoch is still the job's.
-    pub(crate) async fn check(&self, client: &Client) -> Result<()> {
+    pub(crate) async fn check(&self, connection: &Connection) -> Result<()> {
         let Lease { table, job, epoch } = self;
         let query = format!("SELECT FROM {table} WHERE job = $1 AND name = 'epoch' AND value = $2");
-        match client.query_opt(&query, &[job, epoch]).await.plainly()? {
+        match connection.query(&query, &[(job, Type::TEXT), (epoch, Type::TEXT)]).await?.pop() {
             Some(_) => Ok(()),
             None => Err(Diagnostic::taken_over().into()),
         }

@@ -12,9 +12,18 @@ use tokio_postgres::{Client, Config, Error, config};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
 /// Undoes each default that could change how a value is read or printed, or time a job out.
-const SESSION: &str = "SET statement_timeout = 0; SET lock_timeout = 0; SET idle_in_transaction_session_timeout = 0; \
-    SET DateStyle = 'ISO, YMD'; SET IntervalStyle = postgres; SET TimeZone = UTC; SET extra_float_digits = 3; \
-    SET standard_conforming_strings = on; SET default_transaction_isolation = 'read committed'; SET client_min_messages = error";
+pub(crate) const SETTINGS: &[&str] = &[
+    "statement_timeout = 0",
+    "lock_timeout = 0",
+    "idle_in_transaction_session_timeout = 0",
+    "DateStyle = 'ISO, YMD'",
+    "IntervalStyle = postgres",
+    "TimeZone = UTC",
+    "extra_float_digits = 3",
+    "standard_conforming_strings = on",
+    "default_transaction_isolation = 'read committed'",
+    "client_min_messages = error",
+];
 
 /// How to reach one database. Has no `Debug`, because it holds the password.
 #[derive(Clone)]
@@ -35,7 +44,14 @@ impl Endpoint {
         Ok(Endpoint { tls: MakeRustlsConnect::new(address.tls()?), address, database })
     }
 
+    /// For a session that is the caller's alone.
     pub async fn connect(&self) -> Result<Client> {
+        let (client, settings) = (self.connect_bare().await?, SETTINGS.join("; SET "));
+        client.batch_execute(&format!("SET {settings}")).await.plainly().map(|()| client)
+    }
+
+    /// Without the [`SETTINGS`].
+    pub(crate) async fn connect_bare(&self) -> Result<Client> {
         let attempt = self.attempt(self.address.admitted().await?);
         let failure = match tokio::time::timeout(self.address.timeout, attempt).await {
             Ok(Ok(client)) => return Ok(client),
@@ -79,7 +95,6 @@ impl Endpoint {
         let (client, connection) = config.connect(self.tls.clone()).await?;
         // Its errors reach whoever uses the client.
         tokio::spawn(connection);
-        client.batch_execute(SESSION).await?;
         Ok(client)
     }
 }

@@ -150,6 +150,25 @@ impl<'a> Encoder<'a> {
         Ok(out)
     }
 
+    /// The first value of each row that cannot be encoded.
+    pub(crate) fn refusals(&mut self) -> Result<Vec<Unstorable>> {
+        let (mut out, mut refusals) = (Vec::new(), Vec::new());
+        let may_refuse = |&column: &usize| {
+            use Kind::*;
+            matches!(self.columns[column].1, Date | Timestamp { .. } | Time | Text | Uuid | Inet)
+        };
+        let columns = Vec::from_iter((0..self.columns.len()).filter(may_refuse));
+        for row in 0..self.rows {
+            out.clear();
+            if let Err(error) =
+                columns.iter().try_for_each(|&column| self.write(&mut out, column, row))
+            {
+                refusals.push(error.downcast()?);
+            }
+        }
+        Ok(refusals)
+    }
+
     /// One array for each of `columns`.
     pub(crate) fn arrays(&mut self, columns: &[usize]) -> Result<Vec<(Encoded, Type)>> {
         let arrays = columns.iter().map(|&column| {
@@ -243,6 +262,18 @@ impl<'a> Encoder<'a> {
         out[start..start + 4].copy_from_slice(&length.to_be_bytes());
         Ok(())
     }
+}
+
+/// The arrays of `columns` as a table, in which column 3 is `c3`.
+pub(crate) fn unnest(columns: &[usize]) -> String {
+    let parameters: Vec<_> =
+        (1..=columns.len()).map(|number| format!("unnest(${number})")).collect();
+    let names: Vec<_> = columns.iter().map(|column| format!("c{column}")).collect();
+    format!("ROWS FROM ({}) given({})", parameters.join(", "), names.join(", "))
+}
+
+pub(crate) fn parameters(arrays: &[(Encoded, Type)]) -> Vec<(&(dyn ToSql + Sync), Type)> {
+    arrays.iter().map(|(array, array_type)| (array as _, array_type.clone())).collect()
 }
 
 /// Digits of base 10,000 on both sides of the point. The server drops zeros at either end itself.

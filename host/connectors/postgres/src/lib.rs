@@ -4,10 +4,12 @@ mod alter;
 mod catalog;
 mod checkpoint;
 mod connect;
+mod connection;
 mod encode;
 mod layout;
 mod replica;
 mod scan;
+mod screen;
 mod writer;
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
@@ -21,11 +23,12 @@ use millrace_model::{
 };
 use millrace_sql::Address;
 use millrace_sql::reactions::{ENFORCES_FOREIGN_KEYS, FIRES_TRIGGERS};
-use tokio_postgres::Client;
+use tokio_postgres::types::Type;
 
-use self::checkpoint::Lease;
+use self::checkpoint::{Lease, LockHolder};
 pub use self::connect::Endpoint;
 use self::connect::Plainly;
+use self::connection::Connection;
 use self::layout::Layout;
 use self::replica::Role;
 
@@ -34,7 +37,7 @@ const CHECKPOINT_SCHEMA: Key<String> = Key::text("progress-schema").or("_millrac
 /// Each new table holds several locks until its transaction ends, and the server has few.
 const TABLES_IN_A_TRANSACTION: usize = 100;
 /// IF NOT EXISTS does not hold against another session that is creating the same.
-const BEGIN_CREATING: &str = "BEGIN; SELECT pg_advisory_xact_lock(hashtext('millrace creates'), 0)";
+const LOCK_CREATING: &str = "SELECT pg_advisory_xact_lock(hashtext('millrace creates'), 0)";
 
 pub struct Postgres;
 
@@ -60,7 +63,11 @@ impl Connector<dyn Sink> for Postgres {
 
 struct PostgresSink {
     endpoint: Endpoint,
-    client: Client,
+    connection: Connection,
+    /// Behind a pooler, once the sink has taken a lease.
+    lock_holder: Option<LockHolder>,
+    /// The latest that the sink has taken.
+    lease: Option<Lease>,
     layout: Layout,
     role: Role,
     schemas: BTreeSet<String>,
@@ -70,9 +77,9 @@ struct PostgresSink {
 impl PostgresSink {
     async fn connect(options: &Options) -> Result<Self> {
         let (layout, endpoint) = (Layout::read(options)?, Endpoint::new(options)?);
-        let client = endpoint.connect().await?;
-        let row = client.query_one("SELECT current_setting('transaction_read_only')::bool, ARRAY(SELECT nspname::text FROM pg_namespace)", &[]);
-        let row = row.await.plainly()?;
+        let connection = Connection::open(&endpoint).await?;
+        let row = connection.query_one("SELECT current_setting('transaction_read_only')::bool, ARRAY(SELECT nspname::text FROM pg_namespace)", &[]);
+        let row = row.await?;
         if row.try_get(0)? {
             return Err(Diagnostic::new(format!("{endpoint} is read-only"))
                 .help("point the sink at the primary")
@@ -82,9 +89,11 @@ impl PostgresSink {
         let checkpoint_table = TableId::new(CHECKPOINT_SCHEMA.read(options)?, "_millrace_progress");
         Ok(PostgresSink {
             schemas: row.try_get::<_, Vec<String>>(1)?.into_iter().collect(),
-            role: Role::choose(options, &client).await?,
+            role: Role::choose(options, &connection).await?,
             endpoint,
-            client,
+            connection,
+            lock_holder: None,
+            lease: None,
             layout,
             checkpoint_table,
         })
@@ -94,15 +103,6 @@ impl PostgresSink {
         tables.iter().map(|id| self.layout.stored_id(id)).collect()
     }
 
-    /// Runs `sql`, which opens a transaction, and commits it or rolls it back.
-    async fn transact(&self, sql: &str) -> Result<(), tokio_postgres::Error> {
-        let result = self.client.batch_execute(&format!("{sql}; COMMIT")).await;
-        if result.is_err() {
-            self.client.batch_execute("ROLLBACK").await?;
-        }
-        result
-    }
-
     fn refuse(&self, id: &TableId, problem: &str, help: &str) -> anyhow::Error {
         Diagnostic::new(format!("cannot write {id} to {}: {problem}", self.endpoint))
             .help(help)
@@ -110,7 +110,7 @@ impl PostgresSink {
     }
 
     async fn check_creation(&self, tables: &[TableId]) -> Result<()> {
-        match catalog::uncreatable(&self.client, tables).await? {
+        match catalog::uncreatable(&self.connection, tables).await? {
             Some(id) => {
                 let help = format!(
                     "run `GRANT CREATE ON SCHEMA {} TO ...`, or `GRANT CREATE ON DATABASE` for a new schema",
@@ -155,7 +155,8 @@ impl Sink for PostgresSink {
                 .filter(|sql| done.insert(*sql))
                 .collect();
             let created = self
-                .transact(&format!("{BEGIN_CREATING}; {}", statements.join("; ")))
+                .connection
+                .transact(&format!("{LOCK_CREATING}; {}", statements.join("; ")))
                 .await
                 .plainly();
             created.with_context(|| format!("cannot create the tables in {}", self.endpoint))?;
@@ -168,6 +169,7 @@ impl Sink for PostgresSink {
             Some(job) => Some(Lease::take(self, job).await?),
             None => None,
         };
+        self.lease.clone_from(&lease);
         let session =
             writer::PostgresSession::open(self.endpoint.clone(), self.layout, self.role, lease);
         Ok(Box::new(session.await?))
@@ -193,11 +195,11 @@ impl Sink for PostgresSink {
 #[async_trait]
 impl Browse for PostgresSink {
     async fn list(&mut self) -> Result<BTreeMap<String, Vec<String>>> {
-        catalog::list(&self.client).await
+        catalog::list(&self.connection).await
     }
 
     async fn outline(&mut self, id: &TableId) -> Result<Option<Outline>> {
-        let table = catalog::describe(&self.client, &[self.layout.stored_id(id)])
+        let table = catalog::describe(&self.connection, &[self.layout.stored_id(id)])
             .await?
             .into_values()
             .next();
@@ -220,7 +222,7 @@ impl Browse for PostgresSink {
 impl Catalog for PostgresSink {
     async fn exist(&mut self, tables: &[TableId]) -> Result<Vec<bool>> {
         let ids = self.stored(tables);
-        let found = catalog::relations(&self.client, &ids).await?;
+        let found = catalog::relations(&self.connection, &ids).await?;
         Ok(ids.iter().map(|id| found.contains_key(id)).collect())
     }
 
@@ -230,10 +232,9 @@ impl Catalog for PostgresSink {
             let any_row: Vec<_> =
                 ids.iter().map(|id| format!("EXISTS (SELECT FROM {})", QUOTE.table(id))).collect();
             let row = self
-                .client
+                .connection
                 .query_one(&format!("SELECT ARRAY[{}]", any_row.join(", ")), &[])
-                .await
-                .plainly()?;
+                .await?;
             answers.extend(row.try_get::<_, Vec<bool>>(0)?);
         }
         Ok(answers)
@@ -242,16 +243,17 @@ impl Catalog for PostgresSink {
     async fn size(&mut self, table: &TableId) -> Result<Option<u64>> {
         let name = QUOTE.table(&self.layout.stored_id(table));
         let query = "SELECT pg_total_relation_size($1::text::regclass)";
-        let bytes: i64 = self.client.query_one(query, &[&name]).await.plainly()?.try_get(0)?;
+        let bytes: i64 =
+            self.connection.query_one(query, &[(&name, Type::TEXT)]).await?.try_get(0)?;
         Ok(bytes.try_into().ok())
     }
 
     async fn place(&mut self, tables: &[Table]) -> Result<Vec<Placement>> {
         let ids: Vec<_> = tables.iter().map(|table| self.layout.stored_id(&table.id)).collect();
         let (found, mut placements, mut missing) =
-            (catalog::describe(&self.client, &ids).await?, Vec::new(), Vec::new());
+            (catalog::describe(&self.connection, &ids).await?, Vec::new(), Vec::new());
         let mut warnings = BTreeMap::<_, Vec<_>>::new();
-        for (id, reaction) in replica::reactions_of(&self.client, &ids).await? {
+        for (id, reaction) in replica::reactions_of(&self.connection, &ids).await? {
             let warning = self.role.check(&format!("{id} in {}", self.endpoint), &reaction)?;
             warnings.entry(id).or_default().extend(warning);
         }
@@ -286,7 +288,7 @@ impl Catalog for PostgresSink {
         let removals: Vec<_> =
             steps.iter().filter(|step| !matches!(step, Alteration::Custom { .. })).collect();
         let ids: Vec<_> = removals.iter().map(|step| self.layout.stored_id(step.table())).collect();
-        let (found, mut remade) = (catalog::relations(&self.client, &ids).await?, Vec::new());
+        let (found, mut remade) = (catalog::relations(&self.connection, &ids).await?, Vec::new());
         for (step, id) in removals.into_iter().zip(ids) {
             let keeps_schema =
                 step.clears() || matches!(step, Alteration::Swap { keeps_schema: true, .. });
@@ -305,11 +307,12 @@ impl Catalog for PostgresSink {
         self.check_creation(&remade).await
     }
 
-    /// On the connection that holds the job's lock, so that no later run starts while a statement
-    /// of a killed one is still at work.
+    /// Holds the job's epoch, so that no later run starts while a statement of a killed one is still at work.
     async fn alter(&mut self, alteration: &Alteration) -> Result<()> {
         if let Alteration::Custom { text, .. } = alteration {
-            let result = self.endpoint.connect().await?.batch_execute(text).await;
+            let connection = Connection::open(&self.endpoint).await?;
+            // Some statements, such as VACUUM, cannot be in a transaction.
+            let result = connection.client.batch_execute(text).await;
             let failure = |error| {
                 Diagnostic::new(format!(
                     "`custom-sql` failed in {}: {}",
@@ -322,11 +325,25 @@ impl Catalog for PostgresSink {
         let is_replica = self.role == Role::Replica && alteration.writes_rows();
         let mut statements = Vec::from_iter(is_replica.then(|| replica::FOR_TRANSACTION.into()));
         statements.extend(
-            alter::statements(&self.client, self.layout, alteration, &self.schemas, is_replica)
+            alter::statements(&self.connection, self.layout, alteration, &self.schemas, is_replica)
                 .await?,
         );
-        let begin = if let Alteration::Archive(_) = alteration { BEGIN_CREATING } else { "BEGIN" };
-        match self.transact(&format!("{begin}; {}", statements.join("; "))).await {
+        if let Alteration::Archive(_) = alteration {
+            statements.insert(0, LOCK_CREATING.into());
+        }
+        self.connection.begin().await.plainly()?;
+        if let Some(lease) = &self.lease
+            && let Err(error) = lease.hold(&self.connection.client).await
+        {
+            return self
+                .connection
+                .client
+                .batch_execute("ROLLBACK")
+                .await
+                .plainly()
+                .and(Err(error));
+        }
+        match self.connection.finish(&statements.join("; ")).await {
             Err(error) if connect::is_refusal(&error) => {
                 let message = format!(
                     "cannot alter {} in {}: {}",
@@ -345,9 +362,9 @@ impl Catalog for PostgresSink {
 impl CheckpointStore for PostgresSink {
     async fn checkpoint(&mut self, job: &str) -> Result<StoredCheckpoint> {
         let table = std::slice::from_ref(&self.checkpoint_table);
-        let found = catalog::relations(&self.client, table).await?.into_values().next();
+        let found = catalog::relations(&self.connection, table).await?.into_values().next();
         if found.as_ref().is_some_and(|stored| !stored.is_writable)
-            || found.is_none() && catalog::uncreatable(&self.client, table).await?.is_some()
+            || found.is_none() && catalog::uncreatable(&self.connection, table).await?.is_some()
         {
             let help = "grant the user that table, or CREATE on the database; or name another `progress-schema` on the sink";
             return Err(self.refuse(
@@ -359,7 +376,7 @@ impl CheckpointStore for PostgresSink {
         if found.is_none() {
             return Ok(StoredCheckpoint::new());
         }
-        checkpoint::read(&self.client, &self.checkpoint_table, job).await
+        checkpoint::read(&self.connection, &self.checkpoint_table, job).await
     }
 
     async fn fence(&mut self, job: &str) -> Result<()> {

@@ -5,13 +5,13 @@ use millrace_model::{Diagnostic, Options, TableId};
 use millrace_sql::reactions::{
     self, TARGET_FOREIGN_KEYS, TARGET_TRIGGERS, trigger_is_skipped, trigger_would_fire,
 };
-use tokio_postgres::Client;
 use tokio_postgres::error::SqlState;
 
 use crate::catalog::{self, WANTED};
 use crate::connect::Plainly;
+use crate::connection::Connection;
 
-pub(crate) const FOR_SESSION: &str = "SET session_replication_role = replica";
+pub(crate) const SETTING: &str = "session_replication_role = replica";
 pub(crate) const FOR_TRANSACTION: &str = "SET LOCAL session_replication_role = replica";
 
 /// The role in which the sink writes rows. One setting turns off triggers and foreign keys together.
@@ -33,15 +33,14 @@ pub(crate) struct Reaction {
 }
 
 impl Role {
-    pub(crate) async fn choose(options: &Options, client: &Client) -> Result<Role> {
+    pub(crate) async fn choose(options: &Options, connection: &Connection) -> Result<Role> {
         let fires_triggers = reactions::FIRES_TRIGGERS.read(options)?;
         let enforces_foreign_keys = reactions::ENFORCES_FOREIGN_KEYS.read(options)?;
         let origin = Role::Origin { fires_triggers, enforces_foreign_keys };
         if fires_triggers || enforces_foreign_keys {
             return Ok(origin);
         }
-        // The statements of one message are one transaction, with which the setting ends.
-        match client.batch_execute(&format!("{FOR_TRANSACTION}; SELECT")).await {
+        match connection.transact(FOR_TRANSACTION).await {
             Err(error) if error.code() == Some(&SqlState::INSUFFICIENT_PRIVILEGE) => Ok(origin),
             result => result.plainly().map(|()| Role::Replica),
         }
@@ -75,7 +74,7 @@ impl Role {
 /// Those of `tables` and of their partitions. A trigger or rule that is enabled `ALWAYS` or for
 /// `REPLICA` is left out: whoever enabled it so meant it for replicated rows.
 pub(crate) async fn reactions_of(
-    client: &Client,
+    connection: &Connection,
     tables: &[TableId],
 ) -> Result<Vec<(TableId, Reaction)>> {
     let sql = format!(
@@ -86,7 +85,7 @@ pub(crate) async fn reactions_of(
          UNION ALL SELECT unnest(ARRAY[conrelid, confrelid]), 'foreign key', conname FROM pg_constraint WHERE contype = 'f') \
          reaction(id, kind, name) ON reaction.id = part.id ORDER BY 1, 2, 3, 4"
     );
-    let rows = catalog::query(client, &sql, tables).await?.into_iter();
+    let rows = catalog::query(connection, &sql, tables).await?.into_iter();
     rows.map(|(id, row)| Ok((id, Reaction { kind: row.try_get(2)?, name: row.try_get(3)? })))
         .collect()
 }

@@ -10,6 +10,7 @@ use tokio_postgres::Client;
 use tokio_postgres::types::Type;
 
 use crate::connect::{Endpoint, Plainly};
+use crate::connection::Connection;
 use crate::encode::{Encoded, Kind};
 use crate::layout::Layout;
 
@@ -21,7 +22,10 @@ pub(crate) struct Scanner {
 #[async_trait]
 impl Scan for Scanner {
     async fn scan(&mut self, placement: &Placement, visit: &mut Visit<'_>) -> Result<()> {
-        select(&self.endpoint.connect().await?, self.layout, placement, ("TRUE", &[]), visit).await
+        let connection = Connection::open(&self.endpoint).await?;
+        connection.begin().await.plainly()?;
+        select(&connection.client, self.layout, placement, ("TRUE", &[]), visit).await?;
+        connection.client.batch_execute("COMMIT").await.plainly()
     }
 }
 

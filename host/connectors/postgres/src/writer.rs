@@ -9,7 +9,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Result;
-use arrow_array::RecordBatch;
+use arrow_array::{RecordBatch, UInt32Array};
+use arrow_select::take::take_record_batch;
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::SinkExt;
@@ -17,17 +18,17 @@ use millrace_model::{
     ChangeBatch, KeyedWriter, Placement, Session, Shard, StoredCheckpoint, Unstorable, Visit,
     Writer, Written,
 };
-use tokio::sync::{Mutex, MutexGuard};
+use tokio::sync::{MappedMutexGuard, Mutex, MutexGuard};
 use tokio_postgres::error::SqlState;
-use tokio_postgres::types::ToSql;
 use tokio_postgres::{Client, Error};
 
 use crate::checkpoint::Lease;
 use crate::connect::{Endpoint, Plainly, reason};
-use crate::encode::{Encoder, Kind};
+use crate::connection::Connection;
+use crate::encode::{Encoder, Kind, parameters, unnest};
 use crate::layout::Layout;
 use crate::replica::{self, Role};
-use crate::scan;
+use crate::{scan, screen};
 
 struct Shared {
     endpoint: Endpoint,
@@ -35,7 +36,7 @@ struct Shared {
     role: Role,
     lease: Option<Lease>,
     /// The transaction that commits with the job.
-    atomic: Mutex<Client>,
+    atomic: Mutex<Connection>,
     has_begun: AtomicBool,
 }
 
@@ -44,20 +45,18 @@ pub(crate) struct PostgresSession(Arc<Shared>);
 struct PostgresWriter {
     shared: Arc<Shared>,
     /// `None` for the atomic writer.
-    client: Option<Client>,
+    connection: Option<Connection>,
     /// The tables in which COPY has met a key that was there already.
     occupied: HashSet<String>,
 }
 
-async fn connect(endpoint: &Endpoint, role: Role, lease: Option<&Lease>) -> Result<Client> {
-    let client = endpoint.connect().await?;
+async fn connect(endpoint: &Endpoint, role: Role, lease: Option<&Lease>) -> Result<Connection> {
+    let mut connection = Connection::open(endpoint).await?;
     if role == Role::Replica {
-        client.batch_execute(replica::FOR_SESSION).await.plainly()?;
+        connection.set(&[replica::SETTING]).await?;
     }
-    if let Some(lease) = lease {
-        lease.enlist(&client).await?;
-    }
-    Ok(client)
+    lease.into_iter().for_each(|lease| connection.begin_with(&lease.enlistment()));
+    Ok(connection)
 }
 
 impl PostgresSession {
@@ -78,18 +77,18 @@ impl PostgresSession {
         })))
     }
 
-    fn new_writer(&self, client: Option<Client>) -> Box<dyn Writer> {
-        Box::new(PostgresWriter { shared: self.0.clone(), client, occupied: HashSet::new() })
+    fn new_writer(&self, connection: Option<Connection>) -> Box<dyn Writer> {
+        Box::new(PostgresWriter { shared: self.0.clone(), connection, occupied: HashSet::new() })
     }
 }
 
 impl Shared {
-    async fn atomic(&self) -> Result<MutexGuard<'_, Client>> {
-        let client = self.atomic.lock().await;
+    async fn atomic(&self) -> Result<MappedMutexGuard<'_, Client>> {
+        let connection = self.atomic.lock().await;
         if !self.has_begun.swap(true, Ordering::Relaxed) {
-            client.batch_execute("BEGIN").await.plainly()?;
+            connection.begin().await.plainly()?;
         }
-        Ok(client)
+        Ok(MutexGuard::map(connection, |connection| &mut connection.client))
     }
 
     async fn commit(&self, client: &Client, entries: &StoredCheckpoint) -> Result<()> {
@@ -194,14 +193,6 @@ impl Shared {
     }
 }
 
-/// The arrays of `columns` as a table, in which column 3 is `c3`.
-fn unnest(columns: &[usize]) -> String {
-    let parameters: Vec<_> =
-        (1..=columns.len()).map(|number| format!("unnest(${number})")).collect();
-    let names: Vec<_> = columns.iter().map(|column| format!("c{column}")).collect();
-    format!("ROWS FROM ({}) given({})", parameters.join(", "), names.join(", "))
-}
-
 async fn execute(
     client: &Client,
     sql: &str,
@@ -209,11 +200,7 @@ async fn execute(
     columns: &[usize],
 ) -> Result<Result<u64, Error>> {
     let arrays = encoder.arrays(columns)?;
-    let parameters: Vec<_> = arrays
-        .iter()
-        .map(|(array, array_type)| (array as &(dyn ToSql + Sync), array_type.clone()))
-        .collect();
-    Ok(client.execute_typed(sql, &parameters).await)
+    Ok(client.execute_typed(sql, &parameters(&arrays)).await)
 }
 
 /// Errors of data, of constraints, of size and from a trigger are those of some row.
@@ -237,7 +224,7 @@ impl Writer for PostgresWriter {
     async fn write(&mut self, to: &Placement, batch: &ChangeBatch<'_>) -> Result<Written> {
         let rows = &batch.rows;
         let (shared, has_key) = (&self.shared, to.table.schema.key.is_some());
-        let Some(client) = self.client.as_ref().filter(|_| has_key) else {
+        let Some(connection) = self.connection.as_ref().filter(|_| has_key) else {
             let client = shared.atomic().await?;
             client.batch_execute("SAVEPOINT batch").await.plainly()?;
             let written = if has_key {
@@ -251,8 +238,9 @@ impl Writer for PostgresWriter {
             let ended = client.batch_execute(end).await.plainly();
             return ended.and(written);
         };
+        let client = &connection.client;
         loop {
-            client.batch_execute("BEGIN").await.plainly()?;
+            connection.begin().await.plainly()?;
             let merges = self.occupied.contains(&to.name);
             let error = match if merges {
                 shared.merge(client, to, rows).await
@@ -272,6 +260,31 @@ impl Writer for PostgresWriter {
             error.map_or(Ok(()), Err)?;
             self.occupied.insert(to.name.clone());
         }
+    }
+
+    async fn screen(&mut self, to: &Placement, rows: &RecordBatch) -> Result<Vec<Unstorable>> {
+        let layout = self.shared.layout;
+        let mut refusals = Encoder::new(layout, &to.table.schema, rows).refusals()?;
+        let refused = HashSet::<_>::from_iter(refusals.iter().filter_map(|refusal| refusal.row));
+        let others = UInt32Array::from_iter_values(
+            (0..rows.num_rows()).filter(|row| !refused.contains(row)).map(|row| row as u32),
+        );
+        let rows =
+            if refused.is_empty() { rows.clone() } else { take_record_batch(rows, &others)? };
+        let violations = match &self.connection {
+            None => screen::violations(&*self.shared.atomic().await?, layout, to, &rows).await?,
+            Some(connection) => {
+                connection.begin().await.plainly()?;
+                let violations = screen::violations(&connection.client, layout, to, &rows).await?;
+                connection.client.batch_execute("COMMIT").await.plainly().map(|()| violations)?
+            }
+        };
+        let in_batch = |violation: Unstorable| Unstorable {
+            row: violation.row.map(|row| others.value(row) as usize),
+            ..violation
+        };
+        refusals.extend(violations.into_iter().map(in_batch));
+        Ok(refusals)
     }
 
     fn keyed(&mut self) -> Option<&mut dyn KeyedWriter> {
@@ -341,8 +354,8 @@ impl Session for PostgresSession {
     async fn backfill_writers(&mut self, parallelism: usize) -> Result<Vec<Box<dyn Writer>>> {
         let mut writers = Vec::new();
         for _ in 0..parallelism {
-            let client = connect(&self.0.endpoint, self.0.role, self.0.lease.as_ref()).await?;
-            writers.push(self.new_writer(Some(client)));
+            let connection = connect(&self.0.endpoint, self.0.role, self.0.lease.as_ref()).await?;
+            writers.push(self.new_writer(Some(connection)));
         }
         Ok(writers)
     }
@@ -360,6 +373,6 @@ impl Session for PostgresSession {
     /// A takeover may have ended the session's own connections.
     async fn check_lease(&mut self) -> Result<()> {
         let Some(lease) = &self.0.lease else { return Ok(()) };
-        lease.check(&self.0.endpoint.connect().await?).await
+        lease.check(&Connection::open(&self.0.endpoint).await?).await
     }
 }
