@@ -14,9 +14,16 @@ from storage import Column, Row, Table
 NAME = r"`((?:[^`]|``)+)`"
 TABLE = rf"{NAME}\.{NAME}"
 TEXT = r"'(?:[^'\\]|\\.)*'"
-DEFINITION = rf"{NAME} (\w+)(?:\(([\d,]+)\))? (NOT )?NULL(?: DEFAULT ({TEXT}))?(?: COMMENT {TEXT})?"
+DEFINITION = rf"{NAME} (\w+)(?:\(([\d,]+)\))? (NOT )?NULL"
+DEFINITION += rf"( AUTO_INCREMENT)?(?: DEFAULT ({TEXT}))?(?: COMMENT {TEXT})?"
 Result = tuple[list[tuple[object, ...]], list[str]] | None
 JOB_IDS = count(1)
+UNICODE = "enable_unicode_name_support"
+# The variable that makes a follower read what the leader has, its default, and the value for that.
+CONSISTENCY = {
+    "doris": ("enable_strong_consistency_read", "false", "true"),
+    "starrocks": ("follower_query_forward_mode", "default", "leader"),
+}
 
 
 def names(text: str) -> list[str]:
@@ -25,7 +32,9 @@ def names(text: str) -> list[str]:
 
 def column(match: re.Match[str]) -> Column:
     numbers = tuple(map(int, match[3].split(","))) if match[3] else ()
-    return Column(match[1].replace("``", "`"), match[2].upper(), numbers, not match[4])
+    default = match[6] and sqlglot.parse_one(match[6], "mysql").this
+    name = match[1].replace("``", "`")
+    return Column(name, match[2].upper(), numbers, not match[4], default, bool(match[5]))
 
 
 def evaluate(node: Any, table: Table, row: Row) -> Any:
@@ -59,22 +68,41 @@ def evaluate(node: Any, table: Table, row: Row) -> Any:
 
 
 class Cluster:
-    def __init__(self, dialect: str) -> None:
-        self.dialect = dialect
+    def __init__(self, dialect: str, folds_names: bool) -> None:
+        self.dialect, self.folds_names = dialect, folds_names
+        # Those of the session whose statement is running.
+        self.variables = self.default_variables()
         self.databases: dict[str, dict[str, Table]] = {}
         # Each ends a schema change, once its time has come.
         self.pending: list[tuple[float, Callable[[], None]]] = []
+
+    def default_variables(self) -> dict[str, str]:
+        name, default, _ = CONSISTENCY[self.dialect]
+        variables = {"query_timeout": "300", name: default}
+        variables["lower_case_table_names"] = str(int(self.folds_names))
+        return variables | ({UNICODE: "false"} if self.dialect == "doris" else {})
+
+    def stored_name(self, table: str) -> str:
+        return table.lower() if self.folds_names else table
+
+    def check_names(self, statement: str) -> None:
+        if self.variables.get(UNICODE) == "false" and not "".join(names(statement)).isascii():
+            raise ValueError("incorrect name; its format is ^[.a-zA-Z0-9_+-/?@#$%^&*,: ]{1,256}$")
 
     def advance(self) -> None:
         while self.pending and self.pending[0][0] < time.monotonic():
             self.pending.pop(0)[1]()
 
     def table(self, node: Any) -> Table:
-        return self.databases[node.db][node.name]
+        return self.databases[node.db][self.stored_name(node.name)]
 
     def select(self, query: Any) -> list[tuple[object, ...]]:
         table, where = self.table(query.find(exp.Table)), query.args.get("where")
-        rows = (row for row in table.rows.values() if not where or evaluate(where, table, row))
+        variable, _, consistent = CONSISTENCY[self.dialect]
+        is_progress = query.find(exp.Table).db == "millrace"
+        lags = is_progress and self.variables[variable] != consistent
+        visible = table.lagging_rows if lags else table.rows
+        rows = (row for row in visible.values() if not where or evaluate(where, table, row))
         return [tuple(evaluate(node, table, row) for node in query.expressions) for row in rows]
 
     def execute(self, sql: str) -> Result:
@@ -85,11 +113,21 @@ class Cluster:
         if re.match("SELECT|INSERT|UPDATE|DELETE", sql):
             results = [self.run(parsed) for parsed in sqlglot.parse(sql, self.dialect)]
             return results[-1]
-        if re.fullmatch(r"SET (query_timeout = \d+|NAMES \w+)", sql):
+        if re.fullmatch(r"SET NAMES \w+", sql):
             return None
+        if setting := re.fullmatch(r"SET (\w+) = '?(\w+)'?", sql):
+            if setting[1] not in self.variables:
+                raise ValueError(f"unknown system variable {setting[1]}")
+            self.variables[setting[1]] = setting[2]
+            return None
+        if sql == "SHOW VARIABLES":
+            return list(self.variables.items()), ["Variable_name", "Value"]
         if sql == "SHOW DATABASES":
             return [(name,) for name in self.databases], ["Database"]
+        if re.match("CREATE|ALTER", sql):
+            self.check_names(sql)
         database, *rest = names(sql)
+        rest = list(map(self.stored_name, rest))
         match re.sub(NAME, "N", sql).split()[:6]:
             case ["CREATE", "DATABASE", "IF", "NOT", "EXISTS", "N"]:
                 self.databases.setdefault(database, {})
@@ -156,19 +194,19 @@ class Cluster:
             if self.dialect == "doris"
             else "PRIMARY_KEYS"
         )
-        rows: list[tuple[object, ...]] = [
-            (
-                "" if index else model,
-                stored.name,
-                {"STRING": "text"}.get(stored.type, stored.type.lower())
-                + (f"({','.join(map(str, stored.numbers))})" if stored.numbers else ""),
-                "YES" if stored.nullable else "NO",
+        records = [
+            {
+                "IndexKeysType": "" if index else model,
+                "Field": stored.name,
+                **stored.shown(self.dialect),
+                "Null": "YES" if stored.nullable else "NO",
                 # A table without a key has one for sorting.
-                "true" if stored.name in table.key or not index else "false",
-            )
+                "Key": "true" if stored.name in table.key or not index else "false",
+                "Default": stored.default,
+            }
             for index, stored in enumerate(table.columns)
         ]
-        return rows, ["IndexKeysType", "Field", "Type", "Null", "Key"]
+        return [tuple(record.values()) for record in records], list(records[0])
 
     def create(self, sql: str) -> Table:
         word = "UNIQUE" if self.dialect == "doris" else "PRIMARY"
@@ -188,6 +226,11 @@ class Cluster:
         table, named = database[name], names(clause)
         if any(job["State"] == "RUNNING" for job in table.jobs):
             raise ValueError("the table's state is SCHEMA_CHANGE, and not NORMAL")
+        if "COLUMN" not in clause:
+            named = list(map(self.stored_name, named))
+        changed = re.match(f"MODIFY COLUMN {DEFINITION}", clause)
+        if changed and column(changed).default != table.column(named[0]).default:
+            raise ValueError("Can not change default value")
         match self.dialect, re.sub(NAME, "N", clause).split():
             case _, ["RENAME", "N"] if named[0] not in database:
                 database[named[0]] = database.pop(name)
@@ -242,9 +285,9 @@ class Cluster:
                     [stored for stored in table.columns if stored != table.column(name)], rows
                 )
             elif clause.startswith("ADD"):
-                default = found[5] and sqlglot.parse_one(found[5], self.dialect).this
+                added = column(found)
                 table.reshape(
-                    [*table.columns, column(found)], [row | {name: default} for row in rows]
+                    [*table.columns, added], [row | {name: added.default} for row in rows]
                 )
             else:
                 table.reshape(

@@ -16,6 +16,8 @@ class Column:
     type: str
     numbers: tuple[int, ...]
     nullable: bool
+    default: str | None = None
+    auto_increment: bool = False
 
     def check(self, dialect: str, is_key: bool) -> None:
         longest = 65533 if dialect == "doris" else 1 << 20
@@ -33,6 +35,19 @@ class Column:
                 pass
             case _:
                 raise ValueError(f"{self.name} has no valid type")
+
+    def shown(self, dialect: str) -> dict[str, str]:
+        """Its type as `DESC ... ALL` shows it; see `DescribeStmt.java`."""
+        name = {"STRING": "text"}.get(self.type, self.type.lower())
+        numbers = f"({','.join(map(str, self.numbers))})" if self.numbers else ""
+        if dialect != "doris":
+            return {"Type": name + numbers}
+        is_bare = name == "decimal" and (self.numbers[1] == 0 or self.numbers[0] == 9)
+        version = {"decimal": "v3", "date": "v2", "datetime": "v2"}.get(name, "")
+        return {
+            "Type": "DECIMAL" if is_bare else name + numbers,
+            "InternalType": name + version + numbers,
+        }
 
     def take(self, value: object, dialect: str) -> str | None:
         """The value as the server would show it. Like the servers, it rounds fractions."""
@@ -75,10 +90,14 @@ class Table:
     properties: str
     rows: dict[object, Row] = field(default_factory=dict)
     jobs: list[dict[str, str]] = field(default_factory=list)
+    # What a follower has, which is always one load behind.
+    lagging_rows: dict[object, Row] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if [column.name for column in self.columns[: len(self.key)]] != self.key:
             raise ValueError("key columns should be an ordered prefix of the schema")
+        if self.dialect == "starrocks" and self.columns[0].type in ("FLOAT", "DOUBLE"):
+            raise ValueError("data type of first column cannot be a float")
         for column in self.columns:
             column.check(self.dialect, column.name in self.key)
 
@@ -94,6 +113,17 @@ class Table:
 
     def key_of(self, row: Row) -> object:
         return tuple(row[name] for name in self.key) or object()
+
+    def key_bytes(self, row: Row) -> int:
+        """As in StarRocks's `primary_key_encoder.cpp`."""
+        sizes = {"DATE": 4, "DATETIME": 8} | {
+            name: max(bits // 8, 1) for name, bits in BITS.items()
+        }
+        return sum(
+            sizes.get(self.column(name).type)
+            or len((row[name] or "").encode()) + 2 * (name != self.key[-1])
+            for name in self.key
+        )
 
     def put(self, rows: list[Row]) -> None:
         self.rows.update((self.key_of(row), row) for row in rows)

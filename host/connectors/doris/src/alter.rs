@@ -244,6 +244,11 @@ impl Cluster {
         let mut needed = self.layout.design(&reshape.after)?;
         let (mut clauses, mut values, mut is_rebuilt) =
             (Vec::new(), Vec::new(), !actual.has_key_of(&needed));
+        // StarRocks sorts a table without a key by its first column, and a float cannot take that one's place.
+        let is_sort_key = |field: &Field| {
+            self.settings.dialect == Dialect::StarRocks
+                && actual.columns.first().is_some_and(|first| first.name == field.name)
+        };
         for new in &mut needed.columns {
             let Some(stored) = actual.field(&new.name) else {
                 let default = reshape
@@ -276,11 +281,14 @@ impl Cluster {
                 || !stored.nullable && after.column(&new.name).is_some_and(|column| column.nullable)
             {
                 is_rebuilt |= stored.is_key || !new.kind.holds(stored.kind);
-                clauses.push(format!("MODIFY COLUMN {}", new.definition(None)));
+                // Leaving the default out would count as changing it, which both servers refuse.
+                clauses
+                    .push(format!("MODIFY COLUMN {}", new.definition(stored.default.as_deref())));
             }
         }
         for stored in actual.columns.iter().filter(|stored| after.column(&stored.name).is_none()) {
             if before.column(&stored.name).is_some() {
+                is_rebuilt |= is_sort_key(stored);
                 clauses.push(format!("DROP COLUMN {}", QUOTE.name(&stored.name)));
             } else {
                 needed.columns.push(Field { is_key: false, ..stored.clone() });

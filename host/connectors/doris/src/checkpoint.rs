@@ -46,13 +46,7 @@ pub(crate) async fn read(cluster: &Cluster, job: &str) -> Result<StoredCheckpoin
     Ok(entries)
 }
 
-/// Takes the job over from any other run.
-pub(crate) async fn take_lease(
-    cluster: &Cluster,
-    job: &str,
-    run: &str,
-    label: String,
-) -> Result<()> {
+pub(crate) async fn create_table(cluster: &Cluster) -> Result<()> {
     let (Cluster { frontend, layout, .. }, id) = (cluster, table());
     if frontend.exist(&[table()]).await? == [false] {
         let texts = ["job", "name", "value"]
@@ -67,7 +61,12 @@ pub(crate) async fn take_lease(
             .await?;
         frontend.change(&id, &layout.create_with(&id, &stored, properties)).await?;
     }
-    store(cluster, job, &[(OWNER.into(), run.into())].into(), label).await
+    Ok(())
+}
+
+/// The entry that gives a job to `run`.
+pub(crate) fn lease(run: &str) -> StoredCheckpoint {
+    [(OWNER.into(), run.into())].into()
 }
 
 pub(crate) async fn check(cluster: &Cluster, job: &str, run: &str) -> Result<()> {
@@ -79,16 +78,15 @@ pub(crate) async fn check(cluster: &Cluster, job: &str, run: &str) -> Result<()>
 }
 
 /// One load is one transaction.
-pub(crate) async fn store(
+pub(crate) fn batch(
     cluster: &Cluster,
     job: &str,
     entries: &StoredCheckpoint,
     label: String,
-) -> Result<()> {
+) -> Batch {
     let sign = cluster.settings.dialect.sign();
     let row = |(name, value): (&String, &String)| json!({ "id": id(job, name), "job": job, "name": name, "value": value, sign: u8::from(value.is_empty()) });
     let body = Value::from_iter(entries.iter().map(row)).to_string().into();
-    cluster
-        .load(&Batch { table: &table(), label, body, rows: entries.len(), has_signs: true })
-        .await
+    let columns = ["id", "job", "name", "value"].map(String::from).into();
+    Batch { table: table(), label, body, rows: entries.len(), columns, has_signs: true }
 }

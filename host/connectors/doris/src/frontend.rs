@@ -15,16 +15,25 @@ use crate::layout::{Field, Stored};
 use crate::settings::Settings;
 use crate::{Dialect, QUOTE};
 
-/// A row's texts by their columns' names.
+/// A row's texts by their columns' names, without its NULLs.
 type Record = BTreeMap<String, String>;
 
 /// Long enough to read or rebuild a whole table.
 const SESSION: &str = "SET query_timeout = 259200";
+/// A follower may lag, and must not show an older checkpoint or lease than the leader has. Doris has the first of these
+/// variables, and StarRocks the second. Older servers have neither.
+const CONSISTENT_READS: [(&str, &str); 2] =
+    [("enable_strong_consistency_read", "true"), ("follower_query_forward_mode", "'leader'")];
+/// Doris takes names beyond ASCII only with this.
+const UNICODE_NAMES: &str = "enable_unicode_name_support";
 
 pub(crate) struct Frontend {
     pub(crate) location: String,
     dialect: Dialect,
     alter_timeout: Duration,
+    /// The server's `lower_case_table_names`: 1 stores the names of tables in lower case, and 2 only compares them so.
+    name_case: u8,
+    has_unicode_switch: bool,
     conn: Mutex<Conn>,
 }
 
@@ -73,12 +82,15 @@ impl Frontend {
                     .wait_timeout(Some(28800));
             match tokio::time::timeout(settings.connect_timeout, Conn::new(options)).await {
                 Ok(Ok(conn)) => {
-                    return Ok(Frontend {
+                    let frontend = Frontend {
+                        name_case: 0,
+                        has_unicode_switch: false,
                         location,
                         dialect: settings.dialect,
                         alter_timeout: settings.alter_timeout,
                         conn: conn.into(),
-                    });
+                    };
+                    return frontend.adapted().await;
                 }
                 Ok(Err(error)) => failure = reason(&error),
                 Err(_) => failure = format!("no answer in {:?}", settings.connect_timeout),
@@ -89,6 +101,38 @@ impl Frontend {
             .at(settings.location)
             .retryable()
             .into())
+    }
+
+    async fn adapted(mut self) -> Result<Self> {
+        let variables = self.query("SHOW VARIABLES").await?;
+        let variable = |name: &str| {
+            variables
+                .iter()
+                .find(|row| row.get("Variable_name").is_some_and(|known| known == name))?
+                .get("Value")
+        };
+        for (name, value) in CONSISTENT_READS.iter().filter(|(name, _)| variable(name).is_some()) {
+            self.query(&format!("SET {name} = {value}")).await?;
+        }
+        // StarRocks shows the variable only for MySQL's drivers.
+        let name_case =
+            variable("lower_case_table_names").filter(|_| self.dialect == Dialect::Doris);
+        self.name_case = name_case.and_then(|value| value.parse().ok()).unwrap_or(0);
+        self.has_unicode_switch = variable(UNICODE_NAMES).is_some();
+        Ok(self)
+    }
+
+    /// As the server spells it.
+    pub(crate) fn stored_id(&self, id: &TableId) -> TableId {
+        if self.name_case == 1 { self.compared(id) } else { id.clone() }
+    }
+
+    /// Equal for the names that the server takes for one table.
+    pub(crate) fn compared(&self, id: &TableId) -> TableId {
+        match self.name_case {
+            0 => id.clone(),
+            _ => TableId::new(&id.database, id.table.to_lowercase()),
+        }
     }
 
     pub(crate) async fn query(&self, query: &str) -> Result<Vec<Record>> {
@@ -105,11 +149,8 @@ impl Frontend {
             );
             names
                 .into_iter()
-                .zip(
-                    cells(row)
-                        .into_iter()
-                        .map(|cell| String::from_utf8_lossy(&cell.unwrap_or_default()).into()),
-                )
+                .zip(cells(row))
+                .filter_map(|(name, cell)| Some((name, String::from_utf8_lossy(&cell?).into())))
                 .collect()
         };
         Ok(rows.into_iter().map(record).collect())
@@ -130,7 +171,13 @@ impl Frontend {
 
     /// A statement that changes `table`. The server's refusal is a [`Diagnostic`].
     pub(crate) async fn change(&self, table: &TableId, statement: &str) -> Result<()> {
-        match self.conn.lock().await.query_drop(statement).await {
+        let mut conn = self.conn.lock().await;
+        // With it, some versions refuse a space in a column's name, so it is on only where a name needs it.
+        if self.has_unicode_switch {
+            let is_needed = statement.split('`').skip(1).step_by(2).any(|name| !name.is_ascii());
+            conn.query_drop(format!("SET {UNICODE_NAMES} = {is_needed}")).await?;
+        }
+        match conn.query_drop(statement).await {
             Err(error @ Error::Server(_)) => {
                 let help = if reason(&error).contains("replication") {
                     "set `table.create.properties.replication_num`"
@@ -151,7 +198,8 @@ impl Frontend {
 
     /// The table's latest schema change that the server runs in the background.
     async fn last_job(&self, id: &TableId) -> Result<Record> {
-        let (database, table) = (QUOTE.name(&id.database), literal(Some(&id.table)));
+        let (database, table) =
+            (QUOTE.name(&id.database), literal(Some(&self.stored_id(id).table)));
         let jobs = self
             .query(&format!("SHOW ALTER TABLE COLUMN FROM {database} WHERE TableName = {table}"))
             .await?;
@@ -210,6 +258,10 @@ impl Frontend {
         self.names("SHOW DATABASES").await
     }
 
+    pub(crate) async fn has_database(&self, name: &str) -> Result<bool> {
+        Ok(self.databases().await?.iter().any(|database| database == name))
+    }
+
     pub(crate) async fn tables(&self, database: &str) -> Result<Vec<String>> {
         self.names(&format!("SHOW TABLES FROM {}", QUOTE.name(database))).await
     }
@@ -223,10 +275,13 @@ impl Frontend {
             .filter(|database| ids.iter().any(|id| id.database == **database))
         {
             found.extend(
-                self.tables(database).await?.into_iter().map(|table| TableId::new(database, table)),
+                self.tables(database)
+                    .await?
+                    .into_iter()
+                    .map(|table| self.compared(&TableId::new(database, table))),
             );
         }
-        Ok(ids.iter().map(|id| found.contains(id)).collect())
+        Ok(ids.iter().map(|id| found.contains(&self.compared(id))).collect())
     }
 
     pub(crate) async fn find(&self, id: &TableId) -> Result<Option<Stored>> {
@@ -247,7 +302,9 @@ impl Frontend {
         // An empty line comes before the columns of each rollup.
         let columns =
             records.iter().take_while(|record| !get(record, "Field").is_empty()).map(|record| {
-                let shown = get(record, "Type");
+                // Doris's `Type` leaves out the digits of some decimals.
+                let shown =
+                    record.get("InternalType").cloned().unwrap_or_else(|| get(record, "Type"));
                 // `DESC` has spellings that `CREATE` need not take.
                 let (kind, declared) = match Kind::parse(&shown) {
                     Kind::DateTime(_) if self.dialect == Dialect::StarRocks => {
@@ -263,6 +320,7 @@ impl Frontend {
                     nullable: is_yes(get(record, "Null")),
                     is_key: is_yes(get(record, "Key")) && model != "DUP_KEYS",
                     comment: String::new(),
+                    default: record.get("Default").cloned(),
                 }
             });
         Ok(Stored { columns: columns.collect(), aggregates: model == "AGG_KEYS" })

@@ -56,6 +56,10 @@ impl Kind {
         }
     }
 
+    pub(crate) fn is_float(self) -> bool {
+        matches!(self, Kind::Float | Kind::Double)
+    }
+
     pub(crate) fn most_bytes(self) -> Option<u32> {
         match self {
             Kind::Text(bytes) => Some(bytes),

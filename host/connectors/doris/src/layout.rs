@@ -13,6 +13,8 @@ pub(crate) struct Layout {
     pub(crate) dialect: Dialect,
     pub(crate) zero_dates: ZeroDates,
     pub(crate) buckets: Option<u32>,
+    /// StarRocks has a limit.
+    pub(crate) most_key_bytes: Option<usize>,
     pub(crate) properties: Vec<(String, String)>,
 }
 
@@ -33,6 +35,8 @@ pub(crate) struct Field {
     pub(crate) nullable: bool,
     pub(crate) is_key: bool,
     pub(crate) comment: String,
+    /// The text of its default.
+    pub(crate) default: Option<String>,
 }
 
 impl Stored {
@@ -59,6 +63,7 @@ impl Field {
             nullable: !is_key,
             is_key,
             comment: String::new(),
+            default: None,
         }
     }
 
@@ -164,12 +169,19 @@ impl Layout {
             .help("rename it with a transform"));
         }
         let key = schema.key_columns();
+        let is_float = |column: &Column| self.kind(&column.data_type, false).is_float();
+        // With only floats to sort by, the first becomes text, as in a key.
+        let lacks_sort_key = self.dialect == Dialect::StarRocks
+            && key.is_empty()
+            && schema.columns.iter().all(is_float);
         let rest = (0..schema.columns.len()).filter(|index| !key.contains(index));
-        let columns = key
-            .iter()
-            .copied()
-            .chain(rest)
-            .map(|index| self.field(&schema.columns[index], key.contains(&index)));
+        let columns =
+            key.iter().copied().chain(rest).map(|index| match lacks_sort_key && index == 0 {
+                true => {
+                    Field { is_key: false, nullable: true, ..self.field(&schema.columns[0], true) }
+                }
+                false => self.field(&schema.columns[index], key.contains(&index)),
+            });
         Ok(Stored { columns: columns.collect(), aggregates: false })
     }
 
@@ -184,6 +196,12 @@ impl Layout {
         properties: impl Iterator<Item = &'a (String, String)>,
     ) -> String {
         let (key, is_doris) = (QUOTE.list(table.key()), self.dialect == Dialect::Doris);
+        let mut columns = table.columns.clone();
+        // StarRocks sorts a table without a key by its first column, which cannot be a float.
+        if !is_doris && let Some(sortable) = columns.iter().position(|field| !field.kind.is_float())
+        {
+            columns[..=sortable].rotate_right(1);
+        }
         let mut properties = Vec::from_iter(properties.map(|(key, value)| (&**key, &**value)));
         let mut clauses = match (key.is_empty(), is_doris) {
             (true, _) => "\nDISTRIBUTED BY RANDOM".into(),
@@ -214,7 +232,7 @@ impl Layout {
         );
         millrace_sql::create_table(
             &QUOTE.table(id),
-            &Vec::from_iter(table.columns.iter().map(|field| field.definition(None))),
+            &Vec::from_iter(columns.iter().map(|field| field.definition(None))),
             &clauses,
         )
     }
@@ -261,6 +279,35 @@ impl Layout {
             }
         }
         differences.refuse_if_any(&format!("{} in {location}", planned.id)).map(|()| warnings)
+    }
+
+    /// Measures a key's texts as StarRocks encodes them. If they are too long, says why, with advice.
+    pub(crate) fn check_key(
+        &self,
+        table: &Stored,
+        key: &[Option<String>],
+    ) -> Result<(), (String, &'static str)> {
+        let Some(most) = self.most_key_bytes else { return Ok(()) };
+        let fields = table.columns.iter().filter(|field| field.is_key);
+        let parts = fields.zip(key).enumerate().map(|(index, (field, text))| {
+            let text = text.as_deref().unwrap_or_default();
+            match field.kind {
+                Kind::Boolean => 1,
+                Kind::Int(bits) => usize::from(bits / 8),
+                Kind::Date => 4,
+                Kind::DateTime(_) => 8,
+                _ if index + 1 == key.len() => text.len(),
+                // A text before another part has its zeros escaped, and two at its end.
+                _ => text.len() + text.matches('\0').count() + 2,
+            }
+        });
+        match parts.sum::<usize>() {
+            bytes if bytes > most => Err((
+                format!("has a key of {bytes} bytes, where StarRocks takes {most}"),
+                "raise the backends' `primary_key_limit_size`, and set the sink's `primary-key-limit-size` to the same",
+            )),
+            _ => Ok(()),
+        }
     }
 
     /// A value's text for `field`, or why there is none with advice.

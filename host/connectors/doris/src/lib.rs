@@ -6,6 +6,7 @@ mod checkpoint;
 mod frontend;
 mod kind;
 mod layout;
+mod run;
 mod settings;
 mod stream_load;
 mod writer;
@@ -86,7 +87,7 @@ impl Sink for DorisSink {
             format!("CREATE DATABASE IF NOT EXISTS {}", QUOTE.name(&table.id.database)),
             create,
         ];
-        Ok(Placement::new(table.in_unicode(), table.id.to_string(), ddl))
+        Ok(Placement::new(table.in_unicode(), self.0.frontend.compared(&table.id).to_string(), ddl))
     }
 
     async fn create(&mut self, placements: &[Placement]) -> Result<()> {
@@ -167,6 +168,7 @@ impl Catalog for DorisSink {
     }
 
     async fn size(&mut self, table: &TableId) -> Result<Option<u64>> {
+        let table = self.0.frontend.stored_id(table);
         let [database, table] =
             [&table.database, &table.table].map(|name| kind::literal(Some(name)));
         let query = format!(

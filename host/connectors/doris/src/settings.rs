@@ -27,6 +27,8 @@ const BATCH_ROWS: Key<usize> =
     Key::number("sink.buffer-flush.max-rows", 1..=u32::MAX as i64).or("500000");
 const INTERVAL: Key<Duration> = Key::duration("sink.buffer-flush.interval");
 const INTERVAL_MILLIS: Key<i64> = Key::number("sink.buffer-flush.interval-ms", MILLIS).or("10000");
+/// StarRocks's own default, which a client cannot ask for.
+const KEY_BYTES: Key<usize> = Key::number("primary-key-limit-size", 1..=1 << 20).or("128");
 const DELETES: Key<()> = Key::choice("sink.enable-delete", &[("true", ())]).or("true");
 /// 0 and -1 ask for the default.
 const MILLIS: RangeInclusive<i64> = -1..=86_400_000;
@@ -181,7 +183,7 @@ pub(crate) fn spec(dialect: Dialect) -> Spec {
         Dialect::Doris => {
             Spec::new("doris").with(OptionKind::Address, &["benodes"]).with_typed(&[&DELETES])
         }
-        Dialect::StarRocks => Spec::new("starrocks"),
+        Dialect::StarRocks => Spec::new("starrocks").with_typed(&[&KEY_BYTES]),
     };
     spec.with_typed(KEYS)
         .with(OptionKind::Plain, &NEEDLESS.map(|(key, _)| key))
@@ -249,6 +251,9 @@ pub(crate) fn read(dialect: Dialect, mut options: Options) -> Result<(Settings, 
         dialect,
         zero_dates: ZeroDates::KEY.read(&options)?,
         buckets: BUCKETS.given(&options)?,
+        most_key_bytes: (dialect == Dialect::StarRocks)
+            .then(|| KEY_BYTES.read(&options))
+            .transpose()?,
         properties: properties
             .into_iter()
             .map(|setting| (setting.key[PROPERTIES.len()..].into(), setting.value))

@@ -1,31 +1,46 @@
 //! One load, from its redirect to the moment that its rows are visible.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::pin::pin;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use futures_util::{StreamExt, stream};
 use millrace_model::{Diagnostic, TableId};
 use millrace_net::{Http, reason};
-use reqwest::header::{EXPECT, LOCATION};
-use reqwest::{Method, RequestBuilder, Response, StatusCode, Url};
+use reqwest::header::{CONTENT_LENGTH, EXPECT, LOCATION};
+use reqwest::{Body, Method, RequestBuilder, Response, StatusCode, Url};
 use serde_json::Value;
+use tokio::sync::oneshot;
 
 use crate::settings::Settings;
-use crate::{Cluster, Dialect};
+use crate::{Cluster, Dialect, QUOTE};
+
+/// The states of a load whose rows may yet become visible.
+const UNDER_WAY: [&str; 4] = ["PREPARE", "PREPARED", "PRECOMMITTED", "COMMITTED"];
+/// What StarRocks answers to a key over its `primary_key_limit_size`.
+const KEY_TOO_LONG: &str = "primary key size exceed";
+
+/// Is asked once the server has begun a load. If it fails, the load is never completed.
+pub(crate) type Consent<'a> = dyn Fn() -> BoxFuture<'a, Result<()>> + Sync + 'a;
 
 pub(crate) struct Loader {
     http: Http,
     turn: AtomicUsize,
+    /// A proxy passes a load on only once it has all of it.
+    is_buffered: AtomicBool,
 }
 
 /// Rows in a JSON array.
-pub(crate) struct Batch<'a> {
-    pub(crate) table: &'a TableId,
+pub(crate) struct Batch {
+    pub(crate) table: TableId,
     /// The server loads a label once, however often it comes.
     pub(crate) label: String,
     pub(crate) body: Bytes,
     pub(crate) rows: usize,
+    pub(crate) columns: Vec<String>,
     /// Each row has the field that says whether it is a delete.
     pub(crate) has_signs: bool,
 }
@@ -46,7 +61,7 @@ impl Loader {
         for url in settings.frontends.iter().chain(&settings.backends) {
             http.client(url).await.map_err(|error| error.at(settings.location))?;
         }
-        Ok(Loader { http, turn: AtomicUsize::new(0) })
+        Ok(Loader { http, turn: AtomicUsize::new(0), is_buffered: AtomicBool::new(false) })
     }
 
     /// On each of `servers` in turn.
@@ -109,10 +124,11 @@ impl Cluster {
     async fn put(
         &self,
         url: &Url,
-        batch: &Batch<'_>,
+        batch: &Batch,
         label: &str,
-        body: Bytes,
+        (body, length): (Body, usize),
     ) -> Result<Response> {
+        let columns = QUOTE.list(&batch.columns);
         let mut headers = vec![
             ("label", label),
             ("format", "json"),
@@ -124,22 +140,53 @@ impl Cluster {
             (batch.has_signs && self.settings.dialect == Dialect::Doris)
                 .then(|| ("hidden_columns", Dialect::Doris.sign())),
         );
+        // Without their names, StarRocks would put numbers of its own in an AUTO_INCREMENT column.
+        headers.extend(
+            (self.settings.dialect == Dialect::StarRocks).then_some(("columns", &*columns)),
+        );
         let finish = |request: RequestBuilder| {
-            let request =
-                request.headers(self.settings.headers.clone()).header(EXPECT, "100-continue");
+            let request = request
+                .headers(self.settings.headers.clone())
+                .header(EXPECT, "100-continue")
+                .header(CONTENT_LENGTH, length);
             headers
                 .into_iter()
-                .fold(request, |request, (name, value)| request.header(name, value))
+                .fold(request, |request, (name, value)| request.header(name, value.as_bytes()))
                 .body(body)
         };
         self.send(Method::PUT, url, finish).await
     }
 
+    /// Sends all but the last byte, and that only once the server has begun the load and `consent` is given.
+    async fn put_with_consent(
+        &self,
+        url: &Url,
+        batch: &Batch,
+        consent: &Consent<'_>,
+    ) -> Result<Response> {
+        let (mut most, (permit, permitted)) = (batch.body.clone(), oneshot::channel());
+        let last = most.split_off(most.len() - 1);
+        let parts =
+            stream::iter([Ok(most)]).chain(stream::once(async { permitted.await.map(|()| last) }));
+        let mut sending =
+            pin!(self.put(url, batch, &batch.label, (Body::wrap_stream(parts), batch.body.len())));
+        // A server that refuses the load answers before it has begun.
+        tokio::select! {
+            response = &mut sending => return response,
+            begun = self.await_begin(batch) => begun?,
+        }
+        // This is not given up midway, since it shares the frontend's connection.
+        consent().await?;
+        // An error here means that the request has ended already.
+        let _ = permit.send(());
+        sending.await
+    }
+
     /// Tries again under the same label after a fault that may pass.
-    pub(crate) async fn load(&self, batch: &Batch<'_>) -> Result<()> {
+    pub(crate) async fn load(&self, batch: &Batch, consent: Option<&Consent<'_>>) -> Result<()> {
         let mut failures = 0;
         loop {
-            match self.attempt(batch).await {
+            match self.attempt(batch, consent).await {
                 Err(error) if !error.is::<Diagnostic>() && failures < self.settings.retries => {
                     tracing::warn!("{error:#}; loading {} again", batch.label);
                     tokio::time::sleep(Duration::from_millis(200 << failures.min(7))).await;
@@ -150,19 +197,24 @@ impl Cluster {
         }
     }
 
-    async fn attempt(&self, batch: &Batch<'_>) -> Result<()> {
+    async fn attempt(&self, batch: &Batch, consent: Option<&Consent<'_>>) -> Result<()> {
         let (path, Settings { frontends, backends, .. }) =
             ([&*batch.table.database, &batch.table.table, "_stream_load"], &self.settings);
         let mut url =
             self.loader.url(if backends.is_empty() { frontends } else { backends }, &path);
         if backends.is_empty() {
             // A frontend answers without reading the body, so it gets none. A proxy may pass that on as a load.
-            let answer = self
-                .put(&url, batch, &format!("{}_ask", batch.label), Bytes::from_static(b"[]"))
-                .await?;
+            let answer =
+                self.put(&url, batch, &format!("{}_ask", batch.label), ("[]".into(), 2)).await?;
             url = redirect(&url, &answer)?.unwrap_or(url);
         }
-        let response = self.put(&url, batch, &batch.label, batch.body.clone()).await?;
+        let response = match consent {
+            Some(consent) => self.put_with_consent(&url, batch, consent).await?,
+            None => {
+                self.put(&url, batch, &batch.label, (batch.body.clone().into(), batch.body.len()))
+                    .await?
+            }
+        };
         let (status, bytes) = (
             response.status(),
             response.bytes().await.map_err(|error| anyhow::Error::msg(reason(&error)))?,
@@ -195,33 +247,72 @@ impl Cluster {
             }
             Some("Success") => Ok(()),
             Some("Publish Timeout" | "Label Already Exists") => self.await_visible(batch).await,
+            _ if message.to_lowercase().contains(KEY_TOO_LONG) => {
+                let help = "set the sink's `primary-key-limit-size` to the backends' `primary_key_limit_size`";
+                Err(Diagnostic::new("the server refuses a key as too long").help(help).into())
+            }
             Some(state) => bail!("the load has the status {state}: {message:.500}"),
             None => bail!("the server answers {status}: {message:.500}"),
         }
     }
 
-    /// For a load that is committed and not visible yet, or that an earlier attempt has begun.
-    async fn await_visible(&self, batch: &Batch<'_>) -> Result<()> {
+    /// `None` if the server's answer names none.
+    async fn state(&self, database: &str, label: &str) -> Result<Option<String>> {
+        let mut url = self.loader.url(&self.settings.frontends, &[database, "get_load_state"]);
+        url.query_pairs_mut().append_pair("label", label);
+        let mut response = self.send(Method::GET, &url, |request| request).await?;
+        if let Some(leader) = redirect(&url, &response)? {
+            response = self.send(Method::GET, &leader, |request| request).await?;
+        }
+        let answer: Value =
+            serde_json::from_slice(&response.bytes().await.unwrap_or_default()).unwrap_or_default();
+        Ok(answer["state"].as_str().or(answer["data"].as_str()).map(String::from))
+    }
+
+    /// Waits until the server knows of a load that is being sent.
+    async fn await_begin(&self, batch: &Batch) -> Result<()> {
+        let (started, mut pause) = (Instant::now(), Duration::from_millis(2));
+        while !self.loader.is_buffered.load(Ordering::Relaxed) {
+            tokio::time::sleep(pause).await;
+            let state = self.state(&batch.table.database, &batch.label).await?;
+            if state.is_some_and(|state| state == "VISIBLE" || UNDER_WAY.contains(&&*state)) {
+                break;
+            }
+            if started.elapsed() > self.settings.connect_timeout {
+                self.loader.is_buffered.store(true, Ordering::Relaxed);
+                tracing::warn!(
+                    "{} begins no load before it has all of it; turn off the request buffering of the proxy in \
+                     front of it, or a load that the proxy holds may land after a later run's",
+                    self.frontend.location
+                );
+            }
+            pause = (pause * 2).min(Duration::from_millis(250));
+        }
+        Ok(())
+    }
+
+    /// Waits while a load is under way, and gives the state in which it has ended.
+    pub(crate) async fn await_end(&self, database: &str, label: &str) -> Result<String> {
         let started = Instant::now();
         while started.elapsed() < self.settings.load_timeout {
-            let mut url = self
-                .loader
-                .url(&self.settings.frontends, &[&batch.table.database, "get_load_state"]);
-            url.query_pairs_mut().append_pair("label", &batch.label);
-            let mut response = self.send(Method::GET, &url, |request| request).await?;
-            if let Some(leader) = redirect(&url, &response)? {
-                response = self.send(Method::GET, &leader, |request| request).await?;
-            }
-            let answer: Value = serde_json::from_slice(&response.bytes().await.unwrap_or_default())
-                .unwrap_or_default();
-            match answer["state"].as_str().or(answer["data"].as_str()) {
-                Some("VISIBLE") => return Ok(()),
-                Some("PREPARE" | "PREPARED" | "PRECOMMITTED" | "COMMITTED") => {
+            match self.state(database, label).await? {
+                Some(state) if UNDER_WAY.contains(&&*state) => {
                     tokio::time::sleep(Duration::from_millis(250)).await
                 }
-                state => bail!("the load's transaction is {}", state.unwrap_or("unknown")),
+                Some(state) => return Ok(state),
+                // Only a database that is gone has no answer for a label.
+                None if !self.frontend.has_database(database).await? => return Ok("UNKNOWN".into()),
+                None => bail!("the server does not say what has become of the load {label}"),
             }
         }
-        bail!("the load's rows have not become visible")
+        bail!("the load {label} has not ended within `sink.socket.timeout-ms`")
+    }
+
+    /// For a load that is committed and not visible yet, or that an earlier attempt has begun.
+    async fn await_visible(&self, batch: &Batch) -> Result<()> {
+        match &*self.await_end(&batch.table.database, &batch.label).await? {
+            "VISIBLE" => Ok(()),
+            state => bail!("the load's transaction is {state}"),
+        }
     }
 }

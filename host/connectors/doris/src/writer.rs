@@ -1,8 +1,7 @@
 //! One job's writing: rows gathered by key, and loaded in batches.
 
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use arrow_array::RecordBatch;
@@ -14,6 +13,7 @@ use millrace_model::{
 
 use crate::kind::Kind;
 use crate::layout::Stored;
+use crate::run::Run;
 use crate::stream_load::Batch;
 use crate::{Cluster, QUOTE, checkpoint};
 
@@ -23,46 +23,9 @@ const KEYS_A_QUERY: usize = 200;
 #[derive(Clone)]
 pub(crate) struct DorisSession(Arc<Run>);
 
-struct Run {
-    cluster: Arc<Cluster>,
-    job: Option<String>,
-    id: String,
-    position: Mutex<String>,
-    loads: AtomicU64,
-}
-
-impl Run {
-    /// It names the run too. A later run cuts its batches differently, and must have none passed over.
-    fn label(&self) -> String {
-        let (position, number) = (
-            self.position.lock().unwrap_or_else(PoisonError::into_inner),
-            self.loads.fetch_add(1, Ordering::Relaxed),
-        );
-        format!("{}_{position:.50}_{}_{number}", self.cluster.settings.label_prefix, self.id)
-    }
-
-    async fn check(&self) -> Result<()> {
-        match &self.job {
-            Some(job) => checkpoint::check(&self.cluster, job, &self.id).await,
-            None => Ok(()),
-        }
-    }
-}
-
 impl DorisSession {
     pub(crate) async fn open(cluster: Arc<Cluster>, job: Option<&str>) -> Result<Self> {
-        let id = format!("{:016x}", uuid::Uuid::new_v4().as_u64_pair().1);
-        let run = Run {
-            cluster,
-            job: job.map(String::from),
-            id,
-            position: Mutex::new("start".into()),
-            loads: AtomicU64::new(0),
-        };
-        if let Some(job) = job {
-            checkpoint::take_lease(&run.cluster, job, &run.id, run.label()).await?;
-        }
-        Ok(DorisSession(run.into()))
+        Ok(DorisSession(Run::begin(cluster, job).await?.into()))
     }
 
     fn new_writer(&self) -> Box<dyn Writer> {
@@ -81,19 +44,16 @@ impl Session for DorisSession {
     }
 
     fn note_position(&mut self, position: &Position) {
-        let plain =
-            position.to_string().replace(|character: char| !character.is_ascii_alphanumeric(), "-");
-        *self.0.position.lock().unwrap_or_else(PoisonError::into_inner) = plain;
+        self.0.note_position(position);
     }
 
     async fn commit(&mut self, entries: &StoredCheckpoint) -> Result<()> {
         let Some(job) = self.0.job.as_ref().filter(|_| !entries.is_empty()) else { return Ok(()) };
-        self.0.check().await?;
-        checkpoint::store(&self.0.cluster, job, entries, self.0.label()).await
+        self.0.load(vec![checkpoint::batch(&self.0.cluster, job, entries, self.0.label())]).await
     }
 
     async fn check_lease(&mut self) -> Result<()> {
-        self.0.check().await
+        self.0.check_lease().await
     }
 }
 
@@ -164,6 +124,12 @@ fn encode(
             json.push(b',');
             key.extend(field.is_key.then_some(text));
         }
+        cluster.layout.check_key(stored, &key).map_err(|(reason, help)| Unstorable {
+            column: None,
+            row: Some(row),
+            reason,
+            help: help.into(),
+        })?;
         match key.is_empty() {
             true => drop(json.pop()),
             false => json.extend(
@@ -218,26 +184,24 @@ impl Writer for DorisWriter {
 
     async fn flush(&mut self) -> Result<()> {
         (self.bytes, self.rows) = (0, 0);
-        for (id, Gathered { rows, places, .. }) in
-            std::mem::take(&mut self.tables).iter().filter(|(_, buffer)| !buffer.rows.is_empty())
-        {
-            let mut body = Vec::new();
-            for (index, (json, _)) in rows.iter().enumerate() {
-                body.push(if index == 0 { b'[' } else { b',' });
-                body.extend_from_slice(json);
+        let mut batches = Vec::new();
+        for (table, Gathered { stored, rows, places }) in std::mem::take(&mut self.tables) {
+            let (mut body, count) = (Vec::new(), rows.len());
+            for (json, _) in rows {
+                body.push(if body.is_empty() { b'[' } else { b',' });
+                body.extend(json);
             }
             body.push(b']');
-            self.run.check().await?;
-            let batch = Batch {
-                table: id,
+            batches.extend((count > 0).then(|| Batch {
+                table,
                 label: self.run.label(),
                 body: body.into(),
-                rows: rows.len(),
+                rows: count,
+                columns: stored.columns.into_iter().map(|field| field.name).collect(),
                 has_signs: !places.is_empty(),
-            };
-            self.run.cluster.load(&batch).await?;
+            }));
         }
-        Ok(())
+        self.run.load(batches).await
     }
 
     fn keyed(&mut self) -> Option<&mut dyn KeyedWriter> {
