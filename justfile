@@ -19,6 +19,9 @@ test_servers := "SOURCE,--max-binlog-size=1M,--default-time-zone=+08:00,--charac
 
 test_postgres := "timezone=Asia/Kolkata datestyle=German extra_float_digits=-3 standard_conforming_strings=off fsync=off"
 
+service_tests := "pgbouncer:: postgres::loads_atomically kafka::a_truncate kafka::a_row_too_large kafka::save_modes_of_a_split" + \
+    " iceberg::a_rest_catalog_is_asked iceberg::jobs_that_commit rest::what_ddl"
+
 pool :=  "--innodb-buffer-pool-size=2G"
 snapshot_servers := "SOURCE," + pool + ",--skip-log-bin TARGET," + pool + ",--skip-log-bin,--local-infile=ON"
 bench_postgres := "shared_buffers=2GB max_wal_size=8GB synchronous_commit=off"
@@ -51,7 +54,7 @@ build: && (guests "release" examples)
 
 # Measure speed and memory: `bench snapshot`, `shapes`, `binlog`, `backfill`, `scale`, `tables`, `verify`, `guest` or `tenants`
 bench name *arguments: build (guests "release" test_guests) (python-packages "bench") node-packages
-    scripts/with-mysql {{ if name =~ "snapshot|shapes" { snapshot_servers } else { binlog_servers } }} -- \
+    scripts/with-mysql {{ if name == "snapshot" { snapshot_servers } else { binlog_servers } }} -- \
         scripts/with-postgres {{ bench_postgres }} -- {{ if name == "binlog" { "scripts/with-kafka --" } else { "" } }} \
         {{ python }}/python bench/{{ name }}.py {{ arguments }}
 
@@ -63,6 +66,12 @@ mariadb: debug-build (python-packages "tests")
 # Run pt-table-checksum and pt-online-schema-change against a job; needs Percona Toolkit
 percona: debug-build
     scripts/with-mysql SOURCE TARGET,--local-infile=ON -- cargo test --workspace --locked --test e2e percona:: -- --ignored
+
+# Write through PgBouncer, to Kafka 0.11 and to Iceberg's own REST catalog; needs pgbouncer
+services *tests=service_tests: debug-build (python-packages "tests")
+    scripts/with-mysql SOURCE -- scripts/with-postgres {{ test_postgres }} -- scripts/with-pgbouncer -- \
+        scripts/with-old-kafka -- scripts/with-java-catalog -- \
+        cargo test --workspace --locked --test e2e -- --include-ignored {{ tests }}
 
 # Follow the Sakila sample database through its cascades; the folder has jOOQ's files of it
 sakila folder: debug-build (python-packages "tests")
@@ -100,6 +109,7 @@ soak kills="200":
     just check -- --ignored conformance:: --skip survives_kills
     SOAK_KILLS=$1 just check -- --include-ignored survives_kills survive_kills rescaling faults:: --skip mysql::survives_kills
     SOAK_KILLS=$1 SOAK_CRASH_SERVERS=1 just check mysql::survives_kills
+    just services conformance::postgres:: conformance::kafka:: conformance::rest::
     @echo "$1 kills for each sink, with rescaling, server crashes and faults: no differing row"
 
 # Check licences and advisories, package every crate, and run the demo with the packaged CLI
