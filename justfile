@@ -69,7 +69,7 @@ percona: debug-build
 
 # Write through PgBouncer, to Kafka 0.11 and to Iceberg's own REST catalog; needs pgbouncer
 services *tests=service_tests: debug-build (python-packages "tests")
-    scripts/with-mysql SOURCE -- scripts/with-postgres {{ test_postgres }} -- scripts/with-pgbouncer -- \
+    scripts/with-mysql SOURCE TARGET -- scripts/with-postgres {{ test_postgres }} -- scripts/with-pgbouncer -- \
         scripts/with-old-kafka -- scripts/with-java-catalog -- \
         cargo test --workspace --locked --test e2e -- --include-ignored {{ tests }}
 

@@ -101,8 +101,10 @@ fn a_tables_own_age_keeps_more_snapshots_than_the_usual_cap() {
 fn a_rest_catalog_is_asked_to_expire_one_snapshot_at_a_time() {
     let database = Sink::Rest.database("expiring");
     SOURCE.create(&database, "CREATE TABLE t (id INT PRIMARY KEY)");
-    let age = "table.properties.history.expire.max-snapshot-age-ms: 4000";
-    let job = Sink::Rest.following(&format!("{database}.t"), age, "");
+    let options = format!(
+        "table.properties.history.expire.max-snapshot-age-ms: 4000, partition.key: '{database}.t:bucket[2](id)'"
+    );
+    let job = Sink::Rest.following(&format!("{database}.t"), &options, "");
     for id in 1..=4 {
         // The last commit finds all others too old at once.
         std::thread::sleep(Duration::from_secs(if id == 4 { 4 } else { 0 }));

@@ -9,7 +9,12 @@
       <artifactId>kafka_2.12</artifactId>
       <version>0.11.0.3</version>
     </dependency>
-    <!-- The broker's own version does not run on Java 17. -->
+    <!-- Java 17 no longer has the first, and cannot run the broker's own version of the second. -->
+    <dependency>
+      <groupId>javax.xml.bind</groupId>
+      <artifactId>jaxb-api</artifactId>
+      <version>2.3.1</version>
+    </dependency>
     <dependency>
       <groupId>org.apache.zookeeper</groupId>
       <artifactId>zookeeper</artifactId>

@@ -74,9 +74,10 @@ def answer(method: str, path: list[str], body: Any) -> Any:
                 ]
             }
         case "POST", ["main", "namespaces", space, "tables"]:
-            for number, field in enumerate(body["partition-spec"]["fields"], 1000):
-                field["field-id"] = field.get("field-id") or number
-            spec = PartitionSpec.model_validate({"fields": body["partition-spec"]["fields"]})
+            # As `PartitionSpecParser.java` has it.
+            if body["partition-spec"].get("spec-id") is None:
+                raise ValueError("Cannot parse missing int: spec-id")
+            spec = PartitionSpec.model_validate(body["partition-spec"])
             place = f"s3://lake/iceberg/{os.urandom(8).hex()}"
             schema = Schema.model_validate(body["schema"])
             return described(

@@ -136,6 +136,8 @@ impl Metastore for Rest {
     ) -> Result<()> {
         self.create_namespace(&id.database).await?;
         properties.insert("format-version".into(), "2".into());
+        // Java's catalogs want the ids of the spec and of its fields.
+        let spec = spec.bind(schema.clone())?;
         let request = json!({ "name": id.table, "schema": schema, "partition-spec": spec, "properties": properties, "stage-create": false });
         self.post(self.client.url(&["namespaces", &id.database, "tables"]), request).await.map(drop)
     }
@@ -158,7 +160,13 @@ impl Metastore for Rest {
                 last_assigned_field_id: metadata.last_column_id(),
             },
         ];
-        self.post(self.table(id), json!({ "identifier": identifier(id), "requirements": requirements, "updates": change.changes })).await
+        let mut updates = Vec::from_iter(change.changes.iter().map(|update| json!(update)));
+        // Without it, Java's catalogs refuse a schema that has lost its newest column.
+        for update in updates.iter_mut().filter(|update| update["action"] == "add-schema") {
+            update["last-column-id"] = change.metadata.last_column_id().into();
+        }
+        let request = json!({ "identifier": identifier(id), "requirements": requirements, "updates": updates });
+        self.post(self.table(id), request).await
     }
 
     async fn remove(&self, id: &TableId) -> Result<()> {
