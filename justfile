@@ -19,7 +19,7 @@ test_servers := "SOURCE,--max-binlog-size=1M,--default-time-zone=+08:00,--charac
 
 test_postgres := "timezone=Asia/Kolkata datestyle=German extra_float_digits=-3 standard_conforming_strings=off fsync=off"
 
-service_tests := "pgbouncer:: postgres::loads_atomically kafka::a_truncate kafka::a_row_too_large kafka::save_modes_of_a_split" + \
+service_tests := "pgbouncer:: postgres::loads_atomically kafka::a_truncate kafka::a_row_too_large kafka::a_save_mode_runs_once" + \
     " iceberg::a_rest_catalog_is_asked iceberg::jobs_that_commit rest::what_ddl"
 
 pool :=  "--innodb-buffer-pool-size=2G"

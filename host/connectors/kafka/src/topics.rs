@@ -1,6 +1,7 @@
 //! Creates, empties and deletes topics.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use millrace_model::Diagnostic;
@@ -8,15 +9,17 @@ use rdkafka::admin::{NewTopic, ResourceSpecifier, TopicReplication};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::{Offset, TopicPartitionList};
 
-use crate::cluster::{Cluster, code_of};
+use crate::cluster::Cluster;
 use crate::properties::NewTopics;
 
 /// Only closed segments are compacted, and each run reads the rest, so a checkpoint's are as small as
 /// the cluster allows. Confluent Cloud's least is the second, and some services let no client choose.
 const CHECKPOINT_SEGMENT_BYTES: [Option<&str>; 3] = [Some("4194304"), Some("52428800"), None];
 
+const CREATE_ATTEMPTS: usize = 300;
+
 /// A topic that the brokers have refused, and why.
-type Refused = Option<(String, KafkaError)>;
+type Refused = (String, Code);
 
 impl Cluster {
     /// Those that are there stay as they are.
@@ -24,32 +27,54 @@ impl Cluster {
         let (topics, limit) =
             (Vec::from_iter(topics), self.tuning.message_bytes.map(|bytes| bytes.to_string()));
         let settings = Vec::from_iter(limit.iter().map(|bytes| ("max.message.bytes", &**bytes)));
-        let refused = self.try_create(&topics, self.new_topics, &settings).await?;
-        self.finish_creating(topics, refused).await
+        self.create_with(topics, self.new_topics, &settings)
+            .await?
+            .map_err(|refused| self.creation_refusal(refused))
     }
 
     /// It has one partition, and keeps each key's last message for good.
     pub(crate) async fn create_for_checkpoint(&self, topic: &str) -> Result<()> {
-        let (topics, shape) = (vec![topic.into()], NewTopics { partitions: 1, ..self.new_topics });
-        let mut refused = None;
+        let shape = NewTopics { partitions: 1, ..self.new_topics };
+        let mut created = Ok(());
         for bytes in CHECKPOINT_SEGMENT_BYTES {
             let mut settings = vec![("cleanup.policy", "compact")];
             settings.extend(bytes.map(|bytes| ("segment.bytes", bytes)));
-            refused = self.try_create(&topics, shape, &settings).await?;
-            let code = refused.as_ref().and_then(|(_, error)| code_of(error));
-            if !matches!(code, Some(Code::PolicyViolation | Code::InvalidConfig)) {
+            created = self.create_with(vec![topic.into()], shape, &settings).await?;
+            if !matches!(created, Err((_, Code::PolicyViolation | Code::InvalidConfig))) {
                 break;
             }
         }
-        self.finish_creating(topics, refused).await
+        created.map_err(|refused| self.creation_refusal(refused))
     }
 
-    async fn finish_creating(&self, topics: Vec<String>, refused: Refused) -> Result<()> {
-        if let Some((topic, error)) = refused {
-            return Err(self.refusal("create", &topic, &error).into());
+    fn creation_refusal(&self, (topic, code): Refused) -> anyhow::Error {
+        self.refusal("create", &topic, &KafkaError::AdminOp(code)).into()
+    }
+
+    async fn create_with(
+        &self,
+        topics: Vec<String>,
+        shape: NewTopics,
+        settings: &[(&str, &str)],
+    ) -> Result<Result<(), Refused>> {
+        for _ in 0..CREATE_ATTEMPTS {
+            let (existing, refused): (Vec<_>, Vec<_>) = self
+                .try_create(&topics, shape, settings)
+                .await?
+                .into_iter()
+                .partition(|(_, code)| *code == Code::TopicAlreadyExists);
+            if let Some(refused) = refused.into_iter().next() {
+                return Ok(Err(refused));
+            }
+            // A cluster with ZooKeeper says the same of a topic that it is still deleting.
+            let existing = Vec::from_iter(existing.into_iter().map(|(topic, _)| topic));
+            if !self.partitions(&existing).await?.contains(&0) {
+                break;
+            }
+            tokio::time::sleep(Duration::from_millis(100)).await;
         }
         self.wait_until(&topics, true).await?;
-        self.learn_limits(topics).await
+        self.learn_limits(topics).await.map(Ok)
     }
 
     async fn try_create(
@@ -57,8 +82,8 @@ impl Cluster {
         topics: &[String],
         shape: NewTopics,
         settings: &[(&str, &str)],
-    ) -> Result<Refused> {
-        let Some(first) = topics.first() else { return Ok(None) };
+    ) -> Result<Vec<Refused>> {
+        let Some(first) = topics.first() else { return Ok(Vec::new()) };
         let request = |NewTopics { partitions, replication }| async move {
             let designs = Vec::from_iter(topics.iter().map(|name| NewTopic {
                 config: settings.into(),
@@ -73,9 +98,7 @@ impl Cluster {
             results => results,
         };
         let results = results.map_err(|error| self.refusal("create", first, &error))?;
-        let mut failures = results.into_iter().filter_map(Result::err);
-        let failure = failures.find(|(_, code)| *code != Code::TopicAlreadyExists);
-        Ok(failure.map(|(topic, code)| (topic, KafkaError::AdminOp(code))))
+        Ok(results.into_iter().filter_map(Result::err).collect())
     }
 
     /// Brokers before 2.4 fill in no number that a request leaves out.
