@@ -25,8 +25,7 @@ fn without_path_style_the_bucket_is_in_the_hosts_name() {
 fn a_profile_gives_the_keys_and_an_unknown_one_is_refused() {
     let job = copy_of("profiled")
         .with_variable("AWS_SHARED_CREDENTIALS_FILE", "credentials")
-        .with_variable("AWS_CONFIG_FILE", "config")
-        .with_variable("AWS_EC2_METADATA_DISABLED", "true");
+        .with_variable("AWS_CONFIG_FILE", "config");
     job.edit(&format!("{KEYS}, "), "");
     let profile = |name: &str, secret: &str| {
         format!("[{name}]\naws_access_key_id = millrace\naws_secret_access_key = {secret}\n")

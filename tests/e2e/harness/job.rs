@@ -155,6 +155,8 @@ impl Job {
             .env("MILLRACE_CACHE_DIR", repository().join("target/component-cache"))
             .env("JOB", self.name())
             .env("S3_SECRET", "millrace-secret")
+            // A job that finds no keys must not ask the machine for those of its role.
+            .env("AWS_METADATA_ENDPOINT", "http://127.0.0.1:0")
             .envs(self.variables.clone())
             .stdout(Stdio::piped())
             .stderr(Stdio::piped())
