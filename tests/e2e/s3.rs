@@ -38,6 +38,8 @@ fn a_profile_gives_the_keys_and_an_unknown_one_is_refused() {
     let job = job.with_variable("AWS_PROFILE", "loader");
     job.run().succeeds();
     Sink::S3.assert_equals(&job, SOURCE, &["profiled".into()]);
+    job.edit_file("credentials", "aws_access_key_id", "AWS_ACCESS_KEY_ID");
+    job.run().refuses(&["must be spelt in lower case"]);
 }
 
 #[test]

@@ -1,12 +1,12 @@
-//! The two things that librdkafka can do and the `rdkafka` crate has no safe call for: checking an
-//! address before a connection is made, and giving a token with extensions to any kind of client.
+//! What librdkafka can do and the `rdkafka` crate has no safe call for: checking an address before a
+//! connection is made, giving a token with extensions to any kind of client, and a flush that does not linger.
 
 #![expect(unsafe_code, reason = "these are calls into librdkafka")]
 
 use std::collections::BTreeMap;
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::net::{IpAddr, SocketAddr};
-use std::time::UNIX_EPOCH;
+use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Result, ensure};
 use millrace_model::{Confinement, Diagnostic};
@@ -74,6 +74,15 @@ unsafe extern "C" fn connect_if_admitted(
         Some(libc::EINPROGRESS) => 0,
         code => code.unwrap_or(libc::EIO),
     }
+}
+
+/// Sends at once what a producer holds, and says whether all is acknowledged within `time`. The crate's
+/// own flush only looks now and then, and so would wait out `linger.ms` at each commit.
+pub(crate) fn flush(producer: &Client<impl ClientContext>, time: Duration) -> bool {
+    // SAFETY: The client is alive.
+    let code =
+        unsafe { bindings::rd_kafka_flush(producer.native_ptr(), time.as_millis() as c_int) };
+    code == RDKafkaRespErr::RD_KAFKA_RESP_ERR_NO_ERROR
 }
 
 /// The client presents this token at each login from now on.

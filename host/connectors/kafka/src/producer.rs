@@ -11,10 +11,13 @@ use rdkafka::producer::{BaseProducer, BaseRecord, Producer as _, PurgeConfig};
 
 use crate::clients::{Events, Handle};
 use crate::cluster::{Cluster, code_of, is_lasting};
+use crate::native;
 use crate::properties::Tuning;
 
 /// Between two looks at the client's queue.
 const PAUSE: Duration = Duration::from_millis(1);
+/// How long a flush waits before it looks for messages that have failed.
+const FLUSH_TURN: Duration = Duration::from_millis(20);
 /// An abort only spares readers the wait for the transaction's timeout, so a run does not linger for it.
 const ABORT_TIME: Duration = Duration::from_secs(2);
 
@@ -91,10 +94,8 @@ impl Producer {
 
     /// Waits until the brokers have every message.
     pub(crate) async fn flush(&self) -> Result<()> {
-        // The client's own wait would look only ten times a second.
-        while self.client.flush(Duration::ZERO).is_err() {
+        while !self.client.call(|producer| native::flush(producer.client(), FLUSH_TURN)).await? {
             self.check_deliveries()?;
-            tokio::time::sleep(PAUSE).await;
         }
         self.check_deliveries()
     }

@@ -40,7 +40,9 @@ const TRANSACTION_TIMEOUT: Key<Duration> =
     Key::millis("properties.transaction.timeout.ms", 1000).or("900000");
 const DELIVERY_TIMEOUT: Key<Duration> =
     Key::millis("properties.delivery.timeout.ms", 1000).or("120000");
-const LINGER: Key<Duration> = Key::millis("properties.linger.ms", 0).or("10");
+/// librdkafka's thread spins while a message that is older than this waits for a busy broker. A full
+/// batch or a commit does not linger, so a long time delays nothing.
+const LINGER: Key<Duration> = Key::millis("properties.linger.ms", 0).or("250");
 
 const PARTITIONS: Key<i32> = Key::number("topic.partitions", 1..=100_000);
 const REPLICATION: Key<i32> = Key::number("topic.replication-factor", 1..=i16::MAX as i64);

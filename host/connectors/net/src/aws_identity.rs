@@ -83,8 +83,11 @@ impl AwsIdentity {
             || chosen.is_none() && variable("AWS_WEB_IDENTITY_TOKEN_FILE").is_some();
         // A mistyped name must not end in the machine's role.
         let is_unknown = name != "default" && !identifies && profile.get("region").is_none();
+        let has_capitals =
+            IDENTIFYING_KEYS.iter().any(|key| profile.get(&key.to_uppercase()).is_some());
         match () {
             _ if is_overruled => Ok(AwsIdentity { provider: None, region }),
+            _ if has_capitals => Err(unusable(name, "its keys must be spelt in lower case")),
             _ if is_unknown => Err(unusable(name, "AWS's files do not have it")),
             _ if !identifies => Ok(AwsIdentity { provider: None, region }),
             _ => {
