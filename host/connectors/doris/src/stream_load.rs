@@ -9,7 +9,7 @@ use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use futures_util::{StreamExt, stream};
 use millrace_model::{Diagnostic, TableId};
-use millrace_net::{Http, reason};
+use millrace_net::{Http, below, reason};
 use reqwest::header::{CONTENT_LENGTH, EXPECT, LOCATION};
 use reqwest::{Body, Method, RequestBuilder, Response, StatusCode, Url};
 use serde_json::Value;
@@ -66,11 +66,8 @@ impl Loader {
 
     /// On each of `servers` in turn.
     fn url(&self, servers: &[Url], path: &[&str]) -> Url {
-        let mut url = servers[self.turn.fetch_add(1, Ordering::Relaxed) % servers.len()].clone();
-        url.path_segments_mut()
-            .iter_mut()
-            .for_each(|segments| _ = segments.pop_if_empty().push("api").extend(path));
-        url
+        let server = &servers[self.turn.fetch_add(1, Ordering::Relaxed) % servers.len()];
+        below(server, &[&["api"], path].concat())
     }
 }
 

@@ -40,7 +40,7 @@ impl Parts {
     fn add(&mut self, hashes: &[u128], label: u64, first: u64) -> Result<()> {
         let column = |value: &dyn Fn(u128, u64) -> u64| -> ArrayRef {
             let values = hashes.iter().zip(first..).map(|(hash, place)| value(*hash, place));
-            Arc::new(UInt64Array::from_iter_values(Vec::from_iter(values)))
+            Arc::new(UInt64Array::from_iter_values(values))
         };
         let rows = RecordBatch::try_from_iter([
             ("high", column(&|hash, _| (hash >> 64) as u64)),

@@ -74,3 +74,12 @@ impl Http {
         Ok(clients.entry((host.into(), port)).or_insert(client).clone())
     }
 }
+
+/// `base` with these segments after its path, each of them escaped.
+pub fn below(base: &Url, path: &[&str]) -> Url {
+    let mut url = base.clone();
+    url.path_segments_mut()
+        .iter_mut()
+        .for_each(|segments| _ = segments.pop_if_empty().extend(path));
+    url
+}

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 /// What the job's file may hold.
 const RECENT_BYTES: usize = 16 << 10;
 /// A reader starts over if a commit has removed a segment under it.
-pub(super) const READ_ATTEMPTS: usize = 10;
+const READ_ATTEMPTS: usize = 10;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Journal {
@@ -49,6 +49,21 @@ pub(super) fn damaged(file: &str) -> Diagnostic {
         .help("remove it and the job's tables to start over")
 }
 
+/// All of a job's checkpoint. `latest` gives its journal, and `shown` is its file's name for an error.
+pub(super) async fn checkpoint<F: Future<Output = Result<Journal>>>(
+    store: &impl SegmentStore,
+    job_file: &str,
+    shown: &str,
+    latest: impl Fn() -> F,
+) -> Result<StoredCheckpoint> {
+    for _ in 0..READ_ATTEMPTS {
+        if let Some(entries) = latest().await?.read(store, job_file).await? {
+            return Ok(entries);
+        }
+    }
+    Err(damaged(shown).into())
+}
+
 impl Segment {
     /// Its name is from a file that others can write, and must not lead out of the folder.
     fn path(&self, job_file: &str) -> String {
@@ -75,7 +90,7 @@ impl Journal {
     }
 
     /// All of the checkpoint; `None` if a segment is gone.
-    pub(super) async fn read(
+    async fn read(
         self,
         store: &impl SegmentStore,
         job_file: &str,

@@ -216,13 +216,9 @@ impl Store for Local {
     }
 
     async fn checkpoint(&self, job_file: &str) -> Result<StoredCheckpoint> {
-        for _ in 0..journal::READ_ATTEMPTS {
-            let journal = block_in_place(|| read_journal(&self.0, job_file))?;
-            if let Some(entries) = journal.read(self, job_file).await? {
-                return Ok(entries);
-            }
-        }
-        Err(journal::damaged(&self.0.join(job_file).display().to_string()).into())
+        let latest = || async { block_in_place(|| read_journal(&self.0, job_file)) };
+        journal::checkpoint(self, job_file, &self.0.join(job_file).display().to_string(), latest)
+            .await
     }
 
     async fn begin(&self, job: Option<(&str, String)>) -> Result<Box<dyn Transaction>> {

@@ -336,14 +336,11 @@ impl Store for S3 {
 
     async fn checkpoint(&self, job_file: &str) -> Result<StoredCheckpoint> {
         self.check().await?;
-        for _ in 0..journal::READ_ATTEMPTS {
-            let manifest = self.read_manifest(job_file).await?.map(|(manifest, _)| manifest);
-            if let Some(entries) = manifest.unwrap_or_default().journal.read(self, job_file).await?
-            {
-                return Ok(entries);
-            }
-        }
-        Err(journal::damaged(&format!("{}/{job_file}", self.root())).into())
+        let latest = || async {
+            let stored = self.read_manifest(job_file).await?;
+            Ok(stored.map(|(manifest, _)| manifest.journal).unwrap_or_default())
+        };
+        journal::checkpoint(self, job_file, &format!("{}/{job_file}", self.root()), latest).await
     }
 
     async fn begin(&self, job: Option<(&str, String)>) -> Result<Box<dyn Transaction>> {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use millrace_model::{Diagnostic, Options, Setting};
-use millrace_net::{AwsIdentity, Http, OAuthClient, S3Settings, plain_url, reason};
+use millrace_net::{AwsIdentity, Http, OAuthClient, S3Settings, below, plain_url, reason};
 use object_store::aws::{AwsAuthorizer, AwsCredentialProvider};
 use object_store::client::HttpRequest;
 use reqwest::header::CONTENT_TYPE;
@@ -60,14 +60,6 @@ enum Login {
     SigV4 { keys: AwsCredentialProvider, service: String, region: String },
 }
 
-fn below(base: &Url, path: &[&str]) -> Url {
-    let mut url = base.clone();
-    url.path_segments_mut()
-        .iter_mut()
-        .for_each(|segments| _ = segments.pop_if_empty().extend(path));
-    url
-}
-
 /// The texts of a JSON object.
 pub(super) fn properties(object: &Value) -> Properties {
     let fields = object.as_object().into_iter().flatten();
@@ -119,8 +111,10 @@ impl Login {
         let region =
             name(SIGNING_REGION, "eu-west-1")?.or(s3.region.clone()).or(identity.region.clone());
         Ok(Login::SigV4 {
-            region: region
-                .map_or_else(|| options.required(SIGNING_REGION).map(|_| String::new()), Ok)?,
+            region: match region {
+                Some(region) => region,
+                None => options.required(SIGNING_REGION)?.value.clone(),
+            },
             service: name(SIGNING_NAME, "glue")?.unwrap_or("execute-api".into()),
             keys: identity.provider()?,
         })
