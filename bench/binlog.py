@@ -14,13 +14,14 @@ from pathlib import Path
 import duckdb
 import pymysql
 from confluent_kafka import Consumer, TopicPartition
-from hard_transactions import Target, time_cascades, time_held
+from hard_transactions import time_cascades, time_held
 from measure import (
     SOURCE,
     TARGET,
     Contender,
     Figures,
     Server,
+    Target,
     add_baseline_flag,
     as_baseline,
     connection,

@@ -12,13 +12,11 @@ from pathlib import Path
 
 import guest_jobs
 import guest_peers
-from measure import judge
+from measure import Target, judge
 
 MILLRACE = "target/release/millrace"
 SOURCES = {"rust": "src/lib.rs", "python": "guest.py", "js": "guest.ts"}
 SCRIPTED = ("template_python", "template_js", "columns_python", "columns_js")
-
-Verdict = tuple[str, str, bool]
 
 
 def guest(*arguments: object) -> None:
@@ -37,11 +35,11 @@ def build_projects(folder: Path) -> None:
         shutil.copy(project / f"{name}.wasm", folder)
 
 
-def at_most(target: str, result: float, limit: float, unit: str) -> Verdict:
+def at_most(target: str, result: float, limit: float, unit: str) -> Target:
     return f"{target}: at most {limit}{unit}", f"{result:.2f}{unit}", result <= limit
 
 
-def calls(folder: Path) -> list[Verdict]:
+def calls(folder: Path) -> list[Target]:
     build = ["cargo", "build", "--workspace", "--locked", "--release", "--example", "calls"]
     subprocess.run(build, check=True)
     lines = subprocess.check_output(["target/release/examples/calls", folder]).splitlines()
@@ -74,7 +72,7 @@ def calls(folder: Path) -> list[Verdict]:
     ]
 
 
-def edit_loop(folder: Path, language: str) -> Verdict:
+def edit_loop(folder: Path, language: str) -> Target:
     project, seconds = folder / f"template_{language}", []
     # The first run prepares the interpreter.
     guest("test", project)

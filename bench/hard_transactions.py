@@ -11,6 +11,7 @@ from measure import (
     TARGET,
     Contender,
     Figures,
+    Target,
     connection,
     measure,
     postgres_connection,
@@ -22,8 +23,6 @@ PARENTS = 200_000
 DELETED_PARENTS = 10_000
 HELD_ROWS = 200_000
 HELD_ROW_BYTES = 10_240
-
-Target = tuple[str, str, bool]
 
 
 def level_job(folder: Path, name: str, database: str, sink: dict[str, object]) -> list[str]:

@@ -50,6 +50,8 @@ class Postgres(Server):
 SOURCE = Server("SOURCE")
 TARGET = Server("TARGET")
 POSTGRES = Postgres("POSTGRES")
+# What is aimed at, the result, and whether that meets it.
+Target = tuple[str, str, bool]
 
 
 @dataclass(frozen=True)
@@ -118,7 +120,7 @@ def as_baseline(name: str) -> str:
     return name.replace("Millrace", "baseline")
 
 
-def growth(name: str, few: Figures, many: Figures) -> list[tuple[str, str, bool]]:
+def growth(name: str, few: Figures, many: Figures) -> list[Target]:
     """What ten times the rows may cost."""
     time, memory = many.wall_seconds / few.wall_seconds, many.peak_megabytes / few.peak_megabytes
     return [
@@ -181,7 +183,7 @@ def print_figures(results: dict[str, Figures], rows: int | None = None) -> None:
         print(f"| {name} | {' | '.join(f'{s:.2f}' for s in seconds)} | {megabytes:.0f} |")
 
 
-def judge(targets: Sequence[tuple[str, str, bool]]) -> None:
+def judge(targets: Sequence[Target]) -> None:
     """Prints each target with its result, and exits with 1 if one is missed."""
     print("\n| Target | Result | |\n|---|---|---|")
     for target, result, met in targets:

@@ -10,13 +10,14 @@ from measure import (
     SOURCE,
     Contender,
     Figures,
+    Target,
     alternate,
     growth,
     judge,
     print_figures,
     require_equal,
 )
-from sink_shapes import WORKS, Bench, Target
+from sink_shapes import WORKS, Bench
 
 
 @dataclass(frozen=True)

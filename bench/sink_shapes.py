@@ -17,6 +17,7 @@ from measure import (
     Contender,
     Figures,
     Server,
+    Target,
     connection,
     growth,
     measure,
@@ -25,7 +26,6 @@ from measure import (
 )
 
 WRITERS = 2
-Target = tuple[str, str, bool]
 
 
 @dataclass

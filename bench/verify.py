@@ -14,6 +14,7 @@ from measure import (
     Contender,
     Figures,
     Server,
+    Target,
     connection,
     judge,
     measure,
@@ -35,7 +36,7 @@ EXPECTED = [
 
 def verify(
     name: str, sink: dict[str, object], damage: Callable[[], object], server: Server, folder: Path
-) -> tuple[dict[str, Figures], tuple[str, str, bool]]:
+) -> tuple[dict[str, Figures], Target]:
     file, report = folder / "job.yaml", folder / "report.json"
     source = {**connection(SOURCE), "tables": "bench.orders"}
     settings = {"parallelism": 2, "execution.runtime-mode": "BATCH"}
