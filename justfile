@@ -73,8 +73,8 @@ services *tests=service_tests: debug-build (python-packages "tests")
         scripts/with-old-kafka -- scripts/with-java-catalog -- \
         cargo test --workspace --locked --test e2e -- --include-ignored {{ tests }}
 
-# Follow the Sakila sample database through its cascades; the folder has jOOQ's files of it
-sakila folder: debug-build (python-packages "tests")
+# Follow the Sakila sample database through its cascades, and cut over; the folder has jOOQ's files of it
+sakila folder: debug-build (guests "debug" "mask") (python-packages "tests")
     SAKILA="$(realpath "$1")" scripts/with-mysql SOURCE,--secure-file-priv= TARGET -- scripts/with-postgres -- \
         cargo test --workspace --locked --test e2e sakila:: -- --ignored
 
@@ -85,7 +85,7 @@ browser: debug-build (guests "debug" examples) (python-packages "tests") node-pa
 # Check Millrace against Flink's gateway client, Spark, Kubernetes and Debezium
 interop: debug-build (guests "debug" examples) (python-packages "tests") (python-packages "tests/spark")
     for peer in tests/flink-client tests/spark bench/debezium; do scripts/java-packages $peer; done
-    scripts/with-mysql SOURCE -- cargo test --workspace --locked --test e2e -- --ignored outsiders::flinks iceberg::spark
+    scripts/with-mysql SOURCE -- cargo test --workspace --locked --test e2e -- --ignored outsiders::flinks iceberg::spark folders::spark
     scripts/with-mysql SOURCE TARGET -- scripts/with-postgres -- scripts/with-kubernetes -- \
         cargo test --workspace --locked --test e2e clusters:: -- --ignored
     scripts/with-mysql SOURCE -- scripts/with-kafka -- {{ python }}/python tests/debezium.py

@@ -98,6 +98,16 @@ def query(kind: str, path: str, sql: str) -> list[Row]:
     return list(result.project(", ".join(casts)).fetchall())
 
 
+def spark_query(script: str) -> list[Row]:
+    """The rows of a script's last statement."""
+    from pyspark.sql import SparkSession
+
+    builder = SparkSession.builder.master("local[1]").config("spark.ui.enabled", "false")
+    spark = builder.config("spark.sql.session.timeZone", "UTC").getOrCreate()
+    results = [spark.sql(statement) for statement in script.split(";\n")]
+    return [tuple(row) for row in results[-1].collect()]
+
+
 def file_rows(kind: str, folder: Path) -> Iterator[dict[str, object]]:
     for file in sorted(folder.rglob(f"*.{kind}")):
         if kind == "parquet":
@@ -249,6 +259,8 @@ def main(verb: str, arguments: list[str], scratch: str) -> list[Row]:
         kind, path = "parquet", download(path, scratch)
     if verb == "query":
         return query(kind, path, *rest)
+    if verb == "spark":
+        return spark_query(*rest)
     if verb == "facts":
         return [(json.dumps(clients.iceberg_facts(kind, path, *rest)),)]
     if verb == "messages":

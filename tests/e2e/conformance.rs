@@ -8,6 +8,7 @@ use crate::backfill::{
     a_backfill_makes_the_targets_equal_again, a_newly_masked_column_leaves_no_old_value,
 };
 use crate::harness::*;
+use crate::history::{history_equals_the_transactions, history_outlasts_ddl};
 
 const TABLE: &str =
     "CREATE TABLE t (id INT PRIMARY KEY, v INT); INSERT INTO t VALUES (1, 1), (2, 2);";
@@ -400,20 +401,25 @@ macro_rules! conforms {
 }
 
 conforms!(mysql, Sink::MySql, all and [
+    history_equals_the_transactions, history_outlasts_ddl,
     loads_atomically, verify_finds_and_repairs, what_ddl_destroys_is_archived
 ]);
 conforms!(postgres, Sink::Postgres, all and [
+    history_equals_the_transactions, history_outlasts_ddl,
     loads_atomically, verify_finds_and_repairs, what_ddl_destroys_is_archived
 ]);
 conforms!(sqlite, Sink::Sqlite, all and [
+    history_equals_the_transactions, history_outlasts_ddl,
     loads_atomically, verify_finds_and_repairs, what_ddl_destroys_is_archived
 ]);
 conforms!(parquet, Sink::Parquet, all and [loads_atomically, verify_finds_and_repairs]);
 conforms!(doris, Sink::Doris, all and [
+    history_equals_the_transactions, history_outlasts_ddl,
     loads_atomically, verify_finds_and_repairs, a_run_that_was_taken_over_says_so,
     what_ddl_destroys_is_archived
 ]);
 conforms!(iceberg, Sink::Iceberg, all and [
+    history_equals_the_transactions, history_outlasts_ddl,
     refuses_atomic_loads, verify_finds_and_repairs, a_run_that_was_taken_over_says_so,
     what_ddl_destroys_is_archived
 ]);
@@ -443,4 +449,7 @@ conforms!(starrocks, Sink::StarRocks, [
     types_changes_evolution_and_replay, exact_or_refused, a_split_snapshot_holds_every_case,
     refuses_atomic_loads, verify_finds_and_repairs, a_repair_leaves_another_jobs_rows,
     what_ddl_destroys_is_archived
-], soak: [a_save_mode_runs_once, save_modes_of_a_split, survives_kills, splits_into_tasks]);
+], soak: [
+    a_save_mode_runs_once, save_modes_of_a_split, survives_kills, splits_into_tasks,
+    history_equals_the_transactions, history_outlasts_ddl
+]);

@@ -1,5 +1,6 @@
 //! Runs the `millrace` binary against real servers. `./dev test` builds it and starts them.
 
+mod analysts;
 mod archive;
 mod authoring;
 mod backfill;
@@ -11,6 +12,7 @@ mod clusters;
 mod components;
 mod conformance;
 mod crashes;
+mod cutover;
 mod dead_letters;
 mod evolution;
 mod evolving_shards;
@@ -20,10 +22,13 @@ mod expressions;
 mod faults;
 mod field;
 mod files;
+mod folders;
 mod harness;
 mod held;
+mod history;
 mod hosted;
 mod hostile;
+mod http;
 mod iceberg;
 mod interruptions;
 mod kafka;

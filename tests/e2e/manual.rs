@@ -38,6 +38,55 @@ fn init_writes_a_file_that_runs() {
 }
 
 #[test]
+fn init_looks_at_the_source_and_ends_with_a_plan() {
+    SOURCE.create("looked_at", "CREATE TABLE `my people` (id INT PRIMARY KEY, eMail VARCHAR(30), has_email BOOL, address_id INT, birth_date DATE, \
+low VARCHAR(30) AS (LOWER(eMail)), doc JSON); INSERT INTO `my people` VALUES (1, 'Ann@x', 1, 2, '1990-01-02', DEFAULT, '[]')");
+    SOURCE.user("looker", &["SELECT ON looked_at.*"]);
+    psql("DROP SCHEMA IF EXISTS looked_at CASCADE");
+    let job = Job::from_file("").with_variable("MASK_KEY", "it's a key");
+    let answers = format!(
+        "\n{}\nlooker\nno\n\npostgres\n\n{}\n\nno\n\n\n\n\n\nno\nyes\nsqlite\n\n",
+        SOURCE.port(),
+        variable("POSTGRES_PORT")
+    );
+    let told = [
+        "looked_at has my people",
+        "must change on the source's server",
+        "GRANT REPLICATION SLAVE",
+        "looked_at.my people: eMail, birth_date, low\n",
+    ];
+    assert!(init(&job, "a.yaml", &answers).refuses(&told).stdout.contains("its plan fails"));
+    SOURCE.sql("GRANT REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO looker");
+    let file = format!("{}.yaml", job.name());
+    assert!(
+        init(&job, &file, &answers)
+            .succeeds()
+            .stdout
+            .contains("its plan passes. Next:\n  export MASK_KEY=")
+    );
+    job.step(&format!("run {file}")).succeeds();
+    let masked = Job::new(
+        "looked_at.my people",
+        &Sink::Sqlite.keys(),
+        &rule(
+            "transform",
+            r"'looked_at.\.*'",
+            "mask",
+            "config: { columns: [eMail, low], key: \"it's a key\" }",
+        ),
+    );
+    masked.run().succeeds();
+    let row = psql(
+        r#"SELECT "eMail", has_email, jsonb_typeof(doc), length(birth_date) FROM looked_at."my people""#,
+    );
+    assert_eq!(
+        row,
+        format!("{} t array 32", masked.sqlite("SELECT eMail FROM `looked_at_my people`"))
+    );
+    assert!(job.path("copy.db").exists());
+}
+
+#[test]
 fn bash_completes_commands_and_flags() {
     let job = Job::from_file("");
     job.write("script", job.step("completions bash").succeeds().stdout);

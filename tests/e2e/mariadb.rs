@@ -179,3 +179,9 @@ fn a_job_fails_over_by_gtids() {
     job.edit(&MARIADB_REPLICA.port(), &MARIADB.port());
     job.run().refuses(&[]);
 }
+
+#[test]
+#[ignore = "needs MariaDB"]
+fn an_application_runs_on_the_target_after_a_cutover() {
+    crate::cutover::an_older_servers_application_runs_on_the_target(MARIADB, true);
+}

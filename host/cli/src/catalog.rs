@@ -1,10 +1,11 @@
-//! `catalog`: what the source and the sinks hold.
+//! `catalog`: what the source and the sinks hold, and how to read files. Also what `compact` prints.
 
 use std::collections::BTreeMap;
 use std::fmt::{self, Display};
 
 use anyhow::{Context, Result};
-use millrace_model::{Browse, Diagnostic, Outline, TableId, nearest};
+use millrace_engine::{FolderReport, Job};
+use millrace_model::{Browse, Compaction, Diagnostic, Outline, TableId, Views, nearest};
 use millrace_plan::Pipeline;
 use serde::Serialize;
 
@@ -16,6 +17,22 @@ const SOURCE: &str = "source";
 #[derive(Serialize)]
 pub(crate) struct CatalogReport {
     ends: Vec<End>,
+    /// Of the job's tables in files.
+    views: Vec<FolderReport<Views>>,
+    /// The text is a script for this one.
+    #[serde(skip)]
+    engine: Option<Engine>,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub(crate) enum Engine {
+    Duckdb,
+    Spark,
+}
+
+#[derive(Serialize)]
+pub(crate) struct CompactReport {
+    pub(crate) tables: Vec<FolderReport<Compaction>>,
 }
 
 #[derive(Default, Serialize)]
@@ -27,12 +44,14 @@ struct End {
     table: Option<Outline>,
 }
 
-/// `name` is a database, or `database.table`.
+/// `name` is a database, or `database.table`. The job is planned only for views, which need its tables' keys.
 pub(crate) async fn browse(
     pipeline: &Pipeline,
-    only: Option<&str>,
-    name: Option<&str>,
+    (only, name): (Option<&str>, Option<&str>),
+    engine: Option<Engine>,
+    planning: impl Future<Output = Result<Job>>,
 ) -> Result<CatalogReport> {
+    let mut has_files = false;
     let (is_wanted, mut ends) = (|end: &str| only.is_none_or(|only| only == end), Vec::new());
     let job = connectors::job_facts(pipeline, Default::default(), std::env::temp_dir(), true);
     if is_wanted(SOURCE) {
@@ -42,6 +61,7 @@ pub(crate) async fn browse(
     for rule in pipeline.sinks.iter().filter(|rule| is_wanted(&rule.name)) {
         let mut sink = connectors::sink(&rule.options, &job).await?;
         let location = sink.location();
+        has_files |= sink.folders().is_some();
         ends.push(match sink.catalog() {
             Some(catalog) => look(&rule.name, location, catalog, name).await?,
             None => (End { name: rule.name.clone(), location, ..End::default() }, Vec::new()),
@@ -68,7 +88,28 @@ pub(crate) async fn browse(
             .help(help)
             .into());
     }
-    Ok(CatalogReport { ends: ends.into_iter().map(|(end, _)| end).collect() })
+    if engine.is_some() && !has_files {
+        return Err(Diagnostic::new("there is no sink of files")
+            .help("other sinks hold each table's present rows, and need no view")
+            .into());
+    }
+    let mut views = match has_files.then_some(planning) {
+        Some(planning) => match planning.await {
+            Err(error) if engine.is_none() => {
+                tracing::warn!("no views are shown, since the job cannot be planned: {error:#}");
+                Vec::new()
+            }
+            job => job?.views(),
+        },
+        None => Vec::new(),
+    };
+    let is_named = |table: &str| {
+        name.is_none_or(|name| {
+            table.strip_prefix(name).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+        })
+    };
+    views.retain(|view| is_wanted(&view.sink) && is_named(&view.table));
+    Ok(CatalogReport { ends: ends.into_iter().map(|(end, _)| end).collect(), views, engine })
 }
 
 /// Also gives every name that the end has.
@@ -100,7 +141,7 @@ async fn look(
 
 impl Display for CatalogReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for end in &self.ends {
+        for end in self.ends.iter().filter(|_| self.engine.is_none()) {
             writeln!(f, "{}: {}", end.name, end.location)?;
             for (database, tables) in &end.databases {
                 writeln!(f, "  {}", printable(database))?;
@@ -124,6 +165,37 @@ impl Display for CatalogReport {
                 None if end.databases.is_empty() => writeln!(f, "  (nothing)")?,
                 None => {}
             }
+        }
+        for (engine, title) in [(Engine::Duckdb, "DuckDB"), (Engine::Spark, "Spark")] {
+            for FolderReport { sink, table, detail } in
+                self.views.iter().filter(|_| self.engine.is_none_or(|only| only == engine))
+            {
+                let script = if engine == Engine::Duckdb { &detail.duckdb } else { &detail.spark };
+                writeln!(
+                    f,
+                    "\n-- {} in {}, for {title}\n{script}",
+                    printable(table),
+                    printable(sink)
+                )?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Display for CompactReport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for FolderReport {
+            sink,
+            table,
+            detail: Compaction { files_before, files_after, skipped },
+        } in &self.tables
+        {
+            let outcome = match skipped {
+                Some(reason) => format!("left as it is, since {reason}"),
+                None => format!("files before {files_before}, after {files_after}"),
+            };
+            writeln!(f, "{} in {}: {outcome}", printable(table), printable(sink))?;
         }
         Ok(())
     }

@@ -10,7 +10,7 @@ use anyhow::Result;
 use millrace_author::{Script, Tools};
 use millrace_engine::{
     BackfillRequest, Comparison, ComponentStore, Connections, Job, Metrics, Preview, Purpose,
-    Request, Status, VerifyMode, unless_stopped,
+    Request, Status, VerifyMode, connector_pause, unless_stopped,
 };
 use millrace_model::{Diagnostic, RunOverrides, Worker};
 use millrace_plan::{ComponentRule, Pipeline, PythonCode};
@@ -23,7 +23,9 @@ use crate::preview::PreviewReport;
 use crate::report::{self, PlanReport, RunReport};
 use crate::status::StatusReport;
 use crate::verification::VerifyReport;
-use crate::{Arguments, JobCommand as Command, catalog, connectors, progress, reload, watchdog};
+use crate::{
+    Arguments, JobCommand as Command, catalog, connectors, cutover, progress, reload, watchdog,
+};
 
 pub(crate) const FAILED: u8 = 1;
 pub(crate) const REFUSED: u8 = 2;
@@ -102,6 +104,8 @@ impl<'a> Invocation<'a> {
             | Command::Status { file }
             | Command::Verify { file, .. }
             | Command::Retry { file }
+            | Command::Cutover { file, .. }
+            | Command::Compact { file, .. }
             | Command::Catalog { file, .. } => self.pipeline(file)?,
         };
         let (json, for_purpose) =
@@ -148,8 +152,23 @@ impl<'a> Invocation<'a> {
             }
             Command::Retry { .. } => return self.retry(&pipeline, &stop).await,
             Command::Import { .. } | Command::Reload { .. } => {}
-            Command::Catalog { name, only, .. } => {
-                let browsing = catalog::browse(&pipeline, only.as_deref(), name.as_deref());
+            Command::Cutover { options, .. } => {
+                return cutover::execute(self, &pipeline, &options, &stop).await;
+            }
+            Command::Compact { tables, .. } => {
+                let mut job = self.plan(&pipeline, &for_purpose(Purpose::Inspect), &stop).await?;
+                report::print(
+                    &catalog::CompactReport {
+                        tables: unless_stopped(&stop, job.compact(&tables)).await?,
+                    },
+                    json,
+                )?;
+            }
+            Command::Catalog { name, only, views, .. } => {
+                let request = for_purpose(Purpose::Inspect);
+                let planning = self.plan(&pipeline, &request, &stop);
+                let browsing =
+                    catalog::browse(&pipeline, (only.as_deref(), name.as_deref()), views, planning);
                 report::print(&unless_stopped(&stop, browsing).await?, json)?;
             }
         }
@@ -195,13 +214,19 @@ impl<'a> Invocation<'a> {
         Ok(report)
     }
 
-    pub(crate) async fn connect(&self, pipeline: &Pipeline, worker: Worker) -> Result<Connections> {
+    pub(crate) async fn connect(
+        &self,
+        pipeline: &Pipeline,
+        worker: Worker,
+        stop: &CancellationToken,
+    ) -> Result<Connections> {
         let folder = std::path::absolute(self.folder())?;
-        let job = connectors::job_facts(pipeline, worker, folder.clone(), self.arguments.json);
+        let mut job = connectors::job_facts(pipeline, worker, folder.clone(), self.arguments.json);
+        job.pause = connector_pause(self.metrics.clone(), stop.clone());
         let source = connectors::source(&pipeline.source, &job).await?;
         let mut sinks = Vec::new();
         for sink in &pipeline.sinks {
-            sinks.push(connectors::sink(&sink.options, &job).await?);
+            sinks.push(connectors::sink_of(pipeline, sink, &job).await?);
         }
         Ok(Connections { source, sinks, components: self.components.clone(), folder })
     }
@@ -238,7 +263,7 @@ impl<'a> Invocation<'a> {
         stop: &CancellationToken,
     ) -> Result<Job> {
         let planning = async {
-            let connections = self.connect(pipeline, request.worker).await?;
+            let connections = self.connect(pipeline, request.worker, stop).await?;
             Job::plan(pipeline.clone(), name, request, connections, self.metrics.clone()).await
         };
         let planning = watchdog::watch(&self.metrics, pipeline.stall_timeout, planning);

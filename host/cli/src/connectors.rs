@@ -2,13 +2,17 @@
 
 use std::io::{self, Write};
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::Result;
+use millrace_engine::{connector_pause, with_checkpoints_in};
 use millrace_files::FileType;
 use millrace_model::{
-    Connector, Diagnostic, JobFacts, OptionKind, Options, Setting, Sink, Source, Spec, Worker,
+    Capabilities, Connector, Diagnostic, JobFacts, OptionKind, Options, Setting, Sink, Source,
+    Spec, Worker,
 };
-use millrace_plan::{Pipeline, Startup};
+use millrace_plan::{Pipeline, SinkRule, Startup};
+use tokio_util::sync::CancellationToken;
 
 use crate::logger::printable;
 
@@ -24,6 +28,7 @@ const SINKS: List<dyn Sink> = &[
     &FileType::Csv,
     &FileType::Jsonl,
     &millrace_values::Values,
+    &millrace_http::Http,
     #[cfg(feature = "kafka")]
     &millrace_kafka::Kafka,
     #[cfg(feature = "iceberg")]
@@ -102,7 +107,25 @@ pub(crate) fn job_facts(
         true => |lines| print(io::stderr(), lines),
         false => |lines| print(io::stdout(), lines),
     };
-    JobFacts { reads_log: pipeline.startup != Startup::Snapshot, worker, folder, print }
+    JobFacts {
+        reads_log: pipeline.startup != Startup::Snapshot,
+        worker,
+        folder,
+        print,
+        ..facts_without_pipeline()
+    }
+}
+
+/// For a connection that only looks around.
+pub(crate) fn facts_without_pipeline() -> JobFacts {
+    let pause = connector_pause(Arc::default(), CancellationToken::new());
+    JobFacts {
+        reads_log: false,
+        worker: Worker::ALONE,
+        folder: std::env::temp_dir(),
+        print: |_| Ok(()),
+        pause,
+    }
 }
 
 fn print(mut out: impl Write, lines: &[String]) -> io::Result<()> {
@@ -120,6 +143,45 @@ pub(crate) async fn sink(options: &Options, job: &JobFacts) -> Result<Box<dyn Si
     let connector = choose(SINKS, options)?;
     connector.check_keys(options, Pipeline::SINK_KEYS)?;
     connector.connect(options, job).await
+}
+
+/// One of the pipeline's sinks, with a place for its checkpoint.
+pub(crate) async fn sink_of(
+    pipeline: &Pipeline,
+    rule: &SinkRule,
+    job: &JobFacts,
+) -> Result<Box<dyn Sink>> {
+    let borrower = sink(&rule.options, job).await?;
+    if !borrower.capabilities().borrows_checkpoints {
+        return Ok(borrower);
+    }
+    let lender = match rule.options.get(Capabilities::CHECKPOINT_SINK) {
+        Some(named) => {
+            let other = pipeline.sinks.iter().find(|other| other.name == named.value);
+            let mut lender = sink(
+                &other.ok_or_else(|| named.invalid("the `name` of another sink"))?.options,
+                job,
+            )
+            .await?;
+            if lender.checkpoints().is_none() || !lender.capabilities().shares_location {
+                return Err(named.invalid("a sink that keeps progress, other than SQLite").into());
+            }
+            lender
+        }
+        None => {
+            let location = rule.options.location();
+            let path = Setting {
+                key: "path".into(),
+                value: "checkpoints".into(),
+                key_location: location,
+                location,
+            };
+            FileType::Jsonl
+                .connect(&Options::new("", location, job.folder.clone(), vec![path]), job)
+                .await?
+        }
+    };
+    Ok(with_checkpoints_in(borrower, &rule.name, lender))
 }
 
 #[cfg(test)]

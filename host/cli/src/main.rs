@@ -7,6 +7,7 @@ mod catalog;
 mod commands;
 mod comparison;
 mod connectors;
+mod cutover;
 mod deploy;
 mod errors;
 mod grid;
@@ -56,7 +57,7 @@ struct Arguments {
 
 #[derive(Clone, Subcommand)]
 enum Command {
-    /// Ask for a source and a sink, and write a pipeline file
+    /// Ask for a source and sinks, look at them, and write a pipeline file
     Init {
         /// The file to write
         #[arg(default_value = "job.yaml")]
@@ -153,7 +154,22 @@ enum JobCommand {
         /// The pipeline file
         file: PathBuf,
     },
-    /// List the databases and tables of the source and of each sink
+    /// Wait for a quiet source, verify, stop the job, and make its MySQL or PostgreSQL tables ready for an application
+    Cutover {
+        /// The pipeline file
+        file: PathBuf,
+        #[command(flatten)]
+        options: cutover::Options,
+    },
+    /// Merge the small files of each table, also beside a running job
+    Compact {
+        /// The pipeline file
+        file: PathBuf,
+        /// Target tables [default: all]
+        #[arg(value_name = "DB.TABLE")]
+        tables: Vec<String>,
+    },
+    /// List the databases and tables of the source and of each sink, with views of the tables in files
     Catalog {
         /// The pipeline file
         file: PathBuf,
@@ -163,6 +179,9 @@ enum JobCommand {
         /// Only `source`, or the sink of this name
         #[arg(long, value_name = "END")]
         only: Option<String>,
+        /// Print only the views, as a script for this engine
+        #[arg(long, value_name = "ENGINE")]
+        views: Option<catalog::Engine>,
     },
     /// Print a SeaTunnel job as a pipeline file, and list what could not be carried over
     Import {
@@ -194,7 +213,7 @@ fn main() -> ExitCode {
     let (mut invocation, json) = (commands::Invocation::new(&arguments), arguments.json);
     let result = tokio::runtime::Runtime::new().map_err(anyhow::Error::from).and_then(|runtime| {
         let result = match &arguments.command {
-            Command::Init { file } => init::execute(file, json),
+            Command::Init { file } => runtime.block_on(init::execute(file, json)),
             Command::Schema => {
                 report::print(&connectors::json_schema(), true).map(|()| ExitCode::SUCCESS)
             }

@@ -270,7 +270,7 @@ impl<'a> Step<'a> {
             let attempt = async {
                 let folder = tempfile::tempdir_in(&*scratch)?;
                 let opening = async {
-                    let connections = invocation.connect(pipeline, Worker::ALONE).await?;
+                    let connections = invocation.connect(pipeline, Worker::ALONE, stop).await?;
                     let connections = Connections { folder: folder.path().into(), ..connections };
                     Task::open(pipeline.clone(), split, index, connections, metrics.clone()).await
                 };

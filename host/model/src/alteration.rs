@@ -2,7 +2,7 @@
 
 use arrow_array::ArrayRef;
 
-use crate::{Cells, LogicalType, Schema, Table, TableId, Value};
+use crate::{Cells, Column, LogicalType, Schema, Table, TableId, Value};
 
 /// One step. A sink cannot commit it together with a job's progress, so after a crash the steps
 /// for a table run again from the first. Each leaves out what it finds done.
@@ -58,6 +58,9 @@ pub struct Reshape {
     pub renames: Vec<(String, String)>,
     /// What new columns hold in the rows that are there; NULL where none is given.
     pub defaults: Vec<(String, Constant)>,
+    /// Columns that it drops, as the next step adds them again: in another type, and without values.
+    /// A sink may empty and retype them in place of that, and so keep what depends on them.
+    pub returning: Vec<Column>,
 }
 
 /// Makes the table `to`, with rows of `table`. It appears whole or not at all, and is left as it is

@@ -54,18 +54,22 @@ pub struct Change<'a> {
     pub position: &'a str,
     /// Rises in log order. The halves of an update have consecutive numbers.
     pub sequence: u64,
+    /// When its transaction committed, in microseconds since 1970. `None` unless it is from the log.
+    pub time: Option<i64>,
 }
 
 impl Change<'_> {
     /// For rows that have no place in a change log.
     pub const UNLOGGED: Change<'static> =
-        Change { operation: Operation::Snapshot, position: "", sequence: 0 };
+        Change { operation: Operation::Snapshot, position: "", sequence: 0, time: None };
 }
 
 /// Rows for one target, in log order, each with its [`Change`].
 #[derive(Clone)]
 pub struct ChangeBatch<'a> {
     pub rows: RecordBatch,
+    /// Refused rows become dead letters, so the others should be written.
+    pub skips_refused: bool,
     changes: RowChanges<'a>,
 }
 
@@ -78,11 +82,11 @@ enum RowChanges<'a> {
 impl<'a> ChangeBatch<'a> {
     /// `changes` has one item for each row.
     pub fn new(rows: RecordBatch, changes: &'a [Change<'a>]) -> Self {
-        ChangeBatch { rows, changes: RowChanges::Each(changes) }
+        ChangeBatch { rows, skips_refused: false, changes: RowChanges::Each(changes) }
     }
 
     pub fn uniform(rows: RecordBatch, change: Change<'a>) -> Self {
-        ChangeBatch { rows, changes: RowChanges::Same(change) }
+        ChangeBatch { rows, skips_refused: false, changes: RowChanges::Same(change) }
     }
 
     pub fn change(&self, row: usize) -> Change<'a> {
@@ -96,12 +100,28 @@ impl<'a> ChangeBatch<'a> {
         (0..self.rows.num_rows()).map(|row| self.change(row))
     }
 
+    /// The first row from `row` on before which the batch can be cut without parting an update's halves.
+    pub fn next_boundary(&self, row: usize) -> usize {
+        let is_within_update = |row: &usize| {
+            let (previous, next) = (self.change(row - 1), self.change(*row));
+            match (previous.operation, next.operation) {
+                (Operation::UpdateBefore, Operation::UpdateAfter) => true,
+                (Operation::UpdateBefore | Operation::UpdateAfter, operation) => {
+                    operation == previous.operation && next.sequence == previous.sequence
+                }
+                _ => false,
+            }
+        };
+        let count = self.rows.num_rows();
+        (row.max(1)..count).find(|row| !is_within_update(row)).unwrap_or(count)
+    }
+
     pub fn slice(&self, start: usize, count: usize) -> Self {
         let changes = match self.changes {
             RowChanges::Each(changes) => RowChanges::Each(&changes[start..start + count]),
             same => same,
         };
-        ChangeBatch { rows: self.rows.slice(start, count), changes }
+        ChangeBatch { rows: self.rows.slice(start, count), changes, ..*self }
     }
 }
 
@@ -111,8 +131,7 @@ pub struct LogBatch {
     pub tables: Vec<TableImages>,
     /// Every row image, in log order.
     pub images: Vec<Image>,
-    /// Where each transaction starts, as the text of its position.
-    pub transactions: Vec<String>,
+    pub transactions: Vec<Transaction>,
     /// `None` if the batch ends inside a transaction.
     pub end: Option<Position>,
     /// The statement that follows `end`.
@@ -120,6 +139,14 @@ pub struct LogBatch {
     pub gaps: Vec<Gap>,
     /// Tables without a subscription that have had rows. A reader names each of them once.
     pub strangers: Vec<TableId>,
+}
+
+/// One that has rows in a [`LogBatch`]. It may go on in the next batch.
+pub struct Transaction {
+    /// The text of the position at which it starts.
+    pub start: String,
+    /// In microseconds since 1970. Some sources give only whole seconds.
+    pub commit_time: i64,
 }
 
 /// Changes to a subscribed table that the log does not spell out.
@@ -167,6 +194,10 @@ pub struct TableImages {
 impl LogBatch {
     /// Where the transaction of the image with this index starts.
     pub fn position_of(&self, image: u32) -> &str {
+        &self.transaction_of(image).start
+    }
+
+    pub fn transaction_of(&self, image: u32) -> &Transaction {
         &self.transactions[self.images[image as usize].transaction as usize]
     }
 

@@ -10,9 +10,11 @@ mod confinement;
 mod connector;
 mod ddl;
 mod decimal;
+pub mod definitions;
 mod diagnostic;
 mod foreign_key;
 mod guest;
+mod json;
 mod network;
 mod options;
 mod parse;
@@ -31,7 +33,7 @@ mod zero_dates;
 pub use alteration::{Alteration, Archival, Constant, Fate, Filling, Reshape, Shard};
 pub use batch::{
     Batch, Change, ChangeBatch, Gap, GapCause, Image, LogBatch, Operation, TableImages,
-    arrow_schema, record_batch,
+    Transaction, arrow_schema, record_batch,
 };
 pub use cells::{Cells, Value, describe_key, write_key};
 pub use charset::{Charset, Encoding};
@@ -42,6 +44,7 @@ pub use decimal::{decimal_array, parse_decimal};
 pub use diagnostic::{Diagnostic, ErrorKind, Excerpt, Location, Unstorable, nearest};
 pub use foreign_key::{Action, Cascades, ForeignKey};
 pub use guest::{Answer, Limits, OutputColumn, Rejection, RouterPlan, TransformPlan};
+pub use json::normal_json;
 pub use network::{address_text, uuid_text};
 pub use options::{Options, Setting, parse_duration};
 pub use parse::parse_column;

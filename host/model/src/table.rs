@@ -3,6 +3,7 @@
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_128;
 
 use crate::{Encoding, LogicalType};
 
@@ -15,6 +16,13 @@ pub struct TableId {
 impl TableId {
     pub fn new(database: impl Into<String>, table: impl Into<String>) -> Self {
         TableId { database: database.into(), table: table.into() }
+    }
+
+    /// The table that is loaded beside this one. It is named like a ghost table, so that no job copies it.
+    /// Checkpoints rely on that name.
+    pub fn shadow(&self) -> TableId {
+        let hash = xxh3_128(serde_json::json!(self.table).to_string().as_bytes());
+        TableId::new(&self.database, format!("_millrace_{:016x}_new", hash >> 64))
     }
 }
 

@@ -20,6 +20,8 @@ pub struct Evolution<'a> {
     pub is_loose: bool,
     /// It holds rows that no source has any more.
     pub has_leftovers: bool,
+    /// It holds earlier versions of its rows, whose values must all stay.
+    pub keeps_history: bool,
     /// Columns that it keeps although a source has stopped filling them.
     pub retired: &'a BTreeSet<String>,
     /// Columns that the sink has refused to add.
@@ -75,7 +77,9 @@ impl Evolution<'_> {
         let mut has_retired = false;
         for stored in held.columns.iter().filter(|stored| planned.column(&stored.name).is_none()) {
             let what = format!("drop `{}` from {id}", stored.name);
-            let is_due = !self.only_grows() && !self.retired.contains(&stored.name.to_lowercase());
+            let is_due = !self.only_grows()
+                && !self.keeps_history
+                && !self.retired.contains(&stored.name.to_lowercase());
             if !is_due || !self.policy.admits(Change::DropColumn, &what, &mut warnings)? {
                 has_retired = true;
                 // New rows have no value for it, whatever the policy.
@@ -130,7 +134,7 @@ impl Evolution<'_> {
             {
                 continue;
             }
-            if !self.only_grows() {
+            if !self.only_grows() && !self.keeps_history {
                 cleared = cleared.restricted(|column| column.name != stored.name);
                 continue;
             }
@@ -160,6 +164,7 @@ impl Evolution<'_> {
         let mut column = planned.clone();
         if self.only_grows()
             || self.is_loose
+            || self.keeps_history
             || self.has_leftovers
             || self.policy.behavior == Behavior::Ignore
         {

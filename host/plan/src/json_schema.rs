@@ -113,6 +113,7 @@ fn content(key: &str) -> Value {
         | policy::EXCLUDE => or_list(definition("value")),
         "config" | "options" | "files" | flink::FLINK_CONF => json!(true),
         "save-mode" => word(&SaveMode::ALL.map(SaveMode::name)),
+        "write-mode" => word(&["current", "history"]),
         "execution.runtime-mode" => word(&["BATCH", "STREAMING"]),
         _ => definition("value"),
     }

@@ -90,6 +90,7 @@ impl Pipeline {
         "name",
         "tables",
         "overrides",
+        "write-mode",
         "save-mode",
         "atomic",
         "custom-sql",

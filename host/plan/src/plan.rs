@@ -286,6 +286,29 @@ impl Branch {
         key.into_iter().map(|column| Some(columns[source_of(column)?].name.clone())).collect()
     }
 
+    /// The name under which a source column's values arrive as they are.
+    pub fn passed_as(&self, name: &str) -> Option<&str> {
+        let origin = |column: usize| {
+            self.steps.iter().rev().try_fold(column, |column, step| {
+                match step.plan.columns[column] {
+                    OutputColumn::Passed { input, .. } => Some(input),
+                    OutputColumn::Computed(_) => None,
+                }
+            })
+        };
+        let (wanted, columns) =
+            (self.source.table.schema.position(name)?, self.output().columns.iter().enumerate());
+        let copies =
+            columns.filter(|(index, _)| origin(*index) == Some(wanted)).map(|(_, column)| column);
+        Some(&copies.min_by_key(|column| !column.is_named(name))?.name)
+    }
+
+    /// Whether each source row gives one row in each of its targets.
+    pub fn passes_each_row(&self) -> bool {
+        self.steps.iter().all(|step| step.plan.one_to_one)
+            && self.routes.iter().all(|route| route.router.is_none())
+    }
+
     /// Whether an output column may differ each time that the same source row comes.
     pub fn varies(&self, name: &str) -> bool {
         self.output()

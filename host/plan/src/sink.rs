@@ -13,7 +13,8 @@ use millrace_model::Patterns;
 pub(crate) const ON_ERROR: &str = "on-error";
 pub(crate) const ARCHIVE_RETENTION: &str = "archive-retention";
 /// The keys that `overrides` may set.
-pub(crate) const TABLE_KEYS: [&str; 7] = [
+pub(crate) const TABLE_KEYS: [&str; 8] = [
+    "write-mode",
     "save-mode",
     "atomic",
     Capabilities::CUSTOM_SQL,
@@ -45,6 +46,8 @@ pub struct TableSettings {
     /// Without one, a target's rows stay, except those that the job has written and the source has lost.
     pub save_mode: Option<SaveMode>,
     pub is_atomic: bool,
+    /// `write-mode` is `history`.
+    pub keeps_history: bool,
     pub custom: Option<Custom>,
     pub batch_rows: Option<usize>,
     pub flush_interval: Option<Duration>,
@@ -126,6 +129,15 @@ impl SinkRule {
             .map_or(&self.template, |(_, settings)| settings)
     }
 
+    /// Whether any of its tables may have `write-mode: history`.
+    pub fn keeps_history(&self) -> bool {
+        self.all_settings().any(|settings| settings.keeps_history)
+    }
+
+    fn all_settings(&self) -> impl Iterator<Item = &TableSettings> {
+        self.overrides.iter().map(|(_, settings)| settings).chain([&self.template])
+    }
+
     /// Refuses what the sink cannot do.
     pub fn check(&self, capabilities: Capabilities, has_catalog: bool) -> Result<(), Diagnostic> {
         let save_modes = SaveMode::ALL.into_iter().filter(|mode| match mode {
@@ -141,8 +153,7 @@ impl SinkRule {
             );
         }
         let custom_key = capabilities.custom_key.unwrap_or_default();
-        for settings in self.overrides.iter().map(|(_, settings)| settings).chain([&self.template])
-        {
+        for settings in self.all_settings() {
             let modes = Vec::from_iter(save_modes.iter().map(|mode| format!("`{}`", mode.name())));
             let save_mode = settings.save_mode.unwrap_or(SaveMode::KeepSchemaAndData);
             let (what, help) = match &settings.custom {
@@ -152,6 +163,14 @@ impl SinkRule {
                 ),
                 Some(custom) if custom.key != custom_key => {
                     (format!("`{}`", custom.key), format!("it takes `{custom_key}`"))
+                }
+                _ if settings.keeps_history && capabilities.delivery == Delivery::Append => (
+                    "`write-mode: history`".into(),
+                    "it is for databases and Iceberg; a change log has every version already"
+                        .into(),
+                ),
+                _ if settings.keeps_history && settings.is_atomic => {
+                    ("`atomic` with `write-mode: history`".into(), "remove one of them".into())
                 }
                 _ if settings.is_atomic && !capabilities.swaps => {
                     ("`atomic`".into(), "it cannot replace a table in one step".into())
@@ -241,6 +260,9 @@ impl TableSettings {
         }
         let settings = TableSettings {
             save_mode: given_mode,
+            keeps_history: options
+                .choice("write-mode", &[("current", false), ("history", true)])?
+                .unwrap_or(self.keeps_history),
             is_atomic: atomic.unwrap_or(self.is_atomic) && save_mode.replaces(),
             custom,
             batch_rows: options.number("batch-rows", 1..=u32::MAX as usize)?.or(self.batch_rows),

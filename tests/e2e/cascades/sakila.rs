@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use super::assert_is_row_by_row;
+use crate::cutover::{assert_same_lines, definitions};
 use crate::harness::*;
 
 /// Its rows come as PostgreSQL's `COPY` blocks, whose text MySQL's `LOAD DATA` reads too.
@@ -48,4 +49,28 @@ fn follows_parent_deletes_and_key_updates() {
         assert_is_row_by_row(job.run());
         sink.assert_equals(job, SOURCE, &["sakila".into()]);
     }
+    cuts_over_with_masks();
+}
+
+fn cuts_over_with_masks() {
+    TARGET.drop("sakila");
+    let masks = [("customer", "[first_name, last_name, email]"), ("staff", "[email, password]"), ("address", "[address, phone]")].map(|(table, columns)| {
+format!("{{ source-table: sakila.{table}, component: {}, config: {{ columns: {columns}, key: k }} }}", guest("mask"))
+});
+    let job = Job::following(
+        &SOURCE.keys(),
+        r"sakila.\.*",
+        &TARGET.keys(),
+        &format!("transform: [{}]", masks.join(", ")),
+    );
+    let report = job.step("cutover job.yaml --quiet-for 200ms --json").succeeds().json();
+    assert_eq!(report["sinks"][0]["left_out"], serde_json::json!([]));
+    assert_same_lines(&definitions(TARGET, "sakila"), &definitions(SOURCE, "sakila"));
+    let application = "USE sakila; INSERT INTO film (title, language_id) VALUES ('NEW', 50); \
+SELECT film_id FROM film_text WHERE title = 'NEW'; CALL film_in_stock(100, 2, @count); TABLE sales_by_film_category";
+    assert_eq!(TARGET.sql(application), SOURCE.sql(application));
+    assert_eq!(
+        TARGET.sql("SELECT COUNT(*) FROM sakila.customer_list WHERE name LIKE 'MARY%'"),
+        "0"
+    );
 }

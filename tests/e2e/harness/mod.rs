@@ -3,6 +3,7 @@ mod hub;
 mod job;
 mod ordeal;
 mod proxy;
+mod receiver;
 mod server;
 mod sink;
 
@@ -14,6 +15,7 @@ pub use hub::{Hub, Tenant, http};
 pub use job::{Job, Outcome, Stream};
 pub use ordeal::{Ordeal, rounds};
 pub use proxy::{Delay, Harm, Proxy};
+pub use receiver::{Received, Receiver};
 pub use server::{
     MARIADB, MARIADB_REPLICA, MYSQL9, MYSQL57, MYSQL80, NO_GTIDS, PRIMARY, REPLICA, RESTORED,
     SOURCE, Server, TARGET,

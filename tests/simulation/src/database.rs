@@ -85,7 +85,8 @@ impl Database {
             log: Vec::new(),
             purged: 0,
             has_change_log: scenario.sinks.contains(&Delivery::Append),
-            allows_keyless: !scenario.sinks.contains(&Delivery::AtLeastOnce),
+            allows_keyless: !scenario.sinks.contains(&Delivery::AtLeastOnce)
+                && !scenario.keeps_history,
             has_shard_column: scenario.has_shard_column,
             reuses_names: scenario.reuses_names,
             has_ddl: !scenario.copies_once,

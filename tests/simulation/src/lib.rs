@@ -8,6 +8,7 @@
 mod chunks;
 mod database;
 mod foreign_keys;
+mod history;
 mod network;
 mod rows;
 mod scenario;
@@ -21,7 +22,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use database::Database;
 use millrace_engine::{BackfillRequest, Connections, Job, Metrics, Purpose, Request, Restarts};
-use millrace_model::{ErrorKind, Sink, Spec, Worker};
+use millrace_model::{Delivery, ErrorKind, Sink, Spec, Worker};
 use millrace_plan::Pipeline;
 use network::{Dice, Network};
 use scenario::Scenario;
@@ -46,7 +47,7 @@ pub fn simulate(seed: u64) -> Result<()> {
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build()?;
     let dice = Dice::new(seed);
-    let scenario = Scenario::new(&dice);
+    let scenario = Scenario::new(&dice, seed % 4 == 3);
     let stores =
         scenario.sinks.iter().map(|&delivery| Arc::new(Mutex::new(Store::new(delivery)))).collect();
     let world = Arc::new(World {
@@ -108,7 +109,14 @@ async fn run_and_check(world: &Arc<World>) -> Result<()> {
     }
     let expected = world.scenario.expected_targets(&world.database.lock().unwrap());
     for (index, store) in world.stores.iter().enumerate() {
-        let actual = store.lock().unwrap().contents();
+        let (delivery, mut actual) =
+            (world.scenario.sinks[index], store.lock().unwrap().contents());
+        if world.scenario.keeps_history && delivery != Delivery::Append {
+            let database = world.database.lock().unwrap();
+            history::check(&actual, &database, &world.scenario, delivery)
+                .with_context(|| format!("in sink {index}"))?;
+            actual = history::open_versions(actual, &database);
+        }
         ensure!(actual == expected, "sink {index} has\n{actual:?}\nand should have\n{expected:?}");
         if let Some(repeat) =
             store.lock().unwrap().first_repeat().filter(|_| world.scenario.copies_once)

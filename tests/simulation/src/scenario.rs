@@ -46,16 +46,23 @@ pub(crate) struct Scenario {
     pub(crate) has_cascades: bool,
     /// Some row images lack columns, and some writes are logged as statements.
     pub(crate) has_sparse_log: bool,
+    /// The sinks that hold tables have `write-mode: history`.
+    pub(crate) keeps_history: bool,
 }
 
 impl Scenario {
-    pub(crate) fn new(dice: &Dice) -> Self {
+    pub(crate) fn new(dice: &Dice, keeps_history: bool) -> Self {
         let deliveries = [Delivery::Transactional, Delivery::AtLeastOnce, Delivery::Append];
         let count = if dice.one_in(4) { 2 } else { 1 };
         let copies_once = dice.one_in(5);
+        let sinks = Vec::from_iter((0..count).map(|_| dice.pick(&deliveries)));
+
+        // A backfill repeats rows in a change log, and adds nothing to a history.
+        let may_backfill = !copies_once || keeps_history && !sinks.contains(&Delivery::Append);
         Scenario {
             copies_once,
-            sinks: (0..count).map(|_| dice.pick(&deliveries)).collect(),
+            sinks,
+            keeps_history,
             has_workers: !copies_once && dice.one_in(3),
             calls_per_fault: dice.pick(&[15, 40, 200]),
             has_shard_column: dice.one_in(2),
@@ -63,7 +70,7 @@ impl Scenario {
             has_fan_out: dice.one_in(3),
             reuses_names: dice.one_in(4),
             has_resnapshots: !copies_once && dice.one_in(4),
-            has_requests: !copies_once && dice.one_in(2),
+            has_requests: may_backfill && dice.one_in(2),
             changes_filter: !copies_once && dice.one_in(2),
             behavior: dice.pick(&["preserve", "evolve"]),
             has_slow_sink: dice.one_in(3),
@@ -78,8 +85,13 @@ impl Scenario {
             String::from("source:\n  type: memory\n  tables: app.\\.*, shard_\\.*.\\.*\nsink:\n");
         for index in 0..self.sinks.len() {
             let is_slow = index > 0 && self.has_slow_sink;
+            let mode = if self.keeps_history && self.sinks[index] != Delivery::Append {
+                ", write-mode: history"
+            } else {
+                ""
+            };
             let interval = if is_slow { ", flush-interval: 2s" } else { "" };
-            writeln!(text, "  - {{ type: memory, name: s{index}{interval} }}")?;
+            writeln!(text, "  - {{ type: memory, name: s{index}{interval}{mode} }}")?;
         }
         if self.has_filter {
             let rest = if self.changes_filter { phases_left % 2 } else { 0 };

@@ -12,7 +12,7 @@ use millrace_model::{
     BatchReader, Browse, Cascades, ChangeReader, Charset, Ddl, Description, Diagnostic, Encoding,
     ErrorKind, Gap, GapCause, Image, LogBatch, LogPosition, Operation, Outline, Position, Snapshot,
     SnapshotRequest, Source, SourceTable, Subscription, Table, TableId, TableImages, Timing,
-    Uncopyable,
+    Transaction, Uncopyable,
 };
 use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
@@ -50,6 +50,11 @@ impl LogPosition for Offset {
     fn short_name(&self) -> String {
         self.to_string()
     }
+}
+
+/// When the transaction that starts at `offset` commits. Four share each second, as in MySQL 5.7.
+fn commit_time(offset: usize) -> i64 {
+    (1_000_000_000 + offset as i64 / 4) * 1_000_000
 }
 
 fn offset_of(position: &Position) -> usize {
@@ -271,6 +276,10 @@ impl Source for MemorySource {
         self.query(|database| retained(database, position).map(|_| position.clone())).await
     }
 
+    async fn current_time(&mut self) -> Result<i64> {
+        self.query(|database| Ok(commit_time(database.log.len()))).await
+    }
+
     async fn bytes_after(&mut self, _: &Position) -> Result<Option<u64>> {
         Ok(None)
     }
@@ -324,7 +333,10 @@ impl LogReader {
         let end = end.min(self.offset + 1 + dice.below(6));
         'entries: while let Some(LogEntry::Transaction(rows)) = database.log[..end].get(self.offset)
         {
-            batch.transactions.push(self.offset.to_string());
+            batch.transactions.push(Transaction {
+                start: self.offset.to_string(),
+                commit_time: commit_time(self.offset),
+            });
             for logged in &rows[self.rows_given..] {
                 let subscriptions = self.subscriptions.iter().enumerate();
                 for (index, Subscription { table, unused, .. }) in

@@ -17,8 +17,8 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use async_trait::async_trait;
 use millrace_model::{
-    Alteration, Browse, Capabilities, Catalog, CheckpointStore, Connector, Delivery, JobFacts,
-    LogicalType, Options, Outline, OutlineColumn, Placement, Scan, Session, Sink, Spec,
+    Alteration, AsStored, Browse, Capabilities, Catalog, CheckpointStore, Connector, Delivery,
+    JobFacts, Options, Outline, OutlineColumn, Placement, Scan, Session, Sink, Spec,
     StoredCheckpoint, Table, TableId, Visit,
 };
 use millrace_sql::Quote;
@@ -103,8 +103,9 @@ impl Sink for DorisSink {
         Ok(Box::new(DorisSession::open(self.0.clone(), job).await?))
     }
 
-    fn as_stored(&self, data_type: &LogicalType, text: &mut Option<Vec<u8>>) {
-        self.0.layout.zero_dates.as_stored(data_type, text);
+    fn as_stored(&self) -> AsStored {
+        let zero_dates = self.0.layout.zero_dates;
+        Arc::new(move |data_type, text| zero_dates.as_stored(data_type, text))
     }
 
     fn catalog(&mut self) -> Option<&mut dyn Catalog> {

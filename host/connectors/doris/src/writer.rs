@@ -171,7 +171,7 @@ impl DorisWriter {
                 self.flush().await?;
             }
         }
-        Ok(Written { altered_values })
+        Ok(Written::altered(altered_values))
     }
 }
 

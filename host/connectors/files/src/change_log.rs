@@ -1,4 +1,4 @@
-//! The three columns with which a file records each row's change.
+//! The columns with which a file records each row's change.
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -10,7 +10,7 @@ use millrace_model::{
     arrow_schema, record_batch,
 };
 
-pub(crate) const COLUMNS: [&str; 3] = ["_op", "_position", "_sequence"];
+pub(crate) const COLUMNS: [&str; 4] = ["_op", "_position", "_sequence", "_commit_time"];
 
 pub(crate) fn name_of(operation: Operation) -> &'static str {
     match operation {
@@ -37,9 +37,13 @@ pub(crate) fn file_schema(table: &Schema, is_change_log: bool) -> Cow<'_, Schema
     let mut schema = Cow::Borrowed(table);
     if is_change_log {
         let number = LogicalType::Int { bits: 64, signed: true };
-        let types = [LogicalType::long_text(), LogicalType::long_text(), number];
+        let (text, time) = (LogicalType::long_text(), LogicalType::Timestamp { precision: 6 });
+        let types = [(text.clone(), false), (text, false), (number, false), (time, true)];
         let columns = COLUMNS.into_iter().zip(types);
-        schema.to_mut().columns.extend(columns.map(|(name, kind)| Column::new(name, kind, false)));
+        schema
+            .to_mut()
+            .columns
+            .extend(columns.map(|(name, (kind, nullable))| Column::new(name, kind, nullable)));
     }
     schema
 }
@@ -49,10 +53,11 @@ pub(crate) fn file_rows(batch: &ChangeBatch, file_schema: &Schema) -> Result<Rec
     let operations = batch.changes().map(|change| name_of(change.operation));
     let positions = batch.changes().map(|change| change.position);
     let sequences = batch.changes().map(|change| change.sequence as i64);
-    let labels: [ArrayRef; 3] = [
+    let labels: [ArrayRef; 4] = [
         Arc::new(StringArray::from_iter_values(operations)),
         Arc::new(StringArray::from_iter_values(positions)),
         Arc::new(Int64Array::from_iter_values(sequences)),
+        Arc::new(Int64Array::from_iter(batch.changes().map(|change| change.time))),
     ];
     let columns = [batch.rows.columns(), &labels].concat();
     record_batch(&arrow_schema(file_schema), columns, batch.rows.num_rows())
@@ -62,7 +67,7 @@ pub(crate) fn file_rows(batch: &ChangeBatch, file_schema: &Schema) -> Result<Rec
 pub(crate) fn scanned_row(mut cells: Vec<Option<Vec<u8>>>) -> ScannedRow {
     let labels = cells.split_off(cells.len() - COLUMNS.len());
     let change = || {
-        let [Some(name), _, Some(sequence)] = &labels[..] else { return None };
+        let [Some(name), _, Some(sequence), _] = &labels[..] else { return None };
         let operation = Operation::ALL.into_iter().find(|known| name_of(*known).as_bytes() == name);
         Some((operation?, str::from_utf8(sequence).ok()?.parse().ok()?))
     };

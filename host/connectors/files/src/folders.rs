@@ -100,6 +100,14 @@ pub(crate) fn data_file(run: &str, number: Option<usize>, extension: &str) -> St
     )
 }
 
+/// The path of a file that a compaction has made, in this `run`. It sorts where the `last` of its files did.
+pub(crate) fn merged(last: &str, run: &str) -> String {
+    let (folder, name) = last.split_at(last.len() - file_name(last).len());
+    let (stem, extension) =
+        (name.split('.').next().unwrap_or_default(), name.rsplit('.').next().unwrap_or_default());
+    format!("{folder}{}.{}.{extension}", stem.replace(PLACEHOLDER, "00000"), run.replace('-', ""))
+}
+
 /// Where the files of a split job wait. Sinks of different formats may share a path.
 pub(crate) fn held_folder(hold: &str, extension: &str) -> String {
     format!(".millrace-held-{hold}-{extension}")
@@ -129,7 +137,8 @@ pub(crate) fn is_placeholder(path: &str) -> bool {
 /// Whether Millrace has written the file, by its name.
 pub(crate) fn is_ours(path: &str, extension: &str) -> bool {
     is_data(path, extension)
-        && number_of(path).is_some_and(|number| number == PLACEHOLDER || is_number(number))
+        && number_of(path)
+            .is_some_and(|number| number == PLACEHOLDER || number.splitn(2, '.').all(is_number))
 }
 
 fn number_of(path: &str) -> Option<&str> {

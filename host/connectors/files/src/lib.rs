@@ -2,11 +2,13 @@
 //! files appear there only when it commits.
 
 mod change_log;
+mod compaction;
 mod folders;
 mod format;
 mod saving;
 mod staging_store;
 mod store;
+mod views;
 mod writer;
 
 use std::collections::BTreeMap;
@@ -18,9 +20,9 @@ use anyhow::{Context, Result};
 use async_trait::async_trait;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use millrace_model::{
-    Alteration, Browse, Capabilities, Catalog, CheckpointStore, Confinement, Connector, JobFacts,
-    Key, LogicalType, OptionKind, Options, Outline, Placement, Scan, Session, Sieve, Sink, Spec,
-    Staging, StoredCheckpoint, Table, TableId, Visit,
+    Alteration, AsStored, Browse, Capabilities, Catalog, CheckpointStore, Confinement, Connector,
+    Folders, JobFacts, Key, OptionKind, Options, Outline, Placement, Scan, Session, Sieve, Sink,
+    Spec, Staging, StoredCheckpoint, Table, TableId, Visit,
 };
 use tokio::task::block_in_place;
 
@@ -156,8 +158,9 @@ impl Sink for FileSink {
         self.session(job, None).await
     }
 
-    fn as_stored(&self, data_type: &LogicalType, text: &mut Option<Vec<u8>>) {
-        self.format.as_stored(data_type, text);
+    fn as_stored(&self) -> AsStored {
+        let format = self.format.clone();
+        Arc::new(move |data_type, text| format.as_stored(data_type, text))
     }
 
     fn catalog(&mut self) -> Option<&mut dyn Catalog> {
@@ -170,6 +173,10 @@ impl Sink for FileSink {
 
     fn scanner(&self) -> Option<Box<dyn Scan>> {
         Some(Box::new(self.clone()))
+    }
+
+    fn folders(&mut self) -> Option<&mut dyn Folders> {
+        Some(self)
     }
 
     fn staging(&mut self) -> Option<&mut dyn Staging> {
@@ -196,6 +203,7 @@ impl Browse for FileSink {
     /// By the newest file.
     async fn outline(&mut self, table: &TableId) -> Result<Option<Outline>> {
         let folder = folders::folder(table)?;
+        let _hold = self.store.hold(&folder).await?;
         let Some(path) = self.data_files(&folder).await?.pop() else {
             return Ok(self.store.exists(&folder).await?.then(Outline::default));
         };
@@ -290,6 +298,7 @@ impl FileSink {
             true => visit(change_log::scanned_row(cells)),
             false => visit(cells.into()),
         };
+        let _hold = self.store.hold(&placement.name).await?;
         for path in self.data_files(&placement.name).await? {
             let file = self.store.fetch(&path).await?;
             block_in_place(|| self.format.scan(file, &schema, sieve, &mut visit))

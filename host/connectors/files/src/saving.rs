@@ -47,7 +47,8 @@ impl FileSink {
     }
 
     pub(crate) async fn take_step(&self, step: &Alteration) -> Result<()> {
-        let (name, doomed) = (folder(step.table())?, self.doomed_files(step).await?);
+        let name = folder(step.table())?;
+        let (_hold, doomed) = (self.store.hold(&name).await?, self.doomed_files(step).await?);
         match step {
             Alteration::Clear { shard: None, .. } | Alteration::ClearPartition { .. } => {
                 self.store.remove(&name, doomed, false).await

@@ -247,7 +247,7 @@ impl Writer for FileWriter {
         if self.spool.is_full() {
             self.unspool().await?;
         }
-        Ok(Written { altered_values })
+        Ok(Written::altered(altered_values))
     }
 
     async fn flush(&mut self) -> Result<()> {

@@ -29,8 +29,8 @@ use anyhow::{Context, Result};
 use async_trait::async_trait;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use millrace_model::{
-    Alteration, Browse, Capabilities, Catalog, CheckpointStore, ConnectionKeys, Connector,
-    Delivery, Diagnostic, JobFacts, LogicalType, OptionKind, Options, Outline, Placement, Scan,
+    Alteration, AsStored, Browse, Capabilities, Catalog, CheckpointStore, ConnectionKeys,
+    Connector, Delivery, Diagnostic, JobFacts, OptionKind, Options, Outline, Placement, Scan,
     Session, Sieve, Sink, Spec, StoredCheckpoint, Table, TableId, Visit, ZeroDates,
 };
 
@@ -163,8 +163,9 @@ impl Sink for IcebergSink {
         Ok(Box::new(IcebergSession::open(self.lake.clone(), job).await?))
     }
 
-    fn as_stored(&self, data_type: &LogicalType, text: &mut Option<Vec<u8>>) {
-        self.lake.layout.mapping.as_stored(data_type, text);
+    fn as_stored(&self) -> AsStored {
+        let mapping = self.lake.layout.mapping;
+        Arc::new(move |data_type, text| mapping.as_stored(data_type, text))
     }
 
     fn catalog(&mut self) -> Option<&mut dyn Catalog> {

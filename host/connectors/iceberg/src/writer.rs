@@ -87,7 +87,7 @@ impl Writer for CopyWriter {
         };
         let files = &mut self.open.push_mut(output).files;
         let (rows, altered_values) = self.lake.layout.prepare(placement, rows, &files.arrow)?;
-        files.write(rows).await.map(|()| Written { altered_values })
+        files.write(rows).await.map(|()| Written::altered(altered_values))
     }
 
     async fn flush(&mut self) -> Result<()> {
@@ -173,7 +173,7 @@ impl Writer for ChangeWriter {
         }
         gathered.batches.push((rows, alive));
         self.bytes += bytes;
-        Ok(Written { altered_values })
+        Ok(Written::altered(altered_values))
     }
 
     async fn flush(&mut self) -> Result<()> {

@@ -5,7 +5,7 @@ mod checkpoint;
 mod clients;
 mod cluster;
 mod live_rows;
-mod message;
+
 mod native;
 mod producer;
 mod properties;
@@ -14,9 +14,10 @@ mod retraction;
 mod routing;
 mod sasl;
 mod session;
+mod style;
 mod tls;
 mod topics;
-mod value;
+
 mod writer;
 
 use std::collections::BTreeMap;
@@ -32,9 +33,9 @@ use millrace_model::{
 };
 
 use self::cluster::Cluster;
-use self::message::{Style, Truncations};
 use self::routing::Routing;
 use self::session::KafkaSession;
+use self::style::{Style, Truncations};
 
 const NEEDLESS: [(&str, &str); 1] =
     [("sink.delivery-guarantee", "a job that reads the binlog writes each change once")];
@@ -45,7 +46,7 @@ pub struct Kafka;
 impl Connector<dyn Sink> for Kafka {
     fn spec(&self) -> Spec {
         properties::spec()
-            .with_typed(&[Routing::KEYS, Style::KEYS].concat())
+            .with_typed(&[Routing::KEYS, &Style::keys()].concat())
             .with(OptionKind::Plain, &NEEDLESS.map(|(key, _)| key))
             .with(OptionKind::Secret, &[routing::HEADERS])
             .asking(&[(properties::SERVERS, "127.0.0.1:9092")])
@@ -107,7 +108,7 @@ impl Sink for KafkaSink {
         Ok(Placement::new(
             table.in_unicode(),
             name,
-            vec![format!("topic {topic}, in {}", self.style.name())],
+            vec![format!("topic {topic}, in {}", self.style.format.name())],
         ))
     }
 

@@ -8,14 +8,15 @@ use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
 use async_trait::async_trait;
+use millrace_messages::{Encoder, Verb};
 use millrace_model::{Diagnostic, Placement, Retracted, Retraction, Retractor};
 use rdkafka::Message;
 use tokio::task::block_in_place;
 
 use crate::live_rows::{LiveRow, LiveRows};
-use crate::message::{Encoder, Truncations, Verb};
 use crate::producer::Record;
 use crate::reader::TopicReader;
+use crate::style::Truncations;
 use crate::writer::Output;
 
 const DELETES_AT_ONCE: u32 = 1000;
@@ -79,7 +80,7 @@ impl Retractor for Output {
         let reader = TopicReader::open(&self.cluster, &topic, starts.collect()).await?;
         Ok(Box::new(TopicRetraction {
             output: self.clone(),
-            encoder: Encoder::new(table, self.style),
+            encoder: Encoder::new(table, self.style.format),
             topic,
             reader,
             old_before: rows.before.map_or(Ok(ends(&offsets)), parse)?,

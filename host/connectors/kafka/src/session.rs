@@ -8,8 +8,8 @@ use millrace_model::{Position, Retractor, Session, StoredCheckpoint, Writer};
 
 use crate::checkpoint;
 use crate::cluster::Cluster;
-use crate::message::Style;
 use crate::routing::Routing;
+use crate::style::Style;
 use crate::writer::{KafkaWriter, Output};
 
 pub(crate) struct KafkaSession {

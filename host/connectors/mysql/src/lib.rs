@@ -11,6 +11,7 @@ mod column_type;
 mod columns;
 mod connect;
 mod ddl;
+mod definitions;
 mod foreign_keys;
 mod hosting;
 mod json_double;

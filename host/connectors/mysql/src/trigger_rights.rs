@@ -1,10 +1,10 @@
-//! Whether `information_schema.TRIGGERS` shows a table's triggers to the connected user.
+//! Whether `information_schema` shows triggers and routines to the connected user.
 
 use anyhow::Result;
 use millrace_model::TableId;
 use mysql_async::Conn;
 
-use crate::connect::select;
+use crate::connect::{select, select_one};
 
 /// The databases and tables on which the user has the TRIGGER right. `None` stands for all.
 pub(crate) struct TriggerRights(Vec<(Option<String>, Option<String>)>);
@@ -31,4 +31,10 @@ impl TriggerRights {
                 && table.as_ref().is_none_or(|name| *name == id.table)
         })
     }
+}
+
+pub(crate) async fn sees_all_routines(conn: &mut Conn) -> Result<bool> {
+    let query = "SELECT COUNT(*) > 0 FROM information_schema.USER_PRIVILEGES \
+        WHERE PRIVILEGE_TYPE IN ('SELECT', 'SHOW_ROUTINE') AND REPLACE(GRANTEE, '''', '') = CURRENT_USER()";
+    select_one(conn, query).await
 }

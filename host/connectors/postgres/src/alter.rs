@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use millrace_model::{
-    Alteration, Archival, Constant, Diagnostic, Fate, Filling, LogicalType, Reshape, Shard,
-    TableId, Value, temporal, widest,
+    Alteration, Archival, Constant, Diagnostic, Fate, Filling, LogicalType, Shard, TableId, Value,
+    temporal,
 };
 
 use crate::QUOTE;
@@ -14,7 +14,7 @@ use crate::connection::Connection;
 use crate::encode::Kind;
 use crate::layout::{Layout, Misfit, string};
 
-/// They run in one transaction. `schemas` are those that are known to exist.
+/// For any step but a reshape. They run in one transaction. `schemas` are those that are known to exist.
 pub(crate) async fn statements(
     connection: &Connection,
     layout: Layout,
@@ -51,7 +51,13 @@ pub(crate) async fn statements(
         (Alteration::Swap { .. }, _, Some(shadow)) => {
             [vec![format!("DROP TABLE {name}")], rename(&shadow, &id, schemas)].concat()
         }
-        (Alteration::Rename { .. } | Alteration::Swap { .. } | Alteration::Custom { .. }, ..)
+        (
+            Alteration::Rename { .. }
+            | Alteration::Swap { .. }
+            | Alteration::Custom { .. }
+            | Alteration::Reshape(_),
+            ..,
+        )
         | (_, None, _) => Vec::new(),
         // The server would refuse, and the table may well be created again, as when a dump is loaded.
         (Alteration::Drop(_), Some(actual), _) if actual.relation.has_views => {
@@ -86,11 +92,6 @@ pub(crate) async fn statements(
             };
             vec![format!("UPDATE {name} SET {} = {value}{}", layout.quoted(column), only(shard)?)]
         }
-        (Alteration::Reshape(reshape), Some(actual), _) => layout
-            .reshape(reshape, actual)?
-            .into_iter()
-            .map(|clause| format!("ALTER TABLE {name} {clause}"))
-            .collect(),
     })
 }
 
@@ -165,80 +166,7 @@ impl Layout {
         Ok(statements)
     }
 
-    /// Columns keep their order, which PostgreSQL cannot change.
-    fn reshape(self, reshape: &Reshape, actual: &Existing) -> Result<Vec<String>, Diagnostic> {
-        let (before, after) = (reshape.renamed(), &reshape.after.schema);
-        let stored = |name: &str| actual.column(&self.stored_name(name));
-        let mut clauses = Vec::new();
-        let (old_key, key) = (before.key_names(), after.key_names());
-        let primary = actual.keys.iter().find(|index| index.is_primary);
-        let has_key = primary.is_some_and(|index| {
-            index.columns.iter().cloned().eq(key.iter().map(|name| self.stored_name(name)))
-        });
-        let changes_key = old_key != key && !has_key;
-        clauses.extend(
-            primary
-                .filter(|_| changes_key)
-                .map(|index| format!("DROP CONSTRAINT {}", QUOTE.name(&index.name))),
-        );
-        let dropped = before.columns.iter().filter(|old| after.column(&old.name).is_none());
-        clauses
-            .extend(dropped.map(|old| format!("DROP COLUMN IF EXISTS {}", self.quoted(&old.name))));
-
-        for column in &after.columns {
-            let (name, declared, old) =
-                (self.quoted(&column.name), self.declared(column), before.column(&column.name));
-            let nullable = self.is_nullable(column, key.contains(&column.name));
-            // Names have case here, so a change of case alone is a rename too.
-            let renamed =
-                reshape.renames.iter().find(|(_, to)| column.is_named(to)).map(|(from, _)| from);
-            let Some(stored) =
-                stored(&column.name).or_else(|| stored(renamed.or(old.map(|old| &old.name))?))
-            else {
-                let default = reshape
-                    .default_of(&column.name)
-                    .map(|constant| self.constant(constant))
-                    .transpose()?;
-                let required = if nullable { "" } else { " NOT NULL" };
-                clauses.push(format!(
-                    "ADD {name} {declared}{required} DEFAULT {}",
-                    default.as_deref().unwrap_or("NULL")
-                ));
-                clauses.push(format!("ALTER {name} DROP DEFAULT"));
-                continue;
-            };
-            clauses.extend(
-                (QUOTE.name(&stored.name) != name)
-                    .then(|| format!("RENAME {} TO {name}", QUOTE.name(&stored.name))),
-            );
-            let Some(old) = old.filter(|old| *old != column) else { continue };
-            // A table that was made by hand may be wider than planned, and stays so.
-            let is_wider = stored.declared != self.declared(old)
-                && self.taken_as(&stored.declared, &column.data_type).is_some();
-            if stored.declared != declared && !is_wider {
-                // Types that have nothing in common change only in an empty table.
-                let value = match widest(&[&old.data_type, &column.data_type]) {
-                    Some(_) if stored.declared == "inet" => format!("host({name})"),
-                    Some(_) => name.clone(),
-                    None => "NULL".into(),
-                };
-                clauses.push(format!("ALTER {name} TYPE {declared} USING {value}::{declared}"));
-            }
-            if stored.nullable != nullable && old.nullable != column.nullable {
-                clauses.push(format!(
-                    "ALTER {name} {} NOT NULL",
-                    if nullable { "DROP" } else { "SET" }
-                ));
-            }
-        }
-        clauses.extend(
-            (changes_key && !key.is_empty())
-                .then(|| format!("ADD PRIMARY KEY ({})", self.quoted_list(&key))),
-        );
-        Ok(clauses)
-    }
-
-    fn constant(self, constant: &Constant) -> Result<String, Diagnostic> {
+    pub(crate) fn constant(self, constant: &Constant) -> Result<String, Diagnostic> {
         self.literal(constant.value(), &constant.data_type)
     }
 

@@ -19,6 +19,8 @@ pub(crate) struct Relation {
     is_owned: bool,
     may_truncate: bool,
     pub(crate) has_views: bool,
+    /// A view on it that the user could not make again, and that view's owner.
+    pub(crate) foreign_view: Option<Vec<String>>,
     pub(crate) is_referenced: bool,
 }
 
@@ -31,6 +33,7 @@ pub(crate) struct Existing {
 
 pub(crate) struct Attribute {
     pub(crate) name: String,
+    /// With its collation, if that is one of the sink's own.
     pub(crate) declared: String,
     pub(crate) nullable: bool,
     pub(crate) has_default: bool,
@@ -94,7 +97,10 @@ pub(crate) async fn relations(
          (SELECT bool_and(has_table_privilege(c.oid, needed)) FROM unnest('{{SELECT,INSERT,UPDATE,DELETE}}'::text[]) needed), \
          pg_has_role(c.relowner, 'USAGE'), has_table_privilege(c.oid, 'TRUNCATE'), \
          c.oid IN (SELECT refobjid FROM pg_depend WHERE classid = 'pg_rewrite'::regclass AND refclassid = 'pg_class'::regclass), \
-         c.oid IN (SELECT confrelid FROM pg_constraint WHERE contype = 'f' AND conrelid <> confrelid) {WANTED}"
+         c.oid IN (SELECT confrelid FROM pg_constraint WHERE contype = 'f' AND conrelid <> confrelid), \
+         (SELECT ARRAY[v.oid::regclass::text, v.relowner::regrole::text] FROM pg_depend d JOIN pg_rewrite r ON r.oid = d.objid JOIN pg_class v ON v.oid = r.ev_class \
+         WHERE (d.classid, d.refclassid, d.refobjid) = ('pg_rewrite'::regclass, 'pg_class'::regclass, c.oid) AND v.oid <> c.oid \
+         AND NOT pg_has_role(v.relowner, 'USAGE') LIMIT 1) {WANTED}"
     );
     let relations = query(connection, &sql, ids).await?.into_iter().map(|(id, row)| {
         let flag = |index: usize| row.try_get::<_, bool>(index);
@@ -108,6 +114,7 @@ pub(crate) async fn relations(
                 may_truncate: flag(5)?,
                 has_views: flag(6)?,
                 is_referenced: flag(7)?,
+                foreign_view: row.try_get(8)?,
             },
         ))
     });
@@ -124,7 +131,8 @@ pub(crate) async fn describe(
         .map(|(id, relation)| (id, Existing { relation, columns: Vec::new(), keys: Vec::new() }))
         .collect();
     let sql = format!(
-        "SELECT wanted.space, wanted.name, a.attname::text, format_type(a.atttypid, a.atttypmod), NOT a.attnotnull, \
+        "SELECT wanted.space, wanted.name, a.attname::text, regexp_replace(format_type(a.atttypid, a.atttypmod), '^.*[.]citext$', 'citext') || \
+         coalesce((SELECT ' COLLATE _millrace.' || collname FROM pg_collation WHERE oid = a.attcollation AND collnamespace = to_regnamespace('_millrace')), ''), NOT a.attnotnull, \
          a.atthasdef OR a.attidentity <> '', a.attgenerated <> '', \
          a.attcollation IN (SELECT oid FROM pg_collation WHERE NOT collisdeterministic) \
          {WANTED} JOIN pg_attribute a ON a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped ORDER BY a.attnum"

@@ -8,6 +8,7 @@ use std::time::Duration;
 use anyhow::Result;
 use millrace_model::{Diagnostic, Options};
 use millrace_sql::{Address, SslMode};
+use tokio_postgres::error::SqlState;
 use tokio_postgres::{Client, Config, Error, config};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
@@ -129,6 +130,17 @@ pub(crate) fn reason(error: &Error) -> String {
         }
         (None, Some(cause)) => format!("{error}: {cause}"),
         (None, None) => error.to_string(),
+    }
+}
+
+/// As [`reason`], but with the detail if that names the objects which stand in the way.
+pub(crate) fn reason_naming_dependants(error: &Error) -> String {
+    let is_dependency = [SqlState::DEPENDENT_OBJECTS_STILL_EXIST, SqlState::FEATURE_NOT_SUPPORTED]
+        .iter()
+        .any(|code| error.code() == Some(code));
+    match error.as_db_error().and_then(|error| error.detail()).filter(|_| is_dependency) {
+        Some(detail) => format!("{}: {}", reason(error), detail.replace('\n', "; ")),
+        None => reason(error),
     }
 }
 

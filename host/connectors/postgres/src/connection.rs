@@ -58,11 +58,6 @@ impl Connection {
     /// Runs statements as one transaction.
     pub(crate) async fn transact(&self, sql: &str) -> Result<(), Error> {
         self.begin().await?;
-        self.finish(sql).await
-    }
-
-    /// Runs statements and commits the open transaction, or rolls that back.
-    pub(crate) async fn finish(&self, sql: &str) -> Result<(), Error> {
         let result = self.client.batch_execute(&format!("{sql}; COMMIT")).await;
         if result.is_err() {
             self.client.batch_execute("ROLLBACK").await?;

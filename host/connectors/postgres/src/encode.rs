@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 use arrow_array::RecordBatch;
 use bytes::BytesMut;
 use millrace_model::temporal::{self, DAY};
-use millrace_model::{Cells, Column, Schema, Unstorable, Value, uuid_text};
+use millrace_model::{Cells, Column, Schema, Unstorable, Value, normal_json, uuid_text};
 use tokio_postgres::types::{IsNull, ToSql, Type, to_sql_checked};
 
 use crate::layout::{Layout, Misfit, split_type, without_nul};
@@ -23,6 +23,7 @@ const NUL_BYTES: &str = "set `nul-bytes: replace` on the sink to write U+FFFD in
 const NUL_KEYS: &str =
     "set `nul-bytes: bytea` on the sink to store text as bytes, and drop the table there";
 const NO_LONGER_TYPED: &str = "give that column the type `text` there";
+const NOT_MAPPED: &str = "set `column-types.DATABASE.TABLE.COLUMN: default` on the sink, and alter or drop the table there";
 const LONG_TIMES: &str =
     "set `times: interval` or `times: text` on the sink, and drop the table there";
 
@@ -155,7 +156,10 @@ impl<'a> Encoder<'a> {
         let (mut out, mut refusals) = (Vec::new(), Vec::new());
         let may_refuse = |&column: &usize| {
             use Kind::*;
-            matches!(self.columns[column].1, Date | Timestamp { .. } | Time | Text | Uuid | Inet)
+            matches!(
+                self.columns[column].1,
+                Date | Timestamp { .. } | Time | Text | Uuid | Inet | Boolean | Jsonb
+            )
         };
         let columns = Vec::from_iter((0..self.columns.len()).filter(may_refuse));
         for row in 0..self.rows {
@@ -192,7 +196,18 @@ impl<'a> Encoder<'a> {
         let mut is_date = true;
         match (kind, value) {
             (_, Value::Null) => return Ok(()),
-            (Kind::Boolean, Value::Int(flag)) => out.push(flag as u8),
+            (Kind::Boolean, _) => match value.integer() {
+                Some(flag @ (0 | 1)) => out.push(flag as u8),
+                _ => {
+                    return Err(Unstorable::new(
+                        column,
+                        row,
+                        "a `boolean` cannot hold",
+                        NOT_MAPPED,
+                    )
+                    .into());
+                }
+            },
             (Kind::Integer { bytes }, Value::Int(value)) => {
                 out.extend_from_slice(&value.to_be_bytes()[8 - bytes..])
             }
@@ -245,6 +260,9 @@ impl<'a> Encoder<'a> {
                 }
                 Err(_) => return refuse(NO_LONGER_TYPED),
             },
+            (Kind::Jsonb, _) if value.bytes().and_then(normal_json).is_none() => {
+                return Err(Unstorable::new(column, row, "`jsonb` would change", NOT_MAPPED).into());
+            }
             (Kind::Jsonb, _) => {
                 out.push(1);
                 value.write_text(out);

@@ -9,6 +9,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::QUOTE;
 use crate::catalog::Existing;
+use crate::mapping::chosen;
 
 /// The server cuts a longer name short, with no more than a notice.
 const MAX_NAME_BYTES: usize = 63;
@@ -87,6 +88,18 @@ impl Layout {
 
     /// The type as the server's `format_type` spells it.
     pub(crate) fn declared(self, column: &Column) -> String {
+        match chosen(column) {
+            Some(_)
+                if column.data_type.encoding().is_some() && self.nul_bytes == Misfit::Retype =>
+            {
+                return "bytea".into();
+            }
+            Some(collation) if collation.starts_with(' ') => {
+                return self.type_for(&column.data_type) + collation;
+            }
+            Some(name) => return name.into(),
+            None => {}
+        }
         match column.textual_type() {
             Some("UUID") => "uuid".into(),
             Some("INET4" | "INET6") => "inet".into(),
@@ -120,7 +133,7 @@ impl Layout {
                 format!("character varying({})", length.max(1))
             }
             Text { .. } | Enum { .. } | Set { .. } => "text".into(),
-            // jsonb would respell numbers, and refuses \u0000.
+            // jsonb would respell numbers, and refuses \u0000, so a user must ask for it.
             Json => "json".into(),
             Binary { .. } | Geometry { .. } | Vector { .. } => "bytea".into(),
         }
@@ -208,7 +221,10 @@ impl Layout {
                 differences.missing_column(&column.name);
                 continue;
             };
-            match self.taken_as(&found.declared, &column.data_type) {
+            match self
+                .taken_as(&found.declared, &column.data_type)
+                .filter(|_| chosen(column).is_none())
+            {
                 Some(data_type) if data_type.encoding().is_none() => stored.data_type = data_type,
                 Some(_) => {}
                 None if found.declared == self.declared(column) => {}

@@ -6,34 +6,44 @@ mod checkpoint;
 mod connect;
 mod connection;
 mod encode;
+mod handover;
+mod indexes;
 mod layout;
+mod mapping;
 mod replica;
+mod reshape;
 mod scan;
 mod screen;
+mod views;
 mod writer;
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use async_trait::async_trait;
 use millrace_model::{
-    Alteration, Browse, Capabilities, Catalog, CheckpointStore, ConnectionKeys, Connector,
-    Diagnostic, JobFacts, Key, LogicalType, OptionKind, Options, Outline, OutlineColumn, Placement,
-    Scan, Session, Sink, Spec, StoredCheckpoint, Table, TableId,
+    Alteration, AsStored, Browse, Capabilities, Catalog, CheckpointStore, ConnectionKeys,
+    Connector, Diagnostic, Handover, JobFacts, Key, OptionKind, Options, Outline, OutlineColumn,
+    Placement, Reshape, Scan, Schema, Session, Sink, Spec, StoredCheckpoint, Table, TableId,
 };
 use millrace_sql::Address;
 use millrace_sql::reactions::{ENFORCES_FOREIGN_KEYS, FIRES_TRIGGERS};
+use tokio_postgres::error::SqlState;
 use tokio_postgres::types::Type;
 
 use self::checkpoint::{Lease, LockHolder};
 pub use self::connect::Endpoint;
 use self::connect::Plainly;
 use self::connection::Connection;
+use self::indexes::Changes;
 use self::layout::Layout;
+use self::mapping::Mapping;
 use self::replica::Role;
 
 const QUOTE: millrace_sql::Quote = millrace_sql::Quote('"');
 const CHECKPOINT_SCHEMA: Key<String> = Key::text("progress-schema").or("_millrace");
+const BUILDS_INDEXES: Key<bool> = Key::flag("secondary-indexes").or("true");
 /// Each new table holds several locks until its transaction ends, and the server has few.
 const TABLES_IN_A_TRANSACTION: usize = 100;
 /// IF NOT EXISTS does not hold against another session that is creating the same.
@@ -48,7 +58,15 @@ impl Connector<dyn Sink> for Postgres {
         Address::spec("postgres", Endpoint::PORT, "postgres")
             .with(OptionKind::Plain, &["database"])
             .with_typed(Layout::KEYS)
-            .with_typed(&[&CHECKPOINT_SCHEMA, &FIRES_TRIGGERS, &ENFORCES_FOREIGN_KEYS])
+            .with_typed(mapping::KEYS)
+            .with(OptionKind::Plain, &[mapping::BY_NAME])
+            .offering(mapping::offers)
+            .with_typed(&[
+                &CHECKPOINT_SCHEMA,
+                &BUILDS_INDEXES,
+                &FIRES_TRIGGERS,
+                &ENFORCES_FOREIGN_KEYS,
+            ])
             .asking(&[("database", "postgres")])
             .with_connection(ConnectionKeys::Only {
                 known,
@@ -69,6 +87,8 @@ struct PostgresSink {
     /// The latest that the sink has taken.
     lease: Option<Lease>,
     layout: Layout,
+    mapping: Mapping,
+    builds_indexes: bool,
     role: Role,
     schemas: BTreeSet<String>,
     checkpoint_table: TableId,
@@ -77,6 +97,7 @@ struct PostgresSink {
 impl PostgresSink {
     async fn connect(options: &Options) -> Result<Self> {
         let (layout, endpoint) = (Layout::read(options)?, Endpoint::new(options)?);
+        let (mapping, builds_indexes) = (Mapping::read(options)?, BUILDS_INDEXES.read(options)?);
         let connection = Connection::open(&endpoint).await?;
         let row = connection.query_one("SELECT current_setting('transaction_read_only')::bool, ARRAY(SELECT nspname::text FROM pg_namespace)", &[]);
         let row = row.await?;
@@ -95,6 +116,8 @@ impl PostgresSink {
             lock_holder: None,
             lease: None,
             layout,
+            mapping,
+            builds_indexes,
             checkpoint_table,
         })
     }
@@ -107,6 +130,59 @@ impl PostgresSink {
         Diagnostic::new(format!("cannot write {id} to {}: {problem}", self.endpoint))
             .help(help)
             .into()
+    }
+
+    /// Runs `work` in a transaction that holds the job's epoch, so that no later run starts while a
+    /// statement of a killed one is still at work. After an error of the server's, the commit rolls back.
+    async fn as_lease_holder<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let client = &self.connection.client;
+        self.connection.begin().await.plainly()?;
+        let held = async {
+            if let Some(lease) = &self.lease {
+                lease.hold(client).await?;
+            }
+            work.await
+        };
+        let result = held.await;
+        let ended = client
+            .batch_execute(if result.is_ok() { "COMMIT" } else { "ROLLBACK" })
+            .await
+            .plainly();
+        result.and_then(|result| ended.map(|()| result))
+    }
+
+    /// The inner error is the server's.
+    async fn reshape(&self, planned: &Reshape) -> Result<Result<(), tokio_postgres::Error>> {
+        let (mut reshape, id) = (planned.clone(), self.layout.stored_id(&planned.after.id));
+        let Some(actual) =
+            catalog::describe(&self.connection, std::slice::from_ref(&id)).await?.remove(&id)
+        else {
+            return Ok(Ok(()));
+        };
+        let mut returning = Schema { columns: reshape.returning, ..Schema::default() };
+        for schema in [&mut reshape.before, &mut reshape.after.schema, &mut returning] {
+            self.mapping.apply(&planned.after.id, schema);
+        }
+        reshape.returning = returning.columns;
+        let prerequisites = mapping::prerequisites(
+            reshape.after.schema.columns.iter().chain(&reshape.returning),
+            self.schemas.contains("_millrace"),
+        );
+        if !prerequisites.is_empty()
+            && let Err(error) = self
+                .connection
+                .transact(&format!("{LOCK_CREATING}; {}", prerequisites.join("; ")))
+                .await
+        {
+            return Ok(Err(error));
+        }
+        self.as_lease_holder(reshape::apply(
+            &self.connection.client,
+            self.layout,
+            &reshape,
+            &actual,
+        ))
+        .await
     }
 
     async fn check_creation(&self, tables: &[TableId]) -> Result<()> {
@@ -134,7 +210,12 @@ impl Sink for PostgresSink {
     }
 
     fn design(&self, table: &Table) -> Result<Placement> {
-        let mut placement = self.layout.design(table)?;
+        let (mapped, warnings) = self.mapping.applied(table);
+        let mut placement = Placement { warnings, ..self.layout.design(&mapped)? };
+        placement.ddl.splice(
+            ..0,
+            mapping::prerequisites(&mapped.schema.columns, self.schemas.contains("_millrace")),
+        );
         let schema = self.layout.stored_id(&table.id).database;
         if !self.schemas.contains(&schema) {
             placement.ddl.insert(0, format!("CREATE SCHEMA IF NOT EXISTS {}", QUOTE.name(&schema)));
@@ -175,8 +256,9 @@ impl Sink for PostgresSink {
         Ok(Box::new(session.await?))
     }
 
-    fn as_stored(&self, data_type: &LogicalType, text: &mut Option<Vec<u8>>) {
-        self.layout.as_stored(data_type, text);
+    fn as_stored(&self) -> AsStored {
+        let layout = self.layout;
+        Arc::new(move |data_type, text| layout.as_stored(data_type, text))
     }
 
     fn catalog(&mut self) -> Option<&mut dyn Catalog> {
@@ -184,6 +266,10 @@ impl Sink for PostgresSink {
     }
 
     fn checkpoints(&mut self) -> Option<&mut dyn CheckpointStore> {
+        Some(self)
+    }
+
+    fn handover(&mut self) -> Option<&mut dyn Handover> {
         Some(self)
     }
 
@@ -268,15 +354,26 @@ impl Catalog for PostgresSink {
                     );
                     return Err(self.refuse(&id, "permission denied", &help));
                 }
-                Some(existing) => self
-                    .layout
-                    .adopt(&mut placement, table, existing)
-                    .refuse_if_any(&format!("{id} in {}", self.endpoint))?,
+                Some(existing) => {
+                    let differences =
+                        self.layout.adopt(&mut placement, &self.mapping.applied(table).0, existing);
+                    differences.refuse_if_any(&format!("{id} in {}", self.endpoint))?;
+                    if let Some([view, owner]) = existing.relation.foreign_view.as_deref() {
+                        placement.warnings.push(format!(
+                            "the view {view} would stop the job at a change of type in {id}; {}",
+                            views::advise_membership(owner)
+                        ));
+                    }
+                }
                 None => missing.push(id),
             }
             placements.push(placement);
         }
         self.check_creation(&missing).await?;
+        placements
+            .iter_mut()
+            .take(1)
+            .for_each(|first| first.warnings.extend(self.mapping.unmatched()));
         Ok(placements)
     }
 
@@ -307,7 +404,24 @@ impl Catalog for PostgresSink {
         self.check_creation(&remade).await
     }
 
-    /// Holds the job's epoch, so that no later run starts while a statement of a killed one is still at work.
+    async fn build_indexes(&mut self, tables: &[Table]) -> Result<Vec<String>> {
+        if !self.builds_indexes {
+            return Ok(Vec::new());
+        }
+        let (client, mut warnings) = (&self.connection.client, Vec::new());
+        for (id, Changes { drops, creations }) in
+            self.as_lease_holder(indexes::changes(client, self.layout, tables)).await?
+        {
+            for statement in drops.iter().chain(&creations) {
+                match self.as_lease_holder(async { Ok(client.batch_execute(statement).await) }).await? {
+Err(error) if connect::is_refusal(&error) => warnings.push(format!("{id} lacks an index in {}: {}; `secondary-indexes: false` on the sink builds none", self.endpoint, connect::reason(&error))),
+result => result.plainly()?,
+}
+            }
+        }
+        Ok(warnings)
+    }
+
     async fn alter(&mut self, alteration: &Alteration) -> Result<()> {
         if let Alteration::Custom { text, .. } = alteration {
             let connection = Connection::open(&self.endpoint).await?;
@@ -322,36 +436,46 @@ impl Catalog for PostgresSink {
             };
             return Ok(result.map_err(failure)?);
         }
-        let is_replica = self.role == Role::Replica && alteration.writes_rows();
-        let mut statements = Vec::from_iter(is_replica.then(|| replica::FOR_TRANSACTION.into()));
-        statements.extend(
-            alter::statements(&self.connection, self.layout, alteration, &self.schemas, is_replica)
-                .await?,
-        );
-        if let Alteration::Archive(_) = alteration {
-            statements.insert(0, LOCK_CREATING.into());
-        }
-        self.connection.begin().await.plainly()?;
-        if let Some(lease) = &self.lease
-            && let Err(error) = lease.hold(&self.connection.client).await
-        {
-            return self
-                .connection
-                .client
-                .batch_execute("ROLLBACK")
-                .await
-                .plainly()
-                .and(Err(error));
-        }
-        match self.connection.finish(&statements.join("; ")).await {
+        let result = match alteration {
+            Alteration::Reshape(reshape) => self.reshape(reshape).await?,
+            _ => {
+                let is_replica = self.role == Role::Replica && alteration.writes_rows();
+                let mut statements =
+                    Vec::from_iter(is_replica.then(|| replica::FOR_TRANSACTION.into()));
+                statements.extend(
+                    alter::statements(
+                        &self.connection,
+                        self.layout,
+                        alteration,
+                        &self.schemas,
+                        is_replica,
+                    )
+                    .await?,
+                );
+                if let Alteration::Archive(_) = alteration {
+                    statements.insert(0, LOCK_CREATING.into());
+                }
+                self.as_lease_holder(async {
+                    Ok(self.connection.client.batch_execute(&statements.join("; ")).await)
+                })
+                .await?
+            }
+        };
+        match result {
             Err(error) if connect::is_refusal(&error) => {
                 let message = format!(
                     "cannot alter {} in {}: {}",
                     alteration.table(),
                     self.endpoint,
-                    connect::reason(&error)
+                    connect::reason_naming_dependants(&error)
                 );
-                Err(Diagnostic::new(message).help(millrace_sql::ALTER_BY_HAND).into())
+                let is_needed = error.code() == Some(&SqlState::DEPENDENT_OBJECTS_STILL_EXIST);
+                let help = if is_needed {
+                    "change or drop what depends on it, and run the job again"
+                } else {
+                    millrace_sql::ALTER_BY_HAND
+                };
+                Err(Diagnostic::new(message).help(help).into())
             }
             result => result.plainly(),
         }

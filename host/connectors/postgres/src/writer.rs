@@ -118,7 +118,7 @@ impl Shared {
             sink.send(input).await?;
             sink.finish().await
         };
-        Ok(copy.await.map(|_| Written { altered_values: encoder.altered_values }))
+        Ok(copy.await.map(|_| Written::altered(encoder.altered_values)))
     }
 
     async fn merge(
@@ -148,7 +148,7 @@ impl Shared {
         );
         let mut encoder = Encoder::new(layout, schema, rows);
         let result = execute(client, &sql, &mut encoder, &all).await?;
-        Ok(result.map(|_| Written { altered_values: encoder.altered_values }))
+        Ok(result.map(|_| Written::altered(encoder.altered_values)))
     }
 
     /// Runs `verb` on the rows of `to` that have these rows' keys, and counts them.

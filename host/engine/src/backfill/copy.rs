@@ -68,7 +68,8 @@ pub(crate) fn readings(tasks: &[SinkTask], tables: &[SourceTable]) -> Vec<Readin
                 task.dataflow.flows.get(&table.id).filter(|flow| flow.source.table == *table);
             let mut reading = flow.map(|flow| flow.reading()).unwrap_or_default();
             let needs_key = task.dataflow.targets_of(&table.id).any(|target| target.check_keys)
-                || first_copy::applies(task, &table.id) && task.scope.has_checkpoint();
+                || (first_copy::applies(task, &table.id) || task.needs_exact_rounds(&table.id))
+                    && task.scope.has_checkpoint();
             let key = table.schema.key_columns();
             let identifies = |column: &usize| needs_key && (key.is_empty() || key.contains(column));
             reading.unused.retain(|column| !task.dataflow.dead_letters && !identifies(column));
@@ -98,10 +99,11 @@ impl Copier<'_> {
         tasks: &mut [SinkTask],
         position: Option<&Position>,
     ) -> Result<()> {
-        let destinations = Destinations::new(tables.into(), tasks, position, |sink, table| {
-            let used = Use { is_written: true, marks: Default::default() };
-            is_wanted(&tasks[sink], &tables[table]).then_some(used)
-        });
+        let destinations =
+            Destinations::new(tables.into(), tasks, (position, None), |sink, table| {
+                let used = Use { is_written: true, marks: Default::default() };
+                is_wanted(&tasks[sink], &tables[table]).then_some(used)
+            });
         self.copy(
             &mut snapshot.readers,
             tasks,

@@ -29,6 +29,8 @@ pub(super) struct Destination {
     pub(super) position: Option<String>,
     /// In a change log, the number that all of the snapshot's rows get.
     sequence: Option<u64>,
+    /// In a history, the time from which they hold.
+    time: Option<i64>,
 }
 
 /// What one sink does with one table's rows.
@@ -45,7 +47,7 @@ impl Destinations {
     pub(super) fn new(
         tables: Vec<TableId>,
         tasks: &[SinkTask],
-        position: Option<&Position>,
+        (position, read_at): (Option<&Position>, Option<i64>),
         use_of: impl Fn(usize, usize) -> Option<Use>,
     ) -> Arc<Self> {
         let sinks = tasks.iter().enumerate().map(|(sink, task)| Destination {
@@ -53,6 +55,11 @@ impl Destinations {
             uses: (0..tables.len()).map(|table| use_of(sink, table)).collect(),
             position: position.map(ToString::to_string),
             sequence: task.scope.is_change_log().then_some(task.checkpoint.log.sequence),
+            time: task
+                .scope
+                .rule()
+                .keeps_history()
+                .then(|| read_at.unwrap_or(task.checkpoint.log.clock.latest())),
         });
         let rows_read = tables.iter().map(|_| AtomicU64::new(0)).collect();
         Arc::new(Destinations { sinks: sinks.collect(), rows_read, tables })
@@ -64,9 +71,9 @@ impl Destination {
     pub(super) fn change(&self) -> Change<'_> {
         match self.position.as_deref().zip(self.sequence) {
             Some((position, sequence)) => {
-                Change { operation: Operation::Snapshot, position, sequence }
+                Change { operation: Operation::Snapshot, position, sequence, time: None }
             }
-            None => Change::UNLOGGED,
+            None => Change { time: self.time, ..Change::UNLOGGED },
         }
     }
 

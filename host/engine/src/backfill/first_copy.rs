@@ -25,7 +25,7 @@ use crate::sink::SinkTask;
 const MOST_WINDOW_BYTES: usize = 128 << 20;
 
 pub(super) fn applies(task: &SinkTask, id: &TableId) -> bool {
-    task.scope.is_change_log()
+    task.scope.hides_uncommitted_rows()
         && task.checkpoint.tables.get(id).is_some_and(|entry| entry.phase.is_first_copy())
 }
 

@@ -39,7 +39,7 @@ use crate::checkpoint::Progress;
 use crate::evolution::executor;
 use crate::review::Reviews;
 use crate::runtime::{Stage, unless_stopped_for};
-use crate::sink::SinkTask;
+use crate::sink::{SinkTask, versions};
 
 /// All tables that some sink needs, from the first round until the last of them streams.
 pub(crate) struct Backfill<'a> {
@@ -157,13 +157,17 @@ impl<'a> Backfill<'a> {
     }
 
     /// `None` if no chunk is left to read for now. The log has been applied up to `position`.
+    /// `is_starved` says that exact rounds are given up again and again, so that only a first copy still gets one.
     pub(crate) async fn open_round(
         &mut self,
         source: &mut dyn Source,
         tasks: &[SinkTask],
         position: &Position,
+        is_starved: bool,
     ) -> Result<Option<Round>> {
-        let reads = round::choose(self.needed_reads(tasks));
+        let mut reads = self.needed_reads(tasks);
+        reads.iter_mut().for_each(|read| read.keeps_order &= !is_starved);
+        let reads = round::choose(reads);
         if reads.is_empty() {
             return Ok(None);
         }
@@ -182,6 +186,9 @@ impl<'a> Backfill<'a> {
             round.open_window(start, source.log_end().await?);
         } else if round.position().is_none() {
             round.opened_by = Some(source.log_end().await?);
+        }
+        if round.position().is_none() || self.is_ahead {
+            round.read_at = versions::source_time(tasks, source).await?;
         }
         Ok(Some(round))
     }
@@ -265,10 +272,17 @@ pub(crate) async fn describe_unaltered(
 
 /// Rows with a key may show before the round commits. From then on the log must be applied to them.
 async fn begin(round: &Round, tasks: &mut [SinkTask], position: &Position) -> Result<()> {
-    for (sink, task) in tasks.iter_mut().enumerate().filter(|(_, task)| !task.scope.is_change_log())
+    for (sink, task) in
+        tasks.iter_mut().enumerate().filter(|(_, task)| !task.scope.hides_uncommitted_rows())
     {
         let mut has_news = false;
         for (_, id) in round.written(sink) {
+            // After a crash, the next copy must void the rows without a key that this one has delivered.
+            if task.scope.capabilities.delivers_early && task.dataflow.has_keyless_target(id) {
+                phases::mark_begun(task, id, position);
+                keyless::set_outdated(task, id, true);
+                has_news = true;
+            }
             if task.dataflow.targets_of(id).any(|target| !target.is_keyless()) {
                 has_news |= phases::mark_begun(task, id, position);
             }

@@ -115,11 +115,15 @@ fn origins_by_name(old: &Schema, new: &Schema) -> Vec<Origin> {
     origins.collect()
 }
 
-/// A snapshot's rows come after whatever a change log has.
+/// A snapshot's rows come after whatever a change log or a history has.
 pub(crate) fn number_snapshot(task: &mut SinkTask) {
     let has_entries = task.checkpoint.tables.values().any(|table| table.phase.tracked().is_some());
     let log = &mut task.checkpoint.log;
-    log.sequence += u64::from(log.sequence > 0 || has_entries);
+    log.sequence +=
+        u64::from((log.sequence > 0 || has_entries) && !task.scope.capabilities.delivers_early);
+    if task.scope.rule().keeps_history() {
+        log.clock.tick();
+    }
 }
 
 /// Notes that rows after the cursor may show. From `position` on, if not earlier, all of the table's

@@ -26,6 +26,8 @@ pub(super) struct Read {
     uses: BTreeMap<usize, Use>,
     /// The sinks that are change logs, and get the table for the first time.
     pub(super) first_copies: BTreeSet<usize>,
+    /// A sink needs its rows in order with the log's: see [`SinkTask::needs_exact_rounds`].
+    pub(super) keeps_order: bool,
     /// The source must give it as of a known position, since a target or the table has no key.
     is_exact: bool,
     /// It replaces the old rows of a target without a key.
@@ -61,6 +63,7 @@ pub(super) fn needed_reads(
                 range: range.clone(),
                 uses: BTreeMap::new(),
                 first_copies: BTreeSet::new(),
+                keeps_order: false,
                 is_exact: false,
                 replaces: false,
             });
@@ -70,8 +73,9 @@ pub(super) fn needed_reads(
             {
                 if used.is_written && first_copy::applies(task, &id) {
                     read.first_copies.insert(sink);
-                    read.is_exact |= flow.source.table.schema.key.is_none();
                 }
+                read.keeps_order |= used.is_written && task.needs_exact_rounds(&id);
+                read.is_exact |= read.needs_window() && flow.source.table.schema.key.is_none();
                 read.is_exact |= used.is_written && task.dataflow.has_keyless_target(&id);
                 read.replaces |=
                     used.is_written && !keyless::outdated_targets(task, &id).is_empty();
@@ -92,7 +96,7 @@ impl Read {
     }
 
     pub(super) fn needs_window(&self) -> bool {
-        !self.is_exact && !self.first_copies.is_empty()
+        !self.is_exact && (self.keeps_order || !self.first_copies.is_empty())
     }
 }
 
@@ -112,6 +116,8 @@ pub(crate) struct Round {
     window: Option<Window>,
     /// Without a position: none of its rows is later than this.
     pub(super) opened_by: Option<Position>,
+    /// The source's time by then, if a history needs it and the log will not stand where the rows were read.
+    pub(super) read_at: Option<i64>,
 }
 
 /// How far each of a round's tables has come; `None` for one that has been left out.
@@ -145,7 +151,7 @@ impl Round {
             budget,
         };
         let snapshot = copier.open_snapshot(source, request).await?;
-        Ok(Round { reads, snapshot, window: None, opened_by: None })
+        Ok(Round { reads, snapshot, window: None, opened_by: None, read_at: None })
     }
 
     /// Makes the round exact at `end`. Its snapshot has been opened between `start` and there.
@@ -192,9 +198,10 @@ impl Round {
             phases::number_snapshot(task);
         }
         let ids = self.reads.iter().map(|read| read.id().clone()).collect();
-        let destinations = Destinations::new(ids, tasks, position, |sink, table| {
-            self.reads[table].uses.get(&sink).cloned()
-        });
+        let destinations =
+            Destinations::new(ids, tasks, (position, self.read_at), |sink, table| {
+                self.reads[table].uses.get(&sink).cloned()
+            });
         let checkpointed = tasks.iter().filter(|task| task.scope.has_checkpoint());
         let longest =
             checkpointed.filter_map(|task| task.scope.capabilities.longest_transaction).min();

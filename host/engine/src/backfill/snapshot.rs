@@ -11,7 +11,7 @@ use tokio::time::Instant;
 use super::copy::{Copier, Limits, Writers};
 use super::phases;
 use super::round::{self, Read, Round};
-use crate::evolution::{executor, save_modes};
+use crate::evolution::{executor, placement, save_modes};
 use crate::review::Reviews;
 use crate::runtime::unless_stopped;
 use crate::sink::SinkTask;
@@ -47,6 +47,7 @@ pub(crate) async fn run(
     review(copier, tasks, &mut reviews, |_, reviews| !reviews.is_idle()).await?;
     for task in tasks {
         save_modes::swap_shadows(task).await?;
+        placement::build_indexes(task).await?;
     }
     Ok(position)
 }

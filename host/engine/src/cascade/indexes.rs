@@ -19,7 +19,7 @@ pub(super) async fn has_index(
     let metrics = task.scope.job.metrics.clone();
     let Some(writer) = task.client.writer()?.keyed() else { return Ok(false) };
     let has_index =
-        metrics.however_long(writer.index(&target.placed.placement, &target.columns)).await;
+        metrics.however_long(writer.index(target.placed.stored(), &target.columns)).await;
     let has_index = has_index.with_context(|| {
         format!("cannot index {} in {}", target.placed.id(), target.placed.location)
     })?;

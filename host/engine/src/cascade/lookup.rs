@@ -12,9 +12,10 @@ use super::indexes::has_index;
 use super::mirrors::{self, link_number, with_mirror};
 use crate::operators::PlacedTarget;
 use crate::operators::coerce::recode;
+use crate::runtime::scanned::respell;
 use crate::runtime::spill::{Cell, QueuedRows, RowQueue, join_cells, read_cell};
 use crate::sink::SinkTask;
-use crate::sink::scanned::respell;
+use crate::sink::write::keyed;
 
 /// Lists of values, as texts.
 pub(super) type Values = Vec<Vec<Cell>>;
@@ -144,9 +145,13 @@ async fn ask_sink(
             .for_each(|(cell, column)| respell(cell, &column.data_type));
         Ok(found.push(&join_cells(&row.cells))?)
     };
-    let writer = crate::sink::write::keyed(task.client.writer()?)?;
-    let result = metrics
-        .however_long(writer.find(&placed.placement, &target.columns, &rows, &mut visit))
-        .await;
+    let (writer, columns) = (task.client.writer()?, &target.columns);
+    let finding = async {
+        match &placed.history {
+            Some(history) => history.find(writer, columns, &rows, &mut visit).await,
+            None => keyed(writer)?.find(&placed.placement, columns, &rows, &mut visit).await,
+        }
+    };
+    let result = metrics.however_long(finding).await;
     result.with_context(|| format!("cannot search {} in {}", placed.id(), placed.location))
 }

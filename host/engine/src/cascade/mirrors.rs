@@ -8,7 +8,7 @@ use std::iter::zip;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use millrace_model::{Operation, Scan, ScannedRow, Sieve, TableId};
+use millrace_model::{Scan, ScannedRow, Sieve, TableId};
 
 use super::child::{Child, ChildTarget};
 use super::graph::Graph;
@@ -16,10 +16,10 @@ use super::indexes::has_index;
 use super::triggers::{Trigger, edges_of};
 use crate::operators::PlacedTarget;
 use crate::runtime::cpu::compute;
-use crate::runtime::mirror::{Link, Mirror};
-use crate::runtime::spill::{Cell, PAGE_BYTES, PAGE_ROWS, scratch_error};
+use crate::runtime::mirror::{Link, Loader, Mirror};
+use crate::runtime::scanned::respell;
+use crate::runtime::spill::{Cell, scratch_error};
 use crate::sink::SinkTask;
-use crate::sink::scanned::{respell, to_batch};
 
 /// About as many as cost the same as loading the whole target.
 const MOST_SIEVED_SEARCHES: usize = 32;
@@ -108,7 +108,7 @@ pub(super) async fn load(
     if is_whole {
         return Ok(());
     }
-    let mut scanner = task.client.scanner()?;
+    let mut scanner = task.client.scanner_of(placed)?;
     let loading = async {
         let sieve = match values.filter(|_| scanner.sieves() && searches <= MOST_SIEVED_SEARCHES) {
             Some(values) => sieve_for(&mut *scanner, target, values).await?,
@@ -171,31 +171,15 @@ async fn fill(
     placed: &PlacedTarget,
     sieve: Option<Arc<Sieve>>,
 ) -> Result<()> {
-    let (schema, mut page, mut bytes) = (placed.schema(), Vec::new(), 0);
-    let load = |page: &mut Vec<ScannedRow>| {
-        let rows = to_batch(schema, &Vec::from_iter(page.iter().map(|row| &row.cells[..])))?;
-        let changes = page.drain(..).map(|row| row.change.unwrap_or((Operation::Snapshot, 0)));
-        with_mirror(placed, |mirror| mirror.load(&rows, changes))
-    };
-    let mut visit = |mut row: ScannedRow| {
-        zip(&mut row.cells, &schema.columns)
-            .for_each(|(cell, column)| respell(cell, &column.data_type));
-        bytes += row.cells.iter().flatten().map(Vec::len).sum::<usize>();
-        page.push(row);
-        if page.len() < PAGE_ROWS && bytes < PAGE_BYTES {
-            return Ok(());
-        }
-        bytes = 0;
-        load(&mut page)
+    let mut loader = Loader::default();
+    let mut visit = |row: ScannedRow| {
+        loader.add(row, placed.finders().mirror.as_mut().context("the mirror is gone")?)
     };
     match &sieve {
         Some(sieve) => scanner.scan_sieved(&placed.placement, sieve, &mut visit).await?,
         None => scanner.scan(&placed.placement, &mut visit).await?,
     }
-    load(&mut page)?;
-    with_mirror(placed, |mirror| {
-        mirror.finish_loading().map(|()| mirror.is_whole = sieve.is_none())
-    })
+    with_mirror(placed, |mirror| loader.finish(mirror).map(|()| mirror.is_whole = sieve.is_none()))
 }
 
 pub(super) fn with_mirror<T>(

@@ -8,9 +8,9 @@ use super::graph::Effect;
 use super::lookup::{convert, types_in};
 use super::triggers::KeyChange;
 use crate::review::{Event, Given, Reviews};
+use crate::runtime::scanned::to_batch;
 use crate::runtime::spill::Cell;
 use crate::sink::SinkTask;
-use crate::sink::scanned::to_batch;
 use crate::sink::write::{delete, write};
 
 /// One of a target's rows, and the parent's change that reaches it.
@@ -87,7 +87,7 @@ pub(super) async fn write_hits(
     };
     let removed = rows_of(hits.iter().filter(is_removed).map(|hit| &hit.before[..]).collect())?;
     task.schedule.note_changes(placed.settings.flush_interval.unwrap_or(task.commit_interval()));
-    if task.scope.is_change_log() {
+    if task.takes_each_change(placed) {
         let entries = Vec::from_iter(hits.iter().flat_map(|hit| {
             let entries = match (&hit.after, effect) {
                 (None, _) => vec![(Operation::Delete, &hit.before)],
@@ -96,15 +96,12 @@ pub(super) async fn write_hits(
                     vec![(Operation::UpdateBefore, &hit.before), (Operation::UpdateAfter, after)]
                 }
             };
-            entries
-                .into_iter()
-                .map(|(operation, row)| (operation, row, batch.position_of(hit.change.image)))
+            entries.into_iter().map(|(operation, row)| (operation, row, hit.change.image))
         }));
         let sequences = task.checkpoint.log.sequence + u64::from(last_image) + 2..;
-        let changes = entries
-            .iter()
-            .zip(sequences)
-            .map(|(&(operation, _, position), sequence)| Change { operation, position, sequence });
+        let changes = entries.iter().zip(sequences).map(|(&(operation, _, image), sequence)| {
+            task.logged_change(placed, (batch, image), operation, sequence)
+        });
         let (changes, rows) = (
             Vec::from_iter(changes),
             rows_of(entries.iter().map(|(_, row, _)| &row[..]).collect())?,

@@ -23,7 +23,7 @@ pub(super) struct KeyChange {
 /// One parent row's delete, or an update of columns that a key refers to.
 pub(crate) struct Trigger<'a> {
     pub(super) parent: &'a TableId,
-    pub(super) images: Range<u32>,
+    pub(crate) images: Range<u32>,
     /// `None` where the log lacks the old values.
     pub(super) actions: Vec<(Edge, Option<KeyChange>)>,
     /// Other bytes can be the same value in a column that it changes.
@@ -183,7 +183,9 @@ fn barriers_after(
                 .map(|edge| graph.effect(*edge)),
         );
         // A delete by key finds its row whether or not that has been patched. A change log is to have the patch.
+        // A history is to have each row's end at the time of whatever has removed it first.
         let deletes_may_pass = trigger.is_delete()
+            && task.dataflow.targets_of(id).all(|placed| placed.history.is_none())
             && !task.dataflow.has_keyless_target(id)
             && !task.dataflow.flows.get(*id).is_some_and(|flow| flow.keeps_rows())
             && effects

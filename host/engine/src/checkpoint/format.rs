@@ -55,9 +55,9 @@ impl Checkpoint {
     /// log's numbers go on, and a newer format is still refused.
     pub(crate) fn replacing(stored: &StoredCheckpoint) -> Result<Self, Diagnostic> {
         check_format(stored)?;
-        let LogState { sequence, generation, .. } = parse(stored, LOG).unwrap_or_default();
+        let LogState { sequence, generation, clock, .. } = parse(stored, LOG).unwrap_or_default();
         Ok(Checkpoint {
-            log: LogState { sequence, generation, ..LogState::default() },
+            log: LogState { sequence, generation, clock, ..LogState::default() },
             committed: stored.keys().map(|name| (name.clone(), "obsolete".into())).collect(),
             ..Checkpoint::default()
         })

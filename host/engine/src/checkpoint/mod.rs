@@ -3,6 +3,7 @@
 //! Plain data, with no I/O. A sink stores it as named texts, so that a commit of mere rows rewrites
 //! only the small entry of [`LogState`].
 
+mod clock;
 mod format;
 mod ledger;
 mod legacy;
@@ -12,13 +13,14 @@ mod target;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use clock::Clock;
 pub(crate) use format::{about_tables, hash, read_notes};
 use ledger::Ledger;
 use millrace_model::{Encoding, KeyCursor, Position, StoredCheckpoint, TableId};
 pub(crate) use recipe::{ComponentVersion, Recipe};
 use serde::{Deserialize, Serialize};
 pub(crate) use table::{Ancestry, Missed, Progress, TableEntry, TablePhase, Tracked};
-pub(crate) use target::{PendingDdl, Shadow, TargetEntry, shadow_of};
+pub(crate) use target::{PendingDdl, Shadow, TargetEntry};
 
 #[derive(Default)]
 pub(crate) struct Checkpoint {
@@ -50,6 +52,8 @@ pub(crate) struct LogState {
     pub(crate) may_be_ahead: bool,
     /// The last number that a change log has given to a change.
     pub(crate) sequence: u64,
+    #[serde(default, skip_serializing_if = "Clock::is_unused")]
+    pub(crate) clock: Clock,
     /// Higher than that of every worker whose tables this one has taken over.
     #[serde(default)]
     pub(crate) generation: u64,
@@ -124,10 +128,15 @@ impl Checkpoint {
         self.log.seen = Some(reached.clone().later(self.log.seen.as_ref()));
     }
 
-    /// The position and the sequence number for a change log's entry that is not from the source's log.
-    pub(crate) fn number_entry(&mut self) -> (String, u64) {
+    /// Empty before the job has a position.
+    pub(crate) fn position_text(&self) -> String {
+        self.start().map(ToString::to_string).unwrap_or_default()
+    }
+
+    /// The number for a change log's entry that is not from the source's log.
+    pub(crate) fn next_sequence(&mut self) -> u64 {
         self.log.sequence += 1;
-        (self.start().map(ToString::to_string).unwrap_or_default(), self.log.sequence)
+        self.log.sequence
     }
 
     /// Notes that the targets may hold changes up to `position`, if not further.
@@ -199,7 +208,7 @@ impl Checkpoint {
     /// The name under which a target is written for now: its own, or that of its shadow table.
     pub(crate) fn written_id(&self, target: &TableId) -> TableId {
         match self.targets.get(target).and_then(|entry| entry.shadow) {
-            Some(_) => shadow_of(target),
+            Some(_) => target.shadow(),
             None => target.clone(),
         }
     }

@@ -4,9 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use millrace_model::{Schema, TableId};
 use serde::{Deserialize, Serialize};
-use serde_json::json;
-
-use super::format::hash;
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct TargetEntry {
@@ -14,6 +11,9 @@ pub(crate) struct TargetEntry {
     pub(crate) schema: Schema,
     /// Several tables or jobs have written it, so its columns only widen.
     pub(crate) is_merged: bool,
+    /// It has `write-mode: history`. The schema is without the columns for that.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) keeps_history: bool,
     /// Every table that has written to it.
     pub(crate) sources: BTreeSet<TableId>,
     /// The sources that have lost rows which it keeps.
@@ -75,9 +75,4 @@ pub(crate) struct PendingDdl {
     /// from the target already, so the next run starts them over too, with or without that flag.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub(crate) reset_sources: BTreeSet<TableId>,
-}
-
-/// The table that is loaded beside `id`. It is named like a ghost table, so that no job copies it.
-pub(crate) fn shadow_of(id: &TableId) -> TableId {
-    TableId::new(&id.database, format!("_millrace_{:.16}_new", hash(&json!(id.table))))
 }

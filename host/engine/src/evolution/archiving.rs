@@ -21,7 +21,7 @@ impl Draft<'_> {
         work: &TargetWork,
         steps: Vec<Alteration>,
     ) -> Vec<Alteration> {
-        if !self.scope.archives_for_ddl() || before.shadow.is_some() {
+        if !self.scope.archives_for_ddl() || before.shadow.is_some() || before.keeps_history {
             return steps;
         }
         let lower = |schema: &Schema| {
@@ -75,8 +75,8 @@ impl Draft<'_> {
         let spelled = |name: &String| Some(schema.column(name)?.name.clone());
         let columns = columns.map(|columns| Vec::from_iter(columns.iter().filter_map(spelled)));
         let source = shard.as_ref().map(|shard| &shard.source);
-        let occasion =
-            json!([self.checkpoint.number_entry(), format!("{fate:?}"), columns, source]);
+        let moment = (self.checkpoint.position_text(), self.checkpoint.next_sequence());
+        let occasion = json!([moment, format!("{fate:?}"), columns, source]);
         let to = archive::name_for(self.scope, table, &occasion);
         Alteration::Archive(Box::new(Archival { table: table.clone(), to, columns, shard, fate }))
     }

@@ -105,6 +105,8 @@ impl Draft<'_> {
             {
                 return Ok(true);
             }
+            // A fill would overwrite the values of earlier versions too.
+            _ if entry.keeps_history && is_present => return Ok(false),
             _ if appends || entry.is_merged && shard.is_none() => return Ok(false),
             Origin::Constant(value) if !is_present && !entry.is_merged => {
                 work.defaults.push((column.name.clone(), constant(value)));

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::iter::zip;
 
 use anyhow::Result;
-use millrace_model::{Alteration, Ddl, ErrorKind, Source, TableId};
+use millrace_model::{Alteration, Ddl, ErrorKind, Source, Table, TableId};
 use millrace_plan::Behavior;
 use tracing::Instrument;
 
@@ -13,7 +13,8 @@ use super::migration::{Migration, Planner, SourceChange, TargetMigration};
 use super::sources::{plan_ddl, rename_destinations};
 use super::targets::plan_targets;
 use super::{archiving, gaps, leaks, pending_ddl, placement, removals, reruns, save_modes};
-use crate::sink::{Ownership, Purpose, SinkTask, check_siblings, removal};
+use crate::history::stored_step;
+use crate::sink::{Ownership, Purpose, SinkTask, check_siblings, removal, versions};
 
 /// Follows a statement of the log. All before it must have been committed.
 pub(crate) async fn follow_ddl(
@@ -54,16 +55,17 @@ pub(crate) async fn follow_changes(
 }
 
 /// Once every table is backfilled, gives the loose targets their exact schemas and their own names.
+/// Each target that has all its rows gets its indexes.
 pub(crate) async fn tighten(task: &mut SinkTask, source: &mut dyn Source) -> Result<()> {
-    if task.loose_targets.is_empty()
-        || task.checkpoint.needing_backfill().next().is_some()
-        || task.checkpoint.replays()
+    if !task.loose_targets.is_empty()
+        && task.checkpoint.needing_backfill().next().is_none()
+        && !task.checkpoint.replays()
     {
-        return Ok(());
+        let mut targets = std::mem::take(&mut task.loose_targets);
+        targets.extend(save_modes::swap_shadows(task).await?);
+        replan(task, targets, source).await?;
     }
-    let mut targets = std::mem::take(&mut task.loose_targets);
-    targets.extend(save_modes::swap_shadows(task).await?);
-    replan(task, targets, source).await
+    placement::build_indexes(task).await
 }
 
 /// Tightens the loose targets whose own sources are backfilled. A run that starts after a crash does
@@ -133,6 +135,7 @@ pub(crate) async fn execute(
     migrations: &[TargetMigration],
     source: &mut dyn Source,
 ) -> Result<()> {
+    let was_pending = BTreeSet::from_iter(task.checkpoint.pending_ddl.keys().cloned());
     let touched = pending_ddl::of(task, migrations);
     pending_ddl::announce(task, touched.clone()).await?;
     // A truncation is a row, so a change log cannot be emptied without a placement.
@@ -142,7 +145,7 @@ pub(crate) async fn execute(
     }
     for migration in migrations {
         let span = tracing::info_span!("table", table = %migration.id);
-        take_steps(task, migration).instrument(span).await?;
+        take_steps(task, migration, was_pending.contains(&migration.id)).instrument(span).await?;
     }
     // The user's own SQL may have changed any table that is new to the job.
     let mut all_steps = migrations.iter().flat_map(TargetMigration::all_steps);
@@ -161,7 +164,7 @@ pub(crate) async fn execute(
     for migration @ TargetMigration { id, target, .. } in migrations {
         match task.dataflow.targets.get(id).filter(|_| target.is_some()) {
             Some(placed) if placed.obstacle.is_some() => continue,
-            Some(placed) => placements.push(placed.placement.clone()),
+            Some(placed) => placements.push(placed.stored().clone()),
             None => drop(task.dataflow.targets.remove(id)),
         }
         if target.is_none() || migration.is_new {
@@ -180,7 +183,13 @@ pub(crate) async fn execute(
     Ok(())
 }
 
-async fn take_steps(task: &mut SinkTask, migration: &TargetMigration) -> Result<()> {
+/// `is_resumed` says that a killed run may have taken some of them.
+async fn take_steps(
+    task: &mut SinkTask,
+    migration: &TargetMigration,
+    is_resumed: bool,
+) -> Result<()> {
+    let history = migration.before.as_ref().filter(|entry| entry.keeps_history);
     for step in &migration.save_mode_steps {
         task.client.alter(step).await?;
     }
@@ -189,7 +198,18 @@ async fn take_steps(task: &mut SinkTask, migration: &TargetMigration) -> Result<
             log_removal(task, migration, step).await?;
         } else if let Alteration::Archive(archival) = step {
             archiving::take_step(task, archival).await?;
-        } else if let Err(error) = task.client.alter(step).await {
+        } else if let (Alteration::Clear { table, shard }, Some(entry)) = (step, history) {
+            match versions::place(task, Table { id: table.clone(), schema: entry.schema.clone() })
+                .await
+            {
+                // That run has gone on to change the columns, and so has closed the versions.
+                Err(error) if is_resumed && ErrorKind::of(&error) == ErrorKind::Fatal => {}
+                Ok(history) if !history.stored.exists => {}
+                history => versions::close_all(task, &history?, shard.as_ref()).await?,
+            }
+        } else if let Err(error) =
+            task.client.alter(&history.map_or_else(|| step.clone(), |_| stored_step(step))).await
+        {
             let is_optional =
                 task.scope.policy().behavior == Behavior::TryEvolve && !migration.is_forced;
             if !is_optional || ErrorKind::of(&error) != ErrorKind::Fatal {

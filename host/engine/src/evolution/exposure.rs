@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::iter::zip;
 
 use anyhow::Result;
-use millrace_model::{Alteration, Diagnostic, Reshape, SourceTable, Table, TableId};
+use millrace_model::{Alteration, Capabilities, Diagnostic, Reshape, SourceTable, Table, TableId};
 
 use super::migration::TargetMigration;
 use crate::checkpoint::{Checkpoint, TargetEntry};
@@ -71,10 +71,7 @@ pub(crate) async fn decide(
             archived.target == *target && archived.columns.as_ref().is_none_or(has)
         });
         let archived = Vec::from_iter(archived.map(|archived| archived.table.clone()));
-        let in_target = task
-            .scope
-            .capabilities
-            .history
+        let in_target = history_of(task.scope.capabilities, &exposure.entry)
             .or(is_kept.then_some("the rows and columns that it keeps"));
         let in_target = in_target.filter(|_| exists);
         let places = Vec::from_iter(
@@ -96,6 +93,11 @@ pub(crate) async fn decide(
         purge.steps.insert(exposure.target, steps);
     }
     Ok(purge)
+}
+
+/// Where a target's values stay readable after their rows have been replaced.
+fn history_of(capabilities: Capabilities, entry: &TargetEntry) -> Option<&'static str> {
+    entry.keeps_history.then_some("the earlier versions of its rows").or(capabilities.history)
 }
 
 fn find(task: &SinkTask, checkpoint: &Checkpoint) -> Result<Vec<Exposure>> {
@@ -147,11 +149,11 @@ fn find(task: &SinkTask, checkpoint: &Checkpoint) -> Result<Vec<Exposure>> {
 
 fn question(
     task: &SinkTask,
-    Exposure { target, columns, .. }: &Exposure,
+    Exposure { target, columns, entry, .. }: &Exposure,
     places: &[String],
 ) -> Diagnostic {
     let columns = Vec::from_iter(columns.iter().map(|name| format!("`{name}`"))).join(", ");
-    let purging = match task.scope.capabilities.history {
+    let purging = match history_of(task.scope.capabilities, entry) {
         Some(_) => format!("removes {target} with its history and copies it anew"),
         None => "removes them there".into(),
     };
@@ -178,7 +180,10 @@ async fn purge_target(
             .into());
     }
     let schema = entry.schema.restricted(|column| !columns.contains(&column.name.to_lowercase()));
-    if scope.capabilities.history.is_none() && !scope.restarts && !schema.columns.is_empty() {
+    if history_of(scope.capabilities, entry).is_none()
+        && !scope.restarts
+        && !schema.columns.is_empty()
+    {
         checkpoint.targets.update(target, |entry| entry.schema = schema.clone());
         let (before, after) = (entry.schema.clone(), Table { id: target.clone(), schema });
         return Ok(Alteration::Reshape(Box::new(Reshape {
@@ -186,6 +191,7 @@ async fn purge_target(
             after,
             renames: Vec::new(),
             defaults: Vec::new(),
+            returning: Vec::new(),
         })));
     }
     checkpoint.targets.remove(target);

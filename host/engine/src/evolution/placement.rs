@@ -9,6 +9,7 @@ use millrace_model::{Alteration, Diagnostic, ErrorKind, Placement, Source, Table
 use millrace_plan::{Change, Custom, Target};
 
 use super::migration::TargetMigration;
+use crate::history;
 use crate::operators::{PlacedTarget, partition_filter};
 use crate::sink::{Purpose, SinkTask};
 
@@ -25,6 +26,37 @@ pub(super) fn written_table(task: &SinkTask, target: &Target) -> Result<Table, D
         .iter_mut()
         .for_each(|column| column.nullable |= task.scope.is_change_log());
     Ok(table)
+}
+
+/// What the sink is asked to place.
+fn placed_table(task: &SinkTask, target: &Target) -> Result<Table, Diagnostic> {
+    let written = written_table(task, target)?;
+    match task.checkpoint.targets.get(&target.table.id).filter(|entry| entry.keeps_history) {
+        Some(entry) => history::placed_table(written, &entry.schema),
+        None => Ok(written),
+    }
+}
+
+/// Has the sink index the targets that have all their rows now. Comes right after a commit.
+pub(crate) async fn build_indexes(task: &mut SinkTask) -> Result<()> {
+    let SinkTask { scope, checkpoint, dataflow, unindexed, .. } = task;
+    let is_complete = |id: &TableId| {
+        dataflow.targets.get(id).is_none_or(|placed| {
+            let has_rows = !scope.has_checkpoint()
+                || placed.target.sources.iter().all(|source| checkpoint.is_backfilled(source));
+            has_rows
+                && placed.obstacle.is_none()
+                && checkpoint.written_id(id) == *id
+                && !checkpoint.pending_ddl.contains_key(id)
+        })
+    };
+    let complete = Vec::from_iter(unindexed.extract_if(.., is_complete));
+    let targets = complete.iter().filter_map(|id| task.dataflow.targets.get(id));
+    let tables =
+        targets.map(|placed| placed_table(task, &placed.target)).collect::<Result<Vec<_>, _>>()?;
+    let warnings = task.client.build_indexes(&tables).await?;
+    task.scope.warn(warnings);
+    Ok(())
 }
 
 pub(super) fn has_pending_ddl(task: &SinkTask, migration: &TargetMigration) -> bool {
@@ -45,10 +77,16 @@ pub(super) async fn place_ahead(
         );
         let runs_save_mode = migration.is_new && task.scope.purpose == Purpose::Run;
         let custom = task.scope.settings(target).custom.as_ref().filter(|_| runs_save_mode);
-        let is_imagined = task.scope.purpose == Purpose::Preview;
+        // After a cut-over, a target has triggers and generated columns, into which no sink would write.
+        let is_imagined = task.scope.purpose == Purpose::Preview || task.scope.cutover.is_some();
         if is_imagined || is_remade || !migration.steps.is_empty() && !task.scope.is_change_log() {
-            let designed = task.client.design(&written_table(task, target)?)?;
-            enter(task, target, Placement { exists: !migration.is_new, ..designed }, None)?;
+            let designed = task.client.design(&placed_table(task, target)?)?;
+            enter(
+                task,
+                target,
+                Placement { exists: !migration.is_new || task.scope.cutover.is_some(), ..designed },
+                None,
+            )?;
         } else if has_pending_ddl(task, migration) || custom.is_some_and(may_define_tables) {
             place_unsure(task, target, source).await?;
         } else {
@@ -69,7 +107,7 @@ pub(crate) async fn place(
     targets: &[&Target],
     source: &mut dyn Source,
 ) -> Result<()> {
-    let tables = targets.iter().map(|target| written_table(task, target));
+    let tables = targets.iter().map(|target| placed_table(task, target));
     let placements = task.client.place(&tables.collect::<Result<Vec<_>, _>>()?).await?;
     let job = task.scope.job.clone();
     for (target, placement) in zip(targets, placements) {
@@ -124,7 +162,7 @@ pub(super) async fn place_unsure(
         Ok(()) => {
             let exists =
                 task.dataflow.targets.get(id).is_some_and(|placed| placed.placement.exists);
-            if exists || !task.checkpoint.pending_ddl.contains_key(id) {
+            if exists || !task.client.has_catalog || !task.checkpoint.pending_ddl.contains_key(id) {
                 return Ok(());
             }
             Diagnostic::new(format!("{id} is gone from {}", task.client.location()))
@@ -133,8 +171,8 @@ pub(super) async fn place_unsure(
         Err(error) if ErrorKind::of(&error) == ErrorKind::Fatal => error.downcast()?,
         Err(error) => return Err(error),
     };
-    let designed = task.client.design(&written_table(task, target)?)?;
-    Ok(enter(task, target, Placement { exists: true, ..designed }, Some(obstacle))?)
+    let designed = task.client.design(&placed_table(task, target)?)?;
+    enter(task, target, Placement { exists: true, ..designed }, Some(obstacle))
 }
 
 fn enter(
@@ -142,7 +180,7 @@ fn enter(
     target: &Target,
     mut placement: Placement,
     obstacle: Option<Diagnostic>,
-) -> Result<(), Diagnostic> {
+) -> Result<()> {
     let (scope, id) = (&task.scope, &target.table.id);
     placement.partition_keys = partition_keys(task, target, &placement)?;
     let partition = partition_filter::values(scope.pipeline(), id, &placement.table.schema)?;
@@ -152,14 +190,29 @@ fn enter(
     if let Some(column) = partition.iter().map(|(column, _)| *column).find(has_no_folder) {
         let name = &placement.table.schema.columns[column].name;
         return Err(Diagnostic::new(format!("the files of {id} are not partitioned by `{name}`"))
-            .help("add it to `partition-keys`"));
+            .help("add it to `partition-keys`")
+            .into());
     }
     scope.warn(placement.warnings.clone());
     let written = scope.job.metrics.target(scope.index, id, &target.sources);
     let (location, settings) = (task.client.location(), scope.settings(target).clone());
+    let mut history = None;
+    if task.checkpoint.targets.get(id).is_some_and(|entry| entry.keeps_history) {
+        let branches = target
+            .sources
+            .iter()
+            .filter_map(|source| task.dataflow.flows.get(source)?.branch_to(id));
+        let columns = written_table(task, target)?.schema.columns;
+        let varies =
+            columns.iter().map(|column| branches.clone().any(|branch| branch.varies(&column.name)));
+        let stored = placement;
+        placement = history::present_rows(&stored, columns.len());
+        history = Some(task.client.history(stored, varies.collect(), &scope.job.folder)?);
+    }
     let mut placed = PlacedTarget::new(target.clone(), placement, location, settings, written);
-    (placed.partition, placed.obstacle) = (partition, obstacle);
+    (placed.partition, placed.obstacle, placed.history) = (partition, obstacle, history);
     task.dataflow.targets.insert(id.clone(), Arc::new(placed));
+    task.unindexed.insert(id.clone());
     Ok(())
 }
 

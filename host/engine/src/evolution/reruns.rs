@@ -9,11 +9,30 @@ use millrace_plan::{Startup, Target};
 
 use super::migration::TargetMigration;
 use super::placement::written_table;
-use crate::checkpoint::{Shadow, shadow_of};
+use crate::checkpoint::Shadow;
 use crate::sink::{Found, SinkTask, recipes};
 
 /// Marks the rows that the job has written before as outdated, or has their files replaced.
 pub(super) async fn plan(task: &mut SinkTask, migrations: &mut [TargetMigration]) -> Result<()> {
+    // Nothing tells which rows the readers of such a sink have, so they are told to forget them all.
+    if !task.client.has_catalog
+        && task.scope.is_change_log()
+        && task.scope.restarts
+        && !task.loaded.is_empty()
+    {
+        for migration in migrations.iter_mut().filter(|migration| migration.is_new) {
+            let is_copied = |target: &Target| {
+                !target.sources.iter().any(|source| task.checkpoint.is_backfilled(source))
+            };
+            migration.steps.extend(
+                migration
+                    .target
+                    .as_ref()
+                    .is_some_and(is_copied)
+                    .then(|| Alteration::Clear { table: migration.id.clone(), shard: None }),
+            );
+        }
+    }
     if !task.client.has_catalog || !task.scope.pipeline().run_overrides.partition.is_empty() {
         return Ok(());
     }
@@ -44,7 +63,7 @@ pub(super) async fn plan(task: &mut SinkTask, migrations: &mut [TargetMigration]
                 if task.scope.pipeline().startup != Startup::Snapshot && !task.scope.restarts => {}
             Some(why) => return Err(refusal(task, target, why).into()),
             None if is_files => {
-                let (shadow, table) = (shadow_of(id), written_table(task, target)?);
+                let (shadow, table) = (id.shadow(), written_table(task, target)?);
                 steps.push(Alteration::Drop(shadow.clone()));
                 swaps.push(Alteration::Swap { shadow, table, keeps_schema: true });
                 task.checkpoint

@@ -11,7 +11,7 @@ use serde_json::json;
 use super::migration::TargetMigration;
 use super::pending_ddl;
 use super::placement::written_table;
-use crate::checkpoint::{PendingDdl, Shadow, hash, shadow_of};
+use crate::checkpoint::{PendingDdl, Shadow, hash};
 use crate::operators::partition_filter;
 use crate::sink::{Ownership, SinkTask};
 
@@ -36,8 +36,8 @@ pub(super) async fn plan(task: &mut SinkTask, migrations: &mut [TargetMigration]
             let keeps_schema = settings.save_mode == Some(SaveMode::KeepSchemaDropData);
             let table = written_table(task, target)?;
             kept_tables.extend((keeps_schema && exists).then(|| table.clone()));
-            checked_steps.push(Alteration::Swap { shadow: shadow_of(id), table, keeps_schema });
-            steps.push(Alteration::Drop(shadow_of(id)));
+            checked_steps.push(Alteration::Swap { shadow: id.shadow(), table, keeps_schema });
+            steps.push(Alteration::Drop(id.shadow()));
             task.checkpoint
                 .targets
                 .update(id, |entry| entry.shadow = Some(Shadow { keeps_schema }));
@@ -65,6 +65,13 @@ fn partition_step(
 ) -> Result<Option<Alteration>, Diagnostic> {
     let (id, schema, settings) =
         (&target.table.id, &target.table.schema, task.scope.settings(target));
+    if settings.keeps_history {
+        return Err(Diagnostic::new(format!(
+            "replacing one partition of {id} would remove its history"
+        ))
+        .help("refresh the whole table")
+        .at(settings.location));
+    }
     if settings.is_atomic {
         return Err(Diagnostic::new(format!(
             "one partition of {id} cannot be replaced atomically"
@@ -137,7 +144,7 @@ pub(crate) async fn swap_shadows(task: &mut SinkTask) -> Result<BTreeSet<TableId
         .await?;
     for (placed, Shadow { keeps_schema }) in shadowed {
         task.checkpoint.targets.update(placed.id(), |entry| entry.shadow = None);
-        let (shadow, table) = (shadow_of(placed.id()), written_table(task, &placed.target)?);
+        let (shadow, table) = (placed.id().shadow(), written_table(task, &placed.target)?);
         task.client.alter(&Alteration::Swap { shadow, table, keeps_schema }).await?;
         task.checkpoint.pending_ddl.remove(placed.id());
     }
@@ -147,7 +154,7 @@ pub(crate) async fn swap_shadows(task: &mut SinkTask) -> Result<BTreeSet<TableId
 /// For a failed run that keeps no checkpoint, since no later run will go on with its shadow tables.
 pub(crate) async fn drop_shadows(task: &mut SinkTask) -> Result<()> {
     for (id, _) in task.checkpoint.targets.iter().filter(|(_, entry)| entry.shadow.is_some()) {
-        task.client.alter(&Alteration::Drop(shadow_of(id))).await?;
+        task.client.alter(&Alteration::Drop(id.shadow())).await?;
     }
     Ok(())
 }

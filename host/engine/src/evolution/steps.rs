@@ -4,12 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use millrace_model::{
-    Alteration, Constant, Diagnostic, Filling, Index, Reshape, Schema, Shard, Table, TableId,
+    Alteration, Column, Constant, Diagnostic, Filling, Index, Position, Reshape, Schema, Shard,
+    Table, TableId,
 };
 use millrace_plan::{Behavior, Change, Evolution, Evolved, Target};
 
 use super::migration::TargetMigration;
 use super::targets::Draft;
+use super::voiding::has_same_key;
 use crate::checkpoint::TargetEntry;
 use crate::operators::coerce::fit;
 
@@ -50,9 +52,27 @@ impl Draft<'_> {
             work.renamed_from.clone().map(|from| Alteration::Rename { from, to: id.clone() }),
         );
         let (flows, mut entry) = (self.feeders(&id), self.checkpoint.targets.get(&id).cloned());
+        let keeps_history = target.as_ref().map(|target| self.scope.settings(target).keeps_history);
+        if entry
+            .as_ref()
+            .zip(keeps_history)
+            .is_some_and(|(entry, wanted)| entry.keeps_history != wanted)
+        {
+            let message = format!(
+                "{id} in the sink `{}` has been written with another `write-mode`",
+                self.scope.name()
+            );
+            let help =
+                "set it as it was; or rename or drop that table there, and the job copies it anew";
+            return Err(Diagnostic::new(message).help(help).into());
+        }
+        let keeps_history = keeps_history.unwrap_or_default();
+        // A history that a killed run has renamed to it is gone on with, since nothing could bring it back.
+        let inherits = entry.is_none() && keeps_history && self.checkpoint.has_just_renamed_to(&id);
         let before = work.dropped.take().or_else(|| entry.clone());
         // A killed run may have created it for a schema that has changed since, or renamed a table to it.
         let is_remnant = entry.is_none()
+            && !inherits
             && (target.is_some() && self.checkpoint.has_just_created(&id)
                 || self.checkpoint.has_just_renamed_to(&id))
             && !self.ownership.is_shared(self.scope, &id)
@@ -60,8 +80,14 @@ impl Draft<'_> {
         steps.extend((work.drops || is_remnant).then(|| Alteration::Drop(id.clone())));
         let (is_cleared, has_rows) =
             (work.clears.contains(&None), flows.iter().any(|flow| self.has_written(flow)));
-        if let Some(aside) = entry.as_ref().and_then(|entry| {
-            self.name_aside(&id, entry, &work, target.as_ref().filter(|_| !has_rows))
+        if let Some(aside) = entry.as_ref().and_then(|entry| match entry.keeps_history {
+            true => self.name_history_aside(
+                &id,
+                entry,
+                &work,
+                target.as_ref().filter(|_| is_cleared || !has_rows),
+            ),
+            false => self.name_aside(&id, entry, &work, target.as_ref().filter(|_| !has_rows)),
         }) {
             self.warnings.push(format!("{id} starts anew, and what it held is kept in {aside}"));
             steps.push(Alteration::Rename { from: id.clone(), to: aside });
@@ -92,7 +118,12 @@ impl Draft<'_> {
                 if is_unwritten {
                     steps.extend(self.finish_pending(&id, entry));
                 }
-                steps.extend(self.reshape(entry, &target.table, &work, (is_empty, is_loose))?);
+                steps.extend(self.reshape(
+                    entry,
+                    &target.table,
+                    &work,
+                    (is_empty && !keeps_history, is_loose),
+                )?);
             } else if !work.drops {
                 // Its source is planned further on in the log, and must then find the schema that the entry says.
                 is_unwritten = true;
@@ -101,6 +132,8 @@ impl Draft<'_> {
         }
         let new = |target: &Target| TargetEntry {
             schema: target.table.schema.clone(),
+            keeps_history,
+            outdated: target.sources.iter().filter(|_| inherits).cloned().collect(),
             ..TargetEntry::default()
         };
         if let Some(mut entry) = entry.or_else(|| target.as_ref().map(new)) {
@@ -183,10 +216,26 @@ impl Draft<'_> {
             && self.scope.policy().allows(Change::AddColumn);
         let position =
             (is_allowed && (would_lose || would_clash)).then(|| self.checkpoint.start())??;
-        Some(TableId::new(
-            &id.database,
-            format!("{:.30}_until_{}", id.table, position.short_name()),
-        ))
+        Some(until(id, &position.short_name()))
+    }
+
+    /// A name for a history whose versions cannot be found by the key of `successor`, which is its
+    /// plan if it is to get all rows anew.
+    fn name_history_aside(
+        &self,
+        id: &TableId,
+        entry: &TargetEntry,
+        work: &TargetWork,
+        successor: Option<&Target>,
+    ) -> Option<TableId> {
+        let mut held = entry.schema.clone();
+        work.renames.iter().for_each(|(from, to)| held.rename_column(from, to));
+        successor.filter(|target| !has_same_key(&held, &target.table.schema))?;
+        let end = self
+            .checkpoint
+            .start()
+            .map_or_else(|| self.checkpoint.log.clock.latest().to_string(), Position::short_name);
+        Some(until(id, &end))
     }
 
     /// Columns that are filled by an update come first as loose ones, and get their exact form afterwards.
@@ -208,6 +257,7 @@ impl Draft<'_> {
             is_empty,
             is_loose: is_loose || !fills.is_empty(),
             has_leftovers: !entry.leftovers.is_empty(),
+            keeps_history: entry.keeps_history,
             retired: &entry.retired,
             refused: &entry.refused,
             unreliable: &work.unreliable,
@@ -221,6 +271,17 @@ impl Draft<'_> {
             &set_aside,
             Vec::new(),
         ));
+        if let Some(Alteration::Reshape(reshape)) =
+            steps.first_mut().filter(|_| set_aside.is_empty())
+        {
+            let returns = |column: &&Column| {
+                entry.schema.column(&column.name).is_some()
+                    && cleared.column(&column.name).is_none()
+                    && column.nullable
+                    && !filled.contains(&column.name.to_lowercase())
+            };
+            reshape.returning = schema.columns.iter().filter(returns).cloned().collect();
+        }
         let key = schema
             .key_columns()
             .into_iter()
@@ -268,6 +329,10 @@ impl Draft<'_> {
     }
 }
 
+fn until(id: &TableId, end: &str) -> TableId {
+    TableId::new(&id.database, format!("{:.30}_until_{end}", id.table))
+}
+
 /// `None` if the two schemas are the same.
 fn reshape_step(
     id: &TableId,
@@ -277,7 +342,13 @@ fn reshape_step(
 ) -> Option<Alteration> {
     (before != after).then(|| {
         let after = Table { id: id.clone(), schema: after.clone() };
-        let reshape = Reshape { before: before.clone(), after, renames: renames.into(), defaults };
+        let reshape = Reshape {
+            before: before.clone(),
+            after,
+            renames: renames.into(),
+            defaults,
+            returning: Vec::new(),
+        };
         Alteration::Reshape(Box::new(reshape))
     })
 }

@@ -129,7 +129,9 @@ impl Draft<'_> {
 
     /// The source has no rows any more.
     fn remove(&mut self, id: &TableId, shard: Option<Shard>, change: &SourceChange) {
-        if change.rows == Rows::Dropped && shard.is_none() {
+        let keeps_history =
+            self.checkpoint.targets.get(id).is_some_and(|entry| entry.keeps_history);
+        if change.rows == Rows::Dropped && shard.is_none() && !keeps_history {
             let entry = self.checkpoint.targets.remove(id);
             let work = self.work(id);
             (work.drops, work.dropped) = (true, entry);

@@ -13,7 +13,7 @@ use crate::backfill::requests;
 use crate::checkpoint::Checkpoint;
 use crate::runtime::{BackfillProgress, now};
 use crate::sink::requests::Requests;
-use crate::sink::{Purpose, SinkTask, recipes};
+use crate::sink::{Purpose, SinkTask, cutover_mark, recipes};
 
 /// Some of a job's source tables, for each sink.
 pub struct BackfillRequest {
@@ -86,6 +86,7 @@ impl BackfillRequest {
                 );
                 return Err(refusal.help("use `millrace run`").into());
             }
+            cutover_mark::refuse_if_set(task)?;
             tables.iter().try_for_each(|id| requests::check(task, id))?;
         }
         Ok(self)

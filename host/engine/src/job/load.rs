@@ -6,7 +6,7 @@ use millrace_plan::Startup;
 
 use super::request::{Request, Role};
 use crate::checkpoint::{Checkpoint, SplitNote, read_notes};
-use crate::sink::{Purpose, SinkTask};
+use crate::sink::{Purpose, SinkTask, cutover_mark};
 use crate::workers::Membership;
 
 /// What planning has found out for the taking of one sink's lease.
@@ -124,6 +124,10 @@ impl Claim {
     /// Opens the sink. From then on, no other process can commit for this worker's tables.
     pub(super) async fn take_lease(&mut self, task: &mut SinkTask) -> Result<()> {
         self.membership.check_purpose(task.scope.purpose)?;
+        cutover_mark::refuse_if_set(task)?;
+        if std::mem::take(&mut task.has_lapsed_cutover) {
+            cutover_mark::set(task, None).await?;
+        }
         if !task.scope.has_checkpoint() {
             return task.open(None).await;
         }

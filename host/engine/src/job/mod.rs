@@ -3,6 +3,8 @@
 
 mod asking;
 mod comparison;
+mod cutover;
+mod folders;
 mod load;
 mod planning;
 mod preview;
@@ -20,6 +22,8 @@ use std::sync::Arc;
 use anyhow::Result;
 pub use asking::{Asked, BackfillRequest};
 pub use comparison::{Comparison, DifferingRow};
+pub use cutover::Handed;
+pub use folders::FolderReport;
 use millrace_model::{Diagnostic, ErrorKind, Position, Sink, Source};
 use millrace_plan::{ComponentUse, Guests, Pipeline, Plan, Startup};
 pub use preview::{Preview, sample};
@@ -31,7 +35,7 @@ pub use status::{ArchiveStatus, Status, TableStatus};
 
 use crate::evolution::TargetMigration;
 use crate::runtime::{ComponentStore, JobContext, Metrics};
-use crate::sink::{Scope, SinkClient, SinkTask};
+use crate::sink::{Purpose, Scope, SinkClient, SinkTask, cutover_mark};
 
 /// A checked plan, with the connections and components that will run it.
 pub struct Job {
@@ -94,6 +98,7 @@ impl Job {
                 purpose: request.purpose,
                 can_sweep: client.can_scan || capabilities.retracts,
                 restarts: request.restart,
+                cutover: None,
                 checkpoint_stem: checkpoint_stem.clone(),
                 worker: request.worker,
                 resnapshot: Default::default(),
@@ -123,6 +128,12 @@ impl Job {
         metrics: Arc<Metrics>,
     ) -> Result<Job> {
         let mut job = Job::open(pipeline, name, request, connections, metrics).await?;
+        for task in job.tasks.iter_mut().filter(|_| request.purpose != Purpose::Preview) {
+            cutover_mark::load(task).await?;
+            if request.purpose != Purpose::Inspect {
+                cutover_mark::refuse_if_set(task)?;
+            }
+        }
         match planning::plan_tables(&job.context, job.source.as_mut(), &mut job.tasks, request)
             .await
         {

@@ -288,7 +288,7 @@ pub(super) fn describe_sink(task: &SinkTask, migrations: &[TargetMigration]) -> 
         let preparations = steps.chain(swap).chain(sweep).collect();
         Some(PlannedTarget {
             target: placed.target.clone(),
-            placement: placed.placement.clone(),
+            placement: placed.stored().clone(),
             preparations,
         })
     });

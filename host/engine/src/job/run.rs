@@ -11,7 +11,7 @@ use super::Job;
 use crate::backfill::{Copier, snapshot};
 use crate::evolution::{executor, pending_ddl, save_modes};
 use crate::runtime::{Stage, unless_stopped};
-use crate::sink::{archive, check_siblings};
+use crate::sink::{archive, check_siblings, versions};
 use crate::stream::Stream;
 use crate::verify::{Verdict, Verifier, VerifyMode};
 
@@ -98,6 +98,10 @@ impl Job {
 
     /// Runs the save modes, creates every target, and commits where the run starts.
     pub(super) async fn begin(&mut self, stop: &CancellationToken) -> Result<()> {
+        if self.tasks.iter().all(|task| task.checkpoint.start().is_none()) {
+            let time = versions::source_time(&self.tasks, self.source.as_mut()).await?;
+            versions::catch_up(&mut self.tasks, time);
+        }
         for (task, migrations) in zip(&mut self.tasks, std::mem::take(&mut self.migrations)) {
             let (source, span) = (self.source.as_mut(), task.span());
             let prepared = async {

@@ -190,7 +190,7 @@ fn follow_selection(SinkTask { scope, checkpoint, .. }: &mut SinkTask) {
 }
 
 async fn forget_dropped_targets(SinkTask { client, checkpoint, .. }: &mut SinkTask) -> Result<()> {
-    let targets = checkpoint.targets.ids();
+    let targets = if client.has_catalog { checkpoint.targets.ids() } else { Vec::new() };
     let exist =
         client.exist(&Vec::from_iter(targets.iter().map(|id| checkpoint.written_id(id)))).await?;
     for (id, _) in zip(&targets, exist).filter(|(_, exists)| !exists) {

@@ -14,6 +14,7 @@ use millrace_model::{
 use millrace_plan::{Branch, Flow, TableSettings, Target};
 
 use super::partition::Partitioner;
+use crate::history::History;
 use crate::runtime::Counter;
 use crate::runtime::mirror::Mirror;
 
@@ -35,7 +36,9 @@ pub(crate) struct Dataflow {
 /// How one target's rows reach one sink.
 pub(crate) struct PlacedTarget {
     pub(crate) target: Target,
+    /// For a history, this has only its present rows' columns and key.
     pub(crate) placement: Placement,
+    pub(crate) history: Option<History>,
     /// Where the sink is.
     pub(crate) location: String,
     pub(crate) settings: TableSettings,
@@ -98,6 +101,7 @@ impl PlacedTarget {
         let (arrow, partitioner) = (arrow_schema(placed), Partitioner::new(&placement, check_keys));
         PlacedTarget {
             is_screened: AtomicBool::new(false),
+            history: None,
             target,
             placement,
             location,
@@ -122,6 +126,11 @@ impl PlacedTarget {
 
     pub(crate) fn schema(&self) -> &Schema {
         &self.placement.table.schema
+    }
+
+    /// The table as the sink has it.
+    pub(crate) fn stored(&self) -> &Placement {
+        self.history.as_ref().map_or(&self.placement, |history| &history.stored)
     }
 
     pub(crate) fn is_keyless(&self) -> bool {

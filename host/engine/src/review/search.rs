@@ -13,8 +13,8 @@ use tokio_util::sync::CancellationToken;
 
 use super::marks::{Marks, fingerprint};
 use crate::operators::collisions::{Fingerprint, list_of};
+use crate::runtime::scanned::respell;
 use crate::runtime::spill::{Cell, QueuedRows, RowQueue, Spill, read_bytes, read_cell, write_cell};
-use crate::sink::scanned::respell;
 
 /// The size of the filter that tells the second scan which rows to keep.
 const FILTER_BITS: usize = 1 << 24;

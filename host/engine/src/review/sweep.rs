@@ -19,10 +19,10 @@ use super::marks::{Marks, fingerprints, folded_fingerprints};
 use super::search::{Search, StaleRows};
 use crate::operators::PlacedTarget;
 use crate::operators::collisions::Fingerprint;
-use crate::runtime::cpu;
+use crate::runtime::{cpu, scanned};
 use crate::sink::archive::{self, Cause};
 use crate::sink::write::{delete, write};
-use crate::sink::{Ownership, SinkTask, scanned};
+use crate::sink::{Ownership, SinkTask};
 
 /// Which of a target's rows a sweep is for.
 pub(super) struct Extent {
@@ -71,7 +71,7 @@ impl Sweep {
         let search = Search {
             marks: marks.clone(),
             present,
-            scanner: task.client.scanner()?,
+            scanner: task.client.scanner_of(&marks.placed)?,
             shards: shards
                 .first()
                 .and_then(|shard| schema.position(&shard.column))
@@ -231,7 +231,7 @@ impl ScanSweep {
     }
 
     async fn archive(&mut self, task: &mut SinkTask, rows: &RecordBatch) -> Result<()> {
-        if !task.scope.archives_swept_rows() {
+        if !task.scope.archives_swept_rows() || self.marks.placed.history.is_some() {
             return Ok(());
         }
         let (placement, columns) = match &mut self.archive {
@@ -284,9 +284,9 @@ async fn remove(task: &mut SinkTask, placed: &PlacedTarget, rows: RecordBatch) -
     if placed.is_keyless() {
         return Ok(());
     }
-    if task.scope.is_change_log() {
-        let (position, sequence) = task.checkpoint.number_entry();
-        let change = Change { operation: Operation::Delete, position: &position, sequence };
+    if task.takes_each_change(placed) {
+        let position = task.checkpoint.position_text();
+        let change = task.unlogged_change(placed, Operation::Delete, &position);
         write(task.client.writer()?, placed, &ChangeBatch::uniform(rows, change), false, |_| {
             placed.id()
         })

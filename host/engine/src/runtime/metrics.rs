@@ -128,6 +128,11 @@ impl Metrics {
         self.lock().furthest_stage >= Stage::Leased
     }
 
+    /// For work on the targets that takes no lease.
+    pub fn note_work(&self) {
+        self.reach(Stage::Leased);
+    }
+
     /// The committed position, once the job reads the log.
     pub fn position(&self) -> Option<Position> {
         self.lock().position.clone()

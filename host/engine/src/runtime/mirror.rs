@@ -2,14 +2,17 @@
 //! where the sink has no index to do that. It holds only what the target holds, and vanishes with the process.
 
 use std::fs;
+use std::iter::zip;
 use std::path::Path;
 
 use anyhow::Result;
 use arrow_array::RecordBatch;
-use millrace_model::{Cells, Operation, Schema};
+use millrace_model::{Cells, Operation, ScannedRow, Schema};
 use rusqlite::{Connection, ToSql, params, params_from_iter};
 
-use super::spill::{Cell, RowQueue, join_cells};
+use super::cpu::compute;
+use super::scanned::{respell, to_batch};
+use super::spill::{Cell, PAGE_BYTES, PAGE_ROWS, RowQueue, join_cells};
 
 /// Columns by which rows are found.
 #[derive(Clone, PartialEq)]
@@ -68,7 +71,7 @@ impl Mirror {
     }
 
     /// Takes rows of a table, or entries of a change log in any order, each with its operation and sequence number.
-    pub(crate) fn load(
+    fn load(
         &mut self,
         rows: &RecordBatch,
         changes: impl Iterator<Item = (Operation, u64)>,
@@ -110,7 +113,7 @@ impl Mirror {
         Ok(())
     }
 
-    pub(crate) fn finish_loading(&mut self) -> Result<()> {
+    fn finish_loading(&mut self) -> Result<()> {
         for (shard, sequence) in std::mem::take(&mut self.truncations) {
             self.database.execute(
                 "DELETE FROM rows WHERE sequence <= ?2 AND (?1 IS NULL OR shard = ?1)",
@@ -174,5 +177,39 @@ impl Mirror {
             }
         }
         Ok(())
+    }
+}
+
+/// Fills a mirror from a scan, a page at a time.
+#[derive(Default)]
+pub(crate) struct Loader {
+    page: Vec<ScannedRow>,
+    bytes: usize,
+}
+
+impl Loader {
+    pub(crate) fn add(&mut self, mut row: ScannedRow, mirror: &mut Mirror) -> Result<()> {
+        zip(&mut row.cells, &mirror.schema.columns)
+            .for_each(|(cell, column)| respell(cell, &column.data_type));
+        self.bytes += row.cells.iter().flatten().map(Vec::len).sum::<usize>();
+        self.page.push(row);
+        if self.page.len() < PAGE_ROWS && self.bytes < PAGE_BYTES {
+            Ok(())
+        } else {
+            self.load_page(mirror)
+        }
+    }
+
+    pub(crate) fn finish(mut self, mirror: &mut Mirror) -> Result<()> {
+        self.load_page(mirror)?;
+        compute(|| mirror.finish_loading())
+    }
+
+    fn load_page(&mut self, mirror: &mut Mirror) -> Result<()> {
+        self.bytes = 0;
+        let rows =
+            to_batch(&mirror.schema, &Vec::from_iter(self.page.iter().map(|row| &row.cells[..])))?;
+        let changes = self.page.drain(..).map(|row| row.change.unwrap_or((Operation::Snapshot, 0)));
+        compute(|| mirror.load(&rows, changes))
     }
 }

@@ -6,6 +6,7 @@ pub(crate) mod dead_letters;
 mod fingerprint;
 mod metrics;
 pub(crate) mod mirror;
+pub(crate) mod scanned;
 pub(crate) mod spill;
 mod stop;
 mod text;
@@ -25,7 +26,7 @@ pub use metrics::{BackfillProgress, ComponentCost, Count, Metrics, Stage};
 use millrace_model::Diagnostic;
 use millrace_plan::Pipeline;
 pub(crate) use stop::unless_stopped_for;
-pub use stop::{pause, unless_stopped};
+pub use stop::{connector_pause, pause, unless_stopped};
 pub(crate) use text::Text;
 use throttle::Throttle;
 

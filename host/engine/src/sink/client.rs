@@ -1,17 +1,20 @@
 //! The connection to one sink. It stands in for each optional trait that the sink lacks.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use millrace_model::{
-    Alteration, Catalog, Diagnostic, ErrorKind, LogicalType, Placement, Position, Retractor, Scan,
-    Session, Sink, StoredCheckpoint, Table, TableId, Writer,
+    Alteration, AsStored, Catalog, Diagnostic, ErrorKind, Folders, Handover, LogicalType,
+    Placement, Position, Retractor, Scan, Session, Sink, StoredCheckpoint, Table, TableId, Writer,
 };
 use serde::de::DeserializeOwned;
 use tokio::time::Instant;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use crate::history::History;
+use crate::operators::PlacedTarget;
 use crate::runtime::Metrics;
 
 /// How long processes that start together may get in each other's way.
@@ -21,6 +24,7 @@ const LEASE_CHECK: Duration = Duration::from_secs(5);
 
 pub(crate) struct SinkClient {
     sink: Box<dyn Sink>,
+    as_stored: AsStored,
     pub(crate) has_catalog: bool,
     pub(crate) keeps_checkpoints: bool,
     pub(crate) can_scan: bool,
@@ -41,6 +45,7 @@ impl SinkClient {
         metrics: Arc<Metrics>,
     ) -> Self {
         SinkClient {
+            as_stored: sink.as_stored(),
             has_catalog: sink.catalog().is_some(),
             keeps_checkpoints: sink.checkpoints().is_some(),
             can_scan: sink.scanner().is_some(),
@@ -59,7 +64,7 @@ impl SinkClient {
     }
 
     pub(crate) fn as_stored(&self, data_type: &LogicalType, text: &mut Option<Vec<u8>>) {
-        self.sink.as_stored(data_type, text);
+        (self.as_stored)(data_type, text);
     }
 
     pub(crate) fn design(&self, table: &Table) -> Result<Placement> {
@@ -97,6 +102,22 @@ impl SinkClient {
         self.metrics.clone().however_long(self.catalog()?.alter(step)).await
     }
 
+    /// Gives warnings.
+    pub(crate) async fn build_indexes(&mut self, tables: &[Table]) -> Result<Vec<String>> {
+        match self.sink.catalog().filter(|_| !tables.is_empty()) {
+            Some(catalog) => self.metrics.however_long(catalog.build_indexes(tables)).await,
+            None => Ok(Vec::new()),
+        }
+    }
+
+    pub(crate) fn handover(&mut self) -> Option<&mut dyn Handover> {
+        self.sink.handover()
+    }
+
+    pub(crate) fn folders(&mut self) -> Option<&mut dyn Folders> {
+        self.sink.folders()
+    }
+
     pub(crate) async fn create(&mut self, placements: &[Placement]) -> Result<()> {
         self.metrics.however_long(self.sink.create(placements)).await
     }
@@ -109,8 +130,26 @@ impl SinkClient {
         self.catalog()?.size(table).await
     }
 
-    pub(crate) fn scanner(&self) -> Result<Box<dyn Scan>> {
+    pub(super) fn scanner(&self) -> Result<Box<dyn Scan>> {
         self.sink.scanner().context("the sink keeps no rows")
+    }
+
+    /// It gives the target's present rows, or its change log.
+    pub(crate) fn scanner_of(&self, placed: &PlacedTarget) -> Result<Box<dyn Scan>> {
+        let whole = self.scanner()?;
+        Ok(match &placed.history {
+            Some(history) => history.scanner(whole),
+            None => whole,
+        })
+    }
+
+    pub(crate) fn history(
+        &self,
+        stored: Placement,
+        varies: Vec<bool>,
+        folder: &Path,
+    ) -> Result<History> {
+        Ok(History::new(stored, varies, self.as_stored.clone(), (self.scanner()?, folder.into())))
     }
 
     /// What has been committed under this name.

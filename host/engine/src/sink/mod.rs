@@ -3,25 +3,29 @@
 //! Nothing here decides what to write or when; the folders above do.
 
 pub(crate) mod archive;
+mod borrowing;
 mod client;
+pub(crate) mod cutover_mark;
 mod deferred;
 mod ownership;
 pub(crate) mod recipes;
 pub(crate) mod removal;
 pub(crate) mod requests;
-pub(crate) mod scanned;
+
 mod schedule;
 mod scope;
 mod share;
+pub(crate) mod versions;
 pub(crate) mod write;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
 
 use anyhow::Result;
+pub use borrowing::with_checkpoints_in;
 pub(crate) use client::SinkClient;
 use deferred::DeferredDeletes;
-use millrace_model::{Position, StoredCheckpoint, TableId};
+use millrace_model::{Change, LogBatch, Operation, Position, StoredCheckpoint, TableId};
 pub(crate) use ownership::{Found, Ownership, WRITERS_LIST};
 use schedule::CommitSchedule;
 pub use scope::Purpose;
@@ -29,7 +33,7 @@ pub(crate) use scope::Scope;
 pub(crate) use share::{check_routes, check_siblings};
 
 use crate::checkpoint::{Checkpoint, TableEntry};
-use crate::operators::{Dataflow, OperatorChain};
+use crate::operators::{Dataflow, OperatorChain, PlacedTarget};
 use crate::runtime::now;
 
 /// A run whose commit is this late is taken for dead.
@@ -49,15 +53,21 @@ pub(crate) struct SinkTask {
     pub(crate) ownership: Ownership,
     pub(crate) deferred_deletes: DeferredDeletes,
     pub(crate) schedule: CommitSchedule,
+    /// The sink has the mark of a cut-over whose tables have been dropped since.
+    pub(crate) has_lapsed_cutover: bool,
     /// The run is reading the log, and says so with each commit.
     pub(crate) is_alive: bool,
     /// The targets that have a looser schema than planned until their rows are complete.
     pub(crate) loose_targets: BTreeSet<TableId>,
+    /// The targets whose secondary indexes the sink has not been asked for since they were placed.
+    pub(crate) unindexed: BTreeSet<TableId>,
     /// Where the log ended when this run found DDL pending. The statement that caused it is before.
     pub(crate) pending_ddl_end: Option<Position>,
     /// The source tables of which this run has written rows that are later than the job's position,
     /// each with how late those can be.
     pub(crate) read_ahead: BTreeMap<TableId, Position>,
+    /// If it keeps history: the time of each transaction in the batch that is being applied.
+    pub(crate) version_times: Vec<i64>,
 }
 
 impl SinkTask {
@@ -75,9 +85,12 @@ impl SinkTask {
             deferred_deletes: DeferredDeletes::default(),
             schedule: CommitSchedule::new(),
             is_alive: false,
+            has_lapsed_cutover: false,
             loose_targets: BTreeSet::new(),
+            unindexed: BTreeSet::new(),
             pending_ddl_end: None,
             read_ahead: BTreeMap::new(),
+            version_times: Vec::new(),
         }
     }
 
@@ -90,7 +103,47 @@ impl SinkTask {
     pub(crate) fn is_once_only(&self, table: &TableEntry) -> bool {
         let mut targets =
             table.targets.iter().filter_map(|(id, _)| self.checkpoint.targets.get(id));
-        self.scope.is_change_log() || targets.any(|target| target.schema.key.is_none())
+        self.scope.is_change_log()
+            || targets.any(|target| target.schema.key.is_none() || target.keeps_history)
+    }
+
+    /// Whether the target gets each change in order, and not only their net effect.
+    pub(crate) fn takes_each_change(&self, placed: &PlacedTarget) -> bool {
+        self.scope.is_change_log() || placed.history.is_some()
+    }
+
+    /// Whether the table's chunks must be as of the very position at which they are written. Otherwise
+    /// a target would show a row's states out of order.
+    pub(crate) fn needs_exact_rounds(&self, source: &TableId) -> bool {
+        self.scope.capabilities.delivers_early
+            || self.dataflow.targets_of(source).any(|placed| placed.history.is_some())
+    }
+
+    /// A change that is not from the log. `position` is the text of the job's.
+    pub(crate) fn unlogged_change<'a>(
+        &mut self,
+        placed: &PlacedTarget,
+        operation: Operation,
+        position: &'a str,
+    ) -> Change<'a> {
+        let sequence = if self.scope.is_change_log() { self.checkpoint.next_sequence() } else { 0 };
+        let time = placed.history.as_ref().map(|_| self.checkpoint.log.clock.tick());
+        Change { operation, position, sequence, time }
+    }
+
+    /// The change that the image with this index stands for, in the batch that is being applied.
+    pub(crate) fn logged_change<'a>(
+        &self,
+        placed: &PlacedTarget,
+        (batch, image): (&'a LogBatch, u32),
+        operation: Operation,
+        sequence: u64,
+    ) -> Change<'a> {
+        let time = match placed.history {
+            Some(_) => self.version_times[batch.images[image as usize].transaction as usize],
+            None => batch.transaction_of(image).commit_time,
+        };
+        Change { operation, position: batch.position_of(image), sequence, time: Some(time) }
     }
 
     /// How long changes wait for their commit, unless their target has its own setting.

@@ -5,11 +5,10 @@ use std::time::Duration;
 
 use anyhow::Result;
 use arrow_array::{ArrayRef, StringArray, new_null_array};
-use millrace_model::{
-    Change, ChangeBatch, Operation, Retracted, Shard, StoredCheckpoint, record_batch,
-};
+use millrace_model::{ChangeBatch, Operation, Retracted, Shard, StoredCheckpoint, record_batch};
 
 use super::SinkTask;
+use super::write::write;
 use crate::operators::PlacedTarget;
 
 /// How long a retraction works between two commits, at the most.
@@ -54,10 +53,10 @@ async fn write_truncation(
         }
     });
     let row = record_batch(&placed.arrow, values.collect(), 1)?;
-    let (position, sequence) = task.checkpoint.number_entry();
-    let change = Change { operation: Operation::Truncate, position: &position, sequence };
+    let position = task.checkpoint.position_text();
+    let change = task.unlogged_change(placed, Operation::Truncate, &position);
     let writer = task.client.writer()?;
-    writer.write(&placed.placement, &ChangeBatch::uniform(row, change)).await?;
+    write(writer, placed, &ChangeBatch::uniform(row, change), false, |_| placed.id()).await?;
     // Other writers may follow with rows that it must not void.
     writer.flush().await
 }

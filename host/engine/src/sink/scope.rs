@@ -12,6 +12,7 @@ use millrace_plan::{
 };
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::cutover_mark::CutoverStage;
 use crate::checkpoint::Checkpoint;
 use crate::runtime::JobContext;
 
@@ -36,6 +37,8 @@ pub(crate) struct Scope {
     pub(crate) purpose: Purpose,
     /// The sink can find the rows that a backfill has not written.
     pub(crate) can_sweep: bool,
+    /// How far the sink has been cut over.
+    pub(crate) cutover: Option<CutoverStage>,
     /// The run has been told to forget the job's checkpoint.
     pub(crate) restarts: bool,
     /// The name of the checkpoint that the job has without workers. `None` for a `snapshot` job
@@ -104,6 +107,11 @@ impl Scope {
 
     pub(crate) fn is_change_log(&self) -> bool {
         self.appends() && self.pipeline().startup != Startup::Snapshot
+    }
+
+    /// Whether it is a change log that shows nothing of a round before its commit.
+    pub(crate) fn hides_uncommitted_rows(&self) -> bool {
+        self.is_change_log() && !self.capabilities.delivers_early
     }
 
     /// Whether the sink gets one snapshot's rows, and can take no change to them.

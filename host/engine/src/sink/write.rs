@@ -6,14 +6,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use anyhow::{Context, Result};
 use arrow_array::{ArrayRef, RecordBatch, UInt32Array};
 use arrow_select::take::take_record_batch;
-use millrace_model::{Cells, ChangeBatch, KeyedWriter, Operation, TableId, Unstorable, Writer};
+use millrace_model::{Cells, ChangeBatch, Operation, TableId, Unstorable, Writer};
 
+pub(crate) use crate::history::keyed;
 use crate::operators::{PlacedTarget, Refusals, explain, halves};
 use crate::runtime::cpu::compute;
-
-pub(crate) fn keyed(writer: &mut dyn Writer) -> Result<&mut dyn KeyedWriter> {
-    writer.keyed().context("the sink's writer cannot find rows by their key")
-}
 
 /// The key's columns, with values whose bytes are equal exactly when the sink takes them for equal.
 pub(crate) async fn comparable_key(
@@ -25,7 +22,7 @@ pub(crate) async fn comparable_key(
     for (part, column) in placed.schema().key_columns().into_iter().enumerate() {
         let values = rows.column(column).clone();
         parts.push(match writer.keyed() {
-            Some(keyed) => keyed.comparable(&placed.placement, part, values).await?,
+            Some(keyed) => keyed.comparable(placed.stored(), part, values).await?,
             None => values,
         });
     }
@@ -51,15 +48,16 @@ pub(crate) async fn write<'a>(
     tolerates: bool,
     source_of: impl Fn(usize) -> &'a TableId,
 ) -> Result<Refusals> {
-    if !tolerates {
-        return write_in_halves(writer, placed, batch, false, source_of).await;
+    // What a history writes is not the batch, so the sink cannot screen that.
+    if !tolerates || placed.history.is_some() {
+        return write_in_halves(writer, placed, batch, tolerates, source_of).await;
     }
     let (count, most) = (batch.rows.num_rows(), placed.settings.batch_rows.unwrap_or(usize::MAX));
     if !placed.is_screened.load(Relaxed) && (1..=most).contains(&count) {
-        match write_part(writer, placed, batch).await {
+        match write_part(writer, placed, batch.clone(), true).await {
             Err(error) if error.is::<Unstorable>() => placed.is_screened.store(true, Relaxed),
             Err(error) => return Err(write_failure(placed, &batch.rows, error, source_of)),
-            Ok(()) => return Ok(Refusals::new()),
+            Ok(refused) => return Ok(explain_all(placed, &batch.rows, refused, 0, source_of)),
         }
     }
     let (mut refusals, mut is_refused) = (Refusals::new(), vec![false; batch.rows.num_rows()]);
@@ -91,11 +89,22 @@ async fn write_in_halves<'a>(
 ) -> Result<Refusals> {
     let (total, mut refusals) = (batch.rows.num_rows(), Refusals::new());
     let most = placed.settings.batch_rows.unwrap_or(usize::MAX);
-    let mut parts: Vec<_> =
-        (0..total).step_by(most).map(|start| (start, most.min(total - start))).rev().collect();
+    let next_cut =
+        |&start: &usize| (start < total).then(|| batch.next_boundary(start.saturating_add(most)));
+    let cuts = Vec::from_iter(std::iter::successors(Some(0), next_cut));
+    let mut parts = Vec::from_iter(cuts.windows(2).rev().map(|cut| (cut[0], cut[1] - cut[0])));
     while let Some((start, count)) = parts.pop() {
         let part = batch.slice(start, count);
-        let Err(error) = write_part(writer, placed, &part).await else { continue };
+        let error = match write_part(writer, placed, part.clone(), tolerates).await {
+            Ok(refused) => {
+                refusals.extend(explain_all(placed, &part.rows, refused, start, &source_of));
+                match refusals.pop_if(|_| !tolerates) {
+                    Some((_, why)) => return Err(why.into()),
+                    None => continue,
+                }
+            }
+            Err(error) => error,
+        };
         match error.downcast_ref::<Unstorable>().map(|value| value.row.is_some()) {
             Some(is_located) if count > 1 && (tolerates || !is_located) => {
                 parts.extend(halves(start, count))
@@ -112,14 +121,36 @@ async fn write_in_halves<'a>(
     Ok(refusals)
 }
 
+/// `rows` begin at row `start` of their batch.
+fn explain_all<'a>(
+    placed: &PlacedTarget,
+    rows: &RecordBatch,
+    refused: Vec<Unstorable>,
+    start: usize,
+    source_of: impl Fn(usize) -> &'a TableId,
+) -> Refusals {
+    let explained = refused.into_iter().map(|value| {
+        let row = start + value.row.unwrap_or_default();
+        (row, explain(source_of(row), value, placed.schema(), rows))
+    });
+    explained.collect()
+}
+
+/// Gives [`millrace_model::Written::refused`].
 async fn write_part(
     writer: &mut dyn Writer,
     placed: &PlacedTarget,
-    part: &ChangeBatch<'_>,
-) -> Result<()> {
-    let written = writer.write(&placed.placement, part).await?;
-    placed.written.add(part.rows.num_rows(), written.altered_values);
+    mut part: ChangeBatch<'_>,
+    tolerates: bool,
+) -> Result<Vec<Unstorable>> {
+    part.skips_refused = tolerates;
+    let written = match &placed.history {
+        Some(history) => history.write(writer, &part).await?,
+        None => writer.write(&placed.placement, &part).await?,
+    };
+    placed.written.add(part.rows.num_rows() - written.refused.len(), written.altered_values);
     tell_mirror(placed, &part.rows, part.changes().map(|change| change.operation))
+        .map(|()| written.refused)
 }
 
 /// Like [`write`], but a row that the sink could not have stored counts as not found.

@@ -76,7 +76,13 @@ pub(super) async fn apply(
     }
     for target in targets {
         task.schedule.note_changes(target.placed.settings.flush_interval.unwrap_or(usual));
-        let refusals = match task.scope.is_change_log() {
+        if let Some(history) = &target.placed.history {
+            history.set_replays(replays);
+            if target.placed.check_keys {
+                compact_and_check(task, &target, replays).await?;
+            }
+        }
+        let refusals = match task.takes_each_change(&target.placed) {
             true => append(task, batch, &target).await?,
             false => upsert(task, &target, replays).await?,
         };
@@ -104,6 +110,7 @@ pub(super) async fn apply(
 }
 
 /// An image that removes a row needs no dead letter: the row was refused when it came.
+/// But a reader that gets entries early may refuse just the removal.
 fn reject(
     task: &SinkTask,
     batch: &LogBatch,
@@ -114,7 +121,9 @@ fn reject(
     task.scope.job.reject(refusals.into_iter().filter_map(|(row, why)| {
         let (image, table) = (images.images[row], &flow.source.table);
         let position = Some(batch.position_of(image));
-        (batch.operation_of(image).adds() || flow.soft_deletes)
+        (batch.operation_of(image).adds()
+            || flow.soft_deletes
+            || task.scope.capabilities.delivers_early)
             .then(|| (Letter::new(task.scope.name(), table, &images.rows, row, position), why))
     }))
 }
@@ -186,7 +195,7 @@ fn gather<'a>(
     targets.collect()
 }
 
-/// Adds each change to a change log. The refusals name rows of `target`.
+/// Adds each change to a change log or a history. The refusals name rows of `target`.
 async fn append(
     task: &mut SinkTask,
     batch: &LogBatch,
@@ -195,11 +204,12 @@ async fn append(
     let first_sequence = task.checkpoint.log.sequence + 1;
     let changes = Vec::from_iter(target.order.iter().map(|&(row, operation)| {
         let image = target.origins[row as usize].0;
-        Change {
+        task.logged_change(
+            &target.placed,
+            (batch, image),
             operation,
-            position: batch.position_of(image),
-            sequence: first_sequence + u64::from(image),
-        }
+            first_sequence + u64::from(image),
+        )
     }));
     let rows = Vec::from_iter(target.order.iter().map(|(row, _)| *row));
     let changes = ChangeBatch::new(pick(&target.rows, &rows)?, &changes);
@@ -307,7 +317,11 @@ async fn first_present(
     let mut parts = vec![(0, candidates.len())];
     while let Some((start, count)) = parts.pop().filter(|(_, count)| *count > 0) {
         let part = pick(rows, &candidates[start..start + count])?;
-        match keyed(writer)?.has_any(&placed.placement, &part).await {
+        let has_any = match &placed.history {
+            Some(history) => history.has_any(writer, &part).await,
+            None => keyed(writer)?.has_any(&placed.placement, &part).await,
+        };
+        match has_any {
             Ok(false) => {}
             // A key that the sink cannot store is left for the write to refuse.
             Err(error) if !error.is::<Unstorable>() => return Err(error),

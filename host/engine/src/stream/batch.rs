@@ -16,9 +16,10 @@ use crate::checkpoint::{Missed, TableEntry};
 use crate::evolution::gaps;
 use crate::operators::events;
 use crate::review::Reviews;
+use crate::sink::versions;
 
 /// After this many rounds in a row have been given up, a first copy may repeat rows rather than never end.
-const MOST_LOST_ROUNDS: u32 = 8;
+pub(super) const MOST_LOST_ROUNDS: u32 = 8;
 
 /// By the index of the subscription.
 type Rereads = BTreeMap<usize, Reread>;
@@ -226,6 +227,12 @@ impl Stream<'_> {
         }
         let triggers =
             cascade::triggers(graph, batch, &self.subscriptions.watched_by(batch, index));
+        let own_images = tables.iter().flat_map(|(_, images)| images.images.iter().copied());
+        versions::time_transactions(
+            sink.task,
+            batch,
+            own_images.chain(triggers.iter().map(|trigger| trigger.images.start)),
+        );
         for (range, triggers) in cascade::segments((graph, sink.task), batch, &tables, &triggers) {
             let within = Vec::from_iter(
                 tables.iter().map(|(id, images)| (*id, events::within(images, &range))),

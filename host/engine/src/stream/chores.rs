@@ -11,7 +11,7 @@ use tracing::Instrument;
 use crate::backfill::repairs::Repairs;
 use crate::backfill::requests;
 use crate::sink::requests::Requests;
-use crate::sink::{SinkTask, archive};
+use crate::sink::{SinkTask, archive, cutover_mark};
 
 /// A sink that commits seldom, such as files in S3, is also asked seldom.
 const LOOK_INTERVALS: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(5)];
@@ -28,6 +28,8 @@ pub(super) struct Chores {
     repairs: Vec<Repairs>,
     /// At the last look, a table was waiting for a backfill or a repair.
     has_backfills: bool,
+    /// A cut-over has asked the run to end.
+    pub(super) is_cut_over: bool,
 }
 
 impl Chores {
@@ -42,12 +44,14 @@ impl Chores {
             requests: Vec::new(),
             repairs: tasks.iter().map(|_| Repairs::new(is_bounded)).collect(),
             has_backfills: false,
+            is_cut_over: false,
         }
     }
 
     pub(super) fn are_waiting(&self) -> bool {
         !self.requests.is_empty()
             || self.has_backfills
+            || self.is_cut_over
             || self.next_expiry.is_some_and(|time| Instant::now() >= time)
     }
 
@@ -55,6 +59,7 @@ impl Chores {
     pub(super) async fn look(&mut self, tasks: &mut [SinkTask]) -> Result<bool> {
         if self.requests.is_empty() && Instant::now() >= self.next_look {
             for (sink, task) in tasks.iter_mut().enumerate() {
+                self.is_cut_over |= cutover_mark::is_set(task).await?;
                 let requests = Requests::read(task).await?;
                 self.requests.extend((!requests.tables.is_empty()).then_some((sink, requests)));
                 self.has_backfills |= task.checkpoint.needing_backfill().next().is_some()

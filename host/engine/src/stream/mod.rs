@@ -22,7 +22,7 @@ use crate::backfill::{Backfill, Copier, Round, repairs};
 use crate::cascade::{self, Doubts, Graph, ancestry};
 use crate::evolution::{DdlEffects, executor, pending_ddl};
 use crate::runtime::Stage;
-use crate::sink::SinkTask;
+use crate::sink::{SinkTask, versions};
 
 /// The task that reads ahead. Dropping the set ends it.
 type ReadAhead = JoinSet<(Box<dyn ChangeReader>, Result<Option<LogBatch>>)>;
@@ -99,6 +99,15 @@ impl<'a> Stream<'a> {
         let start = self.reached.clone();
         while !self.copier.stop.is_cancelled() {
             self.chores.look(self.tasks).await?;
+            if self.chores.is_cut_over {
+                tracing::info!("the job ends, since it is being cut over");
+                break;
+            }
+            // The time is taken first, so that whatever has committed by then is before `end`.
+            let time = match self.to.is_none() && self.has_other_work() {
+                true => versions::source_time(self.tasks, self.source).await?,
+                false => None,
+            };
             let end = match self.to.clone() {
                 None if self.is_bounded || self.has_other_work() => {
                     Some(self.source.log_end().await?)
@@ -110,6 +119,14 @@ impl<'a> Stream<'a> {
                 continue;
             }
             self.give_first_positions().await?;
+            if time.is_some() {
+                versions::catch_up(self.tasks, time);
+                // A sink that is written again after a crash must then get the same times.
+                self.commit_if(|task| {
+                    task.checkpoint.log.may_be_ahead && task.scope.rule().keeps_history()
+                })
+                .await?;
+            }
             self.chores.work(self.tasks, self.source).await?;
             if self.needs_backfill() && self.take_turn().await? {
                 continue;
@@ -281,6 +298,7 @@ impl<'a> Stream<'a> {
             // Also before a statement that stops the job, so that the next run starts just there.
             task.checkpoint.advance(&ddl.start);
             task.commit().await?;
+            versions::catch_up(std::slice::from_mut(task), after.time().map(|time| time - 1));
             let span = task.span();
             let followed = async {
                 executor::follow_ddl(task, ddl, &effects, self.source).await?;

@@ -154,6 +154,9 @@ pub(crate) fn check_flows(task: &SinkTask, source: &dyn Source) -> Result<(), Di
         let problem = match () {
             () if missing.is_empty() => None,
             () if flow.soft_deletes => Some(KEEPS_ROWS.into()),
+            () if task.dataflow.targets_of(id).any(|placed| placed.history.is_some()) => {
+                Some("its history needs every version whole".into())
+            }
             () => way_for(task, flow, &missing).err(),
         };
         if let Some(why) = problem {

@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use millrace_model::{ErrorKind, Position, SourceTable, TableId};
 
 use super::Stream;
+use super::batch::MOST_LOST_ROUNDS;
 use crate::backfill::{Backfill, Round, describe_unaltered, phases};
 
 /// How often in a row DDL may tear the description of a table.
@@ -58,7 +59,10 @@ impl<'a> Stream<'a> {
             return Ok(true);
         };
         backfill.review(self.source, self.tasks).await?;
-        let Some(mut round) = backfill.open_round(self.source, self.tasks, &position).await? else {
+        let is_starved = self.lost_rounds >= MOST_LOST_ROUNDS;
+        let Some(mut round) =
+            backfill.open_round(self.source, self.tasks, &position, is_starved).await?
+        else {
             return Ok(true);
         };
         let mut position = round.position().cloned().unwrap_or(position);
@@ -67,12 +71,13 @@ impl<'a> Stream<'a> {
             self.round = Some(round);
             self.read(Some(&position)).await?;
             let Some(waiting) = self.round.take() else { return Ok(true) };
-            (round, position, self.lost_rounds) = (waiting, self.position()?, 0);
+            (round, position) = (waiting, self.position()?);
             let has_overflowed = round.window().is_some_and(|window| window.has_overflowed());
             if has_overflowed || self.copier.stop.is_cancelled() {
                 return Ok(true);
             }
         }
+        self.lost_rounds = 0;
         let backfill = self.backfill.as_mut().context("the backfill has ended")?;
         backfill.run_round(round, self.source, self.tasks, &position).await.map(|()| true)
     }

@@ -4,17 +4,16 @@ use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
 
 use anyhow::Result;
-use millrace_model::{Cells, Column, Delivery, LogicalType, Value, parse_column};
+use millrace_model::{Cells, Column, Delivery, Value, parse_column};
 use millrace_plan::Change;
-use serde_json::Value as Json;
 
 use super::group::{Group, Kind};
 use super::records::{Record, Role, Sorter};
 use super::repair::Repairs;
 use super::subject::Subject;
 use super::verdict::{ColumnDifference, Difference};
+use crate::runtime::scanned::is_same_value;
 use crate::runtime::spill::Cell;
-use crate::sink::scanned::respell;
 use crate::sink::{Found, SinkTask};
 
 /// What the comparison of one subject goes by.
@@ -286,26 +285,6 @@ impl Subject {
         });
         let difference = Difference { kind, key: key.join(", "), columns: columns.collect() };
         self.verdict.differences.push(difference);
-    }
-}
-
-fn is_same_value(expected: &Cell, actual: &Cell, data_type: &LogicalType) -> bool {
-    let mut actual = actual.clone();
-    respell(&mut actual, data_type);
-    // A column that stores parsed JSON prints it in its own way.
-    let parse = |cell: &Cell| serde_json::from_slice::<Json>(cell.as_ref()?).ok();
-    *expected == actual
-        || *data_type == LogicalType::Json
-            && parse(expected).is_some_and(|json| !has_float(&json) && Some(json) == parse(&actual))
-}
-
-/// Parsing would round such a number, and so could hide a difference.
-fn has_float(json: &Json) -> bool {
-    match json {
-        Json::Number(number) => number.is_f64(),
-        Json::Array(items) => items.iter().any(has_float),
-        Json::Object(fields) => fields.values().any(has_float),
-        _ => false,
     }
 }
 

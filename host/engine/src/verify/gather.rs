@@ -19,8 +19,8 @@ use crate::cascade::{self, Graph};
 use crate::operators::{Dataflow, OperatorChain, Routed, SharedWork};
 use crate::runtime::cpu::compute;
 use crate::runtime::dead_letters::Letter;
+use crate::runtime::scanned::respell;
 use crate::sink::SinkTask;
-use crate::sink::scanned::respell;
 
 /// What one source table's rows go through for one sink.
 struct Path {
@@ -203,7 +203,7 @@ impl Verifier<'_> {
                     &identity,
                 )
             };
-            let scanned = client.scanner()?.scan(&placed.placement, &mut visit).await;
+            let scanned = client.scanner_of(&placed)?.scan(&placed.placement, &mut visit).await;
             scanned
                 .with_context(|| format!("cannot read {} in {}", placed.id(), placed.location))?;
         }

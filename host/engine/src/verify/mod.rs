@@ -31,7 +31,7 @@ use crate::checkpoint::TablePhase;
 use crate::evolution::TargetMigration;
 use crate::runtime::cpu::compute;
 use crate::runtime::{JobContext, Stage};
-use crate::sink::{SinkTask, recipes};
+use crate::sink::{SinkTask, recipes, versions};
 
 /// Beside a running job a repaired row may be overtaken, so it is compared again.
 const ROUNDS: usize = 3;
@@ -102,6 +102,8 @@ impl<'a> Verifier<'a> {
 
     async fn round(&mut self) -> Result<()> {
         let mut sorter = Sorter::new(&self.job.folder);
+        let time = versions::source_time(self.tasks, self.source).await?;
+        versions::catch_up(self.tasks, time);
         self.gather(&mut sorter).await?;
         let repairs = compute(|| {
             compare::compare(&mut self.subjects, self.tasks, &sorter, self.limit, &self.job.folder)

@@ -11,8 +11,9 @@ use millrace_model::{
 use super::records::{Record, Role, Spool};
 use super::subject::Subject;
 use crate::checkpoint::Checkpoint;
+use crate::runtime::scanned;
 use crate::sink::write::{delete, write};
-use crate::sink::{Found, Ownership, SinkTask, recipes, scanned};
+use crate::sink::{Found, Ownership, SinkTask, recipes};
 
 const BATCH_BYTES: usize = 4 << 20;
 
@@ -115,18 +116,19 @@ impl Subject {
         }
         let cells = Vec::from_iter(records.iter().map(|record| &record.cells[..]));
         let rows = scanned::to_batch(placed.schema(), &cells)?;
-        if removes && !task.scope.is_change_log() {
+        if removes && !task.takes_each_change(&placed) {
             self.verdict.repaired +=
                 delete(task.client.writer()?, &placed, &rows, true, |_| placed.id()).await?;
             return Ok(());
         }
-        let entry = task.scope.is_change_log().then(|| task.checkpoint.number_entry());
-        let operation = if removes { Operation::Delete } else { Operation::Insert };
-        let change = entry.as_ref().map_or(Change::UNLOGGED, |(position, sequence)| Change {
-            operation,
-            position,
-            sequence: *sequence,
-        });
+        let (operation, position) = (
+            if removes { Operation::Delete } else { Operation::Insert },
+            task.checkpoint.position_text(),
+        );
+        let change = match task.takes_each_change(&placed) {
+            true => task.unlogged_change(&placed, operation, &position),
+            false => Change::UNLOGGED,
+        };
         let (batch, tolerates) =
             (ChangeBatch::uniform(rows, change), task.dataflow.dead_letters || is_retry);
         let refusals =

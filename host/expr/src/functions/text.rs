@@ -4,6 +4,8 @@ use std::iter::repeat_n;
 
 use base64::Engine;
 use base64::engine::general_purpose::{STANDARD, STANDARD_NO_PAD};
+use sha2::{Digest, Sha256};
+use siphasher::sip128::SipHasher24;
 
 use super::Want::{Bytes, Integer, Text};
 use super::{CallSite, Family, Want};
@@ -87,6 +89,7 @@ pub(super) const ALL: Family = &[
     ("REPEAT", repeat),
     ("STARTSWITH", |call_site| affix(call_site, <[u8]>::starts_with)),
     ("ENDSWITH", |call_site| affix(call_site, <[u8]>::ends_with)),
+    ("KEYED_HASH", keyed_hash),
     ("TO_BASE64", to_base64),
     ("FROM_BASE64", |call_site| {
         simple(
@@ -321,6 +324,21 @@ fn affix(call_site: CallSite, has: fn(&[u8], &[u8]) -> bool) -> Result<Node> {
             kernel!(|whole: &str, part: &str| Ok(has(whole.as_bytes(), part.as_bytes()))),
         ),
     }
+}
+
+/// Gives what the `mask` component gives, so that either can take the other's place.
+fn keyed_hash(call_site: CallSite) -> Result<Node> {
+    const NO_KEY: &Refusal =
+        &Refusal::new("the key of `KEYED_HASH` is empty", "give it a long random text");
+    let kernel = kernel!(|text: &str, key: &str| {
+        let digest = Sha256::digest(key);
+        let key = digest.first_chunk().filter(|_| !key.is_empty()).ok_or(NO_KEY)?;
+        Ok(format!(
+            "{:032x}",
+            u128::from_be_bytes(SipHasher24::new_with_key(key).hash(text.as_bytes()).as_bytes())
+        ))
+    });
+    simple(call_site, &[Text; 2], Type::Text, kernel)
 }
 
 fn to_base64(call_site: CallSite) -> Result<Node> {

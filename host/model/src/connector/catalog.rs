@@ -69,6 +69,12 @@ pub trait Catalog: Sink + Browse {
         Ok(())
     }
 
+    /// For a sink that makes tables without their secondary indexes: these have all their rows now, and
+    /// are to have the indexes of their schemas. Runs between two commits, and gives warnings.
+    async fn build_indexes(&mut self, _tables: &[Table]) -> Result<Vec<String>> {
+        Ok(Vec::new())
+    }
+
     /// Runs between two commits. An error of [`crate::ErrorKind::Fatal`] says that the sink refuses the step.
     async fn alter(&mut self, alteration: &Alteration) -> Result<()>;
 }

@@ -11,6 +11,9 @@ mod source;
 mod spec;
 
 use std::path::PathBuf;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
 use async_trait::async_trait;
@@ -18,9 +21,9 @@ pub use catalog::{Browse, Catalog, Outline, OutlineColumn, Placement, SaveMode};
 pub use key::{AnyKey, Key, ValueType};
 pub use sieve::Sieve;
 pub use sink::{
-    Capabilities, CheckpointStore, Delivery, FlushOnly, KeyedWriter, Retracted, Retraction,
-    Retractor, Scan, ScannedRow, Session, Sink, Staging, StagingStore, StoredCheckpoint, Visit,
-    Writer, Written, apply_entries,
+    AsStored, Capabilities, CheckpointStore, Compaction, Delivery, FlushOnly, Folders, Handover,
+    KeyedWriter, Retracted, Retraction, Retractor, Scan, ScannedRow, Session, Sink, Staging,
+    StagingStore, StoredCheckpoint, Views, Visit, Writer, Written, apply_entries,
 };
 pub use source::{
     BatchReader, Budget, ChangeReader, Description, KeyCursor, Rewind, Snapshot, SnapshotCursor,
@@ -54,4 +57,9 @@ pub struct JobFacts {
     pub folder: PathBuf,
     /// Shows lines to the user.
     pub print: fn(&[String]) -> std::io::Result<()>,
+    pub pause: Pause,
 }
+
+/// Waits on purpose, so that the job does not count as stalled. Fails once the job is told to stop.
+pub type Pause =
+    Arc<dyn Fn(Duration) -> Pin<Box<dyn Future<Output = Result<()>> + Send>> + Send + Sync>;

@@ -16,6 +16,7 @@ use anyhow::Result;
 use arrow_array::{ArrayRef, RecordBatch};
 use async_trait::async_trait;
 
+use crate::definitions::{Addition, Additions};
 use crate::{
     Catalog, ChangeBatch, LogicalType, Operation, Placement, Position, Shard, Sieve, Table,
     Unstorable,
@@ -41,8 +42,9 @@ pub trait Sink: Send {
     /// nothing afterwards.
     async fn open(&mut self, job: Option<&str>) -> Result<Box<dyn Session>>;
 
-    /// Changes a value's text as the sink's options would on writing it.
-    fn as_stored(&self, _data_type: &LogicalType, _text: &mut Option<Vec<u8>>) {}
+    fn as_stored(&self) -> AsStored {
+        Arc::new(|_, _| {})
+    }
 
     /// Without it, every table counts as new, and the only save mode is the default.
     fn catalog(&mut self) -> Option<&mut dyn Catalog> {
@@ -59,11 +61,24 @@ pub trait Sink: Send {
         None
     }
 
+    /// Without it, `millrace cutover` passes the sink over.
+    fn handover(&mut self) -> Option<&mut dyn Handover> {
+        None
+    }
+
+    /// Only for a sink whose tables are folders of files.
+    fn folders(&mut self) -> Option<&mut dyn Folders> {
+        None
+    }
+
     /// Without it, a task's rows show as soon as that task commits.
     fn staging(&mut self) -> Option<&mut dyn Staging> {
         None
     }
 }
+
+/// Changes a value's text as a sink's options would on writing it.
+pub type AsStored = Arc<dyn Fn(&LogicalType, &mut Option<Vec<u8>>) + Send + Sync>;
 
 /// The facts about a sink that no trait of it shows.
 #[derive(Clone, Copy)]
@@ -77,6 +92,11 @@ pub struct Capabilities {
     pub archive: &'static str,
     /// Its change logs take [`Operation::Truncate`]. Otherwise it must retract the rows.
     pub marks_truncations: bool,
+    /// Readers get the entries of its change logs before their commit, and so some again after a crash.
+    /// Each backfill's rows share their position and number with those of a repeat.
+    pub delivers_early: bool,
+    /// It has no place for a checkpoint, and must be lent another sink's [`CheckpointStore`].
+    pub borrows_checkpoints: bool,
     /// Its sessions have a [`Retractor`].
     pub retracts: bool,
     /// [`Sink::open`] fails while another run holds the lease, where other sinks put that run out.
@@ -107,6 +127,8 @@ pub enum Delivery {
 
 impl Capabilities {
     pub const ARCHIVE: &str = "_millrace_archive";
+    /// The key of a sink that [`Capabilities::borrows_checkpoints`], which names the lender.
+    pub const CHECKPOINT_SINK: &str = "checkpoint-sink";
     pub const CUSTOM_SQL: &str = "custom-sql";
     pub const CUSTOM_COMMAND: &str = "custom-command";
 
@@ -116,6 +138,8 @@ impl Capabilities {
         longest_transaction: None,
         archive: Self::ARCHIVE,
         marks_truncations: true,
+        delivers_early: false,
+        borrows_checkpoints: false,
         retracts: false,
         refuses_second_run: false,
         history: None,
@@ -212,10 +236,19 @@ pub trait Writer: Send {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Debug, Default)]
 pub struct Written {
     /// Values that the user's options let the sink change.
     pub altered_values: u64,
+    /// For a sink that cannot take back what it has sent: the rows that were refused, in order. Unless
+    /// the batch [`ChangeBatch::skips_refused`], it has stopped at the first.
+    pub refused: Vec<Unstorable>,
+}
+
+impl Written {
+    pub fn altered(altered_values: u64) -> Self {
+        Written { altered_values, refused: Vec::new() }
+    }
 }
 
 /// Finds rows by their key. It sees what its writer has written, committed or not.
@@ -363,6 +396,42 @@ impl From<Vec<Option<Vec<u8>>>> for ScannedRow {
     fn from(cells: Vec<Option<Vec<u8>>>) -> Self {
         ScannedRow { cells, change: None }
     }
+}
+
+/// Makes tables ready for an application to write to.
+#[async_trait]
+pub trait Handover: Send {
+    /// Whether it takes views, routines, triggers and events.
+    fn takes_programs(&self) -> bool;
+
+    /// Adds those that the target lacks, and so is safe to do again. Each comes after what it needs. A
+    /// dry run only gives the statements.
+    async fn add(&mut self, additions: &[Addition], is_dry_run: bool) -> Result<Additions>;
+}
+
+/// Makes tables that are folders of files easy to read.
+#[async_trait]
+pub trait Folders: Send {
+    /// `shard_column` tells whose rows a truncation voids.
+    fn views(&self, table: &Placement, shard_column: Option<&str>) -> Views;
+
+    /// Merges each table's small files. A job may write meanwhile, and a reader gets the right rows or an error.
+    async fn compact(&mut self, tables: &[Placement]) -> Result<Vec<Compaction>>;
+}
+
+/// The statements that show a table's present rows under its name.
+#[derive(serde::Serialize)]
+pub struct Views {
+    pub duckdb: String,
+    pub spark: String,
+}
+
+#[derive(serde::Serialize)]
+pub struct Compaction {
+    pub files_before: usize,
+    pub files_after: usize,
+    /// Why the table has been left as it is.
+    pub skipped: Option<&'static str>,
 }
 
 /// Hides the commits of a split job's tasks from readers until all of them are done.

@@ -9,6 +9,7 @@ use arrow_array::{ArrayRef, RecordBatch};
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
+use crate::definitions::Definitions;
 use crate::{
     Batch, Browse, Cascades, Charset, Ddl, Encoding, LogBatch, LogicalType, Position, Reading,
     Schema, StartPosition, Table, TableId,
@@ -84,6 +85,11 @@ pub trait Source: Browse {
         Ok(Cascades::default())
     }
 
+    /// The rules of `tables`, and the programs of their databases.
+    async fn definitions(&mut self, _tables: &[TableId]) -> Result<Definitions> {
+        anyhow::bail!("the source does not tell its definitions")
+    }
+
     /// The columns whose old values the log lacks, unless a session says otherwise.
     fn unlogged_columns(&self, _schema: &Schema) -> Vec<usize> {
         Vec::new()
@@ -101,6 +107,9 @@ pub trait Source: Browse {
 
     /// Quicker than [`Source::current_position`], but good only as a position to stop at.
     async fn log_end(&mut self) -> Result<Position>;
+
+    /// The source's clock, in microseconds since 1970.
+    async fn current_time(&mut self) -> Result<i64>;
 
     /// Waits until every later read, of rows or of schemas, sees all changes before `position`. A
     /// server may give a transaction to a reader of its log before any query sees it.

@@ -4,7 +4,7 @@
 use std::sync::OnceLock;
 
 use crate::position::PositionFormat;
-use crate::{AnyKey, LogPosition, Options, ValueType};
+use crate::{AnyKey, LogPosition, Options, Schema, ValueType};
 
 static INSTALLED: OnceLock<Vec<Spec>> = OnceLock::new();
 
@@ -14,11 +14,15 @@ pub struct Spec {
     pub options: Vec<OptionSpec>,
     /// The keys that `init` asks for, each with a likely value.
     pub questions: Vec<(&'static str, &'static str)>,
+    /// What `init` offers for a table of this schema: each a key, its value, and what that does.
+    pub offers: Offers,
     pub connection: ConnectionKeys,
     /// The key, if any, that names a file or folder which the sink writes.
     pub output_key: fn(&Options) -> Option<&'static str>,
     pub(crate) position_format: Option<PositionFormat>,
 }
+
+type Offers = fn(&Schema) -> Vec<(&'static str, &'static str, &'static str)>;
 
 pub struct OptionSpec {
     /// One that ends in `*` stands for all keys that start so.
@@ -60,6 +64,7 @@ impl Spec {
             name,
             options: Vec::new(),
             questions: Vec::new(),
+            offers: |_| Vec::new(),
             connection: ConnectionKeys::None,
             output_key: |_| None,
             position_format: None,
@@ -95,6 +100,10 @@ impl Spec {
     pub fn asking(mut self, questions: &[(&'static str, &'static str)]) -> Self {
         self.questions.extend(questions);
         self
+    }
+
+    pub fn offering(self, offers: Offers) -> Self {
+        Spec { offers, ..self }
     }
 
     pub fn with_connection(self, connection: ConnectionKeys) -> Self {

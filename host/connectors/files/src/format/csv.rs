@@ -40,6 +40,11 @@ impl Csv {
         Ok(csv)
     }
 
+    /// The delimiter, and the text for NULL.
+    pub(crate) fn marks(&self) -> [String; 2] {
+        [char::from(self.delimiter).into(), String::from_utf8_lossy(&self.null).into()]
+    }
+
     fn needs_quotes(&self, text: &[u8]) -> bool {
         text.iter().any(|byte| [self.delimiter, b'"', b'\n', b'\r'].contains(byte))
     }

@@ -3,6 +3,7 @@
 mod appender;
 mod csv;
 mod jsonl;
+mod merge;
 mod parquet;
 mod row_groups;
 

@@ -15,7 +15,7 @@ use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::{ArrowPredicateFn, ParquetRecordBatchReaderBuilder, RowFilter};
 use parquet::basic::Compression;
 use parquet::file::metadata::KeyValue;
-use parquet::file::properties::{EnabledStatistics, WriterProperties};
+use parquet::file::properties::{EnabledStatistics, WriterProperties, WriterPropertiesBuilder};
 use parquet::schema::types::ColumnPath;
 
 use super::Visit;
@@ -29,12 +29,13 @@ const DICTIONARY_BYTES: usize = 64 << 10;
 const PAGE_BYTES: usize = 128 << 10;
 /// Values this large get no dictionary and no statistics, which would each hold copies of them.
 const BULKY_BYTES: usize = 64 << 10;
-const FORMAT_VERSION: &str = "1";
+pub(super) const VERSION_KEY: &str = "millrace.format_version";
+pub(super) const FORMAT_VERSION: u64 = 1;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Parquet {
     compression: Compression,
-    pub(super) mapping: Mapping,
+    pub(crate) mapping: Mapping,
 }
 
 /// `ZSTD` has no constant form, so each choice is a function.
@@ -59,18 +60,22 @@ impl Parquet {
         })
     }
 
+    pub(super) fn properties(self) -> WriterPropertiesBuilder {
+        let version = KeyValue::new(VERSION_KEY.into(), FORMAT_VERSION.to_string());
+        WriterProperties::builder()
+            .set_compression(self.compression)
+            .set_data_page_size_limit(PAGE_BYTES)
+            .set_dictionary_page_size_limit(DICTIONARY_BYTES)
+            .set_key_value_metadata(Some(vec![version]))
+    }
+
     pub(super) fn start(
         self,
         file: Appender,
         schema: &Schema,
         sample: Option<&RecordBatch>,
     ) -> Result<RowGroups> {
-        let version = KeyValue::new("millrace.format_version".into(), FORMAT_VERSION.to_owned());
-        let mut properties = WriterProperties::builder()
-            .set_compression(self.compression)
-            .set_data_page_size_limit(PAGE_BYTES)
-            .set_dictionary_page_size_limit(DICTIONARY_BYTES)
-            .set_key_value_metadata(Some(vec![version]));
+        let mut properties = self.properties();
         for (array, column) in sample.iter().flat_map(|rows| rows.columns()).zip(&schema.columns) {
             if array.to_data().get_slice_memory_size()? > BULKY_BYTES * array.len() {
                 let path = ColumnPath::from(column.name.as_str());

@@ -4,6 +4,9 @@ use std::collections::BTreeSet;
 use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use async_trait::async_trait;
@@ -16,6 +19,9 @@ use tokio::task::block_in_place;
 use super::journal::{self, Journal, SegmentStore};
 use super::staging::{self, Staging, sync};
 use super::{FORMAT_VERSION, JOBS, MARKER, Rename, Store, Transaction};
+
+/// A reader that has just opened a folder must not find it half emptied.
+const LISTING_GRACE: Duration = Duration::from_secs(1);
 
 #[derive(Serialize, Deserialize)]
 struct JobFile {
@@ -32,6 +38,8 @@ struct LocalTransaction {
     staging: Staging,
     store: Local,
     lease: Option<Lease>,
+    /// Its staging folder holds the old folder of a table.
+    has_exchanged: AtomicBool,
 }
 
 struct Lease {
@@ -169,6 +177,23 @@ impl Store for Local {
         })
     }
 
+    async fn sizes(&self, folder: &str) -> Result<Vec<(String, u64)>> {
+        let mut files = Vec::new();
+        block_in_place(|| walk(&self.0.join(folder), &mut files))?;
+        files
+            .iter()
+            .map(|path| {
+                Ok((path.strip_prefix(&self.0)?.to_string_lossy().into(), path.metadata()?.len()))
+            })
+            .collect()
+    }
+
+    async fn hold(&self, folder: &str) -> Result<Option<File>> {
+        let guard = staging::guard(&self.0, folder)?;
+        block_in_place(|| guard.iter().try_for_each(File::lock_shared))?;
+        Ok(guard)
+    }
+
     async fn fetch(&self, path: &str) -> Result<File> {
         open(&self.0, path)?.with_context(|| format!("cannot open {path}"))
     }
@@ -246,6 +271,7 @@ impl Store for Local {
             staging,
             store: Local(self.0.clone()),
             lease: lease.transpose()?,
+            has_exchanged: false.into(),
         }))
     }
 }
@@ -282,7 +308,47 @@ impl Transaction for LocalTransaction {
         })
     }
 
+    /// Makes the table's folder anew in staging, with links to the files that stay, and exchanges the two.
+    async fn replace(
+        &self,
+        folder: &str,
+        renames: Vec<Rename>,
+        replaced: Vec<String>,
+    ) -> Result<()> {
+        let (root, staged, old) = (&self.store.0, &self.staging.folder, self.store.0.join(folder));
+        let (new, mut replaced) =
+            (staged.join(folder), BTreeSet::from_iter(replaced.iter().map(|path| root.join(path))));
+        block_in_place(|| {
+            staging::sync_all(renames.iter().map(|rename| staged.join(&rename.from)))?;
+            staging::publish(staged, staged, &renames)?;
+            let (guard, mut files) = (staging::guard(root, folder)?, Vec::new());
+            guard.iter().try_for_each(File::lock)?;
+            walk(&old, &mut files)?;
+            let mut folders = BTreeSet::new();
+            for path in files.iter().filter(|path| !replaced.remove(*path)) {
+                let link = new.join(path.strip_prefix(&old)?);
+                link.parent().map(fs::create_dir_all).transpose()?;
+                fs::hard_link(path, &link)?;
+                folders.extend(
+                    link.ancestors()
+                        .skip(1)
+                        .take_while(|folder| folder.starts_with(&new))
+                        .map(Path::to_owned),
+                );
+            }
+            anyhow::ensure!(replaced.is_empty(), "the job has removed some of its files meanwhile");
+            staging::sync_all(folders)?;
+            fs::set_permissions(&new, old.metadata()?.permissions())?;
+            renameat_with(CWD, &new, CWD, &old, RenameFlags::EXCHANGE)?;
+            self.has_exchanged.store(true, Relaxed);
+            Ok(old.parent().into_iter().try_for_each(sync)?)
+        })
+    }
+
     async fn close(&self) -> Result<()> {
+        if self.has_exchanged.load(Relaxed) {
+            tokio::time::sleep(LISTING_GRACE).await;
+        }
         block_in_place(|| self.staging.remove())
     }
 }

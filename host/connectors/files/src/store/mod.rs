@@ -43,6 +43,14 @@ pub(crate) trait Store: Send + Sync {
 
     async fn fetch(&self, path: &str) -> Result<File>;
 
+    /// The files below `folder` that are in place, each with its bytes.
+    async fn sizes(&self, folder: &str) -> Result<Vec<(String, u64)>>;
+
+    /// While the result lives, no compaction replaces files of this table's folder, where the store can see to that.
+    async fn hold(&self, _folder: &str) -> Result<Option<File>> {
+        Ok(None)
+    }
+
     /// Removes `files` and the folders that they leave empty below `folder`, and perhaps that too.
     async fn remove(&self, folder: &str, files: Vec<String>, with_folder: bool) -> Result<()>;
 
@@ -76,6 +84,15 @@ pub(crate) trait Transaction: Send + Sync {
 
     /// Publishes staged files, all or none, together with the job's checkpoint.
     async fn commit(&self, renames: Vec<Rename>, entries: &StoredCheckpoint) -> Result<()>;
+
+    /// Publishes staged files in a table's `folder`, in the place of the `replaced` ones. A store that
+    /// [`Store::can_exchange`] does that in one step. Any other removes those afterwards, also after a crash.
+    async fn replace(
+        &self,
+        folder: &str,
+        renames: Vec<Rename>,
+        replaced: Vec<String>,
+    ) -> Result<()>;
 
     /// Removes what is not committed.
     async fn close(&self) -> Result<()>;

@@ -49,6 +49,9 @@ struct Manifest {
     format_version: u64,
     run: String,
     renames: Vec<Rename>,
+    /// The files that those replace.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    replaced: Vec<String>,
     #[serde(flatten)]
     journal: Journal,
 }
@@ -172,7 +175,8 @@ impl S3 {
             from: staged_file(&manifest.run, from),
             to: to.clone(),
         });
-        self.rename(renames.collect()).await
+        self.rename(renames.collect()).await?;
+        self.delete(manifest.replaced.iter().cloned()).await
     }
 
     /// The file has no name.
@@ -299,6 +303,16 @@ impl Store for S3 {
         Ok(paths.into_iter().collect())
     }
 
+    async fn sizes(&self, folder: &str) -> Result<Vec<(String, u64)>> {
+        let listed: Vec<_> = self.bucket.list(Some(&self.path(folder)?)).try_collect().await?;
+        Ok(listed
+            .iter()
+            .filter_map(|object| {
+                Some((object.location.as_ref().strip_prefix(&self.prefix)?.to_owned(), object.size))
+            })
+            .collect())
+    }
+
     async fn fetch(&self, path: &str) -> Result<File> {
         if let Some(staged) = self.unpublished().await?.get(path)
             && let Ok(file) = self.download(&self.path(staged)?).await
@@ -419,7 +433,13 @@ impl Transaction for S3Transaction {
         version.iter_mut().for_each(|version| *version = written.clone());
         self.store.publish(manifest).await?;
         manifest.renames.clear();
+        manifest.replaced.clear();
         self.store.delete(obsolete.into_iter()).await
+    }
+
+    async fn replace(&self, _: &str, renames: Vec<Rename>, replaced: Vec<String>) -> Result<()> {
+        self.manifest.lock().await.0.replaced = replaced;
+        self.commit(renames, &StoredCheckpoint::new()).await
     }
 
     /// Keeps the files of a commit that may have got through, for the next run to publish.

@@ -116,9 +116,21 @@ fn read_manifest(folder: &Path) -> Result<Option<Manifest>> {
         .map(Some)
 }
 
+/// The file whose lock is shared by all who use the files of the table that has this path, and that a
+/// compaction takes for itself. It is the database's folder, since the table's own is exchanged.
+pub(super) fn guard(root: &Path, path: &str) -> io::Result<Option<File>> {
+    match File::open(root.join(path.split('/').next().unwrap_or_default())) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        opened => opened.map(Some),
+    }
+}
+
 pub(super) fn publish(root: &Path, folder: &Path, renames: &[Rename]) -> Result<()> {
     let mut changed = BTreeSet::new();
     for Rename { from, to } in renames {
+        // A file that arrives during a compaction's exchange would leave with the old folder.
+        let hold = guard(root, to)?;
+        hold.iter().try_for_each(File::lock_shared)?;
         let (from, to) = (folder.join(from), root.join(to));
         if from.exists() {
             to.parent().map(fs::create_dir_all).transpose()?;
@@ -135,7 +147,7 @@ pub(super) fn publish(root: &Path, folder: &Path, renames: &[Rename]) -> Result<
 }
 
 /// A file system commits the syncs that wait at the same time as one.
-fn sync_all(paths: impl IntoIterator<Item = PathBuf>) -> io::Result<()> {
+pub(super) fn sync_all(paths: impl IntoIterator<Item = PathBuf>) -> io::Result<()> {
     let paths = Vec::from_iter(paths);
     let share = paths.len().div_ceil(CONCURRENCY).max(8);
     std::thread::scope(|scope| {

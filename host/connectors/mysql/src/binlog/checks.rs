@@ -21,14 +21,15 @@ pub(crate) async fn check(log: &Log, conn: &mut Conn, tables: &[TableId]) -> Res
             format!("{}, or set `scan.startup.mode: snapshot`", hosting.advise_logging()),
         );
     }
+    let mut problems = Vec::new();
     if variable("binlog_format") != "ROW" {
-        return refuse(
+        problems.push((
             format!("the source's binlog_format is {}, not ROW", variable("binlog_format")),
             format!(
                 "{}, and have the applications connect again",
                 hosting.advise_setting("binlog_format", "ROW")
             ),
-        );
+        ));
     }
     if let Err(error) = outlast_first_second(log, conn).await {
         if !error.to_string().contains("denied") {
@@ -39,7 +40,11 @@ pub(crate) async fn check(log: &Log, conn: &mut Conn, tables: &[TableId]) -> Res
         let help = format!(
             "run `GRANT REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO '{name}'@'{host}'`"
         );
-        return refuse(format!("the source's user may not read the binlog: {error}"), help);
+        problems.push((format!("the source's user may not read the binlog: {error}"), help));
+    }
+    if !problems.is_empty() {
+        let (messages, helps): (Vec<_>, Vec<_>) = problems.into_iter().unzip();
+        return refuse(messages.join("; and "), helps.join("; and "));
     }
     check_databases(conn, tables).await?;
 

@@ -218,7 +218,7 @@ impl Log {
 }
 
 /// In microseconds since 1970.
-pub(super) async fn server_time(conn: &mut Conn) -> Result<i64> {
+pub(crate) async fn server_time(conn: &mut Conn) -> Result<i64> {
     select_one(conn, "SELECT CAST(UNIX_TIMESTAMP(NOW(6)) * 1000000 AS SIGNED)").await
 }
 

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use async_trait::async_trait;
 use millrace_model::{
     ChangeReader, Diagnostic, Gap, GapCause, Image, LogBatch, LogPosition, Position, Subscription,
-    TableId, TableImages,
+    TableId, TableImages, Transaction,
 };
 
 use super::definitions::read_ddl;
@@ -41,6 +41,8 @@ pub(crate) struct Reader {
     mapped: HashMap<u64, Mapped>,
     /// Where the open transaction starts, without GTIDs, and its own GTID.
     start: (BinlogPosition, Option<(String, u64)>),
+    /// When the open transaction has committed.
+    commit_time: i64,
     /// The open transaction has rows in this or an earlier batch.
     has_rows: bool,
     held: Held,
@@ -93,6 +95,7 @@ impl Reader {
             subscriptions: Vec::new(),
             by_name: HashMap::new(),
             mapped: HashMap::new(),
+            commit_time: 0,
             has_rows: false,
             prepared: HashMap::new(),
             released: None,
@@ -122,7 +125,8 @@ impl Reader {
         match item {
             Item::Nothing => {}
             Item::Defines(logged) => self.batch.changes.ddl = read_ddl(&self.log, *logged).await?,
-            Item::Start { gtid, is_xa, .. } => {
+            Item::Start { gtid, is_xa, time } => {
+                self.commit_time = time;
                 self.start.0.file.clone_from(&self.stream.position.file);
                 self.start.0.file_created = self.stream.position.file_created;
                 (self.start.0.offset, self.start.1) = (self.stream.position.offset, gtid);
@@ -234,7 +238,9 @@ impl Reader {
             let (OpenBatch { tables, changes, bytes }, subscription) =
                 (&mut self.batch, &self.subscriptions[*index]);
             if !std::mem::replace(&mut self.has_rows, true) || changes.transactions.is_empty() {
-                changes.transactions.push(at.to_string());
+                changes
+                    .transactions
+                    .push(Transaction { start: at.to_string(), commit_time: self.commit_time });
             }
             let schema = &subscription.table.schema;
             let rows = tables.entry(*index).or_insert_with(|| TableRows {

@@ -6,11 +6,11 @@ use anyhow::Result;
 use millrace_model::TableId;
 use mysql_async::Conn;
 
-use crate::connect::{is_mariadb, select, select_one};
+use crate::connect::{is_mariadb, select};
 use crate::ddl::session::folded;
 use crate::ddl::tokens::{Token, tokens};
 use crate::literal;
-use crate::trigger_rights::TriggerRights;
+use crate::trigger_rights::{TriggerRights, sees_all_routines};
 
 /// As far as the user may see them. Names are in lower case.
 pub(super) struct StoredPrograms {
@@ -40,14 +40,12 @@ pub(super) struct Program {
 
 impl StoredPrograms {
     pub(super) async fn new(conn: &mut Conn) -> Result<Self> {
-        let query = "SELECT COUNT(*) > 0 FROM information_schema.USER_PRIVILEGES \
-            WHERE PRIVILEGE_TYPE IN ('SELECT', 'SHOW_ROUTINE') AND REPLACE(GRANTEE, '''', '') = CURRENT_USER()";
         Ok(StoredPrograms {
             databases: HashSet::new(),
             programs: HashMap::new(),
             has_news: false,
             trigger_rights: TriggerRights::load(conn).await?,
-            sees_all_routines: select_one(conn, query).await?,
+            sees_all_routines: sees_all_routines(conn).await?,
         })
     }
 

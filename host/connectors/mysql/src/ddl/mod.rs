@@ -11,6 +11,8 @@ mod edit;
 pub(crate) mod foreign_key;
 mod index;
 mod options;
+pub(crate) mod program;
+pub(crate) mod rules;
 pub(crate) mod session;
 pub(crate) mod statement;
 #[cfg(test)]

@@ -124,6 +124,13 @@ impl Dialect {
 }
 
 impl Settings {
+    /// As far as the text of `sql_mode` decides what is a name and what is a string.
+    pub(super) fn of_mode(modes: &str) -> Self {
+        let bits = [("ANSI_QUOTES", 1 << 2), ("NO_BACKSLASH_ESCAPES", 1 << 20)].into_iter();
+        let set = bits.filter(|(name, _)| modes.split(',').any(|mode| mode == *name));
+        Settings { sql_mode: set.map(|(_, bit)| bit).sum(), ..Settings::default() }
+    }
+
     pub(super) fn real_is_float(self) -> bool {
         self.sql_mode & 1 != 0
     }

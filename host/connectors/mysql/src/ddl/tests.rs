@@ -282,6 +282,7 @@ async fn tracks_random_ddl(server: &str, seed: u64) {
         worker: Default::default(),
         folder: std::env::temp_dir(),
         print: |_| Ok(()),
+        pause: std::sync::Arc::new(|_| unreachable!()),
     };
     let mut source = MySqlSourceConnector.connect(&options(server), &job).await.unwrap();
     let mut conn = Endpoint::new(&options(server)).unwrap().connect().await.unwrap();

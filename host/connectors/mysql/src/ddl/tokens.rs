@@ -1,5 +1,7 @@
 //! Splits a statement into tokens, and steps through them.
 
+use std::ops::Range;
+
 use millrace_model::TableId;
 
 use super::Read;
@@ -23,11 +25,46 @@ pub(crate) enum Token {
 
 /// Leaves out comments. A version comment is read like the rest: where the server has passed one
 /// over, it logs it as a plain comment.
-pub(crate) fn tokens(mut text: &str, settings: Settings, is_mariadb: bool) -> Vec<Token> {
+pub(crate) fn tokens(text: &str, settings: Settings, is_mariadb: bool) -> Vec<Token> {
+    scan(text, settings, is_mariadb, drop)
+}
+
+/// A statement's tokens, each with its place in the text.
+pub(super) struct Spanned<'a> {
+    pub(super) text: &'a str,
+    pub(super) tokens: Vec<Token>,
+    pub(super) spans: Vec<Range<usize>>,
+}
+
+impl<'a> Spanned<'a> {
+    pub(super) fn new(text: &'a str, settings: Settings, is_mariadb: bool) -> Self {
+        let mut spans = Vec::new();
+        let tokens = scan(text, settings, is_mariadb, |[before, after]| {
+            spans.push(text.len() - before..text.len() - after)
+        });
+        Spanned { text, tokens, spans }
+    }
+
+    /// The text from the first to the last of `part`, which is a part of its tokens.
+    pub(super) fn text_of(&self, part: &[Token]) -> &'a str {
+        let span = |token| Some(&self.spans[self.tokens.element_offset(token)?]);
+        let ends = part.first().and_then(span).zip(part.last().and_then(span));
+        ends.map_or("", |(first, last)| &self.text[first.start..last.end])
+    }
+}
+
+/// `note` gets the lengths of the text that is left before and after each token.
+fn scan(
+    mut text: &str,
+    settings: Settings,
+    is_mariadb: bool,
+    mut note: impl FnMut([usize; 2]),
+) -> Vec<Token> {
     let (mut tokens, mut in_version) = (Vec::new(), false);
     loop {
         text = text.trim_start_matches(|c: char| c.is_ascii_whitespace() || c == '\x0B');
         let Some(first) = text.chars().next() else { return tokens };
+        let (count, length) = (tokens.len(), text.len());
         let after = |end: &str| text.split_once(end).map_or("", |(_, rest)| rest);
         let version = text.strip_prefix("/*!").or(text.strip_prefix("/*M!").filter(|_| is_mariadb));
         if let Some(rest) = version {
@@ -50,6 +87,9 @@ pub(crate) fn tokens(mut text: &str, settings: Settings, is_mariadb: bool) -> Ve
         } else {
             let follows_name = matches!(tokens.last(), Some(Token::Name(_) | Token::Mark('.')));
             tokens.extend(unquoted(&mut text, follows_name));
+        }
+        if tokens.len() > count {
+            note([length, text.len()]);
         }
     }
 }

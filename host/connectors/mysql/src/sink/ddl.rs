@@ -34,8 +34,17 @@ pub(crate) fn column_type(column: &Column, default: Option<&Encoding>) -> String
 }
 
 pub(super) fn column_definition(column: &Column, default: Option<&Encoding>) -> String {
+    column_definition_with(column, default, "")
+}
+
+/// `attributes` follow the type.
+pub(super) fn column_definition_with(
+    column: &Column,
+    default: Option<&Encoding>,
+    attributes: &str,
+) -> String {
     format!(
-        "{} {}{}{}{}",
+        "{} {}{attributes}{}{}{}",
         QUOTE.name(&column.name),
         column_type(column, default),
         if column.nullable { "" } else { " NOT NULL" },

@@ -6,6 +6,7 @@ mod checkpoint;
 mod collations;
 mod ddl;
 mod existing;
+mod handover;
 mod json;
 mod keyless;
 mod limits;
@@ -21,9 +22,9 @@ use std::collections::{BTreeMap, HashSet};
 use anyhow::{Context, Result};
 use async_trait::async_trait;
 use millrace_model::{
-    Alteration, Browse, Capabilities, Catalog, CheckpointStore, Connector, Diagnostic, JobFacts,
-    Key, Options, Outline, Placement, Scan, Session, Sink, Spec, StoredCheckpoint, Table, TableId,
-    Visit,
+    Alteration, Browse, Capabilities, Catalog, CheckpointStore, Connector, Diagnostic, Handover,
+    JobFacts, Key, Options, Outline, Placement, Scan, Session, Sink, Spec, StoredCheckpoint, Table,
+    TableId, Visit,
 };
 use millrace_sql::{Address, reactions};
 use mysql_async::Conn;
@@ -195,6 +196,10 @@ impl Sink for MySqlSink {
     }
 
     fn checkpoints(&mut self) -> Option<&mut dyn CheckpointStore> {
+        Some(self)
+    }
+
+    fn handover(&mut self) -> Option<&mut dyn Handover> {
         Some(self)
     }
 

@@ -18,6 +18,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use arrow_array::{ArrayRef, RecordBatch};
 use async_trait::async_trait;
+use millrace_model::definitions::Definitions;
 use millrace_model::{
     BatchReader, Browse, Cascades, Cells, ChangeReader, Charset, Connector, Ddl, Description,
     Diagnostic, Encoding, ErrorKind, JobFacts, Key, LogicalType, OptionKind, Options, Outline,
@@ -289,6 +290,10 @@ impl Source for MySqlSource {
         self.read_cascades(tables).await
     }
 
+    async fn definitions(&mut self, tables: &[TableId]) -> Result<Definitions> {
+        crate::definitions::read(&self.log.endpoint, tables).await
+    }
+
     fn unlogged_columns(&self, schema: &Schema) -> Vec<usize> {
         use LogicalType::{Binary, Geometry, Json, Text};
         let (key, image) = (schema.key_columns(), self.log.variables.get("binlog_row_image"));
@@ -334,6 +339,10 @@ impl Source for MySqlSource {
 
     async fn log_end(&mut self) -> Result<Position> {
         Ok(self.log.end(&mut *self.conn().await).await?.into())
+    }
+
+    async fn current_time(&mut self) -> Result<i64> {
+        crate::binlog::locate::server_time(&mut *self.conn().await).await
     }
 
     async fn bytes_after(&mut self, position: &Position) -> Result<Option<u64>> {

@@ -20,7 +20,7 @@ use crate::checkpoint::Checkpoint;
 use crate::evolution::{leaks, placement};
 use crate::job::{Connections, Job, Outcome, Request, Role};
 use crate::runtime::{Metrics, Stage, unless_stopped};
-use crate::sink::SinkTask;
+use crate::sink::{SinkTask, versions};
 
 pub struct Task<'a> {
     /// With only the sinks that still wait for the share.
@@ -163,6 +163,8 @@ impl<'a> Task<'a> {
         };
         let copier = Copier { job: context, stop };
         let mut snapshot = copier.open_snapshot(source.as_mut(), request).await?;
+        let time = versions::source_time(sinks, source.as_mut()).await?;
+        versions::catch_up(sinks, time);
         // A change log's rows must not seem later than the changes that follow them.
         copier.copy_all(&mut snapshot, &ids, sinks, Some(&self.split.position)).await?;
         Ok(snapshot.position)

@@ -1,4 +1,7 @@
-//! A table's rows as keys and values. Does no I/O.
+//! A table's changes as messages in Debezium's or Canal's JSON, each with a key. Does no I/O.
+
+mod pairing;
+mod value;
 
 use std::ops::Range;
 
@@ -9,11 +12,12 @@ use millrace_model::{
 };
 use serde_json::json;
 
-use crate::value::{self, Form};
+pub use self::pairing::{Message, Pairing};
+use self::value::Form;
 
-const FORMAT: Key<Format> = Key::choice(
+const FORMAT: Key<Envelope> = Key::choice(
     "value.format",
-    &[("debezium-json", Format::Debezium), ("canal-json", Format::Canal)],
+    &[("debezium-json", Envelope::Debezium), ("canal-json", Envelope::Canal)],
 )
 .or("debezium-json");
 const WITH_SCHEMA: [Key<bool>; 2] = [
@@ -21,89 +25,61 @@ const WITH_SCHEMA: [Key<bool>; 2] = [
     Key::flag("sink.debezium-json.include-schema.enabled").or("false"),
 ];
 const CSV_KEYS: Key<bool> = Key::choice("key.format", &[("json", false), ("csv", true)]).or("json");
-const TOMBSTONES: Key<bool> = Key::flag("tombstones.on.delete").or("false");
-const TRUNCATIONS: Key<Truncations> = Key::choice(
-    "truncations",
-    &[
-        ("delete", Truncations::Delete),
-        ("delete-retained", Truncations::DeleteRetained),
-        ("marker", Truncations::Marker),
-    ],
-)
-.or("delete");
-
-/// How readers learn that a table has lost all its rows.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Truncations {
-    Delete,
-    /// Also if the topic no longer has a message for each row.
-    DeleteRetained,
-    Marker,
-}
 
 #[derive(Clone, Copy, PartialEq)]
-enum Format {
+enum Envelope {
     Debezium,
     DebeziumWithSchema,
     Canal,
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Style {
-    format: Format,
+pub struct Format {
+    envelope: Envelope,
     has_csv_keys: bool,
     zero_dates: ZeroDates,
-    pub(crate) has_tombstones: bool,
-    pub(crate) truncations: Truncations,
 }
 
-impl Style {
-    pub(crate) const KEYS: &[&dyn AnyKey] = &[
-        &FORMAT,
-        &CSV_KEYS,
-        &ZeroDates::KEY,
-        &TOMBSTONES,
-        &TRUNCATIONS,
-        &WITH_SCHEMA[0],
-        &WITH_SCHEMA[1],
-    ];
+impl Format {
+    /// The key that chooses between Debezium and Canal.
+    pub const NAME_KEY: &dyn AnyKey = &FORMAT;
+    pub const KEYS: &[&dyn AnyKey] =
+        &[&FORMAT, &CSV_KEYS, &ZeroDates::KEY, &WITH_SCHEMA[0], &WITH_SCHEMA[1]];
 
-    pub(crate) fn read(options: &Options) -> Result<Self, Diagnostic> {
+    pub fn read(options: &Options) -> Result<Self, Diagnostic> {
         let mut format = FORMAT.read(options)?;
         for key in WITH_SCHEMA {
             match (key.read(options)?, format) {
-                (true, Format::Canal) => {
+                (true, Envelope::Canal) => {
                     return Err(options.required(key.name)?.invalid("false for `canal-json`"));
                 }
-                (true, _) => format = Format::DebeziumWithSchema,
+                (true, _) => format = Envelope::DebeziumWithSchema,
                 _ => {}
             }
         }
         if let Some(idle) =
-            options.get("zero-dates").filter(|_| format != Format::DebeziumWithSchema)
+            options.get("zero-dates").filter(|_| format != Envelope::DebeziumWithSchema)
         {
             return Err(idle.invalid("left out without a schema, where every date is text"));
         }
-        Ok(Style {
-            format,
+        Ok(Format {
+            envelope: format,
             has_csv_keys: CSV_KEYS.read(options)?,
             zero_dates: ZeroDates::KEY.read(options)?,
-            has_tombstones: TOMBSTONES.read(options)?,
-            truncations: TRUNCATIONS.read(options)?,
         })
     }
 
-    pub(crate) fn name(self) -> &'static str {
-        match self.format {
-            Format::Debezium => "debezium-json",
-            Format::DebeziumWithSchema => "debezium-json with its schema",
-            Format::Canal => "canal-json",
+    pub fn name(self) -> &'static str {
+        match self.envelope {
+            Envelope::Debezium => "debezium-json",
+            Envelope::DebeziumWithSchema => "debezium-json with its schema",
+            Envelope::Canal => "canal-json",
         }
     }
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Verb {
+pub enum Verb {
     Read,
     Insert,
     Update,
@@ -113,14 +89,16 @@ pub(crate) enum Verb {
 
 /// A row as its key and as a JSON object.
 #[derive(Clone)]
-pub(crate) struct Image {
-    pub(crate) key: Bytes,
-    pub(crate) row: Bytes,
+pub struct Image {
+    pub key: Bytes,
+    pub row: Bytes,
+    /// Its place in its batch.
+    pub index: usize,
 }
 
-pub(crate) struct Encoder {
-    pub(crate) table: Table,
-    style: Style,
+pub struct Encoder {
+    pub table: Table,
+    format: Format,
     /// Each with its name and a colon.
     columns: Vec<(Vec<u8>, Form)>,
     key: Vec<usize>,
@@ -141,11 +119,11 @@ fn write_csv(out: &mut Vec<u8>, text: &[u8]) {
 }
 
 impl Encoder {
-    pub(crate) fn new(table: &Table, style: Style) -> Self {
-        let (id, has_schema) = (&table.id, style.format == Format::DebeziumWithSchema);
+    pub fn new(table: &Table, format: Format) -> Self {
+        let (id, has_schema) = (&table.id, format.envelope == Envelope::DebeziumWithSchema);
         let (mut columns, mut fields) = (Vec::new(), Vec::new());
         for column in &table.schema.columns {
-            let (form, mut field) = value::debezium_form(&column.data_type, style.zero_dates);
+            let (form, mut field) = value::debezium_form(&column.data_type, format.zero_dates);
             (field["optional"], field["field"]) = (true.into(), column.name.as_str().into());
             columns.push((
                 format!("{}:", json!(column.name)).into(),
@@ -154,13 +132,13 @@ impl Encoder {
             fields.push(field);
         }
         let mut key_head = Vec::new();
-        match style.has_csv_keys {
+        match format.has_csv_keys {
             true => write_csv(&mut key_head, id.to_string().as_bytes()),
             false => key_head.extend(format!(r#"{{"TableId":{}"#, json!(id.to_string())).bytes()),
         }
         let (database, name) = (json!(id.database), json!(id.table));
-        let middle = match style.format {
-            Format::Canal => format!(
+        let middle = match format.envelope {
+            Envelope::Canal => format!(
                 r#"","database":{database},"table":{name},"pkNames":{}"#,
                 json!(table.schema.key_names())
             ),
@@ -173,7 +151,7 @@ impl Encoder {
         };
         Encoder {
             table: table.clone(),
-            style,
+            format,
             columns,
             key: table.schema.key_columns(),
             key_head,
@@ -183,12 +161,12 @@ impl Encoder {
     }
 
     /// About what a message has beside its key and its rows.
-    pub(crate) fn envelope_bytes(&self) -> usize {
+    pub fn envelope_bytes(&self) -> usize {
         self.head.len() + self.middle.len()
     }
 
     /// With how many values became NULL. None has more than `most_bytes`.
-    pub(crate) fn images(
+    pub fn images(
         &self,
         rows: &RecordBatch,
         most_bytes: usize,
@@ -204,7 +182,7 @@ impl Encoder {
                 if value::write(&mut out, cell, *form).is_none() {
                     let is_date = matches!(cell, Value::Date(_) | Value::DateTime { .. });
                     if !is_date
-                        || self.style.zero_dates != ZeroDates::Null
+                        || self.format.zero_dates != ZeroDates::Null
                         || self.key.contains(&index)
                     {
                         let help = if is_date {
@@ -238,7 +216,12 @@ impl Encoder {
         Ok((
             spans
                 .into_iter()
-                .map(|[row, key]| Image { key: out.slice(key), row: out.slice(row) })
+                .enumerate()
+                .map(|(index, [row, key])| Image {
+                    key: out.slice(key),
+                    row: out.slice(row),
+                    index,
+                })
                 .collect(),
             altered,
         ))
@@ -254,7 +237,7 @@ impl Encoder {
             );
             out.push(b',');
             match cell {
-                _ if !self.style.has_csv_keys => out.extend_from_slice(&self.columns[index].0),
+                _ if !self.format.has_csv_keys => out.extend_from_slice(&self.columns[index].0),
                 Value::Text(text) => {
                     write_csv(out, text.as_bytes());
                     continue;
@@ -264,11 +247,11 @@ impl Encoder {
             // The row's own value has been written, so this one can be.
             let _ = value::write(out, cell, form);
         }
-        out.extend((!self.style.has_csv_keys).then_some(b'}'));
+        out.extend((!self.format.has_csv_keys).then_some(b'}'));
     }
 
     /// `position` is where the change's transaction starts, and `now` is in milliseconds.
-    pub(crate) fn write_value(
+    pub fn write_value(
         &self,
         out: &mut Vec<u8>,
         verb: Verb,
@@ -277,7 +260,7 @@ impl Encoder {
         now: u64,
     ) {
         let mut put = |parts: &[&[u8]]| parts.iter().for_each(|part| out.extend_from_slice(part));
-        if self.style.format == Format::Canal {
+        if self.format.envelope == Envelope::Canal {
             let (old, data) = if after.is_some() { (before, after) } else { (None, before) };
             for (name, row) in [(&br#"{"old":"#[..], old), (br#","data":"#, data)] {
                 put(&[name]);

@@ -2,7 +2,9 @@
 
 use anyhow::{Context, Result};
 use arrow_array::RecordBatch;
-use millrace_model::{Cells, LogicalType, Schema, arrow_schema, parse_column, record_batch};
+use millrace_model::{
+    Cells, LogicalType, Schema, arrow_schema, normal_json, parse_column, record_batch,
+};
 
 use crate::runtime::spill::Cell;
 
@@ -46,4 +48,15 @@ pub(crate) fn to_batch(schema: &Schema, rows: &[&[Cell]]) -> Result<RecordBatch>
         })
     });
     record_batch(&arrow_schema(schema), columns.collect::<Result<_>>()?, rows.len())
+}
+
+/// Whether a sink that has been given `expected` may give it back as `actual`.
+pub(crate) fn is_same_value(expected: &Cell, actual: &Cell, data_type: &LogicalType) -> bool {
+    let mut actual = actual.clone();
+    respell(&mut actual, data_type);
+    // A column that stores parsed JSON prints it in its own way.
+    let normal = |cell: &Cell| normal_json(cell.as_ref()?);
+    *expected == actual
+        || *data_type == LogicalType::Json
+            && normal(expected).is_some_and(|json| Some(json) == normal(&actual))
 }

@@ -1,0 +1,54 @@
+//! Gives the times from which versions of rows hold.
+
+use millrace_model::Transaction;
+use millrace_model::temporal::SECOND;
+use serde::{Deserialize, Serialize};
+
+/// A commit time further back than this is taken as it is. The source's clock has then been set, or
+/// the job reads an earlier part of the log.
+const LONGEST_SHIFT: i64 = 60 * SECOND;
+
+/// Follows the source's commit times, and rises by at least a microsecond each time. So versions keep
+/// their order where the source has only whole seconds. It is part of the checkpoint, so that a
+/// transaction gets the same time again after a crash.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(transparent)]
+pub(crate) struct Clock {
+    /// In microseconds since 1970.
+    latest: i64,
+    /// Where the last transaction started. It may go on in the next batch.
+    #[serde(skip)]
+    transaction: String,
+}
+
+impl Clock {
+    pub(crate) fn is_unused(&self) -> bool {
+        self.latest == 0
+    }
+
+    pub(crate) fn latest(&self) -> i64 {
+        self.latest
+    }
+
+    pub(crate) fn time_of(&mut self, transaction: &Transaction) -> i64 {
+        if self.transaction != transaction.start {
+            self.transaction.clone_from(&transaction.start);
+            self.catch_up(transaction.commit_time - 1);
+            self.latest += 1;
+        }
+        self.latest
+    }
+
+    /// `time` is the source's.
+    pub(crate) fn catch_up(&mut self, time: i64) {
+        if !(time..time + LONGEST_SHIFT).contains(&self.latest) {
+            self.latest = time;
+        }
+    }
+
+    /// The time for a change that is not from the log.
+    pub(crate) fn tick(&mut self) -> i64 {
+        self.latest += 1;
+        self.latest
+    }
+}
