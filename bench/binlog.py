@@ -8,8 +8,11 @@ import subprocess
 import tempfile
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from typing import ClassVar
 
 import duckdb
 import pymysql
@@ -84,9 +87,39 @@ def count_log_entries(table_folder: Path) -> None:
     require_equal(str(duckdb.sql(f"SELECT COUNT(*) {images}").fetchall()[0][0]), str(CHANGES))
 
 
+def count_versions(table: str) -> None:
+    """Each insert or update has opened a version, and the open ones are the source's rows."""
+    opened, deletes = COPIED + CHANGES, 100_000
+    require_equal(TARGET.sql(f"SELECT COUNT(*) FROM {table}"), str(opened - deletes))
+    present = "SELECT COUNT(*), SUM(amount), SUM(quantity) FROM"
+    require_equal(
+        TARGET.sql(f"{present} {table} WHERE _valid_to IS NULL"),
+        SOURCE.sql(f"{present} bench.orders"),
+    )
+
+
+class Discarder(BaseHTTPRequestHandler):
+    """Counts the lines that are posted to each path."""
+
+    protocol_version = "HTTP/1.1"
+    lines: ClassVar[defaultdict[str, list[int]]] = defaultdict(list)
+
+    def do_POST(self) -> None:
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        self.lines[self.path].append(body.count(b"\n"))
+        self.send_response_only(204)
+        self.end_headers()
+
+
+def count_posted(path: str) -> None:
+    require_equal(str(sum(Discarder.lines[path])), str(COPIED + CHANGES))
+
+
 def followers(folder: Path, database: str, baseline: str | None = None) -> list[Contender]:
     """A job for each sink that writes `database`, brought level with the source."""
     lake, table = folder / "lake", f"{database}.orders"
+    receiver = ThreadingHTTPServer(("127.0.0.1", 0), Discarder)
+    threading.Thread(target=receiver.serve_forever, daemon=True).start()
     sinks: list[tuple[str, dict[str, object], Callable[[], object], Server]] = [
         (
             "Parquet",
@@ -101,13 +134,28 @@ def followers(folder: Path, database: str, baseline: str | None = None) -> list[
             KAFKA,
         ),
         ("MySQL", connection(TARGET), equals_source("bench.orders", table), TARGET),
+        (
+            "History",
+            {**connection(TARGET), "write-mode": "history"},
+            lambda: count_versions(f"{database}_history.orders"),
+            TARGET,
+        ),
+        (
+            "HTTP",
+            {
+                "type": "http",
+                "url": f"http://127.0.0.1:{receiver.server_port}/{database}",
+                "body.format": "jsonl",
+            },
+            lambda: count_posted(f"/{database}"),
+            TARGET,
+        ),
     ]
     contenders = []
     for kind, sink, check, server in sinks:
-        name, command = (
-            f"{kind}: Millrace",
-            job(folder, f"{kind}-{database}", "orders", sink, database=database),
-        )
+        written = f"{database}_history" if kind == "History" else database
+        name = f"{kind}: Millrace"
+        command = job(folder, f"{kind}-{database}", "orders", sink, database=written)
         if baseline:
             name, command[0] = as_baseline(name), baseline
         subprocess.run(command, check=True, capture_output=True)
@@ -241,11 +289,15 @@ def time_backlog(
     )
     kafka, memory = sending / queue.wall_seconds, lake.peak_megabytes / peer.peak_megabytes
     parquet, mysql = warm / lake.wall_seconds, native.wall_seconds / ours.wall_seconds
+    history = results["History: Millrace"].wall_seconds / ours.wall_seconds
+    posted = CHANGES / results["HTTP: Millrace"].wall_seconds
     return [
         ("To Parquet: 15x Debezium", f"{parquet:.1f}x", parquet >= 15),
         ("In a third of its memory", f"{memory:.1%}", memory <= 1 / 3),
         ("To Kafka: 5x Debezium", f"{kafka:.1f}x", kafka >= 5),
         ("To MySQL: 3x a native replica", f"{mysql:.1f}x", mysql >= 3),
+        ("History: at most 1.5x the plain mode", f"{history:.2f}x", history <= 1.5),
+        ("HTTP: 100,000 changes a second", f"{posted:,.0f}", posted >= 100_000),
         ("Streaming: p99 under 200 ms", f"{p99:.0f} ms", p99 < 200),
         (
             "5M rows at once: under 512 MB",

@@ -7,7 +7,7 @@ const SINK: Sink = Sink::Postgres;
 /// Each index but the key, as its method and columns.
 fn indexes(schema: &str) -> Vec<String> {
     sorted(&psql(&format!(
-        "SELECT substring(indexdef FROM 'USING (.*)') FROM pg_indexes WHERE schemaname = '{schema}' AND indexname NOT LIKE '%pkey'"
+        "SELECT substring(indexdef FROM 'USING (.*)') FROM pg_indexes WHERE schemaname = '{schema}' AND indexname NOT IN (SELECT conname FROM pg_constraint WHERE contype = 'p')"
     )))
 }
 

@@ -177,8 +177,7 @@ fn a_masked_copy_gets_nothing_that_reads_or_recomputes_what_is_hidden() {
     );
     SOURCE.drop("cut_masked");
     SOURCE.user("cut_reader", &["SELECT, RELOAD ON *.*"]);
-    let mask =
-        |column: &str| format!("CAST(KEYED_HASH({column}, 'key') AS VARCHAR(32)) AS {column}");
+    let mask = |column: &str| format!("KEYED_HASH({column}, 'key') AS {column}");
     let rules = format!(
         "transform: [{{ source-table: cut_real.people, projection: \"id, name, {}, {}, {}, age AS years\" }}, {{ source-table: cut_real.posts, projection: \"*, {}\" }}]\n\
          route: [{{ source-table: 'cut_real.\\.*', sink-table: cut_masked.<>, replace-symbol: <> }}]",

@@ -136,7 +136,7 @@ fn a_bucket_is_compacted_where_repeats_do_no_harm() {
     let report = job.step("compact job.yaml").succeeds().stdout;
     assert!(
         report.contains("merged_s3.bag in parquet: left as it is")
-            && report.contains("merged_s3.s in parquet: files before 2, after 1"),
+            && report.contains("merged_s3.s in parquet: files before 5, after 1"),
         "{report}"
     );
     assert_eq!(job.read("query", Sink::S3, &["SELECT count(DISTINCT filename), count(*) FROM read_parquet('merged_s3/s/*.parquet', filename = true)"]), "1\t6");

@@ -270,7 +270,7 @@ fn a_redirect_gets_no_secret_and_keeps_to_a_tenants_hosts() {
     );
 
     let hub = Hub::start(&[]);
-    let acme = hub.tenant("acme", &format!("--host {}", receiver.address));
+    let acme = hub.tenant("acme", &format!("--allow-host {}", receiver.address));
     acme.save("p", "BATCH", "posted_away.t", &keys, "");
     let ended = acme.wait(&acme.start("p"), |run| run["state"] == "failed");
     assert!(

@@ -45,7 +45,7 @@ low VARCHAR(30) AS (LOWER(eMail)), doc JSON); INSERT INTO `my people` VALUES (1,
     psql("DROP SCHEMA IF EXISTS looked_at CASCADE");
     let job = Job::from_file("").with_variable("MASK_KEY", "it's a key");
     let answers = format!(
-        "\n{}\nlooker\nno\n\npostgres\n\n{}\n\nno\n\n\n\n\n\nno\nyes\nsqlite\n\n",
+        "\n{}\nlooker\nno\n\npostgres\n\n{}\n\nno\n\n\n\nno\n\n\nyes\nsqlite\n\n",
         SOURCE.port(),
         variable("POSTGRES_PORT")
     );

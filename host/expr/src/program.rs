@@ -89,6 +89,8 @@ pub struct Output {
     pub is_implicit: bool,
     /// The most characters, where its expression tells.
     pub length: Option<u32>,
+    /// No value can be longer than `length`. A cast only says how long the user expects them to be.
+    pub is_bounded: bool,
     pub(crate) node: Option<Node>,
 }
 
@@ -206,7 +208,15 @@ impl Program {
 
 impl Output {
     fn passed(field: Field, input: usize, at: Option<Spot>) -> Self {
-        Output { field, at, passes: Some(input), is_implicit: true, length: None, node: None }
+        Output {
+            field,
+            at,
+            passes: Some(input),
+            is_implicit: true,
+            length: None,
+            is_bounded: false,
+            node: None,
+        }
     }
 
     /// Whether it is `__data_event_type__` itself.
@@ -222,6 +232,8 @@ pub(crate) fn is_same_name(a: &str, b: &str) -> bool {
 
 /// The longest name of a database or table.
 const NAME_LENGTH: u32 = 64;
+/// The hexadecimal digits of `KEYED_HASH`.
+const HASH_LENGTH: u32 = 32;
 
 impl Binder<'_> {
     fn output(&mut self, value: &Syntax, alias: Option<&(String, Spot)>) -> Result<Output> {
@@ -245,7 +257,9 @@ impl Binder<'_> {
                     .help("add `AS name` after it"));
             }
         };
+        let is_bounded = matches!(&value.form, Form::Call(function, _) if function == "KEYED_HASH");
         let length = match &value.form {
+            _ if is_bounded => Some(HASH_LENGTH),
             Form::Name { .. } => match node.kind {
                 Kind::Input(input) => {
                     let field = Field { name, ..self.scope.fields[input].clone() };
@@ -277,7 +291,15 @@ impl Binder<'_> {
         let node = self.call_site("the result", value.at, vec![node]).fitted()?;
         let field =
             Field { name, data_type: node.data_type.clone(), nullable, variance: node.variance };
-        Ok(Output { field, at, passes: None, is_implicit: false, length, node: Some(node) })
+        Ok(Output {
+            field,
+            at,
+            passes: None,
+            is_implicit: false,
+            length,
+            is_bounded,
+            node: Some(node),
+        })
     }
 
     fn finish(mut self, outputs: Vec<Output>, filter: Option<&Filter>) -> Result<Program> {

@@ -297,7 +297,9 @@ fn computed(output: &Output, namesake: Option<&Column>, is_key: bool) -> Column 
     });
     let size = Size::Varying(output.length.or(inherited).unwrap_or(KEY_LENGTH));
     let data_type = match &output.field.data_type {
-        Type::Text if is_key => LogicalType::Text { size, encoding: Encoding::utf8() },
+        Type::Text if is_key || output.is_bounded => {
+            LogicalType::Text { size, encoding: Encoding::utf8() }
+        }
         Type::Bytes(_) if is_key => LogicalType::Binary { size },
         other => other.stored(),
     };

@@ -94,7 +94,7 @@ pub(super) fn rule(table: &Table, columns: &[&Column]) -> Value {
         } else {
             format!("CAST({name} AS STRING)")
         };
-        format!(", CAST(KEYED_HASH({text}, '${{{KEY_VARIABLE}}}') AS VARCHAR(32)) AS {name}")
+        format!(", KEYED_HASH({text}, '${{{KEY_VARIABLE}}}') AS {name}")
     });
     let source = format!("{}.{}", pattern(&table.id.database), pattern(&table.id.table));
     json!({ "source-table": source, "projection": format!(r"\*{}", String::from_iter(masks)) })

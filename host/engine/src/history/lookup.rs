@@ -45,7 +45,11 @@ impl Finder {
         let (schema, mut found) = (&stored.table.schema, Vec::new());
         let (key, mut way) = (schema.key_columns(), self.way.lock().await);
         if let Way::Undecided(scanner) = &mut *way {
-            *way = match keyed(writer)?.index(stored, &key).await? {
+            let has_index = match writer.keyed() {
+                Some(writer) => writer.index(stored, &key).await?,
+                None => false,
+            };
+            *way = match has_index {
                 true => Way::Index,
                 false => Way::Mirror(Box::new(self.load(&mut **scanner, stored).await?)),
             };

@@ -176,9 +176,11 @@ impl History {
     ) -> Result<Vec<Vec<u8>>> {
         let (key, mut parts) = (self.key_columns(), Vec::new());
         for (part, &column) in key.iter().enumerate().filter(|_| rows.num_rows() > 0) {
-            parts.push(
-                keyed(writer)?.comparable(&self.stored, part, rows.column(column).clone()).await?,
-            );
+            let values = rows.column(column).clone();
+            parts.push(match writer.keyed() {
+                Some(writer) => writer.comparable(&self.stored, part, values).await?,
+                None => values,
+            });
         }
         let types = key.iter().map(|&column| &self.schema().columns[column].data_type);
         let cells =
