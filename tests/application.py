@@ -1,4 +1,4 @@
-"""A Django site with its own apps alone: `application.py PORT DATABASE ARGUMENTS...` is its manage.py."""
+"""The manage.py of a site with Django's own apps: `application.py PORT DATABASE ARGUMENTS...`."""
 
 import sys
 

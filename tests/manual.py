@@ -5,6 +5,8 @@ import os
 import re
 import subprocess
 import tempfile
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
 
@@ -27,12 +29,23 @@ VARIABLES = {
     "MILLRACE_CACHE_DIR": str(ROOT / "target/component-cache"),
     "PATH": f"{os.environ['PATH']}:{ROOT}/.tools/python/bin",
 }
+
+
+class Webhook(BaseHTTPRequestHandler):
+    def do_POST(self) -> None:
+        json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.send_response_only(204)
+        self.end_headers()
+
+
+WEBHOOK = ThreadingHTTPServer(("127.0.0.1", 0), Webhook)
 # What the examples call a server or a user, and what that is here.
 STAND_INS = {
     "broker:9092": f"127.0.0.1:{os.environ['KAFKA_PORT']}",
     "frontend:8030": os.environ["DORIS_HTTP"],
     "frontend:9030": os.environ["DORIS_QUERY"],
     "https://glue.eu-west-1.amazonaws.com/iceberg": f"http://127.0.0.1:{os.environ['CATALOG_PORT']}/signed",
+    "https://hooks.example.com": f"http://127.0.0.1:{WEBHOOK.server_port}",
     "username: sync": "username: root",
     "target/guests/": "",
 }
@@ -83,6 +96,7 @@ if __name__ == "__main__":
     ]
     if len(examples) < 10:
         raise SystemExit("the examples were not found")
+    threading.Thread(target=WEBHOOK.serve_forever, daemon=True).start()
     for page, text in examples:
         with tempfile.TemporaryDirectory() as scratch:
             run(page, text, Path(scratch))

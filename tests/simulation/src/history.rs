@@ -45,7 +45,7 @@ pub(crate) fn check(
                 pair[0].get("_valid_to").is_some_and(|end| *end <= pair[1]["_valid_from"])
             };
             ensure!(versions.windows(2).all(is_apart), "versions overlap in {id}: {versions:?}");
-            let states = committed_states(database, id, key);
+            let mut states = committed_states(database, id, key);
             if !scenario.copies_once || *id != TableId::new("app", "b") || states.is_empty() {
                 continue;
             }
@@ -54,14 +54,22 @@ pub(crate) fn check(
                     (*row).clone().into_iter().filter(|(name, _)| !name.starts_with('_')),
                 )
             };
-            let (versions, mut rest) = (Vec::from_iter(versions.iter().map(values)), states.iter());
-            // After a crash, such a sink merges versions of one second that the log gives again.
-            let is_right = match delivery {
-                Delivery::AtLeastOnce => {
-                    versions.iter().all(|version| rest.any(|state| state == version))
-                }
-                _ => states.ends_with(&versions),
+            let mut rest = states.iter().flatten();
+            let is_committed =
+                versions.iter().all(|version| rest.any(|state| *state == values(version)));
+            // A transaction that spans batches, and leaves a row as it was, may give it a version.
+            let repeats = |pair: &[&Row]| {
+                pair[0]["_valid_to"] == pair[1]["_valid_from"]
+                    && values(&pair[0]) == values(&pair[1])
             };
+            let later =
+                versions.windows(2).filter(|pair| !repeats(pair)).map(|pair| values(&pair[1]));
+            let distinct = Vec::from_iter([values(&versions[0])].into_iter().chain(later));
+            states.dedup();
+            let states = Vec::from_iter(states.into_iter().flatten());
+            // After a crash, such a sink merges versions of one second that the log gives again.
+            let is_right =
+                is_committed && (delivery == Delivery::AtLeastOnce || states.ends_with(&distinct));
             ensure!(
                 is_right,
                 "{id} has the versions {versions:?} of a row that has been {states:?}"
@@ -71,8 +79,8 @@ pub(crate) fn check(
     Ok(())
 }
 
-/// Each state that the row has had between two transactions. None if the log has no change to it.
-fn committed_states(database: &Database, id: &TableId, key: &String) -> Vec<Row> {
+/// The row before its first transaction, and after each. Empty if the log has no change to it.
+fn committed_states(database: &Database, id: &TableId, key: &String) -> Vec<Option<Row>> {
     let mut states = Vec::<Option<Row>>::new();
     for entry in &database.log {
         let LogEntry::Transaction(logged) = entry else { continue };
@@ -85,6 +93,5 @@ fn committed_states(database: &Database, id: &TableId, key: &String) -> Vec<Row>
         }
         states.push(last.operation.adds().then(|| last.row.clone()));
     }
-    states.dedup();
-    states.into_iter().flatten().collect()
+    states
 }

@@ -4,6 +4,9 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use super::program::{Objects, read_program};
+use super::rules::rules_of;
+use millrace_model::definitions::ProgramKind;
 use millrace_model::{
     Cells, Connector, Edited, Encoding, Event, JobFacts, KeyCursor, Options, Origin, Schema,
     Setting, SnapshotRequest, Source, SourceTable, Subscription, Table, TableId, Timing,
@@ -438,4 +441,62 @@ fn fuzz() {
         }
     }
     assert!(read > rounds / 20, "the noise hardly gets through the parser");
+}
+
+/// A cut-over reads what SHOW CREATE gives, in which a user may have written anything.
+#[test]
+fn fuzz_definitions() {
+    struct Everything;
+    impl Objects for Everything {
+        fn relation(&self, id: &TableId) -> Option<TableId> {
+            Some(id.clone())
+        }
+
+        fn routine(&self, _: ProgramKind, id: &TableId) -> Option<TableId> {
+            Some(id.clone())
+        }
+    }
+    let shown = [
+        "CREATE TABLE `t` ( `a` int NOT NULL AUTO_INCREMENT , `b` text DEFAULT ( _utf8mb4'é' ) , `c` int GENERATED ALWAYS AS ( `a` + 1 ) STORED , \
+         `d` timestamp DEFAULT CURRENT_TIMESTAMP ( 3 ) ON UPDATE CURRENT_TIMESTAMP , `e` bit DEFAULT b'1' CHECK ( `e` ) , `f` int DEFAULT - 1 , \
+         CONSTRAINT `k` FOREIGN KEY ( `a` ) REFERENCES `d` . `p` ( `a` ) ON DELETE SET NULL , \
+         CONSTRAINT `c` CHECK ( `a` > 0 ) /*!80016 NOT ENFORCED */ ) AUTO_INCREMENT = 7",
+        "CREATE DEFINER = `u` @ `h` TRIGGER `d` . `g` BEFORE INSERT ON d . t FOR EACH ROW BEGIN SET NEW . a = d . f ( 'é' ) , @x = 1 ; \
+         CALL p ( ) ; PREPARE s FROM 'x' ; SELECT a INTO NEW . b FROM t , ( u JOIN d . v ) ; END",
+        "CREATE DEFINER = `u` @ `h` SQL SECURITY INVOKER VIEW `v` AS SELECT `d` . `t` . `a` FROM `d` . `t`",
+        "CREATE DEFINER = `u` @ `h` EVENT `e` ON SCHEDULE EVERY 1 DAY ON COMPLETION PRESERVE ENABLE COMMENT 'x' DO DELETE FROM t",
+    ];
+    let kinds =
+        [ProgramKind::Procedure, ProgramKind::Trigger, ProgramKind::View, ProgramKind::Event];
+    let rounds =
+        std::env::var("FUZZ_ROUNDS").map_or(4000, |rounds| rounds.parse::<usize>().unwrap() / 10);
+    let all_words = Vec::from_iter(shown.iter().flat_map(|text| text.split(' ')));
+    let (mut dice, id, mut rules, mut relations) =
+        (SmallRng::seed_from_u64(5), TableId::new("d", "t"), 0, 0);
+    for round in 0..rounds {
+        let mut words = Vec::from_iter(shown[round % 4].split(' '));
+        for _ in 0..dice.random_range(0..4) {
+            let start = dice.random_range(0..=words.len());
+            let (removed, added) = (1usize << dice.random_range(0..7), dice.random_range(0..3));
+            let patch = Vec::from_iter(
+                (0..added).map(|_| all_words[dice.random_range(0..all_words.len())]),
+            );
+            words.splice(start..words.len().min(start + removed - 1), patch);
+        }
+        let (text, is_mariadb) = (words.join(" "), dice.random());
+        rules += rules_of(&id, &text, is_mariadb).map_or(0, |rules| rules.len());
+        relations += read_program(
+            (kinds[round % 4], id.clone()),
+            &text,
+            Vec::new(),
+            &Everything,
+            is_mariadb,
+        )
+        .relations
+        .len();
+    }
+    assert!(
+        rules > rounds / 4 && relations > rounds / 4,
+        "the noise hardly gets through the parsers"
+    );
 }
