@@ -39,7 +39,7 @@ demo: debug-build (guests "debug" examples) (python-packages "tests")
 test *arguments: lint (check arguments)
 
 # Run the engine through seeded workloads and faults, with no server; arguments go to `cargo test`
-simulate seeds="0..2000" *arguments:
+simulate seeds="0..1500" *arguments:
     SIMULATION_SEEDS=$1 cargo test --workspace --locked --test seeds {{ arguments }}
 
 # The tests without the lints. One more runs at a time than there are cores, since many wait
@@ -106,7 +106,7 @@ flink-definitions folder: debug-build
 # Harm jobs under live writes and DDL: kills, rescaling, bad connections, full disks. Fails on a differing row
 soak kills="200":
     just simulate 0..100000 --release
-    just check -- --ignored conformance:: --skip survives_kills
+    just check -- --ignored conformance:: cases:: --skip survives_kills --skip mariadb
     SOAK_KILLS=$1 just check -- --include-ignored survives_kills survive_kills rescaling faults:: --skip mysql::survives_kills
     SOAK_KILLS=$1 SOAK_CRASH_SERVERS=1 just check mysql::survives_kills
     just services conformance::postgres:: conformance::kafka:: conformance::rest::

@@ -47,6 +47,7 @@ fn follow_cases(
 }
 
 #[test]
+#[ignore = "runs in `./dev soak`, since the conformance suite has its like"]
 fn through_the_binlog_by_bulk_load() {
     let prefix = format!("log{}", std::process::id());
     follow_cases(SOURCE, &TARGET.keys(), &prefix, 4, |_, database| {
@@ -131,6 +132,7 @@ fn through_the_binlog_from_mariadb() {
 }
 
 #[test]
+#[ignore = "runs in `./dev soak`, since the conformance suite has its like"]
 fn by_bulk_load() {
     copy_cases(SOURCE, TARGET, "load");
 }
@@ -164,6 +166,7 @@ fn through_a_guest_that_rewrites_every_column() {
 }
 
 #[test]
+#[ignore = "runs in `./dev soak`, since the conformance suite has its like"]
 fn into_parquet() {
     for database in Case::shared_after_changes() {
         let job = in_small_chunks(SOURCE, database, "type: parquet, path: lake", "");

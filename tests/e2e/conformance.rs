@@ -426,30 +426,33 @@ conforms!(iceberg, Sink::Iceberg, all and [
 conforms!(kafka, Sink::Kafka, all and [refuses_atomic_loads, refuses_to_verify]);
 // These two differ from `parquet` only in the format.
 conforms!(csv, Sink::Csv, [
-    types_changes_evolution_and_replay, exact_or_refused, a_split_snapshot_holds_every_case,
+    types_changes_evolution_and_replay, exact_or_refused,
     verify_finds_and_repairs, a_repair_leaves_another_jobs_rows
 ], soak: [
-    a_save_mode_runs_once, save_modes_of_a_split, loads_atomically, survives_kills, splits_into_tasks
+    a_save_mode_runs_once, save_modes_of_a_split, loads_atomically, survives_kills, splits_into_tasks,
+    a_split_snapshot_holds_every_case
 ]);
 conforms!(jsonl, Sink::Jsonl, [
-    types_changes_evolution_and_replay, exact_or_refused, a_split_snapshot_holds_every_case,
+    types_changes_evolution_and_replay, exact_or_refused,
     verify_finds_and_repairs, a_repair_leaves_another_jobs_rows
 ], soak: [
-    a_save_mode_runs_once, save_modes_of_a_split, loads_atomically, survives_kills, splits_into_tasks
+    a_save_mode_runs_once, save_modes_of_a_split, loads_atomically, survives_kills, splits_into_tasks,
+    a_split_snapshot_holds_every_case
 ]);
 // It differs from `parquet` only in the store.
 conforms!(s3, Sink::S3, [
-    a_split_snapshot_holds_every_case, a_save_mode_runs_once, save_modes_of_a_split, refuses_atomic_loads,
+    a_save_mode_runs_once, save_modes_of_a_split, refuses_atomic_loads,
     survives_kills, splits_into_tasks, verify_finds_and_repairs, a_repair_leaves_another_jobs_rows
-], soak: [types_changes_evolution_and_replay, exact_or_refused]);
+], soak: [types_changes_evolution_and_replay, exact_or_refused, a_split_snapshot_holds_every_case]);
 // It differs from `iceberg` only in the catalog and the storage.
-conforms!(rest, Sink::Rest, [refuses_atomic_loads, survives_kills, what_ddl_destroys_is_archived], soak: [types_changes_evolution_and_replay]);
+conforms!(rest, Sink::Rest, [refuses_atomic_loads, survives_kills], soak: [types_changes_evolution_and_replay, what_ddl_destroys_is_archived]);
 // It differs from `doris` in its types and its DDL.
 conforms!(starrocks, Sink::StarRocks, [
-    types_changes_evolution_and_replay, exact_or_refused, a_split_snapshot_holds_every_case,
+    types_changes_evolution_and_replay, exact_or_refused,
     refuses_atomic_loads, verify_finds_and_repairs, a_repair_leaves_another_jobs_rows,
     what_ddl_destroys_is_archived
 ], soak: [
     a_save_mode_runs_once, save_modes_of_a_split, survives_kills, splits_into_tasks,
-    history_equals_the_transactions, history_outlasts_ddl
+    history_equals_the_transactions, history_outlasts_ddl,
+    a_split_snapshot_holds_every_case
 ]);

@@ -13,7 +13,7 @@ fn a_key_that_one_table_learns_too_early_has_its_parent_backfilled() {
 
 #[test]
 fn every_target_ends_equal_to_the_model() {
-    let seeds = env::var("SIMULATION_SEEDS").unwrap_or("0..2000".into());
+    let seeds = env::var("SIMULATION_SEEDS").unwrap_or("0..1500".into());
     let (first, end) = seeds.split_once("..").expect("a range such as 0..100");
     let (first, end) = (first.parse::<u64>().unwrap(), end.parse::<u64>().unwrap());
     let threads = thread::available_parallelism().map_or(1, NonZero::get);

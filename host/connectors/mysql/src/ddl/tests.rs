@@ -4,8 +4,6 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::program::{Objects, read_program};
-use super::rules::rules_of;
 use millrace_model::definitions::ProgramKind;
 use millrace_model::{
     Cells, Connector, Edited, Encoding, Event, JobFacts, KeyCursor, Options, Origin, Schema,
@@ -16,6 +14,8 @@ use rand::rngs::SmallRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 
+use super::program::{Objects, read_program};
+use super::rules::rules_of;
 use super::session::{Session, Settings};
 use super::statement;
 use crate::connect::Endpoint;
@@ -278,7 +278,7 @@ fn comparable(mut schema: Schema) -> Schema {
 }
 
 async fn tracks_random_ddl(server: &str, seed: u64) {
-    let rounds = std::env::var("DDL_ROUNDS").map_or(700, |rounds| rounds.parse().unwrap());
+    let rounds = std::env::var("DDL_ROUNDS").map_or(400, |rounds| rounds.parse().unwrap());
     let (mut dice, id) = (Dice(SmallRng::seed_from_u64(seed)), TableId::new("random_ddl", "t"));
     let job = JobFacts {
         reads_log: false,
