@@ -37,9 +37,10 @@ fn create_shop(server: Server, database: &str, more: &str) {
 /// All that a cut-over adds, as the server lists it, without the database's name.
 pub fn definitions(server: Server, database: &str) -> Vec<String> {
     let queries = [
+        // A view's defaults depend on the `sql_mode` in which it was made, which no server records.
         (
-            "TABLE_NAME, COLUMN_NAME, ORDINAL_POSITION, COLUMN_DEFAULT, EXTRA, GENERATION_EXPRESSION",
-            "COLUMNS",
+            "TABLE_NAME, COLUMN_NAME, ORDINAL_POSITION, IF(TABLE_TYPE = 'VIEW', '', COLUMN_DEFAULT), EXTRA, GENERATION_EXPRESSION",
+            "COLUMNS JOIN information_schema.TABLES USING (TABLE_SCHEMA, TABLE_NAME)",
             "TABLE_SCHEMA",
         ),
         (
