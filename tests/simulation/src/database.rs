@@ -382,7 +382,13 @@ impl Definition {
 
 impl Edit for Definition {
     fn apply(&self, schema: &Schema, _: Option<&Encoding>) -> Result<Option<Edited>, String> {
-        Ok(Some(self.edited(schema)))
+        match self {
+            // As with a real server's statement. A parent's stored schema may be a moment too old.
+            Definition::Drop(name) if schema.position(name).is_none() => {
+                Err(format!("there is no column {name}"))
+            }
+            _ => Ok(Some(self.edited(schema))),
+        }
     }
 
     fn changes_cascades(&self) -> bool {

@@ -1,5 +1,7 @@
 //! Gives the times from which versions of rows hold.
 
+use std::collections::BTreeSet;
+
 use millrace_model::Transaction;
 use millrace_model::temporal::SECOND;
 use serde::{Deserialize, Serialize};
@@ -12,10 +14,12 @@ const LONGEST_SHIFT: i64 = 60 * SECOND;
 /// their order where the source has only whole seconds. It is part of the checkpoint, so that a
 /// transaction gets the same time again after a crash.
 #[derive(Clone, Default, Serialize, Deserialize)]
-#[serde(transparent)]
 pub(crate) struct Clock {
     /// In microseconds since 1970.
     latest: i64,
+    /// Where the clocks of earlier workers stood, until this one has passed them.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    inherited: BTreeSet<i64>,
     /// Where the last transaction started. It may go on in the next batch.
     #[serde(skip)]
     transaction: String,
@@ -23,7 +27,7 @@ pub(crate) struct Clock {
 
 impl Clock {
     pub(crate) fn is_unused(&self) -> bool {
-        self.latest == 0
+        self.latest == 0 && self.inherited.is_empty()
     }
 
     pub(crate) fn latest(&self) -> i64 {
@@ -44,6 +48,19 @@ impl Clock {
         if !(time..time + LONGEST_SHIFT).contains(&self.latest) {
             self.latest = time;
         }
+        // Where commit times are whole seconds, an earlier worker may have used this second's first microseconds.
+        if (time + 1) % SECOND == 0
+            && let Some(&used) = self.inherited.range(time..=time + SECOND).next_back()
+        {
+            self.latest = self.latest.max(used);
+        }
+        self.inherited.retain(|used| *used > self.latest);
+    }
+
+    /// Workers may be far apart in the log, so the other clock counts only once this one gets near it.
+    pub(crate) fn inherit(&mut self, other: &Clock) {
+        self.inherited
+            .extend(other.inherited.iter().chain([&other.latest]).filter(|time| **time > 0));
     }
 
     /// The time for a change that is not from the log.

@@ -83,6 +83,9 @@ impl Membership {
             && task.scope.rival_generation > mine.map(|(_, checkpoint)| checkpoint.log.generation)
         {
             let mut inherited = Checkpoint::replacing(&task.loaded)?;
+            checkpoints
+                .iter()
+                .for_each(|(_, earlier)| inherited.log.clock.inherit(&earlier.log.clock));
             handover::inherit(&task.scope, checkpoints, &mut inherited);
             self.begin_generation(&mut inherited);
             let entries = inherited.take_changes()?;
