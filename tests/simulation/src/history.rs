@@ -41,8 +41,12 @@ pub(crate) fn check(
             .for_each(|row| timelines.entry((row.get("shard"), &row["id"])).or_default().push(row));
         for ((_, key), mut versions) in timelines {
             versions.sort_by_key(|row| &row["_valid_from"]);
+            // Another worker numbers the transactions of one second in its own way.
+            let may_repeat = delivery == Delivery::AtLeastOnce && scenario.has_workers;
+            let second = |row: &Row| row["_valid_from"].split('.').next().map(String::from);
             let is_apart = |pair: &[&Row]| {
                 pair[0].get("_valid_to").is_some_and(|end| *end <= pair[1]["_valid_from"])
+                    || may_repeat && second(pair[0]) == second(pair[1])
             };
             ensure!(versions.windows(2).all(is_apart), "versions overlap in {id}: {versions:?}");
             let mut states = committed_states(database, id, key);
@@ -59,7 +63,7 @@ pub(crate) fn check(
                 versions.iter().all(|version| rest.any(|state| *state == values(version)));
             // A transaction that spans batches, and leaves a row as it was, may give it a version.
             let repeats = |pair: &[&Row]| {
-                pair[0]["_valid_to"] == pair[1]["_valid_from"]
+                pair[0].get("_valid_to") == pair[1].get("_valid_from")
                     && values(&pair[0]) == values(&pair[1])
             };
             let later =

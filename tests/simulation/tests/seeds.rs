@@ -5,10 +5,20 @@ use std::{env, thread};
 
 use millrace_simulation::simulate;
 
-/// It has once found a fault, and stops meaning that when the scenarios' random choices change.
+/// Each of these seeds has once found a fault, and stops meaning that when the scenarios' random choices change.
 #[test]
 fn a_key_that_one_table_learns_too_early_has_its_parent_backfilled() {
     simulate(5645).unwrap();
+}
+
+#[test]
+fn a_child_that_gets_changes_before_its_first_copy_loses_deleted_rows_after_a_crash() {
+    [21554, 17111].into_iter().try_for_each(simulate).unwrap();
+}
+
+#[test]
+fn a_new_worker_keeps_the_versions_of_one_second_in_order() {
+    simulate(2667).unwrap();
 }
 
 #[test]

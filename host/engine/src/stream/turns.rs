@@ -99,7 +99,8 @@ impl<'a> Stream<'a> {
                 }
             }
         }
-        Ok(())
+        // Changes may show before their commit. After a crash, a table that is still pending would miss their deletes.
+        self.commit_if(|task| task.checkpoint.log.may_be_ahead).await
     }
 
     /// Plans the wanted tables with the schemas that they have now. Those hold at the end of the log,
