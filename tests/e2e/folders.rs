@@ -98,7 +98,10 @@ fn a_compaction_beside_a_job_keeps_each_change_once() {
     std::thread::scope(|scope| {
         scope.spawn(|| {
             while !is_done.load(Relaxed) {
-                SOURCE.sql(&"INSERT INTO merged_live.t VALUES (1); DO SLEEP(0.03);".repeat(5));
+                let inserts = (count..count + 5).map(|value| {
+                    format!("INSERT INTO merged_live.t VALUES ({value}); DO SLEEP(0.03);")
+                });
+                SOURCE.sql(&String::from_iter(inserts));
                 count += 5;
             }
         });
@@ -123,7 +126,7 @@ fn a_compaction_beside_a_job_keeps_each_change_once() {
         1
     );
     assert_eq!(
-        job.duckdb("SELECT count(*), count(DISTINCT _sequence) FROM '**/*.parquet'"),
+        job.duckdb("SELECT count(*), count(DISTINCT v) FROM '**/*.parquet'"),
         format!("{count}\t{count}")
     );
     job.edit("path: lake", "path: lake, save-mode: drop-schema");
