@@ -65,7 +65,9 @@ pub(crate) fn read_program(
         |words: &str| (0..tokens.len()).find(|&index| Cursor(&tokens[index..]).sees(words));
     let keyword = position(&kind.to_string()).unwrap_or_default();
     if let Some(start) = position("DEFINER =").filter(|start| *start < keyword) {
-        let end = position("SQL SECURITY").filter(|end| *end < keyword).unwrap_or(keyword);
+        let end = position("SQL SECURITY")
+            .filter(|end| (start..keyword).contains(end))
+            .unwrap_or(keyword);
         if let [Token::Name(user), _, Token::Name(host)] = &tokens[start + 2..end] {
             program.definer = Some((user.clone(), host.clone()));
         }
@@ -92,9 +94,9 @@ pub(crate) fn read_program(
     let mut done = 0;
     edits.sort_by_key(|(range, _)| range.start);
     for (range, piece) in edits.into_iter().filter(|(range, _)| range.end <= tokens.len()) {
-        program
-            .statement
-            .extend([Piece::Sql(shown[done..text.spans[range.start].start].into()), piece]);
+        // Edits overlap only in text that no server prints.
+        let Some(kept) = shown.get(done..text.spans[range.start].start) else { continue };
+        program.statement.extend([Piece::Sql(kept.into()), piece]);
         done = text.spans[range.end - 1].end;
     }
     program.statement.push(Piece::Sql(shown[done..].into()));
