@@ -10,7 +10,7 @@ use anyhow::Result;
 use millrace_author::{Script, Tools};
 use millrace_engine::{
     BackfillRequest, Comparison, ComponentStore, Connections, Job, Metrics, Preview, Purpose,
-    Request, Status, VerifyMode, connector_pause, unless_stopped,
+    Request, Status, Verdict, VerifyMode, connector_pause, unless_stopped,
 };
 use millrace_model::{Diagnostic, RunOverrides, Worker};
 use millrace_plan::{ComponentRule, Pipeline, PythonCode};
@@ -206,12 +206,22 @@ impl<'a> Invocation<'a> {
         limit: usize,
         stop: &CancellationToken,
     ) -> Result<VerifyReport> {
-        let estimates = self.gauge.calibrate(&job.planned());
-        let verdicts =
-            progress::show_during(&estimates, &self.metrics, job.verify(mode, limit, stop)).await;
-        let report = VerifyReport::new(verdicts?, self.metrics.warnings());
+        let verdicts = self.verdicts(job, mode, limit, stop).await?;
+        let report = VerifyReport::new(verdicts, self.metrics.warnings());
         report::print(&report, self.arguments.json)?;
         Ok(report)
+    }
+
+    /// Compares, and shows the progress.
+    pub(crate) async fn verdicts(
+        &self,
+        job: Job,
+        mode: VerifyMode,
+        limit: usize,
+        stop: &CancellationToken,
+    ) -> Result<Vec<Verdict>> {
+        let estimates = self.gauge.calibrate(&job.planned());
+        progress::show_during(&estimates, &self.metrics, job.verify(mode, limit, stop)).await
     }
 
     pub(crate) async fn connect(

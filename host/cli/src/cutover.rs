@@ -15,11 +15,11 @@ use millrace_plan::Pipeline;
 use serde::Serialize;
 use tokio_util::sync::CancellationToken;
 
+use crate::LISTED_ROWS;
 use crate::commands::{FAILED, Invocation};
 use crate::logger::printable;
 use crate::report;
 use crate::verification::VerifyReport;
-use crate::{LISTED_ROWS, progress};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
@@ -155,16 +155,11 @@ impl Cutover<'_> {
     }
 
     async fn verify(&self, sinks: &[String]) -> Result<VerifyReport> {
-        let (job, Invocation { gauge, metrics, .. }) = (self.plan().await?, self.invocation);
-        let estimates = gauge.calibrate(&job.planned());
-        let mut verdicts = progress::show_during(
-            &estimates,
-            metrics,
-            job.verify(VerifyMode::Compare, LISTED_ROWS, self.stop),
-        )
-        .await?;
+        let job = self.plan().await?;
+        let mut verdicts =
+            self.invocation.verdicts(job, VerifyMode::Compare, LISTED_ROWS, self.stop).await?;
         verdicts.retain(|verdict| sinks.contains(&verdict.sink));
-        Ok(VerifyReport::new(verdicts, metrics.warnings()))
+        Ok(VerifyReport::new(verdicts, self.invocation.metrics.warnings()))
     }
 
     /// Fails if the source has changed since `quiet` was planned, since that has not been verified.

@@ -5,7 +5,6 @@ mod checkpoint;
 mod clients;
 mod cluster;
 mod live_rows;
-
 mod native;
 mod producer;
 mod properties;
@@ -17,7 +16,6 @@ mod session;
 mod style;
 mod tls;
 mod topics;
-
 mod writer;
 
 use std::collections::BTreeMap;

@@ -131,7 +131,6 @@ impl KafkaWriter {
             topic,
             headers,
             has_tombstones: style.has_tombstones,
-
             ready: Vec::new(),
             values: Vec::new(),
             now: 0,

@@ -7,7 +7,7 @@ use anyhow::Result;
 use millrace_model::{Alteration, TableId};
 
 use crate::operators::PlacedTarget;
-use crate::sink::write::keyed;
+use crate::runtime::keys::keyed;
 use crate::sink::{Ownership, SinkTask, removal};
 
 /// Those of the source's targets whose old rows its copy replaces.

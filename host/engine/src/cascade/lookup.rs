@@ -12,10 +12,10 @@ use super::indexes::has_index;
 use super::mirrors::{self, link_number, with_mirror};
 use crate::operators::PlacedTarget;
 use crate::operators::coerce::recode;
-use crate::runtime::scanned::respell;
+use crate::runtime::keys::keyed;
+use crate::runtime::scanned::respell_row;
 use crate::runtime::spill::{Cell, QueuedRows, RowQueue, join_cells, read_cell};
 use crate::sink::SinkTask;
-use crate::sink::write::keyed;
 
 /// Lists of values, as texts.
 pub(super) type Values = Vec<Vec<Cell>>;
@@ -141,8 +141,7 @@ async fn ask_sink(
     )?;
     let metrics = task.scope.job.metrics.clone();
     let mut visit = |mut row: ScannedRow| {
-        zip(&mut row.cells, &schema.columns)
-            .for_each(|(cell, column)| respell(cell, &column.data_type));
+        respell_row(&mut row.cells, schema);
         Ok(found.push(&join_cells(&row.cells))?)
     };
     let (writer, columns) = (task.client.writer()?, &target.columns);

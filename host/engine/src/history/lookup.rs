@@ -1,6 +1,6 @@
 //! Finds open versions: by the sink's own index, or else in a mirror that is loaded once.
 
-use std::iter::{repeat_n, zip};
+use std::iter::repeat_n;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -11,11 +11,11 @@ use async_trait::async_trait;
 use millrace_model::{Cells, Column, Operation, Placement, Scan, ScannedRow, Sieve, Visit, Writer};
 use tokio::sync::Mutex;
 
-use super::keyed;
 use super::layout::{OPEN, VERSION_KEY, version_keys};
 use crate::runtime::cpu::compute;
+use crate::runtime::keys::keyed;
 use crate::runtime::mirror::{Link, Loader, Mirror};
-use crate::runtime::scanned::respell;
+use crate::runtime::scanned::respell_row;
 use crate::runtime::spill::{Cell, RowQueue, join_cells, scratch_error};
 
 pub(super) struct Finder {
@@ -70,8 +70,7 @@ impl Finder {
         }
         drop(way);
         let mut visit = |mut row: ScannedRow| {
-            zip(&mut row.cells, &schema.columns)
-                .for_each(|(cell, column)| respell(cell, &column.data_type));
+            respell_row(&mut row.cells, schema);
             found.push(row.cells);
             Ok(())
         };

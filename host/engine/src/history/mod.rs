@@ -24,11 +24,12 @@ use arrow_select::take::{take, take_record_batch};
 pub(crate) use layout::{placed_table, present_rows, stored_step};
 use lookup::Finder;
 use millrace_model::{
-    AsStored, Cells, Change, ChangeBatch, KeyedWriter, Operation, Placement, Scan, ScannedRow,
-    Schema, Unstorable, Visit, Writer, Written, arrow_schema, record_batch, write_key,
+    AsStored, Cells, Change, ChangeBatch, Operation, Placement, Scan, ScannedRow, Schema,
+    Unstorable, Visit, Writer, Written, arrow_schema, record_batch, write_key,
 };
 use versions::{Content, Timelines, Version};
 
+use crate::runtime::keys::{comparable_parts, keyed};
 use crate::runtime::scanned::{is_same_value, to_batch};
 use crate::runtime::spill::Cell;
 
@@ -146,7 +147,7 @@ impl History {
         Ok(!self.finder.open_versions(writer, &self.stored, &sought).await?.is_empty())
     }
 
-    /// As [`KeyedWriter::find`], among the open versions.
+    /// As [`millrace_model::KeyedWriter::find`], among the open versions.
     pub(crate) async fn find(
         &self,
         writer: &mut dyn Writer,
@@ -174,14 +175,11 @@ impl History {
         writer: &mut dyn Writer,
         rows: &RecordBatch,
     ) -> Result<Vec<Vec<u8>>> {
-        let (key, mut parts) = (self.key_columns(), Vec::new());
-        for (part, &column) in key.iter().enumerate().filter(|_| rows.num_rows() > 0) {
-            let values = rows.column(column).clone();
-            parts.push(match writer.keyed() {
-                Some(writer) => writer.comparable(&self.stored, part, values).await?,
-                None => values,
-            });
+        if rows.num_rows() == 0 {
+            return Ok(Vec::new());
         }
+        let key = self.key_columns();
+        let parts = comparable_parts(writer, &self.stored, &key, rows).await?;
         let types = key.iter().map(|&column| &self.schema().columns[column].data_type);
         let cells =
             Vec::from_iter(zip(&parts, types).map(|(part, data_type)| Cells::new(part, data_type)));
@@ -260,8 +258,4 @@ impl History {
         }
         error
     }
-}
-
-pub(crate) fn keyed(writer: &mut dyn Writer) -> Result<&mut dyn KeyedWriter> {
-    writer.keyed().context("the sink's writer cannot find rows by their key")
 }

@@ -42,10 +42,7 @@ impl Job {
 
     /// The furthest that any sink has come.
     pub fn cutover_stage(&self) -> Option<CutoverStage> {
-        self.tasks
-            .iter()
-            .filter_map(|task| task.scope.cutover)
-            .max_by_key(|stage| *stage == CutoverStage::HandedOver)
+        self.tasks.iter().filter_map(|task| task.scope.cutover).max()
     }
 
     /// `None` gives the sinks back to the job.

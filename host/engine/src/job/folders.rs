@@ -40,7 +40,12 @@ impl Job {
 
     /// The targets with these names, or without any all of them.
     pub async fn compact(&mut self, names: &[String]) -> Result<Vec<FolderReport<Compaction>>> {
-        let known = BTreeSet::from_iter(self.views().into_iter().map(|view| view.table));
+        let mut known = BTreeSet::new();
+        for task in &mut self.tasks {
+            if task.client.folders().is_some() {
+                known.extend(task.dataflow.targets.keys().map(ToString::to_string));
+            }
+        }
         if known.is_empty() {
             return Err(Diagnostic::new("the pipeline has no sink of files")
                 .help("Iceberg's tables are compacted as they are written")

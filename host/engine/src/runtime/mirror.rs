@@ -2,7 +2,6 @@
 //! where the sink has no index to do that. It holds only what the target holds, and vanishes with the process.
 
 use std::fs;
-use std::iter::zip;
 use std::path::Path;
 
 use anyhow::Result;
@@ -11,7 +10,7 @@ use millrace_model::{Cells, Operation, ScannedRow, Schema};
 use rusqlite::{Connection, ToSql, params, params_from_iter};
 
 use super::cpu::compute;
-use super::scanned::{respell, to_batch};
+use super::scanned::{respell_row, to_batch};
 use super::spill::{Cell, PAGE_BYTES, PAGE_ROWS, RowQueue, join_cells};
 
 /// Columns by which rows are found.
@@ -189,8 +188,7 @@ pub(crate) struct Loader {
 
 impl Loader {
     pub(crate) fn add(&mut self, mut row: ScannedRow, mirror: &mut Mirror) -> Result<()> {
-        zip(&mut row.cells, &mirror.schema.columns)
-            .for_each(|(cell, column)| respell(cell, &column.data_type));
+        respell_row(&mut row.cells, &mirror.schema);
         self.bytes += row.cells.iter().flatten().map(Vec::len).sum::<usize>();
         self.page.push(row);
         if self.page.len() < PAGE_ROWS && self.bytes < PAGE_BYTES {

@@ -4,6 +4,7 @@ mod components;
 pub(crate) mod cpu;
 pub(crate) mod dead_letters;
 mod fingerprint;
+pub(crate) mod keys;
 mod metrics;
 pub(crate) mod mirror;
 pub(crate) mod scanned;

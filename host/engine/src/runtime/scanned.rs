@@ -28,6 +28,13 @@ pub(crate) fn respell(cell: &mut Cell, data_type: &LogicalType) {
     *cell = respelt.or(cell.take());
 }
 
+pub(crate) fn respell_row(cells: &mut [Cell], schema: &Schema) {
+    cells
+        .iter_mut()
+        .zip(&schema.columns)
+        .for_each(|(cell, column)| respell(cell, &column.data_type));
+}
+
 /// The digits of a decimal or a float that has no fraction.
 fn whole_number(text: &[u8]) -> Option<Vec<u8>> {
     let text = str::from_utf8(text).ok()?;

@@ -9,7 +9,8 @@ use super::SinkTask;
 const FORMAT_VERSION: u64 = 1;
 const ENTRY: &str = "mark";
 
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+/// In the order in which they come.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum CutoverStage {
     /// The targets have been verified, and the job is being stopped. Nothing has been added to them.

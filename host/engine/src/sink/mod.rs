@@ -11,7 +11,6 @@ mod ownership;
 pub(crate) mod recipes;
 pub(crate) mod removal;
 pub(crate) mod requests;
-
 mod schedule;
 mod scope;
 mod share;

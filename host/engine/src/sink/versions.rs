@@ -10,7 +10,7 @@ use millrace_model::{
 
 use super::SinkTask;
 use crate::history::{History, placed_table, present_rows};
-use crate::runtime::scanned::{respell, to_batch};
+use crate::runtime::scanned::{respell_row, to_batch};
 use crate::runtime::spill::{RowQueue, join_cells};
 
 /// The source's time, if any of the sinks keeps history.
@@ -71,8 +71,7 @@ pub(crate) async fn close_all(
         shard.and_then(|shard| schema.position(&shard.column).zip(Some(shard.source.as_bytes())));
     let mut open = RowQueue::new(&task.scope.job.folder);
     let mut visit = |mut row: ScannedRow| {
-        zip(&mut row.cells, &schema.columns)
-            .for_each(|(cell, column)| respell(cell, &column.data_type));
+        respell_row(&mut row.cells, schema);
         if shard.is_none_or(|(column, source)| row.cells[column].as_deref() == Some(source)) {
             open.push(&join_cells(&row.cells))?;
         }

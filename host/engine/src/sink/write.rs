@@ -8,9 +8,9 @@ use arrow_array::{ArrayRef, RecordBatch, UInt32Array};
 use arrow_select::take::take_record_batch;
 use millrace_model::{Cells, ChangeBatch, Operation, TableId, Unstorable, Writer};
 
-pub(crate) use crate::history::keyed;
 use crate::operators::{PlacedTarget, Refusals, explain, halves};
 use crate::runtime::cpu::compute;
+use crate::runtime::keys::{comparable_parts, keyed};
 
 /// The key's columns, with values whose bytes are equal exactly when the sink takes them for equal.
 pub(crate) async fn comparable_key(
@@ -18,15 +18,7 @@ pub(crate) async fn comparable_key(
     placed: &PlacedTarget,
     rows: &RecordBatch,
 ) -> Result<Vec<ArrayRef>> {
-    let mut parts = Vec::new();
-    for (part, column) in placed.schema().key_columns().into_iter().enumerate() {
-        let values = rows.column(column).clone();
-        parts.push(match writer.keyed() {
-            Some(keyed) => keyed.comparable(placed.stored(), part, values).await?,
-            None => values,
-        });
-    }
-    Ok(parts)
+    comparable_parts(writer, placed.stored(), &placed.schema().key_columns(), rows).await
 }
 
 pub(crate) fn key_cells<'a>(placed: &PlacedTarget, parts: &'a [ArrayRef]) -> Vec<Cells<'a>> {

@@ -23,8 +23,9 @@ use crate::operators::{OperatorChain, PlacedTarget, Refusals, Routed, SharedWork
 use crate::review::{Event, Given, Reviews, source_row_ids};
 use crate::runtime::cpu::compute;
 use crate::runtime::dead_letters::Letter;
+use crate::runtime::keys::keyed;
 use crate::sink::SinkTask;
-use crate::sink::write::{comparable_key, delete, key_cells, keyed, write};
+use crate::sink::write::{comparable_key, delete, key_cells, write};
 
 /// Each open chain holds guest instances.
 const MOST_OPEN_CHAINS: usize = 64;

@@ -17,7 +17,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use millrace_model::{Confinement, Diagnostic, Options, StagingStore, StoredCheckpoint};
 use millrace_net::S3Settings;
 use object_store::path::Path;
-use object_store::{Error, ObjectStore, ObjectStoreExt, PutMode, UpdateVersion};
+use object_store::{Error, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode, UpdateVersion};
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 use tokio::sync::{Mutex, OnceCell};
@@ -87,17 +87,26 @@ impl S3 {
         Ok(Path::parse(format!("{}{path}", self.prefix))?)
     }
 
+    /// Every object below `folder`, each with what `detail` says of it.
+    async fn listing<T>(
+        &self,
+        folder: &str,
+        detail: impl Fn(&ObjectMeta) -> T,
+    ) -> Result<Vec<(String, T)>> {
+        let listed: Vec<_> = self.bucket.list(Some(&self.path(folder)?)).try_collect().await?;
+        let objects = listed.iter().filter_map(|object| {
+            Some((object.location.as_ref().strip_prefix(&self.prefix)?.to_owned(), detail(object)))
+        });
+        Ok(objects.collect())
+    }
+
     /// Every object below `folder`, with its age.
     async fn objects(&self, folder: &str) -> Result<Vec<(String, Duration)>> {
         let now = SystemTime::now().duration_since(UNIX_EPOCH)?;
-        let listed: Vec<_> = self.bucket.list(Some(&self.path(folder)?)).try_collect().await?;
-        let objects = listed.iter().filter_map(|object| {
-            let age = now.saturating_sub(Duration::from_secs(
-                object.last_modified.timestamp().max(0) as u64,
-            ));
-            Some((object.location.as_ref().strip_prefix(&self.prefix)?.to_owned(), age))
-        });
-        Ok(objects.collect())
+        let age = |object: &ObjectMeta| {
+            now.saturating_sub(Duration::from_secs(object.last_modified.timestamp().max(0) as u64))
+        };
+        self.listing(folder, age).await
     }
 
     async fn read_manifest(&self, file: &str) -> Result<Option<(Manifest, UpdateVersion)>> {
@@ -304,13 +313,7 @@ impl Store for S3 {
     }
 
     async fn sizes(&self, folder: &str) -> Result<Vec<(String, u64)>> {
-        let listed: Vec<_> = self.bucket.list(Some(&self.path(folder)?)).try_collect().await?;
-        Ok(listed
-            .iter()
-            .filter_map(|object| {
-                Some((object.location.as_ref().strip_prefix(&self.prefix)?.to_owned(), object.size))
-            })
-            .collect())
+        self.listing(folder, |object| object.size).await
     }
 
     async fn fetch(&self, path: &str) -> Result<File> {

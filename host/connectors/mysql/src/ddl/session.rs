@@ -124,9 +124,16 @@ impl Dialect {
 }
 
 impl Settings {
+    const ANSI_QUOTES: u64 = 1 << 2;
+    const NO_BACKSLASH_ESCAPES: u64 = 1 << 20;
+
     /// As far as the text of `sql_mode` decides what is a name and what is a string.
     pub(super) fn of_mode(modes: &str) -> Self {
-        let bits = [("ANSI_QUOTES", 1 << 2), ("NO_BACKSLASH_ESCAPES", 1 << 20)].into_iter();
+        let bits = [
+            ("ANSI_QUOTES", Self::ANSI_QUOTES),
+            ("NO_BACKSLASH_ESCAPES", Self::NO_BACKSLASH_ESCAPES),
+        ]
+        .into_iter();
         let set = bits.filter(|(name, _)| modes.split(',').any(|mode| mode == *name));
         Settings { sql_mode: set.map(|(_, bit)| bit).sum(), ..Settings::default() }
     }
@@ -136,11 +143,11 @@ impl Settings {
     }
 
     pub(super) fn double_quotes_names(self) -> bool {
-        self.sql_mode & 1 << 2 != 0
+        self.sql_mode & Self::ANSI_QUOTES != 0
     }
 
     pub(super) fn has_backslash_escapes(self) -> bool {
-        self.sql_mode & 1 << 20 == 0
+        self.sql_mode & Self::NO_BACKSLASH_ESCAPES == 0
     }
 
     /// Whether an ALTER fails where it would otherwise change a value to fit.
