@@ -19,6 +19,11 @@ test_servers := "SOURCE,--max-binlog-size=1M,--default-time-zone=+08:00,--charac
 
 test_postgres := "timezone=Asia/Kolkata datestyle=German extra_float_digits=-3 standard_conforming_strings=off fsync=off"
 
+# The oldest and the newest version that a source may be. Their defaults too could alter values.
+logical := "wal_level=logical max_replication_slots=200 max_wal_senders=50 wal_writer_delay=10ms timezone=America/St_Johns" + \
+    " datestyle=SQL intervalstyle=sql_standard bytea_output=escape extra_float_digits=-3 fsync=off"
+test_sources := "scripts/with-postgres OLDEST@14 " + logical + " -- scripts/with-postgres NEWEST@18 " + logical + " --"
+
 service_tests := "pgbouncer:: postgres::loads_atomically kafka::a_truncate kafka::a_row_too_large kafka::a_save_mode_runs_once" + \
     " iceberg::a_rest_catalog_is_asked iceberg::jobs_that_commit rest::what_ddl"
 
@@ -44,7 +49,7 @@ simulate seeds="0..1500" *arguments:
 
 # The tests without the lints. One more runs at a time than there are cores, since many wait
 check *arguments: (debug-build "--all-targets") (guests "debug" examples + " " + test_guests) (python-packages "tests") node-packages
-    scripts/with-mysql {{ test_servers }} -- scripts/with-postgres {{ test_postgres }} -- scripts/with-s3 -- \
+    scripts/with-mysql {{ test_servers }} -- {{ test_sources }} scripts/with-postgres {{ test_postgres }} -- scripts/with-s3 -- \
         scripts/with-kafka -- scripts/with-stand-ins -- env RUST_TEST_THREADS="${RUST_TEST_THREADS:-$(($(nproc) + 1))}" \
         cargo test --workspace --locked {{ arguments }}
 
@@ -75,7 +80,7 @@ services *tests=service_tests: debug-build (python-packages "tests")
 
 # Follow the Sakila sample database through its cascades, and cut over; the folder has jOOQ's files of it
 sakila folder: debug-build (guests "debug" "mask") (python-packages "tests")
-    SAKILA="$(realpath "$1")" scripts/with-mysql SOURCE,--secure-file-priv= TARGET -- scripts/with-postgres -- \
+    SAKILA="$(realpath "$1")" scripts/with-mysql SOURCE,--secure-file-priv= TARGET,--local-infile=ON -- {{ test_sources }} scripts/with-postgres -- \
         cargo test --workspace --locked --test e2e sakila:: -- --ignored
 
 # Drive the web page; needs Chromium. Leaves target/screenshots

@@ -46,6 +46,7 @@ mod pgbouncer;
 mod pipeline_file;
 mod positions;
 mod postgres;
+mod postgres_source;
 mod preview;
 mod released;
 mod reload;

@@ -60,6 +60,7 @@ impl Gauge {
             rows_written: targets.iter().map(|target| target.rows_written).sum(),
             rows_rejected: sources.iter().map(|source| source.rows_rejected).sum(),
             lag_seconds: self.metrics.lag().map(|lag| lag.as_secs_f64()),
+            retained_bytes: self.metrics.retained_bytes(),
             has_begun: self.metrics.stage() >= Stage::Begun,
             position,
             sources,

@@ -12,6 +12,7 @@ use millrace_engine::{
     BackfillRequest, Comparison, ComponentStore, Connections, Job, Metrics, Preview, Purpose,
     Request, Status, Verdict, VerifyMode, connector_pause, unless_stopped,
 };
+use millrace_model::JobFacts;
 use millrace_model::{Diagnostic, RunOverrides, Worker};
 use millrace_plan::{ComponentRule, Pipeline, PythonCode};
 use tokio_util::sync::CancellationToken;
@@ -21,6 +22,7 @@ use crate::comparison::ComparisonReport;
 use crate::errors::Failure;
 use crate::preview::PreviewReport;
 use crate::report::{self, PlanReport, RunReport};
+use crate::status::DropReport;
 use crate::status::StatusReport;
 use crate::verification::VerifyReport;
 use crate::{
@@ -104,6 +106,7 @@ impl<'a> Invocation<'a> {
             | Command::Status { file }
             | Command::Verify { file, .. }
             | Command::Retry { file }
+            | Command::DropSlot { file }
             | Command::Cutover { file, .. }
             | Command::Compact { file, .. }
             | Command::Catalog { file, .. } => self.pipeline(file)?,
@@ -151,6 +154,15 @@ impl<'a> Invocation<'a> {
                 return Ok(self.verify(job, mode, limit, &stop).await?.exit_status(strict));
             }
             Command::Retry { .. } => return self.retry(&pipeline, &stop).await,
+            Command::DropSlot { .. } => {
+                let job = self.job_facts(&pipeline, Worker::ALONE, &stop)?;
+                let dropping =
+                    async { connectors::source(&pipeline.source, &job).await?.release_log().await };
+                report::print(
+                    &DropReport { dropped: unless_stopped(&stop, dropping).await? },
+                    json,
+                )?;
+            }
             Command::Import { .. } | Command::Reload { .. } => {}
             Command::Cutover { options, .. } => {
                 return cutover::execute(self, &pipeline, &options, &stop).await;
@@ -230,15 +242,27 @@ impl<'a> Invocation<'a> {
         worker: Worker,
         stop: &CancellationToken,
     ) -> Result<Connections> {
-        let folder = std::path::absolute(self.folder())?;
-        let mut job = connectors::job_facts(pipeline, worker, folder.clone(), self.arguments.json);
-        job.pause = connector_pause(self.metrics.clone(), stop.clone());
+        let job = self.job_facts(pipeline, worker, stop)?;
         let source = connectors::source(&pipeline.source, &job).await?;
         let mut sinks = Vec::new();
         for sink in &pipeline.sinks {
             sinks.push(connectors::sink_of(pipeline, sink, &job).await?);
         }
-        Ok(Connections { source, sinks, components: self.components.clone(), folder })
+        Ok(Connections { source, sinks, components: self.components.clone(), folder: job.folder })
+    }
+
+    fn job_facts(
+        &self,
+        pipeline: &Pipeline,
+        worker: Worker,
+        stop: &CancellationToken,
+    ) -> Result<JobFacts> {
+        let folder = std::path::absolute(self.folder())?;
+        Ok(JobFacts {
+            name: self.job_name(pipeline),
+            pause: connector_pause(self.metrics.clone(), stop.clone()),
+            ..connectors::job_facts(pipeline, worker, folder, self.arguments.json)
+        })
     }
 
     pub(crate) async fn plan(

@@ -18,11 +18,12 @@ use crate::logger::printable;
 
 type List<End> = &'static [&'static dyn Connector<End>];
 
-const SOURCES: List<dyn Source> = &[&millrace_mysql::MySqlSourceConnector];
+const SOURCES: List<dyn Source> =
+    &[&millrace_mysql::MySqlSourceConnector, &millrace_postgres::PostgresSourceConnector];
 
 const SINKS: List<dyn Sink> = &[
     &millrace_mysql::MySqlSinkConnector,
-    &millrace_postgres::Postgres,
+    &millrace_postgres::PostgresSinkConnector,
     &millrace_sqlite::Sqlite,
     &FileType::Parquet,
     &FileType::Csv,
@@ -109,6 +110,8 @@ pub(crate) fn job_facts(
     };
     JobFacts {
         reads_log: pipeline.startup != Startup::Snapshot,
+        name: pipeline.name.clone().unwrap_or_default(),
+        database: pipeline.database.clone(),
         worker,
         folder,
         print,
@@ -121,6 +124,8 @@ pub(crate) fn facts_without_pipeline() -> JobFacts {
     let pause = connector_pause(Arc::default(), CancellationToken::new());
     JobFacts {
         reads_log: false,
+        name: String::new(),
+        database: None,
         worker: Worker::ALONE,
         folder: std::env::temp_dir(),
         print: |_| Ok(()),

@@ -35,7 +35,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 #[global_allocator]
 static ALLOCATOR: allocator::BySize = allocator::BySize;
 
-/// Copies MySQL tables and their binlog through WebAssembly transforms and routers into databases and files.
+/// Copies MySQL and PostgreSQL tables and their changes through WebAssembly transforms and routers into databases and files.
 #[derive(Clone, Parser)]
 #[command(name = "millrace", version, after_help = EXIT_STATUSES)]
 struct Arguments {
@@ -105,7 +105,7 @@ enum JobCommand {
         #[arg(long, value_name = "OLD")]
         against: Option<PathBuf>,
     },
-    /// Create the target tables, copy the rows and apply the binlog
+    /// Create the target tables, copy the rows and apply the log
     Run {
         /// The pipeline file
         file: PathBuf,
@@ -119,7 +119,7 @@ enum JobCommand {
         #[command(flatten)]
         choices: running::Choices,
     },
-    /// Have the running job copy tables again beside the binlog; if none runs, do it now
+    /// Have the running job copy tables again beside the log; if none runs, do it now
     Backfill {
         /// The pipeline file
         file: PathBuf,
@@ -160,6 +160,11 @@ enum JobCommand {
         file: PathBuf,
         #[command(flatten)]
         options: cutover::Options,
+    },
+    /// Drop the job's replication slots and its publication, so that a PostgreSQL source keeps no more WAL for it
+    DropSlot {
+        /// The pipeline file
+        file: PathBuf,
     },
     /// Merge the small files of each table, also beside a running job
     Compact {

@@ -17,7 +17,7 @@ use crate::watchdog::watch;
 
 #[derive(Args, Clone)]
 pub(crate) struct RunOptions {
-    /// Read the binlog from here: binlog.000003:157, a GTID set or an RFC 3339 time
+    /// Read the log from here: binlog.000003:157, a GTID set, an LSN such as 16/B374D848, or an RFC 3339 time
     #[arg(long, value_name = "POS")]
     from: Option<StartPosition>,
     /// End here, between two transactions

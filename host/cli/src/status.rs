@@ -1,4 +1,4 @@
-//! What `status` prints.
+//! What `status` and `drop-slot` print.
 
 use std::fmt::{self, Display};
 use std::time::{SystemTime, UNIX_EPOCH};
@@ -18,6 +18,8 @@ pub(crate) struct StatusReport {
     position: Option<String>,
     source_position: Option<String>,
     lag_bytes: Option<u64>,
+    /// The log that the source holds back for the job, if it does.
+    retained_bytes: Option<u64>,
     tables: Vec<TableStatus>,
     archive: Vec<ArchivedTable>,
 }
@@ -94,6 +96,7 @@ impl StatusReport {
             position: last.and_then(|table| table.position.clone()),
             source_position: status.log_end.as_ref().map(ToString::to_string),
             lag_bytes: last.and_then(|table| table.lag_bytes),
+            retained_bytes: status.retained_bytes,
             tables,
         })
     }
@@ -133,7 +136,10 @@ impl StatusReport {
                 table.sink
             )?;
         }
-        writeln!(f, "The source's binlog ends at {source_position}.")
+        writeln!(f, "The source's log ends at {source_position}.")?;
+        self.retained_bytes.iter().try_for_each(|&bytes| {
+            writeln!(f, "It holds back {} of its log for this job.", HumanBytes(bytes))
+        })
     }
 
     fn write_archive(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -188,5 +194,19 @@ impl Display for StatusReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.source_position.iter().try_for_each(|position| self.write_tables(f, position))?;
         if self.archive.is_empty() { Ok(()) } else { self.write_archive(f) }
+    }
+}
+
+#[derive(Serialize)]
+pub(crate) struct DropReport {
+    pub(crate) dropped: Vec<String>,
+}
+
+impl Display for DropReport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.dropped.is_empty() {
+            return writeln!(f, "The source keeps nothing for this job.");
+        }
+        self.dropped.iter().try_for_each(|what| writeln!(f, "Dropped {}.", printable(what)))
     }
 }

@@ -22,6 +22,8 @@ pub struct Settings {
     pub text_operators: TextOperators,
     /// Those of [`Settings::SOURCE_METADATA`] that expressions may name.
     pub metadata: Vec<String>,
+    /// The database, under `table-id.include-database`; otherwise empty.
+    pub namespace: String,
 }
 
 impl Settings {

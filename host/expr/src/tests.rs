@@ -36,6 +36,7 @@ fn value(expression: &str) -> Result<String, String> {
     ];
     let settings = &Settings {
         zone: Zone::parse("Europe/Berlin").unwrap(),
+        namespace: String::new(),
         decimal_digits: 65,
         is_lossy: false,
         text_operators: crate::TextOperators::Sql,

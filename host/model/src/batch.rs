@@ -16,7 +16,8 @@ pub struct Batch {
     pub rows: RecordBatch,
 }
 
-/// What a row of a change batch does. An update is two rows, one after the other.
+/// What a row of a change batch does. An update is two rows, one after the other. A change log
+/// gets only the second if nothing is known of the first but a key that has stayed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Operation {
     /// A row that a backfill has read.
@@ -162,6 +163,8 @@ pub struct Gap {
 pub enum GapCause {
     /// A write is logged as a statement. The text completes "it may reach the table ...".
     Statement(String),
+    /// The table may have changed without rows in the log. The text completes "the table ...".
+    Unlogged(&'static str),
     /// The table's rows do not fit the subscription's schema, and the batch has none of them.
     OtherSchema,
 }

@@ -9,6 +9,7 @@ use arrow_array::{Array, ArrayRef, BinaryArray, BooleanArray, RecordBatch, Strin
 use arrow_buffer::{NullBuffer, i256};
 use arrow_schema::DataType;
 
+use crate::extremes;
 use crate::{LogicalType, Schema, decimal, temporal};
 
 /// One value, borrowed from its array.
@@ -132,6 +133,8 @@ impl<'a> Cells<'a> {
             Values::U64(values) => Value::UInt(values[row]),
             Values::F32(values) => Value::Float(values[row].into()),
             Values::F64(values) => Value::Float(values[row]),
+            Values::Decimal128(values, _) if values[row] == extremes::NAN_128 => Value::Text("NaN"),
+            Values::Decimal256(values, _) if values[row] == extremes::NAN_256 => Value::Text("NaN"),
             Values::Decimal128(values, scale) => {
                 Value::Decimal { unscaled: i256::from_i128(values[row]), scale }
             }
@@ -165,6 +168,12 @@ impl<'a> Value<'a> {
             // Writing to a vector cannot fail.
             Value::Float(value) => drop(write!(out, "{value:e}")),
             Value::Decimal { unscaled, scale } => decimal::write_decimal(out, unscaled, scale),
+            Value::Date(date @ ..0) => {
+                extremes::write_days(out, extremes::days_of(date).unwrap_or(date))
+            }
+            Value::DateTime { packed: packed @ ..0, .. } => {
+                extremes::write_micros(out, extremes::micros_of(packed).unwrap_or(packed))
+            }
             Value::Date(date) => temporal::write_date(out, date),
             Value::DateTime { packed, precision } => {
                 temporal::write_datetime(out, packed, precision)

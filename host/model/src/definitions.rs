@@ -14,22 +14,38 @@ pub struct Definitions {
     pub programs: Vec<Program>,
     /// What the source's user may not read, each with the right that it takes.
     pub unreadable: Vec<Omission>,
+    /// What the source has, and cannot hand over.
+    pub omitted: Vec<Omission>,
 }
 
 /// Something that a table does to its rows, or asks of them.
 #[derive(Clone)]
 pub enum Rule {
     Default { column: String, value: Option<DefaultValue>, on_update: Option<String> },
-    Increment { column: String, next: u64 },
+    Increment { column: String, next: u64, sequence: Option<Sequence> },
     Generated { column: String, expression: Expression, is_stored: bool },
     Check { name: String, expression: Expression, is_enforced: bool },
     Index(Index),
     ForeignKey(Reference),
 }
 
+/// The object that counts for a column, in a source that has such.
+#[derive(Clone)]
+pub struct Sequence {
+    pub id: TableId,
+    /// In standard SQL, as in `INCREMENT BY 1 MINVALUE 1 MAXVALUE 100 NO CYCLE`.
+    pub options: String,
+    /// As [`Rule::Increment`] has it, unless it is negative.
+    pub next: i64,
+    /// For an identity column, `ALWAYS` or `BY DEFAULT`. Otherwise the column's default calls it.
+    pub generation: Option<&'static str>,
+}
+
 #[derive(Clone)]
 pub struct Expression {
     pub sql: String,
+    /// It is in the dialect of [`crate::NativeType`], and not in MySQL's.
+    pub is_native: bool,
     /// The columns that it reads.
     pub columns: Vec<String>,
 }

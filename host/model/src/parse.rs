@@ -5,9 +5,12 @@ use std::sync::Arc;
 
 use arrow_array::types::*;
 use arrow_array::{Array, ArrayRef, BinaryArray, BooleanArray, PrimitiveArray, StringArray};
+use arrow_array::{Int32Array, Int64Array};
 use arrow_buffer::i256;
 use arrow_schema::DataType;
+use arrow_select::concat::concat;
 
+use crate::extremes;
 use crate::{LogicalType, decimal_array, temporal};
 
 /// `None` unless each text is exactly a value of `data_type`. Lengths and labels are not checked.
@@ -55,6 +58,35 @@ pub fn parse_column(data_type: &LogicalType, values: &[Option<&[u8]>]) -> Option
         (_, DataType::UInt32) => number::<UInt32Type>(values),
         _ => number::<UInt64Type>(values),
     }
+}
+
+/// As [`parse_column`], for what a sink gives back, which may be one of the [`extremes`].
+pub fn parse_stored(data_type: &LogicalType, values: &[Option<&[u8]>]) -> Option<ArrayRef> {
+    let extreme = |text: &[u8]| -> Option<ArrayRef> {
+        let time = || Some(extremes::timestamp_of(extremes::parse_micros(text)?));
+        Some(match (data_type, data_type.arrow()) {
+            (LogicalType::Date, _) => {
+                Arc::new(Int32Array::from(vec![extremes::date_of(extremes::parse_days(text)?)]))
+            }
+            (_, DataType::Int64) if data_type.has_date() => Arc::new(Int64Array::from(vec![
+                time().filter(|time| extremes::is_extreme_time(*time))?,
+            ])),
+            (_, arrow @ DataType::Decimal128(..)) if text == b"NaN" => {
+                decimal_array(vec![i256::from_i128(extremes::NAN_128)], None, arrow)
+            }
+            (_, arrow @ DataType::Decimal256(..)) if text == b"NaN" => {
+                decimal_array(vec![extremes::NAN_256], None, arrow)
+            }
+            _ => return None,
+        })
+    };
+    parse_column(data_type, values).or_else(|| {
+        let each = values
+            .iter()
+            .map(|&value| parse_column(data_type, &[value]).or_else(|| extreme(value?)));
+        let arrays = each.collect::<Option<Vec<_>>>()?;
+        concat(&Vec::from_iter(arrays.iter().map(AsRef::as_ref))).ok()
+    })
 }
 
 fn each<'a, T>(

@@ -30,6 +30,32 @@ enum Name {
 }
 
 impl Patterns {
+    /// For a source with schemas: `list` without the database that a pattern of three names begins
+    /// with. All must have the same one. It becomes `database`, unless that is known.
+    pub fn without_database(
+        list: &str,
+        database: &mut Option<String>,
+    ) -> Result<String, Diagnostic> {
+        let shortened = split(list, ',').into_iter().filter(|text| !text.is_empty()).map(|text| {
+            let refuse = |problem: String, help: &str| Diagnostic::new(format!("the pattern `{text:.200}` {problem}")).help(help);
+            let names = split(text, '.');
+            let has_wildcard = names.iter().any(|name| name.starts_with(['*', '+']));
+            match (&names[..], &*database) {
+                ([_, _], Some(_)) if !has_wildcard => return Ok(text),
+                ([first, _, _], Some(known)) if !has_wildcard => {
+                    let is_known = Name::new(first).is_ok_and(|name| name.matches(known) && name.group_count() == 0);
+                    if first != known && !is_known {
+                        return Err(refuse(format!("does not begin with the job's database, {known}"), "a job reads one database; give each other one a job of its own"));
+                    }
+                }
+                ([first, _, _], None) if !has_wildcard && !first.is_empty() && !first.contains(['\\', '[', '(', '|', '*', '+', '?']) => *database = Some((*first).into()),
+                _ => return Err(refuse("must have the form `database.schema.table`".into(), r"spell the database out; `.` separates the names and `\.` is any character, as in `shop.public.\.*`")),
+            }
+            Ok(text.split_once(names[0]).map_or(text, |(_, rest)| rest.trim_start().trim_start_matches('.')))
+        });
+        Ok(shortened.collect::<Result<Vec<_>, _>>()?.join(", "))
+    }
+
     /// `total` counts the memory of the file's patterns.
     pub fn add(
         &mut self,
@@ -176,7 +202,7 @@ fn advice(parts: &[&str]) -> String {
     match &names[..] {
         [database, table] | [database, _, table] if names.len() > 2 || names != parts => {
             format!(
-                r"write `{database:.100}.{table:.100}`: `.` separates MySQL's two names, and `\.` is any character"
+                r"write `{database:.100}.{table:.100}`: `.` separates the two names, and `\.` is any character"
             )
         }
         _ => r"`.` separates database and table and `\.` is any character, as in `shop.order\.*`"

@@ -173,6 +173,8 @@ impl PositionFormat {
 pub enum StartPosition {
     Earliest,
     Latest,
+    /// As far as the source has been told that its log is no longer needed.
+    Acknowledged,
     /// After every transaction that committed before this many microseconds since 1970.
     Time(i64),
     /// In the source's own notation.

@@ -1,11 +1,13 @@
 //! Table names and schemas.
 
 use std::fmt;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_128;
 
 use crate::{Encoding, LogicalType};
+use crate::{Identity, NativeType};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct TableId {
@@ -51,6 +53,9 @@ pub struct Schema {
     /// In a source only: the table keeps its rows' earlier versions too, which are not copied.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub versioning: Option<Versioning>,
+    /// In a source only.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub identity: Option<Identity>,
 }
 
 /// Where a system-versioned table says until when each version of a row has held.
@@ -73,6 +78,8 @@ pub struct Column {
     /// The type as the source spells it, in capitals, where that says more than `data_type`:
     /// `TINYINT(1)`, `FLOAT(7,3) UNSIGNED`, or for text `UUID`, `INET4` and `INET6`.
     pub declared: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub native: Option<Arc<NativeType>>,
     /// In a source only.
     pub automatic: Option<Automatic>,
     /// In a source only: the columns that its generation expression or its default reads.
@@ -195,6 +202,7 @@ impl Schema {
             comment: self.comment.clone(),
             encoding: self.encoding.clone(),
             versioning: self.versioning.clone(),
+            identity: None,
         }
     }
 
@@ -236,6 +244,7 @@ impl Column {
             comment,
             invisible: false,
             declared: None,
+            native: None,
             automatic: None,
             derived_from: Vec::new(),
         }
@@ -244,6 +253,12 @@ impl Column {
     /// The source's own type, if the values travel as its text.
     pub fn textual_type(&self) -> Option<&str> {
         self.declared.as_deref().filter(|_| matches!(self.data_type, LogicalType::Text { .. }))
+    }
+
+    /// Whether a sink with native types could turn this column into `planned`, and keep its values.
+    pub fn converts_to(&self, planned: &Column) -> bool {
+        let native = planned.native.as_ref().filter(|_| planned.data_type.encoding().is_some());
+        native.is_none_or(|native| native.reads(self.native.as_deref()))
     }
 
     pub fn is_named(&self, name: &str) -> bool {

@@ -62,15 +62,18 @@ pub fn epoch_micros(datetime: i64) -> Option<i64> {
 
 /// Whether a date's text, with or without a time, is on no calendar.
 pub fn is_zero_date(text: &[u8]) -> bool {
+    if text.get(4) != Some(&b'-') || text.ends_with(b"BC") {
+        return false;
+    }
     let digits = text.iter().take(10).filter(|byte| byte.is_ascii_digit());
     epoch_days(digits.fold(0, |date, digit| date % 10_000_000 * 10 + i32::from(digit - b'0')))
         .is_none()
 }
 
-/// The UTC DATETIME of a TIMESTAMP between the years 0 and 9999.
+/// The UTC DATETIME of a TIMESTAMP between the years 0 and 9999, or of one of the [`crate::extremes`].
 pub fn timestamp_to_datetime(timestamp: i64) -> i64 {
-    if timestamp == ZERO_TIMESTAMP {
-        return 0;
+    if timestamp < TIMESTAMPS.start {
+        return if timestamp == ZERO_TIMESTAMP { 0 } else { timestamp };
     }
     let days = timestamp.div_euclid(DAY) + EPOCH_OFFSET;
     let (cycle, day) = (days.div_euclid(DAYS_IN_CYCLE), days.rem_euclid(DAYS_IN_CYCLE));

@@ -102,6 +102,7 @@ impl Evolution<'_> {
             }
             .clone(),
             versioning: None,
+            identity: None,
         };
         for position in schema.key_columns() {
             schema.columns[position].nullable = false;
@@ -129,9 +130,10 @@ impl Evolution<'_> {
         }
         for stored in &self.held.columns {
             let planned = self.planned.schema.column(&stored.name);
-            if planned
-                .is_none_or(|planned| common_type(&stored.data_type, &planned.data_type).is_some())
-            {
+            if planned.is_none_or(|planned| {
+                common_type(&stored.data_type, &planned.data_type).is_some()
+                    && stored.converts_to(planned)
+            }) {
                 continue;
             }
             if !self.only_grows() && !self.keeps_history {
@@ -179,6 +181,9 @@ impl Evolution<'_> {
                     && stored.declared == planned.declared)
                     .then(|| stored.declared.clone())
                     .flatten();
+                if common != planned.data_type {
+                    column.native = stored.native.clone().filter(|_| common == stored.data_type);
+                }
                 column.data_type = common;
             }
         }

@@ -42,7 +42,7 @@ impl Pipeline {
         let (table, fields) = (branch.id(), fields(branch, index));
         let functions = &UserFunctions { pipeline: self, table, guests };
         let scope = Scope {
-            table: ["", &table.database, &table.table],
+            table: [&self.settings.namespace, &table.database, &table.table],
             fields: &fields,
             settings: &self.settings,
             functions,
@@ -125,6 +125,7 @@ impl Pipeline {
                 (None, Some(converted)) if rule.is_none() => OutputColumn::Computed(Column {
                     data_type: output.field.data_type.stored(),
                     declared: None,
+                    native: None,
                     derived_from: Vec::new(),
                     ..converted.clone()
                 }),

@@ -106,6 +106,13 @@ pub(crate) fn read_settings(job: &Options, source: &Options) -> Result<Settings>
             )?
             .unwrap_or(TextOperators::Sql),
         metadata: metadata.unwrap_or_default(),
+        namespace: source
+            .text("database")
+            .filter(|_| {
+                source.flag("table-id.include-database").is_ok_and(|flag| flag == Some(true))
+            })
+            .unwrap_or_default()
+            .into(),
     })
 }
 

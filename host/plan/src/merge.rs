@@ -1,11 +1,13 @@
 //! Merges the tables that feed one target into the widest schema.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 
 use millrace_model::{
     Column, Diagnostic, Encoding, Index, IndexKind, IndexPart, LogicalType, OutputColumn, Schema,
     Size, Table, TableId, widest,
 };
+use millrace_model::{NativeType, TypeDefinition};
 
 use crate::{Branch, Flow, Route, Step, Target};
 
@@ -70,7 +72,7 @@ pub fn merge(
 
     let mut schema = Schema { columns: merge_columns(&id, &shards)?, ..shards[0].schema.clone() };
     schema.indexes.iter_mut().for_each(|index| (index.implied, index.is_hashed) = (false, false));
-    schema.versioning = None;
+    (schema.versioning, schema.identity) = (None, None);
     let flow = flows[0];
     if shards.len() > 1 {
         schema.indexes = merge_indexes(&shards, &schema);
@@ -168,12 +170,26 @@ fn merge_columns(target: &TableId, shards: &[Shard]) -> Result<Vec<Column>, Diag
                 .unwrap_or_default(),
             invisible: versions.iter().all(|version| version.invisible),
             declared: column.declared.clone().filter(|_| spelled_alike),
+            native: common_native_type(&versions),
             data_type,
             automatic: None,
             derived_from: Vec::new(),
         });
     }
     Ok(merged)
+}
+
+/// The shards' tables learn of an enum's new label one after the other, so the fullest version counts.
+fn common_native_type(versions: &[&Column]) -> Option<Arc<NativeType>> {
+    let natives =
+        versions.iter().map(|version| version.native.as_ref()).collect::<Option<Vec<_>>>()?;
+    let labels = |definition: &TypeDefinition| match definition {
+        TypeDefinition::Enum { labels, .. } => labels.len(),
+        _ => 0,
+    };
+    let fullest =
+        natives.iter().max_by_key(|native| native.definitions.iter().map(labels).sum::<usize>())?;
+    natives.iter().all(|native| native.name == fullest.name).then(|| (*fullest).clone())
 }
 
 fn no_common_type(

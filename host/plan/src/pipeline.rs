@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use millrace_expr::Settings;
 use millrace_model::{Confinement, Diagnostic, Options, RunOverrides, parse_duration};
+use millrace_model::{Setting, Spec};
 
 use crate::flink::{self, Conversions, Newcomers};
 use crate::policy::{self, Behavior};
@@ -35,6 +36,8 @@ pub struct Pipeline {
     pub dead_letter_path: Option<PathBuf>,
     /// The source's settings; its connector must allow [`Pipeline::SOURCE_KEYS`] too.
     pub source: Options,
+    /// The one that the source reads, if its tables are named `database.schema.table`.
+    pub database: Option<String>,
     pub sinks: Vec<SinkRule>,
     pub components: Vec<ComponentRule>,
     pub newcomers: Newcomers,
@@ -159,10 +162,23 @@ impl Pipeline {
         let has_flink_conf = job.take(flink::FLINK_CONF).or(file.take(flink::FLINK_CONF)).is_some();
 
         let mut source = Section::new("the source", source, base)?;
+        let source_type = source.peek("type")?.unwrap_or_default();
+        if Spec::installed()
+            .iter()
+            .any(|spec| spec.has_schemas && spec.name.eq_ignore_ascii_case(&source_type))
+        {
+            let named = source.peek("database")?;
+            base.database.get_or_init(|| named.into());
+        }
         let tables = source.take_patterns("tables")?;
         let excluded = source.take_patterns("tables.exclude")?.unwrap_or_default();
         let tables = tables.ok_or_else(|| source.missing("tables"))?;
-        let (source, job) = (source.into_options()?, job.into_options()?);
+        let (mut source, job) = (source.into_options()?, job.into_options()?);
+        let database = base.database.get().and_then(|database| database.borrow().clone());
+        if let Some(value) = database.clone().filter(|_| source.get("database").is_none()) {
+            let location = source.location();
+            source.add(Setting { key: "database".into(), value, key_location: location, location });
+        }
 
         job.allow(&[&Self::job_keys()])?;
         notes.extend(job.needless(flink::NEEDLESS_IN_PIPELINE));
@@ -233,6 +249,7 @@ impl Pipeline {
             expressions,
             functions,
             source,
+            database,
             sinks,
             components,
             tables,

@@ -1,6 +1,7 @@
 //! Reads one mapping of the pipeline file.
 
 use std::cell::Cell;
+use std::cell::{OnceCell, RefCell};
 use std::path::PathBuf;
 
 use millrace_model::{Diagnostic, Location, Options, Setting};
@@ -21,11 +22,19 @@ pub(crate) struct File {
     /// How much memory its table patterns have taken so far.
     pub(crate) pattern_bytes: Cell<usize>,
     expression_bytes: Cell<usize>,
+    /// Set for a source with schemas. Its first pattern names the database, if no key does.
+    pub(crate) database: OnceCell<RefCell<Option<String>>>,
 }
 
 impl File {
     pub(crate) fn new(base: PathBuf, text: String) -> Self {
-        File { base, text, pattern_bytes: Cell::default(), expression_bytes: Cell::default() }
+        File {
+            base,
+            text,
+            pattern_bytes: Cell::default(),
+            expression_bytes: Cell::default(),
+            database: OnceCell::new(),
+        }
     }
 
     pub(crate) fn count_expression(&self, written: &Written) -> Result<()> {
@@ -107,6 +116,12 @@ impl<'a> Section<'a> {
         }
     }
 
+    /// A value with `${ENV}` expanded, which stays in the section.
+    pub(crate) fn peek(&self, key: &str) -> Result<Option<String>> {
+        let entry = self.entries.iter().find(|entry| entry.key == key);
+        entry.map(|entry| Ok(text(key, &entry.value)?.trim().into())).transpose()
+    }
+
     /// A value that must not be empty.
     pub(crate) fn take_text(&mut self, key: &str) -> Result<Option<Setting>> {
         let Some(node) = self.take(key) else { return Ok(None) };
@@ -159,7 +174,12 @@ impl<'a> Section<'a> {
         };
         let mut patterns = Patterns::default();
         for node in nodes {
-            patterns.add(&text(key, &node)?, node.location, &self.file.pattern_bytes)?;
+            let mut list = text(key, &node)?;
+            if let Some(database) = self.file.database.get() {
+                list = Patterns::without_database(&list, &mut database.borrow_mut())
+                    .map_err(|error| error.at(node.location))?;
+            }
+            patterns.add(&list, node.location, &self.file.pattern_bytes)?;
         }
         Ok(Some(patterns))
     }

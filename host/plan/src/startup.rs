@@ -26,6 +26,7 @@ impl Startup {
             "latest-offset",
             "specific-offset",
             "timestamp",
+            "committed-offset",
         ];
         let mode = source
             .choice("scan.startup.mode", &modes.map(|mode| (mode, mode)))?
@@ -47,6 +48,7 @@ impl Startup {
             "snapshot" => Startup::Snapshot,
             "earliest-offset" => Startup::At(StartPosition::Earliest),
             "latest-offset" => Startup::At(StartPosition::Latest),
+            "committed-offset" => Startup::At(StartPosition::Acknowledged),
             "timestamp" => {
                 Startup::At(StartPosition::Time(number(TIME, u64::MAX >> 11)? as i64 * 1000))
             }

@@ -79,6 +79,14 @@ impl Metrics {
                 component.peak_memory_bytes as f64,
             )?;
         }
+        if let Some(bytes) = activity.retained_bytes {
+            self.set(
+                "retained_log_bytes",
+                "The WAL that the source holds back for the job.",
+                job,
+                bytes as f64,
+            )?;
+        }
         let help = "How long after their commit the latest changes were applied.";
         activity.lag_seconds.map_or(Ok(()), |lag| self.set("lag_seconds", help, job, lag))
     }

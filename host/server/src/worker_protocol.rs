@@ -45,6 +45,8 @@ pub struct Activity {
     pub position: Option<String>,
     /// How long after their commit in the source the latest changes were applied.
     pub lag_seconds: Option<f64>,
+    /// How much log the source holds back for the job, if it does.
+    pub retained_bytes: Option<u64>,
     /// The sinks have the run's starting point.
     pub has_begun: bool,
     pub sources: Vec<SourceActivity>,

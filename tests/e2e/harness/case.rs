@@ -7,7 +7,7 @@ use super::{SOURCE, Server, files_in, repository};
 /// The tables of the cases that have no key, at least at first.
 pub const KEYLESS: [&str; 4] = ["log", "one_column", "keyless_twins", "bag"];
 
-/// A file of `tests/cases` or `tests/field`.
+/// A file of `tests/cases`, `tests/field` or `tests/postgres-cases`.
 pub struct Case {
     /// As in `01_integer_extremes`.
     pub name: String,
@@ -59,6 +59,11 @@ impl Case {
         self.snapshot
             .lines()
             .find_map(|line| Some(line.strip_prefix("-- @")?.strip_prefix(name)?.trim()))
+    }
+
+    /// What comes before the first `-- @changes`, and after each.
+    pub fn parts(&self) -> impl Iterator<Item = &str> {
+        [&*self.snapshot].into_iter().chain(self.changes.split("-- @changes"))
     }
 
     pub fn create(&self, server: Server, database: &str) {

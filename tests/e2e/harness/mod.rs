@@ -2,6 +2,7 @@ mod case;
 mod hub;
 mod job;
 mod ordeal;
+mod postgres;
 mod proxy;
 mod receiver;
 mod server;
@@ -14,6 +15,7 @@ pub use case::{Case, KEYLESS};
 pub use hub::{Hub, Tenant, http};
 pub use job::{Job, Outcome, Stream};
 pub use ordeal::{Ordeal, rounds};
+pub use postgres::{Cluster, Database};
 pub use proxy::{Delay, Harm, Proxy};
 pub use receiver::{Received, Receiver};
 pub use server::{

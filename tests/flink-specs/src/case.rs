@@ -102,6 +102,7 @@ fn compile(case: &Case, table: &[Column], keys: Keys) -> Result<Program> {
             .get("time-zone")
             .map_or(Some(Zone::UTC), |name| Zone::parse(name))
             .context("unknown time zone")?,
+        namespace: String::new(),
         decimal_digits: if case
             .get("decimal-precision-mode")
             .is_some_and(|mode| mode.ends_with("38"))

@@ -121,7 +121,7 @@ impl Source for MemorySource {
         "source"
     }
 
-    fn advise_full_images(&self) -> String {
+    fn advise_full_images(&self, _: &TableId) -> String {
         "log whole rows".into()
     }
 

@@ -1,5 +1,6 @@
 //! How a table is stored.
 
+use millrace_model::extremes;
 use millrace_model::temporal::is_zero_date;
 use millrace_model::{Column, Diagnostic, LogicalType, Size, Table, TableId, Value, ZeroDates};
 use millrace_sql::Differences;
@@ -328,7 +329,7 @@ impl Layout {
                 }
             }
             (_, Value::Float(float)) if !float.is_finite() => {
-                Err(("the server cannot store".into(), "have the component write NULL instead"))
+                Err(("the server cannot store".into(), extremes::ADVICE_FOR_FLOATS))
             }
             (kind, _) if kind.most_bytes().is_some_and(|most| text.len() > most as usize) => Err((
                 format!(

@@ -55,7 +55,7 @@ pub(crate) struct TableEntries {
 
 impl TableEntries {
     pub(crate) fn new(table: &Table, settings: &Settings) -> Self {
-        TableEntries { encoder: Encoder::new(table, settings.format), run: Default::default() }
+        TableEntries { encoder: Encoder::new(table, &settings.format), run: Default::default() }
     }
 
     /// Fails, with nothing counted, if a row cannot be sent.

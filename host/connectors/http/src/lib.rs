@@ -35,7 +35,7 @@ impl Connector<dyn Sink> for Http {
     }
 
     async fn connect(&self, options: &Options, job: &JobFacts) -> Result<Box<dyn Sink>> {
-        let settings = Settings::read(options, job.reads_log)?;
+        let settings = Settings::read(options, job)?;
         let client = Client::new(options, settings.origin.clone(), job.pause.clone()).await?;
         Ok(Box::new(HttpSink {
             settings: settings.into(),

@@ -1,6 +1,7 @@
 //! What the sink's requests look like, and where they go.
 
 use millrace_messages::Format;
+use millrace_model::JobFacts;
 use millrace_model::{
     Capabilities, ConnectionKeys, Diagnostic, Key, LogicalType, OptionKind, Options, Setting, Spec,
     Table,
@@ -127,7 +128,7 @@ fn read_header(setting: &Setting) -> Result<(HeaderName, Template), Diagnostic> 
 }
 
 impl Settings {
-    pub(crate) fn read(options: &Options, reads_log: bool) -> Result<Self, Diagnostic> {
+    pub(crate) fn read(options: &Options, job: &JobFacts) -> Result<Self, Diagnostic> {
         let address = options.required(URL)?;
         let ((url, origin), column) = (read_url(address)?, options.text(COLUMN).map(String::from));
         let truncate_url = options.get(TRUNCATE_URL).map(|setting| match read_url(setting)? {
@@ -143,7 +144,7 @@ impl Settings {
         };
         options.get(idle).map_or(Ok(()), |setting| Err(setting.invalid(condition)))?;
         let deletes = match DELETES.given(options)? {
-            None if column.is_some() && reads_log => {
+            None if column.is_some() && job.reads_log => {
                 return Err(Diagnostic::new("with `value.column`, a deleted row would look like a written one")
                     .help("set `deletes: delete` to use the method DELETE, `send` if the receiver reads the header `Millrace-Op`, or `ignore`")
                     .at(options.required(COLUMN)?.location));
@@ -170,7 +171,7 @@ impl Settings {
                 .map(read_header)
                 .collect::<Result<_, _>>()?,
             method: METHOD.read(options)?.parse().unwrap_or(Method::POST),
-            format: Format::read(options)?,
+            format: Format::read(options, job)?,
             column,
             deletes,
             id_head: id_field.map(|name| format!("{{{}:\"", serde_json::json!(name))),

@@ -51,8 +51,8 @@ impl Connector<dyn Sink> for Kafka {
             .with_connection(ConnectionKeys::Any)
     }
 
-    async fn connect(&self, options: &Options, _: &JobFacts) -> Result<Box<dyn Sink>> {
-        Ok(Box::new(KafkaSink::connect(options).await?))
+    async fn connect(&self, options: &Options, job: &JobFacts) -> Result<Box<dyn Sink>> {
+        Ok(Box::new(KafkaSink::connect(options, job).await?))
     }
 }
 
@@ -64,9 +64,9 @@ struct KafkaSink {
 }
 
 impl KafkaSink {
-    async fn connect(options: &Options) -> Result<Self> {
+    async fn connect(options: &Options, job: &JobFacts) -> Result<Self> {
         options.needless(&NEEDLESS).iter().for_each(|note| tracing::warn!("{note}"));
-        let (routing, style) = (Routing::read(options)?.into(), Style::read(options)?);
+        let (routing, style) = (Routing::read(options)?.into(), Style::read(options, job)?);
         let cluster = Cluster::connect(options).await?.into();
         Ok(KafkaSink { cluster, routing, style, checkpoints: Default::default() })
     }
@@ -120,7 +120,8 @@ impl Sink for KafkaSink {
 
     async fn open(&mut self, job: Option<&str>) -> Result<Box<dyn Session>> {
         Ok(Box::new(
-            KafkaSession::open(self.cluster.clone(), self.routing.clone(), self.style, job).await?,
+            KafkaSession::open(self.cluster.clone(), self.routing.clone(), self.style.clone(), job)
+                .await?,
         ))
     }
 

@@ -80,7 +80,7 @@ impl Retractor for Output {
         let reader = TopicReader::open(&self.cluster, &topic, starts.collect()).await?;
         Ok(Box::new(TopicRetraction {
             output: self.clone(),
-            encoder: Encoder::new(table, self.style.format),
+            encoder: Encoder::new(table, &self.style.format),
             topic,
             reader,
             old_before: rows.before.map_or(Ok(ends(&offsets)), parse)?,

@@ -1,6 +1,7 @@
 //! How a sink's messages look, and how they tell of rows that are gone.
 
 use millrace_messages::Format;
+use millrace_model::JobFacts;
 use millrace_model::{AnyKey, Diagnostic, Key, Options};
 
 const TOMBSTONES: Key<bool> = Key::flag("tombstones.on.delete").or("false");
@@ -23,7 +24,7 @@ pub(crate) enum Truncations {
     Marker,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub(crate) struct Style {
     pub(crate) format: Format,
     pub(crate) has_tombstones: bool,
@@ -35,9 +36,9 @@ impl Style {
         [Format::KEYS, &[&TOMBSTONES, &TRUNCATIONS]].concat()
     }
 
-    pub(crate) fn read(options: &Options) -> Result<Self, Diagnostic> {
+    pub(crate) fn read(options: &Options, job: &JobFacts) -> Result<Self, Diagnostic> {
         Ok(Style {
-            format: Format::read(options)?,
+            format: Format::read(options, job)?,
             has_tombstones: TOMBSTONES.read(options)?,
             truncations: TRUNCATIONS.read(options)?,
         })

@@ -120,7 +120,7 @@ impl KafkaWriter {
     async fn open_outlet(&self, Placement { table, .. }: &Placement) -> Result<Outlet> {
         let Output { cluster, routing, style, .. } = &self.output;
         let (topic, headers) = (routing.topic(&table.id), routing.headers(&table.id));
-        let encoder = Encoder::new(table, style.format);
+        let encoder = Encoder::new(table, &style.format);
         let header_bytes: usize =
             headers.iter().map(|(name, value)| name.len() + value.len() + 8).sum();
         let overhead = OVERHEAD_BYTES + header_bytes + encoder.envelope_bytes();

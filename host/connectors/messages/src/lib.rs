@@ -4,9 +4,12 @@ mod pairing;
 mod value;
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use arrow_array::RecordBatch;
 use bytes::Bytes;
+use millrace_model::JobFacts;
+use millrace_model::extremes;
 use millrace_model::{
     AnyKey, Cells, Diagnostic, Key, Options, Table, Unstorable, Value, ZeroDates,
 };
@@ -33,9 +36,11 @@ enum Envelope {
     Canal,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Format {
     envelope: Envelope,
+    /// See [`JobFacts::database`].
+    database: Option<Arc<str>>,
     has_csv_keys: bool,
     zero_dates: ZeroDates,
 }
@@ -46,7 +51,7 @@ impl Format {
     pub const KEYS: &[&dyn AnyKey] =
         &[&FORMAT, &CSV_KEYS, &ZeroDates::KEY, &WITH_SCHEMA[0], &WITH_SCHEMA[1]];
 
-    pub fn read(options: &Options) -> Result<Self, Diagnostic> {
+    pub fn read(options: &Options, job: &JobFacts) -> Result<Self, Diagnostic> {
         let mut format = FORMAT.read(options)?;
         for key in WITH_SCHEMA {
             match (key.read(options)?, format) {
@@ -64,12 +69,13 @@ impl Format {
         }
         Ok(Format {
             envelope: format,
+            database: job.database.as_deref().map(Arc::from),
             has_csv_keys: CSV_KEYS.read(options)?,
             zero_dates: ZeroDates::KEY.read(options)?,
         })
     }
 
-    pub fn name(self) -> &'static str {
+    pub fn name(&self) -> &'static str {
         match self.envelope {
             Envelope::Debezium => "debezium-json",
             Envelope::DebeziumWithSchema => "debezium-json with its schema",
@@ -119,7 +125,7 @@ fn write_csv(out: &mut Vec<u8>, text: &[u8]) {
 }
 
 impl Encoder {
-    pub fn new(table: &Table, format: Format) -> Self {
+    pub fn new(table: &Table, format: &Format) -> Self {
         let (id, has_schema) = (&table.id, format.envelope == Envelope::DebeziumWithSchema);
         let (mut columns, mut fields) = (Vec::new(), Vec::new());
         for column in &table.schema.columns {
@@ -142,16 +148,22 @@ impl Encoder {
                 r#"","database":{database},"table":{name},"pkNames":{}"#,
                 json!(table.schema.key_names())
             ),
+            _ if let Some(whole) = format.database.as_deref() => {
+                format!(r#"","source":{{"db":{},"schema":{database},"table":{name}"#, json!(whole))
+            }
             _ => format!(r#"","source":{{"db":{database},"table":{name}"#),
         };
         let head = if has_schema {
-            format!(r#"{{"schema":{},"payload":"#, envelope(table, &fields))
+            format!(
+                r#"{{"schema":{},"payload":"#,
+                envelope(table, &fields, format.database.is_some())
+            )
         } else {
             String::new()
         };
         Encoder {
             table: table.clone(),
-            format,
+            format: format.clone(),
             columns,
             key: table.schema.key_columns(),
             key_head,
@@ -188,7 +200,7 @@ impl Encoder {
                         let help = if is_date {
                             "set `zero-dates: text` on the sink, or outside keys `zero-dates: null`"
                         } else {
-                            "have the component write NULL instead"
+                            extremes::ADVICE_FOR_FLOATS
                         };
                         return Err(Unstorable::new(index, row, "this format cannot store", help));
                     }
@@ -289,6 +301,9 @@ impl Encoder {
             value::write_string(out, file);
             out.extend_from_slice(br#","pos":"#);
             out.extend_from_slice(offset.as_bytes());
+        } else if let Some(lsn) = lsn_of(position) {
+            out.extend_from_slice(br#","lsn":"#);
+            out.extend_from_slice(itoa::Buffer::new().format(lsn).as_bytes());
         }
         out.extend_from_slice(br#"},"ts_ms":"#);
         out.extend_from_slice(itoa::Buffer::new().format(now).as_bytes());
@@ -296,21 +311,31 @@ impl Encoder {
     }
 }
 
+/// PostgreSQL's `16/B374D848` as the number that Debezium writes.
+fn lsn_of(position: &str) -> Option<u64> {
+    let (high, low) = position.split_once('/')?;
+    Some(u64::from_str_radix(high, 16).ok()? << 32 | u64::from_str_radix(low, 16).ok()?)
+}
+
 /// The schema of a table's messages, for Kafka Connect's JSON converter.
-fn envelope(table: &Table, fields: &[serde_json::Value]) -> serde_json::Value {
+fn envelope(table: &Table, fields: &[serde_json::Value], has_schemas: bool) -> serde_json::Value {
     let field = |name: &str, kind: &str| json!({ "type": kind, "optional": true, "field": name });
     let record = |name: &str, kind: String, fields: &[serde_json::Value]| json!({ "type": "struct", "fields": fields, "optional": true, "name": kind, "field": name });
-    let source = [
-        field("db", "string"),
-        field("table", "string"),
-        field("file", "string"),
-        field("pos", "int64"),
-    ];
+    let (connector, source) = match has_schemas {
+        true => (
+            "postgresql",
+            [("db", "string"), ("schema", "string"), ("table", "string"), ("lsn", "int64")],
+        ),
+        false => {
+            ("mysql", [("db", "string"), ("table", "string"), ("file", "string"), ("pos", "int64")])
+        }
+    };
+    let source = source.map(|(name, kind)| field(name, kind));
     let parts = [
         record("before", format!("{}.Value", table.id), fields),
         record("after", format!("{}.Value", table.id), fields),
         field("op", "string"),
-        record("source", "io.debezium.connector.mysql.Source".into(), &source),
+        record("source", format!("io.debezium.connector.{connector}.Source"), &source),
         field("ts_ms", "int64"),
     ];
     json!({ "type": "struct", "fields": parts, "optional": false, "name": format!("{}.Envelope", table.id) })

@@ -74,6 +74,10 @@ impl Pairing {
                 emit(Verb::Delete, [Some(&old.row), None]);
                 emit(Verb::Insert, [None, row])
             }
+            // The source has not logged the row as it was.
+            Operation::UpdateAfter if sequence != self.update.0 + 1 => {
+                emit(Verb::Update, [None, row])
+            }
             Operation::Insert | Operation::UpdateAfter => emit(Verb::Insert, [None, row]),
             Operation::Delete => emit(Verb::Delete, [row, None]),
             // For one shard of a merged table, the row has the shard's name and nothing else.

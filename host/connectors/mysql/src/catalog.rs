@@ -183,6 +183,7 @@ async fn read_tables(conn: &mut Conn, filter: &str, estimate: &str) -> Result<Ta
                 schema: Schema {
                     comment: comment.unwrap_or_default(),
                     encoding: encoding(collation),
+                    identity: None,
                     versioning: (kind == "SYSTEM VERSIONED").then_some(Versioning::Hidden),
                     ..Schema::default()
                 },
@@ -259,6 +260,7 @@ async fn read_columns(conn: &mut Conn, filter: &str, tables: &mut Tables) -> Res
             comment,
             invisible,
             declared,
+            native: None,
             derived_from: names_in(&expression.unwrap_or_default(), is_mariadb),
             automatic: generated
                 .then_some(Automatic::Expression)

@@ -19,7 +19,6 @@ mod literal;
 mod server_errors;
 mod sink;
 mod source;
-mod spool;
 mod trigger_rights;
 mod weights;
 mod wire;

@@ -3,6 +3,7 @@
 use std::error::Error as _;
 use std::fmt;
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -11,6 +12,7 @@ use millrace_sql::{Address, SslMode};
 use tokio_postgres::error::SqlState;
 use tokio_postgres::{Client, Config, Error, config};
 use tokio_postgres_rustls::MakeRustlsConnect;
+use tokio_rustls::rustls::ClientConfig;
 
 /// Undoes each default that could change how a value is read or printed, or time a job out.
 pub(crate) const SETTINGS: &[&str] = &[
@@ -24,14 +26,20 @@ pub(crate) const SETTINGS: &[&str] = &[
     "standard_conforming_strings = on",
     "default_transaction_isolation = 'read committed'",
     "client_min_messages = error",
+    "lc_monetary = 'C'",
+    "bytea_output = hex",
+    "xmloption = content",
+    "array_nulls = on",
 ];
 
 /// How to reach one database. Has no `Debug`, because it holds the password.
 #[derive(Clone)]
 pub struct Endpoint {
-    address: Address,
-    database: String,
-    tls: MakeRustlsConnect,
+    pub(crate) address: Address,
+    pub(crate) database: String,
+    pub(crate) tls: Arc<ClientConfig>,
+    /// How often a connection that fails is tried again.
+    retries: u32,
 }
 
 impl Endpoint {
@@ -42,7 +50,11 @@ impl Endpoint {
     pub fn new(options: &Options) -> Result<Self, Diagnostic> {
         let (address, database) =
             (Address::read(options, Self::PORT)?, options.required("database")?.value.clone());
-        Ok(Endpoint { tls: MakeRustlsConnect::new(address.tls()?), address, database })
+        Ok(Endpoint { tls: address.tls()?.into(), address, database, retries: 0 })
+    }
+
+    pub(crate) fn with_retries(self, retries: u32) -> Self {
+        Endpoint { retries, ..self }
     }
 
     /// For a session that is the caller's alone.
@@ -53,19 +65,37 @@ impl Endpoint {
 
     /// Without the [`SETTINGS`].
     pub(crate) async fn connect_bare(&self) -> Result<Client> {
-        let attempt = self.attempt(self.address.admitted().await?);
-        let failure = match tokio::time::timeout(self.address.timeout, attempt).await {
-            Ok(Ok(client)) => return Ok(client),
-            Ok(Err(error)) => {
-                let driver = error.downcast_ref::<Error>();
-                let reason = driver.map_or_else(|| error.to_string(), reason);
-                let help =
-                    advice(driver.and_then(Error::code).map_or("", |code| code.code()), &reason);
-                Some((reason, help))
-            }
-            Err(_) => None,
+        let explain = |error: &anyhow::Error| {
+            let driver = error.downcast_ref::<Error>();
+            let reason = driver.map_or_else(|| error.to_string(), reason);
+            let help = advice(driver.and_then(Error::code).map_or("", |code| code.code()), &reason);
+            (reason, help)
         };
-        Err(self.address.unreachable(&self.to_string(), failure).into())
+        self.reach(|admitted| self.attempt(admitted), explain).await
+    }
+
+    /// Makes a connection within the timeout. `explain` gives a failure's reason, with advice.
+    pub(crate) async fn reach<T, F: Future<Output = Result<T>>>(
+        &self,
+        attempt: impl Fn(Option<Vec<IpAddr>>) -> F,
+        explain: impl Fn(&anyhow::Error) -> (String, &'static str),
+    ) -> Result<T> {
+        let mut retries = 0..self.retries;
+        loop {
+            let failure = match tokio::time::timeout(
+                self.address.timeout,
+                attempt(self.address.admitted().await?),
+            )
+            .await
+            {
+                Ok(Ok(connection)) => return Ok(connection),
+                failure => failure.ok().and_then(Result::err).map(|error| explain(&error)),
+            };
+            if retries.next().is_none() {
+                return Err(self.address.unreachable(&self.to_string(), failure).into());
+            }
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
     }
 
     async fn attempt(&self, admitted: Option<Vec<IpAddr>>) -> Result<Client> {
@@ -93,7 +123,8 @@ impl Endpoint {
                 .for_each(|found| _ = config.host(name).hostaddr(found.ip())),
             (None, None) => _ = config.host(&address.hostname),
         }
-        let (client, connection) = config.connect(self.tls.clone()).await?;
+        let (client, connection) =
+            config.connect(MakeRustlsConnect::new(ClientConfig::clone(&self.tls))).await?;
         // Its errors reach whoever uses the client.
         tokio::spawn(connection);
         Ok(client)
@@ -106,10 +137,12 @@ impl fmt::Display for Endpoint {
     }
 }
 
-fn advice(code: &str, reason: &str) -> &'static str {
+pub(crate) fn advice(code: &str, reason: &str) -> &'static str {
     match code {
-        "3D000" => "check `database`; the sink creates schemas and tables, but no database",
+        "3D000" => "check the database's name; a job creates schemas and tables, but no database",
+        "53300" if reason.contains("max_wal_senders") => "raise `max_wal_senders` on the server",
         "53300" => "lower `parallelism`, or allow more connections",
+        "42501" => "check the user's rights; reading the log takes `ALTER ROLE ... REPLICATION`",
         _ if reason.contains("no encryption") => "set `ssl-mode: required`",
         _ if reason.contains("does not support TLS") => {
             "turn TLS on in the server, or set `ssl-mode: disabled`"

@@ -1,15 +1,18 @@
-//! SQL writing that database connectors share.
+//! What database connectors share: SQL writing, connections' keys, leases and spools.
 //!
 //! Knows no driver. An identifier reaches a statement only through [`Quote::name`].
 
 mod address;
+pub mod flink;
 pub mod lease;
 pub mod reactions;
+mod spool;
 mod tls;
 
 use millrace_model::{Diagnostic, Index, Schema, TableId};
 
 pub use address::{Address, SslMode};
+pub use spool::{Spool, SpoolReader};
 
 /// Advice for a step that a server will not take.
 pub const ALTER_BY_HAND: &str =

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use anyhow::Result;
 use arrow_array::RecordBatch;
 use async_trait::async_trait;
+use millrace_model::extremes;
 use millrace_model::{
     Cells, ChangeBatch, KeyedWriter, Placement, Session, Shard, StoredCheckpoint, Table,
     Unstorable, Value, Visit, Writer, Written,
@@ -275,7 +276,7 @@ fn convert<'a>(
         }
         // SQLite would store NULL.
         Value::Float(value) if value.is_nan() => {
-            return Err("have the component write NULL instead");
+            return Err(extremes::ADVICE_FOR_FLOATS);
         }
         Value::Float(value) => ValueRef::Real(value),
         Value::Text(value) => ValueRef::Text(value.as_bytes()),

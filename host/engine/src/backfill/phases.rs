@@ -74,7 +74,12 @@ pub(super) fn adopt_schemas(
         // Rows that cannot be written twice miss the changes that are skipped, so they cannot stay.
         let is_void = is_ahead && is_tracked && task.is_once_only(entry);
         let lacks_schema = entry.phase.tracked().is_some_and(|tracked| tracked.lacks_schema);
-        if before.is_some_and(|flow| flow.source.table == *table) && !is_void && !lacks_schema {
+        // A source with identities finds the difference itself, and says more of it than names can.
+        let is_left_to_log = is_tracked && !is_ahead && table.schema.identity.is_some();
+        if before.is_some_and(|flow| flow.source.table == *table || is_left_to_log)
+            && !is_void
+            && !lacks_schema
+        {
             continue;
         }
         if let Some(before) = before.filter(|_| lacks_schema) {
@@ -91,7 +96,7 @@ pub(super) fn adopt_schemas(
                 ..arrival
             },
             Some(before) => {
-                let origins = origins_by_name(&before.source.table.schema, &table.schema);
+                let origins = trace_origins(&before.source.table.schema, &table.schema);
                 SourceChange { origins: Some(origins), before: Some(before.clone()), ..arrival }
             }
         });
@@ -106,8 +111,12 @@ pub(super) fn adopt_schemas(
     Ok(changes)
 }
 
-fn origins_by_name(old: &Schema, new: &Schema) -> Vec<Origin> {
-    let origins = new.columns.iter().map(|column| match old.position(&column.name) {
+fn trace_origins(old: &Schema, new: &Schema) -> Vec<Origin> {
+    let continued = |index: usize| match old.identity.as_ref().zip(new.identity.as_ref()) {
+        Some((before, after)) if before.table == after.table => after.continues(index, before),
+        _ => old.position(&new.columns[index].name),
+    };
+    let origins = new.columns.iter().enumerate().map(|(index, column)| match continued(index) {
         Some(index) if old.columns[index].data_type == column.data_type => Origin::Kept(index),
         Some(index) => Origin::Converted(index),
         None => Origin::Unknown,

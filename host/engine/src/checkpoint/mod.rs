@@ -16,6 +16,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use clock::Clock;
 pub(crate) use format::{about_tables, hash, read_notes};
 use ledger::Ledger;
+use millrace_model::KnownTable;
 use millrace_model::{Encoding, KeyCursor, Position, StoredCheckpoint, TableId};
 pub(crate) use recipe::{ComponentVersion, Recipe};
 use serde::{Deserialize, Serialize};
@@ -90,6 +91,9 @@ pub(crate) struct SplitNote {
     pub(crate) id: String,
     pub(crate) tasks: usize,
     pub(crate) is_committed: bool,
+    /// It was of a `snapshot` job, and its source has been told to keep no more log for it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) is_finished: bool,
 }
 
 impl Checkpoint {
@@ -98,6 +102,20 @@ impl Checkpoint {
         let position = &table.phase.tracked()?.position;
         let common = self.log.position.as_ref().filter(|_| !table.phase.is_parked());
         Some(common.filter(|common| !position.includes(common)).unwrap_or(position))
+    }
+
+    /// For [`millrace_model::Source::recall`].
+    pub(crate) fn known_tables(&self) -> impl Iterator<Item = KnownTable> {
+        self.tables.iter().filter(|(_, table)| table.phase.is_selected()).filter_map(
+            |(id, table)| {
+                let number = table.phase.tracked()?.schema.identity.as_ref()?.table;
+                Some(KnownTable {
+                    id: id.clone(),
+                    number,
+                    position: self.position_of(table)?.clone(),
+                })
+            },
+        )
     }
 
     /// Where the reading of the log goes on.
@@ -189,6 +207,10 @@ impl Checkpoint {
     /// Whether the table's targets are exactly as of the job's position.
     pub(crate) fn is_exact(&self, id: &TableId) -> bool {
         self.is_backfilled(id) && self.tracked(id).is_some_and(|tracked| tracked.missed.is_none())
+    }
+
+    pub(crate) fn is_finished(&self) -> bool {
+        self.notes.split.as_ref().is_some_and(|split| split.is_finished)
     }
 
     pub(crate) fn pending_split(&self) -> Option<&SplitNote> {

@@ -70,13 +70,12 @@ impl Draft<'_> {
             work.converted.insert(old_name.to_lowercase());
         }
         let old_name = old_name.as_ref().filter(|old| !column.is_named(old));
-        let wanted = planned
-            .schema
-            .column(&name)
-            .map_or(&column.data_type, |planned_column| &planned_column.data_type);
+        let planned_column = planned.schema.column(&name).unwrap_or(column);
+        let wanted = &planned_column.data_type;
         let fits = |stored: &Column| {
             !policy.allows(Change::AlterColumnType)
                 || common_type(&stored.data_type, wanted).is_some()
+                    && stored.converts_to(planned_column)
         };
         let (held, old) =
             (entry.schema.column(&name), old_name.and_then(|old| entry.schema.column(old)));

@@ -1,5 +1,6 @@
 //! Changes that the log does not spell out. Their table is marked, and a backfill makes up for them.
 
+use millrace_model::Column;
 use millrace_model::{Diagnostic, Schema, TableId};
 use millrace_plan::{Branch, Flow};
 
@@ -56,7 +57,7 @@ pub(crate) fn lose_schema(
     Ok(())
 }
 
-/// Without the statement, only names and places tell which column is which. Fails unless they show
+/// Without the statement or an identity, only names and places tell which column is which. Fails unless they show
 /// that each column which the flow hides is still the one of its name.
 pub(crate) fn check_hidden_columns(flow: &Flow, new: &Schema) -> Result<(), Diagnostic> {
     let (id, old) = (flow.id(), &flow.source.table.schema);
@@ -64,7 +65,19 @@ pub(crate) fn check_hidden_columns(flow: &Flow, new: &Schema) -> Result<(), Diag
     let has_only_lost =
         new.columns.iter().all(|column| old_columns.any(|old| old.is_named(&column.name)));
     let mut hidden = flow.branches.iter().flat_map(Branch::hidden_columns);
+    let identities = old
+        .identity
+        .as_ref()
+        .zip(new.identity.as_ref())
+        .filter(|(old, new)| old.table == new.table);
+    let successor = |hidden: &Column| {
+        let (before, after) = identities?;
+        Some(old.position(&hidden.name).and_then(|index| before.continues(index, after)))
+    };
     let moved = hidden.find(|hidden| match new.position(&hidden.name) {
+        _ if let Some(successor) = successor(hidden) => {
+            successor.is_some_and(|index| !new.columns[index].is_named(&hidden.name))
+        }
         None => true,
         place => place != old.position(&hidden.name) && !has_only_lost,
     });

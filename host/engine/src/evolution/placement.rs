@@ -210,6 +210,7 @@ fn enter(
         history = Some(task.client.history(stored, varies.collect(), &scope.job.folder)?);
     }
     let mut placed = PlacedTarget::new(target.clone(), placement, location, settings, written);
+    placed.holds_extremes = task.scope.capabilities.holds_extremes;
     (placed.partition, placed.obstacle, placed.history) = (partition, obstacle, history);
     task.dataflow.targets.insert(id.clone(), Arc::new(placed));
     task.unindexed.insert(id.clone());

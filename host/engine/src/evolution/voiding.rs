@@ -48,8 +48,8 @@ pub(super) fn has_same_key(held: &Schema, planned: &Schema) -> bool {
     Index::same_key(held.key.as_ref(), planned.key.as_ref())
         && held.key_parts().iter().all(|part| {
             held.column(&part.column).zip(planned.column(&part.column)).is_some_and(|(old, new)| {
-                let (old, new) = (&old.data_type, &new.data_type);
-                old.encoding() == new.encoding() && (holds(old, new) || holds(new, old))
+                let (converts, old, new) = (old.converts_to(new), &old.data_type, &new.data_type);
+                converts && old.encoding() == new.encoding() && (holds(old, new) || holds(new, old))
             })
         })
 }

@@ -161,7 +161,10 @@ impl Job {
             let Some(sink) = task.client.handover() else { continue };
             let Selection { additions, left_out } = select(&task.dataflow, definitions, &encodings);
             let mut additions = sink.add(&additions, is_dry_run).await?;
-            additions.left_out.splice(..0, definitions.unreadable.iter().cloned().chain(left_out));
+            additions.left_out.splice(
+                ..0,
+                definitions.unreadable.iter().chain(&definitions.omitted).cloned().chain(left_out),
+            );
             handed.push(Handed { sink: task.scope.name().into(), additions });
         }
         Ok(handed)

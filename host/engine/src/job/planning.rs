@@ -34,6 +34,8 @@ pub(super) async fn plan_tables(
         tasks.iter().flat_map(|task| task.checkpoint.notes.patterns.clone()).collect();
     let mut warnings = job.pipeline.notes.clone();
     tasks.iter().for_each(|task| source.adopt_names(&task.checkpoint.tables.ids()));
+    source.recall(tasks.iter().flat_map(|task| task.checkpoint.known_tables()).collect()).await;
+    let is_finished = tasks.iter().any(|task| task.checkpoint.is_finished());
     let (listed, uncopyable) = (source.list_tables().await?, source.list_uncopyable().await?);
     let reads_log = tasks.iter().any(|task| task.scope.has_checkpoint());
     let mut empty_databases = Vec::new();
@@ -56,7 +58,7 @@ pub(super) async fn plan_tables(
     for task in tasks.iter_mut() {
         task.checkpoint.notes.patterns.clone_from(&matched_patterns);
         let purge = exposure::decide(task, request.hidden_values, request.accept_changes).await?;
-        starts.push(start::decide(task, &selected, request, &purge, source).await?);
+        starts.push(start::decide(task, &selected, request, (&purge, is_finished), source).await?);
         purges.push(purge);
     }
     check_resnapshots(request, tasks, &selected)?;

@@ -1,14 +1,17 @@
 //! Runs a planned job.
 
+use std::collections::BTreeSet;
 use std::iter::zip;
 
 use anyhow::Result;
+use anyhow::ensure;
 use millrace_model::{Delivery, Diagnostic, ErrorKind, Position};
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use super::Job;
 use crate::backfill::{Copier, snapshot};
+use crate::checkpoint::Checkpoint;
 use crate::evolution::{executor, pending_ddl, save_modes};
 use crate::runtime::{Stage, unless_stopped};
 use crate::sink::{archive, check_siblings, versions};
@@ -93,6 +96,30 @@ impl Job {
             self.claims[task.scope.index].take_lease(task).instrument(span).await?;
         }
         self.context.metrics.reach(Stage::Leased);
+        self.keep_log().await
+    }
+
+    async fn keep_log(&mut self) -> Result<()> {
+        let checkpoints = self
+            .tasks
+            .iter()
+            .filter(|task| task.scope.has_checkpoint())
+            .map(|task| &task.checkpoint);
+        if checkpoints.clone().next().is_none() {
+            return Ok(());
+        }
+        let entries = checkpoints.clone().flat_map(|checkpoint| checkpoint.tables.iter());
+        let selected =
+            entries.filter(|(_, entry)| entry.phase.is_selected()).map(|(id, _)| id.clone());
+        let tables = Vec::from_iter(BTreeSet::from_iter(selected));
+        let start = Position::earliest(checkpoints.filter_map(Checkpoint::start));
+        let has_changed = self.source.keep_log(&tables, start).await?;
+        ensure!(
+            !has_changed,
+            Diagnostic::new("the source has begun to log the job's tables")
+                .help("run the job again")
+                .with_kind(ErrorKind::StalePlan)
+        );
         Ok(())
     }
 
@@ -179,6 +206,7 @@ impl Job {
             Err(error) => Err(self.find_cause(error).await),
             result => result,
         };
+        self.source.close().await;
         let has_failed_midway = result.is_err() && self.context.metrics.stage() >= Stage::Leased;
         for task in &mut self.tasks {
             task.client.close().await;

@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::iter::zip;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
+use millrace_model::Rewind;
 use millrace_model::{
     Ddl, Diagnostic, ErrorKind, Event, KeyCursor, Position, Source, StartPosition, Table, TableId,
 };
@@ -29,11 +30,12 @@ pub(super) struct Start {
 }
 
 /// `selected` are the pipeline's tables that the source has now. Changes the checkpoint only in memory.
+/// `is_finished` says that the job has given its log up, after a split.
 pub(super) async fn decide(
     task: &mut SinkTask,
     selected: &[TableId],
     request: &Request,
-    purge: &Purge,
+    (purge, is_finished): (&Purge, bool),
     source: &mut dyn Source,
 ) -> Result<Start> {
     check_routes(&task.scope, &task.checkpoint, selected)?;
@@ -58,7 +60,9 @@ pub(super) async fn decide(
     }
     forget_dropped_targets(task).await?;
     reset_void_tables(task)?;
-    translate_positions(&mut task.checkpoint, source).await?;
+    if !is_finished {
+        translate_positions(&mut task.checkpoint, source).await?;
+    }
     if task.checkpoint.log.may_be_ahead {
         task.checkpoint.log.replay_boundary = Some(source.log_end().await?);
     }
@@ -83,7 +87,10 @@ pub(super) async fn decide(
         }
     }
     if let Some(wanted) = &request.to {
-        let to = locate(source, wanted, committed.as_ref()).await?;
+        let to = match wanted {
+            StartPosition::Time(time) => rewind(source)?.locate_end(*time).await?,
+            _ => locate(source, wanted, committed.as_ref()).await?,
+        };
         check_end(
             &task.checkpoint,
             &to,
@@ -160,14 +167,15 @@ async fn locate(
             Ok(committed.clone())
         }
         (StartPosition::Latest, _) => source.current_position().await,
-        _ => {
-            let refusal = || {
-                Diagnostic::new("the source cannot find a position in its log")
-                    .help("start at the job's own position, or at the end of the log")
-            };
-            source.rewind().with_context(refusal)?.locate(wanted).await
-        }
+        _ => rewind(source)?.locate(wanted).await,
     }
+}
+
+fn rewind(source: &mut dyn Source) -> Result<&mut dyn Rewind, Diagnostic> {
+    source.rewind().ok_or_else(|| {
+        Diagnostic::new("the source cannot find a position in its log")
+            .help("start at the job's own position, or at the end of the log")
+    })
 }
 
 /// Parks the tables that the pipeline no longer selects, and resumes those that it selects again.
@@ -426,7 +434,7 @@ fn check_schema_is_logged(
 async fn end_at(time: i64, committed: &Position, source: &mut dyn Source) -> Result<Position> {
     let mut waits = 0..120;
     while committed.time() < Some(time) {
-        match locate(source, &StartPosition::Time(time), None).await {
+        match rewind(source)?.locate_end(time).await {
             Err(error) if ErrorKind::of(&error) == ErrorKind::Early && waits.next().is_some() => {
                 tokio::time::sleep(Duration::from_millis(500)).await
             }

@@ -14,6 +14,8 @@ use crate::sink::requests::Requests;
 pub struct Status {
     /// `None` for a job that does not read the log, and so has no tables to show.
     pub log_end: Option<Position>,
+    /// How much log the source holds back for the job, if it does.
+    pub retained_bytes: Option<u64>,
     /// One for each source table of each sink.
     pub tables: Vec<TableStatus>,
     pub archive: Vec<ArchiveStatus>,
@@ -49,10 +51,11 @@ impl Status {
             }
         }
         if !job.tasks.iter().all(|task| task.scope.has_checkpoint()) {
-            return Ok(Status { log_end: None, tables: Vec::new(), archive });
+            return Ok(Status { log_end: None, retained_bytes: None, tables: Vec::new(), archive });
         }
         let tables = tables_of(job).await?;
-        Ok(Status { log_end: Some(job.source.log_end().await?), tables, archive })
+        let retained_bytes = job.source.retained_bytes().await?;
+        Ok(Status { log_end: Some(job.source.log_end().await?), retained_bytes, tables, archive })
     }
 }
 

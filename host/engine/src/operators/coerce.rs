@@ -6,6 +6,7 @@ use arrow_array::types::*;
 use arrow_array::{Array, ArrayRef, PrimitiveArray};
 use arrow_buffer::i256;
 use arrow_schema::DataType;
+use millrace_model::extremes;
 use millrace_model::{
     Cells, LogicalType, Unstorable, Value, decimal_array, holds, parse_column, temporal,
 };
@@ -26,6 +27,9 @@ pub(crate) fn fit(
         || *array.data_type() == arrow && matches!(arrow, DataType::Utf8 | DataType::Binary)
     {
         return Ok(array.clone());
+    }
+    if *array.data_type() != arrow {
+        extremes::refuse(array, from, column, &format!("cannot become a {to}"))?;
     }
     if let Some(widened) = holds(to, from).then(|| widen(array, from, to)).flatten() {
         return Ok(widened);

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use arrow_array::{ArrayRef, RecordBatch};
+use millrace_model::extremes;
 use millrace_model::{
     Cells, Diagnostic, ErrorKind, Rejection, Schema, TableId, Unstorable, describe_key,
 };
@@ -36,12 +37,10 @@ impl BranchContext {
         rows: &RecordBatch,
         column: usize,
     ) -> Result<ArrayRef, Diagnostic> {
-        let decoded = self.job.text.decode(
-            rows.column(column),
-            &schema.columns[column].data_type,
-            column,
-            &self.read,
-        );
+        let (values, data_type) = (rows.column(column), &schema.columns[column].data_type);
+        let decoded =
+            extremes::refuse(values, data_type, column, "no expression or component can read")
+                .and_then(|()| self.job.text.decode(values, data_type, column, &self.read));
         decoded.map_err(|error| explain(self.flow.id(), error, schema, rows))
     }
 

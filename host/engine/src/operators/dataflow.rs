@@ -45,6 +45,8 @@ pub(crate) struct PlacedTarget {
     pub(crate) arrow: SchemaRef,
     /// Two of its rows could have the same key, which must stop the job.
     pub(crate) check_keys: bool,
+    /// See [`millrace_model::Capabilities::holds_extremes`].
+    pub(crate) holds_extremes: bool,
     pub(crate) partitioner: Partitioner,
     pub(crate) written: Arc<Counter>,
     /// It takes only the rows with these values in these columns.
@@ -102,6 +104,7 @@ impl PlacedTarget {
         PlacedTarget {
             is_screened: AtomicBool::new(false),
             history: None,
+            holds_extremes: false,
             target,
             placement,
             location,

@@ -33,6 +33,7 @@ struct Inner {
     backfills: BTreeMap<TableId, BackfillProgress>,
     /// As of when it was measured.
     lag: Option<(Duration, Instant)>,
+    retained_bytes: Option<u64>,
     warnings: Vec<String>,
     /// Each with whether it has been logged since the last reload.
     known_warnings: BTreeMap<String, bool>,
@@ -131,6 +132,15 @@ impl Metrics {
     /// For work on the targets that takes no lease.
     pub fn note_work(&self) {
         self.reach(Stage::Leased);
+    }
+
+    /// How much log the source holds back for the job, if it does.
+    pub fn retained_bytes(&self) -> Option<u64> {
+        self.lock().retained_bytes
+    }
+
+    pub(crate) fn note_retained_bytes(&self, bytes: Option<u64>) {
+        self.lock().retained_bytes = bytes;
     }
 
     /// The committed position, once the job reads the log.

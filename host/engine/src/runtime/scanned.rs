@@ -2,8 +2,9 @@
 
 use anyhow::{Context, Result};
 use arrow_array::RecordBatch;
+use millrace_model::parse_column;
 use millrace_model::{
-    Cells, LogicalType, Schema, arrow_schema, normal_json, parse_column, record_batch,
+    Cells, LogicalType, Schema, arrow_schema, normal_json, parse_stored, record_batch,
 };
 
 use crate::runtime::spill::Cell;
@@ -50,7 +51,7 @@ fn whole_number(text: &[u8]) -> Option<Vec<u8>> {
 pub(crate) fn to_batch(schema: &Schema, rows: &[&[Cell]]) -> Result<RecordBatch> {
     let columns = schema.columns.iter().enumerate().map(|(index, column)| {
         let texts = Vec::from_iter(rows.iter().map(|row| row[index].as_deref()));
-        parse_column(&column.data_type, &texts).with_context(|| {
+        parse_stored(&column.data_type, &texts).with_context(|| {
             format!("`{}` has a value that is no {}", column.name, column.data_type)
         })
     });

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use anyhow::{Context, Result};
 use arrow_array::{ArrayRef, RecordBatch, UInt32Array};
 use arrow_select::take::take_record_batch;
+use millrace_model::extremes;
 use millrace_model::{Cells, ChangeBatch, Operation, TableId, Unstorable, Writer};
 
 use crate::operators::{PlacedTarget, Refusals, explain, halves};
@@ -136,6 +137,7 @@ async fn write_part(
     tolerates: bool,
 ) -> Result<Vec<Unstorable>> {
     part.skips_refused = tolerates;
+    refuse_extremes(placed, &part.rows)?;
     let written = match &placed.history {
         Some(history) => history.write(writer, &part).await?,
         None => writer.write(&placed.placement, &part).await?,
@@ -156,7 +158,11 @@ pub(crate) async fn delete<'a>(
     let (mut deleted, mut parts) = (0, vec![(0, rows.num_rows())]);
     while let Some((start, count)) = parts.pop().filter(|(_, count)| *count > 0) {
         let part = rows.slice(start, count);
-        match keyed(writer)?.delete(&placed.placement, &part).await {
+        let deleting = async {
+            refuse_extremes(placed, &part)?;
+            keyed(writer)?.delete(&placed.placement, &part).await
+        };
+        match deleting.await {
             Ok(count) => {
                 deleted += count;
                 tell_mirror(placed, &part, repeat_n(Operation::Delete, part.num_rows()))?;
@@ -170,6 +176,18 @@ pub(crate) async fn delete<'a>(
         }
     }
     Ok(deleted)
+}
+
+fn refuse_extremes(placed: &PlacedTarget, rows: &RecordBatch) -> Result<(), Unstorable> {
+    let mut columns = placed.schema().columns.iter().enumerate().filter(|_| !placed.holds_extremes);
+    columns.try_for_each(|(index, column)| {
+        extremes::refuse(
+            rows.column(index),
+            &column.data_type,
+            index,
+            "only PostgreSQL can store in that type",
+        )
+    })
 }
 
 fn tell_mirror(

@@ -4,6 +4,7 @@
 //! removes whatever it gives. The image after adds whatever it gives. That alone makes an update
 //! that changes a key, a route or a number of rows come out right.
 
+use std::collections::HashSet;
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -66,7 +67,7 @@ pub(super) async fn apply(
     task: &mut SinkTask,
     batch: &LogBatch,
     tables: &[(&TableId, &TableImages)],
-    (replays, advice): (bool, &str),
+    (replays, advice): (bool, &partial::Advice<'_>),
     reviews: &mut Reviews,
     shared: &mut SharedImages,
 ) -> Result<()> {
@@ -75,7 +76,8 @@ pub(super) async fn apply(
     if targets.is_empty() && !tables.is_empty() {
         task.schedule.note_changes(usual);
     }
-    for target in targets {
+    let unknown = partial::key_only_images(task, tables, batch);
+    for mut target in targets {
         task.schedule.note_changes(target.placed.settings.flush_interval.unwrap_or(usual));
         if let Some(history) = &target.placed.history {
             history.set_replays(replays);
@@ -83,6 +85,7 @@ pub(super) async fn apply(
                 compact_and_check(task, &target, replays).await?;
             }
         }
+        target.drop_unknown_old_rows(&unknown);
         let refusals = match task.takes_each_change(&target.placed) {
             true => append(task, batch, &target).await?,
             false => upsert(task, &target, replays).await?,
@@ -135,7 +138,7 @@ fn gather<'a>(
     batch: &LogBatch,
     tables: &[(&'a TableId, &TableImages)],
     reviews: &Reviews,
-    advice: &str,
+    advice: &partial::Advice,
     shared: &mut SharedImages,
 ) -> Result<Vec<TargetRows<'a>>> {
     let mut targets = BTreeMap::new();
@@ -303,6 +306,28 @@ async fn compact_and_check(
 }
 
 impl<'a> TargetRows<'a> {
+    /// An old row of which only the key is known would show NULL for values that it has had. It tells
+    /// a change log nothing, unless the update has changed that key.
+    fn drop_unknown_old_rows(&mut self, unknown: &HashSet<u32>) {
+        if unknown.is_empty() || self.placed.is_keyless() {
+            return;
+        }
+        let (key, order) = (events::key_cells(self.placed.schema(), &self.rows), &self.order);
+        let is_dropped = |index: usize| match order[index..] {
+            [(old, Operation::UpdateBefore), (new, Operation::UpdateAfter), ..] => {
+                let is_only_row = index == 0 || order[index - 1].1 != Operation::UpdateBefore;
+                is_only_row
+                    && unknown.contains(&self.origins[old as usize].0)
+                    && key.iter().all(|part| part.get(old as usize) == part.get(new as usize))
+            }
+            _ => false,
+        };
+        self.order = (0..order.len())
+            .filter(|&index| !is_dropped(index))
+            .map(|index| order[index])
+            .collect();
+    }
+
     fn source_of(&self, row: u32) -> &'a TableId {
         self.origins[row as usize].1
     }

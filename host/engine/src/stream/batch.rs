@@ -191,8 +191,13 @@ impl Stream<'_> {
         let (task, graph, mut no_reviews) =
             (&mut self.tasks[index], &self.graphs[index], Reviews::default());
         let reached = self.reached.as_ref().context("the job has no position")?;
-        let (replays, advice) =
-            (task.checkpoint.replays_at(Some(reached)), self.source.advise_full_images());
+        let replays = task.checkpoint.replays_at(Some(reached));
+        let partial_tables = batch.tables.iter().filter(|images| !images.missing.is_empty());
+        let partial_ids =
+            partial_tables.map(|images| &self.subscriptions.get(images.table).table().id);
+        let advice =
+            BTreeMap::from_iter(partial_ids.map(|id| (id, self.source.advise_full_images(id))));
+        let advice = |id: &TableId| advice.get(id).cloned().unwrap_or_default();
         let start: Position = reached.clone().later(task.checkpoint.start());
         let reviews =
             self.backfill.as_mut().map_or(&mut no_reviews, |backfill| &mut backfill.reviews[index]);
@@ -270,6 +275,7 @@ fn note_gap(
         GapCause::Statement(way) => format!(
             "a write at {position} is logged as a statement, not as rows, and may reach {id} {way}"
         ),
+        GapCause::Unlogged(what) => format!("at {position}, {id} {what}"),
         GapCause::OtherSchema => {
             format!("at {position}, {id} has other columns than the job has tracked for it")
         }
@@ -277,7 +283,7 @@ fn note_gap(
     match gap.cause {
         _ if !gets_rows => {}
         GapCause::OtherSchema => gaps::lose_schema(sink.task, id, &cause)?,
-        GapCause::Statement(_) => {
+        GapCause::Statement(_) | GapCause::Unlogged(_) => {
             if gaps::mark(sink.task, id, Missed::Changes, &cause)? {
                 tracing::warn!("{cause}, so that table is backfilled");
             }

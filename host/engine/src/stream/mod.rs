@@ -234,6 +234,9 @@ impl<'a> Stream<'a> {
         if let Some(window) = self.round.as_mut().and_then(Round::window) {
             self.subscriptions.add_window(window);
         }
+        self.source
+            .recall(self.tasks.iter().flat_map(|task| task.checkpoint.known_tables()).collect())
+            .await;
         reader.subscribe(self.subscriptions.tables());
         Ok(())
     }
@@ -339,10 +342,11 @@ impl<'a> Stream<'a> {
             self.copier.job.metrics.reach(Stage::Committed);
             has_committed = true;
         }
-        match has_committed.then(|| committed_by_all(self.tasks)).flatten() {
-            Some(durable) => self.source.acknowledge(durable).await,
-            None => Ok(()),
+        if let Some(durable) = has_committed.then(|| committed_by_all(self.tasks)).flatten() {
+            self.source.acknowledge(durable).await?;
+            self.copier.job.metrics.note_retained_bytes(self.source.retained_bytes().await?);
         }
+        Ok(())
     }
 }
 

@@ -1,9 +1,11 @@
-//! Row images that lack columns, as under MySQL's `binlog_row_image = MINIMAL`.
+//! Row images that lack columns, as under MySQL's `binlog_row_image = MINIMAL` and PostgreSQL's
+//! default replica identity.
 //!
 //! An image after a change gets the rest from its row in the source. That may be later than the
 //! change, as a backfill's rows are, and the log then brings whatever came between. An image before a
 //! change need only lead to the rows that it has given.
 
+use std::collections::HashSet;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
@@ -22,6 +24,9 @@ use crate::sink::SinkTask;
 
 /// Beyond this, a backfill reads the rows, a few at a time.
 const MOST_FILLED_BYTES: usize = 128 << 20;
+
+/// See [`Source::advise_full_images`].
+pub(super) type Advice<'a> = dyn Fn(&TableId) -> String + Sync + 'a;
 
 /// What reading one table's rows again has come to.
 pub(super) struct Reread {
@@ -154,7 +159,9 @@ pub(crate) fn check_flows(task: &SinkTask, source: &dyn Source) -> Result<(), Di
         let problem = match () {
             () if missing.is_empty() => None,
             () if flow.soft_deletes => Some(KEEPS_ROWS.into()),
-            () if task.dataflow.targets_of(id).any(|placed| placed.history.is_some()) => {
+            () if source.omits_new_values(&flow.source.table.schema)
+                && task.dataflow.targets_of(id).any(|placed| placed.history.is_some()) =>
+            {
                 Some("its history needs every version whole".into())
             }
             () => way_for(task, flow, &missing).err(),
@@ -163,10 +170,26 @@ pub(crate) fn check_flows(task: &SinkTask, source: &dyn Source) -> Result<(), Di
             return Err(Diagnostic::new(format!(
                 "the source logs rows of {id} without all their old values, but {why}"
             ))
-            .help(source.advise_full_images()));
+            .help(source.advise_full_images(id)));
         }
     }
     Ok(())
+}
+
+/// The images before updates that lack values, in a source for which that is the rule.
+pub(super) fn key_only_images(
+    task: &SinkTask,
+    tables: &[(&TableId, &TableImages)],
+    batch: &LogBatch,
+) -> HashSet<u32> {
+    let is_usual = |id: &TableId| {
+        task.dataflow.flows.get(id).is_some_and(|flow| flow.source.table.schema.identity.is_some())
+    };
+    let tables = tables.iter().filter(|(id, _)| task.scope.is_change_log() && is_usual(id));
+    let rows = tables.flat_map(|(_, images)| {
+        images.missing.chunk_by(|a, b| a.0 == b.0).map(|cells| images.images[cells[0].0])
+    });
+    rows.filter(|&image| batch.operation_of(image) == Operation::UpdateBefore).collect()
 }
 
 /// Takes the images that cannot go through the operators out of `images`. Gives the rest, and the
@@ -175,7 +198,7 @@ pub(super) fn split(
     task: &SinkTask,
     (id, images): (&TableId, &TableImages),
     batch: &LogBatch,
-    advice: &str,
+    advice: &Advice,
 ) -> Result<Option<(TableImages, Vec<Routed>)>> {
     let lacking = Vec::from_iter(
         images.missing.iter().filter(|(row, _)| !batch.operation_of(images.images[*row]).adds()),
@@ -199,7 +222,7 @@ pub(super) fn split(
         Diagnostic::new(format!(
             "a row of {id} at {position} is logged without all its old values, but {why}"
         ))
-        .help(format!("{advice}, then {}", Diagnostic::resnapshot(id)))
+        .help(format!("{}, then {}", advice(id), Diagnostic::resnapshot(id)))
     })?;
     if way == Way::Operators {
         return Ok(None);

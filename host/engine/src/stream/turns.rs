@@ -115,6 +115,7 @@ impl<'a> Stream<'a> {
         if wanted.is_empty() {
             return Ok(true);
         }
+        self.source.keep_log(&Vec::from_iter(wanted.iter().cloned()), None).await?;
         let reached = self.position()?;
         self.source.await_visible(&reached).await?;
         let Some(mut tables) = self.describe(&wanted).await? else { return Ok(true) };

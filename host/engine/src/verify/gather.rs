@@ -35,6 +35,9 @@ impl Verifier<'_> {
         let dataflows = Vec::from_iter(
             self.tasks.iter().map(|task| Dataflow { dead_letters: true, ..task.dataflow.clone() }),
         );
+        if self.tasks.iter().any(|task| task.checkpoint.start().is_some()) {
+            self.source.hold_log().await?;
+        }
         self.read_source(&dataflows, sorter).await?;
         self.scan_targets(sorter).await?;
         self.read_log(&dataflows, sorter).await

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use millrace_model::{
-    Alteration, Change, ChangeBatch, Operation, StoredCheckpoint, TableId, parse_column,
+    Alteration, Change, ChangeBatch, Operation, StoredCheckpoint, TableId, parse_stored,
 };
 
 use super::records::{Record, Role, Spool};
@@ -148,7 +148,7 @@ impl Subject {
         let (identity, columns) = (self.identity(), &self.placed.schema().columns);
         records.retain_mut(|record| {
             let is_foreign = |&index: &usize| {
-                parse_column(&columns[index].data_type, &[record.cells[index].as_deref()]).is_none()
+                parse_stored(&columns[index].data_type, &[record.cells[index].as_deref()]).is_none()
             };
             let foreign = Vec::from_iter((0..columns.len()).filter(is_foreign));
             foreign.iter().for_each(|&index| record.cells[index] = None);

@@ -52,6 +52,9 @@ pub trait Connector<End: ?Sized>: Sync {
 pub struct JobFacts {
     /// The job delivers changes, and not only one snapshot.
     pub reads_log: bool,
+    pub name: String,
+    /// The source's, if its tables are named `database.schema.table`. A [`crate::TableId`] has the last two.
+    pub database: Option<String>,
     pub worker: Worker,
     /// Where scratch files go. It may have to be made first.
     pub folder: PathBuf,

@@ -111,6 +111,8 @@ pub struct Capabilities {
     pub partitions: bool,
     /// Two sessions can write to its location at once.
     pub shares_location: bool,
+    /// It stores the [`crate::extremes`].
+    pub holds_extremes: bool,
 }
 
 /// What a sink does with a change, and when that is durable.
@@ -147,6 +149,7 @@ impl Capabilities {
         swaps: false,
         partitions: false,
         shares_location: true,
+        holds_extremes: false,
     };
 
     pub const DATABASE: Capabilities = Capabilities {

@@ -9,6 +9,7 @@ use arrow_array::{ArrayRef, RecordBatch};
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
+use crate::KnownTable;
 use crate::definitions::Definitions;
 use crate::{
     Batch, Browse, Cascades, Charset, Ddl, Encoding, LogBatch, LogicalType, Position, Reading,
@@ -25,6 +26,10 @@ pub trait Source: Browse {
 
     /// The job's own spellings, for a source that takes other spellings for the same name.
     fn adopt_names(&mut self, _known: &[TableId]) {}
+
+    /// The job's tables that have an [`crate::Identity`], so that the source can report their renames
+    /// and drops. It comes before the tables are listed, and before each subscription.
+    async fn recall(&mut self, _tables: Vec<KnownTable>) {}
 
     /// Every table that holds rows of its own.
     async fn list_tables(&mut self) -> Result<Vec<TableId>>;
@@ -95,11 +100,39 @@ pub trait Source: Browse {
         Vec::new()
     }
 
-    /// How a user has the log carry every column, in the source's own words.
-    fn advise_full_images(&self) -> String;
+    /// Whether the log may lack a value of a row as it is after a change, so that it must be read again.
+    fn omits_new_values(&self, schema: &Schema) -> bool {
+        !self.unlogged_columns(schema).is_empty()
+    }
+
+    /// How a user has the log carry every column of the table, in the source's own words.
+    fn advise_full_images(&self, table: &TableId) -> String;
 
     /// Fails, saying how to mend it, unless the log has every change of `tables`. Gives warnings.
     async fn check_log(&mut self, tables: &[TableId]) -> Result<Vec<String>>;
+
+    /// For a run that holds its leases: has the source keep the changes of `tables` for the job. Fails
+    /// if it no longer has those from `start` on. Says whether that has changed the source, which
+    /// voids earlier descriptions of the tables.
+    async fn keep_log(&mut self, _tables: &[TableId], _start: Option<&Position>) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// For a process that is to read the log beside a run: has the source keep what the run has yet
+    /// to acknowledge, for as long as this connection lasts.
+    async fn hold_log(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Undoes [`Source::keep_log`] for all of the job's workers, and names what it has removed.
+    async fn release_log(&mut self) -> Result<Vec<String>> {
+        Ok(Vec::new())
+    }
+
+    /// How much log the source holds back for the job. `None` if it keeps its log by rules of its own.
+    async fn retained_bytes(&mut self) -> Result<Option<u64>> {
+        Ok(None)
+    }
 
     /// The end of the log, as a position that a job can start from and store. Every later read sees
     /// what is before it.
@@ -133,16 +166,24 @@ pub trait Source: Browse {
         Ok(())
     }
 
+    /// Ends the reading of the log, once the source has taken the last acknowledgement.
+    async fn close(&mut self) {}
+
     /// Without it, a job starts only at its checkpoint or at the end of the log.
     fn rewind(&mut self) -> Option<&mut dyn Rewind> {
         None
     }
 }
 
-/// A source that keeps its log whatever is acknowledged, and can find earlier positions in it.
+/// A source that can find earlier positions in its log.
 #[async_trait]
 pub trait Rewind: Send {
     async fn locate(&mut self, wanted: &StartPosition) -> Result<Position>;
+
+    /// For a position to stop at. A time before all that the log still has may give its beginning.
+    async fn locate_end(&mut self, time: i64) -> Result<Position> {
+        self.locate(&StartPosition::Time(time)).await
+    }
 }
 
 /// Asks for up to `parallelism` readers that between them give once each row after the `cursors`,

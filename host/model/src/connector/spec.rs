@@ -17,6 +17,8 @@ pub struct Spec {
     /// What `init` offers for a table of this schema: each a key, its value, and what that does.
     pub offers: Offers,
     pub connection: ConnectionKeys,
+    /// For a source: its tables are named `database.schema.table`, and it reads the one in its key `database`.
+    pub has_schemas: bool,
     /// The key, if any, that names a file or folder which the sink writes.
     pub output_key: fn(&Options) -> Option<&'static str>,
     pub(crate) position_format: Option<PositionFormat>,
@@ -66,6 +68,7 @@ impl Spec {
             questions: Vec::new(),
             offers: |_| Vec::new(),
             connection: ConnectionKeys::None,
+            has_schemas: false,
             output_key: |_| None,
             position_format: None,
         }
@@ -108,6 +111,10 @@ impl Spec {
 
     pub fn with_connection(self, connection: ConnectionKeys) -> Self {
         Spec { connection, ..self }
+    }
+
+    pub fn with_schemas(self) -> Self {
+        Spec { has_schemas: true, ..self }
     }
 
     pub fn with_output(self, output_key: fn(&Options) -> Option<&'static str>) -> Self {

@@ -8,6 +8,7 @@ use std::io::BufRead;
 
 use anyhow::Result;
 use arrow_array::RecordBatch;
+use millrace_model::extremes;
 use millrace_model::{Cells, LogicalType, Schema, Unstorable, Value};
 use serde_json::value::RawValue;
 
@@ -35,7 +36,7 @@ pub(super) fn lines(schema: &Schema, rows: &RecordBatch) -> Result<Vec<u8>> {
                         index,
                         row,
                         "JSON cannot store",
-                        "have the component write NULL instead",
+                        extremes::ADVICE_FOR_FLOATS,
                     )
                     .into());
                 }

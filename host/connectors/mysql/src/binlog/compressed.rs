@@ -7,7 +7,7 @@ use flate2::bufread::{DeflateDecoder, ZlibDecoder};
 use super::event::Event;
 use super::event_type::*;
 use crate::bytes::Bytes;
-use crate::spool::Spool;
+use millrace_sql::Spool;
 
 const BUFFER_BYTES: usize = 128 << 10;
 

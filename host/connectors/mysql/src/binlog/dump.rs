@@ -8,8 +8,8 @@ use crc32fast::Hasher;
 use super::compressed;
 use super::event::{Event, HEADER_BYTES};
 use super::event_type::*;
-use crate::spool::Spool;
 use crate::wire::Wire;
+use millrace_sql::Spool;
 
 const CHECKSUM_BYTES: usize = 4;
 /// The CRC-32 of any bytes that end in their own.

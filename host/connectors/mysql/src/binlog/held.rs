@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use super::event::{Event, HEADER_BYTES};
 use super::event_type::IGNORABLE_LOG_EVENT;
 use super::statement::Statement;
-use crate::spool::{Spool, SpoolReader};
+use millrace_sql::{Spool, SpoolReader};
 
 /// A name has at most 64 characters.
 const LONGEST_SAVEPOINT: usize = HEADER_BYTES + 8 + 64 * 4;

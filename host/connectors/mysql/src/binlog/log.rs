@@ -17,7 +17,7 @@ use super::stream::Stream;
 use crate::connect::{Endpoint, Plainly};
 use crate::ddl::session::Dialect;
 use crate::hosting::{Hosting, Variables};
-use crate::spool::Spool;
+use millrace_sql::Spool;
 
 const FIRST_OFFSET: u64 = 4;
 pub(super) const START_OVER: &str =

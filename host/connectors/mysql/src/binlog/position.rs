@@ -91,6 +91,7 @@ impl Locator {
         Ok(match wanted {
             StartPosition::Earliest => Locator::Earliest,
             StartPosition::Latest => Locator::Latest,
+            StartPosition::Acknowledged => return Err(Diagnostic::new("`committed-offset` is the position of a replication slot, which MySQL does not have").help("use `specific-offset` or `latest-offset`")),
             StartPosition::Time(time) => Locator::Time(*time),
             StartPosition::Named(text) => Locator::parse(text).ok_or_else(|| {
                 Diagnostic::new(format!("the binlog has no position {text}"))

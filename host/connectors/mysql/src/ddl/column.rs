@@ -252,6 +252,7 @@ impl ColumnDefinition {
             invisible: self.invisible,
             declared: column_type::declared(&spelling, &data_type),
             automatic: self.automatic,
+            native: None,
             derived_from: self.operands.clone(),
             data_type: settle(data_type),
         })

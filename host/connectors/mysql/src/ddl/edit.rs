@@ -83,8 +83,15 @@ impl Edit for Definition {
         let comment = clauses.options.comment.unwrap_or_else(|| old.comment.clone());
         let versioning =
             old.versioning.clone().or(clauses.options.is_versioned.then_some(Versioning::Hidden));
-        let mut schema =
-            Schema { columns, key: None, indexes, comment, encoding: Some(encoding), versioning };
+        let mut schema = Schema {
+            columns,
+            key: None,
+            indexes,
+            comment,
+            encoding: Some(encoding),
+            versioning,
+            identity: None,
+        };
         choose_key(&mut schema);
         schema.resolve_derivations();
         Ok(Some(Edited { schema, origins }))

@@ -48,7 +48,11 @@ impl Reader<'_> {
         let names = tokens.iter().filter_map(|token| {
             if let Token::Name(name) = token { Some(name.clone()) } else { None }
         });
-        Expression { sql: self.text.text_of(tokens).into(), columns: names.collect() }
+        Expression {
+            sql: self.text.text_of(tokens).into(),
+            columns: names.collect(),
+            is_native: false,
+        }
     }
 
     fn column(&mut self, column: &str, mut clause: Cursor) -> Read<()> {
@@ -59,7 +63,11 @@ impl Reader<'_> {
             } else if clause.eat("ON UPDATE") {
                 on_update = Some(self.text.text_of(operand(&mut clause)).into());
             } else if clause.eat("AUTO_INCREMENT") {
-                self.rules.push(Rule::Increment { column: column.into(), next: self.next });
+                self.rules.push(Rule::Increment {
+                    column: column.into(),
+                    next: self.next,
+                    sequence: None,
+                });
             } else if clause.eat("GENERATED ALWAYS AS") {
                 // MariaDB's `AS ROW START` has no expression.
                 let Some(group) = clause.group() else { continue };

@@ -282,6 +282,8 @@ async fn tracks_random_ddl(server: &str, seed: u64) {
     let (mut dice, id) = (Dice(SmallRng::seed_from_u64(seed)), TableId::new("random_ddl", "t"));
     let job = JobFacts {
         reads_log: false,
+        name: String::new(),
+        database: None,
         worker: Default::default(),
         folder: std::env::temp_dir(),
         print: |_| Ok(()),

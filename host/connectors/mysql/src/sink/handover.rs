@@ -275,7 +275,18 @@ fn clauses(rule: &Rule, table: &Table, present: &[Rule]) -> Result<Vec<String>, 
             vec![format!("AUTO_INCREMENT = {next}")]
         }
         (_, Some(_)) => Vec::new(),
-        (Rule::Increment { column, next }, _) => {
+        (
+            Rule::Default { value: Some(DefaultValue::Expression(expression)), .. }
+            | Rule::Generated { expression, .. }
+            | Rule::Check { expression, .. },
+            _,
+        ) if expression.is_native => return Err("it is written in the source's SQL"),
+        (Rule::Increment { column, sequence: Some(_), .. }, _)
+            if schema.key_names().first() != Some(column) =>
+        {
+            return Err("MySQL counts only for the first column of a key");
+        }
+        (Rule::Increment { column, next, .. }, _) => {
             vec![modify(stored(column)?, " AUTO_INCREMENT"), format!("AUTO_INCREMENT = {next}")]
         }
         (Rule::Default { column, value, on_update }, _) => {

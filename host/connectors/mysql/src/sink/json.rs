@@ -18,8 +18,33 @@ enum Container<'a> {
 
 /// The SQL for a valid JSON document, or `None` if its text alone is exact.
 pub(super) fn exact_expression(json: &str) -> Option<String> {
+    let mut replacements = String::new();
+    visit_numbers(json, |path, text| {
+        if let Some(number) = exact_number(text) {
+            replacements += &format!(", {}, {number}", literal::string(&path_text(path)));
+        }
+    })?;
+    (!replacements.is_empty())
+        .then(|| format!("JSON_REPLACE({}{replacements})", literal::string(json)))
+}
+
+/// Whether a document has a number that is neither a DECIMAL nor a double as MySQL prints it.
+pub(super) fn would_round(json: &str) -> bool {
+    let mut rounds = false;
+    visit_numbers(json, |_, text| {
+        let (digits, is_long) = (
+            text.bytes().filter(u8::is_ascii_digit).count(),
+            text.split_once('.').is_some_and(|(_, fraction)| fraction.len() > 30),
+        );
+        rounds |= (digits > 65 || is_long)
+            && text.parse().ok().and_then(json_double::print).is_none_or(|printed| printed != text);
+    });
+    rounds
+}
+
+fn visit_numbers(json: &str, mut visit: impl FnMut(&[Container], &str)) -> Option<()> {
     let (bytes, mut index) = (json.as_bytes(), 0);
-    let (mut path, mut replacements) = (Vec::new(), String::new());
+    let mut path = Vec::new();
     while let Some(&byte) = bytes.get(index) {
         let start = index;
         index += 1;
@@ -43,15 +68,12 @@ pub(super) fn exact_expression(json: &str) -> Option<String> {
                     .iter()
                     .take_while(|byte| b"0123456789.eE+-".contains(byte))
                     .count();
-                if let Some(number) = exact_number(&json[start..index]) {
-                    replacements += &format!(", {}, {number}", literal::string(&path_text(&path)));
-                }
+                visit(&path, &json[start..index]);
             }
             _ => {}
         }
     }
-    (!replacements.is_empty())
-        .then(|| format!("JSON_REPLACE({}{replacements})", literal::string(json)))
+    Some(())
 }
 
 fn path_text(path: &[Container]) -> String {

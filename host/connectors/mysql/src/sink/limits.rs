@@ -72,6 +72,7 @@ pub(super) fn check(table: &Table, server: &Server) -> Result<(), Diagnostic> {
 
 /// Shortens or drops the indexes that merging or a transform has made impossible.
 pub(super) fn fit_indexes(table: &mut Table, warnings: &mut Vec<String>) {
+    fit_key(&mut table.schema);
     let mut indexes = std::mem::take(&mut table.schema.indexes);
     let schema = &table.schema;
     indexes.retain_mut(|index| {
@@ -97,6 +98,35 @@ pub(super) fn fit_indexes(table: &mut Table, warnings: &mut Vec<String>) {
         kept
     });
     table.schema.indexes = indexes;
+}
+
+/// PostgreSQL's keys may be of unbounded types. Here they get all the room that an index has, and a
+/// longer value is refused.
+fn fit_key(schema: &mut Schema) {
+    if schema.key.as_ref().is_none_or(|key| fits(key, schema)) {
+        return;
+    }
+    let key = schema.key_columns();
+    let is_long = |column: &Column| {
+        column.native.is_some()
+            && size(column)
+                .is_some_and(|size| u64::from(size.length()) > MAX_KEY_BYTES / 4 / key.len() as u64)
+    };
+    let (long, short): (Vec<usize>, Vec<usize>) =
+        key.iter().partition(|&&index| is_long(&schema.columns[index]));
+    // No type without a size takes more than 32 bytes.
+    let taken: u64 = short
+        .iter()
+        .map(|&index| inline_bytes(&schema.columns[index], None).unwrap_or(0).max(32))
+        .sum();
+    for &index in &long {
+        let share = MAX_KEY_BYTES.saturating_sub(taken) / 4 / long.len() as u64;
+        if let LogicalType::Text { size, .. } | LogicalType::Binary { size } =
+            &mut schema.columns[index].data_type
+        {
+            *size = Size::Varying(size.length().min(share as u32));
+        }
+    }
 }
 
 fn fits(index: &Index, schema: &Schema) -> bool {

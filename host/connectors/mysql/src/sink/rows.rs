@@ -1,6 +1,7 @@
 //! Rows as the text of LOAD DATA and of multi-row statements.
 
 use arrow_array::RecordBatch;
+use millrace_model::extremes;
 use millrace_model::{Cells, Column, LogicalType, Placement, Table, Unstorable, Value};
 
 use super::json;
@@ -72,12 +73,20 @@ impl<'t> Destination<'t> {
         row: usize,
     ) -> Result<Value<'a>, Unstorable> {
         match cells[column].get(row) {
-            Value::Float(float) if !float.is_finite() => Err(Unstorable::new(
-                column,
-                row,
-                "MySQL cannot store",
-                "have the component write NULL instead",
-            )),
+            Value::Float(float) if !float.is_finite() => {
+                Err(Unstorable::new(column, row, "MySQL cannot store", extremes::ADVICE_FOR_FLOATS))
+            }
+            Value::Text(text)
+                if self.table.schema.columns[column].data_type == LogicalType::Json
+                    && json::would_round(text) =>
+            {
+                Err(Unstorable::new(
+                    column,
+                    row,
+                    "has a number that MySQL would round",
+                    "set `types.as-text: jsonb` on a PostgreSQL source",
+                ))
+            }
             Value::Text("") => Ok(Value::Text(self.empty_labels[column].unwrap_or(""))),
             value => Ok(value),
         }

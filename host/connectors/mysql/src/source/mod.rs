@@ -25,6 +25,7 @@ use millrace_model::{
     Position, Rewind, Schema, Size, Snapshot, SnapshotRequest, Source, SourceTable, Spec,
     StartPosition, Table, TableId, Uncopyable, Visit,
 };
+use millrace_sql::flink::{CHUNK_ROWS, RETRIES};
 use mysql_async::Conn;
 use tokio::sync::{Mutex, MutexGuard};
 
@@ -41,10 +42,7 @@ use crate::catalog::{self, Described};
 use crate::connect::{self, Endpoint, select};
 use crate::{QUOTE, browse, charsets, weights};
 
-const CHUNK_ROWS: Key<u64> =
-    Key::number("scan.incremental.snapshot.chunk.size", 1..=u32::MAX as i64).or("100000");
 const LOCK_TIMEOUT: Key<Duration> = Key::duration("scan.snapshot.lock-timeout").or("5s");
-const RETRIES: Key<u32> = Key::number("connect.max-retries", 0..=1000).or("0");
 
 pub struct MySqlSourceConnector;
 
@@ -306,7 +304,7 @@ impl Source for MySqlSource {
         (0..schema.columns.len()).filter(is_unlogged).collect()
     }
 
-    fn advise_full_images(&self) -> String {
+    fn advise_full_images(&self, _: &TableId) -> String {
         match self.log.variables.get("binlog_row_image") {
             Some("FULL") => "have every session use `binlog_row_image = FULL`".into(),
             _ => self.log.hosting.advise_setting("binlog_row_image", "FULL"),

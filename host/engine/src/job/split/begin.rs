@@ -45,8 +45,12 @@ impl Split {
             let split = divide(&mut job, file, count).await?;
             split.store(staging, &job.context).await?;
             for sink in &mut job.tasks {
-                sink.checkpoint.notes.split =
-                    Some(SplitNote { id: split.id.clone(), tasks: count, is_committed: false });
+                sink.checkpoint.notes.split = Some(SplitNote {
+                    id: split.id.clone(),
+                    tasks: count,
+                    is_committed: false,
+                    is_finished: false,
+                });
                 sink.commit().await?;
             }
             Ok(split)

@@ -3,10 +3,12 @@
 use std::collections::BTreeSet;
 use std::iter::zip;
 
+use anyhow::ensure;
 use anyhow::{Context, Result};
 use millrace_model::{
     Diagnostic, ErrorKind, KeyCursor, Position, Source, StagingStore, Subscription, TableId,
 };
+use millrace_plan::Startup;
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
@@ -32,6 +34,10 @@ impl Split {
         staging: &dyn StagingStore,
         stop: &CancellationToken,
     ) -> Result<Outcome> {
+        if job.tasks.iter().any(|sink| sink.checkpoint.is_finished()) {
+            job.source.release_log().await?;
+            return Ok(self.outcome());
+        }
         let span = job.context.span();
         let checked = async {
             let receipts = self.receipts(&mut job.tasks).await?;
@@ -123,23 +129,36 @@ impl Split {
             self.end_backfill(sink, receipts, &end);
         }
         job.begin(stop).await?;
-        for mut sink in
-            Vec::from_iter(job.tasks.extract_if(.., |sink| sink.scope.is_snapshot_only()))
-        {
+        let snapshot_only =
+            Vec::from_iter(job.tasks.extract_if(.., |sink| sink.scope.is_snapshot_only()));
+        let mut left = 1..snapshot_only.len();
+        for mut sink in snapshot_only {
             let copier = Copier { job: &job.context, stop };
-            let swept = sweep_after_split(copier, job.source.as_mut(), &mut sink).await;
+            let swept = async {
+                sweep_after_split(copier, job.source.as_mut(), &mut sink).await?;
+                match left.next().is_none() && job.tasks.is_empty() {
+                    true => finish(job.source.as_mut(), std::slice::from_mut(&mut sink)).await,
+                    false => Ok(()),
+                }
+            };
+            let swept = swept.await;
             sink.client.close().await;
             swept?;
         }
         if job.tasks.is_empty() {
-            return Ok(Outcome {
-                start: Some(self.position.clone()),
-                end: Some(self.position.clone()),
-            });
+            return Ok(self.outcome());
         }
         let outcome = job.stream(stop, true).await?;
         // The output is of one moment only once the log has been read to its end.
-        if stop.is_cancelled() { Err(Diagnostic::interrupted().into()) } else { Ok(outcome) }
+        ensure!(!stop.is_cancelled(), Diagnostic::interrupted());
+        if job.context.pipeline.startup == Startup::Snapshot {
+            finish(job.source.as_mut(), &mut job.tasks).await?;
+        }
+        Ok(outcome)
+    }
+
+    fn outcome(&self) -> Outcome {
+        Outcome { start: Some(self.position.clone()), end: Some(self.position.clone()) }
     }
 
     /// Lets the copied tables stream, or wait for their sweep. DDL before `end` has them backfilled again, as after any backfill.
@@ -188,6 +207,18 @@ impl Split {
         let index = self.tables.binary_search_by(|source| source.table.id.cmp(id));
         index.is_ok_and(|index| !receipts.iter().any(|receipt| receipt.skipped.contains(&index)))
     }
+}
+
+/// A `snapshot` job has needed the log only for its split, and the source must not keep it for good.
+async fn finish(source: &mut dyn Source, sinks: &mut [SinkTask]) -> Result<()> {
+    if source.retained_bytes().await?.is_none() {
+        return Ok(());
+    }
+    for sink in sinks {
+        sink.checkpoint.notes.split.iter_mut().for_each(|note| note.is_finished = true);
+        sink.commit().await?;
+    }
+    source.release_log().await.map(drop)
 }
 
 /// No task's rows are later than this.

@@ -1,0 +1,24 @@
+CREATE EXTENSION citext;
+CREATE TYPE level AS ENUM ('z', 'a');
+CREATE TABLE by_text (name text PRIMARY KEY, n int);
+CREATE TABLE by_parts (day date, level level, code char(4), id uuid, raw bytea, n int, PRIMARY KEY (level, day, code, id, raw));
+CREATE TABLE by_extension (name citext PRIMARY KEY, body text);
+CREATE TABLE by_index (email varchar(50) NOT NULL UNIQUE, n int);
+ALTER TABLE by_index REPLICA IDENTITY USING INDEX by_index_email_key;
+CREATE TABLE whole (id int PRIMARY KEY, body text);
+ALTER TABLE whole REPLICA IDENTITY FULL, ALTER body SET STORAGE EXTERNAL;
+ALTER TABLE by_extension ALTER body SET STORAGE EXTERNAL;
+CREATE TABLE derived (id int GENERATED ALWAYS AS IDENTITY PRIMARY KEY, net int, gross int GENERATED ALWAYS AS (net * 2) STORED);
+INSERT INTO by_text VALUES ('a', 1), ('A', 2), ('a ', 3), (E'it''s\\', 4), ('', 5);
+INSERT INTO by_parts SELECT '2024-01-01'::date + n % 2, (ARRAY['z', 'a']::level[])[n % 2 + 1], 'x', md5(n::text)::uuid, '\x00', n FROM generate_series(1, 9) n;
+INSERT INTO by_extension VALUES ('Ann', repeat('x', 9000));
+INSERT INTO by_index VALUES ('a@b', 1), ('c@d', 2);
+INSERT INTO whole VALUES (1, repeat('y', 9000)), (2, NULL);
+INSERT INTO derived (net) VALUES (1), (2);
+-- @changes
+UPDATE by_text SET name = name || '!' WHERE n % 2 = 0; DELETE FROM by_text WHERE name = 'a ';
+UPDATE by_parts SET n = -n WHERE n < 4; DELETE FROM by_parts WHERE n = 5; UPDATE by_parts SET code = 'y' WHERE n = 6;
+UPDATE by_extension SET name = 'ANN';
+UPDATE by_index SET email = 'e@f' WHERE n = 1; DELETE FROM by_index WHERE n = 2;
+UPDATE whole SET id = id + 10;
+UPDATE derived SET net = 5 WHERE id = 1; INSERT INTO derived (net) VALUES (7), (8); DELETE FROM derived WHERE net = 8;
