@@ -3,6 +3,8 @@
 readers.py query KIND PATH SQL             prints rows, separated by tabs
 readers.py rows KIND PATH DB T COLS KEY    prints a table's present rows
 readers.py compare KIND PATH PORT DB...    fails unless each DB's tables match those in PATH
+readers.py compare-postgres KIND PATH PORT DB MYSQL_PORT
+                                           the same for the schema `public` of a PostgreSQL database
 readers.py messages kafka PATH TOPIC       prints each message's partition, headers, key and value
 readers.py facts KIND PATH DB T            prints Iceberg's snapshots and partitions as JSON
 readers.py objects PREFIX                  prints the names in the S3 bucket
@@ -23,7 +25,7 @@ import sys
 import tempfile
 from array import array
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import datetime, time
 from decimal import Decimal
 from functools import cache
@@ -35,6 +37,25 @@ import clients
 BYTES = ("binary", "blob", "geom", "point", "linestring", "polygon", "vector")
 BUCKET = "lake"
 Row = tuple[object, ...]
+# Each table's name, its FROM clause, its columns with their base types, and its key.
+POSTGRES_TABLES = """
+    SELECT relname, concat(CASE relkind WHEN 'r' THEN 'ONLY ' END, c.oid::regclass),
+      array_agg(attname::text ORDER BY attnum),
+      array_agg(coalesce(nullif(typbasetype, 0), t.oid)::regtype::text ORDER BY attnum),
+      coalesce(array_agg(attname::text) FILTER (WHERE attnum IN (SELECT unnest(indkey) FROM pg_index
+        WHERE indrelid = c.oid AND indimmediate AND (indisprimary OR indisreplident))), '{}')
+    FROM pg_class c JOIN pg_attribute ON attrelid = c.oid AND attnum > 0 AND NOT attisdropped
+    JOIN pg_type t ON t.oid = atttypid
+    WHERE relnamespace = 'public'::regnamespace AND relkind IN ('r', 'p') AND NOT relispartition
+    GROUP BY c.oid"""
+# For `canonical`, the types whose values a target may spell in its own way.
+POSTGRES_TYPES = {
+    "bytea": "blob",
+    "boolean": "boolean",
+    "timestamp without time zone": "datetime",
+    "timestamp with time zone": "timestamp",
+}
+POSTGRES_VALUES = {"bytea": "{0}", "boolean": "{0}"}
 
 
 def s3() -> Any:
@@ -71,6 +92,26 @@ def duck() -> Any:
     return duckdb.connect().execute("SET TimeZone = 'UTC'")
 
 
+def postgres_connection(port: str, database: str) -> Any:
+    import psycopg
+    from psycopg.types.string import TextLoader
+
+    settings = [
+        "timezone=UTC",
+        "datestyle=ISO",
+        "intervalstyle=postgres",
+        "extra_float_digits=3",
+        "bytea_output=hex",
+    ]
+    options = " ".join(f"-c {setting}" for setting in settings)
+    client = psycopg.connect(
+        host="127.0.0.1", port=port, user="postgres", dbname=database, options=options
+    )
+    for name in ("json", "date", "timestamp", "timestamptz", "time", "interval"):
+        client.adapters.register_loader(name, TextLoader)
+    return client
+
+
 def query(kind: str, path: str, sql: str) -> list[Row]:
     if kind == "sqlite":
         with sqlite3.connect(path) as database:
@@ -78,14 +119,7 @@ def query(kind: str, path: str, sql: str) -> list[Row]:
     if kind in ("doris", "starrocks"):
         return clients.warehouse_query(kind, sql)
     if kind == "postgres":
-        import psycopg
-        from psycopg.types.string import TextLoader
-
-        server = f"host=127.0.0.1 port={os.environ['POSTGRES_PORT']} user=postgres"
-        options = "-c timezone=UTC -c datestyle=ISO -c extra_float_digits=3"
-        with psycopg.connect(server, options=options) as client:
-            for name in ("json", "date", "timestamp", "timestamptz", "time", "interval"):
-                client.adapters.register_loader(name, TextLoader)
+        with postgres_connection(os.environ["POSTGRES_PORT"], "postgres") as client:
             return list(client.execute(sql.encode(), binary=False).fetchall())
     connection = duck()
     connection.execute("SET file_search_path = ?", [path])
@@ -198,6 +232,8 @@ def canonical(value: object, data_type: str) -> object:
     """One form for a value, whether it is typed or is MySQL's text for it."""
     if value is None or any(word in data_type for word in BYTES):
         return base64.b64decode(value) if isinstance(value, str) else value
+    if data_type == "boolean":
+        return bool(value)
     text = value.decode() if isinstance(value, bytes) else str(value)
     if data_type in ("float", "double"):
         # PostgreSQL prints a float with just the digits that tell it from other floats.
@@ -235,14 +271,42 @@ def compare(kind: str, path: str, port: str, database: str) -> None:
         ]
         names = [column for column, _ in columns]
         target = present_rows(kind, path, database, table, names, keys[table])
-        expected, actual = (
-            Counter(tuple(map(canonical, row, types)) for row in rows) for rows in (source, target)
-        )
-        if expected != actual:
-            missing, extra = list(expected - actual)[:2], list(actual - expected)[:2]
-            sys.exit(
-                f"{database}.{table}: missing {str(missing)[:1500]}, extra {str(extra)[:1500]}"
+        require_same(f"{database}.{table}", source, target, types)
+
+
+def require_same(table: str, source: Sequence[Row], target: list[Row], types: list[str]) -> None:
+    expected, actual = (
+        Counter(tuple(map(canonical, row, types)) for row in rows) for rows in (source, target)
+    )
+    if expected != actual:
+        missing, extra = list(expected - actual)[:2], list(actual - expected)[:2]
+        sys.exit(f"{table}: missing {str(missing)[:1500]}, extra {str(extra)[:1500]}")
+
+
+def compare_postgres(kind: str, path: str, port: str, database: str, mysql_port: str) -> None:
+    source = postgres_connection(port, database)
+    tables = source.execute(POSTGRES_TABLES).fetchall()
+    if not tables:
+        sys.exit(f"{database} has no tables")
+    for table, relation, columns, type_names, key in tables:
+        types = [POSTGRES_TYPES.get(name, "text") for name in type_names]
+        selected = ", ".join(
+            POSTGRES_VALUES.get(name, "CASE num_nulls({0}) WHEN 0 THEN concat({0}) END").format(
+                f'"{column}"'
             )
+            for column, name in zip(columns, type_names, strict=True)
+        )
+        rows = source.execute(f"SELECT {selected} FROM {relation}".encode()).fetchall()
+        if table in os.environ.get("EXCLUDED", "").split():
+            continue
+        if kind == "mysql":
+            names = ", ".join(f"`{column}`" for column in columns)
+            target: list[Row] = list(
+                mysql(mysql_port, f"SELECT {names} FROM `{database}`.`{table}`")
+            )
+        else:
+            target = present_rows(kind, path, database, table, columns, key)
+        require_same(f"{database}.{table}", rows, target, types)
 
 
 def main(verb: str, arguments: list[str], scratch: str) -> list[Row]:
@@ -274,6 +338,9 @@ def main(verb: str, arguments: list[str], scratch: str) -> list[Row]:
             for partition in clients.messages(rest[0])
             for message in partition
         ]
+    if verb == "compare-postgres":
+        compare_postgres(kind, path, *rest)
+        return []
     if verb == "rows":
         columns, key = (names.replace(",", " ").split() for names in rest[2:])
         return present_rows(kind, path, rest[0], rest[1], columns, key)

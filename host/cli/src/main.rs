@@ -62,6 +62,9 @@ enum Command {
         /// The file to write
         #[arg(default_value = "job.yaml")]
         file: PathBuf,
+        /// The source's type [default: asked for on a terminal, and otherwise mysql]
+        #[arg(long, value_name = "TYPE", value_parser = ["mysql", "postgres"])]
+        source: Option<String>,
     },
     #[command(flatten)]
     Job(JobCommand),
@@ -218,7 +221,9 @@ fn main() -> ExitCode {
     let (mut invocation, json) = (commands::Invocation::new(&arguments), arguments.json);
     let result = tokio::runtime::Runtime::new().map_err(anyhow::Error::from).and_then(|runtime| {
         let result = match &arguments.command {
-            Command::Init { file } => runtime.block_on(init::execute(file, json)),
+            Command::Init { file, source } => {
+                runtime.block_on(init::execute(file, source.as_deref(), json))
+            }
             Command::Schema => {
                 report::print(&connectors::json_schema(), true).map(|()| ExitCode::SUCCESS)
             }

@@ -302,3 +302,40 @@ impl Block {
         keys
     }
 }
+
+impl Job {
+    /// Has every table's name, and every pattern for one, begin with its schema.
+    pub(crate) fn drop_database(&mut self, database: &str) {
+        let blocks = self.sources.iter_mut().chain(&mut self.transforms);
+        blocks.for_each(|block| block.drop_database(database));
+    }
+}
+
+impl Block {
+    fn drop_database(&mut self, database: &str) {
+        const NAMES: [&str; 5] =
+            ["table-names", "table", "table_path", "table-pattern", "table_match_regex"];
+        for Entry { key, item, .. } in &mut self.entries {
+            let items = match item {
+                Item::List(items) => items.as_mut_slice(),
+                item => std::slice::from_mut(item),
+            };
+            for item in items {
+                match item {
+                    Item::Block(block) => block.drop_database(database),
+                    Item::Text(name) if NAMES.contains(&key.as_str()) => {
+                        let rest = name
+                            .strip_prefix(database)
+                            .and_then(|rest| rest.strip_prefix(r"\.").or(rest.strip_prefix('.')));
+                        if let Some(rest) =
+                            rest.filter(|rest| rest.contains('.') && !rest.starts_with('*'))
+                        {
+                            *name = rest.into();
+                        }
+                    }
+                    _ => {}
+                }
+            }
+        }
+    }
+}

@@ -23,6 +23,10 @@ impl<'a> Url<'a> {
         Some(Url { driver, address, database, properties })
     }
 
+    pub(crate) fn is_postgres(&self) -> bool {
+        self.driver == "postgresql"
+    }
+
     pub(crate) fn is_mysql(&self) -> bool {
         ["mysql", "mariadb"].contains(&self.driver)
     }

@@ -58,10 +58,13 @@ fn push_once(list: &mut Vec<String>, text: String) {
 }
 
 pub fn import(text: &str) -> Result<Imported, Diagnostic> {
-    let (job, mut out) = (Job::parse(text)?, Imported::default());
-    let is_readable = |block: &&Block| ["mysql-cdc", "jdbc"].contains(&block.plugin.as_str());
+    let (mut job, mut out) = (Job::parse(text)?, Imported::default());
+    let is_readable =
+        |block: &&Block| ["mysql-cdc", "postgres-cdc", "jdbc"].contains(&block.plugin.as_str());
+    let database = job.sources.iter().find(is_readable).and_then(source::postgres_database);
+    database.iter().for_each(|database| job.drop_database(database));
     let Some(first) = job.sources.iter().find(is_readable) else {
-        return Err(Diagnostic::new("the job has no `MySQL-CDC` or `Jdbc` source").help("Millrace reads MySQL alone; give it a SeaTunnel job with `source { ... }` and `sink { ... }`"));
+        return Err(Diagnostic::new("the job has no `MySQL-CDC`, `Postgres-CDC` or `Jdbc` source").help("Millrace reads MySQL and PostgreSQL; give it a SeaTunnel job with `source { ... }` and `sink { ... }`"));
     };
     if job.sinks.is_empty() {
         return Err(Diagnostic::new("the job has no sink").help("add a `sink { ... }` block"));
@@ -91,7 +94,7 @@ pub fn import(text: &str) -> Result<Imported, Diagnostic> {
         yaml::one_or_list(readers.iter().flat_map(|reader| reader.patterns()).collect()),
     );
 
-    let mut sinks = sink::Sinks::default();
+    let mut sinks = sink::Sinks::new(database);
     for block in &job.sinks {
         let paths = transform::paths_to(block, &job, &readers, &mut out);
         sinks.add(block, &paths, &readers, &mut out);

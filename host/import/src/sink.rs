@@ -13,8 +13,11 @@ use crate::{Imported, Keys};
 const DATABASE: &str = "${database_name}";
 const TABLE: &str = "${table_name}";
 
-#[derive(Default)]
-pub(crate) struct Sinks(Vec<Sink>);
+pub(crate) struct Sinks {
+    all: Vec<Sink>,
+    /// A PostgreSQL source's. The first name of its tables is their schema.
+    database: Option<String>,
+}
 
 /// Blocks with one destination and different tables share a sink, and so its connections.
 struct Sink {
@@ -27,6 +30,10 @@ struct Sink {
 }
 
 impl Sinks {
+    pub(crate) fn new(database: Option<String>) -> Self {
+        Sinks { all: Vec::new(), database }
+    }
+
     pub(crate) fn add(
         &mut self,
         block: &Block,
@@ -35,7 +42,8 @@ impl Sinks {
         out: &mut Imported,
     ) {
         let mut by_table = save_mode(block, out);
-        let Some((keys, target)) = destination(block, &mut by_table, out) else {
+        let Some((keys, target)) = destination(block, self.database.as_deref(), &mut by_table, out)
+        else {
             out.cannot(block, "there is no such sink here; add one that there is");
             return block.skip();
         };
@@ -50,17 +58,17 @@ impl Sinks {
                     .flat_map(|share| &share.0)
                     .all(|a| tables.iter().all(|b| is_apart(a, b)))
         };
-        let index = self.0.iter().position(fits).unwrap_or_else(|| {
-            self.0.push(Sink {
+        let index = self.all.iter().position(fits).unwrap_or_else(|| {
+            self.all.push(Sink {
                 keys,
                 shares: Vec::new(),
                 takes_all: false,
                 transforms: Vec::new(),
                 routes: Vec::new(),
             });
-            self.0.len() - 1
+            self.all.len() - 1
         });
-        let sink = &mut self.0[index];
+        let sink = &mut self.all[index];
         sink.shares.push((tables, by_table));
         sink.takes_all = readers
             .iter()
@@ -98,13 +106,13 @@ impl Sinks {
     /// The transform rules, the routes and the sinks.
     pub(crate) fn finish(self) -> (Vec<Value>, Vec<Value>, Value) {
         let (mut transforms, mut routes, mut sinks, is_alone) =
-            (Vec::new(), Vec::new(), Vec::new(), self.0.len() == 1);
+            (Vec::new(), Vec::new(), Vec::new(), self.all.len() == 1);
         let patterns =
             |tables: &[Tables]| one_or_list(tables.iter().map(Tables::pattern).collect());
         for (
             index,
             Sink { mut keys, shares, takes_all, transforms: own_transforms, routes: own_routes },
-        ) in self.0.into_iter().enumerate()
+        ) in self.all.into_iter().enumerate()
         {
             let name = (!is_alone)
                 .then(|| format!("{}-{}", keys["type"].as_str().unwrap_or_default(), index + 1));
@@ -172,10 +180,15 @@ fn routes(path: &Path, target: &str) -> Vec<Value> {
 }
 
 /// The sink's keys, and the template of its tables' names.
-fn destination(block: &Block, by_table: &mut Keys, out: &mut Imported) -> Option<(Keys, String)> {
+fn destination(
+    block: &Block,
+    source_database: Option<&str>,
+    by_table: &mut Keys,
+    out: &mut Imported,
+) -> Option<(Keys, String)> {
     let (mut keys, same) = (Keys::new(), format!("{DATABASE}.{TABLE}"));
     match block.plugin.as_str() {
-        "jdbc" => return database(block, by_table, out),
+        "jdbc" => return database(block, source_database, by_table, out),
         "console" => _ = keys.insert("type".into(), "values".into()),
         "localfile" | "s3file" => {
             let format = block.text(&["file_format_type"]).unwrap_or("csv").to_lowercase();
@@ -225,12 +238,18 @@ fn destination(block: &Block, by_table: &mut Keys, out: &mut Imported) -> Option
     Some((keys, same))
 }
 
-fn database(block: &Block, by_table: &mut Keys, out: &mut Imported) -> Option<(Keys, String)> {
+fn database(
+    block: &Block,
+    source_database: Option<&str>,
+    by_table: &mut Keys,
+    out: &mut Imported,
+) -> Option<(Keys, String)> {
     let url = Url::of(block)?;
     let database = block
         .text(&["database"])
         .or(Some(url.database).filter(|name| !name.is_empty()))
         .unwrap_or(DATABASE);
+    let database = &*database.replace(DATABASE, source_database.unwrap_or(DATABASE));
     let table = block.text(&["table"]).unwrap_or(TABLE);
     let (schema, table) =
         table.split_once('.').map_or((None, table), |(schema, table)| (Some(schema), table));
@@ -244,7 +263,7 @@ fn database(block: &Block, by_table: &mut Keys, out: &mut Imported) -> Option<(K
                 "database".into(),
                 if database == DATABASE { url.database } else { database }.into(),
             );
-            (keys, schema.unwrap_or("public"))
+            (keys, schema.unwrap_or(source_database.map_or("public", |_| DATABASE)))
         }
         "sqlite" => {
             out.note(block, "a table in SQLite is named `database_table`");

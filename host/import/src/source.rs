@@ -1,4 +1,4 @@
-//! `MySQL-CDC` and `Jdbc` sources.
+//! `MySQL-CDC`, `Postgres-CDC` and `Jdbc` sources.
 
 use millrace_model::Diagnostic;
 
@@ -8,19 +8,26 @@ use crate::tables::Tables;
 use crate::transform::Step;
 use crate::{Imported, Keys, sql};
 
+/// `None` unless it reads PostgreSQL.
+pub(crate) fn postgres_database(block: &Block) -> Option<String> {
+    let url = Url::of(block).filter(Url::is_postgres)?;
+    Some(block.list(&["database-names"]).first().map_or(url.database, |name| name).into())
+}
+
 pub(crate) fn connection(
     block: &Block,
     pipeline: &mut Keys,
     out: &mut Imported,
 ) -> Result<Keys, Diagnostic> {
-    let url = Url::of(block).filter(Url::is_mysql).ok_or_else(|| {
+    let url = Url::of(block).filter(|url| url.is_mysql() || url.is_postgres()).ok_or_else(|| {
         Diagnostic::new(format!(
-            "{} has no `url` of the form `jdbc:mysql://host:port`",
+            "{} has no `url` of the form `jdbc:mysql://host:port` or `jdbc:postgresql://host:port/database`",
             block.label
         ))
-        .help("Millrace reads MySQL and MariaDB alone")
+        .help("Millrace reads MySQL, MariaDB and PostgreSQL")
     })?;
-    let mut keys = url.keys("mysql", block, out);
+    let mut keys = url.keys(if url.is_postgres() { "postgres" } else { "mysql" }, block, out);
+    keys.extend(postgres_database(block).map(|database| ("database".into(), database.into())));
     keys.insert("tables".into(), "".into());
     block.carry(
         &mut keys,
@@ -34,6 +41,8 @@ pub(crate) fn connection(
         return Ok(keys);
     }
     let mode = match block.text(&["startup.mode"]).unwrap_or("initial").to_lowercase().as_str() {
+        "earliest" if url.is_postgres() => "committed-offset".into(),
+        "snapshot-only" => "snapshot".into(),
         mode @ ("earliest" | "latest" | "specific") => format!("{mode}-offset"),
         mode => mode.into(),
     };
@@ -43,6 +52,9 @@ pub(crate) fn connection(
     }
     block.carry(&mut keys, "scan.startup.timestamp-millis", &["startup.timestamp"]);
     block.carry(&mut keys, "server-id", &["server-id"]);
+    if url.is_postgres() {
+        keys.insert("slot.name".into(), block.text(&["slot.name"]).unwrap_or("seatunnel").into());
+    }
     block.carry(&mut keys, "connect.max-retries", &["connect.max-retries"]);
     keys.extend(
         block
@@ -67,7 +79,11 @@ pub(crate) fn connection(
             if follows { "evolve" } else { "ignore" }.into(),
         );
     }
-    for (key, _) in block.pairs("debezium") {
+    for (key, value) in block.pairs("debezium") {
+        if ["publication.name", "slot.name"].contains(&key) {
+            keys.insert(key.into(), value.into());
+            continue;
+        }
         match ["column.", "skipped.", "snapshot.select"].iter().any(|start| key.starts_with(start))
         {
             true => out.cannot(
@@ -87,6 +103,7 @@ pub(crate) fn is_same_server(first: &Block, other: &Block) -> bool {
             block.text(&["username", "user"]),
             block.text(&["password"]),
             block.text(&["startup.mode"]),
+            postgres_database(block),
         )
     };
     other.has("driver");
@@ -109,6 +126,16 @@ impl<'a> Reader<'a> {
         } else {
             reader.read_names(out);
         }
+        let is_foreign =
+            |tables: &Tables| matches!(tables, Tables::One(name) if name.matches('.').count() > 1);
+        if postgres_database(block).is_some()
+            && (reader.tables.iter().any(is_foreign) || block.list(&["database-names"]).len() > 1)
+        {
+            out.cannot(
+                block,
+                "a pipeline reads one PostgreSQL database; give each other one a job of its own",
+            );
+        }
         if reader.tables.is_empty() {
             out.cannot(block, "it names no table that could be carried over; fill in `tables`");
         }
@@ -121,11 +148,19 @@ impl<'a> Reader<'a> {
 
     fn read_names(&mut self, out: &mut Imported) {
         let block = self.block;
-        let (names, listed) = (block.list(&["table-names"]), block.list(&["database-names"]));
-        let databases = block.text(&["database-pattern"]).map(String::from).or_else(|| {
-            (!listed.is_empty())
-                .then(|| Vec::from_iter(listed.iter().map(|name| sql::escaped(name))).join("|"))
-        });
+        let is_postgres = postgres_database(block).is_some();
+        let (names, listed) = (
+            block.list(&["table-names"]),
+            block.list(&[if is_postgres { "schema-names" } else { "database-names" }]),
+        );
+        let databases = block
+            .text(&["database-pattern"])
+            .filter(|_| !is_postgres)
+            .map(String::from)
+            .or_else(|| {
+                (!listed.is_empty())
+                    .then(|| Vec::from_iter(listed.iter().map(|name| sql::escaped(name))).join("|"))
+            });
         let databases = databases
             .filter(|pattern| pattern != ".*")
             .map(|pattern| if pattern.contains('|') { format!("(?:{pattern})") } else { pattern });
@@ -153,7 +188,8 @@ impl<'a> Reader<'a> {
 
     fn read_queries(&mut self, out: &mut Imported) {
         let (block, listed) = (self.block, self.block.blocks("table_list"));
-        let database = Url::of(block).map_or("", |url| url.database);
+        let database = Url::of(block)
+            .map_or("", |url| if url.is_postgres() { "public" } else { url.database });
         let mut read = |text: &str| {
             let query = sql::query(text);
             match &query {

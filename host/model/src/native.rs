@@ -65,6 +65,9 @@ pub struct Identity {
     pub table: u32,
     /// One for each column.
     pub columns: Vec<u16>,
+    /// Nothing shows that its columns were written out, so it may have been made from a query.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub may_be_from_query: bool,
     /// Whatever else the source compares, in its own notation.
     pub version: String,
 }

@@ -179,13 +179,7 @@ impl Database {
         }
     }
 
-    /// Of the schema `public`, without partitions.
-    pub fn tables(&self) -> Vec<String> {
-        let query = "SELECT relname FROM pg_class WHERE relnamespace = to_regnamespace('public') AND relkind IN ('r', 'p') AND NOT relispartition";
-        sorted(&self.sql(query))
-    }
-
-    /// The columns and the rows of those tables, as sorted lines.
+    /// The columns and the rows of the tables in `public`, without partitions, as sorted lines.
     pub fn try_contents(&self) -> Result<Vec<String>, String> {
         let columns = "FROM pg_class c JOIN pg_attribute ON attrelid = c.oid AND attnum > 0 AND NOT attisdropped JOIN pg_type t ON t.oid = atttypid \
             WHERE relnamespace = to_regnamespace('public') AND relkind IN ('r', 'p') AND NOT relispartition";

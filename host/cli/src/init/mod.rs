@@ -75,13 +75,23 @@ impl Variables {
     }
 }
 
-pub(crate) async fn execute(file: &Path, json: bool) -> Result<ExitCode> {
+pub(crate) async fn execute(
+    file: &Path,
+    source_type: Option<&str>,
+    json: bool,
+) -> Result<ExitCode> {
     if file.exists() {
         let message = format!("{} exists already", file.display());
         return Err(Diagnostic::new(message).help("name another file").into());
     }
-    eprintln!("The source, a MySQL server. Enter takes the answer in brackets.");
-    let (mut source, mut variables, mut server) = ask_source().await?;
+    eprintln!("The source. Enter takes the answer in brackets.");
+    let specs = connectors::source_specs();
+    let types = Vec::from_iter(specs.iter().map(|spec| spec.name));
+    let spec = match source_type {
+        None if is_terminal() => &specs[choose("type", &types, types[0])?],
+        named => &specs[types.iter().position(|name| Some(*name) == named).unwrap_or(0)],
+    };
+    let (mut source, mut variables, mut server) = ask_source(spec).await?;
     let (patterns, selected) = ask_tables(server.as_mut()).await?;
     source.insert("tables".into(), patterns.into());
     eprintln!("The sink.");
@@ -89,7 +99,7 @@ pub(crate) async fn execute(file: &Path, json: bool) -> Result<ExitCode> {
     ask_sink(&source, &mut variables, &mut sinks, &mut routes)?;
 
     eprintln!("The job: `batch` brings the copy up to date on each run, `streaming` keeps it so,");
-    eprintln!("and `snapshot` copies once and needs no binlog.");
+    eprintln!("and `snapshot` copies once and needs no log.");
     let modes = ["batch", "streaming", "snapshot"];
     let (mode, mut job) = (modes[choose("mode", &modes, "batch")?], json!({ "parallelism": 2 }));
     match mode {
@@ -131,10 +141,10 @@ fn show(error: &anyhow::Error) {
 }
 
 /// With a connection, if one can be made.
-async fn ask_source() -> Result<(End, Variables, Option<Box<dyn Source>>)> {
+async fn ask_source(spec: &Spec) -> Result<(End, Variables, Option<Box<dyn Source>>)> {
     loop {
         let mut variables = Variables::default();
-        let source = ask_keys(&connectors::source_specs()[0], "SOURCE", &mut variables)?;
+        let source = ask_keys(spec, "SOURCE", &mut variables)?;
         let settings = source.iter().map(|(key, value)| {
             let value = variables
                 .expand(&value.as_str().map_or_else(|| value.to_string(), String::from))?;
@@ -288,7 +298,8 @@ fn ask_sink(
     if sinks.iter().any(|other| other["type"] == spec.name) {
         sink.insert("name".into(), format!("{}{number}", spec.name).into());
     }
-    if ["type", "hostname", "port"].iter().all(|key| source.get(*key) == sink.get(*key)) {
+    if ["type", "hostname", "port", "database"].iter().all(|key| source.get(*key) == sink.get(*key))
+    {
         eprintln!("That is the source's server, so the copies need a database of their own.");
         let database = ask("database", "copy", |text| {
             let is_plain = !text.is_empty()

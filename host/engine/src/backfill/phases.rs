@@ -92,7 +92,7 @@ pub(super) fn adopt_schemas(
         );
         changes.push(match before.filter(|_| is_tracked) {
             None => SourceChange {
-                creation: entry.targets.is_empty().then_some(Creation::Defined),
+                creation: entry.targets.is_empty().then(|| Creation::of(&table.schema)),
                 ..arrival
             },
             Some(before) => {

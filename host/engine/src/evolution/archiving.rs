@@ -17,7 +17,7 @@ impl Draft<'_> {
     /// it was.
     pub(super) fn with_archiving(
         &mut self,
-        before: &TargetEntry,
+        (id, before): (&TableId, &TargetEntry),
         work: &TargetWork,
         steps: Vec<Alteration>,
     ) -> Vec<Alteration> {
@@ -29,7 +29,25 @@ impl Draft<'_> {
         };
         let allowed = Vec::from_iter(lower(&before.schema).difference(&before.exposed).cloned());
         let rows = Some(allowed.clone()).filter(|_| !before.exposed.is_empty());
+        let altering = |lost: &BTreeSet<String>| {
+            let key =
+                Vec::from_iter(before.schema.key_names().iter().map(|key| key.to_lowercase()));
+            let is_saved =
+                |name: &&String| lost.contains(*name) || key.is_empty() || key.contains(name);
+            let columns = Vec::from_iter(allowed.iter().filter(is_saved).cloned());
+            allowed.iter().any(|name| lost.contains(name)).then_some((
+                Fate::Altered,
+                Some(columns),
+                None,
+            ))
+        };
         let (mut all, mut converted) = (Vec::new(), work.converted.clone());
+        // A rewrite may keep a column's type, and then only its backfill overwrites the values.
+        if steps.is_empty() {
+            all.extend(
+                altering(&converted).map(|saved| self.archive_step(id, &before.schema, saved)),
+            );
+        }
         for step in steps {
             let saved = match &step {
                 Alteration::Drop(_) => Some((Fate::Dropped, rows.clone(), None)),
@@ -43,19 +61,7 @@ impl Draft<'_> {
                             .difference(&lower(&reshape.after.schema))
                             .cloned(),
                     );
-                    let is_saved = |name: &String| {
-                        lost.contains(name)
-                            || before.schema.key.is_none()
-                            || before
-                                .schema
-                                .key_names()
-                                .iter()
-                                .any(|key| key.to_lowercase() == *name)
-                    };
-                    let columns =
-                        Vec::from_iter(allowed.iter().filter(|name| is_saved(name)).cloned());
-                    let is_needed = allowed.iter().any(|name| lost.contains(name));
-                    is_needed.then_some((Fate::Altered, Some(columns), None))
+                    altering(&lost)
                 }
                 _ => None,
             };

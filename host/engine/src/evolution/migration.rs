@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use millrace_model::Schema;
 use millrace_model::{Alteration, Origin, Shard, TableId};
 use millrace_plan::{Flow, Target};
 
@@ -134,5 +135,15 @@ pub(crate) struct TargetMigration {
 impl TargetMigration {
     pub(super) fn all_steps(&self) -> impl Iterator<Item = &Alteration> {
         self.save_mode_steps.iter().chain(&self.steps)
+    }
+}
+
+impl Creation {
+    /// Of a table whose statement has not been read.
+    pub(crate) fn of(schema: &Schema) -> Self {
+        match schema.identity.as_ref().is_some_and(|identity| identity.may_be_from_query) {
+            true => Creation::FromQuery,
+            false => Creation::Defined,
+        }
     }
 }

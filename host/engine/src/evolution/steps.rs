@@ -148,7 +148,7 @@ impl Draft<'_> {
             }
         }
         if let Some(before) = &before {
-            steps = self.with_archiving(before, &work, steps);
+            steps = self.with_archiving((&id, before), &work, steps);
         }
         Ok(TargetMigration {
             before,

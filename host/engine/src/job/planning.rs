@@ -209,6 +209,8 @@ fn derive_new(
     start: &Start,
     described: &BTreeMap<TableId, SourceTable>,
 ) -> Result<Vec<SourceChange>> {
+    // Without DDL in the log, a table's number tells that it has been created since the last run.
+    let newest_known = task.checkpoint.known_tables().map(|table| table.number).max();
     let mut changes = Vec::new();
     for id in &start.new_tables {
         let SourceTable { table, estimated_rows } = described[id].clone();
@@ -225,13 +227,17 @@ fn derive_new(
             })
         };
         let phase = start.new_tables_from.clone().map_or(TablePhase::Pending, streaming);
+        let number = table.schema.identity.as_ref().map(|identity| identity.table);
+        let is_created =
+            newest_known.is_some() && number > newest_known && !task.checkpoint.tables.contains(id);
+        let creation = Creation::of(&table.schema);
         let flow = task.scope.derive(table, estimated_rows)?;
         // The log has brought such a table, and an earlier run has ended before planning it.
         let is_from_log =
             task.checkpoint.tables.get(id).is_some_and(|entry| entry.targets.is_empty());
         task.checkpoint.tables.insert(id.clone(), recipes::entry_for(&task.scope, &flow, phase)?);
         changes.push(SourceChange {
-            creation: is_from_log.then_some(Creation::Defined),
+            creation: (is_from_log || is_created).then_some(creation),
             ..SourceChange::arriving(flow, Rows::Same)
         });
     }

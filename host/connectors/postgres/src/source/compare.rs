@@ -9,6 +9,7 @@ use std::collections::HashMap;
 
 use anyhow::Result;
 use arrow_array::{ArrayRef, new_null_array};
+use millrace_model::Identity;
 use millrace_model::{
     Automatic, Cells, Column, Edit, Edited, Encoding, LogicalType, Origin, Schema, Value, extremes,
     holds,
@@ -122,7 +123,8 @@ pub(super) fn interim(
     let gone = tracked.version.parts.iter().filter(|part| version.part(part.oid).is_none());
     version.parts.extend(Vec::from_iter(gone.cloned()));
     version.parts.sort_by_key(|part| part.oid);
-    schema.identity = Some(version.identity(base.identity.table, numbers)?);
+    schema.identity =
+        Some(Identity { columns: numbers, version: version.text()?, ..base.identity.clone() });
     Ok(Some(schema))
 }
 

@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use anyhow::Result;
+use millrace_model::Identity;
 use millrace_model::{Automatic, Column, Index, IndexKind, IndexPart, Schema, TableId};
 use serde::Deserialize;
 
@@ -32,13 +33,16 @@ const INDEXES: &str = "SELECT i.indrelid::int8 AS table, c.relname AS name, i.in
     WHERE i.indrelid = ANY ($1) AND i.indisvalid AND i.indpred IS NULL AND i.indexprs IS NULL \
       AND c.relam = (SELECT oid FROM pg_am WHERE amname = 'btree') ORDER BY c.relname";
 
-/// ATTACH PARTITION updates every column's entry. CREATE TABLE ... PARTITION OF writes them once, in
-/// the command that writes the entries of the system columns.
-const STORAGE: &str = "SELECT c.oid::int8, coalesce(obj_description(c.oid, 'pg_class'), '') AS comment, \
-      (SELECT coalesce(json_object_agg(attname, array_to_string(attmissingval, '')), '{}') FROM pg_attribute WHERE attrelid = c.oid AND atthasmissing AND NOT attisdropped) AS constants, \
-      c.relispartition AND EXISTS (SELECT FROM pg_attribute a JOIN pg_attribute first ON (first.attrelid, first.attnum) = (c.oid, -1) \
-        WHERE a.attrelid = c.oid AND a.attnum > 0 AND a.attinhcount > 0 AND a.xmin = first.xmin AND a.cmin = first.cmin) AS was_created_attached \
-    FROM pg_class c WHERE c.oid = ANY ($1)";
+/// CREATE TABLE writes the entries of all columns in one command, and later statements update them. So
+/// an entry from that command shows what the table was made with. ATTACH PARTITION updates every one,
+/// and a query gives no column a default or NOT NULL.
+const STORAGE: &str = "SELECT c.oid::int8, coalesce(obj_description(c.oid, 'pg_class'), '') AS comment, own.* FROM pg_class c, LATERAL ( \
+      SELECT coalesce(json_object_agg(a.attname, array_to_string(a.attmissingval, '')) FILTER (WHERE a.atthasmissing), '{}') AS constants, \
+        coalesce(bool_or(a.xmin = first.xmin AND a.cmin = first.cmin AND a.attinhcount > 0), false) AS was_created_attached, \
+        coalesce(bool_or(a.xmin = first.xmin AND (a.cmin = first.cmin AND a.attnotnull OR a.atthasdef OR a.attidentity <> '')), false) AS has_written_columns \
+      FROM pg_attribute a JOIN pg_attribute first ON (first.attrelid, first.attnum) = (c.oid, -1) \
+      WHERE a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped) own \
+    WHERE c.oid = ANY ($1)";
 
 #[derive(Deserialize)]
 struct Attribute {
@@ -76,6 +80,7 @@ struct Storage {
     comment: String,
     constants: HashMap<String, String>,
     was_created_attached: bool,
+    has_written_columns: bool,
 }
 
 /// A table that is no partition.
@@ -250,10 +255,16 @@ impl Details {
                 .get(&table.oid)
                 .map(|storage| storage.comment.clone())
                 .unwrap_or_default(),
-            identity: Some(version.identity(
-                table.oid,
-                attributes.iter().map(|attribute| attribute.number).collect(),
-            )?),
+            identity: Some(Identity {
+                table: table.oid,
+                columns: attributes.iter().map(|attribute| attribute.number).collect(),
+                may_be_from_query: table.kind == 'r'
+                    && !self
+                        .storage
+                        .get(&table.oid)
+                        .is_some_and(|storage| storage.has_written_columns),
+                version: version.text()?,
+            }),
             ..Schema::default()
         };
         let was_created_attached = |relation: &Relation| {

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use millrace_model::Identity;
 use millrace_model::{
     Column, LogicalType, NativeType, Operation, Position, Schema, Size, Subscription, Table,
     TableId,
@@ -88,7 +89,12 @@ fn subscribed(columns: &[Column]) -> Subscribed {
         is_partitioned: false,
         parts: Vec::new(),
     };
-    let identity = version.identity(5, (1..=columns.len() as u16).collect()).ok();
+    let identity = Some(Identity {
+        table: 5,
+        columns: (1..=columns.len() as u16).collect(),
+        may_be_from_query: false,
+        version: version.text().unwrap(),
+    });
     let table = Table {
         id: TableId::new("public", "t"),
         schema: Schema { columns: columns.into(), identity, ..Schema::default() },

@@ -67,8 +67,8 @@ impl<'a> Identified<'a> {
 }
 
 impl Version {
-    pub(super) fn identity(&self, table: u32, columns: Vec<u16>) -> Result<Identity> {
-        Ok(Identity { table, columns, version: serde_json::to_string(self)? })
+    pub(super) fn text(&self) -> Result<String> {
+        Ok(serde_json::to_string(self)?)
     }
 
     pub(super) fn part(&self, oid: u32) -> Option<&Part> {
