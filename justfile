@@ -28,9 +28,10 @@ service_tests := "pgbouncer:: postgres::loads_atomically kafka::a_truncate kafka
     " iceberg::a_rest_catalog_is_asked iceberg::jobs_that_commit rest::what_ddl"
 
 pool :=  "--innodb-buffer-pool-size=2G"
-snapshot_servers := "SOURCE," + pool + ",--skip-log-bin TARGET," + pool + ",--skip-log-bin,--local-infile=ON"
+snapshot_servers := "scripts/with-mysql SOURCE," + pool + ",--skip-log-bin TARGET," + pool + ",--skip-log-bin,--local-infile=ON"
 bench_postgres := "shared_buffers=2GB max_wal_size=8GB synchronous_commit=off"
-binlog_servers :=  "SOURCE," + pool + " TARGET," + pool + ",--local-infile=ON,--server-id=2"
+postgres_source := "scripts/with-postgres SOURCE@18 wal_level=logical max_replication_slots=50 " + bench_postgres
+binlog_servers := "scripts/with-mysql SOURCE," + pool + " TARGET," + pool + ",--local-infile=ON,--server-id=2"
 
 [private]
 default:
@@ -57,9 +58,9 @@ check *arguments: (debug-build "--all-targets") (guests "debug" examples + " " +
 build: && (guests "release" examples)
     cargo build --workspace --locked --release
 
-# Measure speed and memory: `bench snapshot`, `shapes`, `binlog`, `backfill`, `scale`, `tables`, `verify`, `guest` or `tenants`
+# Measure speed and memory: `bench snapshot`, `shapes`, `binlog`, `postgres`, `backfill`, `scale`, `tables`, `verify`, `guest` or `tenants`
 bench name *arguments: build (guests "release" test_guests) (python-packages "bench") node-packages
-    scripts/with-mysql {{ if name == "snapshot" { snapshot_servers } else { binlog_servers } }} -- \
+    {{ if name == "postgres" { postgres_source } else if name == "snapshot" { snapshot_servers } else { binlog_servers } }} -- \
         scripts/with-postgres {{ bench_postgres }} -- {{ if name == "binlog" { "scripts/with-kafka --" } else { "" } }} \
         {{ python }}/python bench/{{ name }}.py {{ arguments }}
 
@@ -81,7 +82,7 @@ services *tests=service_tests: debug-build (python-packages "tests")
 # Follow the Sakila sample database through its cascades, and cut over; the folder has jOOQ's files of it
 sakila folder: debug-build (guests "debug" "mask") (python-packages "tests")
     SAKILA="$(realpath "$1")" scripts/with-mysql SOURCE,--secure-file-priv= TARGET,--local-infile=ON -- {{ test_sources }} scripts/with-postgres -- \
-        cargo test --workspace --locked --test e2e sakila:: -- --ignored
+        cargo test --workspace --locked --test e2e sakila -- --ignored
 
 # Drive the web page; needs Chromium. Leaves target/screenshots
 browser: debug-build (guests "debug" examples) (python-packages "tests") node-packages
@@ -94,7 +95,8 @@ interop: debug-build (guests "debug" examples) (python-packages "tests") (python
     scripts/with-mysql SOURCE TARGET -- scripts/with-postgres -- scripts/with-kubernetes -- \
         cargo test --workspace --locked --test e2e clusters:: -- --ignored
     scripts/with-mysql SOURCE -- scripts/with-kafka -- {{ python }}/python tests/debezium.py
-    @echo "Flink's client, Spark, Kubernetes and Debezium agree, but for tests/debezium-differences.txt"
+    scripts/with-postgres SOURCE@18 wal_level=logical max_replication_slots=50 -- scripts/with-kafka -- {{ python }}/python tests/debezium_postgres.py
+    @echo "Flink's client, Spark, Kubernetes and Debezium agree, but for tests/debezium-*differences.txt"
 
 # Run the conformance suite on a real `doris` or `starrocks`, as `root` with no password. It leaves its databases there
 cluster kind query_address http_address:
@@ -111,7 +113,7 @@ flink-definitions folder: debug-build
 # Harm jobs under live writes and DDL: kills, rescaling, bad connections, full disks. Fails on a differing row
 soak kills="200":
     just simulate 0..100000 --release
-    just check -- --ignored conformance:: cases:: --skip survives_kills --skip mariadb
+    just check -- --ignored conformance:: cases:: --skip survives_kills --skip mariadb --skip sakila
     SOAK_KILLS=$1 just check -- --include-ignored survives_kills survive_kills rescaling faults:: --skip mysql::survives_kills
     SOAK_KILLS=$1 SOAK_CRASH_SERVERS=1 just check mysql::survives_kills
     just services conformance::postgres:: conformance::kafka:: conformance::rest::

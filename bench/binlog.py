@@ -14,8 +14,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import ClassVar
 
-import duckdb
 import pymysql
+from backlog import CHANGES, count_log_entries, debezium
 from confluent_kafka import Consumer, TopicPartition
 from hard_transactions import time_cascades, time_held
 from measure import (
@@ -36,7 +36,7 @@ from measure import (
 )
 
 COPIED = 2_000_000
-CHANGES = 1_000_000
+
 STREAM_SECONDS = 15
 KAFKA = Server("KAFKA")
 BROKER = f"127.0.0.1:{KAFKA.port}"
@@ -61,12 +61,6 @@ def job(
     return ["target/release/millrace", "run", str(folder / f"{name}.yaml")]
 
 
-def debezium(folder: Path, count: int, *broker: str) -> list[str]:
-    subprocess.run(["scripts/java-packages", "bench/debezium"], check=True)
-    program = ["bench/debezium/Follow.java", SOURCE.port, str(folder), str(count), *broker]
-    return ["java", "-XX:+UseParallelGC", "-cp", ".tools/debezium/*", *program]
-
-
 def count_changes(topic: str, earlier: int) -> None:
     """Counts what is committed after the topic's first `earlier` offsets."""
     settings = {
@@ -80,11 +74,6 @@ def count_changes(topic: str, earlier: int) -> None:
         count += b'"op":"r"' not in message.value()
     consumer.close()
     require_equal(str(count), str(CHANGES))
-
-
-def count_log_entries(table_folder: Path) -> None:
-    images = f"FROM '{table_folder}/*.parquet' WHERE _op NOT IN ('snapshot', 'update_before')"
-    require_equal(str(duckdb.sql(f"SELECT COUNT(*) {images}").fetchall()[0][0]), str(CHANGES))
 
 
 def count_versions(table: str) -> None:
@@ -243,7 +232,7 @@ def time_backlog(
 
     print("Loading bench/orders.sql, and bringing every contender level with it", flush=True)
     SOURCE.sql("CREATE DATABASE bench; USE bench;\n" + Path("bench/orders.sql").read_text())
-    subprocess.run(debezium(folder, 0), check=True, capture_output=True)
+    subprocess.run(debezium("mysql", SOURCE.port, folder, 0), check=True, capture_output=True)
     # A backlog can be taken only once, so each run has jobs of its own.
     contenders = []
     for turn in range(runs):
@@ -259,11 +248,15 @@ def time_backlog(
         timings.setdefault(contender.name, []).append(figures)
     results |= {name: medians(figures) for name, figures in timings.items()}
     lake, queue, ours = (results[f"{kind}: Millrace"] for kind in ("Parquet", "Kafka", "MySQL"))
-    peer = time_once("Discarded: Debezium, whole process", debezium(folder, CHANGES), lambda: None)
+    peer = time_once(
+        "Discarded: Debezium, whole process",
+        debezium("mysql", SOURCE.port, folder, CHANGES),
+        lambda: None,
+    )
     warm = float((folder / "seconds").read_text()) / 0.9
     time_once(
         "Kafka: Debezium, whole process",
-        debezium(folder, CHANGES, BROKER),
+        debezium("mysql", SOURCE.port, folder, CHANGES, BROKER),
         lambda: count_changes("debezium", 0),
         KAFKA,
     )

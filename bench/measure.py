@@ -1,4 +1,4 @@
-"""Runs a command and measures it, together with the MySQL servers that it keeps busy."""
+"""Runs a command and measures it, together with the servers that it keeps busy."""
 
 import argparse
 import json
@@ -39,7 +39,7 @@ class Server:
 
 
 class Postgres(Server):
-    """The server that scripts/with-postgres has started."""
+    """A server that scripts/with-postgres has started."""
 
     def sql(self, script: str) -> str:
         client = ["psql", "-XAtq", "-F\t", "-h127.0.0.1", f"-p{self.port}", "-Upostgres"]

@@ -1,15 +1,15 @@
-"""Copies bench.orders with a peer: peers.py connectorx|duckdb PORT FILE, or postgres PORT PORT."""
+"""Copies the orders with a peer: peers.py PEER PORT FILE, or postgres PORT TARGET_PORT."""
 
 import sys
 from collections.abc import Callable
 
 
-def with_connectorx(port: str, file: str) -> None:
+def with_connectorx(url: str, file: str) -> None:
     import connectorx
     import pyarrow.parquet
 
     batches = connectorx.read_sql(
-        f"mysql://root@127.0.0.1:{port}/bench?prefer_socket=false",
+        url,
         "SELECT * FROM orders",
         return_type="arrow_stream",
         partition_on="id",
@@ -36,6 +36,15 @@ def with_duckdb(port: str, file: str) -> None:
     duckdb.sql(f"COPY source.orders TO '{file}' (FORMAT parquet, COMPRESSION snappy)")
 
 
+def with_duckdb_from_postgres(port: str, file: str) -> None:
+    import duckdb
+
+    duckdb.sql("LOAD postgres_scanner; SET threads = 2; SET preserve_insertion_order = false")
+    server = f"host=127.0.0.1 port={port} user=postgres sslmode=disable"
+    duckdb.sql(f"ATTACH '{server}' AS source (TYPE postgres, READ_ONLY)")
+    duckdb.sql(f"COPY source.orders TO '{file}' (FORMAT parquet, COMPRESSION snappy)")
+
+
 def with_duckdb_to_postgres(port: str, target_port: str) -> None:
     import duckdb
 
@@ -47,7 +56,13 @@ def with_duckdb_to_postgres(port: str, target_port: str) -> None:
 
 if __name__ == "__main__":
     peers: dict[str, Callable[[str, str], None]] = {
-        "connectorx": with_connectorx,
+        "connectorx": lambda port, file: with_connectorx(
+            f"mysql://root@127.0.0.1:{port}/bench?prefer_socket=false", file
+        ),
+        "connectorx-from-postgres": lambda port, file: with_connectorx(
+            f"postgresql://postgres@127.0.0.1:{port}/postgres?sslmode=disable", file
+        ),
+        "duckdb-from-postgres": with_duckdb_from_postgres,
         "duckdb": with_duckdb,
         "postgres": with_duckdb_to_postgres,
     }

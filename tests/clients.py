@@ -48,12 +48,13 @@ def change_logs(database: str, table: str) -> list[list[dict[str, Any]]]:
     logs = []
     for partition in messages("".join(plain)):
         log = []
-        for value in (json.loads(message.value(), parse_float=Decimal) for message in partition):
+        for message in partition:
+            value = json.loads(message.value(), parse_float=Decimal)
             if value["op"] == "t":
                 log.append({"_op": "truncate"})
             for image, operation in (("before", "delete"), ("after", "insert")):
                 if value[image]:
-                    log.append({**value[image], "_op": operation})
+                    log.append({**value[image], "_op": operation, "_key": message.key()})
         logs.append(log)
     return logs
 

@@ -16,12 +16,15 @@ import yaml
 ROOT = Path.cwd()
 SCHEMA = jsonschema_rs.validator_for(json.loads(Path("docs/pipeline.schema.json").read_text()))
 SOURCE = {"type": "mysql", "hostname": "127.0.0.1", "port": os.environ["MYSQL9_PORT"]}
+POSTGRES = {"port": os.environ["NEWEST_PORT"], "username": "postgres"}
+POSTGRES_SCHEMA = f"{os.environ['SHOP_DATABASE']}.public"
 LAKE = {"type": "parquet", "path": "lake"}
 VARIABLES = {
     "KEY": "a key",
     "MASK_KEY": "a key",
     "MYSQL_PASSWORD": "",
     "DORIS_PASSWORD": "",
+    "POSTGRES_PASSWORD": "",
     "AWS_ENDPOINT": f"http://127.0.0.1:{os.environ['S3_PORT']}",
     "AWS_ALLOW_HTTP": "true",
     "AWS_ACCESS_KEY_ID": "millrace",
@@ -48,6 +51,7 @@ STAND_INS = {
     "https://hooks.example.com": f"http://127.0.0.1:{WEBHOOK.server_port}",
     "username: sync": "username: root",
     "target/guests/": "",
+    "shop.public": POSTGRES_SCHEMA,
 }
 
 
@@ -55,9 +59,14 @@ def complete(example: dict[str, Any], name: str) -> dict[str, Any]:
     if "save-mode" in example:
         example = {"sink": example}
     source = {**SOURCE, "username": "root", "tables": r"shop.orders, crm.\.*"}
+    source |= example.get("source", {})
+    if source["type"] == "postgres":
+        source |= POSTGRES | {
+            "tables": example["source"].get("tables", f"{POSTGRES_SCHEMA}.orders")
+        }
     sink = example.get("sink", {})
     return example | {
-        "source": source | example.get("source", {}),
+        "source": source,
         "sink": sink if isinstance(sink, list) or "type" in sink else LAKE | sink,
         "pipeline": example.get("pipeline", {}) | {"name": name, "execution.runtime-mode": "BATCH"},
     }

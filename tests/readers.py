@@ -54,6 +54,7 @@ POSTGRES_TYPES = {
     "boolean": "boolean",
     "timestamp without time zone": "datetime",
     "timestamp with time zone": "timestamp",
+    "time without time zone": "time",
 }
 POSTGRES_VALUES = {"bytea": "{0}", "boolean": "{0}"}
 
@@ -176,7 +177,9 @@ def present_rows(
         ]
     if kind == "kafka":
         return [
-            row for log in clients.change_logs(database, table) for row in replay(log, columns, key)
+            row
+            for log in clients.change_logs(database, table)
+            for row in replay(log, columns, ["_key"] if key else [])
         ]
     entries = list(file_rows(kind, Path(path, database, table)))
     return replay(
@@ -233,7 +236,7 @@ def canonical(value: object, data_type: str) -> object:
     if value is None or any(word in data_type for word in BYTES):
         return base64.b64decode(value) if isinstance(value, str) else value
     if data_type == "boolean":
-        return bool(value)
+        return {"true": True, "1": True, "false": False, "0": False}[str(value).lower()]
     text = value.decode() if isinstance(value, bytes) else str(value)
     if data_type in ("float", "double"):
         # PostgreSQL prints a float with just the digits that tell it from other floats.

@@ -15,9 +15,9 @@ import org.apache.kafka.clients.producer.ProducerRecord;
 import org.apache.kafka.common.serialization.StringSerializer;
 
 /**
- * Follow PORT FOLDER COUNT [BROKER]: discards COUNT changes of bench.orders, or sends them to the
- * topic `debezium`, and writes the seconds that all but the first tenth took to FOLDER/seconds. With
- * a COUNT of 0, only records schema and position.
+ * Follow mysql|postgres PORT FOLDER COUNT [BROKER]: discards COUNT changes of the orders, or sends them
+ * to the topic `debezium`, and writes the seconds that all but the first tenth took to FOLDER/seconds.
+ * With a COUNT of 0, only records schema and position.
  */
 public class Follow {
   static long count;
@@ -27,20 +27,31 @@ public class Follow {
   static KafkaProducer<String, String> producer;
 
   public static void main(String[] arguments) throws Exception {
-    folder = Path.of(arguments[1]);
-    count = Long.parseLong(arguments[2]);
+    folder = Path.of(arguments[2]);
+    count = Long.parseLong(arguments[3]);
     Properties settings = new Properties();
-    String[] pairs = {
-      "name", "bench",
+    String[] mysql = {
       "connector.class", "io.debezium.connector.mysql.MySqlConnector",
-      "database.hostname", "127.0.0.1",
-      "database.port", arguments[0],
       "database.user", "root",
-      "database.password", "",
       "database.ssl.mode", "disabled",
       "database.server.id", "77",
-      "topic.prefix", "bench",
       "table.include.list", "bench.orders",
+    };
+    String[] postgres = {
+      "connector.class", "io.debezium.connector.postgresql.PostgresConnector",
+      "database.user", "postgres",
+      "database.dbname", "postgres",
+      "database.sslmode", "disable",
+      "plugin.name", "pgoutput",
+      "publication.name", "peers",
+      "table.include.list", "public.orders",
+    };
+    String[] common = {
+      "name", "bench",
+      "database.hostname", "127.0.0.1",
+      "database.port", arguments[1],
+      "database.password", "",
+      "topic.prefix", "bench",
       "snapshot.mode", "no_data",
       "include.schema.changes", "false",
       "tombstones.on.delete", "false",
@@ -55,13 +66,15 @@ public class Follow {
       "schema.history.internal", "io.debezium.storage.file.history.FileSchemaHistory",
       "schema.history.internal.file.filename", folder.resolve("history").toString(),
     };
-    for (int index = 0; index < pairs.length; index += 2) {
-      settings.setProperty(pairs[index], pairs[index + 1]);
+    for (String[] pairs : List.of(common, arguments[0].equals("mysql") ? mysql : postgres)) {
+      for (int index = 0; index < pairs.length; index += 2) {
+        settings.setProperty(pairs[index], pairs[index + 1]);
+      }
     }
-    if (arguments.length > 3) {
-      Admin.create(Map.of("bootstrap.servers", arguments[3]))
+    if (arguments.length > 4) {
+      Admin.create(Map.of("bootstrap.servers", arguments[4]))
           .createTopics(Set.of(new NewTopic("debezium", 1, (short) 1))).all().get();
-      Map<String, Object> tuning = Map.of("bootstrap.servers", arguments[3], "batch.size", 1 << 19, "linger.ms", 10);
+      Map<String, Object> tuning = Map.of("bootstrap.servers", arguments[4], "batch.size", 1 << 19, "linger.ms", 10);
       producer = new KafkaProducer<>(tuning, new StringSerializer(), new StringSerializer());
     }
     DebeziumEngine<?> engine = producer == null

@@ -106,8 +106,10 @@ fn the_shipped_schema_is_the_binarys() {
 #[test]
 fn the_docs_examples_fit_the_schema_and_run() {
     MYSQL9.sql(&std::fs::read_to_string(repository().join("tests/manual.sql")).unwrap());
+    let orders = "CREATE TABLE orders (id int PRIMARY KEY, due date); INSERT INTO orders VALUES (1, '2030-01-01')";
     let output = Command::new(repository().join(".tools/python/bin/python"))
         .arg("tests/manual.py")
+        .env("SHOP_DATABASE", crate::harness::Cluster::newest().create("manual", orders).name)
         .current_dir(repository())
         .output()
         .unwrap();

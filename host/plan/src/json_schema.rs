@@ -30,6 +30,16 @@ pub fn json_schema(sources: &[Spec], sinks: &[Spec]) -> Value {
     let mut source =
         end(Pipeline::SOURCE_KEYS, &Vec::from_iter(sources.iter().flat_map(Spec::keys)));
     sources.iter().for_each(|spec| add_types(&mut source, spec));
+    // The sources share one section, which cannot give a default that depends on the type.
+    for option in sources.iter().flat_map(|spec| &spec.options) {
+        let differs =
+            |other: &OptionSpec| other.key == option.key && other.default != option.default;
+        if sources.iter().flat_map(|spec| &spec.options).any(differs)
+            && let Some(property) = source["properties"][option.key].as_object_mut()
+        {
+            property.shift_remove("default");
+        }
+    }
     (source["required"], source["properties"]["type"]) = (json!(["tables"]), types(sources));
     let mut schema = section(Pipeline::SECTIONS, &["source", "sink"]);
     schema["$schema"] = json!("http://json-schema.org/draft-07/schema#");

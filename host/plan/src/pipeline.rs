@@ -163,14 +163,29 @@ impl Pipeline {
 
         let mut source = Section::new("the source", source, base)?;
         let source_type = source.peek("type")?.unwrap_or_default();
-        if Spec::installed()
-            .iter()
-            .any(|spec| spec.has_schemas && spec.name.eq_ignore_ascii_case(&source_type))
-        {
+        let specs =
+            || Spec::installed().iter().filter(|spec| spec.name.eq_ignore_ascii_case(&source_type));
+        if specs().any(|spec| spec.has_schemas) {
             let named = source.peek("database")?;
             base.database.get_or_init(|| named.into());
         }
-        let tables = source.take_patterns("tables")?;
+        // The form of a pattern depends on the type, so a misspelt type would show as a wrong pattern.
+        let misspelt = source
+            .find(&["type"])
+            .filter(|_| specs().next().is_none() && !Spec::installed().is_empty());
+        let tables = source.take_patterns("tables").map_err(|error| match misspelt {
+            Some(location) => {
+                let names =
+                    Spec::installed().iter().filter(|spec| spec.has_schemas).map(|spec| spec.name);
+                Diagnostic::new("there is no source of this `type`")
+                    .help(format!(
+                        "check its spelling; `{}` takes patterns of three names",
+                        Vec::from_iter(names).join("`, `")
+                    ))
+                    .at(location)
+            }
+            None => error,
+        })?;
         let excluded = source.take_patterns("tables.exclude")?.unwrap_or_default();
         let tables = tables.ok_or_else(|| source.missing("tables"))?;
         let (mut source, job) = (source.into_options()?, job.into_options()?);

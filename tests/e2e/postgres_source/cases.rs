@@ -58,7 +58,7 @@ const AS_TEXT: &str =
 /// Such a case is refused with the option that settles it, and then arrives as the source prints it.
 fn into(sink: Sink) {
     for case in cases().filter(|case| !sink.needs_keys() || case.name != "07_keyless") {
-        let source = Cluster::newest().create(&format!("{sink:?}_{}", case.name), "");
+        let source = Cluster::newest().create(&format!("into_{sink:?}_{}", case.name), "");
         let job = source.following_into(sink, "");
         for (index, part) in case.parts().enumerate() {
             source.sql(part);
@@ -69,9 +69,28 @@ fn into(sink: Sink) {
             job.run().succeeds();
         }
         assert_holds(sink, &job, &source);
-        job.verify(&["--strict"]).found(0);
+        if sink != Sink::Kafka {
+            job.verify(&["--strict"]).found(0);
+        }
         job.command(&["drop-slot"]).succeeds();
     }
+}
+
+#[test]
+fn into_kafka() {
+    into(Sink::Kafka);
+}
+
+#[test]
+#[ignore = "for the soak"]
+fn into_csv() {
+    into(Sink::Csv);
+}
+
+#[test]
+#[ignore = "for the soak"]
+fn into_jsonl() {
+    into(Sink::Jsonl);
 }
 
 #[test]

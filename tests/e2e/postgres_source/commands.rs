@@ -48,6 +48,7 @@ pipeline: {{ execution.runtime-mode: BATCH }}
     for (from, to, words) in [
         (r".\.*.\.*", r".\.*", "must have the form `database.schema.table`"),
         (".Other.Left", "2.Other.Left", "does not begin with the job's database"),
+        ("type: postgres", "type: postgresql", "there is no source of this `type`"),
         ("slot.name: ", "slot.name: My-", "lower-case letters, digits and `_`"),
         (
             "heartbeat.interval: 30s",

@@ -3,8 +3,7 @@
 use std::path::Path;
 
 use crate::harness::{
-    Case, Cluster, Database, Job, Outcome, Sink, Stream, TARGET, guest, variable,
-    wait_until,
+    Case, Cluster, Database, Job, Outcome, Sink, Stream, TARGET, guest, variable, wait_until,
 };
 
 mod cases;

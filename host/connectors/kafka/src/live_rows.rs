@@ -27,6 +27,8 @@ struct Message<'a> {
 #[derive(Deserialize)]
 struct Origin {
     db: String,
+    /// Where the source has schemas, this is the first part of a table's name.
+    schema: Option<String>,
     table: String,
 }
 
@@ -72,7 +74,9 @@ impl LiveRows {
             message = *payload;
         }
         let Message { op, before, after, source, old, data, database, table, .. } = message;
-        let name = source.map(|source| (source.db, source.table)).or(database.zip(table));
+        let name = source
+            .map(|source| (source.schema.unwrap_or(source.db), source.table))
+            .or(database.zip(table));
         if name.is_none_or(|name| {
             (&name.0, &name.1) != (&self.table.id.database, &self.table.id.table)
         }) {

@@ -129,7 +129,7 @@ impl Encoder {
         let (id, has_schema) = (&table.id, format.envelope == Envelope::DebeziumWithSchema);
         let (mut columns, mut fields) = (Vec::new(), Vec::new());
         for column in &table.schema.columns {
-            let (form, mut field) = value::debezium_form(&column.data_type, format.zero_dates);
+            let (form, mut field) = value::debezium_form(column, format.zero_dates);
             (field["optional"], field["field"]) = (true.into(), column.name.as_str().into());
             columns.push((
                 format!("{}:", json!(column.name)).into(),

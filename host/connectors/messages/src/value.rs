@@ -3,7 +3,7 @@
 use arrow_buffer::i256;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use millrace_model::temporal::{epoch_days, epoch_micros};
-use millrace_model::{LogicalType, Value, ZeroDates};
+use millrace_model::{Column, LogicalType, Value, ZeroDates};
 use serde_json::json;
 
 /// How a column's values are written.
@@ -38,10 +38,7 @@ pub(crate) fn plain_form(data_type: &LogicalType) -> Form {
 }
 
 /// With the field of Kafka Connect's schema that says so.
-pub(crate) fn debezium_form(
-    data_type: &LogicalType,
-    zero_dates: ZeroDates,
-) -> (Form, serde_json::Value) {
+pub(crate) fn debezium_form(column: &Column, zero_dates: ZeroDates) -> (Form, serde_json::Value) {
     use LogicalType::*;
     let bare = |kind: &str| (Form::Plain, json!({ "type": kind }));
     let named = |form, kind: &str, name: &str| {
@@ -59,6 +56,8 @@ pub(crate) fn debezium_form(
             json!({ "type": "bytes", "name": name, "version": 1, "parameters": parameters }),
         )
     };
+    let (data_type, native) =
+        (&column.data_type, column.native.as_ref().map(|native| &*native.base));
     match *data_type {
         _ if data_type.has_date() && zero_dates == ZeroDates::Text => bare("string"),
         Boolean | Bit { width: 1 } => (Form::Boolean, json!({ "type": "boolean" })),
@@ -79,7 +78,11 @@ pub(crate) fn debezium_form(
         DateTime { precision: ..=3 } => named(Form::Millis, "int64", "time.Timestamp"),
         DateTime { .. } => named(Form::Micros, "int64", "time.MicroTimestamp"),
         Timestamp { .. } => named(Form::Iso, "string", "time.ZonedTimestamp"),
+        // Debezium's connector for MySQL has microseconds for every time, and that for PostgreSQL has not.
+        Time { precision: ..=3 } if native.is_some() => named(Form::Millis, "int32", "time.Time"),
         Time { .. } => named(Form::Micros, "int64", "time.MicroTime"),
+        Text { .. } if native == Some("uuid") => named(Form::Plain, "string", "data.Uuid"),
+        Text { .. } if native == Some("json") => named(Form::Plain, "string", "data.Json"),
         Text { .. } | Enum { .. } | Set { .. } => bare("string"),
         Binary { .. } => bare("bytes"),
         Json => named(Form::Plain, "string", "data.Json"),
@@ -135,6 +138,7 @@ pub(crate) fn write(out: &mut Vec<u8>, value: Value, form: Form) -> Option<()> {
         (Value::DateTime { packed, .. }, Form::Micros) => {
             Value::Int(epoch_micros(packed)?).write_text(out)
         }
+        (Value::Time { micros, .. }, Form::Millis) => Value::Int(micros / 1000).write_text(out),
         (Value::Time { micros, .. }, Form::Micros) => Value::Int(micros).write_text(out),
         (Value::DateTime { packed, .. }, Form::Iso) => {
             let space = epoch_micros(packed).map(|_| out.len() + r#""2000-01-01"#.len())?;

@@ -1,7 +1,7 @@
 //! Decides how a target's old rows come by the right value in each column.
 
 use arrow_array::ArrayRef;
-use millrace_model::{Column, Constant, Diagnostic, Filling, Origin, Table};
+use millrace_model::{Column, Constant, Diagnostic, Filling, Index, Origin, Table};
 use millrace_plan::{Behavior, Branch, Change, Target, common_type};
 
 use super::steps::TargetWork;
@@ -18,6 +18,9 @@ impl Draft<'_> {
         if !has_same_key(&entry.schema, &target.table.schema) {
             self.replaced.extend(entry.outdated.iter().cloned());
         }
+        // A change log is read by its key, and by another one its old entries would show rows that are gone.
+        let is_misread = self.scope.is_change_log()
+            && !Index::same_key(entry.schema.key.as_ref(), target.table.schema.key.as_ref());
         for flow in self
             .feeders(id)
             .iter()
@@ -26,6 +29,7 @@ impl Draft<'_> {
             .collect::<Vec<_>>()
         {
             let Some(branch) = flow.branch_to(id) else { continue };
+            self.replaced.extend(is_misread.then(|| branch.id().clone()));
             for (index, column) in branch.output().columns.iter().enumerate() {
                 if self.assess_column(branch, index, (&target.table, &entry), &mut work)? {
                     continue;

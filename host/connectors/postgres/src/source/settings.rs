@@ -152,7 +152,9 @@ fn read_slot(options: &Options, job: &JobFacts, database: &str) -> Result<String
 }
 
 fn read_text_types(options: &Options) -> Result<Vec<&'static str>, Diagnostic> {
-    let names = TEXT_CHOICES.iter().map(|(base, others)| *others.first().unwrap_or(base));
+    let names = TEXT_CHOICES.iter().map(|(base, others)| {
+        *others.first().filter(|other| other.len() < base.len()).unwrap_or(base)
+    });
     let expected = format!("a list with commas of `{}`", Vec::from_iter(names).join("`, `"));
     let listed = options.parse(AS_TEXT, expected, |list| {
         let words =
