@@ -119,7 +119,9 @@ def followers(folder: Path, turn: int) -> list[Contender]:
 def subscribe() -> None:
     """Gives the target a `public.orders` that is level with the source, and pauses it."""
     server = f"host=127.0.0.1 port={SOURCE.port} user=postgres sslmode=disable"
-    POSTGRES.sql(f"{SCHEMA} CREATE SUBSCRIPTION native CONNECTION '{server}' PUBLICATION peers")
+    # The jobs have made the table's enum there.
+    POSTGRES.sql(SCHEMA[SCHEMA.index("CREATE TABLE") :])
+    POSTGRES.sql(f"CREATE SUBSCRIPTION native CONNECTION '{server}' PUBLICATION peers")
     POSTGRES.sql(waiting_until("SELECT bool_and(srsubstate = 'r') FROM pg_subscription_rel"))
     POSTGRES.sql("ALTER SUBSCRIPTION native DISABLE")
 
