@@ -79,3 +79,26 @@ fn a_job_does_not_write_into_the_tables_that_it_reads() {
         "2 3"
     );
 }
+
+#[test]
+fn a_run_that_is_killed_in_a_statement_is_not_misled_by_the_next() {
+    let first = "ALTER TABLE t RENAME n TO m; ALTER TABLE t ADD extra int NOT NULL DEFAULT 7";
+    for has_altered in [false, true] {
+        let (source, target, job) = copying(&format!("killed_{has_altered}"), NUMBERS, "");
+        job.run().succeeds();
+        source.sql(first);
+        let unlock = target.begin("LOCK t IN ACCESS SHARE MODE");
+        let mut run = job.stream();
+        let waiting = "SELECT count(*) FROM pg_locks WHERE relation = 't'::regclass AND NOT granted \
+            AND database = (SELECT oid FROM pg_database WHERE datname = current_database())";
+        run.wait_until("the target is being altered", || target.sql(waiting) == "1");
+        run.kill();
+        unlock();
+        if has_altered {
+            target.sql(first);
+        }
+        source.sql("ALTER TABLE t RENAME m TO last; ALTER TABLE t DROP extra");
+        job.run().succeeds();
+        target.assert_equals(&source);
+    }
+}

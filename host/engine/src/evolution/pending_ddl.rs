@@ -1,9 +1,9 @@
 //! Targets that may be ahead of the checkpoint, because a run was killed while it altered them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
-use millrace_model::{Alteration, Position, Source, TableId};
+use millrace_model::{Alteration, Column, Position, Reshape, Schema, Source, TableId};
 
 use super::migration::TargetMigration;
 use super::placement;
@@ -16,9 +16,11 @@ pub(super) fn of(task: &SinkTask, migrations: &[TargetMigration]) -> BTreeMap<Ta
     for migration in migrations {
         let is_created = is_created(task, migration);
         if is_created || migration.all_steps().next().is_some() {
-            let schemas = migration.steps.iter().filter_map(|step| match step {
-                Alteration::Reshape(reshape) if migration.is_unwritten => {
-                    Some(reshape.after.schema.clone())
+            let reset_sources = unrepeatable_sources(task, migration);
+            let schemas = reshapes(migration).filter_map(|reshape| match &migration.before {
+                _ if migration.is_unwritten => Some(reshape.after.schema.clone()),
+                Some(before) if !reset_sources.is_empty() => {
+                    Some(loosened(&reshape.after.schema, &before.schema))
                 }
                 _ => None,
             });
@@ -29,7 +31,7 @@ pub(super) fn of(task: &SinkTask, migrations: &[TargetMigration]) -> BTreeMap<Ta
                 is_renamed,
                 replays: migration.replays,
                 schemas: schemas.collect(),
-                ..PendingDdl::default()
+                reset_sources,
             };
             touched.insert(migration.id.clone(), pending);
         }
@@ -46,6 +48,49 @@ pub(super) fn of(task: &SinkTask, migrations: &[TargetMigration]) -> BTreeMap<Ta
         }
     }
     touched
+}
+
+fn reshapes(migration: &TargetMigration) -> impl Iterator<Item = &Reshape> {
+    migration.steps.iter().filter_map(|step| match step {
+        Alteration::Reshape(reshape) => Some(&**reshape),
+        _ => None,
+    })
+}
+
+/// A source with identities finds its statements in the catalog, which may have changed again by the
+/// next run. That run would not know which of the target's columns is which, so it starts them over.
+fn unrepeatable_sources(task: &SinkTask, migration: &TargetMigration) -> BTreeSet<TableId> {
+    let has_other_names = |Reshape { before, after, .. }: &Reshape| {
+        let [old, new] = [before, &after.schema]
+            .map(|schema| BTreeSet::from_iter(schema.columns.iter().map(|column| &column.name)));
+        old != new
+    };
+    if task.scope.is_change_log()
+        || migration.is_unwritten
+        || !reshapes(migration).any(has_other_names)
+    {
+        return BTreeSet::new();
+    }
+    let has_identity = |id: &&TableId| {
+        task.checkpoint.tracked(id).is_some_and(|tracked| tracked.schema.identity.is_some())
+    };
+    migration
+        .target
+        .iter()
+        .flat_map(|target| &target.sources)
+        .filter(has_identity)
+        .cloned()
+        .collect()
+}
+
+/// `schema` as a target with the rows of `held` can take it, when nothing fills its new columns.
+fn loosened(schema: &Schema, held: &Schema) -> Schema {
+    let may_be_null = |column: &Column| held.column(&column.name).is_none_or(|old| old.nullable);
+    let (mut loose, key) = (schema.clone(), schema.key_columns());
+    for (index, column) in loose.columns.iter_mut().enumerate() {
+        column.nullable |= !key.contains(&index) && may_be_null(column);
+    }
+    loose
 }
 
 /// Each source that starts over, with each target that may lose its rows: those that it is cleared

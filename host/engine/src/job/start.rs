@@ -49,14 +49,25 @@ pub(super) async fn decide(
         .collect();
     let unfinished =
         task.checkpoint.pending_ddl.values().flat_map(|pending| &pending.reset_sources);
+    // Nobody has asked for these to start over, so their hidden columns are still guarded.
+    let unasked = unfinished.clone().filter(|id| !task.scope.resnapshot.contains(id));
+    let interrupted = unasked
+        .filter_map(|id| {
+            let schema = &task.checkpoint.tracked(id)?.schema;
+            schema
+                .identity
+                .is_some()
+                .then(|| (id.clone(), Table { id: id.clone(), schema: schema.clone() }))
+        })
+        .collect();
     task.scope
         .resnapshot
         .extend(unfinished.filter(|id| task.checkpoint.tracked(id).is_some()).cloned());
     task.scope.resnapshot.extend(purge.sources.iter().cloned());
     follow_selection(task);
-    let mut start = Start::default();
+    let mut start = Start { last_seen: interrupted, ..Start::default() };
     if request.resnapshot.iter().any(|name| name == EVERY_TABLE) {
-        start.last_seen = resnapshot_all(task);
+        start.last_seen.extend(resnapshot_all(task));
     }
     forget_dropped_targets(task).await?;
     reset_void_tables(task)?;
