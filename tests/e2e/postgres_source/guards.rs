@@ -82,7 +82,7 @@ fn a_job_does_not_write_into_the_tables_that_it_reads() {
 
 #[test]
 fn a_run_that_is_killed_in_a_statement_is_not_misled_by_the_next() {
-    let first = "ALTER TABLE t RENAME n TO m; ALTER TABLE t ADD extra int NOT NULL DEFAULT 7";
+    let first = "ALTER TABLE t RENAME n TO m; ALTER TABLE t ADD extra int NOT NULL DEFAULT 7, ADD kept int NOT NULL DEFAULT 8";
     for has_altered in [false, true] {
         let (source, target, job) = copying(&format!("killed_{has_altered}"), NUMBERS, "");
         job.run().succeeds();
@@ -97,7 +97,7 @@ fn a_run_that_is_killed_in_a_statement_is_not_misled_by_the_next() {
         if has_altered {
             target.sql(first);
         }
-        source.sql("ALTER TABLE t RENAME m TO last; ALTER TABLE t DROP extra");
+        source.sql("ALTER TABLE t RENAME m TO last; ALTER TABLE t DROP extra, ALTER kept DROP NOT NULL; INSERT INTO t (id, kept) VALUES (99, NULL)");
         job.run().succeeds();
         target.assert_equals(&source);
     }

@@ -175,7 +175,14 @@ impl Draft<'_> {
             let before = std::mem::replace(&mut entry.schema, after.clone());
             reshape_step(&written_id, [&before, after], &[], Vec::new())
         });
-        reshapes.collect()
+        let mut steps = Vec::from_iter(reshapes);
+        // Those of a source with types of its own are announced looser than the killed run took them.
+        if !steps.is_empty() && entry.schema.columns.iter().any(|column| column.native.is_some()) {
+            let mut strict = entry.schema.clone();
+            strict.columns.iter_mut().for_each(|column| column.nullable = false);
+            steps.extend(reshape_step(&written_id, [&strict, &entry.schema], &[], Vec::new()));
+        }
+        steps
     }
 
     /// Whether the target may hold rows that are not those of its sources at the job's position. Its
