@@ -12,8 +12,7 @@ use millrace_engine::{
     BackfillRequest, Comparison, ComponentStore, Connections, Job, Metrics, Preview, Purpose,
     Request, Status, Verdict, VerifyMode, connector_pause, unless_stopped,
 };
-use millrace_model::JobFacts;
-use millrace_model::{Diagnostic, RunOverrides, Worker};
+use millrace_model::{Diagnostic, JobFacts, RunOverrides, Worker};
 use millrace_plan::{ComponentRule, Pipeline, PythonCode};
 use tokio_util::sync::CancellationToken;
 

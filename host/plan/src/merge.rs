@@ -4,10 +4,9 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use millrace_model::{
-    Column, Diagnostic, Encoding, Index, IndexKind, IndexPart, LogicalType, OutputColumn, Schema,
-    Size, Table, TableId, widest,
+    Column, Diagnostic, Encoding, Index, IndexKind, IndexPart, LogicalType, NativeType,
+    OutputColumn, Schema, Size, Table, TableId, TypeDefinition, widest,
 };
-use millrace_model::{NativeType, TypeDefinition};
 
 use crate::{Branch, Flow, Route, Step, Target};
 

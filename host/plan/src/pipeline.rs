@@ -4,8 +4,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use millrace_expr::Settings;
-use millrace_model::{Confinement, Diagnostic, Options, RunOverrides, parse_duration};
-use millrace_model::{Setting, Spec};
+use millrace_model::{
+    Confinement, Diagnostic, Options, Patterns, RunOverrides, Setting, Spec, parse_duration,
+};
 
 use crate::flink::{self, Conversions, Newcomers};
 use crate::policy::{self, Behavior};
@@ -15,7 +16,6 @@ use crate::section::{File, Section};
 use crate::startup::{self, Startup};
 use crate::transform_rule::{ExpressionRule, TransformRule};
 use crate::{SinkRule, amend, sink, yaml};
-use millrace_model::Patterns;
 
 pub struct Pipeline {
     pub name: Option<String>,

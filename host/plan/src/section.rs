@@ -4,13 +4,12 @@ use std::cell::Cell;
 use std::cell::{OnceCell, RefCell};
 use std::path::PathBuf;
 
-use millrace_model::{Diagnostic, Location, Options, Setting};
+use millrace_model::{Diagnostic, Location, Options, Patterns, Setting};
 use serde_json::Value;
 
 use crate::env;
 use crate::written::Written;
 use crate::yaml::{Content, Entry, Node};
-use millrace_model::Patterns;
 
 type Result<T> = std::result::Result<T, Diagnostic>;
 

@@ -1,8 +1,9 @@
 //! How a table is stored.
 
-use millrace_model::extremes;
 use millrace_model::temporal::is_zero_date;
-use millrace_model::{Column, Diagnostic, LogicalType, Size, Table, TableId, Value, ZeroDates};
+use millrace_model::{
+    Column, Diagnostic, LogicalType, Size, Table, TableId, Value, ZeroDates, extremes,
+};
 use millrace_sql::Differences;
 
 use crate::kind::{self, Kind, LONGEST_TEXT, literal};

@@ -1,10 +1,9 @@
 //! What the sink's requests look like, and where they go.
 
 use millrace_messages::Format;
-use millrace_model::JobFacts;
 use millrace_model::{
-    Capabilities, ConnectionKeys, Diagnostic, Key, LogicalType, OptionKind, Options, Setting, Spec,
-    Table,
+    Capabilities, ConnectionKeys, Diagnostic, JobFacts, Key, LogicalType, OptionKind, Options,
+    Setting, Spec, Table,
 };
 use reqwest::header::{HeaderName, HeaderValue};
 use reqwest::{Method, Url};

@@ -1,8 +1,7 @@
 //! How a sink's messages look, and how they tell of rows that are gone.
 
 use millrace_messages::Format;
-use millrace_model::JobFacts;
-use millrace_model::{AnyKey, Diagnostic, Key, Options};
+use millrace_model::{AnyKey, Diagnostic, JobFacts, Key, Options};
 
 const TOMBSTONES: Key<bool> = Key::flag("tombstones.on.delete").or("false");
 const TRUNCATIONS: Key<Truncations> = Key::choice(

@@ -8,10 +8,9 @@ use std::sync::Arc;
 
 use arrow_array::RecordBatch;
 use bytes::Bytes;
-use millrace_model::JobFacts;
-use millrace_model::extremes;
 use millrace_model::{
-    AnyKey, Cells, Diagnostic, Key, Options, Table, Unstorable, Value, ZeroDates,
+    AnyKey, Cells, Diagnostic, JobFacts, Key, Options, Table, Unstorable, Value, ZeroDates,
+    extremes,
 };
 use serde_json::json;
 

@@ -1,7 +1,6 @@
 //! The keys of Flink CDC's sources that tune its own machinery, or that it hands to other libraries.
 
-use millrace_model::Key;
-use millrace_model::{Diagnostic, Options, Setting};
+use millrace_model::{Diagnostic, Key, Options, Setting};
 
 pub const CHUNK_ROWS: Key<u64> =
     Key::number("scan.incremental.snapshot.chunk.size", 1..=u32::MAX as i64).or("100000");

@@ -5,10 +5,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 use anyhow::Result;
 use arrow_array::RecordBatch;
 use async_trait::async_trait;
-use millrace_model::extremes;
 use millrace_model::{
     Cells, ChangeBatch, KeyedWriter, Placement, Session, Shard, StoredCheckpoint, Table,
-    Unstorable, Value, Visit, Writer, Written,
+    Unstorable, Value, Visit, Writer, Written, extremes,
 };
 use rusqlite::types::ValueRef;
 use rusqlite::{Connection, Statement};

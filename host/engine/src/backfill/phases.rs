@@ -112,9 +112,9 @@ pub(super) fn adopt_schemas(
 }
 
 fn trace_origins(old: &Schema, new: &Schema) -> Vec<Origin> {
-    let continued = |index: usize| match old.identity.as_ref().zip(new.identity.as_ref()) {
-        Some((before, after)) if before.table == after.table => after.continues(index, before),
-        _ => old.position(&new.columns[index].name),
+    let continued = |index: usize| match gaps::shared_identity(old, new) {
+        Some((before, after)) => after.continues(index, before),
+        None => old.position(&new.columns[index].name),
     };
     let origins = new.columns.iter().enumerate().map(|(index, column)| match continued(index) {
         Some(index) if old.columns[index].data_type == column.data_type => Origin::Kept(index),

@@ -1,7 +1,6 @@
 //! Changes that the log does not spell out. Their table is marked, and a backfill makes up for them.
 
-use millrace_model::Column;
-use millrace_model::{Diagnostic, Schema, TableId};
+use millrace_model::{Column, Diagnostic, Identity, Schema, TableId};
 use millrace_plan::{Branch, Flow};
 
 use super::voiding::obstacle_to_removal;
@@ -57,6 +56,14 @@ pub(crate) fn lose_schema(
     Ok(())
 }
 
+/// The identities of two schemas, if they show that both are of one table.
+pub(crate) fn shared_identity<'a>(
+    old: &'a Schema,
+    new: &'a Schema,
+) -> Option<(&'a Identity, &'a Identity)> {
+    old.identity.as_ref().zip(new.identity.as_ref()).filter(|(old, new)| old.table == new.table)
+}
+
 /// Without the statement or an identity, only names and places tell which column is which. Fails unless they show
 /// that each column which the flow hides is still the one of its name.
 pub(crate) fn check_hidden_columns(flow: &Flow, new: &Schema) -> Result<(), Diagnostic> {
@@ -65,11 +72,7 @@ pub(crate) fn check_hidden_columns(flow: &Flow, new: &Schema) -> Result<(), Diag
     let has_only_lost =
         new.columns.iter().all(|column| old_columns.any(|old| old.is_named(&column.name)));
     let mut hidden = flow.branches.iter().flat_map(Branch::hidden_columns);
-    let identities = old
-        .identity
-        .as_ref()
-        .zip(new.identity.as_ref())
-        .filter(|(old, new)| old.table == new.table);
+    let identities = shared_identity(old, new);
     let successor = |hidden: &Column| {
         let (before, after) = identities?;
         Some(old.position(&hidden.name).and_then(|index| before.continues(index, after)))

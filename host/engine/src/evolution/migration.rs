@@ -3,8 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use millrace_model::Schema;
-use millrace_model::{Alteration, Origin, Shard, TableId};
+use millrace_model::{Alteration, Origin, Schema, Shard, TableId};
 use millrace_plan::{Flow, Target};
 
 use crate::checkpoint::{Checkpoint, TableEntry, TargetEntry};

@@ -3,8 +3,7 @@
 use std::collections::BTreeSet;
 use std::iter::zip;
 
-use anyhow::Result;
-use anyhow::ensure;
+use anyhow::{Result, ensure};
 use millrace_model::{Delivery, Diagnostic, ErrorKind, Position};
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;

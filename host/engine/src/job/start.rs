@@ -5,9 +5,9 @@ use std::iter::zip;
 use std::time::Duration;
 
 use anyhow::Result;
-use millrace_model::Rewind;
 use millrace_model::{
-    Ddl, Diagnostic, ErrorKind, Event, KeyCursor, Position, Source, StartPosition, Table, TableId,
+    Ddl, Diagnostic, ErrorKind, Event, KeyCursor, Position, Rewind, Source, StartPosition, Table,
+    TableId,
 };
 use millrace_plan::Startup;
 

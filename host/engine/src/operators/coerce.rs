@@ -6,9 +6,8 @@ use arrow_array::types::*;
 use arrow_array::{Array, ArrayRef, PrimitiveArray};
 use arrow_buffer::i256;
 use arrow_schema::DataType;
-use millrace_model::extremes;
 use millrace_model::{
-    Cells, LogicalType, Unstorable, Value, decimal_array, holds, parse_column, temporal,
+    Cells, LogicalType, Unstorable, Value, decimal_array, extremes, holds, parse_column, temporal,
 };
 
 use crate::runtime::{Counter, Text};

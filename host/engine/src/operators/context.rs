@@ -3,9 +3,8 @@
 use std::sync::Arc;
 
 use arrow_array::{ArrayRef, RecordBatch};
-use millrace_model::extremes;
 use millrace_model::{
-    Cells, Diagnostic, ErrorKind, Rejection, Schema, TableId, Unstorable, describe_key,
+    Cells, Diagnostic, ErrorKind, Rejection, Schema, TableId, Unstorable, describe_key, extremes,
 };
 use millrace_plan::{Branch, Flow};
 

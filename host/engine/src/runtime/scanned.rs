@@ -2,9 +2,8 @@
 
 use anyhow::{Context, Result};
 use arrow_array::RecordBatch;
-use millrace_model::parse_column;
 use millrace_model::{
-    Cells, LogicalType, Schema, arrow_schema, normal_json, parse_stored, record_batch,
+    Cells, LogicalType, Schema, arrow_schema, normal_json, parse_column, parse_stored, record_batch,
 };
 
 use crate::runtime::spill::Cell;

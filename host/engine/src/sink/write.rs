@@ -6,8 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use anyhow::{Context, Result};
 use arrow_array::{ArrayRef, RecordBatch, UInt32Array};
 use arrow_select::take::take_record_batch;
-use millrace_model::extremes;
-use millrace_model::{Cells, ChangeBatch, Operation, TableId, Unstorable, Writer};
+use millrace_model::{Cells, ChangeBatch, Operation, TableId, Unstorable, Writer, extremes};
 
 use crate::operators::{PlacedTarget, Refusals, explain, halves};
 use crate::runtime::cpu::compute;

@@ -8,8 +8,7 @@ use std::io::BufRead;
 
 use anyhow::Result;
 use arrow_array::RecordBatch;
-use millrace_model::extremes;
-use millrace_model::{Cells, LogicalType, Schema, Unstorable, Value};
+use millrace_model::{Cells, LogicalType, Schema, Unstorable, Value, extremes};
 use serde_json::value::RawValue;
 
 use super::Visit;

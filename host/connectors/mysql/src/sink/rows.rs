@@ -1,8 +1,7 @@
 //! Rows as the text of LOAD DATA and of multi-row statements.
 
 use arrow_array::RecordBatch;
-use millrace_model::extremes;
-use millrace_model::{Cells, Column, LogicalType, Placement, Table, Unstorable, Value};
+use millrace_model::{Cells, Column, LogicalType, Placement, Table, Unstorable, Value, extremes};
 
 use super::json;
 use crate::{QUOTE, literal};

@@ -9,10 +9,9 @@ use std::collections::HashMap;
 
 use anyhow::Result;
 use arrow_array::{ArrayRef, new_null_array};
-use millrace_model::Identity;
 use millrace_model::{
-    Automatic, Cells, Column, Edit, Edited, Encoding, LogicalType, Origin, Schema, Value, extremes,
-    holds,
+    Automatic, Cells, Column, Edit, Edited, Encoding, Identity, LogicalType, Origin, Schema, Value,
+    extremes, holds,
 };
 
 use super::describe::Described;

@@ -3,8 +3,7 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use anyhow::Result;
-use millrace_model::Identity;
-use millrace_model::{Automatic, Column, Index, IndexKind, IndexPart, Schema, TableId};
+use millrace_model::{Automatic, Column, Identity, Index, IndexKind, IndexPart, Schema, TableId};
 use serde::Deserialize;
 
 use super::catalog::{Catalog, Relation};

@@ -2,10 +2,9 @@
 
 use std::sync::Arc;
 
-use millrace_model::Identity;
 use millrace_model::{
-    Column, LogicalType, NativeType, Operation, Position, Schema, Size, Subscription, Table,
-    TableId,
+    Column, Identity, LogicalType, NativeType, Operation, Position, Schema, Size, Subscription,
+    Table, TableId,
 };
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};

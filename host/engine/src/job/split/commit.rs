@@ -3,8 +3,7 @@
 use std::collections::BTreeSet;
 use std::iter::zip;
 
-use anyhow::ensure;
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use millrace_model::{
     Diagnostic, ErrorKind, KeyCursor, Position, Source, StagingStore, Subscription, TableId,
 };
