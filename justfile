@@ -5,7 +5,7 @@ set positional-arguments
 
 examples := "passthrough mask explode_json route_by_column pseudonym redact flatten_json route_by_hash route_by_month lookup"
 test_guests := "faulty_transform faulty_router"
-scripts := "examples/scripts/*.ts sdk/js sdk/templates/js/*.ts tests/guests/*.ts tests/browser.js host/server/web/*.{js,css,html}"
+scripts := "examples/scripts/*.ts sdk/js sdk/templates/js/*.ts tests/guests/*.ts tests/browser/*.js scripts/*.js host/server/web/*.{js,ts,css,html}"
 python := ".tools/python/bin"
 
 # Source and target differ in time zone and character set, and have defaults that could alter values.
@@ -147,6 +147,10 @@ format: (python-packages "tests") node-packages
     cargo fmt --all
     {{ python }}/ruff format .
     npx prettier --write {{ scripts }}
+
+# Bundle the web page's libraries anew, with their licences, after a change to package.json or web/vendor.ts
+web-vendor: node-packages
+    node scripts/web-vendor.js
 
 # Always the whole workspace: a part of it would get other features, and build everything again.
 [private]

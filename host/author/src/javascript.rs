@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 use std::path::Path;
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 use std::{fs, io};
 
 use anyhow::{Context, Result, bail};
@@ -37,6 +37,22 @@ pub(crate) fn bundle_script(folder: &Path, file: &OsStr, tools: &Tools) -> Resul
     bundle(folder, &Path::new(".").join(file), &["--format=cjs", "--external:millrace"], tools)
 }
 
+/// A script by itself. Given on standard input, esbuild follows no import and reads no `tsconfig.json`.
+pub(crate) fn translate_script(path: &Path, tools: &Tools) -> Result<String> {
+    let (mut esbuild, name) = (
+        tools.command("esbuild", INSTALL, Path::new("."))?,
+        path.file_name().unwrap_or_default().display(),
+    );
+    let is_typed =
+        path.extension().is_some_and(|end| end.to_string_lossy().to_lowercase().ends_with("ts"));
+    esbuild.args([
+        if is_typed { "--loader=ts" } else { "--loader=js" },
+        "--format=cjs",
+        &format!("--sourcefile={name}"),
+    ]);
+    with_source_map(esbuild.stdin(fs::File::open(path)?))
+}
+
 fn componentize(
     folder: &Path,
     world: Option<World>,
@@ -68,13 +84,16 @@ fn componentize(
     Ok(fs::read(output.path())?)
 }
 
-/// Its first line hands the source map to the SDK, for stacks.
 fn bundle(folder: &Path, entry: &Path, options: &[&str], tools: &Tools) -> Result<String> {
     let mut esbuild = tools.command("esbuild", INSTALL, folder)?;
-    esbuild.arg(entry).args(options).stderr(Stdio::piped());
-    esbuild.args(["--bundle", "--platform=neutral", "--main-fields=module,main"]);
+    esbuild.arg(entry).args(options);
+    with_source_map(esbuild.args(["--bundle", "--platform=neutral", "--main-fields=module,main"]))
+}
+
+/// esbuild's output. Its first line hands the source map to the SDK, for stacks.
+fn with_source_map(esbuild: &mut Command) -> Result<String> {
     esbuild.args(["--sourcemap=inline", "--sources-content=false", "--log-level=error"]);
-    let output = output_of(esbuild.arg("--color=false"))?;
+    let output = output_of(esbuild.arg("--color=false").stderr(Stdio::piped()))?;
     if !output.status.success() {
         bail!(first_error(&String::from_utf8_lossy(&output.stderr)));
     }

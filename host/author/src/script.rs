@@ -48,10 +48,33 @@ impl<'a> Script<'a> {
     /// The component's bytes. The interpreter is kept in the folder `cache`.
     pub fn link(&self, tools: &Tools, cache: Option<PathBuf>) -> Result<Vec<u8>> {
         let (archive, file_name) = self.archive(tools)?;
-        let language = if let Script::Js(_) = self { Language::Js } else { Language::Python };
-        let mut component = interpreter(language, tools, cache.map(|folder| Cache { folder }))?;
+        let mut component = self.interpreter(tools, cache)?;
         Attachment::Script.append(&mut component, &archive.script(&file_name)?);
         Ok(component)
+    }
+
+    /// The component that runs scripts of its language. It does not read the script.
+    pub fn interpreter(&self, tools: &Tools, cache: Option<PathBuf>) -> Result<Vec<u8>> {
+        let language = if let Script::Js(_) = self { Language::Js } else { Language::Python };
+        interpreter(language, tools, cache.map(|folder| Cache { folder }))
+    }
+
+    /// Attaches the script to its `interpreter`, and reads no other file. So an upload cannot import
+    /// one of the server's.
+    pub fn link_alone(&self, tools: &Tools, interpreter: &mut Vec<u8>) -> Result<()> {
+        let (name, text) = match *self {
+            Script::Js(path) => {
+                ("bundle.js".into(), javascript::translate_script(path, tools)?.into_bytes())
+            }
+            Script::Python(path) => {
+                (path.file_name().unwrap_or_default().display().to_string(), std::fs::read(path)?)
+            }
+            Script::FlinkFunction { code, .. } => (FLINK_FUNCTION.into(), code.into()),
+        };
+        let mut archive = Archive::default();
+        archive.add(format!("{OWN_FILES}/{name}"), &text[..])?;
+        Attachment::Script.append(interpreter, &archive.script(&name)?);
+        Ok(())
     }
 
     /// Its files, and the name of the one to run.

@@ -25,6 +25,11 @@ impl Tools {
         ))
     }
 
+    /// The program that [`crate::Script::link_alone`] may run, if it is installed.
+    pub fn linker(&self) -> Option<PathBuf> {
+        self.find("esbuild", "").ok()
+    }
+
     /// `advice` says how to install it.
     pub(crate) fn find(&self, name: &str, advice: &str) -> Result<PathBuf> {
         let program = self.0.iter().map(|folder| folder.join(name)).find(|path| path.is_file());

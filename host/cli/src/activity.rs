@@ -3,10 +3,12 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use millrace_engine::{Metrics, Stage};
+use millrace_engine::{Metrics, Party, SinkProgress, Stage, Wait};
 use millrace_model::TableId;
 use millrace_plan::Plan;
-use millrace_server::{Activity, ComponentActivity, SourceActivity, TargetActivity};
+use millrace_server::{
+    Activity, ComponentActivity, SinkActivity, SourceActivity, TargetActivity, Waiting,
+};
 
 /// How many rows the source expects in each table.
 pub(crate) type Estimates = HashMap<TableId, u64>;
@@ -55,12 +57,27 @@ impl Gauge {
             })
         });
         let (sources, targets) = (Vec::from_iter(sources), Vec::from_iter(targets));
+        let (retention, sinks) = (self.metrics.retention(), sinks_of(&self.metrics));
+        let longest_lag = sinks.iter().filter_map(|sink| sink.lag_seconds).reduce(f64::max);
         Activity {
             rows_read: sources.iter().map(|source| source.rows_read).sum(),
             rows_written: targets.iter().map(|target| target.rows_written).sum(),
             rows_rejected: sources.iter().map(|source| source.rows_rejected).sum(),
             lag_seconds: self.metrics.lag().map(|lag| lag.as_secs_f64()),
-            retained_bytes: self.metrics.retained_bytes(),
+            retained_bytes: retention.retained_bytes,
+            log_remaining_bytes: retention.remaining_bytes,
+            log_remaining_seconds: retention
+                .period
+                .zip(longest_lag)
+                .map(|(period, lag)| (period.as_secs_f64() - lag).max(0.0)),
+            waiting: waiting(&self.metrics),
+            restarts: self.metrics.restarts(),
+            backfills: backfills.len() as u64,
+            backfill_remaining_rows: backfills
+                .values()
+                .map(|progress| progress.expected_rows - progress.rows)
+                .sum(),
+            sinks,
             has_begun: self.metrics.stage() >= Stage::Begun,
             position,
             sources,
@@ -68,6 +85,31 @@ impl Gauge {
             components: components(&self.metrics),
         }
     }
+}
+
+pub(crate) fn waiting(metrics: &Metrics) -> Option<Waiting> {
+    let Wait { party, duration, is_retrying } = metrics.waits.current()?;
+    let (on, name, table) = match party {
+        Some(Party::Source) => ("source", None, None),
+        Some(Party::Component(name)) => ("component", Some(name), None),
+        Some(Party::Sink(name)) => ("sink", Some(name), None),
+        Some(Party::Target { sink, table }) => ("sink", Some(sink), Some(table.to_string())),
+        None => ("unknown", None, None),
+    };
+    Some(Waiting { on: on.into(), name, table, seconds: duration.as_secs_f64(), is_retrying })
+}
+
+fn sinks_of(metrics: &Metrics) -> Vec<SinkActivity> {
+    let sinks =
+        metrics.sinks().into_iter().map(|SinkProgress { name, commits, commit_time, lag }| {
+            SinkActivity {
+                name,
+                commits,
+                commit_seconds: commit_time.as_secs_f64(),
+                lag_seconds: lag.map(|lag| lag.as_secs_f64()),
+            }
+        });
+    sinks.collect()
 }
 
 pub(crate) fn components(metrics: &Metrics) -> Vec<ComponentActivity> {

@@ -9,20 +9,20 @@ use std::{env, fs};
 use anyhow::Result;
 use millrace_author::{Script, Tools};
 use millrace_engine::{
-    BackfillRequest, Comparison, ComponentStore, Connections, Job, Metrics, Preview, Purpose,
-    Request, Status, Verdict, VerifyMode, connector_pause, unless_stopped,
+    BackfillRequest, Comparison, ComponentStore, Connections, Job, Metrics, Party, Preview,
+    Purpose, Request, Verdict, VerifyMode, connector_pause, unless_stopped,
 };
 use millrace_model::{Diagnostic, JobFacts, RunOverrides, Worker};
-use millrace_plan::{ComponentRule, Pipeline, PythonCode};
+use millrace_plan::{ComponentRule, Pipeline, PythonCode, Startup};
 use tokio_util::sync::CancellationToken;
 
 use crate::activity::Gauge;
 use crate::comparison::ComparisonReport;
 use crate::errors::Failure;
+use crate::presence::Presence;
 use crate::preview::PreviewReport;
 use crate::report::{self, PlanReport, RunReport};
 use crate::status::DropReport;
-use crate::status::StatusReport;
 use crate::verification::VerifyReport;
 use crate::{
     Arguments, JobCommand as Command, catalog, connectors, cutover, progress, reload, watchdog,
@@ -132,16 +132,19 @@ impl<'a> Invocation<'a> {
             Command::Run { options, .. } => {
                 let request = options.request(&pipeline)?;
                 self.serve_metrics(&options.watch, self.job_name(&pipeline)).await?;
+                let folder = Some(self.folder()).filter(|_| pipeline.startup != Startup::Snapshot);
+                let _presence = Presence::announce(
+                    folder.as_deref(),
+                    &self.job_name(&pipeline),
+                    self.metrics.clone(),
+                );
                 let (pipeline, outcome) = reload::run(self, pipeline, request, &stop).await?;
                 report::print(
                     &RunReport::new(&pipeline, &self.metrics, outcome, started.elapsed()),
                     json,
                 )?;
             }
-            Command::Status { .. } => {
-                let mut job = self.plan(&pipeline, &for_purpose(Purpose::Inspect), &stop).await?;
-                report::print(&StatusReport::new(&Status::of(&mut job).await?)?, json)?;
-            }
+            Command::Status { .. } => report::print(&self.status(&pipeline, &stop).await?, json)?,
             Command::Backfill { tables, wait, .. } => {
                 let job = self.plan(&pipeline, &for_purpose(Purpose::Inspect), &stop).await?;
                 let request = BackfillRequest::new(job, &tables)?;
@@ -242,10 +245,12 @@ impl<'a> Invocation<'a> {
         stop: &CancellationToken,
     ) -> Result<Connections> {
         let job = self.job_facts(pipeline, worker, stop)?;
-        let source = connectors::source(&pipeline.source, &job).await?;
+        let waits = &self.metrics.waits;
+        let source = waits.on(Party::Source, connectors::source(&pipeline.source, &job)).await?;
         let mut sinks = Vec::new();
         for sink in &pipeline.sinks {
-            sinks.push(connectors::sink_of(pipeline, sink, &job).await?);
+            let connecting = connectors::sink_of(pipeline, sink, &job);
+            sinks.push(waits.on(Party::Sink(sink.name.clone()), connecting).await?);
         }
         Ok(Connections { source, sinks, components: self.components.clone(), folder: job.folder })
     }

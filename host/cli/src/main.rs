@@ -14,6 +14,7 @@ mod grid;
 mod guest;
 mod init;
 mod logger;
+mod presence;
 mod preview;
 mod progress;
 mod reload;
@@ -30,6 +31,7 @@ mod worker;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use anyhow::Context;
 use clap::{CommandFactory, Parser, Subcommand};
 
 #[global_allocator]
@@ -210,9 +212,8 @@ fn main() -> ExitCode {
     let is_server = matches!(arguments.command, Command::Serve(_));
     let usual_format = if is_server { logger::Format::Json } else { logger::Format::Text };
     logger::install(arguments.verbose, arguments.log_format.unwrap_or(usual_format));
-    if let Command::Worker = arguments.command {
-        worker::subordinate();
-    }
+    // Before the runtime has threads, since those inherit what the worker gives up.
+    let mut worker_request = matches!(arguments.command, Command::Worker).then(worker::enter);
     #[expect(
         deprecated,
         reason = "it lacks post-quantum key exchange, but is what the MySQL driver has too"
@@ -237,7 +238,9 @@ fn main() -> ExitCode {
             Command::Refresh(options) => {
                 runtime.block_on(remote::refresh::execute(options, &mut invocation))
             }
-            Command::Worker => runtime.block_on(worker::execute()),
+            Command::Worker => {
+                runtime.block_on(worker::execute(worker_request.take().context("no request")??))
+            }
         };
         // The driver drains a dropped connection's rows in the background, however many are left.
         runtime.shutdown_background();

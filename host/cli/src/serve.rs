@@ -8,11 +8,12 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::{Args, value_parser};
+use millrace_author::{Script, Tools};
 use millrace_server::{Server, Settings};
 use serde::Serialize;
 
-use crate::commands::stop_on_signal;
-use crate::report;
+use crate::commands::{cache_folder, stop_on_signal};
+use crate::{connectors, report};
 
 #[derive(Args, Clone)]
 pub(crate) struct Options {
@@ -40,6 +41,9 @@ pub(crate) struct Options {
     /// Make and print another admin token, for when all are lost
     #[arg(long)]
     new_admin_token: bool,
+    /// Give each tenant a cgroup below this one [default: the server's own, if systemd has delegated it]
+    #[arg(long, value_name = "DIR")]
+    cgroup: Option<PathBuf>,
 }
 
 fn duration(text: &str) -> Result<Duration, &'static str> {
@@ -68,6 +72,9 @@ pub(crate) async fn execute(options: Options, json: bool) -> Result<ExitCode> {
         most_runs: options.max_runs.into(),
         history: options.history,
         new_admin_token: options.new_admin_token,
+        cgroup: options.cgroup,
+        pipeline_schema: connectors::json_schema(),
+        interpreter: |name| Some(Script::at(name)?.interpreter(&Tools::on_path(), cache_folder())),
     };
     let mut server = Server::open(settings, stop_on_signal()?).await?;
     report::print(&Started { url: server.url()?, admin_token: server.admin_token.take() }, json)?;

@@ -1,25 +1,72 @@
 //! What `status` and `drop-slot` print.
 
 use std::fmt::{self, Display};
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::Result;
-use indicatif::{HumanBytes, HumanCount};
+use indicatif::{HumanBytes, HumanCount, HumanDuration};
 use jiff::Timestamp;
-use millrace_engine::{ArchiveStatus, Cause, Status};
+use millrace_engine::{ArchiveStatus, Cause, Purpose, Request, Status};
 use millrace_model::Diagnostic;
+use millrace_plan::Pipeline;
+use millrace_server::Waiting;
 use serde::Serialize;
+use tokio_util::sync::CancellationToken;
 
+use crate::commands::Invocation;
 use crate::logger::printable;
+use crate::presence::Sighting;
 
-#[derive(Serialize)]
+/// How long `status` waits for the source and the sinks while the job itself is waiting for one.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+impl Invocation<'_> {
+    pub(crate) async fn status(
+        &self,
+        pipeline: &Arc<Pipeline>,
+        stop: &CancellationToken,
+    ) -> Result<StatusReport> {
+        let look = || Sighting::of(&self.folder(), &self.job_name(pipeline));
+        let reading = async {
+            let request = Request { purpose: Purpose::Inspect, ..Request::default() };
+            Status::of(&mut self.plan(pipeline, &request, stop).await?).await
+        };
+        let held_up = async {
+            tokio::time::sleep(PATIENCE).await;
+            while look().waiting.is_none() {
+                tokio::time::sleep(PATIENCE / 10).await;
+            }
+        };
+        let status = tokio::select! {
+            status = reading => status,
+            () = held_up => Err(anyhow::anyhow!("there is no answer in {PATIENCE:?}")),
+        };
+        // What holds the job up may hold this command up too, just when it is needed.
+        match (status, look()) {
+            (Err(error), Sighting { waiting: waiting @ Some(_), .. }) => {
+                tracing::warn!("cannot read the positions: {error:#}");
+                Ok(StatusReport { is_running: true, waiting, ..StatusReport::default() })
+            }
+            (status, sighting) => StatusReport::new(&status?, sighting),
+        }
+    }
+}
+
+#[derive(Default, Serialize)]
 pub(crate) struct StatusReport {
+    is_running: bool,
+    /// Known only on the machine that the job runs on.
+    waiting: Option<Waiting>,
     /// That of the table that is furthest behind.
     position: Option<String>,
     source_position: Option<String>,
     lag_bytes: Option<u64>,
     /// The log that the source holds back for the job, if it does.
     retained_bytes: Option<u64>,
+    /// These two say how much of its log the source will still keep for the job.
+    log_remaining_bytes: Option<u64>,
+    log_remaining_seconds: Option<u64>,
     tables: Vec<TableStatus>,
     archive: Vec<ArchivedTable>,
 }
@@ -55,7 +102,7 @@ struct TableStatus {
 }
 
 impl StatusReport {
-    pub(crate) fn new(status: &Status) -> Result<Self> {
+    fn new(status: &Status, sighting: Sighting) -> Result<Self> {
         if status.log_end.is_none() && status.archive.is_empty() {
             return Err(Diagnostic::new("a `snapshot` job keeps no progress").into());
         }
@@ -96,7 +143,15 @@ impl StatusReport {
             position: last.and_then(|table| table.position.clone()),
             source_position: status.log_end.as_ref().map(ToString::to_string),
             lag_bytes: last.and_then(|table| table.lag_bytes),
-            retained_bytes: status.retained_bytes,
+            retained_bytes: status.retention.retained_bytes,
+            log_remaining_bytes: status.retention.remaining_bytes,
+            log_remaining_seconds: status
+                .retention
+                .period
+                .zip(tables.iter().filter_map(|table| table.lag_seconds).max())
+                .map(|(period, lag)| period.as_secs().saturating_sub(lag)),
+            is_running: sighting.runs(status.heartbeat),
+            waiting: sighting.waiting,
             tables,
         })
     }
@@ -137,6 +192,16 @@ impl StatusReport {
             )?;
         }
         writeln!(f, "The source's log ends at {source_position}.")?;
+        if let Some(seconds) = self.log_remaining_seconds {
+            writeln!(
+                f,
+                "It keeps what the job needs for about {} more.",
+                HumanDuration(Duration::from_secs(seconds))
+            )?;
+        }
+        if let Some(bytes) = self.log_remaining_bytes {
+            writeln!(f, "It drops what the job needs after {} more of log.", HumanBytes(bytes))?;
+        }
         self.retained_bytes.iter().try_for_each(|&bytes| {
             writeln!(f, "It holds back {} of its log for this job.", HumanBytes(bytes))
         })
@@ -193,6 +258,15 @@ impl Display for Backfill {
 impl Display for StatusReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.source_position.iter().try_for_each(|position| self.write_tables(f, position))?;
+        match (&self.waiting, self.is_running) {
+            (Some(waiting), _) => {
+                writeln!(f, "The job is running, and is {}.", printable(&waiting.to_string()))?
+            }
+            (None, true) => writeln!(f, "The job is running.")?,
+            // A `snapshot` job leaves no sign.
+            (None, false) if self.source_position.is_none() => {}
+            (None, false) => writeln!(f, "The job is not running.")?,
+        }
         if self.archive.is_empty() { Ok(()) } else { self.write_archive(f) }
     }
 }

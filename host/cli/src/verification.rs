@@ -25,6 +25,8 @@ pub(crate) struct VerifyReport {
     remaining: u64,
     /// The tables that could not be compared.
     skipped: usize,
+    /// All that in a sentence or two.
+    summary: String,
     tables: Vec<Verdict>,
     warnings: Vec<String>,
 }
@@ -32,7 +34,8 @@ pub(crate) struct VerifyReport {
 impl VerifyReport {
     pub(crate) fn new(tables: Vec<Verdict>, warnings: Vec<String>) -> Self {
         let sum = |count: fn(&Verdict) -> u64| tables.iter().map(count).sum();
-        VerifyReport {
+        let report = VerifyReport {
+            summary: String::new(),
             equal: sum(|table| table.equal),
             in_flight: sum(|table| table.in_flight),
             kept: sum(|table| table.kept),
@@ -46,7 +49,8 @@ impl VerifyReport {
             skipped: tables.iter().filter(|table| table.skipped.is_some()).count(),
             tables,
             warnings,
-        }
+        };
+        VerifyReport { summary: report.summarize(), ..report }
     }
 
     pub(crate) fn exit_status(&self, is_strict: bool) -> ExitCode {
@@ -60,7 +64,10 @@ impl VerifyReport {
     }
 
     /// What was compared, and then what was not.
-    fn summary(&self) -> String {
+    fn summarize(&self) -> String {
+        if self.tables.is_empty() {
+            return "There is no table to compare.".into();
+        }
         let compared = self.equal + self.missing + self.extra + self.differing + self.rejected;
         let repaired = listed(&[(self.repaired, "repaired")]);
         let omitted = listed(&[
@@ -126,9 +133,6 @@ impl Display for VerifyReport {
                 more => writeln!(f, "  and {} more; `--limit` lists them", HumanCount(more))?,
             }
         }
-        match self.tables.is_empty() {
-            true => writeln!(f, "There is no table to compare."),
-            false => writeln!(f, "{}", self.summary()),
-        }
+        writeln!(f, "{}", self.summary)
     }
 }

@@ -42,8 +42,8 @@ pub use job::{
     has_panicked, is_retryable, note_panic, sample,
 };
 pub use runtime::{
-    BackfillProgress, ComponentCost, ComponentStore, Count, Metrics, ScriptLinker, Stage,
-    connector_pause, pause, unless_stopped,
+    BackfillProgress, ComponentCost, ComponentStore, Count, Metrics, Party, ScriptLinker,
+    SinkProgress, Stage, Wait, connector_pause, pause, unless_stopped,
 };
 pub use sink::archive::{ArchivedTable, Cause};
 pub use sink::cutover_mark::CutoverStage;

@@ -70,6 +70,24 @@ impl Confinement {
         ENDS.iter().any(|end| key.ends_with(end))
     }
 
+    /// Whether a change of the key could send a connection's secrets elsewhere, or unprotected.
+    pub fn is_destination(key: &str) -> bool {
+        const STARTS: [&str; 11] = [
+            "hostname",
+            "port",
+            "ssl-",
+            "s3.",
+            "jdbc",
+            "properties.",
+            "catalog.properties.",
+            "fenodes",
+            "benodes",
+            "load-url",
+            "url",
+        ];
+        STARTS.iter().any(|start| key.starts_with(start))
+    }
+
     /// Fails in a confined process.
     pub fn forbid(what: &str, location: Location) -> Result<(), Diagnostic> {
         match Self::current() {

@@ -18,6 +18,7 @@ mod guest;
 mod json;
 mod native;
 mod network;
+mod open_calls;
 mod options;
 mod parse;
 mod pattern;
@@ -49,6 +50,7 @@ pub use guest::{Answer, Limits, OutputColumn, Rejection, RouterPlan, TransformPl
 pub use json::normal_json;
 pub use native::{Identity, KnownTable, NativeType, TypeDefinition};
 pub use network::{address_text, uuid_text};
+pub use open_calls::{OpenCall, OpenCalls};
 pub use options::{Options, Setting, parse_duration};
 pub use parse::{parse_column, parse_stored};
 pub use pattern::{Pattern, Patterns};

@@ -41,6 +41,22 @@ impl Options {
         Options { section: section.into(), location, base, settings }
     }
 
+    /// For settings that come from no file.
+    pub fn of_pairs(
+        section: &str,
+        base: PathBuf,
+        pairs: impl IntoIterator<Item = (String, String)>,
+    ) -> Self {
+        let location = Location::default();
+        let settings = pairs.into_iter().map(|(key, value)| Setting {
+            key,
+            value,
+            key_location: location,
+            location,
+        });
+        Options::new(section, location, base, settings.collect())
+    }
+
     pub fn location(&self) -> Location {
         self.location
     }

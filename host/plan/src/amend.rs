@@ -82,22 +82,9 @@ fn connect(entries: &mut Vec<Entry>, confinement: &Confinement) -> Result<()> {
         entry.key != "type"
             || settings.get("type").is_none_or(|saved| !saved.eq_ignore_ascii_case(text(entry)))
     });
-    // Any of these could send the connection's secrets elsewhere.
-    let starts = [
-        "hostname",
-        "port",
-        "ssl-",
-        "s3.",
-        "jdbc",
-        "properties.",
-        "catalog.properties.",
-        "fenodes",
-        "benodes",
-        "load-url",
-    ];
-    let redirects = |key: &str| starts.iter().any(|start| key.starts_with(start));
-    if let Some(clash) =
-        entries.iter().find(|entry| redirects(&entry.key) || settings.contains_key(&entry.key))
+    if let Some(clash) = entries
+        .iter()
+        .find(|entry| Confinement::is_destination(&entry.key) || settings.contains_key(&entry.key))
     {
         return Err(Diagnostic::new(format!(
             "`{}` cannot be given beside the connection `{name}`",

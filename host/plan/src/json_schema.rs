@@ -1,14 +1,17 @@
 //! A JSON Schema of the pipeline file, from the lists of keys that its readers check.
 //!
 //! It takes any text for a value, since that may be a variable, and words may be in any case. Editors
-//! get each connector option's choices and default.
+//! get each key's description, and each connector option's choices and default.
 
-use millrace_model::{Limits, OptionSpec, Options, SaveMode, Spec, ValueType};
+use millrace_model::{Limits, OptionSpec, Options, SaveMode, Spec, ValueType, look_up};
 use serde_json::{Map, Value, json};
 
 use crate::route_rule::RouteRule;
 use crate::transform_rule::TransformRule;
 use crate::{Pipeline, SinkRule, flink, policy};
+
+/// In the form of [`look_up`]. A key that differs between sections is written `section/key`.
+const GLOSSARY: &str = include_str!("keys.txt");
 
 const ANY_VALUE: [&str; 4] = ["string", "number", "boolean", "null"];
 
@@ -20,8 +23,7 @@ pub fn json_schema(sources: &[Spec], sinks: &[Spec]) -> Value {
         let spellings = String::from_iter(spec.name.chars().map(|letter| format!("[{letter}{}]", letter.to_ascii_uppercase())));
         let is_type = json!({ "properties": { "type": { "pattern": format!("^{spellings}$") } }, "required": ["type"] });
         let mut section = end(&[], &spec.keys());
-        add_types(&mut section, spec);
-        Pipeline::SINK_KEYS.iter().for_each(|key| section["properties"][key] = json!(true));
+        add_types(&mut section, spec); describe(&mut section, |key| spec.description(key).or_else(|| look_up(GLOSSARY, key))); Pipeline::SINK_KEYS.iter().for_each(|key| section["properties"][key] = json!(true));
         json!({ "if": is_type, "then": section })
     });
     let types = |specs: &[Spec]| word(&Vec::from_iter(specs.iter().map(|spec| spec.name)));
@@ -41,7 +43,10 @@ pub fn json_schema(sources: &[Spec], sinks: &[Spec]) -> Value {
         }
     }
     (source["required"], source["properties"]["type"]) = (json!(["tables"]), types(sources));
+    describe(&mut source, |key| sources.iter().find_map(|spec| spec.description(key)));
+
     let mut schema = section(Pipeline::SECTIONS, &["source", "sink"]);
+    describe(&mut schema, |key| look_up(GLOSSARY, key));
     schema["$schema"] = json!("http://json-schema.org/draft-07/schema#");
     schema["title"] = json!("A Millrace pipeline file");
     schema["definitions"] = json!({
@@ -56,7 +61,29 @@ pub fn json_schema(sources: &[Spec], sinks: &[Spec]) -> Value {
         "limits": section(Limits::KEYS, &[]),
         flink::FUNCTIONS: section(&flink::function_keys(), &["name"]),
     });
+    for (name, section) in schema["definitions"].as_object_mut().into_iter().flatten() {
+        describe(section, |key| {
+            look_up(GLOSSARY, &format!("{name}/{key}")).or_else(|| look_up(GLOSSARY, key))
+        });
+    }
     schema
+}
+
+/// Gives each of a section's keys the description that `explain` has for it, if any.
+fn describe(section: &mut Value, explain: impl Fn(&str) -> Option<&'static str>) {
+    for list in ["properties", "patternProperties"] {
+        for (key, property) in
+            section.get_mut(list).and_then(Value::as_object_mut).into_iter().flatten()
+        {
+            if let Some(text) = explain(&key.replace(['^', '\\'], "")) {
+                // Draft 7 ignores whatever stands beside a reference.
+                if property.get("$ref").is_some() {
+                    *property = json!({ "allOf": [property.take()] });
+                }
+                property["description"] = text.into();
+            }
+        }
+    }
 }
 
 fn section(keys: &[&str], required: &[&str]) -> Value {
@@ -121,11 +148,22 @@ fn content(key: &str) -> Value {
         | flink::PYTHON_FILES
         | policy::INCLUDE
         | policy::EXCLUDE => or_list(definition("value")),
-        "config" | "options" | "files" | flink::FLINK_CONF => json!(true),
+        "config" | "options" | "files" | flink::FLINK_CONF => json!({}),
         "save-mode" => word(&SaveMode::ALL.map(SaveMode::name)),
         "write-mode" => word(&["current", "history"]),
+        "on-error" => word(&["fail", "dead-letter"]),
+        "route-mode" => word(&["ALL_MATCH", "FIRST_MATCH"]),
+        "scan.startup.mode" => word(&[
+            "initial",
+            "snapshot",
+            "earliest-offset",
+            "latest-offset",
+            "specific-offset",
+            "timestamp",
+            "committed-offset",
+        ]),
         "execution.runtime-mode" => word(&["BATCH", "STREAMING"]),
-        _ => definition("value"),
+        _ => json!({ "type": ANY_VALUE }),
     }
 }
 

@@ -20,6 +20,7 @@ mod plan;
 mod policy;
 mod pushdown;
 mod redact;
+mod references;
 mod route_rule;
 mod rules;
 mod section;
@@ -48,6 +49,7 @@ pub use plan::{
 };
 pub use policy::{Behavior, Change, Policy};
 pub use redact::{redact, secret_values};
+pub use references::References;
 pub use rules::{ComponentRule, PythonCode};
 pub use shipping::{Shipment, refuse_secrets};
 pub use sink::{Custom, SinkRule, TableSettings};

@@ -129,6 +129,7 @@ impl Instance {
         let started = Instant::now();
         self.store.data_mut().deadline = started + self.limits().call_time;
         self.store.set_epoch_deadline(1);
+        let _open = self.store.data().guest_log.settings.usage.open_calls.begin();
         let result = call(&mut self.store);
         let state = self.store.data_mut();
         [false, true].into_iter().for_each(|is_error| state.guest_log.end_line(is_error));

@@ -3,11 +3,14 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
+use millrace_model::OpenCalls;
+
 #[derive(Default)]
 pub struct Usage {
     rows: AtomicU64,
     nanoseconds: AtomicU64,
     peak_memory_bytes: AtomicU64,
+    pub open_calls: OpenCalls,
 }
 
 impl Usage {

@@ -88,9 +88,17 @@ pub(crate) fn unauthorized() -> ApiError {
 }
 
 impl App {
-    /// Counts the request against the token's tenant.
+    pub(crate) fn token_of(&self, hash: &str) -> Option<Token> {
+        let sign_in =
+            lock(&self.sign_ins).get(hash).filter(|sign_in| sign_in.is_current()).cloned();
+        lock(&self.tokens)
+            .get(sign_in.as_ref().map_or(hash, |sign_in| &sign_in.token_sha256))
+            .cloned()
+    }
+
+    /// `hash` is that of a token or a sign-in. Counts the request against the token's tenant.
     pub(crate) fn authenticate(&self, hash: &str) -> Result<Token> {
-        let token = lock(&self.tokens).get(hash).cloned().ok_or_else(unauthorized)?;
+        let token = self.token_of(hash).ok_or_else(unauthorized)?;
         if let Some(tenant) = &token.tenant {
             self.tenant(tenant)?.count_request()?;
         }
@@ -148,6 +156,11 @@ impl Caller {
             actor: token.actor(),
             is_reader: token.role == Role::Read,
         })
+    }
+
+    /// For what the server does by itself.
+    pub(crate) fn internal(app: &Arc<App>, tenant: &Arc<Tenant>, actor: &str) -> Self {
+        Caller { app: app.clone(), tenant: tenant.clone(), actor: actor.into(), is_reader: false }
     }
 
     pub(crate) async fn all<R: Record>(&self) -> Result<Vec<R>> {

@@ -8,6 +8,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::Settings;
 use crate::access::Token;
+use crate::cgroups::Cgroups;
 use crate::error::{ApiError, Result};
 use crate::gateway::Sessions;
 use crate::governor::Governor;
@@ -15,6 +16,7 @@ use crate::metrics::Requests;
 use crate::queue::Queue;
 use crate::records::AuditEntry;
 use crate::secrets::new_id;
+use crate::sign_ins::SignIn;
 use crate::store::{Change, Store};
 use crate::tenant::{Tenant, Terms};
 
@@ -26,6 +28,9 @@ pub(crate) struct App {
     pub(crate) tokens: Mutex<HashMap<String, Token>>,
     /// Held while tenants or tokens change.
     pub(crate) administering: tokio::sync::Mutex<()>,
+    /// By the hashes of their secrets.
+    pub(crate) sign_ins: Mutex<HashMap<String, SignIn>>,
+    pub(crate) cgroups: Option<Cgroups>,
     pub(crate) queue: Queue,
     pub(crate) governor: Governor,
     pub(crate) sessions: Sessions,

@@ -1,6 +1,6 @@
 //! Holds each tenant's processes to its quotas of memory and CPU, and to its share of the machine.
 //!
-//! Control groups need rights that a server seldom has. So this reads `/proc`, pauses a process
+//! It needs no rights: it reads `/proc`, pauses a process
 //! whose tenant has used up its CPU time, and kills the largest of a tenant that has too much memory.
 
 use std::collections::{BTreeMap, HashMap};
@@ -34,6 +34,8 @@ struct Ledger {
     /// By process group.
     workers: HashMap<Pid, Worker>,
     accounts: BTreeMap<String, Account>,
+    /// How many cores have been idle, lately.
+    idle_pace: f64,
 }
 
 struct Worker {
@@ -73,6 +75,22 @@ impl Governor {
         Watch(self, group)
     }
 
+    /// The ids of the tenant's workers.
+    pub(crate) fn processes(&self, tenant: &str) -> Vec<i32> {
+        let ledger = lock(&self.0);
+        let own = ledger.workers.iter().filter(|(_, worker)| worker.tenant.name == tenant);
+        own.map(|(group, _)| group.as_raw_pid()).collect()
+    }
+
+    pub(crate) fn kill_all(&self, tenant: &str, verdict: &Problem) {
+        for (group, worker) in
+            lock(&self.0).workers.iter_mut().filter(|(_, worker)| worker.tenant.name == tenant)
+        {
+            worker.verdict = Some(verdict.clone());
+            let _ = kill_process_group(*group, Signal::KILL);
+        }
+    }
+
     pub(crate) fn usage(&self, tenant: &str) -> Usage {
         lock(&self.0).accounts.get(tenant).map(|account| account.total).unwrap_or_default()
     }
@@ -107,6 +125,7 @@ pub(crate) fn govern(app: &App) {
     let cores = std::thread::available_parallelism().map_or(1.0, |cores| cores.get() as f64);
     let (ledger, mut last_tick, mut last_census) =
         (&app.governor.0, Instant::now(), Instant::now());
+    let mut idle_before = idle_seconds();
     loop {
         std::thread::sleep(TICK);
         if last_census.elapsed() > CENSUS && !lock(ledger).workers.is_empty() {
@@ -129,18 +148,22 @@ pub(crate) fn govern(app: &App) {
         });
         let (measured, seconds) = (measured.collect(), last_tick.elapsed().as_secs_f64());
         last_tick = Instant::now();
-        lock(ledger).settle(&measured, seconds, cores);
+        let (idle, mut ledger) = (idle_seconds(), lock(ledger));
+        let idle_now = (idle - std::mem::replace(&mut idle_before, idle)) / seconds;
+        ledger.idle_pace += (idle_now - ledger.idle_pace) * seconds.min(1.0);
+        ledger.settle(&measured, seconds, app.cgroups.is_none().then_some(cores));
     }
 }
 
 impl Ledger {
-    fn settle(&mut self, measured: &HashMap<Pid, Usage>, seconds: f64, cores: f64) {
+    /// `cores` is `None` where the kernel shares them out.
+    fn settle(&mut self, measured: &HashMap<Pid, Usage>, seconds: f64, cores: Option<f64>) {
         let mut tenants = BTreeMap::<_, Vec<_>>::new();
         for (group, worker) in &mut self.workers {
             tenants.entry(worker.tenant.name.clone()).or_default().push((*group, worker));
         }
         self.accounts.values_mut().for_each(|account| account.total.memory_bytes = 0);
-        let mut demands = Vec::new();
+        let (mut demands, mut available) = (Vec::new(), self.idle_pace);
         for (name, workers) in &mut tenants {
             let account = self
                 .accounts
@@ -158,10 +181,11 @@ impl Ledger {
             account.total.cpu_seconds += used;
             account.credit -= used;
             account.pace += (used / seconds - account.pace) * seconds.min(1.0);
+            available += account.pace;
             let demand = if account.credit < 0.0 { f64::MAX } else { HEADROOM * account.pace };
             demands.push(demand.min(workers[0].1.tenant.quotas().cpu));
         }
-        let share = fair_share(demands, cores);
+        let share = cores.map_or(f64::MAX, |cores| contested_share(demands, cores, available));
         for (name, mut workers) in tenants {
             let (Some(account), quotas) =
                 (self.accounts.get_mut(&name), workers[0].1.tenant.quotas())
@@ -199,6 +223,16 @@ impl Ledger {
     }
 }
 
+/// Tenants that compete share what other programs leave `available`, such as a source on this machine.
+/// Otherwise the greediest would take its half of the machine, and its neighbour would bear the rest.
+fn contested_share(demands: Vec<f64>, cores: f64, available: f64) -> f64 {
+    let share = fair_share(demands.clone(), cores);
+    match demands.iter().filter(|demand| **demand > share).count() {
+        0 | 1 => share,
+        _ => fair_share(demands, available.clamp(cores / 2.0, cores)),
+    }
+}
+
 /// The most that any tenant gets, when each gets what it wants or an equal part of what is left.
 fn fair_share(mut demands: Vec<f64>, mut cores: f64) -> f64 {
     demands.sort_by(f64::total_cmp);
@@ -210,6 +244,14 @@ fn fair_share(mut demands: Vec<f64>, mut cores: f64) -> f64 {
         cores -= demand;
     }
     cores
+}
+
+/// Of all cores since the machine has started, with the time that they have waited for disks.
+fn idle_seconds() -> f64 {
+    let text = fs::read_to_string("/proc/stat").unwrap_or_default();
+    let ticks =
+        text.split_ascii_whitespace().skip(4).take(2).filter_map(|field| field.parse::<f64>().ok());
+    ticks.sum::<f64>() / rustix::param::clock_ticks_per_second() as f64
 }
 
 /// The fields of `/proc/PID/stat` from the third on. The second is a name, which may hold anything.

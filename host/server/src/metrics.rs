@@ -1,6 +1,6 @@
 //! Prometheus metrics, for the server and for a job that runs by itself.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -79,16 +79,59 @@ impl Metrics {
                 component.peak_memory_bytes as f64,
             )?;
         }
-        if let Some(bytes) = activity.retained_bytes {
-            self.set(
+        for sink in &activity.sinks {
+            let labels = [job, &[("sink", &sink.name)]].concat();
+            self.set("sink_commits_total", "Commits to a sink.", &labels, sink.commits as f64)?;
+            let help = "Time spent in the commits to a sink.";
+            self.set("sink_commit_seconds_total", help, &labels, sink.commit_seconds)?;
+            let help = "The age of the oldest change that a sink has not committed.";
+            sink.lag_seconds
+                .map_or(Ok(()), |lag| self.set("sink_lag_seconds", help, &labels, lag))?;
+        }
+        if let Some(waiting) = &activity.waiting {
+            let [name, table] =
+                [&waiting.name, &waiting.table].map(|label| label.as_deref().unwrap_or_default());
+            let labels = [job, &[("on", &waiting.on), ("name", name), ("table", table)]].concat();
+            let help = "How long the job has been held up by its source, a component or a sink.";
+            self.set("waiting_seconds", help, &labels, waiting.seconds)?;
+        }
+        let count = |number: u64| Some(number as f64);
+        let figures = [
+            (
+                "lag_seconds",
+                "How long after their commit the latest changes were applied.",
+                activity.lag_seconds,
+            ),
+            (
+                "restarts_total",
+                "How often the job has started again after a fault.",
+                count(activity.restarts),
+            ),
+            ("backfills", "Source tables that are being backfilled.", count(activity.backfills)),
+            (
+                "backfill_remaining_rows",
+                "The source's estimate of the rows that backfills have yet to read.",
+                count(activity.backfill_remaining_rows),
+            ),
+            (
                 "retained_log_bytes",
                 "The WAL that the source holds back for the job.",
-                job,
-                bytes as f64,
-            )?;
-        }
-        let help = "How long after their commit the latest changes were applied.";
-        activity.lag_seconds.map_or(Ok(()), |lag| self.set("lag_seconds", help, job, lag))
+                activity.retained_bytes.and_then(count),
+            ),
+            (
+                "log_remaining_bytes",
+                "How much more WAL the source will hold back for the job.",
+                activity.log_remaining_bytes.and_then(count),
+            ),
+            (
+                "log_remaining_seconds",
+                "How long the job could stand still before the source purges what it needs.",
+                activity.log_remaining_seconds,
+            ),
+        ];
+        figures.into_iter().try_for_each(|(name, help, value)| {
+            value.map_or(Ok(()), |value| self.set(name, help, job, value))
+        })
     }
 
     /// Of one tenant, or of the whole server.
@@ -102,19 +145,44 @@ impl Metrics {
             metrics.set("tenant_cpu_seconds_total", help, &[label], usage.cpu_seconds)?;
             let help = "Memory of a tenant's processes.";
             metrics.set("tenant_memory_bytes", help, &[label], usage.memory_bytes as f64)?;
-            let (mut queued, mut running) = (0, 0);
+            let help = "Disk space of a tenant, as it was last measured.";
+            metrics.set("tenant_disk_bytes", help, &[label], lock(&tenant.disk).total() as f64)?;
+            let quota = f64::from(tenant.quotas().disk_mb) * f64::from(1 << 20);
+            metrics.set(
+                "tenant_disk_quota_bytes",
+                "A tenant's quota of disk space.",
+                &[label],
+                quota,
+            )?;
+            let (mut states, mut busy) = (Vec::new(), BTreeSet::new());
             for entry in app.queue.of(tenant) {
                 let live = lock(&entry.live);
-                queued += u32::from(live.run.state == State::Queued);
-                if live.run.state == State::Running {
-                    running += 1;
+                states.push(live.run.state);
+                // A `verify` beside a stream would add its rows to the stream's.
+                if live.run.state == State::Running && busy.insert(entry.pipeline.clone()) {
                     metrics.add_job(
                         &[label, ("pipeline", &entry.pipeline)],
                         &live.trace.course.activity,
                     )?;
                 }
             }
-            for (state, count) in [("queued", queued), ("running", running)] {
+            let last_runs = lock(&tenant.last_runs).clone();
+            for (pipeline, run) in last_runs {
+                let has_failed =
+                    run.state == State::Failed && app.queue.stream_of(tenant, &pipeline).is_none();
+                let help =
+                    "1 if a pipeline's last run has failed, and no streaming run has followed.";
+                metrics.set(
+                    "last_run_failed",
+                    help,
+                    &[label, ("pipeline", &pipeline)],
+                    has_failed.into(),
+                )?;
+            }
+            for (state, wanted) in
+                [("queued", State::Queued), ("running", State::Running), ("paused", State::Paused)]
+            {
+                let count = states.iter().filter(|state| **state == wanted).count() as u32;
                 metrics.set(
                     "runs",
                     "Runs that have not ended.",
@@ -168,9 +236,12 @@ pub async fn serve_metrics(
     activity: Arc<dyn Fn() -> Activity + Send + Sync>,
 ) -> Result<String> {
     let begun = activity.clone();
-    let ready = async move || match begun().has_begun {
-        true => (StatusCode::OK, "ready\n"),
-        false => (StatusCode::SERVICE_UNAVAILABLE, "starting\n"),
+    let ready = async move || match begun() {
+        Activity { waiting: Some(waiting), .. } => {
+            (StatusCode::SERVICE_UNAVAILABLE, format!("{waiting}\n"))
+        }
+        Activity { has_begun: true, .. } => (StatusCode::OK, "ready\n".into()),
+        _ => (StatusCode::SERVICE_UNAVAILABLE, "starting\n".into()),
     };
     let metrics = async move || {
         let mut metrics = Metrics::default();

@@ -8,16 +8,14 @@ use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
 use crate::app::lock;
-use crate::records::Mode;
-use crate::run::{Action, Assignment, Run, State, Trace};
+use crate::run::{Assignment, Run, State, Trace};
 use crate::tenant::Tenant;
 
 pub(crate) struct Entry {
     pub(crate) tenant: Arc<Tenant>,
     pub(crate) pipeline: String,
     pub(crate) live: Mutex<Live>,
-    /// Tells its worker to stop.
-    pub(crate) stop: CancellationToken,
+
     /// Held while it is stored, so that an older state never overwrites a newer one.
     pub(crate) saving: tokio::sync::Mutex<()>,
 }
@@ -29,6 +27,28 @@ pub(crate) struct Live {
     pub(crate) not_before: Timestamp,
     /// How often it may still fail for a reason that may pass.
     pub(crate) retries: u32,
+    /// Tells its present worker to stop.
+    pub(crate) stop: CancellationToken,
+    /// When that worker has been given the tenant's connections.
+    pub(crate) connected_at: Option<Timestamp>,
+    /// The tenant has been told that it lags, and not yet that it has caught up.
+    pub(crate) is_lagging: bool,
+}
+
+impl Live {
+    pub(crate) fn new(run: Run, assignment: Assignment, trace: Trace, retries: u32) -> Self {
+        let (not_before, stop) = (Timestamp::now(), CancellationToken::new());
+        Live {
+            run,
+            assignment,
+            trace,
+            not_before,
+            retries,
+            stop,
+            connected_at: None,
+            is_lagging: false,
+        }
+    }
 }
 
 #[derive(Default)]
@@ -41,9 +61,9 @@ pub(crate) struct Queue {
 }
 
 impl Queue {
-    pub(crate) fn add(&self, tenant: Arc<Tenant>, live: Live, stop: CancellationToken) {
+    pub(crate) fn add(&self, tenant: Arc<Tenant>, live: Live) {
         let (id, pipeline) = (live.run.id.clone(), live.run.pipeline.clone());
-        let entry = Entry { tenant, pipeline, live: live.into(), stop, saving: Default::default() };
+        let entry = Entry { tenant, pipeline, live: live.into(), saving: Default::default() };
         lock(&self.entries).insert(id, entry.into());
         self.changed.notify_one();
     }
@@ -69,9 +89,17 @@ impl Queue {
         self.of(tenant).iter().any(|entry| entry.pipeline == pipeline)
     }
 
+    /// The pipeline's streaming run, unless that has been canceled.
+    pub(crate) fn stream_of(&self, tenant: &Tenant, pipeline: &str) -> Option<Arc<Entry>> {
+        self.of(tenant).into_iter().filter(|entry| entry.pipeline == pipeline).find(|entry| {
+            let assignment = &lock(&entry.live).assignment;
+            assignment.is_stream() && !assignment.is_canceled
+        })
+    }
+
     /// Marks as running the oldest ready run of the tenant that has the fewest running; of equals,
     /// the one that has waited longest. A pipeline's runs keep their order, and never overlap,
-    /// except that one request at a time goes to a streaming run. That takes no place in the quota.
+    /// except that one other action at a time goes beside a streaming run. That takes no place in the quota.
     pub(crate) fn take_next(&self) -> Option<Arc<Entry>> {
         let (entries, mut served, now) =
             (lock(&self.entries), lock(&self.served), Timestamp::now());
@@ -79,11 +107,12 @@ impl Queue {
             (HashMap::<_, u32>::new(), HashMap::new(), Vec::new());
         for entry in entries.values() {
             let live = lock(&entry.live);
-            let is_streaming = live.run.state == State::Running
-                && (live.run.action, live.assignment.mode) == (Action::Run, Mode::Streaming)
-                && live.trace.course.activity.has_begun;
-            let before = pipelines.insert((&entry.tenant.name, &entry.pipeline), is_streaming);
-            let is_request = before == Some(true) && live.run.action.goes_to_running_job();
+            let (state, has_begun) = (live.run.state, live.trace.course.activity.has_begun);
+            let is_settled = state == State::Paused || state == State::Running && has_begun;
+            let stream = (live.assignment.is_stream() && is_settled).then_some(state);
+            let before = pipelines.insert((&entry.tenant.name, &entry.pipeline), stream);
+            let is_request =
+                before.flatten().is_some_and(|stream| live.run.action.goes_beside(stream));
             match live.run.state {
                 State::Running if !is_request => {
                     *running.entry(&entry.tenant.name).or_default() += 1

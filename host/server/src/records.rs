@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
+use millrace_model::Confinement;
+use millrace_plan::References;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
@@ -82,6 +84,9 @@ pub(crate) struct Connection {
     pub(crate) settings: BTreeMap<String, String>,
     /// The keys of the others.
     pub(crate) secrets: Vec<String>,
+    /// None for one that an earlier release has saved.
+    #[schema(value_type = Option<String>)]
+    pub(crate) saved_at: Option<Timestamp>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -91,6 +96,16 @@ pub(crate) struct SealedConnection {
     pub(crate) sealed: String,
 }
 record!(SealedConnection, "connection", public.name);
+
+impl Connection {
+    /// Whether a pipeline with these references takes anything from it.
+    pub(crate) fn is_among(&self, references: &References) -> bool {
+        match self.r#type.as_str() {
+            VARIABLES => self.secrets.iter().any(|name| references.variables.contains(name)),
+            _ => references.connections.contains(&self.name),
+        }
+    }
+}
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
@@ -120,8 +135,43 @@ pub(crate) struct Pipeline {
     pub(crate) targets: Option<Vec<String>>,
     #[schema(value_type = String)]
     pub(crate) saved_at: Timestamp,
+    /// A token's name and id.
+    pub(crate) saved_by: Option<String>,
+    /// Each save of another text counts it up.
+    #[serde(default = "first_version")]
+    pub(crate) version: u32,
 }
 record!(Pipeline, "pipeline", name);
+
+fn first_version() -> u32 {
+    1
+}
+
+impl Pipeline {
+    pub(crate) fn uses_component(&self, name: &str) -> bool {
+        self.traits.components.iter().any(|reference| Confinement::reference(reference).0 == name)
+    }
+}
+
+/// A pipeline as it was before a save.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct EarlierVersion {
+    key: String,
+    pub(crate) pipeline: Pipeline,
+}
+
+record!(EarlierVersion, "version", key);
+
+impl EarlierVersion {
+    pub(crate) fn of(pipeline: Pipeline) -> Self {
+        EarlierVersion { key: Self::key(&pipeline.name, pipeline.version), pipeline }
+    }
+
+    /// One pipeline's keys follow each other, in the order of their versions.
+    pub(crate) fn key(name: &str, version: u32) -> String {
+        format!("{name}/{version:010}")
+    }
+}
 
 #[derive(Serialize, Deserialize, ToSchema)]
 pub(crate) struct AuditEntry {

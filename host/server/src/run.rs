@@ -20,6 +20,8 @@ const MOST_SAMPLES: usize = 300;
 pub(crate) enum State {
     Queued,
     Running,
+    /// It has committed and stopped, and goes on when it is resumed.
+    Paused,
     Finished,
     Failed,
     Canceled,
@@ -37,11 +39,20 @@ pub(crate) enum Action {
     Retry,
     /// `backfill --wait`.
     Backfill,
+    /// `drop-slot`.
+    #[serde(rename = "drop-slot")]
+    DropSlot,
 }
 
 impl Action {
-    pub(crate) fn goes_to_running_job(self) -> bool {
-        matches!(self, Action::Backfill | Action::Retry)
+    /// Whether it can take place while its pipeline has a streaming run in this state.
+    pub(crate) fn goes_beside(self, stream: State) -> bool {
+        match self {
+            Action::Verify | Action::Repair => true,
+            // With no job to ask, these would apply the log themselves.
+            Action::Backfill | Action::Retry => stream != State::Paused,
+            Action::Run | Action::DropSlot => false,
+        }
     }
 }
 
@@ -52,7 +63,7 @@ pub(crate) enum HiddenValues {
     Keep,
 }
 
-/// All but `pipeline`, `action` and `tables` are the flags of `millrace run`.
+/// All but `pipeline`, `action`, `tables` and `limit` are the flags of `millrace run`.
 #[derive(Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct RunRequest {
@@ -68,6 +79,8 @@ pub(crate) struct RunRequest {
     pub(crate) hidden_values: Option<HiddenValues>,
     /// For the action `backfill`: source tables as `database.table`; without any, all.
     pub(crate) tables: Vec<String>,
+    /// For the actions `verify` and `repair`: how many rows of each table are listed; 100 by default.
+    pub(crate) limit: Option<u16>,
 }
 
 impl RunRequest {
@@ -80,13 +93,16 @@ impl RunRequest {
         if self.action != Action::Backfill && !self.tables.is_empty() {
             return Err(ApiError::invalid("only the action `backfill` takes `tables`"));
         }
+        if self.limit.is_some() && !matches!(self.action, Action::Verify | Action::Repair) {
+            return Err(ApiError::invalid("only the actions `verify` and `repair` take `limit`"));
+        }
         match self.action != Action::Run && !self.flags().is_empty() {
             true => Err(ApiError::invalid("only the action `run` takes flags")),
             false => Ok(()),
         }
     }
 
-    fn flags(&self) -> Vec<String> {
+    pub(crate) fn flags(&self) -> Vec<String> {
         let switches = [
             (self.force, "--force"),
             (self.restart, "--restart"),
@@ -109,10 +125,15 @@ impl RunRequest {
             Action::Verify => &["verify"],
             Action::Repair => &["verify", "--repair"],
             Action::Retry => &["retry"],
+            Action::DropSlot => &["drop-slot"],
             Action::Backfill => &["backfill", "--wait", "--"],
         };
         let words = command.iter().map(|word| (*word).into());
-        words.chain(self.flags()).chain(self.tables.iter().cloned()).collect()
+        words
+            .chain(self.limit.map(|rows| format!("--limit={rows}")))
+            .chain(self.flags())
+            .chain(self.tables.iter().cloned())
+            .collect()
     }
 }
 
@@ -132,10 +153,19 @@ pub(crate) struct Run {
     pub(crate) ended_at: Option<Timestamp>,
     /// How often its process has started.
     pub(crate) attempts: u32,
-    /// These two by its last process.
+    /// These two by all its processes. A copy that starts from its beginning counts from there.
     pub(crate) rows_read: u64,
     pub(crate) rows_written: u64,
     pub(crate) error: Option<Problem>,
+    /// The version of its pipeline that it runs. None for a run of an earlier release.
+    pub(crate) version: Option<u32>,
+    /// It has been told to stop, and is committing.
+    #[serde(default)]
+    pub(crate) is_stopping: bool,
+    /// What holds it up.
+    pub(crate) waiting: Option<String>,
+    /// What a `verify`, `repair` or `retry` has compared and found.
+    pub(crate) summary: Option<String>,
 }
 record!(Run, "run", id);
 
@@ -144,15 +174,30 @@ record!(Run, "run", id);
 pub(crate) struct Assignment {
     pub(crate) id: String,
     pub(crate) request: RunRequest,
-    /// These two as they were when the run was asked for.
+    /// These three as they were when the run was asked for, or reloaded.
+    #[serde(default)]
+    pub(crate) version: Option<u32>,
     pub(crate) text: String,
     pub(crate) components: BTreeMap<String, Vec<String>>,
     #[serde(rename = "amendments")]
     pub(crate) run_overrides: RunOverrides,
     pub(crate) mode: Mode,
     pub(crate) is_canceled: bool,
+    #[serde(default)]
+    pub(crate) is_paused: bool,
 }
 record!(Assignment, "assignment", id);
+
+impl Assignment {
+    pub(crate) fn is_stream(&self) -> bool {
+        (self.request.action, self.mode) == (Action::Run, Mode::Streaming)
+    }
+
+    /// Whether a later process goes on from the last commit.
+    pub(crate) fn has_checkpoint(&self) -> bool {
+        self.request.action == Action::Run && self.mode != Mode::Snapshot
+    }
+}
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Trace {

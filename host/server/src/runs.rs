@@ -1,11 +1,12 @@
 //! How runs come into the queue, and leave the history.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::http::StatusCode;
 use jiff::Timestamp;
-use millrace_model::{Confinement, RunOverrides};
+use millrace_model::RunOverrides;
 use tokio::task::JoinSet;
 
 use crate::access::Caller;
@@ -18,10 +19,18 @@ use crate::run::{Assignment, Refresh, Run, RunRequest, State, Trace};
 use crate::secrets::new_id;
 use crate::store::Change;
 use crate::tenant::Tenant;
+use crate::worker::Hashes;
 
 const MOST_WAITING: usize = 200;
 
 impl Caller {
+    /// The hashes of the components that a pipeline names.
+    pub(crate) async fn components_of(&self, pipeline: &Pipeline) -> Result<Hashes> {
+        let mut components = self.component_hashes().await?;
+        components.retain(|name, _| pipeline.uses_component(name));
+        Ok(components)
+    }
+
     /// A run that is not stored yet.
     pub(crate) async fn prepare(
         &self,
@@ -37,43 +46,39 @@ impl Caller {
                 ApiError::new(StatusCode::TOO_MANY_REQUESTS, message).help("wait, or cancel some")
             );
         }
-        let (id, now, mut components) =
-            (new_id()?, Timestamp::now(), self.component_hashes().await?);
-        components.retain(|name, _| {
-            pipeline
-                .traits
-                .components
-                .iter()
-                .any(|reference| Confinement::reference(reference).0 == name)
-        });
-        Ok(Live {
-            run: Run {
-                id: id.clone(),
-                pipeline: pipeline.name.clone(),
-                action: request.action,
-                state: State::Queued,
-                started_by: self.actor.clone(),
-                created_at: now,
-                started_at: None,
-                ended_at: None,
-                attempts: 0,
-                rows_read: 0,
-                rows_written: 0,
-                error: None,
-            },
-            trace: Trace { id: id.clone(), ..Trace::default() },
-            assignment: Assignment {
-                id,
-                request,
-                text: pipeline.text.clone(),
-                components,
-                run_overrides,
-                mode: pipeline.traits.mode,
-                is_canceled: false,
-            },
-            not_before: now,
-            retries: 0,
-        })
+        let (id, now, components) =
+            (new_id()?, Timestamp::now(), self.components_of(pipeline).await?);
+        let run = Run {
+            id: id.clone(),
+            pipeline: pipeline.name.clone(),
+            action: request.action,
+            state: State::Queued,
+            started_by: self.actor.clone(),
+            created_at: now,
+            started_at: None,
+            ended_at: None,
+            attempts: 0,
+            rows_read: 0,
+            rows_written: 0,
+            error: None,
+            version: Some(pipeline.version),
+            is_stopping: false,
+            waiting: None,
+            summary: None,
+        };
+        let trace = Trace { id: id.clone(), ..Trace::default() };
+        let assignment = Assignment {
+            id,
+            request,
+            text: pipeline.text.clone(),
+            components,
+            run_overrides,
+            mode: pipeline.traits.mode,
+            is_canceled: false,
+            is_paused: false,
+            version: Some(pipeline.version),
+        };
+        Ok(Live::new(run, assignment, trace, 0))
     }
 
     /// Stores a run together with `changes`, and queues it.
@@ -81,7 +86,7 @@ impl Caller {
         let run = live.run.clone();
         changes.extend([self.put(&run)?, self.put(&live.assignment)?, self.put(&live.trace)?]);
         self.commit("run.start", &format!("{} {}", run.pipeline, run.id), changes).await?;
-        self.app.queue.add(self.tenant.clone(), live, self.app.stop.child_token());
+        self.app.queue.add(self.tenant.clone(), live);
         Ok(run)
     }
 
@@ -99,29 +104,6 @@ impl Caller {
             None => Ok(read(&self.find(id).await?.ok_or_else(|| ApiError::missing("run", id))?)),
         }
     }
-
-    /// A running job commits first, so its state follows a moment later.
-    pub(crate) async fn cancel(&self, id: &str) -> Result<Run> {
-        if let Some(entry) = self.app.queue.get(&self.tenant, id) {
-            let was_waiting = {
-                let Live { run, assignment, .. } = &mut *lock(&entry.live);
-                assignment.is_canceled = true;
-                let was_waiting = run.state == State::Queued;
-                if was_waiting {
-                    (run.state, run.ended_at) = (State::Canceled, Some(Timestamp::now()));
-                }
-                was_waiting
-            };
-            entry.stop.cancel();
-            let saved = execution::save(&self.app, &entry).await;
-            if was_waiting {
-                self.app.queue.remove(id);
-            }
-            saved?;
-            self.commit("run.cancel", &format!("{} {id}", entry.pipeline), Vec::new()).await?;
-        }
-        self.run(id).await
-    }
 }
 
 /// Queues the runs that had not ended when the server last did.
@@ -134,12 +116,29 @@ pub(crate) async fn recover(app: &Arc<App>, tenant: &Arc<Tenant>) -> anyhow::Res
         let (Some(mut run), Some(mut trace)) = (run.await?, trace.await?) else {
             anyhow::bail!("the store has lost part of the run {}", assignment.id);
         };
-        if run.attempts > 0 {
+        if run.attempts > 0 && !assignment.is_paused {
             trace.log("warning", "the server has started again, and the run goes on".into(), true);
         }
-        run.state = State::Queued;
-        let live = Live { run, assignment, trace, not_before: Timestamp::now(), retries: RETRIES };
-        app.queue.add(tenant.clone(), live, app.stop.child_token());
+        run.state = if assignment.is_paused && !assignment.is_canceled {
+            State::Paused
+        } else {
+            State::Queued
+        };
+        (run.is_stopping, run.waiting) = (false, None);
+        trace.course.activity.come_to_rest();
+        app.queue.add(tenant.clone(), Live::new(run, assignment, trace, RETRIES));
+    }
+    let pipelines = HashSet::<_>::from_iter(
+        app.store.all::<Pipeline>(&tenant.name).await?.into_iter().map(|pipeline| pipeline.name),
+    );
+    for run in app
+        .store
+        .all::<Run>(&tenant.name)
+        .await?
+        .iter()
+        .filter(|run| pipelines.contains(&run.pipeline))
+    {
+        tenant.note_end(run);
     }
     Ok(())
 }
@@ -166,7 +165,7 @@ pub(crate) async fn dispatch(app: &Arc<App>) {
 pub(crate) async fn prune(app: &App) {
     loop {
         for tenant in app.all_tenants() {
-            if let Err(error) = prune_tenant(app, &tenant.name).await {
+            if let Err(error) = prune_tenant(app, &tenant).await {
                 tracing::error!("cannot remove old runs: {error:#}");
             }
         }
@@ -174,12 +173,22 @@ pub(crate) async fn prune(app: &App) {
     }
 }
 
-async fn prune_tenant(app: &App, tenant: &str) -> anyhow::Result<()> {
+/// A pipeline's last run stays if it has failed, so that the failure is not forgotten.
+async fn prune_tenant(app: &App, tenant: &Tenant) -> anyhow::Result<()> {
+    let kept = HashSet::<_>::from_iter(
+        lock(&tenant.last_runs)
+            .values()
+            .filter(|run| run.state == State::Failed)
+            .map(|run| run.id.clone()),
+    );
+    let tenant = tenant.name.as_str();
     let limit = Timestamp::now().checked_sub(app.settings.history)?;
     let before = format!("{:013x}", limit.as_microsecond());
     let runs = app.store.page::<Run>(tenant, Some(&before), u32::MAX).await?;
-    let old = runs.iter().filter(|run| run.ended_at.is_some_and(|end| end < limit));
-    let old = std::collections::HashSet::<_>::from_iter(old.map(|run| &run.id));
+    let old = runs
+        .iter()
+        .filter(|run| run.ended_at.is_some_and(|end| end < limit) && !kept.contains(&run.id));
+    let old = HashSet::<_>::from_iter(old.map(|run| &run.id));
     if old.is_empty() {
         return Ok(());
     }

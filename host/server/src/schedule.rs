@@ -42,6 +42,9 @@ pub(crate) struct Schedule {
     pub(crate) failures: u32,
     /// The run that it has started, until that has ended.
     pub(crate) run: Option<String>,
+    /// It starts no run, and has no `next_at`.
+    #[serde(default)]
+    pub(crate) is_paused: bool,
 }
 record!(Schedule, "schedule", pipeline);
 
@@ -113,8 +116,7 @@ pub(crate) async fn keep(app: &Arc<App>) {
                     .filter(is_due)
                     .map(|schedule| schedule.pipeline.clone()),
             );
-            let caller =
-                Caller { app: app.clone(), tenant, actor: "schedule".into(), is_reader: false };
+            let caller = Caller::internal(app, &tenant, "schedule");
             for pipeline in due {
                 // A fault of the store is logged, and a full queue empties. Either way it stays due.
                 let _ = advance(&caller, &pipeline).await;
@@ -137,7 +139,7 @@ async fn advance(caller: &Caller, pipeline: &str) -> Result<()> {
         let has_failed =
             caller.find::<Run>(&id).await?.is_some_and(|run| run.state == State::Failed);
         schedule.failures = if has_failed { schedule.failures + 1 } else { 0 };
-        if has_failed {
+        if has_failed && !schedule.is_paused {
             schedule.next_at = Some(now + backoff(schedule.failures));
         }
         caller.app.store.write(vec![caller.put(&schedule)?]).await?;

@@ -3,8 +3,8 @@
 use std::fs::{DirBuilder, File};
 use std::net::SocketAddr;
 use std::os::unix::fs::DirBuilderExt;
-use std::path::PathBuf;
-use std::sync::Arc;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -12,12 +12,14 @@ use tokio_util::sync::CancellationToken;
 
 use crate::access::{HashedToken, Role};
 use crate::app::{App, lock};
+use crate::cgroups::Cgroups;
 use crate::listen::Listener;
 use crate::metrics::Requests;
 use crate::schedule::Schedule;
+use crate::sign_ins::SignIn;
 use crate::store::{Change, SERVER, Store, in_use};
 use crate::tenant::Terms;
-use crate::{api, governor, runs, schedule};
+use crate::{api, disk, governor, lockdown, runs, schedule};
 
 /// Has no `Debug`, because it holds secrets.
 pub struct Settings {
@@ -34,6 +36,13 @@ pub struct Settings {
     /// How long a run that has ended is kept.
     pub history: Duration,
     pub new_admin_token: bool,
+    /// The control group below which tenants get theirs.
+    pub cgroup: Option<PathBuf>,
+    /// The JSON Schema of a pipeline's text.
+    pub pipeline_schema: serde_json::Value,
+    /// The component that runs a script of this name, or `None` if the name is no script's. Building
+    /// one takes a while, and nothing of a tenant.
+    pub interpreter: fn(&Path) -> Option<Result<Vec<u8>>>,
 }
 
 pub struct Server {
@@ -58,6 +67,11 @@ impl Server {
         let listener = Listener::bind(settings.address, settings.tls.as_ref()).await?;
         let store =
             Store::open(settings.store.as_deref(), folder, settings.secret_key.as_deref()).await?;
+        let cgroups = Cgroups::open(settings.cgroup.as_deref())?;
+        lockdown::report(folder)?;
+        let sign_ins = store.all::<SignIn>(SERVER).await?.into_iter();
+        let sign_ins =
+            Mutex::new(sign_ins.map(|sign_in| (sign_in.sha256.clone(), sign_in)).collect());
         let (tenants, tokens, administering, queue, governor, sessions) = Default::default();
         let app = Arc::new(App {
             settings,
@@ -69,6 +83,8 @@ impl Server {
             governor,
             sessions,
             requests: Requests::new()?,
+            cgroups,
+            sign_ins,
             stop,
         });
 
@@ -78,6 +94,7 @@ impl Server {
             lock(&tenant.schedules).extend(
                 schedules.into_iter().map(|schedule| (schedule.pipeline.clone(), schedule)),
             );
+            *lock(&tenant.notifications) = app.store.all(&tenant.name).await?.pop();
             runs::recover(&app, &tenant).await?;
         }
         let mut tokens = app.store.all::<HashedToken>(SERVER).await?;
@@ -106,6 +123,8 @@ impl Server {
         std::thread::Builder::new()
             .name("governor".into())
             .spawn(move || governor::govern(&governed))?;
+        let measured = app.clone();
+        std::thread::Builder::new().name("disk".into()).spawn(move || disk::watch(&measured))?;
         tokio::select! {
             () = self.listener.serve(api::router(app.clone())) => {}
             () = schedule::keep(app) => {}

@@ -12,8 +12,11 @@ use tokio::sync::Semaphore;
 use utoipa::ToSchema;
 
 use crate::app::lock;
+use crate::disk::DiskUsage;
 use crate::error::{ApiError, Result};
+use crate::notifications::Notifications;
 use crate::records::record;
+use crate::run::{Action, Run};
 use crate::schedule::Schedule;
 
 /// How many checks, plans and previews of one tenant run at once.
@@ -31,11 +34,20 @@ pub(crate) struct Quotas {
     /// Of one component or file.
     pub(crate) upload_mb: u32,
     pub(crate) requests_per_second: u32,
+    /// Of its folder, with the spills of its jobs.
+    pub(crate) disk_mb: u32,
 }
 
 impl Default for Quotas {
     fn default() -> Self {
-        Quotas { runs: 4, memory_mb: 2048, cpu: 2.0, upload_mb: 64, requests_per_second: 100 }
+        Quotas {
+            runs: 4,
+            memory_mb: 2048,
+            cpu: 2.0,
+            upload_mb: 64,
+            requests_per_second: 100,
+            disk_mb: 102_400,
+        }
     }
 }
 
@@ -56,6 +68,11 @@ pub(crate) struct Tenant {
     pub(crate) terms: Mutex<Terms>,
     /// By pipeline.
     pub(crate) schedules: Mutex<BTreeMap<String, Schedule>>,
+    /// By pipeline: the last run with the action `run` that has ended.
+    pub(crate) last_runs: Mutex<BTreeMap<String, Run>>,
+    pub(crate) notifications: Mutex<Option<Notifications>>,
+    /// As it was last measured.
+    pub(crate) disk: Mutex<DiskUsage>,
     pub(crate) errands: Semaphore,
     /// Held from a check of its records to the change that relies on it. False once it is removed.
     pub(crate) editing: tokio::sync::Mutex<bool>,
@@ -70,6 +87,9 @@ impl Tenant {
             folder,
             terms: terms.into(),
             schedules: Mutex::default(),
+            last_runs: Mutex::default(),
+            notifications: Mutex::default(),
+            disk: Mutex::default(),
             errands: Semaphore::new(ERRANDS),
             editing: true.into(),
             requests: (f64::MAX, Instant::now()).into(),
@@ -89,6 +109,10 @@ impl Tenant {
         self.folder.join("components")
     }
 
+    pub(crate) fn scratch(&self) -> PathBuf {
+        self.folder.join("tmp")
+    }
+
     pub(crate) fn state(&self, pipeline: &str) -> PathBuf {
         self.folder.join("state").join(pipeline)
     }
@@ -100,6 +124,12 @@ impl Tenant {
     pub(crate) async fn edit(&self) -> Result<impl Drop + Send> {
         let exists = self.editing.lock().await;
         if *exists { Ok(exists) } else { Err(ApiError::missing("tenant", &self.name)) }
+    }
+
+    pub(crate) fn note_end(&self, run: &Run) {
+        if run.action == Action::Run && run.ended_at.is_some() {
+            lock(&self.last_runs).insert(run.pipeline.clone(), run.clone());
+        }
     }
 
     /// Two seconds' worth may come at once.

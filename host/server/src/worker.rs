@@ -28,7 +28,10 @@ const GRACE: Duration = Duration::from_secs(20);
 /// Compiling a large component takes minutes of a small CPU quota.
 const ERRAND_TIME: Duration = Duration::from_secs(600);
 /// All that a worker gets of the server's environment. A pipeline can read none of it.
-const INHERITED: [&str; 3] = ["TZ", "SSL_CERT_FILE", "SSL_CERT_DIR"];
+const INHERITED: [&str; 4] = ["PATH", "TZ", "SSL_CERT_FILE", "SSL_CERT_DIR"];
+
+/// Each component's hashes, the latest last.
+pub(crate) type Hashes = BTreeMap<String, Vec<String>>;
 
 /// What a worker has printed as its result, and why it has failed if it has.
 pub(crate) struct Ending {
@@ -37,8 +40,7 @@ pub(crate) struct Ending {
 }
 
 impl Caller {
-    /// Each component's hashes, the latest last.
-    pub(crate) async fn component_hashes(&self) -> Result<BTreeMap<String, Vec<String>>> {
+    pub(crate) async fn component_hashes(&self) -> Result<Hashes> {
         let hashes = |component: Component| {
             (component.name, component.versions.into_iter().map(|version| version.sha256).collect())
         };
@@ -47,6 +49,19 @@ impl Caller {
 
     pub(crate) fn secret_owner(&self, connection: &str) -> String {
         format!("{}/{connection}", self.tenant.name)
+    }
+
+    /// All of a connection's settings, secrets too.
+    pub(crate) fn unseal(
+        &self,
+        connection: &SealedConnection,
+    ) -> anyhow::Result<BTreeMap<String, String>> {
+        let plain = self
+            .app
+            .store
+            .vault
+            .unseal(&self.secret_owner(&connection.public.name), &connection.sealed)?;
+        serde_json::from_slice(&plain).ok().context("a connection is damaged")
     }
 
     /// A request for the pipeline `name`, with all that the tenant may use.
@@ -64,10 +79,8 @@ impl Caller {
             component_folder: tenant.components(),
             ..Confinement::default()
         };
-        for SealedConnection { public, sealed } in self.all().await? {
-            let plain = self.app.store.vault.unseal(&self.secret_owner(&public.name), &sealed)?;
-            let settings: BTreeMap<_, _> =
-                serde_json::from_slice(&plain).ok().context("a connection is damaged")?;
+        for connection in self.all::<SealedConnection>().await? {
+            let (settings, public) = (self.unseal(&connection)?, connection.public);
             match public.r#type.as_str() {
                 VARIABLES => confinement.variables.extend(settings),
                 _ => drop(confinement.connections.insert(public.name, settings)),
@@ -75,6 +88,7 @@ impl Caller {
         }
         Ok(WorkerRequest {
             task,
+            folder: tenant.folder.clone(),
             file: tenant.files().join(format!("{name}.yaml")),
             text: text.into(),
             state: tenant.state(name),
@@ -105,6 +119,15 @@ impl Caller {
             .context("a worker's result is damaged")?)
     }
 
+    /// For a task that has no pipeline.
+    pub(crate) async fn run_task<T: DeserializeOwned>(&self, task: Task) -> Result<T> {
+        let answer = self.ask(&self.worker_request(task, "task", "").await?).await;
+        answer.map_err(|error| ApiError {
+            problem: Problem { line: None, column: None, ..error.problem },
+            ..error
+        })
+    }
+
     /// `hear` gets each line of the worker's log. Dropping the future kills the worker.
     pub(crate) async fn work(
         &self,
@@ -112,7 +135,7 @@ impl Caller {
         stop: &CancellationToken,
         mut hear: impl FnMut(&str),
     ) -> anyhow::Result<Ending> {
-        let (tenant, scratch) = (&self.tenant, self.tenant.folder.join("tmp"));
+        let (tenant, scratch) = (&self.tenant, self.tenant.scratch());
         for folder in [&scratch, &tenant.files()] {
             tokio::fs::create_dir_all(folder).await?;
         }
@@ -141,6 +164,10 @@ impl Caller {
         };
         let watch = self.app.governor.watch(group, tenant.clone());
 
+        self.app
+            .cgroups
+            .iter()
+            .try_for_each(|cgroups| cgroups.admit(&tenant.name, group.as_raw_pid()))?;
         // Where the server keeps its data is none of the tenant's business.
         let folders =
             [tenant.files(), tenant.folder.clone()].map(|folder| format!("{}/", folder.display()));
@@ -175,7 +202,7 @@ impl Caller {
             (Some(0), _) => None,
             (_, Ok(Failure { error })) => Some(error),
             _ if verdict.is_some() => verdict,
-            (Some(3), _) => Some(Problem::new("rows differ").help("the run's result lists them")),
+            (Some(1 | 3), _) if let Some(problem) = unfavourable_result(&output) => Some(problem),
             _ => Some(Problem {
                 may_pass: status.signal().is_some(),
                 ..Problem::new(format!("the job's process has ended with {status}"))
@@ -183,6 +210,21 @@ impl Caller {
         };
         Ok(Ending { output, problem })
     }
+}
+
+/// Why a `verify` or a `retry` that has come to its end is no success.
+fn unfavourable_result(output: &str) -> Option<Problem> {
+    let result: serde_json::Value = serde_json::from_str(output).ok()?;
+    let count = |key: &str| result[key].as_u64().unwrap_or(0);
+    let (message, help) = match (count("remaining"), count("skipped")) {
+        (0, 0) => ("rows are still rejected".into(), "their reasons are among the rejected rows"),
+        (0, 1) => ("1 table could not be compared".into(), "the run's result says why"),
+        (0, tables) => {
+            (format!("{tables} tables could not be compared"), "the run's result says why")
+        }
+        _ => ("rows differ".into(), "the run's result lists them"),
+    };
+    Some(Problem::new(message).help(help))
 }
 
 async fn read_result(mut output: impl AsyncRead + Unpin) -> std::io::Result<Vec<u8>> {

@@ -3,11 +3,11 @@
 //! A worker reads one [`WorkerRequest`] as a line on standard input, and ends when that is closed. It writes
 //! its result to standard output, and log lines and `{"activity": ...}` lines to standard error.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use millrace_model::{Confinement, RunOverrides};
 use serde::{Deserialize, Serialize};
-use utoipa::ToSchema;
 
 /// The hidden subcommand that makes this program a worker.
 pub const WORKER_COMMAND: &str = "worker";
@@ -16,6 +16,8 @@ pub const WORKER_COMMAND: &str = "worker";
 #[derive(Serialize, Deserialize)]
 pub struct WorkerRequest {
     pub task: Task,
+    /// The tenant's. The worker gives up all other files.
+    pub folder: PathBuf,
     /// Where the pipeline is taken to be. Its paths stay below that folder.
     pub file: PathBuf,
     pub text: String,
@@ -31,56 +33,16 @@ pub enum Task {
     Check,
     /// Loads the component in this file.
     Inspect(PathBuf),
+    /// Attaches a script to the interpreter in the file `component`.
+    Link { script: PathBuf, component: PathBuf },
+    /// `guest test`, with these arguments.
+    TryComponent(Vec<String>),
+    /// Connects with these settings, as a source or sink would. S3 needs a bucket to look at.
+    TestConnection { r#type: String, settings: BTreeMap<String, String>, bucket: Option<String> },
+    /// Tries the pipeline as a reload does, with these flags of `millrace reload`.
+    Rehearse { running_text: String, flags: Vec<String> },
+    /// Posts JSON to an address. Without a body, it only checks that the tenant may.
+    Notify { url: String, body: Option<serde_json::Value> },
     /// A command and its flags, without the file. The result is JSON unless it `is_text`.
     Command { arguments: Vec<String>, is_text: bool },
-}
-
-/// How far a job has come.
-#[derive(Clone, Default, Serialize, Deserialize, ToSchema)]
-pub struct Activity {
-    pub rows_read: u64,
-    pub rows_written: u64,
-    pub rows_rejected: u64,
-    /// The committed position, once the job reads the binlog.
-    pub position: Option<String>,
-    /// How long after their commit in the source the latest changes were applied.
-    pub lag_seconds: Option<f64>,
-    /// How much log the source holds back for the job, if it does.
-    pub retained_bytes: Option<u64>,
-    /// The sinks have the run's starting point.
-    pub has_begun: bool,
-    pub sources: Vec<SourceActivity>,
-    pub targets: Vec<TargetActivity>,
-    #[serde(default)]
-    pub components: Vec<ComponentActivity>,
-}
-
-/// What the component of one rule has cost.
-#[derive(Clone, Serialize, Deserialize, ToSchema)]
-pub struct ComponentActivity {
-    pub name: String,
-    /// Where the pipeline names it.
-    pub line: usize,
-    /// The rows that it was given.
-    pub rows: u64,
-    /// In all its calls, of which several may run at once.
-    pub seconds: f64,
-    /// Of its largest instance.
-    pub peak_memory_bytes: u64,
-}
-
-#[derive(Clone, Serialize, Deserialize, ToSchema)]
-pub struct SourceActivity {
-    pub table: String,
-    pub rows_read: u64,
-    pub rows_rejected: u64,
-    /// The source's estimate, while the table is being copied.
-    pub rows_expected: Option<u64>,
-}
-
-#[derive(Clone, Serialize, Deserialize, ToSchema)]
-pub struct TargetActivity {
-    pub table: String,
-    pub sink: String,
-    pub rows_written: u64,
 }

@@ -1,85 +1,40 @@
 // Uploading and listing components.
+import { api, get, overview, session } from "./api.js";
+import { when } from "./format.js";
+import { loaded, useLoad } from "./loading.js";
+import { html } from "./vendor.js";
+import { Card, DropZone, Header, Table } from "./widgets.js";
 
-import { api, session } from "./api.js";
-import { badge, button, card, count, fill, header, html, notice, table, when } from "./dom.js";
-
-export async function componentsPage() {
-  const [outlet, list] = [html("div"), html("div")];
-
-  /** @param {any} component @returns {any[][]} */
-  const rows = ({ name, versions }) =>
-    versions
-      .toReversed()
-      .map((/** @type {any} */ version, /** @type {number} */ age) => [
-        [html("code", {}, version.reference), age === 0 && badge("latest")],
-        version.world,
-        html(
-          "details",
-          {},
-          html(
-            "summary",
-            {},
-            Object.keys(version.config_schema?.properties ?? {}).join(", ") || "schema",
-          ),
-          html("pre", {}, JSON.stringify(version.config_schema, null, 2)),
-        ),
-        `${count(version.size / 1024)} KB`,
-        when(version.uploaded_at),
-        age === 0 &&
-          session.mayWrite &&
-          button(
-            "Delete",
-            outlet,
-            () =>
-              confirm(`Delete every version of ${name}?`) &&
-              api("DELETE", ["components", name]).then(update),
-            "quiet",
-          ),
-      ]);
-
-  async function update() {
-    const components = await api("GET", ["components"]);
-    fill(
-      list,
-      table(
-        ["Reference", "World", "Config", "#Size", "Uploaded", "#"],
-        components.flatMap(rows),
-        "No components yet.",
-      ),
-    );
-  }
-
-  /** @param {File[]} files */
-  async function upload(files) {
-    try {
-      for (const file of files) {
-        fill(outlet, html("p", { class: "note" }, `Validating ${file.name}…`));
-        await api("PUT", ["components", file.name], file);
-        await update();
-      }
-      fill(outlet);
-    } catch (problem) {
-      fill(outlet, notice(problem));
-    }
-  }
-
-  const picker = html("input", { type: "file", accept: ".wasm", multiple: true });
-  picker.onchange = () => upload([...(picker.files ?? [])]).then(() => (picker.value = ""));
-  const zone = html(
-    "label",
-    { class: "drop" },
-    picker,
-    html("strong", {}, "Drop a .wasm component here, or choose one"),
-    html("span", {}, "A pipeline uses it as component: NAME, or NAME@VERSION to keep one version."),
+/** The pipelines that name a component, each with how it does.
+ * @param {string} name @param {PipelineStatus[]} pipelines */
+export const usesOf = (name, pipelines) =>
+  pipelines.flatMap((pipeline) =>
+    [...new Set(pipeline.components)]
+      .filter((reference) => reference.split("@")[0].replace(/\.wasm$/, "") === name)
+      .map((reference) => ({ pipeline: pipeline.name, version: reference.split("@").at(1) })),
   );
-  zone.ondragover =
-    zone.ondragleave =
-    zone.ondrop =
-      (event) => {
-        event.preventDefault();
-        zone.classList.toggle("over", event.type === "dragover");
-        if (event.type === "drop") upload([...(event.dataTransfer?.files ?? [])]);
-      };
-  await update();
-  return html("div", {}, header("Components"), session.mayWrite && zone, outlet, card(null, list));
+
+export function ComponentsPage() {
+  const loading = useLoad(() => Promise.all([get(["components"]), overview()]));
+  /** @param {[Component[], PipelineStatus[]]} answers */
+  function show([components, pipelines]) {
+    const rows = components.map(({ name, versions }) => [
+      html`<a href="#components/${name}">${name}</a>`,
+      versions.at(-1)?.world,
+      html`<code>${versions.at(-1)?.reference}</code>`,
+      [...new Set(usesOf(name, pipelines).map((use) => use.pipeline))].join(", ") || "–",
+      when(versions.at(-1)?.uploaded_at ?? null),
+    ]);
+    return html`<${Table} headings=${["Name", "Kind", "Latest", "Used by", "Uploaded"]} rows=${rows} empty="No components yet." />`;
+  }
+  return html`
+    <${Header} title="Components" />
+    ${
+      session.mayWrite &&
+      html`
+      <${DropZone} accept=".wasm,.py,.js,.ts" title="Drop a .wasm component or a .py, .js or .ts script here, or choose one"
+        hint=${"A pipeline uses it as `component: NAME`, or as `NAME@VERSION` to keep one version."}
+        upload=${(/** @type {File} */ file) => api("PUT", ["components", file.name], file)} />`
+    }
+    <${Card}>${loaded(loading, show)}<//>`;
 }

@@ -1,77 +1,71 @@
-// Saving and listing connections.
+// The list of connections.
+import { api, get, request, session } from "./api.js";
+import { ConnectionForm, Trial, requestOf } from "./connection_form.js";
+import { ask } from "./dialog.js";
+import { loaded, useLoad } from "./loading.js";
+import { html } from "./vendor.js";
+import { Button, Card, Header, Table } from "./widgets.js";
 
-import { api, request, session } from "./api.js";
-import { button, card, field, fill, header, html, table } from "./dom.js";
-
-/** @typedef {{ name: string, is_secret: boolean, default: string | null }} Key */
-
-export async function connectionsPage() {
-  const [outlet, list, inputs] = [html("div"), html("div"), html("div", { class: "fields" })];
-
-  /** @type {{ type: string, keys: Key[] }[]} */
+/** @param {Connection} [saved] */
+async function edit(saved) {
   const types = await request("GET", "connection-types");
+  return ask({
+    title: saved ? `Edit ${saved.name}` : "New connection",
+    body: html`<${ConnectionForm} saved=${saved} types=${types} />`,
+    label: "Save",
+    act: (fields) => api("PUT", ["connections", fields.name.trim()], requestOf(fields, saved)),
+  });
+}
 
-  async function update() {
-    const rows = (await api("GET", ["connections"])).map(
-      (/** @type {any} */ { name, type, settings, secrets }) => [
-        html("strong", {}, name),
-        type,
-        Object.entries(settings).map(([key, value]) =>
-          html("code", { class: "chip" }, `${key}: ${value.slice(0, 60)}`),
-        ),
-        secrets.join(", ") || "–",
-        session.mayWrite &&
-          button(
-            "Delete",
-            outlet,
-            () => confirm(`Delete ${name}?`) && api("DELETE", ["connections", name]).then(update),
-            "quiet",
-          ),
-      ],
-    );
-    fill(list, table(["Name", "Type", "Settings", "Secrets", "#"], rows, "No connections yet."));
-  }
+/** @param {Connection} connection */
+function test({ name, type }) {
+  const send = (/** @type {Record<string, string>} */ { bucket }) =>
+    api("POST", ["connections", name, "test"], { bucket });
+  const body = html`<${Trial} type=${type} send=${send} startsAtOnce=${type !== "s3"} />`;
+  return ask({ title: `Test of ${name}`, body });
+}
 
-  const name = html("input");
-  const type = html(
-    "select",
-    {},
-    types.map((kind) => html("option", {}, kind.type)),
-  );
-  const input = (/** @type {Key} */ key) =>
-    html("input", {
-      name: key.name,
-      type: key.is_secret ? "password" : "text",
-      placeholder: key.default ?? "",
-      autocomplete: "off",
-    });
-  const reset = () =>
-    fill(
-      inputs,
-      field("Name", name),
-      field("Type", type),
-      types[type.selectedIndex].keys.map((key) => field(key.name, input(key))),
-    );
-  type.onchange = reset;
-  reset();
+/** @param {Connection} connection */
+async function remove({ name }) {
+  /** @type {string[]} */
+  const dependents = await get(["connections", name, "dependents"]);
+  const body = dependents.length
+    ? html`<p>These pipelines use it. They could not start any more, and a run of theirs would fail at its next restart:</p>
+        <ul>${dependents.map((pipeline) => html`<li>${pipeline}</li>`)}</ul>`
+    : html`<p>No pipeline uses it.</p>`;
+  return ask({
+    title: `Delete ${name}?`,
+    body: html`${body}<p>Its secrets are discarded.</p>`,
+    label: "Delete",
+    isDangerous: true,
+    act: () => api("DELETE", ["connections", name]),
+  });
+}
 
-  async function save() {
-    if (!name.value) throw { message: "the connection needs a name" };
-    const given = [...inputs.querySelectorAll("input")].filter(
-      (field) => field.name && field.value,
-    );
-    const settings = Object.fromEntries(given.map((field) => [field.name, field.value]));
-    await api("PUT", ["connections", name.value], { type: type.value, settings });
-    reset();
-    await update();
-  }
-
-  await update();
-  const hint = html(
-    "p",
-    { class: "note" },
-    "Secrets are encrypted, and never shown again. A connection of the same name is replaced whole.",
-  );
-  const form = card("Save a connection", inputs, hint, button("Save", outlet, save, "primary"));
-  return html("div", {}, header("Connections"), outlet, card(null, list), session.mayWrite && form);
+export function ConnectionsPage() {
+  const connections = useLoad(() => get(["connections"]));
+  const chip = (/** @type {string} */ text) => html`<code class="chip">${text.slice(0, 80)}</code>`;
+  const row = (/** @type {Connection} */ connection) => [
+    html`<strong>${connection.name}</strong>`,
+    connection.type,
+    Object.entries(connection.settings).map(([key, value]) => chip(`${key}: ${value}`)),
+    connection.secrets.map(chip),
+    session.mayWrite &&
+      html`
+      ${connection.type !== "variables" && html`<${Button} kind="quiet" act=${() => test(connection)}>Test<//>`}
+      <${Button} kind="quiet" act=${() => edit(connection)}>Edit<//>
+      <${Button} kind="quiet" act=${() => remove(connection)}>Delete<//>`,
+  ];
+  return html`
+    <${Header} title="Connections" note="Secrets are encrypted, and never shown again.">
+      ${session.mayWrite && html`<${Button} kind="primary" act=${() => edit()}>New connection<//>`}
+    <//>
+    <${Card}>
+      ${loaded(
+        connections,
+        (all) => html`
+        <${Table} headings=${["Name", "Type", "Settings", "Secrets", "#"]} rows=${all.map(row)}
+          empty="No connections yet. One holds a server's address and password, or variables such as a mask's key." />`,
+      )}
+    <//>`;
 }

@@ -1,137 +1,171 @@
 // One run, as it goes.
+import { get, overview, session } from "./api.js";
+import { Chart } from "./chart.js";
+import { count, duration, size, span, when, who } from "./format.js";
+import { LIVE, loaded, useLoad } from "./loading.js";
+import { RejectedRows } from "./rejected.js";
+import { Advice, PendingChanges, RunControls, starter, stateOf } from "./run_actions.js";
+import { html, useLayoutEffect, useRef, useState } from "./vendor.js";
+import { Verdict } from "./verdict.js";
+import { Banner, Button, Card, Figures, Header, Table, prose } from "./widgets.js";
 
-import { api, request, session } from "./api.js";
-import { chart } from "./chart.js";
-import {
-  badge,
-  button,
-  card,
-  count,
-  fill,
-  header,
-  html,
-  notice,
-  repeat,
-  span,
-  table,
-  when,
-} from "./dom.js";
-import { duration } from "./runs.js";
-
-const MOST_TABLES = 200;
+const [MOST_TABLES, MOST_LINES] = [200, 1000];
 const compact = new Intl.NumberFormat("en", { notation: "compact" }).format;
 
-/** @param {string} id */
-export async function runPage(id) {
-  const [title, outlet, overview, rejected, log] = [
-    html("span"),
-    html("div"),
-    html("div"),
-    html("div"),
-    html("div", { class: "log" }),
-  ];
-  const cancel = button("Cancel", outlet, () => api("POST", ["runs", id, "cancel"]));
-  const page = html(
-    "div",
-    {},
-    header(title, session.mayWrite && cancel),
-    outlet,
-    overview,
-    rejected,
-    card("Log", log),
-  );
-  let [heard, shownRejected] = [0, 0];
+/** @typedef {Run & { activity: Json, samples: Json[], result: Json }} RunStatus */
+/** @typedef {{ number: number, time: string, level: string, message: string }} LogLine */
 
-  await repeat(page, outlet, async () => {
-    const run = await api("GET", ["runs", id]);
-    fill(
-      title,
-      html("a", { href: `#pipelines/${run.pipeline}` }, run.pipeline),
-      badge(run.state),
-      html("small", {}, `${run.action} · ${when(run.created_at)} · ${run.id}`),
-    );
-    fill(
-      overview,
-      run.error && notice(run.error),
-      figures(run),
-      verdict(run.result),
-      charts(run.samples),
-      tables(run),
-    );
-    cancel.hidden = run.ended_at !== null;
-
-    const isAtEnd = log.scrollTop + log.clientHeight >= log.scrollHeight - 8;
-    for (const { number, time, level, message } of await request(
-      "GET",
-      `tenants/${session.tenant}/runs/${run.id}/logs?after=${heard}`,
-    )) {
-      log.append(
-        html(
-          "div",
-          { class: level },
-          html("time", {}, when(time).slice(11)),
-          html("span", {}, message),
-        ),
-      );
-      heard = number;
-    }
-    while (log.children.length > 1000) log.firstChild?.remove();
-    if (isAtEnd) log.scrollTop = log.scrollHeight;
-
-    if (session.mayWrite && shownRejected < Math.min(run.activity.rows_rejected, 100)) {
-      shownRejected = run.activity.rows_rejected;
-      const rows = (await api("GET", ["runs", id, "rejected"])).map((/** @type {any} */ row) => [
-        `${row.database}.${row.table}`,
-        row.reason,
-        html("code", {}, JSON.stringify(row.values).slice(0, 500)),
-      ]);
-      fill(
-        rejected,
-        card("Rejected rows", table(["Table", "Reason", "Row"], rows, "A retry has settled them.")),
-      );
-    }
-    return run.ended_at === null;
+/** @param {{ subject: string }} props */
+export function RunPage({ subject: id }) {
+  const [hasEnded, setEnded] = useState(false);
+  const lines = useRef(/** @type {LogLine[]} */ ([]));
+  async function load() {
+    /** @type {[RunStatus, PipelineStatus[]]} */
+    const [run, pipelines] = await Promise.all([get(["runs", id]), overview()]);
+    const known = lines.current;
+    const more = await get(["runs", id, "logs"], { after: known.at(-1)?.number });
+    lines.current = [...known, ...more].slice(-MOST_LINES);
+    setEnded(run.ended_at !== null);
+    return { run, status: pipelines.find(({ name }) => name === run.pipeline) };
+  }
+  return loaded(useLoad(load, [id], hasEnded ? 0 : LIVE), ({ run, status }) => {
+    const [start, isCompared] = [starter(run.pipeline), run.result?.differing !== undefined];
+    const name = status
+      ? html`<a href="#pipelines/${run.pipeline}">${run.pipeline}</a>`
+      : run.pipeline;
+    const facts = [
+      run.action,
+      run.version && `version ${run.version}`,
+      `by ${who(run.started_by)}`,
+      when(run.created_at),
+    ];
+    return html`
+      <${Header} title=${html`${name}${stateOf(run)}`} note=${facts.filter(Boolean).join(" · ")}>
+        ${session.mayWrite && status && run.action === "run" && html`<${Button} act=${() => start({ action: "verify" })}>Verify<//>`}
+        <${RunControls} run=${run} mode=${status?.mode} />
+      <//>
+      ${run.waiting && html`<${Banner} tone="warn" text=${`The run is ${run.waiting}.`} />`}
+      ${status?.run?.id === id && html`<${PendingChanges} status=${status} />`}
+      ${
+        isCompared
+          ? html`<${Verdict} run=${run} report=${run.result} start=${start} />`
+          : html`
+            ${run.error && html`<${Advice} problem=${run.error} start=${start} />`}
+            ${outcome(run)}
+            <${Progress} run=${run} />`
+      }
+      ${
+        session.mayWrite &&
+        status &&
+        run.activity.rows_rejected > 0 &&
+        html`
+        <${RejectedRows} pipeline=${run.pipeline} run=${id} rejected=${run.activity.rows_rejected} />`
+      }
+      <${Log} lines=${lines.current} />`;
   });
-  return page;
 }
 
-/** @param {any} run */
-function figures(run) {
-  const { rows_read, rows_written, rows_rejected, position } = run.activity;
-  const all = {
-    "Rows read": count(rows_read),
-    "Rows written": count(rows_written),
-    Rejected: count(rows_rejected),
+/** What a backfill, or the drop of a slot, has done. @param {RunStatus} run */
+function outcome({ result }) {
+  if (result?.dropped) {
+    const text = result.dropped.length
+      ? `Dropped ${result.dropped.join(" and ")}.`
+      : "The source keeps nothing for this job.";
+    return html`<${Banner} tone="good" text=${text} />`;
+  }
+  if (!result?.is_done) return null;
+  const done = result.tables.length
+    ? `Backfilled ${result.tables.join(", ")}.`
+    : "There was no table to backfill.";
+  const left = result.rejected.length
+    ? ` These have rejected rows: ${result.rejected.join(", ")}.`
+    : "";
+  return html`<${Banner} tone=${left ? "warn" : "good"} text=${done + left} />`;
+}
+
+/** @param {{ run: RunStatus }} props */
+function Progress({ run }) {
+  const { activity } = run;
+  // Another action mostly asks the running job, whose page has the counts.
+  if (run.action !== "run" && activity.rows_read === 0) return null;
+  const isRunning = run.state === "running";
+  /** @param {number | null} value @param {(value: number) => string} format */
+  const current = (value, format) => isRunning && value !== null && format(value);
+  const figures = {
+    "Rows read": count(activity.rows_read),
+    "Rows written": count(activity.rows_written),
+    Rejected: count(activity.rows_rejected),
+    Lag: !run.waiting && current(activity.lag_seconds, span),
     Time: duration(run),
-    Position: position ?? "–",
+    Restarts: activity.restarts > 0 && count(activity.restarts),
+    "Log kept for": current(activity.log_remaining_seconds, span),
+    "Log held back": current(activity.retained_bytes, size),
+    Position: activity.position && html`<code>${activity.position}</code>`,
   };
-  return html(
-    "dl",
-    {},
-    Object.entries(all).map(([label, value]) =>
-      html("div", { class: "card" }, html("dt", {}, label), html("dd", {}, value)),
-    ),
+  const stage = (/** @type {Json} */ { rows_read, rows_expected }) => {
+    if (run.state === "finished") return "done";
+    if (!isRunning) return run.state === "queued" ? "–" : "stopped";
+    if (rows_expected !== null) return html`<progress value=${rows_read / (rows_expected || 1)} />`;
+    return run.waiting ? "waiting" : activity.position ? "follows the log" : "–";
+  };
+  const sources = busiest(activity.sources, "rows_read").map((source) => [
+    source.table,
+    stage(source),
+    count(source.rows_read),
+  ]);
+  const targets = busiest(activity.targets, "rows_written").map((target) => [
+    target.table,
+    target.sink,
+    count(target.rows_written),
+  ]);
+  const sinks = activity.sinks.map(
+    (/** @type {Json} */ { name, commits, commit_seconds, lag_seconds }) => [
+      name,
+      current(lag_seconds, span) || "–",
+      count(commits),
+      commits ? span(commit_seconds / commits) : "–",
+    ],
   );
+  /** @param {string} title @param {unknown[]} all */
+  const titled = (title, all) =>
+    all.length > MOST_TABLES
+      ? `${title}: the busiest ${MOST_TABLES} of ${count(all.length)}`
+      : title;
+  const [rates, lags] = series(run.samples);
+  return html`
+    <${Figures} figures=${figures} />
+    ${
+      rates.length > 0 &&
+      html`
+      <div class="pair">
+        <${Card} title="Rows a second"><${Chart} points=${rates} format=${compact} /><//>
+        ${lags.length > 0 && html`<${Card} title="Lag"><${Chart} points=${lags} format=${span} /><//>`}
+      </div>`
+    }
+    ${
+      sources.length > 0 &&
+      html`
+      <div class="pair">
+        <${Card} title=${titled("Source tables", activity.sources)}><${Table} headings=${["Table", "Progress", "#Read"]} rows=${sources} /><//>
+        <${Card} title=${titled("Target tables", activity.targets)}><${Table} headings=${["Table", "Sink", "#Written"]} rows=${targets} /><//>
+      </div>`
+    }
+    ${
+      activity.position &&
+      sinks.length > 0 &&
+      html`
+      <${Card} title="Sinks"><${Table} headings=${["Sink", "#Lag", "#Commits", "#Time of a commit"]} rows=${sinks} /><//>`
+    }`;
 }
 
-/** @param {any} result */
-function verdict(result) {
-  if (result?.differing === undefined) return null;
-  const rows = result.tables
-    .slice(0, MOST_TABLES)
-    .map((/** @type {any} */ verdict) => [
-      verdict.table,
-      verdict.sink,
-      ...[verdict.missing, verdict.extra, verdict.differing].map(count),
-    ]);
-  return card(
-    "Compared with the source",
-    table(["Target", "Sink", "#Missing", "#Extra", "#Differing"], rows, "No tables."),
-  );
-}
+/** @param {Json[]} tables @param {string} counter */
+const busiest = (tables, counter) =>
+  tables.length > MOST_TABLES
+    ? tables.toSorted((a, b) => b[counter] - a[counter]).slice(0, MOST_TABLES)
+    : tables;
 
-/** @param {any[]} samples */
-function charts(samples) {
+/** The rows a second, and the lag, over time. @param {Json[]} samples */
+function series(samples) {
   /** @type {[number, number][][]} */
   const [rates, lags] = [[], []];
   let before = samples[0];
@@ -139,41 +173,27 @@ function charts(samples) {
     const time = Date.parse(sample.time);
     const seconds = (time - Date.parse(before.time)) / 1000;
     if (sample.lag_seconds !== null) lags.push([time, sample.lag_seconds]);
-    if (seconds < 0.5 && (rates.length > 0 || sample !== samples.at(-1) || seconds === 0)) continue;
-    // The count starts again with a new process.
+    if (seconds < 0.5) continue;
+    // A copy that starts again counts from its beginning.
     rates.push([time, Math.max(0, sample.rows_read - before.rows_read) / seconds]);
     before = sample;
   }
-  return html(
-    "div",
-    { class: "pair" },
-    card("Rows a second", chart(rates, compact, "Nothing measured yet.")),
-    card("Lag", chart(lags, span, "Measured while the job reads the binlog.")),
-  );
+  return [rates, lags];
 }
 
-/** @param {any} run */
-function tables({ activity, state }) {
-  const bar = (/** @type {any} */ { rows_read, rows_expected }) =>
-    rows_expected === null
-      ? "follows the binlog"
-      : html("progress", { value: state === "finished" ? 1 : rows_read / (rows_expected || 1) });
-  const busiest = (/** @type {any[]} */ all, /** @type {string} */ key) =>
-    all.length > MOST_TABLES ? all.toSorted((a, b) => b[key] - a[key]).slice(0, MOST_TABLES) : all;
-  const sources = busiest(activity.sources, "rows_read").map((counters) => [
-    counters.table,
-    bar(counters),
-    count(counters.rows_read),
-  ]);
-  const targets = busiest(activity.targets, "rows_written").map((counters) => [
-    counters.table,
-    counters.sink,
-    count(counters.rows_written),
-  ]);
-  return html(
-    "div",
-    { class: "pair" },
-    card("Source tables", table(["Table", "Progress", "#Read"], sources, "Not planned yet.")),
-    card("Target tables", table(["Table", "Sink", "#Written"], targets, "Not planned yet.")),
+/** It follows new lines unless the user has scrolled up. @param {{ lines: LogLine[] }} props */
+function Log({ lines }) {
+  const box = useRef(/** @type {HTMLElement | null} */ (null));
+  const log = box.current;
+  const isAtEnd = !log || log.scrollTop + log.clientHeight >= log.scrollHeight - 8;
+  useLayoutEffect(() => {
+    if (isAtEnd) box.current?.scrollTo(0, box.current.scrollHeight);
+  }, [lines.at(-1)?.number]);
+  const line = (/** @type {LogLine} */ { number, time, level, message }) =>
+    html`<div key=${number} class=${level}><time>${when(time)}</time><span>${prose(message)}</span></div>`;
+  const title = lines[0]?.number > 1 ? `Log: the last ${count(lines.length)} lines` : "Log";
+  return (
+    lines.length > 0 &&
+    html`<${Card} title=${title}><div class="log" ref=${box}>${lines.map(line)}</div><//>`
   );
 }

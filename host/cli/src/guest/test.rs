@@ -8,7 +8,7 @@ use std::time::Instant;
 use anyhow::Result;
 use clap::Args;
 use millrace_author::{Project, Sample, Trial};
-use millrace_model::{Diagnostic, Limits, Location, Setting, TableId, nearest};
+use millrace_model::{Diagnostic, Limits, TableId, nearest};
 use millrace_plan::ExpandedConfig;
 use serde::Serialize;
 
@@ -216,15 +216,8 @@ impl Options {
     }
 
     fn limits(&self) -> Result<Limits, Diagnostic> {
-        let location = Location::default();
-        let settings = self.limits.iter().cloned().map(|(key, value)| Setting {
-            key,
-            value,
-            key_location: location,
-            location,
-        });
         let options =
-            millrace_model::Options::new("`--limit`", location, PathBuf::new(), settings.collect());
+            millrace_model::Options::of_pairs("`--limit`", PathBuf::new(), self.limits.clone());
         Limits::read(&options).map_err(|error| Diagnostic { location: None, ..error })
     }
 }

@@ -44,7 +44,7 @@ pub(super) enum Progress {
 }
 
 #[derive(Default, Serialize, Deserialize)]
-pub(super) struct Switch {
+pub(crate) struct Switch {
     /// The tables that are being backfilled.
     pub(super) backfills: Vec<String>,
     pub(super) warnings: Vec<String>,

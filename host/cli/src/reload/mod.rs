@@ -6,4 +6,4 @@ mod mailbox;
 mod switch;
 
 pub(crate) use ask::ask;
-pub(crate) use switch::run;
+pub(crate) use switch::{run, try_out};

@@ -43,7 +43,7 @@ pub(crate) async fn run(
     stop: &CancellationToken,
 ) -> Result<(Arc<Pipeline>, Outcome)> {
     let (sender, mut reloads) = mpsc::channel(1);
-    // A server's run has no file, and is started again for a new version.
+    // A server's run has no file, and the server starts it again for a new version.
     if invocation.given.is_none() {
         listen(Mailbox::of(invocation), request.worker, sender, stop.clone())?;
     }
@@ -198,7 +198,8 @@ async fn next_candidate(
     std::future::pending().await
 }
 
-async fn try_out(
+/// Plans the new version, and tries it on some rows.
+pub(crate) async fn try_out(
     trial: &mut Invocation<'_>,
     running: &Pipeline,
     request: &Request,

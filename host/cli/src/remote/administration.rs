@@ -40,6 +40,9 @@ pub(crate) struct Terms {
     /// Of all its tokens together [default: 100]
     #[arg(long, value_name = "COUNT")]
     requests_per_second: Option<u32>,
+    /// Of its files, rejected rows, components and spills [default: 102400]
+    #[arg(long, value_name = "MB")]
+    disk_mb: Option<u32>,
 }
 
 impl Terms {
@@ -49,6 +52,7 @@ impl Terms {
             ("runs", self.runs.map(Value::from)),
             ("memory_mb", self.memory_mb.map(Value::from)),
             ("cpu", self.cpu.map(Value::from)),
+            ("disk_mb", self.disk_mb.map(Value::from)),
             ("upload_mb", self.upload_mb.map(Value::from)),
             ("requests_per_second", self.requests_per_second.map(Value::from)),
         ];

@@ -45,6 +45,9 @@ pub(crate) enum RemoteCommand {
     /// On a server: run a pipeline by cron or by freshness
     #[command(alias = "schedules")]
     Schedule(At<resources::ScheduleCommand>),
+    /// On a server: be told when a run fails or lags
+    #[command(alias = "notifications")]
+    Notification(At<resources::NotificationCommand>),
     /// On a server: show the audit log, the latest change first
     Audit {
         #[command(flatten)]
@@ -160,6 +163,9 @@ pub(crate) async fn execute(
             command.ask(access.to("pipelines").await?, invocation).await?
         }
         Schedule(At { access, command }) => command.ask(access.to("schedules").await?).await?,
+        Notification(At { access, command }) => {
+            command.ask(access.to("notifications").await?).await?
+        }
         Runs(At { access, command }) => {
             return command.execute(access.to("runs").await?, invocation).await;
         }

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::{Args, Subcommand};
+use millrace_author::Script;
 use millrace_model::Diagnostic;
 use serde_json::{Map, Value, json};
 
@@ -29,7 +30,7 @@ impl Named {
 
 #[derive(Clone, Subcommand)]
 pub(crate) enum ComponentCommand {
-    /// Validate a component, and keep it as the latest version of its name
+    /// Validate a component or a script, and keep it as the latest version of its name
     Upload(Named),
     /// List every version, the latest of each name last
     List,
@@ -41,7 +42,12 @@ impl ComponentCommand {
     pub(super) async fn ask(&self, all: Client, invocation: &Invocation<'_>) -> Result<Answer> {
         let value = match self {
             ComponentCommand::Upload(upload) => {
-                upload.at(&all, Path::file_stem)?.upload(&upload.file).await?
+                // A script keeps its ending, by which the server knows it.
+                let is_script = Script::at(&upload.file).is_some();
+                upload
+                    .at(&all, if is_script { Path::file_name } else { Path::file_stem })?
+                    .upload(&upload.file)
+                    .await?
             }
             ComponentCommand::List if invocation.arguments.json => all.get().await?,
             ComponentCommand::List => {
@@ -61,10 +67,10 @@ impl ComponentCommand {
 
 #[derive(Clone, Subcommand)]
 pub(crate) enum ConnectionCommand {
-    /// Create a connection, or replace it whole
+    /// Create a connection, or replace it but for the secrets that --keep names
     Save {
         name: String,
-        #[arg(long, value_parser = ["mysql", "postgres", "kafka", "iceberg", "doris", "starrocks", "s3", "variables"])]
+        #[arg(long, value_parser = ["mysql", "postgres", "kafka", "iceberg", "doris", "starrocks", "http", "s3", "variables"])]
         r#type: String,
         /// With the keys of a pipeline file, as in hostname=db.example.com
         #[arg(value_name = "KEY=VALUE", value_parser = key_and_value)]
@@ -75,6 +81,16 @@ pub(crate) enum ConnectionCommand {
         /// A setting from a file, as in ssl-ca=ca.pem
         #[arg(long, value_name = "KEY=FILE", value_parser = key_and_value)]
         from_file: Vec<(String, String)>,
+        /// A saved secret that stays as it is, as in --keep password
+        #[arg(long, value_name = "KEY")]
+        keep: Vec<String>,
+    },
+    /// Connect as a pipeline would, and write nothing
+    Test {
+        name: String,
+        /// For the type s3: a bucket to look into
+        #[arg(long, value_name = "NAME")]
+        bucket: Option<String>,
     },
     /// List the connections, without their secrets
     List,
@@ -85,7 +101,7 @@ pub(crate) enum ConnectionCommand {
 impl ConnectionCommand {
     pub(super) async fn ask(&self, all: Client) -> Result<Answer> {
         let value = match self {
-            ConnectionCommand::Save { name, r#type, settings, from_env, from_file } => {
+            ConnectionCommand::Save { name, r#type, settings, from_env, from_file, keep } => {
                 let mut settings =
                     Map::from_iter(settings.iter().map(|(key, value)| (key.clone(), json!(value))));
                 for (key, variable) in from_env {
@@ -103,10 +119,25 @@ impl ConnectionCommand {
                     let text = std::fs::read_to_string(file).map_err(unreadable)?;
                     settings.insert(key.clone(), text.trim_end_matches(['\r', '\n']).into());
                 }
-                all.at(&[name])?.put(&json!({ "type": r#type, "settings": settings })).await?
+                all.at(&[name])?
+                    .put(&json!({ "type": r#type, "settings": settings, "keep": keep }))
+                    .await?
             }
             ConnectionCommand::List => all.get().await?,
-            ConnectionCommand::Delete { name } => all.at(&[name])?.delete().await?,
+            ConnectionCommand::Test { name, bucket } => {
+                let value = all.at(&[name, "test"])?.post(&json!({ "bucket": bucket })).await?;
+                return Ok(Answer { value, fields: &["message"] });
+            }
+            ConnectionCommand::Delete { name } => {
+                let dependents = all.at(&[name, "dependents"])?.get().await?;
+                let deleted = all.at(&[name])?.delete().await?;
+                for pipeline in
+                    dependents.as_array().into_iter().flatten().filter_map(Value::as_str)
+                {
+                    tracing::warn!("the pipeline `{pipeline}` cannot start without it");
+                }
+                deleted
+            }
         };
         Ok(Answer { value, fields: &["name", "type", "secrets", "settings"] })
     }
@@ -143,6 +174,8 @@ pub(crate) enum PipelineCommand {
     List,
     /// Print a saved pipeline
     Show { name: String },
+    /// List a pipeline's last 20 versions, with who has saved each
+    Versions { name: String },
     /// Print every target table, without writing anything
     Plan { name: String },
     /// Show the first rows of every target table, without writing anything
@@ -168,6 +201,7 @@ impl PipelineCommand {
                 upload.at(&all, Path::file_stem)?.put(&json!({ "text": invocation.text })).await?
             }
             PipelineCommand::List => all.get().await?,
+            PipelineCommand::Versions { name } => all.at(&[name, "versions"])?.get().await?,
             PipelineCommand::Show { name } => {
                 let mut pipeline = all.at(&[name])?.get().await?;
                 pipeline
@@ -186,7 +220,10 @@ impl PipelineCommand {
             }
             PipelineCommand::Delete { name } => all.at(&[name])?.delete().await?,
         };
-        Ok(Answer { value, fields: &["name", "mode", "components", "saved_at"] })
+        Ok(Answer {
+            value,
+            fields: &["name", "version", "mode", "components", "saved_at", "saved_by"],
+        })
     }
 }
 
@@ -207,6 +244,10 @@ pub(crate) enum ScheduleCommand {
     },
     /// List the schedules with their next times
     List,
+    /// Have a schedule start no runs
+    Pause { pipeline: String },
+    /// Have a paused schedule go on
+    Resume { pipeline: String },
     /// Remove a pipeline's schedule
     Delete { pipeline: String },
 }
@@ -220,6 +261,12 @@ impl ScheduleCommand {
                     .await?
             }
             ScheduleCommand::List => all.get().await?,
+            ScheduleCommand::Pause { pipeline } => {
+                all.at(&[pipeline, "pause"])?.post(&json!({})).await?
+            }
+            ScheduleCommand::Resume { pipeline } => {
+                all.at(&[pipeline, "resume"])?.post(&json!({})).await?
+            }
             ScheduleCommand::Delete { pipeline } => all.at(&[pipeline])?.delete().await?,
         };
         Ok(Answer {
@@ -231,7 +278,41 @@ impl ScheduleCommand {
                 "timing/freshness",
                 "next_at",
                 "failures",
+                "is_paused",
             ],
         })
+    }
+}
+
+#[derive(Clone, Subcommand)]
+pub(crate) enum NotificationCommand {
+    /// Set the address that is told when a run fails or lags
+    Set {
+        /// On one of the tenant's hosts; better given in the environment if it is a secret
+        #[arg(env = "MILLRACE_NOTIFY_URL", hide_env_values = true)]
+        url: Option<String>,
+        /// How far behind a run may be [default: 5min]
+        #[arg(long, value_name = "TIME")]
+        lag: Option<String>,
+    },
+    /// Show the address's host, and how the last message has fared
+    Show,
+    /// Send a message now
+    Test,
+    /// Send no more messages
+    Delete,
+}
+
+impl NotificationCommand {
+    pub(super) async fn ask(&self, settings: Client) -> Result<Answer> {
+        let value = match self {
+            NotificationCommand::Set { url, lag } => {
+                settings.put(&json!({ "url": url, "lag": lag })).await?
+            }
+            NotificationCommand::Show => settings.get().await?,
+            NotificationCommand::Test => settings.at(&["test"])?.post(&json!({})).await?,
+            NotificationCommand::Delete => settings.delete().await?,
+        };
+        Ok(Answer { value, fields: &["origin", "lag_seconds", "last_delivery"] })
     }
 }

@@ -13,13 +13,16 @@ use super::client::problem;
 use super::{Answer, Client, Page};
 use crate::commands::{DIFFERS, Invocation};
 use crate::report;
-use crate::running::Overrides;
+use crate::running::{Choices, Overrides};
 
 const STATUS: &[&str] = &[
     "id",
     "pipeline",
     "action",
+    "version",
     "state",
+    "waiting",
+    "summary",
     "started_by",
     "started_at",
     "ended_at",
@@ -40,7 +43,7 @@ pub(crate) enum RunsCommand {
         /// Show its log until it ends, and exit by its state
         #[arg(long)]
         wait: bool,
-        #[arg(long, value_parser = ["run", "verify", "repair", "retry", "backfill"], default_value = "run")]
+        #[arg(long, value_parser = ["run", "verify", "repair", "retry", "backfill", "drop-slot"], default_value = "run")]
         action: String,
         /// For the action `backfill`: a source table [default: all]
         #[arg(long = "table", value_name = "DB.TABLE")]
@@ -53,13 +56,32 @@ pub(crate) enum RunsCommand {
         overrides: Overrides,
     },
     /// List the runs, the latest first
-    List(Page),
+    List {
+        #[command(flatten)]
+        page: Page,
+        /// Only those of this pipeline
+        #[arg(long, value_name = "NAME")]
+        pipeline: Option<String>,
+        /// Only those in this state
+        #[arg(long, value_parser = ["queued", "running", "paused", "finished", "failed", "canceled"])]
+        state: Option<String>,
+    },
     /// Show a run's state and progress
     Status { id: String },
     /// Show a run's log until it ends, and exit by its state
     Wait { id: String },
     /// Tell a run to commit and stop
     Cancel { id: String },
+    /// Tell a run that reads the log to commit, and to wait until it is resumed
+    Pause { id: String },
+    /// Have a paused run go on
+    Resume { id: String },
+    /// Switch a streaming run to the pipeline, components and connections as they are saved now
+    Reload {
+        id: String,
+        #[command(flatten)]
+        choices: Choices,
+    },
     /// Show the last 1000 lines of a run's log
     Logs { id: String },
     /// Show the rows that a run has rejected, 100 at a time
@@ -98,13 +120,24 @@ impl RunsCommand {
                 (run, STATUS)
             }
             RunsCommand::Wait { id } => return follow(runs.at(&[id])?, invocation).await,
-            RunsCommand::List(page) => (
-                page.get(runs).await?,
+            RunsCommand::List { page, pipeline, state } => (
+                page.get(
+                    runs.with_query("pipeline", pipeline.as_ref())
+                        .with_query("state", state.as_ref()),
+                )
+                .await?,
                 &["id", "pipeline", "action", "state", "created_at", "rows_written"][..],
             ),
             RunsCommand::Status { id } => (runs.at(&[id])?.get().await?, STATUS),
             RunsCommand::Cancel { id } => {
                 (runs.at(&[id, "cancel"])?.post(&json!({})).await?, STATUS)
+            }
+            RunsCommand::Pause { id } => (runs.at(&[id, "pause"])?.post(&json!({})).await?, STATUS),
+            RunsCommand::Resume { id } => {
+                (runs.at(&[id, "resume"])?.post(&json!({})).await?, STATUS)
+            }
+            RunsCommand::Reload { id, choices } => {
+                (runs.at(&[id, "reload"])?.post(&json!(choices)).await?, STATUS)
             }
             RunsCommand::Logs { id } => {
                 (runs.at(&[id, "logs"])?.get().await?, &["time", "level", "message"][..])

@@ -186,6 +186,7 @@ pub(crate) fn spec(dialect: Dialect) -> Spec {
         Dialect::StarRocks => Spec::new("starrocks").with_typed(&[&KEY_BYTES]),
     };
     spec.with_typed(KEYS)
+        .explained(include_str!("keys.txt"))
         .with(OptionKind::Plain, &NEEDLESS.map(|(key, _)| key))
         .with(OptionKind::Plain, &["username", "table.create.properties.replication_num"])
         .with(OptionKind::Address, &[dialect.frontends_key(), "jdbc-url"])

@@ -40,6 +40,7 @@ const CONCURRENCY: usize = 16;
 impl Connector<dyn Sink> for FileType {
     fn spec(&self) -> Spec {
         millrace_net::with_s3_keys(Spec::new(self.name()), Confinement::S3_KEYS)
+            .explained(include_str!("keys.txt"))
             .with(OptionKind::Address, &["path"])
             .with_typed(&[&FILE_BYTES])
             .with_typed(self.keys())

@@ -81,6 +81,7 @@ pub(crate) struct Settings {
 
 pub(crate) fn spec() -> Spec {
     Spec::new("http")
+        .explained(include_str!("keys.txt"))
         .with(OptionKind::Address, &[URL, TRUNCATE_URL])
         .with(OptionKind::Plain, &[COLUMN, ID_FIELD, Capabilities::CHECKPOINT_SINK])
         .with(OptionKind::Secret, &["headers.*", client::SIGNING_KEY])

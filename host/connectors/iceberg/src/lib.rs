@@ -74,6 +74,7 @@ impl Connector<dyn Sink> for Iceberg {
     fn spec(&self) -> Spec {
         let catalogs = [catalog::Kind::Sql, catalog::Kind::Rest].map(catalog::keys).concat();
         millrace_net::with_s3_keys(Spec::new("iceberg"), storage::KEYS)
+            .explained(include_str!("keys.txt"))
             .with(OptionKind::Plain, &[&catalogs, Partitions::KEYS].concat())
             .with_typed(&[&catalog::KIND, &ZeroDates::KEY, &layout::TIMES])
             .with(OptionKind::Address, catalog::ADDRESSES)

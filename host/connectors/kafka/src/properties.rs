@@ -50,6 +50,7 @@ const REPLICATION: Key<i32> = Key::number("topic.replication-factor", 1..=i16::M
 /// The part of the connector's spec that is the client's.
 pub(crate) fn spec() -> Spec {
     let spec = Spec::new("kafka")
+        .explained(include_str!("keys.txt"))
         .with(OptionKind::Address, &[SERVERS])
         .with_typed(&[&CLIENT_ID, &REQUEST_TIMEOUT, &PROTOCOL, &ACKS, &IDEMPOTENCE, &COMPRESSION])
         .with_typed(&[&MESSAGE_BYTES, &BATCH_BYTES, &BUFFER_BYTES])

@@ -1,6 +1,7 @@
 //! Who runs the server. That decides how long it keeps its binlog, and how its users can change a setting.
 
 use std::collections::HashMap;
+use std::time::Duration;
 
 use anyhow::Result;
 use mysql_async::Conn;
@@ -109,17 +110,34 @@ impl Hosting {
         }
     }
 
+    async fn own_retention_hours(self, conn: &mut Conn) -> Option<Option<u64>> {
+        match self {
+            Hosting::Rds | Hosting::Aurora => retention_hours(conn).await,
+            _ => None,
+        }
+    }
+
+    /// The age at which the server purges a binlog file. `None` if it never does, or does not tell.
+    pub(crate) async fn retention_period(self, conn: &mut Conn) -> Result<Option<Duration>> {
+        let variables = Variables::load(conn).await?;
+        let days = variables.get("expire_logs_days").and_then(|text| text.parse::<f64>().ok());
+        let seconds = match (self, self.own_retention_hours(conn).await) {
+            (Hosting::Rds | Hosting::Aurora, hours) => hours.flatten().map(|hours| hours * 3600),
+            _ => variables
+                .number("binlog_expire_logs_seconds")
+                .filter(|seconds| *seconds > 0)
+                .or(days.map(|days| (days * DAY_SECONDS as f64) as u64)),
+        };
+        Ok(seconds.filter(|seconds| *seconds > 0).map(Duration::from_secs))
+    }
+
     /// A warning, unless the binlog is sure to be kept for a day.
     pub(crate) async fn check_retention(
         self,
         conn: &mut Conn,
         variables: &Variables,
     ) -> Option<String> {
-        let hours = match self {
-            Hosting::Rds | Hosting::Aurora => retention_hours(conn).await,
-            _ => None,
-        };
-        let problem = self.short_retention(variables, hours)?;
+        let problem = self.short_retention(variables, self.own_retention_hours(conn).await)?;
         Some(format!(
             "the source {problem}, and a job that pauses for longer must copy every table again; {} to keep it for a week",
             self.advise_retention(variables)

@@ -28,6 +28,7 @@ pub fn with_s3_keys(spec: Spec, keys: &[&'static str; 5]) -> Spec {
         .with(OptionKind::Plain, &[region])
         .with(OptionKind::Secret, &[access_key, secret_key])
         .with_typed(&[&Key::flag(path_style)])
+        .explained(include_str!("s3_keys.txt"))
 }
 
 /// How to reach S3. What is `None` is left to the `AWS_` variables.

@@ -68,6 +68,7 @@ impl Address {
     pub fn spec(name: &'static str, port: &'static str, username: &'static str) -> Spec {
         let known = Self::KEYS.into();
         Spec::new(name)
+            .explained(include_str!("keys.txt"))
             .with(OptionKind::Plain, Self::KEYS)
             .with_typed(&[&Self::port(port), &TIMEOUT, &SSL_MODE])
             .with(OptionKind::Address, &["hostname"])

@@ -40,6 +40,7 @@ pub struct Sqlite;
 impl Connector<dyn Sink> for Sqlite {
     fn spec(&self) -> Spec {
         Spec::new("sqlite")
+            .explained(include_str!("keys.txt"))
             .with(OptionKind::Address, &["path"])
             .with_typed(&[&UNSIGNED_AS_TEXT, &reactions::FIRES_TRIGGERS])
             .asking(&[("path", "copy.db")])

@@ -24,6 +24,7 @@ pub struct Values;
 impl Connector<dyn Sink> for Values {
     fn spec(&self) -> Spec {
         Spec::new("values")
+            .explained(include_str!("keys.txt"))
             .with_typed(&[&PRINTS])
             .with(OptionKind::Plain, &NEEDLESS.map(|(key, _)| key))
     }

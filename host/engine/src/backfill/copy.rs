@@ -18,7 +18,7 @@ use super::destination::{Destinations, Use};
 use super::phases::is_wanted;
 use super::writer::{Parcel, WriterTask};
 use super::{first_copy, lane};
-use crate::runtime::{JobContext, cpu, unless_stopped_for};
+use crate::runtime::{JobContext, Party, cpu, unless_stopped_for};
 use crate::sink::SinkTask;
 
 /// Batches that wait for a lane, and for a writer. Full queues are what slows the source.
@@ -87,7 +87,8 @@ impl Copier<'_> {
         source: &mut dyn Source,
         request: SnapshotRequest<'_>,
     ) -> Result<Snapshot> {
-        unless_stopped_for(self.stop, GRACE, source.snapshot(request)).await
+        let opening = self.job.metrics.waits.on(Party::Source, source.snapshot(request));
+        unless_stopped_for(self.stop, GRACE, opening).await
     }
 
     /// Copies all of a snapshot of `tables`, and leaves the rows ready to be committed. In a change
@@ -199,7 +200,7 @@ impl Copier<'_> {
     ) {
         let ((sender, batches), job) = (mpsc::channel(LANE_QUEUE), self.job.clone());
         let reading = async move {
-            while let Some(batch) = reader.next().await? {
+            while let Some(batch) = job.metrics.waits.on(Party::Source, reader.next()).await? {
                 job.throttle.pay(batch.rows.num_rows(), &job.metrics).await;
                 if sender.send(batch).await.is_err() {
                     break;

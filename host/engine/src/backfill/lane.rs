@@ -66,6 +66,15 @@ fn parcels(
     (rows, shared): (&RecordBatch, &mut SharedWork),
     writers: usize,
 ) -> Result<Vec<(usize, Parcel)>> {
+    if used.is_written {
+        // A row that is refused again gets a new letter, which takes this back.
+        job.rejected_keys.note_rows(
+            &destination.dataflow.sink,
+            &chain.flow().source.table,
+            rows,
+            |_| false,
+        );
+    }
     let (routed, refusals) = chain.pass_copied(rows, destination.position.as_deref(), shared)?;
     let refusals = refusals.into_iter().filter(|_| used.is_written);
     job.reject(refusals.map(|(row, why)| (destination.letter(chain.flow(), rows, row), why)))?;

@@ -14,9 +14,9 @@ use super::destination::Destination;
 use crate::operators::PlacedTarget;
 use crate::operators::collisions::{Collision, SeenKeys, collided};
 use crate::review::{Event, Given, Marks, source_row_ids};
-use crate::runtime::JobContext;
 use crate::runtime::cpu::compute;
 use crate::runtime::spill::scratch_error;
+use crate::runtime::{JobContext, Party};
 use crate::sink::write::{comparable_key, key_cells, write};
 
 /// How many keys all of a sink's writers together hold in memory, at about 24 bytes each.
@@ -56,6 +56,7 @@ impl WriterTask {
         mut queue: Receiver<Parcel>,
     ) -> Result<Box<dyn Writer>> {
         while let Some(parcel) = queue.recv().await {
+            let _open = parcel.placed.open_calls.begin();
             let refused = match parcel.is_written {
                 true => self.write(job, destination, &parcel).await?,
                 false => BTreeSet::new(),
@@ -66,8 +67,9 @@ impl WriterTask {
             return Err(explain(collision, &self.numbers).into());
         }
         let sink = &destination.dataflow.sink;
-        self.writer
-            .flush()
+        job.metrics
+            .waits
+            .on(Party::Sink(sink.clone()), self.writer.flush())
             .await
             .with_context(|| format!("cannot finish writing to the sink `{sink}`"))?;
         Ok(self.writer)

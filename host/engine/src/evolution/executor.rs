@@ -14,6 +14,7 @@ use super::sources::{plan_ddl, rename_destinations};
 use super::targets::plan_targets;
 use super::{archiving, gaps, leaks, pending_ddl, placement, removals, reruns, save_modes};
 use crate::history::stored_step;
+use crate::runtime::Party;
 use crate::sink::{Ownership, Purpose, SinkTask, check_siblings, removal, versions};
 
 /// Follows a statement of the log. All before it must have been committed.
@@ -145,6 +146,8 @@ pub(crate) async fn execute(
     }
     for migration in migrations {
         let span = tracing::info_span!("table", table = %migration.id);
+        let party = Party::Target { sink: task.scope.name().into(), table: migration.id.clone() };
+        let _open = task.scope.job.metrics.waits.calls_to(party).begin();
         take_steps(task, migration, was_pending.contains(&migration.id)).instrument(span).await?;
     }
     // The user's own SQL may have changed any table that is new to the job.

@@ -11,6 +11,7 @@ use millrace_plan::{Change, Custom, Target};
 use super::migration::TargetMigration;
 use crate::history;
 use crate::operators::{PlacedTarget, partition_filter};
+use crate::runtime::Party;
 use crate::sink::{Purpose, SinkTask};
 
 /// The columns of a target that the job fills, under the name that it writes to for now.
@@ -210,6 +211,11 @@ fn enter(
         history = Some(task.client.history(stored, varies.collect(), &scope.job.folder)?);
     }
     let mut placed = PlacedTarget::new(target.clone(), placement, location, settings, written);
+    placed.open_calls = scope
+        .job
+        .metrics
+        .waits
+        .calls_to(Party::Target { sink: scope.name().into(), table: id.clone() });
     placed.holds_extremes = task.scope.capabilities.holds_extremes;
     (placed.partition, placed.obstacle, placed.history) = (partition, obstacle, history);
     task.dataflow.targets.insert(id.clone(), Arc::new(placed));

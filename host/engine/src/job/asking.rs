@@ -180,7 +180,16 @@ impl Job {
 
     /// Whether a run, or a worker, has committed lately and has not ended in order since.
     pub fn seems_to_run(&self) -> bool {
-        let mut checkpoints = self.claims.iter().flat_map(|claim| claim.membership.stored());
-        checkpoints.any(|stored| Checkpoint::alive_until(stored).is_some_and(|time| time > now()))
+        self.heartbeat().is_some()
+    }
+
+    /// The time of such a commit, in seconds since 1970.
+    pub(super) fn heartbeat(&self) -> Option<u64> {
+        let commits = self.tasks.iter().flat_map(|task| {
+            let stored = self.claims[task.scope.index].membership.stored();
+            let alive = stored.filter_map(Checkpoint::alive_until).filter(|time| *time > now());
+            alive.map(|time| task.commit_time(time))
+        });
+        commits.max()
     }
 }

@@ -19,7 +19,7 @@ use crate::evolution::{
     Creation, Planner, Rows, SourceChange, TargetMigration, archiving, executor, gaps, kept, leaks,
     plan_targets,
 };
-use crate::runtime::JobContext;
+use crate::runtime::{JobContext, Party};
 use crate::sink::{Ownership, Purpose, SinkTask, check_siblings, recipes};
 use crate::stream::partial;
 
@@ -65,7 +65,7 @@ pub(super) async fn plan_tables(
     let new_tables = Vec::from_iter(BTreeSet::from_iter(
         starts.iter().flat_map(|start| start.new_tables.clone()),
     ));
-    let description = source.describe(&new_tables).await?;
+    let description = job.metrics.waits.on(Party::Source, source.describe(&new_tables)).await?;
     job.metrics.warn(warnings.into_iter().chain(description.warnings));
     let described = BTreeMap::from_iter(zip(new_tables, description.tables));
 
@@ -75,7 +75,9 @@ pub(super) async fn plan_tables(
         let mut changes = derive_tracked(task, request.accept_changes)?;
         changes.extend(derive_new(task, start, &described)?);
         changes.extend(kept::follow_behavior(task)?);
-        migrations.push(plan_sink(task, changes, purge, &selected, source).await?);
+        let party = task.party();
+        let planning = plan_sink(task, changes, purge, &selected, source);
+        migrations.push(job.metrics.waits.on(party, planning).await?);
     }
     check_sinks_stay_apart(tasks)?;
     if job.pipeline.startup != Startup::Snapshot && request.purpose == Purpose::Run {

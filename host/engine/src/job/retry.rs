@@ -89,6 +89,9 @@ impl<'a> Restarts<'a> {
                 tracing::debug!("{error:#}; planning again");
                 self.replans += 1;
             } else {
+                if self.may_retry(&error) {
+                    metrics.note_restart();
+                }
                 self.wait_after(error).await?;
             }
             planned = plan(&request).await;
@@ -107,9 +110,13 @@ impl<'a> Restarts<'a> {
         }
     }
 
+    fn may_retry(&self, error: &anyhow::Error) -> bool {
+        is_retryable(error) && self.failures < self.most_failures
+    }
+
     /// Waits before another attempt, or gives the error back if there is to be none.
     pub async fn wait_after(&mut self, error: anyhow::Error) -> Result<()> {
-        if !is_retryable(&error) || self.failures >= self.most_failures {
+        if !self.may_retry(&error) {
             return Err(error);
         }
         let delay = Duration::from_millis(500 << self.failures.min(6));

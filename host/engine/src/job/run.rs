@@ -12,7 +12,7 @@ use super::Job;
 use crate::backfill::{Copier, snapshot};
 use crate::checkpoint::Checkpoint;
 use crate::evolution::{executor, pending_ddl, save_modes};
-use crate::runtime::{Stage, unless_stopped};
+use crate::runtime::{Party, Stage, unless_stopped};
 use crate::sink::{archive, check_siblings, versions};
 use crate::stream::Stream;
 use crate::verify::{Verdict, Verifier, VerifyMode};
@@ -91,8 +91,9 @@ impl Job {
         self.context.components.save_cache();
         self.context.metrics.reach(Stage::Planned);
         for task in &mut self.tasks {
-            let span = task.span();
-            self.claims[task.scope.index].take_lease(task).instrument(span).await?;
+            let (span, party) = (task.span(), task.party());
+            let leasing = self.claims[task.scope.index].take_lease(task);
+            self.context.metrics.waits.on(party, leasing.instrument(span)).await?;
         }
         self.context.metrics.reach(Stage::Leased);
         self.keep_log().await
@@ -112,7 +113,12 @@ impl Job {
             entries.filter(|(_, entry)| entry.phase.is_selected()).map(|(id, _)| id.clone());
         let tables = Vec::from_iter(BTreeSet::from_iter(selected));
         let start = Position::earliest(checkpoints.filter_map(Checkpoint::start));
-        let has_changed = self.source.keep_log(&tables, start).await?;
+        let has_changed = self
+            .context
+            .metrics
+            .waits
+            .on(Party::Source, self.source.keep_log(&tables, start))
+            .await?;
         ensure!(
             !has_changed,
             Diagnostic::new("the source has begun to log the job's tables")
@@ -130,6 +136,11 @@ impl Job {
         }
         for (task, migrations) in zip(&mut self.tasks, std::mem::take(&mut self.migrations)) {
             let (source, span) = (self.source.as_mut(), task.span());
+            let (job, flows) = (&self.context, &task.dataflow.flows);
+            job.rejected_keys.load(&job.dead_letters, task.scope.name(), |id| {
+                Some(&flows.get(id)?.source.table)
+            })?;
+            let _open = job.metrics.waits.calls_to(task.party()).begin();
             let prepared = async {
                 pending_ddl::review(task, &migrations, source).await?;
                 executor::execute(task, &migrations, source).await

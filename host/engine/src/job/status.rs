@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
-use millrace_model::{KeyCursor, Position, TableId};
+use millrace_model::{KeyCursor, Position, Retention, TableId};
 
 use super::Job;
 use crate::backfill::phases;
@@ -14,8 +14,9 @@ use crate::sink::requests::Requests;
 pub struct Status {
     /// `None` for a job that does not read the log, and so has no tables to show.
     pub log_end: Option<Position>,
-    /// How much log the source holds back for the job, if it does.
-    pub retained_bytes: Option<u64>,
+    pub retention: Retention,
+    /// The time of the latest commit in seconds since 1970, if it is recent and its run has not ended in order.
+    pub heartbeat: Option<u64>,
     /// One for each source table of each sink.
     pub tables: Vec<TableStatus>,
     pub archive: Vec<ArchiveStatus>,
@@ -51,11 +52,23 @@ impl Status {
             }
         }
         if !job.tasks.iter().all(|task| task.scope.has_checkpoint()) {
-            return Ok(Status { log_end: None, retained_bytes: None, tables: Vec::new(), archive });
+            return Ok(Status {
+                log_end: None,
+                retention: Retention::default(),
+                heartbeat: None,
+                tables: Vec::new(),
+                archive,
+            });
         }
         let tables = tables_of(job).await?;
-        let retained_bytes = job.source.retained_bytes().await?;
-        Ok(Status { log_end: Some(job.source.log_end().await?), retained_bytes, tables, archive })
+        let (retention, heartbeat) = (job.source.retention().await?, job.heartbeat());
+        Ok(Status {
+            log_end: Some(job.source.log_end().await?),
+            retention,
+            heartbeat,
+            tables,
+            archive,
+        })
     }
 }
 

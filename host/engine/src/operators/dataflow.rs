@@ -9,7 +9,8 @@ use arrow_array::{ArrayRef, BooleanArray, UInt32Array};
 use arrow_schema::{ArrowError, SchemaRef};
 use arrow_select::filter::filter;
 use millrace_model::{
-    Constant, Diagnostic, LogicalType, OutputColumn, Placement, Schema, TableId, arrow_schema,
+    Constant, Diagnostic, LogicalType, OpenCalls, OutputColumn, Placement, Schema, TableId,
+    arrow_schema,
 };
 use millrace_plan::{Branch, Flow, TableSettings, Target};
 
@@ -49,6 +50,8 @@ pub(crate) struct PlacedTarget {
     pub(crate) holds_extremes: bool,
     pub(crate) partitioner: Partitioner,
     pub(crate) written: Arc<Counter>,
+    /// The writes to it that are under way.
+    pub(crate) open_calls: OpenCalls,
     /// It takes only the rows with these values in these columns.
     pub(crate) partition: Vec<(usize, Constant)>,
     /// Why it can take no rows: a killed run has altered it for DDL that is still to be read.
@@ -105,6 +108,7 @@ impl PlacedTarget {
             is_screened: AtomicBool::new(false),
             history: None,
             holds_extremes: false,
+            open_calls: OpenCalls::default(),
             target,
             placement,
             location,

@@ -9,7 +9,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result};
 use arrow_array::RecordBatch;
-use millrace_model::{Cells, Diagnostic, Table, TableId, Value};
+use millrace_model::{Cells, Column, Diagnostic, Table, TableId, Value};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, json};
 
@@ -37,11 +37,13 @@ pub(crate) struct Letter {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) stack: Vec<String>,
     /// The source's row, before any transform.
-    values: Map<String, serde_json::Value>,
+    pub(super) values: Map<String, serde_json::Value>,
+    /// The columns of the source's key. A letter from the file has none.
+    #[serde(skip)]
+    pub(super) key_names: Vec<String>,
 }
 
 impl Letter {
-    /// Every value is text, since readers would round numbers.
     pub(crate) fn new(
         sink: &str,
         table: &Table,
@@ -49,18 +51,12 @@ impl Letter {
         row: usize,
         position: Option<&str>,
     ) -> Self {
-        let values = table.schema.columns.iter().zip(Cells::of(rows, &table.schema)).map(|(column, cells)| {
-            let value = match cells.get(row) {
-                Value::Null => json!(null),
-                Value::Bytes(bytes) if column.data_type.raw_charset().is_none_or(|name| name.starts_with('u')) || !bytes.is_ascii() => {
-                    let digits: String = bytes.iter().map(|byte| format!("{byte:02x}")).collect();
-                    json!({ "hex": digits, "charset": column.data_type.raw_charset().unwrap_or("binary") })
-                }
-                Value::Float(float) => json!(format!("{float:?}")),
-                other => json!(other.to_text()),
-            };
-            (column.name.clone(), value)
-        });
+        let values = table
+            .schema
+            .columns
+            .iter()
+            .zip(Cells::of(rows, &table.schema))
+            .map(|(column, cells)| (column.name.clone(), letter_value(column, cells.get(row))));
         let (sink, source, position) = (sink.into(), table.id.clone(), position.map(String::from));
         Letter {
             format_version: FORMAT_VERSION,
@@ -71,7 +67,24 @@ impl Letter {
             reason: String::new(),
             stack: Vec::new(),
             values: values.collect(),
+            key_names: table.schema.key_names(),
         }
+    }
+}
+
+/// Every value is text, since readers would round numbers.
+pub(super) fn letter_value(column: &Column, value: Value) -> serde_json::Value {
+    let charset = column.data_type.raw_charset();
+    match value {
+        Value::Null => json!(null),
+        Value::Bytes(bytes)
+            if charset.is_none_or(|name| name.starts_with('u')) || !bytes.is_ascii() =>
+        {
+            let digits: String = bytes.iter().map(|byte| format!("{byte:02x}")).collect();
+            json!({ "hex": digits, "charset": charset.unwrap_or("binary") })
+        }
+        Value::Float(float) => json!(format!("{float:?}")),
+        other => json!(other.to_text()),
     }
 }
 
@@ -122,7 +135,10 @@ impl DeadLetters {
     }
 
     /// Calls `visit` with each line and its letter. A line that a crash has cut short has none.
-    fn read(&self, mut visit: impl FnMut(&[u8], Option<Letter>) -> Result<()>) -> Result<()> {
+    pub(super) fn read(
+        &self,
+        mut visit: impl FnMut(&[u8], Option<Letter>) -> Result<()>,
+    ) -> Result<()> {
         let file = match File::open(&self.path) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
             file => file.with_context(|| self.failure())?,

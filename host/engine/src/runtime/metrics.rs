@@ -5,15 +5,21 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
-use millrace_model::{PUBLIC_LOG, Position, TableId};
+use millrace_model::{PUBLIC_LOG, Position, Retention, TableId};
 use millrace_plan::ComponentRule;
 use millrace_sandbox::Usage;
+
+use super::sink_metrics::{SinkMetrics, SinkProgress};
+use super::waits::{Party, Waits};
 
 /// A job that streams for years must not keep every warning.
 const MOST_WARNINGS: usize = 10_000;
 
 #[derive(Default)]
-pub struct Metrics(Mutex<Inner>);
+pub struct Metrics {
+    inner: Mutex<Inner>,
+    pub waits: Waits,
+}
 
 #[derive(Default)]
 struct Inner {
@@ -33,7 +39,11 @@ struct Inner {
     backfills: BTreeMap<TableId, BackfillProgress>,
     /// As of when it was measured.
     lag: Option<(Duration, Instant)>,
-    retained_bytes: Option<u64>,
+    retention: Retention,
+    /// By name.
+    sinks: BTreeMap<String, Arc<SinkMetrics>>,
+    /// After faults.
+    restarts: u64,
     warnings: Vec<String>,
     /// Each with whether it has been logged since the last reload.
     known_warnings: BTreeMap<String, bool>,
@@ -117,7 +127,7 @@ impl Counter {
 
 impl Metrics {
     fn lock(&self) -> MutexGuard<'_, Inner> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.inner.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn stage(&self) -> Stage {
@@ -134,13 +144,32 @@ impl Metrics {
         self.reach(Stage::Leased);
     }
 
-    /// How much log the source holds back for the job, if it does.
-    pub fn retained_bytes(&self) -> Option<u64> {
-        self.lock().retained_bytes
+    /// As of the last commit.
+    pub fn retention(&self) -> Retention {
+        self.lock().retention
     }
 
-    pub(crate) fn note_retained_bytes(&self, bytes: Option<u64>) {
-        self.lock().retained_bytes = bytes;
+    pub(crate) fn note_retention(&self, retention: Retention) {
+        self.lock().retention = retention;
+    }
+
+    /// How often the job has started again after a fault.
+    pub fn restarts(&self) -> u64 {
+        self.lock().restarts
+    }
+
+    pub(crate) fn note_restart(&self) {
+        self.lock().restarts += 1;
+        self.waits.note_outage();
+    }
+
+    pub(crate) fn sink(&self, name: &str) -> Arc<SinkMetrics> {
+        self.lock().sinks.entry(name.into()).or_default().clone()
+    }
+
+    pub fn sinks(&self) -> Vec<SinkProgress> {
+        let lag = self.lag();
+        self.lock().sinks.iter().map(|(name, sink)| sink.progress(name, lag)).collect()
     }
 
     /// The committed position, once the job reads the log.
@@ -156,11 +185,16 @@ impl Metrics {
 
     /// `time` is that of the commit, in microseconds since 1970; `None` if the log is idle.
     pub(crate) fn note_applied(&self, time: Option<i64>) {
+        self.note_lag(time);
+        self.beat();
+    }
+
+    /// As [`Metrics::note_applied`], but no sign of life.
+    pub(crate) fn note_lag(&self, time: Option<i64>) {
         let age = |time: i64| {
             SystemTime::now().duration_since(UNIX_EPOCH + Duration::from_micros(time as u64)).ok()
         };
         self.lock().lag = Some((time.and_then(age).unwrap_or_default(), Instant::now()));
-        self.beat();
     }
 
     /// Changes whenever the job gets anywhere. `None` during a step that may take any time.
@@ -280,6 +314,7 @@ impl Metrics {
             (*line, *earlier) = (rule.location.line, *earlier + 1);
             if !usages.iter().any(|known| Arc::ptr_eq(known, usage)) {
                 usages.push(usage.clone());
+                self.waits.watch(Party::Component(rule.name.clone()), usage.open_calls.clone());
             }
         }
     }
@@ -292,6 +327,7 @@ impl Metrics {
         if has_other_sinks {
             // Both go by a sink's index.
             (inner.targets, inner.joined) = Default::default();
+            inner.sinks.clear();
         }
     }
 
@@ -304,6 +340,9 @@ impl Metrics {
     }
 
     pub(crate) fn reach(&self, stage: Stage) {
+        if stage >= Stage::Begun {
+            self.waits.end_outage();
+        }
         let mut inner = self.lock();
         (inner.stage, inner.furthest_stage) = (stage, stage.max(inner.furthest_stage));
     }

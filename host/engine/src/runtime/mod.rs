@@ -7,11 +7,14 @@ mod fingerprint;
 pub(crate) mod keys;
 mod metrics;
 pub(crate) mod mirror;
+mod rejected_keys;
 pub(crate) mod scanned;
+mod sink_metrics;
 pub(crate) mod spill;
 mod stop;
 mod text;
 mod throttle;
+mod waits;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -26,10 +29,14 @@ pub(crate) use metrics::Counter;
 pub use metrics::{BackfillProgress, ComponentCost, Count, Metrics, Stage};
 use millrace_model::Diagnostic;
 use millrace_plan::Pipeline;
+use rejected_keys::RejectedKeys;
+pub(crate) use sink_metrics::SinkMetrics;
+pub use sink_metrics::SinkProgress;
 pub(crate) use stop::unless_stopped_for;
 pub use stop::{connector_pause, pause, unless_stopped};
 pub(crate) use text::Text;
 use throttle::Throttle;
+pub use waits::{Party, Wait};
 
 /// In seconds since 1970.
 pub(crate) fn now() -> u64 {
@@ -47,6 +54,7 @@ pub(crate) struct JobContext {
     pub(crate) throttle: Throttle,
     pub(crate) metrics: Arc<Metrics>,
     pub(crate) dead_letters: DeadLetters,
+    pub(crate) rejected_keys: RejectedKeys,
     /// The job's own folder, which is made only if it is needed.
     pub(crate) folder: PathBuf,
 }
@@ -73,6 +81,7 @@ impl JobContext {
             dead_letters: DeadLetters::new(
                 pipeline.dead_letter_path.clone().unwrap_or_else(usual_path),
             ),
+            rejected_keys: RejectedKeys::default(),
             pipeline,
             folder,
             metrics,
@@ -95,6 +104,7 @@ impl JobContext {
             (letter.reason, letter.stack) = (why.message, why.stack.into());
             serde_json::to_writer(&mut lines, &letter)?;
             lines.push(b'\n');
+            self.rejected_keys.note_letter(&letter);
             (count, source) = (count + 1, Some(letter.source));
         }
         let Some(source) = source else { return Ok(()) };

@@ -18,7 +18,8 @@ pub(crate) mod versions;
 pub(crate) mod write;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 pub use borrowing::with_checkpoints_in;
@@ -33,7 +34,7 @@ pub(crate) use share::{check_routes, check_siblings};
 
 use crate::checkpoint::{Checkpoint, TableEntry};
 use crate::operators::{Dataflow, OperatorChain, PlacedTarget};
-use crate::runtime::now;
+use crate::runtime::{Party, SinkMetrics, now};
 
 /// A run whose commit is this late is taken for dead.
 const LONGEST_SILENCE: Duration = Duration::from_secs(60);
@@ -96,6 +97,19 @@ impl SinkTask {
     /// Puts the sink's name on log lines.
     pub(crate) fn span(&self) -> tracing::Span {
         tracing::info_span!("sink", sink = self.scope.name())
+    }
+
+    pub(crate) fn party(&self) -> Party {
+        Party::Sink(self.scope.name().into())
+    }
+
+    pub(crate) fn metrics(&self) -> Arc<SinkMetrics> {
+        self.scope.job.metrics.sink(self.scope.name())
+    }
+
+    /// When the run that has stored `alive_until` made that commit, in seconds since 1970.
+    pub(crate) fn commit_time(&self, alive_until: u64) -> u64 {
+        alive_until.saturating_sub((self.commit_interval() + LONGEST_SILENCE).as_secs())
     }
 
     /// Whether applying one of the table's changes twice would show in a target.
@@ -170,13 +184,24 @@ impl SinkTask {
             true => self.checkpoint.take_changes()?,
             false => StoredCheckpoint::new(),
         };
-        self.commit_entries(&entries).await
+        self.commit_entries(&entries).await?;
+        let job = &self.scope.job;
+        job.rejected_keys.settle(
+            &job.dead_letters,
+            self.scope.name(),
+            !self.is_alive || !self.scope.has_checkpoint(),
+        )
     }
 
     /// As [`SinkTask::commit`], with other entries in place of the checkpoint's.
     pub(crate) async fn commit_entries(&mut self, entries: &StoredCheckpoint) -> Result<()> {
         self.scope.job.dead_letters.sync()?;
-        self.client.flush_and_commit(entries, self.checkpoint.start()).await?;
+        let (job, party, started) = (self.scope.job.clone(), self.party(), Instant::now());
+        job.metrics
+            .waits
+            .on(party, self.client.flush_and_commit(entries, self.checkpoint.start()))
+            .await?;
+        self.metrics().note_commit(started.elapsed());
         self.schedule = CommitSchedule::new();
         self.scope.job.metrics.beat();
         Ok(())

@@ -4,9 +4,8 @@
 //! removes whatever it gives. The image after adds whatever it gives. That alone makes an update
 //! that changes a key, a route or a number of rows come out right.
 
-use std::collections::HashSet;
 use std::collections::hash_map::Entry;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -72,7 +71,12 @@ pub(super) async fn apply(
     shared: &mut SharedImages,
 ) -> Result<()> {
     let usual = task.commit_interval();
-    let targets = compute(|| gather(task, batch, tables, reviews, advice, shared))?;
+    let mut rejected_images = HashSet::new();
+    let targets =
+        compute(|| gather(task, batch, tables, (reviews, advice), shared, &mut rejected_images))?;
+    if let Some(first) = tables.iter().filter_map(|(_, images)| images.images.first()).min() {
+        task.metrics().note_change(batch.transaction_of(*first).commit_time);
+    }
     if targets.is_empty() && !tables.is_empty() {
         task.schedule.note_changes(usual);
     }
@@ -86,6 +90,7 @@ pub(super) async fn apply(
             }
         }
         target.drop_unknown_old_rows(&unknown);
+        let _open = target.placed.open_calls.begin();
         let refusals = match task.takes_each_change(&target.placed) {
             true => append(task, batch, &target).await?,
             false => upsert(task, &target, replays).await?,
@@ -107,7 +112,18 @@ pub(super) async fn apply(
                 let row = images.images.binary_search(&image).ok().filter(|_| origin == source)?;
                 Some((row, why.clone()))
             });
-            reject(task, batch, (source, images), of_images.collect())?;
+            reject(task, batch, (source, images), of_images.collect(), &mut rejected_images)?;
+        }
+    }
+    for (source, images) in tables {
+        if let Some(flow) = task.dataflow.flows.get(source) {
+            let is_rejected = |row: usize| rejected_images.contains(&images.images[row]);
+            task.scope.job.rejected_keys.note_rows(
+                task.scope.name(),
+                &flow.source.table,
+                &images.rows,
+                is_rejected,
+            );
         }
     }
     Ok(())
@@ -120,6 +136,7 @@ fn reject(
     batch: &LogBatch,
     (source, images): (&TableId, &TableImages),
     refusals: Refusals,
+    rejected_images: &mut HashSet<u32>,
 ) -> Result<()> {
     let Some(flow) = task.dataflow.flows.get(source) else { return Ok(()) };
     task.scope.job.reject(refusals.into_iter().filter_map(|(row, why)| {
@@ -128,7 +145,10 @@ fn reject(
         (batch.operation_of(image).adds()
             || flow.soft_deletes
             || task.scope.capabilities.delivers_early)
-            .then(|| (Letter::new(task.scope.name(), table, &images.rows, row, position), why))
+            .then(|| {
+                rejected_images.insert(image);
+                (Letter::new(task.scope.name(), table, &images.rows, row, position), why)
+            })
     }))
 }
 
@@ -137,9 +157,9 @@ fn gather<'a>(
     task: &mut SinkTask,
     batch: &LogBatch,
     tables: &[(&'a TableId, &TableImages)],
-    reviews: &Reviews,
-    advice: &partial::Advice,
+    (reviews, advice): (&Reviews, &partial::Advice),
     shared: &mut SharedImages,
+    rejected_images: &mut HashSet<u32>,
 ) -> Result<Vec<TargetRows<'a>>> {
     let mut targets = BTreeMap::new();
     for &(source, all) in tables {
@@ -159,7 +179,7 @@ fn gather<'a>(
         let (routed, refusals) =
             chain.pass(&images.rows, &events, position_of, shared.of(images))?;
         let flow = chain.flow().clone();
-        reject(task, batch, (source, images), refusals)?;
+        reject(task, batch, (source, images), refusals, rejected_images)?;
         let removals = removals.into_iter().flatten().map(|routed| (routed, all));
         for (Routed { placed, columns, parents }, images) in
             routed.into_iter().map(|routed| (routed, images)).chain(removals)

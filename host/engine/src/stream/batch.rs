@@ -16,6 +16,7 @@ use crate::checkpoint::{Missed, TableEntry};
 use crate::evolution::gaps;
 use crate::operators::events;
 use crate::review::Reviews;
+use crate::runtime::Party;
 use crate::sink::versions;
 
 /// After this many rounds in a row have been given up, a first copy may repeat rows rather than never end.
@@ -29,13 +30,14 @@ impl Stream<'_> {
         let metrics = &self.copier.job.metrics;
         self.subscriptions.count(batch, metrics);
         self.begin_mirrors(batch).await?;
-        let rereads = self.fill(batch).await?;
+        let rereads = metrics.waits.on(Party::Source, self.fill(batch)).await?;
         self.check_round(batch, &rereads)?;
         self.note_strangers(batch).await?;
         let mut shared = SharedImages::new(self.tasks.len());
         for index in 0..self.tasks.len() {
-            let span = self.tasks[index].span();
-            self.apply_to(index, batch, &rereads, &mut shared).instrument(span).await?;
+            let (span, party) = (self.tasks[index].span(), self.tasks[index].party());
+            let applying = self.apply_to(index, batch, &rereads, &mut shared);
+            metrics.waits.on(party, applying.instrument(span)).await?;
         }
         self.is_at_boundary = batch.end.is_some();
         if let Some(end) = &batch.end {

@@ -59,6 +59,7 @@ impl Chores {
     pub(super) async fn look(&mut self, tasks: &mut [SinkTask]) -> Result<bool> {
         if self.requests.is_empty() && Instant::now() >= self.next_look {
             for (sink, task) in tasks.iter_mut().enumerate() {
+                let _open = task.scope.job.metrics.waits.calls_to(task.party()).begin();
                 self.is_cut_over |= cutover_mark::is_set(task).await?;
                 let requests = Requests::read(task).await?;
                 self.requests.extend((!requests.tables.is_empty()).then_some((sink, requests)));

@@ -21,7 +21,7 @@ use tracing::Instrument;
 use crate::backfill::{Backfill, Copier, Round, repairs};
 use crate::cascade::{self, Doubts, Graph, ancestry};
 use crate::evolution::{DdlEffects, executor, pending_ddl};
-use crate::runtime::Stage;
+use crate::runtime::{Party, Stage};
 use crate::sink::{SinkTask, versions};
 
 /// The task that reads ahead. Dropping the set ends it.
@@ -96,7 +96,7 @@ impl<'a> Stream<'a> {
             self.reached = Some(self.source.current_position().await?);
             self.give_first_positions().await?;
         }
-        let start = self.reached.clone();
+        let (start, waits) = (self.reached.clone(), &self.copier.job.metrics.waits);
         while !self.copier.stop.is_cancelled() {
             self.chores.look(self.tasks).await?;
             if self.chores.is_cut_over {
@@ -110,7 +110,7 @@ impl<'a> Stream<'a> {
             };
             let end = match self.to.clone() {
                 None if self.is_bounded || self.has_other_work() => {
-                    Some(self.source.log_end().await?)
+                    Some(waits.on(Party::Source, self.source.log_end()).await?)
                 }
                 to => to,
             };
@@ -170,11 +170,14 @@ impl<'a> Stream<'a> {
         self.copier.job.metrics.note_position(start);
         // Between the rounds of a backfill, a quiet source has nothing to apply or commit.
         if self.backfill.is_some() && end.is_some_and(|end| start.includes(end)) {
+            self.copier.job.metrics.note_lag(None);
             return self.commit_if(|task| task.schedule.is_due(false)).await;
         }
         let mut reader = match self.reader.take() {
             Some(reader) => reader,
-            None => self.source.changes(start).await?,
+            None => {
+                self.copier.job.metrics.waits.on(Party::Source, self.source.changes(start)).await?
+            }
         };
         self.subscribe(reader.as_mut()).await?;
         let mut reading = ReadAhead::new();
@@ -277,7 +280,7 @@ impl<'a> Stream<'a> {
             let mut batch = Ok(None);
             for until in boundaries.iter().map(Some).chain([end.as_ref()]) {
                 if matches!(batch, Ok(None)) {
-                    batch = reader.next(until).await;
+                    batch = job.metrics.waits.on(Party::Source, reader.next(until)).await;
                 }
             }
             let images = batch.iter().flatten().flat_map(|batch| &batch.images);
@@ -302,12 +305,12 @@ impl<'a> Stream<'a> {
             task.checkpoint.advance(&ddl.start);
             task.commit().await?;
             versions::catch_up(std::slice::from_mut(task), after.time().map(|time| time - 1));
-            let span = task.span();
+            let (span, party) = (task.span(), task.party());
             let followed = async {
                 executor::follow_ddl(task, ddl, &effects, self.source).await?;
                 ancestries.apply(task, ddl, self.source).await
             };
-            followed.instrument(span).await?;
+            self.copier.job.metrics.waits.on(party, followed.instrument(span)).await?;
             task.checkpoint.advance(after);
             task.commit().await?;
             is_news = true;
@@ -332,19 +335,20 @@ impl<'a> Stream<'a> {
         {
             task.checkpoint.advance(reached);
             pending_ddl::clear(task, reached);
-            let span = task.span();
+            let (span, party) = (task.span(), task.party());
             let committed = async {
                 task.commit().await?;
                 executor::tighten(task, self.source).await
             };
-            committed.instrument(span).await?;
+            self.copier.job.metrics.waits.on(party, committed.instrument(span)).await?;
             self.copier.job.metrics.note_position(reached);
             self.copier.job.metrics.reach(Stage::Committed);
             has_committed = true;
         }
         if let Some(durable) = has_committed.then(|| committed_by_all(self.tasks)).flatten() {
-            self.source.acknowledge(durable).await?;
-            self.copier.job.metrics.note_retained_bytes(self.source.retained_bytes().await?);
+            let metrics = &self.copier.job.metrics;
+            metrics.waits.on(Party::Source, self.source.acknowledge(durable)).await?;
+            metrics.note_retention(metrics.waits.on(Party::Source, self.source.retention()).await?);
         }
         Ok(())
     }

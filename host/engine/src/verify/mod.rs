@@ -17,7 +17,7 @@ mod repair;
 mod subject;
 mod verdict;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::iter::zip;
 use std::sync::Arc;
 
@@ -97,6 +97,9 @@ impl<'a> Verifier<'a> {
             VerifyMode::Retry => self.end_retry(old_letters).await?,
             _ => verdicts.extend(self.tasks.iter().flat_map(unplanned_tables)),
         }
+        if self.mode == VerifyMode::Repair {
+            self.settle_repaired(&verdicts, old_letters)?;
+        }
         Ok(verdicts)
     }
 
@@ -129,6 +132,22 @@ impl<'a> Verifier<'a> {
             }
         }
         Ok(())
+    }
+
+    /// Drops the old letters of the tables whose targets now have every row.
+    fn settle_repaired(&self, verdicts: &[Verdict], old_letters: u64) -> Result<()> {
+        let mut is_whole = BTreeMap::new();
+        for (subject, verdict) in zip(&self.subjects, verdicts) {
+            let has_all = subject.is_repaired
+                && verdict.skipped.is_none()
+                && verdict.remaining() + verdict.in_flight == 0;
+            for source in subject.sources() {
+                *is_whole.entry((&verdict.sink, source)).or_insert(true) &= has_all;
+            }
+        }
+        self.job.dead_letters.settle(old_letters, |letter| {
+            is_whole.get(&(&letter.sink, &letter.source)) == Some(&true)
+        })
     }
 
     /// Accepts the new components of the tables that have been retried, and drops their letters

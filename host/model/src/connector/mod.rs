@@ -26,10 +26,10 @@ pub use sink::{
     StagingStore, StoredCheckpoint, Views, Visit, Writer, Written, apply_entries,
 };
 pub use source::{
-    BatchReader, Budget, ChangeReader, Description, KeyCursor, Rewind, Snapshot, SnapshotCursor,
-    SnapshotRequest, Source, SourceTable, Subscription, Timing, Uncopyable,
+    BatchReader, Budget, ChangeReader, Description, KeyCursor, Retention, Rewind, Snapshot,
+    SnapshotCursor, SnapshotRequest, Source, SourceTable, Subscription, Timing, Uncopyable,
 };
-pub use spec::{ConnectionKeys, OptionKind, OptionSpec, Spec};
+pub use spec::{ConnectionKeys, OptionKind, OptionSpec, Spec, look_up};
 
 use crate::{Diagnostic, Options, Worker};
 

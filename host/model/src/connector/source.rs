@@ -9,11 +9,10 @@ use arrow_array::{ArrayRef, RecordBatch};
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
-use crate::KnownTable;
 use crate::definitions::Definitions;
 use crate::{
-    Batch, Browse, Cascades, Charset, Ddl, Encoding, LogBatch, LogicalType, Position, Reading,
-    Schema, StartPosition, Table, TableId,
+    Batch, Browse, Cascades, Charset, Ddl, Encoding, KnownTable, LogBatch, LogicalType, Position,
+    Reading, Schema, StartPosition, Table, TableId,
 };
 
 #[async_trait]
@@ -129,9 +128,9 @@ pub trait Source: Browse {
         Ok(Vec::new())
     }
 
-    /// How much log the source holds back for the job. `None` if it keeps its log by rules of its own.
-    async fn retained_bytes(&mut self) -> Result<Option<u64>> {
-        Ok(None)
+    /// How the source keeps its log for the job. It is asked after each commit, so it should be cheap.
+    async fn retention(&mut self) -> Result<Retention> {
+        Ok(Retention::default())
     }
 
     /// The end of the log, as a position that a job can start from and store. Every later read sees
@@ -173,6 +172,17 @@ pub trait Source: Browse {
     fn rewind(&mut self) -> Option<&mut dyn Rewind> {
         None
     }
+}
+
+/// What a source tells of how long its log lasts. Each part is `None` where it has no such rule.
+#[derive(Clone, Copy, Default)]
+pub struct Retention {
+    /// How much log it holds back for the job.
+    pub retained_bytes: Option<u64>,
+    /// How much more log may be written before it drops what the job needs.
+    pub remaining_bytes: Option<u64>,
+    /// The age at which it purges its log.
+    pub period: Option<Duration>,
 }
 
 /// A source that can find earlier positions in its log.

@@ -4,7 +4,7 @@
 use std::sync::OnceLock;
 
 use crate::position::PositionFormat;
-use crate::{AnyKey, LogPosition, Options, Schema, ValueType};
+use crate::{AnyKey, Diagnostic, LogPosition, Options, Schema, ValueType};
 
 static INSTALLED: OnceLock<Vec<Spec>> = OnceLock::new();
 
@@ -22,6 +22,8 @@ pub struct Spec {
     /// The key, if any, that names a file or folder which the sink writes.
     pub output_key: fn(&Options) -> Option<&'static str>,
     pub(crate) position_format: Option<PositionFormat>,
+    /// In the form of [`look_up`].
+    glossaries: Vec<&'static str>,
 }
 
 type Offers = fn(&Schema) -> Vec<(&'static str, &'static str, &'static str)>;
@@ -60,6 +62,32 @@ pub enum ConnectionKeys {
     Any,
 }
 
+impl OptionSpec {
+    /// Refuses a value that is not of the option's type.
+    pub fn check(&self, options: &Options) -> Result<(), Diagnostic> {
+        match self.value_type {
+            ValueType::Text => Ok(()),
+            ValueType::Flag => options.flag(self.key).map(drop),
+            ValueType::Word => {
+                let choices = Vec::from_iter(self.words.iter().map(|word| (*word, ())));
+                options.choice(self.key, &choices).map(drop)
+            }
+            ValueType::Number { least, most } => options.number(self.key, least..=most).map(drop),
+            ValueType::Duration => options.duration(self.key).map(drop),
+            ValueType::Bytes => options.bytes(self.key).map(drop),
+        }
+    }
+}
+
+/// What a glossary says of a key. Each of its lines has keys with spaces between, `: ` and a text.
+/// A key that ends in `*` stands for all that start so, and the first line that fits counts.
+pub fn look_up(glossary: &'static str, key: &str) -> Option<&'static str> {
+    let is_meant =
+        |known: &str| Options::family(known).map_or(known == key, |start| key.starts_with(start));
+    let mut entries = glossary.lines().filter_map(|line| line.split_once(": "));
+    entries.find(|(keys, _)| keys.split(' ').any(is_meant)).map(|(_, text)| text)
+}
+
 impl Spec {
     pub fn new(name: &'static str) -> Self {
         Spec {
@@ -71,6 +99,7 @@ impl Spec {
             has_schemas: false,
             output_key: |_| None,
             position_format: None,
+            glossaries: Vec::new(),
         }
     }
 
@@ -103,6 +132,17 @@ impl Spec {
     pub fn asking(mut self, questions: &[(&'static str, &'static str)]) -> Self {
         self.questions.extend(questions);
         self
+    }
+
+    /// Adds a glossary of options, in the form of [`look_up`].
+    pub fn explained(mut self, glossary: &'static str) -> Self {
+        self.glossaries.push(glossary);
+        self
+    }
+
+    /// What an option does, for editors and forms.
+    pub fn description(&self, key: &str) -> Option<&'static str> {
+        self.glossaries.iter().find_map(|glossary| look_up(glossary, key))
     }
 
     pub fn offering(self, offers: Offers) -> Self {

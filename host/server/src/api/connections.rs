@@ -1,29 +1,31 @@
 //! A tenant's named connections.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use axum::Json;
 use axum::extract::Path;
 use axum::http::StatusCode;
-use millrace_model::{Confinement, ConnectionKeys, OptionKind, Options, Spec, is_public};
+use jiff::Timestamp;
+use millrace_model::{Confinement, is_public};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use utoipa::ToSchema;
 use utoipa_axum::routes;
 
-use super::{Input, Routes};
-use crate::access::{Reader, Token, Writer};
+use super::{Input, Routes, connection_types};
+use crate::access::{Caller, Reader, Writer};
 use crate::error::{ApiError, Result};
 use crate::records::{Connection, S3, SealedConnection, VARIABLES, as_texts, check_name};
+use crate::worker_protocol::Task;
 
 pub(super) fn routes() -> Routes {
     Routes::new()
-        .routes(routes!(list_connection_types))
+        .routes(routes!(test_connection))
         .routes(routes!(list_connections))
         .routes(routes!(get_connection, save_connection, delete_connection))
 }
 
-#[derive(Deserialize, ToSchema)]
+#[derive(Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 struct ConnectionRequest {
     /// That of a source or sink which reaches a server; or `s3`, or `variables`.
@@ -32,89 +34,87 @@ struct ConnectionRequest {
     /// The keys as a pipeline has them, secrets too.
     #[schema(value_type = BTreeMap<String, String>, example = json!({ "hostname": "db.example.com", "username": "sync", "password": "secret" }))]
     settings: BTreeMap<String, Value>,
+    /// The keys of saved secrets that stay as they are.
+    #[serde(default)]
+    keep: Vec<String>,
+    /// Refuses to replace a connection of this name.
+    #[serde(default)]
+    is_new: bool,
 }
 
-#[derive(Serialize, ToSchema)]
-struct ConnectionType {
-    r#type: String,
-    /// The keys that a form should ask for. The type may take others too.
-    keys: Vec<ConnectionKey>,
+#[derive(Default, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+struct TestRequest {
+    /// In place of the saved connection.
+    draft: Option<ConnectionRequest>,
+    /// For the type `s3`: a bucket to look into.
+    bucket: Option<String>,
 }
 
-#[derive(Serialize, ToSchema)]
-struct ConnectionKey {
-    name: String,
-    is_secret: bool,
-    default: Option<String>,
+#[derive(Serialize, Deserialize, ToSchema)]
+struct TestResult {
+    /// What has answered.
+    message: String,
 }
 
-/// The connectors that a connection can stand for.
-fn connectors() -> impl Iterator<Item = &'static Spec> {
-    Spec::installed().iter().filter(|spec| !matches!(spec.connection, ConnectionKeys::None))
+/// A request's settings, checked, with the secrets that it keeps.
+async fn complete(
+    caller: &Caller,
+    name: &str,
+    request: ConnectionRequest,
+) -> Result<BTreeMap<String, String>> {
+    let (mut settings, saved) =
+        (as_texts(request.settings)?, caller.find::<SealedConnection>(name).await?);
+    if request.is_new && saved.is_some() {
+        return Err(ApiError::conflict(format!("there is a connection `{name}` already"))
+            .help("edit that one, or choose another name"));
+    }
+    let saved = saved.filter(|saved| saved.public.r#type == request.r#type);
+    let old = saved.map(|saved| caller.unseal(&saved)).transpose()?.unwrap_or_default();
+    for key in &request.keep {
+        let value = old
+            .get(key)
+            .ok_or_else(|| ApiError::invalid(format!("there is no saved `{key:.100}` to keep")))?;
+        settings.entry(key.clone()).or_insert_with(|| value.clone());
+    }
+    // Otherwise whoever may write could have a password sent to a server of their own.
+    let is_moved = |key: &&String| {
+        Confinement::is_destination(key)
+            && !Confinement::is_credential(key)
+            && old.get(*key) != settings.get(*key)
+    };
+    let moved =
+        old.keys().chain(settings.keys()).find(is_moved).filter(|_| request.r#type != VARIABLES);
+    if let Some((moved, kept)) = moved.zip(request.keep.first()) {
+        return Err(ApiError::invalid(format!(
+            "`{moved:.100}` has changed, so `{kept}` cannot be kept"
+        ))
+        .help(
+            "enter the secrets again; a saved one goes only to the address that it was saved with",
+        ));
+    }
+    connection_types::check(&request.r#type, &settings)?;
+    Ok(settings)
 }
 
-fn check_keys(kind: &str, settings: &BTreeMap<String, String>) -> Result<()> {
-    let connection = connectors().find(|spec| spec.name == kind).map(|spec| &spec.connection);
-    let (known, required): (&[&str], &[&str]) = match (kind, connection) {
-        (_, Some(ConnectionKeys::Only { known, required })) => (known, required),
-        (_, Some(_)) => return Ok(()),
-        (S3, None) => (Confinement::S3_KEYS, &["s3.access-key", "s3.secret-key"]),
-        (VARIABLES, None) => {
-            let is_name = |name: &String| {
-                !name.is_empty()
-                    && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
-            };
-            return match settings.keys().all(is_name) {
-                true => Ok(()),
-                false => {
-                    Err(ApiError::invalid("a variable's name has only letters, digits and `_`"))
-                }
-            };
-        }
-        (_, None) => {
-            let types =
-                BTreeSet::from_iter(connectors().map(|spec| spec.name).chain([S3, VARIABLES]));
-            return Err(ApiError::invalid(format!("`{kind:.100}` is no type of connection"))
-                .help(format!("the types are {}", Vec::from_iter(types).join(", "))));
+/// Connect as a pipeline would, and write nothing
+#[utoipa::path(post, path = "/v1/tenants/{tenant}/connections/{name}/test", request_body = TestRequest, responses((status = 200, body = TestResult)))]
+async fn test_connection(
+    caller: Writer,
+    Path((_, name)): Path<(String, String)>,
+    Input(TestRequest { draft, bucket }): Input<TestRequest>,
+) -> Result<Json<TestResult>> {
+    let (r#type, settings) = match draft {
+        Some(draft) => (draft.r#type.clone(), complete(&caller, &name, draft).await?),
+        None => {
+            let saved = caller.get::<SealedConnection>(&name).await?;
+            (saved.public.r#type.clone(), caller.unseal(&saved)?)
         }
     };
-    if let Some(key) = settings.keys().find(|key| !known.contains(&key.as_str())) {
-        return Err(Options::unknown_key(&format!("{key:.100}"), "the connection", known).into());
+    if r#type == VARIABLES {
+        return Err(ApiError::invalid("variables reach no server, so there is nothing to test"));
     }
-    match required.iter().find(|key| !settings.contains_key(**key)) {
-        Some(key) => Err(ApiError::invalid(format!("the connection needs `{key}`"))),
-        None => Ok(()),
-    }
-}
-
-/// The types of connection that reach a server
-#[utoipa::path(get, path = "/v1/connection-types", responses((status = 200, body = Vec<ConnectionType>)))]
-async fn list_connection_types(_: Token) -> Json<Vec<ConnectionType>> {
-    let of_connectors = connectors().map(|spec| match &spec.connection {
-        ConnectionKeys::Only { known, .. } => (spec.name, known.clone()),
-        _ => (spec.name, spec.questions.iter().map(|(key, _)| *key).collect()),
-    });
-    let mut types = Vec::<ConnectionType>::new();
-    for (name, keys) in of_connectors.chain([(S3, Confinement::S3_KEYS.into())]) {
-        // A source and a sink of one name share their connections.
-        if types.iter().all(|known| known.r#type != name) {
-            let keys = keys.iter().filter_map(|key| describe_key(name, key)).collect();
-            types.push(ConnectionType { r#type: name.into(), keys });
-        }
-    }
-    Json(types)
-}
-
-/// `None` for a certificate or a private key, whose lines do not fit a form's field.
-fn describe_key(connection_type: &str, key: &str) -> Option<ConnectionKey> {
-    let mut specs =
-        Spec::installed().iter().filter(|spec| [spec.name, S3].contains(&connection_type));
-    let option = specs.find_map(|spec| spec.option(key))?;
-    (option.kind != OptionKind::PemFile).then(|| ConnectionKey {
-        name: key.into(),
-        is_secret: option.kind == OptionKind::Secret,
-        default: option.default.map(String::from),
-    })
+    caller.run_task(Task::TestConnection { r#type, settings, bucket }).await.map(Json)
 }
 
 /// The connections, without their secrets
@@ -133,16 +133,16 @@ async fn get_connection(
     Ok(Json(caller.get::<SealedConnection>(&name).await?.public.without_secrets()))
 }
 
-/// Create a connection, or replace it whole
+/// Create a connection, or replace it but for the secrets in `keep`
 #[utoipa::path(put, path = "/v1/tenants/{tenant}/connections/{name}", request_body = ConnectionRequest, responses((status = 200, body = Connection)))]
 async fn save_connection(
     caller: Writer,
     Path((_, name)): Path<(String, String)>,
-    Input(ConnectionRequest { r#type, settings }): Input<ConnectionRequest>,
+    Input(request): Input<ConnectionRequest>,
 ) -> Result<Json<Connection>> {
     check_name("connection", &name)?;
-    let (mut all, _editing) = (as_texts(settings)?, caller.tenant.edit().await?);
-    check_keys(&r#type, &all)?;
+    let (r#type, _editing) = (request.r#type.clone(), caller.tenant.edit().await?);
+    let mut all = complete(&caller, &name, request).await?;
     let has_variables = r#type == VARIABLES;
     let (secrets, settings): (BTreeMap<_, _>, _) =
         all.clone().into_iter().partition(|(key, value)| has_variables || !is_public(key, value));
@@ -161,7 +161,13 @@ async fn save_connection(
     let sealed =
         caller.app.store.vault.seal(&caller.secret_owner(&name), json!(all).to_string().into())?;
     let connection = SealedConnection {
-        public: Connection { name, r#type, settings, secrets: secrets.into_keys().collect() },
+        public: Connection {
+            name,
+            r#type,
+            settings,
+            secrets: secrets.into_keys().collect(),
+            saved_at: Some(Timestamp::now()),
+        },
         sealed,
     };
     caller

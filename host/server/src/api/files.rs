@@ -61,7 +61,7 @@ async fn upload_file(
 ) -> Result<Json<UploadedFile>> {
     check_name("file", &name)?;
     let ((upload, _, size), _editing) =
-        (Upload::receive(&caller.tenant, body).await?, caller.tenant.edit().await?);
+        (Upload::receive(&caller, body).await?, caller.tenant.edit().await?);
     upload.keep(&caller.tenant.files().join(FOLDER), &name).await?;
     caller.commit("file.upload", &name, Vec::new()).await?;
     Ok(Json(describe(name, size)))

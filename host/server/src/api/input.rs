@@ -13,9 +13,9 @@ use tempfile::{NamedTempFile, TempPath};
 use tokio::io::AsyncWriteExt;
 use utoipa::{IntoParams, ToSchema};
 
+use crate::access::Caller;
 use crate::error::{ApiError, Result};
 use crate::secrets::hexadecimal;
-use crate::tenant::Tenant;
 
 const MOST_JSON_BYTES: usize = 1 << 20;
 
@@ -63,8 +63,17 @@ pub(super) struct Upload(TempPath);
 
 impl Upload {
     /// With its hash and size.
-    pub(super) async fn receive(tenant: &Tenant, body: Body) -> Result<(Self, String, u64)> {
-        let (folder, limit) = (tenant.folder.join("tmp"), tenant.quotas().upload_mb);
+    pub(super) async fn receive(caller: &Caller, body: Body) -> Result<(Self, String, u64)> {
+        Self::store(caller, body, caller.tenant.quotas().upload_mb).await
+    }
+
+    /// As [`Upload::receive`], with a `limit` in MB of the caller's choice.
+    pub(super) async fn store(
+        caller: &Caller,
+        body: Body,
+        limit: u32,
+    ) -> Result<(Self, String, u64)> {
+        let folder = caller.tenant.scratch();
         tokio::fs::create_dir_all(&folder).await?;
         let (file, path) = NamedTempFile::new_in(folder)?.into_parts();
         let (mut file, mut hash, mut size) = (tokio::fs::File::from_std(file), Sha256::new(), 0);
@@ -85,6 +94,7 @@ impl Upload {
         }
         file.flush().await?;
         file.sync_all().await?;
+        caller.check_disk().await?;
         Ok((Upload(path), hexadecimal(&hash.finalize()), size))
     }
 

@@ -1,10 +1,14 @@
 //! The HTTP routes, from which the OpenAPI document is made.
 
 mod components;
+mod connection_types;
 mod connections;
 mod files;
 mod input;
+mod notifications;
+mod overview;
 mod pipelines;
+mod rejected;
 mod runs;
 mod schedules;
 mod service;
@@ -45,6 +49,10 @@ pub(crate) fn router(app: Arc<App>) -> Router {
         pipelines::routes(),
         runs::routes(),
         schedules::routes(),
+        connection_types::routes(),
+        notifications::routes(),
+        overview::routes(),
+        rejected::routes(),
     ];
     let merged = parts.into_iter().fold(Routes::with_openapi(Document::openapi()), Routes::merge);
     let (router, document) = merged.nest("/v3", gateway::routes()).split_for_parts();
@@ -99,7 +107,7 @@ async fn attend(State(app): State<Arc<App>>, request: Request, next: Next) -> Re
     let route =
         request.extensions().get::<MatchedPath>().map_or("other", MatchedPath::as_str).to_owned();
     let is_a_question = request.method().is_safe()
-        || ["/check", "/plan", "/preview"].iter().any(|end| route.ends_with(end));
+        || ["/check", "/plan", "/preview", "/test"].iter().any(|end| route.ends_with(end));
     let (started, handled) = (Instant::now(), next.run(request));
     // A change is carried through even if its client hangs up.
     let mut response = match is_a_question {

@@ -1,27 +1,31 @@
 //! A tenant's pipelines.
 
+use std::sync::Arc;
+
 use axum::Json;
-use axum::extract::Path;
+use axum::extract::{Path, Query, State};
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use jiff::Timestamp;
 use serde::Deserialize;
-use utoipa::ToSchema;
+use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
 
 use super::tenants::remove_folder;
 use super::{Input, Routes};
 use crate::Task;
-use crate::access::{Caller, Reader, Writer};
-use crate::app::lock;
+use crate::access::{Caller, Reader, Token, Writer};
+use crate::app::{App, lock};
 use crate::error::{ApiError, Result};
-use crate::records::{Mode, Pipeline, Traits, check_name};
+use crate::records::{EarlierVersion, Mode, Pipeline, Traits, check_name};
 use crate::schedule::Schedule;
 
 pub(super) fn routes() -> Routes {
     Routes::new()
         .routes(routes!(list_pipelines))
         .routes(routes!(get_pipeline, save_pipeline, delete_pipeline))
+        .routes(routes!(list_versions))
+        .routes(routes!(get_pipeline_schema))
         .routes(routes!(check_pipeline))
         .routes(routes!(plan_pipeline))
         .routes(routes!(preview_pipeline))
@@ -32,6 +36,22 @@ pub(super) fn routes() -> Routes {
 struct PipelineText {
     /// The pipeline file.
     text: String,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct SaveRequest {
+    /// The pipeline file.
+    text: String,
+    /// The version that was edited, or 0 for a new pipeline. The save is refused if there is another.
+    base_version: Option<u32>,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct VersionPage {
+    /// Only versions below this one.
+    before: Option<u32>,
 }
 
 #[derive(Default, Deserialize, ToSchema)]
@@ -98,41 +118,106 @@ async fn get_pipeline(
 }
 
 /// Check a pipeline and save it. Runs that have been asked for keep their text
-#[utoipa::path(put, path = "/v1/tenants/{tenant}/pipelines/{name}", request_body = PipelineText, responses((status = 200, body = Pipeline)))]
+#[utoipa::path(put, path = "/v1/tenants/{tenant}/pipelines/{name}", request_body = SaveRequest, responses((status = 200, body = Pipeline)))]
 async fn save_pipeline(
     caller: Writer,
     Path((_, name)): Path<(String, String)>,
-    Input(PipelineText { text }): Input<PipelineText>,
+    Input(SaveRequest { text, base_version }): Input<SaveRequest>,
 ) -> Result<Json<Pipeline>> {
     let (traits, _editing) = (check(&caller, &name, &text).await?, caller.tenant.edit().await?);
     if traits.mode == Mode::Streaming && lock(&caller.tenant.schedules).contains_key(&name) {
         return Err(ApiError::conflict(format!("`{name}` has a schedule, so it cannot stream"))
             .help("remove the schedule first"));
     }
-    let pipeline = Pipeline { name, text, traits, targets: None, saved_at: Timestamp::now() };
-    caller.commit("pipeline.save", &pipeline.name, vec![caller.put(&pipeline)?]).await?;
+    let earlier = caller.find::<Pipeline>(&name).await?;
+    check_base(&name, earlier.as_ref(), base_version)?;
+    if let Some(same) = earlier.as_ref().filter(|earlier| earlier.text == text) {
+        return Ok(Json(same.clone()));
+    }
+    let version = earlier.as_ref().map_or(1, |earlier| earlier.version + 1);
+    let pipeline = Pipeline {
+        name,
+        text,
+        traits,
+        targets: None,
+        saved_at: Timestamp::now(),
+        saved_by: Some(caller.actor.clone()),
+        version,
+    };
+    let mut changes = vec![caller.put(&pipeline)?];
+    changes.extend(earlier.map(|earlier| caller.put(&EarlierVersion::of(earlier))).transpose()?);
+    caller.commit("pipeline.save", &pipeline.name, changes).await?;
     Ok(Json(pipeline))
 }
 
-/// Remove a pipeline with its schedule and its rejected rows. Its targets stay
+fn check_base(name: &str, saved: Option<&Pipeline>, base_version: Option<u32>) -> Result<()> {
+    match (saved, base_version) {
+        (Some(_), Some(0)) => {
+            Err(ApiError::conflict(format!("there is a pipeline `{name}` already"))
+                .help("choose another name"))
+        }
+        (Some(Pipeline { version, saved_by, .. }), Some(base)) if *version != base => {
+            let author = saved_by.as_deref().unwrap_or("somebody");
+            Err(ApiError::conflict(format!(
+                "{author} has saved version {version} since you opened version {base}"
+            ))
+            .help("compare the two, and take over what you want to keep"))
+        }
+        (None, Some(1..)) => {
+            Err(ApiError::conflict(format!("`{name}` has been deleted since you opened it")))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Up to 20 versions of a pipeline, the latest first
+#[utoipa::path(get, path = "/v1/tenants/{tenant}/pipelines/{name}/versions", params(VersionPage), responses((status = 200, body = Vec<Pipeline>)))]
+async fn list_versions(
+    caller: Reader,
+    Path((_, name)): Path<(String, String)>,
+    Query(VersionPage { before }): Query<VersionPage>,
+) -> Result<Json<Vec<Pipeline>>> {
+    const PAGE: u32 = 20;
+    let (latest, before) = (caller.get::<Pipeline>(&name).await?, before.unwrap_or(u32::MAX));
+    let earlier = caller
+        .app
+        .store
+        .page::<EarlierVersion>(
+            &caller.tenant.name,
+            Some(&EarlierVersion::key(&name, before)),
+            PAGE,
+        )
+        .await?;
+    let versions = [latest].into_iter().chain(earlier.into_iter().map(|earlier| earlier.pipeline));
+    let own = versions.filter(|pipeline| pipeline.name == name && pipeline.version < before);
+    Ok(Json(caller.view(own.take(PAGE as usize).collect())))
+}
+
+/// The JSON Schema of a pipeline's text
+#[utoipa::path(get, path = "/v1/pipeline-schema", responses((status = 200, body = Object)))]
+async fn get_pipeline_schema(_: Token, State(app): State<Arc<App>>) -> Json<serde_json::Value> {
+    Json(app.settings.pipeline_schema.clone())
+}
+
+/// Remove a pipeline with its versions, its schedule and its rejected rows. Its targets stay
 #[utoipa::path(delete, path = "/v1/tenants/{tenant}/pipelines/{name}", responses((status = 204)))]
 async fn delete_pipeline(
     caller: Writer,
     Path((_, name)): Path<(String, String)>,
 ) -> Result<StatusCode> {
     let _editing = caller.tenant.edit().await?;
-    caller.get::<Pipeline>(&name).await?;
+    let latest = caller.get::<Pipeline>(&name).await?.version;
     if caller.app.queue.has_run_of(&caller.tenant, &name) {
         return Err(ApiError::conflict(format!("`{name}` has a run that has not ended"))
             .help("cancel it first"));
     }
-    caller
-        .commit(
-            "pipeline.delete",
-            &name,
-            vec![caller.remove::<Pipeline>(&name), caller.remove::<Schedule>(&name)],
-        )
-        .await?;
+    let mut changes = vec![caller.remove::<Pipeline>(&name), caller.remove::<Schedule>(&name)];
+    changes.extend(
+        (1..latest)
+            .map(|version| caller.remove::<EarlierVersion>(&EarlierVersion::key(&name, version))),
+    );
+    caller.commit("pipeline.delete", &name, changes).await?;
+    lock(&caller.tenant.last_runs).remove(&name);
     lock(&caller.tenant.schedules).remove(&name);
     remove_folder(&caller.tenant.state(&name)).await?;
     Ok(StatusCode::NO_CONTENT)

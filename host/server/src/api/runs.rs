@@ -1,13 +1,11 @@
 //! A tenant's runs.
 
-use std::fs::File;
-use std::io::{BufRead, BufReader, ErrorKind};
+use std::collections::BTreeMap;
 
 use axum::Json;
 use axum::extract::{Path, Query};
 use millrace_model::RunOverrides;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
 
@@ -16,8 +14,9 @@ use super::{Input, Routes};
 use crate::access::{Reader, Writer};
 use crate::app::lock;
 use crate::error::{ApiError, Result};
-use crate::records::{Mode, Pipeline};
-use crate::run::{Action, Course, LogLine, Run, RunRequest};
+use crate::records::Pipeline;
+use crate::run::{Action, Assignment, Course, LogLine, Run, RunRequest, State};
+use crate::run_control::ReloadRequest;
 
 pub(super) fn routes() -> Routes {
     Routes::new()
@@ -25,7 +24,9 @@ pub(super) fn routes() -> Routes {
         .routes(routes!(get_run))
         .routes(routes!(cancel_run))
         .routes(routes!(read_log))
-        .routes(routes!(read_rejected_rows))
+        .routes(routes!(pause_run))
+        .routes(routes!(resume_run))
+        .routes(routes!(reload_run))
 }
 
 #[derive(Serialize, ToSchema)]
@@ -38,25 +39,53 @@ struct RunStatus {
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
-struct After {
+pub(super) struct After {
     /// How many the reader has had already.
-    after: Option<u64>,
+    pub(super) after: Option<u64>,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct RunFilter {
+    pipeline: Option<String>,
+    #[param(inline)]
+    state: Option<State>,
+    #[param(inline)]
+    action: Option<Action>,
+}
+
+impl RunFilter {
+    fn admits(&self, run: &Run) -> bool {
+        self.pipeline.as_ref().is_none_or(|name| *name == run.pipeline)
+            && self.state.is_none_or(|state| state == run.state)
+            && self.action.is_none_or(|action| action == run.action)
+    }
 }
 
 /// The runs, the latest first. The first page ends with older ones that have not ended
-#[utoipa::path(get, path = "/v1/tenants/{tenant}/runs", params(Page), responses((status = 200, body = Vec<Run>)))]
-async fn list_runs(caller: Reader, Query(page): Query<Page>) -> Result<Json<Vec<Run>>> {
-    let live = Vec::from_iter(
-        caller.app.queue.of(&caller.tenant).iter().rev().map(|entry| lock(&entry.live).run.clone()),
+#[utoipa::path(get, path = "/v1/tenants/{tenant}/runs", params(Page, RunFilter), responses((status = 200, body = Vec<Run>)))]
+async fn list_runs(
+    caller: Reader,
+    Query(page): Query<Page>,
+    Query(filter): Query<RunFilter>,
+) -> Result<Json<Vec<Run>>> {
+    const SEARCHED_AT_ONCE: u32 = 1000;
+    let entries = caller.app.queue.of(&caller.tenant);
+    let mut live = BTreeMap::from_iter(
+        entries.iter().map(|entry| lock(&entry.live).run.clone()).map(|run| (run.id.clone(), run)),
     );
-    let mut runs: Vec<Run> =
-        caller.app.store.page(&caller.tenant.name, page.before.as_deref(), page.limit()).await?;
-    for run in live {
-        match runs.iter_mut().find(|known| known.id == run.id) {
-            Some(stored) => *stored = run,
-            None => runs.extend(page.before.is_none().then_some(run)),
-        }
+    let (mut runs, mut before, mut count) = (Vec::new(), page.before.clone(), page.limit());
+    while runs.len() < page.limit() as usize {
+        let stored: Vec<Run> =
+            caller.app.store.page(&caller.tenant.name, before.as_deref(), count).await?;
+        let Some(last) = stored.last() else { break };
+        (before, count) = (Some(last.id.clone()), SEARCHED_AT_ONCE);
+        let current = stored.into_iter().map(|run| live.remove(&run.id).unwrap_or(run));
+        runs.extend(
+            current.filter(|run| filter.admits(run)).take(page.limit() as usize - runs.len()),
+        );
     }
+    runs.extend(live.into_values().rev().filter(|run| page.before.is_none() && filter.admits(run)));
     Ok(Json(caller.view(runs)))
 }
 
@@ -66,20 +95,25 @@ async fn start_run(caller: Writer, Input(request): Input<RunRequest>) -> Result<
     request.check()?;
     let (_editing, pipeline) =
         (caller.tenant.edit().await?, caller.get::<Pipeline>(&request.pipeline).await?);
-    let is_endless = |assignment: &crate::run::Assignment| {
-        assignment.mode == Mode::Streaming
-            && assignment.request.action == Action::Run
-            && !assignment.is_canceled
-    };
-    let runs = caller.app.queue.of(&caller.tenant);
-    let is_streaming = runs
-        .iter()
-        .any(|run| run.pipeline == pipeline.name && is_endless(&lock(&run.live).assignment));
-    if is_streaming && !request.action.goes_to_running_job() {
-        return Err(ApiError::conflict(format!("`{}` is streaming already", pipeline.name))
-            .help("cancel that run first"));
+    let stream = caller.app.queue.stream_of(&caller.tenant, &pipeline.name);
+    let stream = stream.map(|entry| lock(&entry.live).assignment.clone());
+    if let Some(stream) = &stream {
+        let (state, situation, help) = match stream.is_paused {
+            true => (State::Paused, "has a paused run", "resume or cancel that run first"),
+            false => (State::Running, "is streaming already", "cancel that run first"),
+        };
+        if !request.action.goes_beside(state) {
+            return Err(ApiError::conflict(format!("`{}` {situation}", pipeline.name)).help(help));
+        }
     }
-    let live = caller.prepare(&pipeline, request, RunOverrides::default()).await?;
+    let mut live = caller.prepare(&pipeline, request, RunOverrides::default()).await?;
+    // The targets are those of the version that runs. A retry is for a newer one, and says so if that does not run.
+    if let Some(Assignment { text, components, version, mode, .. }) =
+        stream.filter(|_| live.run.action != Action::Retry)
+    {
+        live.assignment = Assignment { text, components, version, mode, ..live.assignment };
+        live.run.version = version;
+    }
     caller.submit(live, Vec::new()).await.map(Json)
 }
 
@@ -97,6 +131,28 @@ async fn cancel_run(caller: Writer, Path((_, id)): Path<(String, String)>) -> Re
     caller.cancel(&id).await.map(Json)
 }
 
+/// Tell a run that reads the log to commit, and to wait until it is resumed
+#[utoipa::path(post, path = "/v1/tenants/{tenant}/runs/{id}/pause", responses((status = 200, body = Run)))]
+async fn pause_run(caller: Writer, Path((_, id)): Path<(String, String)>) -> Result<Json<Run>> {
+    caller.pause(&id).await.map(Json)
+}
+
+/// Have a paused run go on from its last commit
+#[utoipa::path(post, path = "/v1/tenants/{tenant}/runs/{id}/resume", responses((status = 200, body = Run)))]
+async fn resume_run(caller: Writer, Path((_, id)): Path<(String, String)>) -> Result<Json<Run>> {
+    caller.resume(&id).await.map(Json)
+}
+
+/// Switch a streaming run to the pipeline, components and connections as they are saved now
+#[utoipa::path(post, path = "/v1/tenants/{tenant}/runs/{id}/reload", request_body = ReloadRequest, responses((status = 200, body = Run)))]
+async fn reload_run(
+    caller: Writer,
+    Path((_, id)): Path<(String, String)>,
+    Input(choices): Input<ReloadRequest>,
+) -> Result<Json<Run>> {
+    caller.reload(&id, choices).await.map(Json)
+}
+
 /// The last 1000 lines of a run's log
 #[utoipa::path(get, path = "/v1/tenants/{tenant}/runs/{id}/logs", params(After), responses((status = 200, body = Vec<LogLine>)))]
 async fn read_log(
@@ -108,43 +164,4 @@ async fn read_log(
     let lines =
         caller.trace(&id, |trace| trace.lines.iter().filter(is_new).cloned().collect()).await?;
     Ok(Json(caller.view(lines)))
-}
-
-/// Up to 100 of the rows that a run has rejected and no retry has settled, as the source had them
-#[utoipa::path(get, path = "/v1/tenants/{tenant}/runs/{id}/rejected", params(After), responses((status = 200, body = Vec<Object>)))]
-async fn read_rejected_rows(
-    caller: Writer,
-    Path((_, id)): Path<(String, String)>,
-    Query(After { after }): Query<After>,
-) -> Result<Json<Vec<Value>>> {
-    const MOST_BYTES: usize = 8 << 20;
-    let path = caller.tenant.dead_letters(&caller.run(&id).await?.pipeline);
-    let read = move || -> std::io::Result<_> {
-        let file = match File::open(path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
-            file => BufReader::new(file?),
-        };
-        let (mut letters, mut passed, mut bytes) = (Vec::new(), 0, 0);
-        for line in file.split(b'\n') {
-            let line = line?;
-            let parsed = String::from_utf8_lossy(&line)
-                .contains(&id)
-                .then(|| serde_json::from_slice::<Value>(&line).ok());
-            let Some(letter) = parsed.flatten().filter(|letter| letter["run"] == id) else {
-                continue;
-            };
-            passed += 1;
-            if Some(passed) > after {
-                letters.push(letter);
-                bytes += line.len();
-            }
-            if letters.len() == 100 || bytes > MOST_BYTES {
-                break;
-            }
-        }
-        Ok(letters)
-    };
-    // The file may be long, so reading it takes one of the tenant's turns.
-    let _turn = caller.tenant.errands.acquire().await;
-    Ok(Json(tokio::task::spawn_blocking(read).await.map_err(anyhow::Error::from)??))
 }

@@ -7,7 +7,7 @@ use axum::Json;
 use axum::extract::{Path, Query, State};
 use axum::http::StatusCode;
 use millrace_model::HostRule;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use utoipa_axum::routes;
 
@@ -15,6 +15,7 @@ use super::input::Page;
 use super::{Input, Routes};
 use crate::access::{Admin, HashedToken, Operator, Reader, Token};
 use crate::app::{App, lock};
+use crate::disk::DiskUsage;
 use crate::error::{ApiError, Result};
 use crate::records::{AuditEntry, check_name};
 use crate::store::{Change, SERVER};
@@ -24,6 +25,7 @@ pub(super) fn routes() -> Routes {
     Routes::new()
         .routes(routes!(list_tenants))
         .routes(routes!(get_tenant, save_tenant, delete_tenant))
+        .routes(routes!(get_usage))
         .routes(routes!(read_audit_log))
         .routes(routes!(read_server_audit_log))
 }
@@ -52,6 +54,21 @@ async fn get_tenant(caller: Reader) -> Json<Terms> {
     Json(lock(&caller.tenant.terms).clone())
 }
 
+#[derive(Serialize, ToSchema)]
+struct TenantUsage {
+    /// Of its processes now.
+    memory_bytes: u64,
+    disk: DiskUsage,
+}
+
+/// What a tenant uses of its quotas
+#[utoipa::path(get, path = "/v1/tenants/{tenant}/usage", responses((status = 200, body = TenantUsage)))]
+async fn get_usage(caller: Reader) -> Result<Json<TenantUsage>> {
+    let _turn = caller.tenant.errands.acquire().await;
+    let memory_bytes = caller.app.governor.usage(&caller.tenant.name).memory_bytes;
+    Ok(Json(TenantUsage { memory_bytes, disk: caller.disk_usage().await? }))
+}
+
 /// Create a tenant, or replace its hosts and quotas
 #[utoipa::path(put, path = "/v1/tenants/{tenant}", request_body = TenantRequest, responses((status = 200, body = Terms)))]
 async fn save_tenant(
@@ -64,7 +81,8 @@ async fn save_tenant(
     if name != name.to_lowercase() {
         return Err(ApiError::invalid("a tenant's name must be in lower case"));
     }
-    if [quotas.runs, quotas.memory_mb, quotas.upload_mb, quotas.requests_per_second].contains(&0)
+    if [quotas.runs, quotas.memory_mb, quotas.upload_mb, quotas.requests_per_second, quotas.disk_mb]
+        .contains(&0)
         || quotas.cpu < 0.01
     {
         return Err(ApiError::invalid("each quota must be at least 1, and `cpu` at least 0.01"));
@@ -114,8 +132,10 @@ async fn delete_tenant(
     app.commit(SERVER, &token.actor(), "tenant.delete", &name, changes).await?;
     *exists = false;
     lock(&tenant.schedules).clear();
+    *lock(&tenant.notifications) = None;
     lock(&app.tokens).retain(|_, token| !is_its(token));
     lock(&app.tenants).remove(&name);
+    app.cgroups.iter().for_each(|cgroups| cgroups.forget(&name));
     remove_folder(&tenant.folder).await?;
     Ok(StatusCode::NO_CONTENT)
 }

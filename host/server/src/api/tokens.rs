@@ -4,16 +4,18 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::{Path, State};
-use axum::http::StatusCode;
+use axum::http::{HeaderMap, StatusCode};
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use utoipa_axum::routes;
 
 use super::{Input, Routes};
-use crate::access::{Caller, HashedToken, Role, Token};
+use crate::access::{Caller, HashedToken, Role, Token, bearer};
 use crate::app::{App, lock};
 use crate::error::{ApiError, Result};
 use crate::records::check_name;
+use crate::secrets::sha256;
 use crate::store::{Change, SERVER};
 
 pub(super) fn routes() -> Routes {
@@ -21,6 +23,7 @@ pub(super) fn routes() -> Routes {
         .routes(routes!(describe_own_token))
         .routes(routes!(list_tokens, create_token))
         .routes(routes!(revoke_token))
+        .routes(routes!(sign_in, sign_out))
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -53,6 +56,33 @@ fn managed(app: &App, admin: &Token) -> Result<Vec<(String, Token)>> {
 #[utoipa::path(get, path = "/v1/whoami", responses((status = 200, body = Token)))]
 async fn describe_own_token(token: Token) -> Json<Token> {
     Json(token)
+}
+
+#[derive(Serialize, ToSchema)]
+struct NewSignIn {
+    /// It is sent in the token's place.
+    secret: String,
+    #[schema(value_type = String)]
+    expires_at: Timestamp,
+}
+
+/// Get a secret that stands for the request's token for a week, or until that is revoked
+#[utoipa::path(post, path = "/v1/sign-in", responses((status = 200, body = NewSignIn)))]
+async fn sign_in(
+    token: Token,
+    State(app): State<Arc<App>>,
+    headers: HeaderMap,
+) -> Result<Json<NewSignIn>> {
+    let (sign_in, secret) =
+        app.sign_in(&token, sha256(bearer(&headers).unwrap_or_default())).await?;
+    Ok(Json(NewSignIn { secret, expires_at: sign_in.expires_at }))
+}
+
+/// End the request's own sign-in
+#[utoipa::path(delete, path = "/v1/sign-in", responses((status = 204)))]
+async fn sign_out(_: Token, State(app): State<Arc<App>>, headers: HeaderMap) -> Result<StatusCode> {
+    app.sign_out(&sha256(bearer(&headers).unwrap_or_default())).await?;
+    Ok(StatusCode::NO_CONTENT)
 }
 
 /// The tokens of the admin's tenant, or of the whole server
@@ -93,7 +123,7 @@ async fn create_token(
     Ok(Json(NewToken { description: hashed.token, token: secret }))
 }
 
-/// Revoke a token, and with it its gateway sessions
+/// Revoke a token, and with it its sign-ins and gateway sessions
 #[utoipa::path(delete, path = "/v1/tokens/{id}", responses((status = 204)))]
 async fn revoke_token(
     admin: Token,

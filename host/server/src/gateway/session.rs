@@ -65,7 +65,7 @@ impl FromRequestParts<Arc<App>> for InSession {
             .filter(|session| lock(&session.used).elapsed() < IDLE)
             .cloned();
         let session = session
-            .filter(|session| lock(&app.tokens).contains_key(&session.token_hash))
+            .filter(|session| app.token_of(&session.token_hash).is_some())
             .ok_or_else(unknown)?;
         let token = match bearer(&parts.headers) {
             Some(secret) => app.authenticate(&sha256(secret))?,

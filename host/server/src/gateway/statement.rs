@@ -36,6 +36,7 @@ async fn execute_statement(
             let status = match run.state {
                 // DolphinScheduler's task fails on any state but RUNNING and FINISHED.
                 State::Queued | State::Running => "RUNNING",
+                State::Paused => "SUSPENDED",
                 State::Finished => "FINISHED",
                 State::Failed => "FAILED",
                 State::Canceled => "CANCELED",

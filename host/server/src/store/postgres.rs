@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use millrace_model::{Diagnostic, Location, Options, Setting};
+use millrace_model::{Diagnostic, Options};
 use millrace_postgres::Endpoint;
 use tokio::sync::{Mutex, MutexGuard};
 use tokio_postgres::config::Host;
@@ -105,14 +105,11 @@ fn options(url: &str) -> Result<Options, Diagnostic> {
             pair.split_once('=').map(|(key, value)| (key, value.into())).ok_or_else(invalid)?,
         );
     }
-    let location = Location::default();
-    let settings = pairs.into_iter().map(|(key, value)| Setting {
-        key: key.into(),
-        value,
-        key_location: location,
-        location,
-    });
-    let options = Options::new("`--store`", location, ".".into(), settings.collect());
+    let options = Options::of_pairs(
+        "`--store`",
+        ".".into(),
+        pairs.into_iter().map(|(key, value)| (key.into(), value)),
+    );
     options.allow(&[Endpoint::KEYS, &["database"]])?;
     Ok(options)
 }

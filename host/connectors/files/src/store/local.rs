@@ -338,7 +338,8 @@ impl Transaction for LocalTransaction {
             }
             anyhow::ensure!(replaced.is_empty(), "the job has removed some of its files meanwhile");
             staging::sync_all(folders)?;
-            fs::set_permissions(&new, old.metadata()?.permissions())?;
+            // By its handle, since a server's worker may change no mode by path.
+            fs::File::open(&new)?.set_permissions(old.metadata()?.permissions())?;
             renameat_with(CWD, &new, CWD, &old, RenameFlags::EXCHANGE)?;
             self.has_exchanged.store(true, Relaxed);
             Ok(old.parent().into_iter().try_for_each(sync)?)

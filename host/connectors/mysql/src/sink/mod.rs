@@ -47,6 +47,7 @@ pub struct MySqlSinkConnector;
 impl Connector<dyn Sink> for MySqlSinkConnector {
     fn spec(&self) -> Spec {
         Address::spec("mysql", connect::PORT, "root")
+            .explained(include_str!("../keys.txt"))
             .with_typed(&[&CHECKPOINT_DATABASE, &reactions::FIRES_TRIGGERS])
     }
 

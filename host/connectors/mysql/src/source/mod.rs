@@ -13,7 +13,7 @@ mod reader;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use arrow_array::{ArrayRef, RecordBatch};
@@ -22,8 +22,8 @@ use millrace_model::definitions::Definitions;
 use millrace_model::{
     BatchReader, Browse, Cascades, Cells, ChangeReader, Charset, Connector, Ddl, Description,
     Diagnostic, Encoding, ErrorKind, JobFacts, Key, LogicalType, OptionKind, Options, Outline,
-    Position, Rewind, Schema, Size, Snapshot, SnapshotRequest, Source, SourceTable, Spec,
-    StartPosition, Table, TableId, Uncopyable, Visit,
+    Position, Retention, Rewind, Schema, Size, Snapshot, SnapshotRequest, Source, SourceTable,
+    Spec, StartPosition, Table, TableId, Uncopyable, Visit,
 };
 use millrace_sql::flink::{CHUNK_ROWS, RETRIES};
 use mysql_async::Conn;
@@ -50,6 +50,7 @@ pub struct MySqlSourceConnector;
 impl Connector<dyn Source> for MySqlSourceConnector {
     fn spec(&self) -> Spec {
         millrace_sql::Address::spec("mysql", connect::PORT, "root")
+            .explained(include_str!("../keys.txt"))
             .with_typed(&[&CHUNK_ROWS, &LOCK_TIMEOUT, &CASCADES, &RETRIES])
             .with(OptionKind::Plain, &["server-id"])
             .with(OptionKind::Plain, &flink::needless_keys())
@@ -74,6 +75,8 @@ struct MySqlSource {
     notes: Vec<String>,
     /// The job has had the log checked, and so will read it.
     reads_log: bool,
+    /// With when it was looked up.
+    retention: Option<(Instant, Retention)>,
 }
 
 impl MySqlSource {
@@ -112,6 +115,7 @@ impl MySqlSource {
             lock_timeout,
             notes,
             reads_log: false,
+            retention: None,
         })
     }
 
@@ -341,6 +345,17 @@ impl Source for MySqlSource {
 
     async fn current_time(&mut self) -> Result<i64> {
         crate::binlog::locate::server_time(&mut *self.conn().await).await
+    }
+
+    async fn retention(&mut self) -> Result<Retention> {
+        const LOOKUP_INTERVAL: Duration = Duration::from_secs(60);
+        if let Some((_, known)) =
+            self.retention.filter(|(time, _)| time.elapsed() < LOOKUP_INTERVAL)
+        {
+            return Ok(known);
+        }
+        let period = self.log.hosting.retention_period(&mut *self.conn().await).await?;
+        Ok(self.retention.insert((Instant::now(), Retention { period, ..Retention::default() })).1)
     }
 
     async fn bytes_after(&mut self, position: &Position) -> Result<Option<u64>> {

@@ -38,8 +38,7 @@ use self::indexes::Changes;
 use self::layout::Layout;
 use self::mapping::Mapping;
 use self::replica::Role;
-use crate::connect::Plainly;
-use crate::connect::{self, Endpoint};
+use crate::connect::{self, Endpoint, Plainly};
 use crate::sql::{DATABASE_IDENTITY, QUOTE};
 
 const CHECKPOINT_SCHEMA: Key<String> = Key::text("progress-schema").or("_millrace");
@@ -56,6 +55,7 @@ impl Connector<dyn Sink> for PostgresSinkConnector {
     fn spec(&self) -> Spec {
         let known = [Address::KEYS, &["database"]].concat();
         Address::spec("postgres", Endpoint::PORT, "postgres")
+            .explained(include_str!("../keys.txt"))
             .with(OptionKind::Plain, &["database"])
             .with_typed(Layout::KEYS)
             .with_typed(mapping::KEYS)

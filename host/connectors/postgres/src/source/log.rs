@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use async_trait::async_trait;
-use millrace_model::{Diagnostic, ErrorKind, Position, Rewind, StartPosition, TableId};
+use millrace_model::{Diagnostic, ErrorKind, Position, Retention, Rewind, StartPosition, TableId};
 use pgwire_replication::Lsn;
 
 use super::checks;
@@ -37,12 +37,12 @@ pub(super) struct Log {
     /// A connection with a temporary copy of the job's slot.
     held: Option<(Wire, Slot)>,
     feedback: Option<Arc<Feedback>>,
-    retained_bytes: Option<(Instant, Option<u64>)>,
+    retention: Option<(Instant, Retention)>,
 }
 
 impl Log {
     pub(super) fn new(server: Arc<Server>) -> Self {
-        let (is_for_run, resumes, has_located, unpublished, held, feedback, retained_bytes) =
+        let (is_for_run, resumes, has_located, unpublished, held, feedback, retention) =
             Default::default();
         let has_awaited_writers = !server.facts.has_synchronous_standbys;
         Log {
@@ -54,7 +54,7 @@ impl Log {
             unpublished,
             held,
             feedback,
-            retained_bytes,
+            retention,
         }
     }
 
@@ -290,16 +290,21 @@ impl Log {
     }
 
     /// Of all workers' slots.
-    pub(super) async fn retained_bytes(&mut self) -> Result<Option<u64>> {
-        if let Some((_, bytes)) =
-            self.retained_bytes.filter(|(measured, _)| measured.elapsed() < MEASURING_INTERVAL)
+    pub(super) async fn retention(&mut self) -> Result<Retention> {
+        if let Some((_, retention)) =
+            self.retention.filter(|(measured, _)| measured.elapsed() < MEASURING_INTERVAL)
         {
-            return Ok(bytes);
+            return Ok(retention);
         }
         let slots = self.server.slots.all(&self.server.session).await?;
-        let bytes = slots.iter().map(|slot| slot.retained_bytes.unwrap_or(0).max(0) as u64).max();
-        self.retained_bytes = Some((Instant::now(), bytes));
-        Ok(bytes)
+        let bytes = |count: i64| count.max(0) as u64;
+        let retention = Retention {
+            retained_bytes: slots.iter().map(|slot| bytes(slot.retained_bytes.unwrap_or(0))).max(),
+            remaining_bytes: slots.iter().filter_map(|slot| slot.safe_wal_size).map(bytes).min(),
+            period: None,
+        };
+        self.retention = Some((Instant::now(), retention));
+        Ok(retention)
     }
 
     /// Before the first transaction that has committed at `time` or later, and whether the log still

@@ -48,8 +48,8 @@ use async_trait::async_trait;
 use millrace_model::definitions::Definitions;
 use millrace_model::{
     BatchReader, Browse, ChangeReader, Charset, Connector, Ddl, Description, Diagnostic, Encoding,
-    ErrorKind, JobFacts, KnownTable, Options, Outline, OutlineColumn, Position, Rewind, Schema,
-    Snapshot, SnapshotRequest, Source, SourceTable, Spec, Table, TableId, Uncopyable,
+    ErrorKind, JobFacts, KnownTable, Options, Outline, OutlineColumn, Position, Retention, Rewind,
+    Schema, Snapshot, SnapshotRequest, Source, SourceTable, Spec, Table, TableId, Uncopyable,
 };
 
 use self::ddl::{Findings, Reported};
@@ -314,8 +314,8 @@ impl Source for PostgresSource {
         self.log.release().await
     }
 
-    async fn retained_bytes(&mut self) -> Result<Option<u64>> {
-        self.log.retained_bytes().await
+    async fn retention(&mut self) -> Result<Retention> {
+        self.log.retention().await
     }
 
     async fn current_position(&mut self) -> Result<Position> {

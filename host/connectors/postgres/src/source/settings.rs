@@ -67,6 +67,7 @@ pub(super) fn spec() -> Spec {
     let known = [Address::KEYS, &["database"]].concat();
     let needless = Vec::from_iter(NEEDLESS.iter().chain(flink::NEEDLESS).map(|(key, _)| *key));
     Address::spec("postgres", Endpoint::PORT, "postgres")
+        .explained(include_str!("../keys.txt"))
         .with(OptionKind::Plain, &["database", SLOT, PUBLICATION, AS_TEXT])
         .with(OptionKind::Plain, &needless)
         .with(OptionKind::Secret, flink::PASSED_ON)

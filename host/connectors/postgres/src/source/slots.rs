@@ -22,7 +22,7 @@ const CONFIGURATION_LIMIT_EXCEEDED: &str = "53400";
 const FAMILY: &str = "SELECT slot_name AS name, plugin IS NOT DISTINCT FROM 'pgoutput' AND database = current_database() AND NOT two_phase AS is_suitable, \
       active_pid AS reader, (confirmed_flush_lsn - '0/0')::int8 AS confirmed, \
       wal_status IS NOT DISTINCT FROM 'lost' OR to_json(s) ->> 'invalidation_reason' IS NOT NULL AS is_lost, \
-      (pg_current_wal_lsn() - restart_lsn)::int8 AS retained_bytes \
+      (pg_current_wal_lsn() - restart_lsn)::int8 AS retained_bytes, safe_wal_size \
     FROM pg_replication_slots s WHERE slot_name ~ ('^' || $1 || '(__\\d+_of_\\d+)?$')";
 
 #[derive(Clone, Deserialize)]
@@ -35,6 +35,8 @@ pub(super) struct Slot {
     pub(super) confirmed: Option<u64>,
     pub(super) is_lost: bool,
     pub(super) retained_bytes: Option<i64>,
+    /// `None` while `max_slot_wal_keep_size` sets no limit.
+    pub(super) safe_wal_size: Option<i64>,
 }
 
 pub(super) struct Slots {

@@ -210,7 +210,7 @@ impl Split {
 
 /// A `snapshot` job has needed the log only for its split, and the source must not keep it for good.
 async fn finish(source: &mut dyn Source, sinks: &mut [SinkTask]) -> Result<()> {
-    if source.retained_bytes().await?.is_none() {
+    if source.retention().await?.retained_bytes.is_none() {
         return Ok(());
     }
     for sink in sinks {
