@@ -86,7 +86,11 @@ sakila folder: debug-build (guests "debug" "mask") (python-packages "tests")
 
 # Drive the web page; needs Chromium. Leaves target/screenshots
 browser: debug-build (guests "debug" examples) (python-packages "tests") node-packages
-    scripts/with-mysql SOURCE -- cargo test --workspace --locked --test e2e outsiders::browser -- --ignored
+    scripts/with-mysql SOURCE TARGET -- cargo test --workspace --locked --test e2e outsiders::browser -- --ignored
+
+# Check the alert rules and the dashboard's queries; needs Prometheus's promtool
+monitoring:
+    scripts/check-monitoring
 
 # Check Millrace against Flink's gateway client, Spark, Kubernetes and Debezium
 interop: debug-build (guests "debug" examples) (python-packages "tests") (python-packages "tests/spark")

@@ -1,8 +1,12 @@
-"""Fifty tenants at once, and one beside a hostile one. Run it with `./dev bench tenants`."""
+"""Fifty tenants at once, and one beside a hostile one. Run it with `./dev bench tenants`.
+
+Further arguments go to `millrace serve`, as in `./dev bench tenants --cgroup DIR`.
+"""
 
 import json
 import statistics
 import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -19,6 +23,7 @@ from measure import SOURCE, connection, judge
 TENANTS = 50
 SMALL_ROWS = 20_000
 LARGE_ROWS = 3_000_000
+ROUNDS = 5
 MASK = {"component": "mask", "config": {"columns": ["email"], "key": "k"}}
 
 
@@ -152,18 +157,20 @@ def run(admin: Client) -> None:
     def attack(number: int) -> Callable[[threading.Event], object]:
         return lambda stop: hostile.run(f"p{number}", stop=stop)
 
-    alone, times = seconds_of_a_copy(victim), list[float]()
-    with meanwhile(lambda stop: twin.run("p", stop=stop)):
-        shared = seconds_of_a_copy(victim)
-    with meanwhile(timing(victim, times), *map(attack, range(len(faults)))):
-        beset = seconds_of_a_copy(victim)
+    print(f"A copy takes {seconds_of_a_copy(victim):.2f} s alone.")
+    times, shares = list[float](), list[float]()
+    for _ in range(ROUNDS):
+        with meanwhile(lambda stop: twin.run("p", stop=stop)):
+            shared = seconds_of_a_copy(victim)
+        with meanwhile(timing(victim, times), *map(attack, range(len(faults)))):
+            beset = seconds_of_a_copy(victim)
+        print(f"It takes {shared:.2f} s beside a twin, and {beset:.2f} s beset.")
+        shares.append(shared / beset)
     kills = sum("memory quota" in str(run["error"]) for run in hostile.ask("GET", "runs"))
     p99, crowd_p99 = (
         statistics.quantiles(latencies, n=100)[98] for latencies in (times, crowd_times)
     )
-    print(
-        f"A copy takes {alone:.2f} s alone, {shared:.2f} s beside a twin, and {beset:.2f} s beset."
-    )
+
     print(f"The hostile tenant lost {kills} runs to its memory quota.")
     judge(
         [
@@ -173,9 +180,9 @@ def run(admin: Client) -> None:
                 verified == TENANTS,
             ),
             (
-                "Beset: 80% of the fair share",
-                f"{shared / beset:.0%}",
-                shared / beset >= 0.8 and kills > 0,
+                f"Beset: 90% of the fair share, in each of {ROUNDS} rounds",
+                ", ".join(f"{share:.0%}" for share in shares),
+                min(shares) >= 0.9 and kills > 0,
             ),
             ("Beset: the API's p99 under 100 ms", f"{p99:.0f} ms", p99 < 100),
             (f"The same among {TENANTS} tenants", f"{crowd_p99:.0f} ms", crowd_p99 < 100),
@@ -186,6 +193,7 @@ def run(admin: Client) -> None:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
         serve = ["target/release/millrace", "serve", f"--data={folder}/data", "--bind=127.0.0.1:0"]
+        serve += sys.argv[1:]
         with subprocess.Popen(serve, stdout=subprocess.PIPE, stderr=log, text=True) as server:
             try:
                 assert server.stdout

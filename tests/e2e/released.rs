@@ -132,6 +132,16 @@ fn the_server_goes_on(home: Job) {
         "CREATE USER released IDENTIFIED BY 's3cret-of-mysql'; GRANT ALL ON *.* TO released; \
          INSERT INTO released_served.t VALUES (4)",
     );
+    let overview = tenant.get("overview");
+    let failed =
+        overview.as_array().unwrap().iter().filter(|status| status["run"]["state"] == "failed");
+    assert!(failed.count() > 0 && overview[0]["version"] == 1, "{overview}");
+    for run in tenant.runs() {
+        assert!(
+            tenant.get(&format!("runs/{}", run["id"].as_str().unwrap()))["activity"].is_object()
+        );
+    }
+    assert_eq!(tenant.get("pipelines/words/versions")[0], tenant.get("pipelines/words"));
     tenant.cli("runs start words --wait").succeeds();
     assert_eq!(hub.reader(&tenant).sqlite("SELECT * FROM released_served_t"), "1\tone\n4\tfour");
 }

@@ -8,7 +8,7 @@ use std::process::{Child, Command, Stdio};
 
 use serde_json::{Deserializer, Value};
 
-use super::{Job, Outcome, SOURCE, binary, guest, wait_until};
+use super::{Job, Outcome, SOURCE, binary, guest, repository, wait_until};
 
 pub struct Hub {
     /// Its folder, in which commands run too.
@@ -17,6 +17,7 @@ pub struct Hub {
     pub admin: String,
     pub process: Child,
     flags: Vec<String>,
+    authority: Option<String>,
 }
 
 pub struct Tenant {
@@ -48,22 +49,27 @@ impl Hub {
         let (process, started) = Self::launch(&home, "127.0.0.1:0", &flags);
         let [url, admin] =
             ["url", "admin_token"].map(|key| started[key].as_str().unwrap().to_owned());
-        Hub { home, url, admin, process, flags }
+        Hub { home, url, admin, process, flags, authority: None }
     }
 
     /// On the folder `data` in `home`, which has an admin already.
     pub fn reopen(home: Job, admin: String) -> Self {
         let (process, started) = Self::launch(&home, "127.0.0.1:0", &[]);
         let url = started["url"].as_str().unwrap().into();
-        Hub { home, url, admin, process, flags: Vec::new() }
+        Hub { home, url, admin, process, flags: Vec::new(), authority: None }
     }
 
     fn launch(home: &Job, address: &str, flags: &[String]) -> (Child, Value) {
+        let folder = |name: &str| repository().join(name).display().to_string();
+        let tools =
+            [super::variable("PATH"), folder(".tools/python/bin"), folder("node_modules/.bin")];
         let mut process = Command::new(binary())
             .args(["serve", "--json", "--data=data", "--bind", address])
             .args(flags)
             .current_dir(home.path(""))
             .env("SERVERS_OWN", "classified")
+            .env("PATH", tools.join(":"))
+            .env("MILLRACE_CACHE_DIR", repository().join("target/component-cache"))
             .stdout(Stdio::piped())
             .stderr(File::options().create(true).append(true).open(home.path("log")).unwrap())
             .spawn()
@@ -91,7 +97,13 @@ impl Hub {
     /// As the server's admin, with the words of `line`.
     pub fn cli(&self, line: &str) -> Outcome {
         let access = ["--json", "--server", &self.url, "--token", &self.admin];
-        self.home.start_with(&Vec::from_iter(line.split(' ').chain(access))).into()
+        let authority = self.authority.iter().flat_map(|file| ["--ca", file]);
+        self.home.start_with(&Vec::from_iter(line.split(' ').chain(access).chain(authority))).into()
+    }
+
+    /// Has the commands check the server's certificate against this file.
+    pub fn trust(&mut self, authority: &str) {
+        self.authority = Some(authority.into());
     }
 
     pub fn token(&self, tenant: &str, role: &str) -> String {
@@ -124,6 +136,10 @@ impl Hub {
         let home = Job::from_file("")
             .with_variable("MILLRACE_SERVER", &self.url)
             .with_variable("MILLRACE_TOKEN", &token);
+        let home = match &self.authority {
+            Some(file) => home.with_variable("MILLRACE_CA", file),
+            None => home,
+        };
         Tenant { name: tenant.into(), token, url: self.url.clone(), home }
     }
 
@@ -200,6 +216,16 @@ impl Tenant {
         );
         assert_eq!(status, 200, "{body}");
         body
+    }
+
+    /// The status and the answer of a request within the tenant.
+    pub fn send(&self, method: &str, path: &str, body: Value) -> (u16, Value) {
+        let path = format!("/v1/tenants/{}/{path}", self.name);
+        http(&self.url, method, &path, Some(&self.token), &body.to_string())
+    }
+
+    pub fn metrics(&self) -> String {
+        http(&self.url, "GET", "/metrics", Some(&self.token), "").1.as_str().unwrap().into()
     }
 
     pub fn runs(&self) -> Vec<Value> {

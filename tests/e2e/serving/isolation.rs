@@ -33,8 +33,16 @@ fn no_route_shows_or_changes_anything_without_the_tenants_own_token() {
     );
     let token_id = request("GET", "/v1/whoami", "");
     let everything = || {
-        let kinds =
-            ["", "/components", "/connections", "/files", "/pipelines", "/schedules", "/audit"];
+        let kinds = [
+            "",
+            "/components",
+            "/connections",
+            "/files",
+            "/pipelines",
+            "/schedules",
+            "/notifications",
+            "/audit",
+        ];
         let paths = kinds
             .iter()
             .map(|kind| format!("/v1/tenants/victim{kind}"))
@@ -76,6 +84,7 @@ fn no_route_shows_or_changes_anything_without_the_tenants_own_token() {
             "connections" => json!({ "type": "variables", "settings": {} }),
             "runs" => json!({ "pipeline": "jewel" }),
             "schedules" => json!({ "freshness": "1s" }),
+            "notifications" => json!({ "url": format!("http://127.0.0.1:{}/", SOURCE.port()) }),
             "tokens" => json!({ "name": "mine", "role": "admin", "tenant": "victim" }),
             "sessions" => json!({ "millrace.tenant": "victim" }),
             "statements" => json!({ "statement": format!("STOP JOB '{run}'") }),
@@ -91,8 +100,16 @@ fn no_route_shows_or_changes_anything_without_the_tenants_own_token() {
                 );
             }
             let (status, answer) = ask(&path, Some(&stranger));
-            let is_about_the_caller = method == "GET"
-                && ["/v1/tenants", "/v1/tokens", "/v1/whoami", "/v1/connection-types", "/metrics"]
+            let is_about_the_caller = path == "/v1/sign-in"
+                || method == "GET"
+                    && [
+                        "/v1/tenants",
+                        "/v1/tokens",
+                        "/v1/whoami",
+                        "/v1/connection-types",
+                        "/v1/pipeline-schema",
+                        "/metrics",
+                    ]
                     .contains(&&*path);
             assert!(
                 if is_about_the_caller {
@@ -121,15 +138,21 @@ fn no_route_shows_or_changes_anything_without_the_tenants_own_token() {
             let is_of_a_session = path.starts_with("/v3")
                 && !path.ends_with("refresh")
                 && !path.ends_with("statements");
-            if method != "GET" && !is_of_a_session
-                || ["audit", "rejected", "tokens"].iter().any(|end| path.ends_with(end))
+            if method != "GET" && !is_of_a_session && path != "/v1/sign-in"
+                || ["audit", "rejected", "deletion", "tokens"].iter().any(|end| path.ends_with(end))
             {
                 assert_eq!(ask(&path, Some(&reader)).0, 403, "{method} {path}");
+            } else if method == "GET" && path.starts_with("/v1/tenants/") {
+                let (status, answer) = ask(&path, Some(&reader));
+                assert!(
+                    status == 200 && !answer.to_string().contains("# gemstone"),
+                    "{path}: {answer}"
+                );
             }
             tried += 1;
         }
     }
-    assert!(tried > 45, "{tried}");
+    assert!(tried > 65, "{tried}");
     assert_eq!(everything(), before);
 }
 

@@ -135,7 +135,12 @@ fn runs_outlast_the_server(database: &str, flags: &[&str]) {
     acme.wait(&copy, |run| run["activity"]["has_begun"] == true);
     assert_eq!(acme.get(&format!("runs/{waiting}"))["state"], "queued");
 
-    for (attempt, signal) in [(2, "-KILL"), (3, "-TERM")] {
+    let (_, sign_in) = http(&hub.url, "POST", "/v1/sign-in", Some(&acme.token), "");
+    acme.wait(stream, |run| run["rows_read"] == 3000);
+    acme.cli(&format!("runs pause {stream}")).succeeds();
+    acme.cli(&format!("runs resume {stream}")).succeeds();
+    acme.wait(stream, |run| run["attempts"] == 2 && follows_the_log(run));
+    for (attempt, signal) in [(3, "-KILL"), (4, "-TERM")] {
         hub.restart(signal, || {
             drop(
                 SOURCE.sql(&format!(
@@ -143,21 +148,21 @@ fn runs_outlast_the_server(database: &str, flags: &[&str]) {
                 )),
             )
         });
-        // It reads the one change, and does not start over.
+        // It reads the one change, and counts on from where it was.
         acme.wait(stream, |run| {
             run["attempts"].as_u64() >= Some(attempt)
-                && run["rows_read"] == 1
+                && run["rows_read"] == 2998 + attempt
                 && follows_the_log(run)
         });
         acme.wait(&copy, is("finished"));
         acme.wait(&waiting, is("finished"));
-        if attempt == 2 {
+        if attempt == 3 {
             hub.reader(&acme).assert_output_equals("parquet", SOURCE, database);
         }
     }
-    let (status, metrics) = http(&hub.url, "GET", "/metrics", Some(&acme.token), "");
+    let (status, metrics) = http(&hub.url, "GET", "/metrics", Some(text(&sign_in["secret"])), "");
     let line = format!(
-        "millrace_rows_read_total{{pipeline=\"stream\",table=\"{database}.t\",tenant=\"acme\"}} 1\n"
+        "millrace_rows_read_total{{pipeline=\"stream\",table=\"{database}.t\",tenant=\"acme\"}} 3002\n"
     );
     assert!(status == 200 && text(&metrics).contains(&line), "{metrics}");
     acme.cli(&format!("runs cancel {stream}")).succeeds();
@@ -214,15 +219,34 @@ fn a_second_server_a_wrong_key_and_a_newer_store_are_refused() {
 }
 
 #[test]
-fn tls_is_served_and_checked() {
+fn https_serves_a_tenant_from_the_postgres_store() {
+    numbers("secured", 20);
+    psql("DROP DATABASE IF EXISTS secured_store WITH (FORCE)");
+    psql("CREATE DATABASE secured_store");
     let folder = Job::from_file("");
     let files = crate::tls::certificates(&folder.path("tls"));
-    let hub = Hub::start(&[
+    let mut hub = Hub::start(&[
         &format!("--tls-cert={files}/local.pem"),
         &format!("--tls-key={files}/local.key"),
+        &format!(
+            "--store=postgres://postgres@127.0.0.1:{}/secured_store",
+            variable("POSTGRES_PORT")
+        ),
     ]);
-    hub.cli(&format!("tenant list --ca {files}/ca.pem")).succeeds();
     hub.cli(&format!("tenant list --ca {files}/other.pem")).refuses(&["certificate"]);
+    hub.trust(&format!("{files}/ca.pem"));
+    let acme = hub.tenant("acme", "");
+    for sink in ["type: values", SQLITE] {
+        acme.save("p", "BATCH", "secured.t", sink, "");
+    }
+    hub.restart("-KILL", || ());
+    assert_eq!(acme.cli("runs start p --wait").succeeds().json()["version"], 2);
+    hub.reader(&acme).assert_output_equals("sqlite", SOURCE, "secured");
+    let versions = acme.cli("pipeline versions p").succeeds().json();
+    assert!(
+        text(&versions[1]["text"]).contains("type: values")
+            && !hub.home.path("data/server.db").exists()
+    );
 }
 
 #[test]

@@ -1,13 +1,16 @@
 //! `millrace serve`, and the commands that ask it.
 
 mod confinement;
+mod control;
 mod gateway;
 mod isolation;
 mod lifecycle;
+mod on_call;
 mod outsiders;
 mod quotas;
 mod schedules;
 pub mod secrets;
+mod sinks;
 
 use serde_json::Value;
 

@@ -1,8 +1,10 @@
 //! Clients that are not ours: a browser, Schemathesis, and Flink's own.
 
-use std::process::Command;
+use std::io::{BufRead, BufReader, Write};
+use std::process::{Command, Stdio};
 
 use super::*;
+use crate::harness::TARGET;
 
 #[track_caller]
 fn passes(command: &mut Command, hub: &Hub, token: &str) -> String {
@@ -10,8 +12,8 @@ fn passes(command: &mut Command, hub: &Hub, token: &str) -> String {
         command
             .env("MILLRACE_SERVER", &hub.url)
             .env("MILLRACE_TOKEN", token)
-            .stdout(std::process::Stdio::piped())
-            .stderr(std::process::Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
             .spawn()
             .unwrap(),
     );
@@ -21,31 +23,31 @@ fn passes(command: &mut Command, hub: &Hub, token: &str) -> String {
 
 #[test]
 #[ignore = "needs Chromium: ./dev browser"]
-fn browser_signs_in_uploads_plans_runs_and_sees_the_rows() {
+fn browser_sets_up_an_empty_server_and_runs_it() {
     let orders =
-        fill("orders", 6000, "i, CONCAT('<b>user', i, '@example.com'), i / 4, '2027-01-31'");
-    SOURCE.create(
-        "web",
-        &format!(
-            "CREATE TABLE orders (id INT PRIMARY KEY, email TEXT, amount DECIMAL(9, 2), day DATE); {orders} \
-             CREATE TABLE `<img src=x onerror=alert(1)>` (id INT PRIMARY KEY, `<i>note</i>` TEXT); \
-             INSERT INTO `<img src=x onerror=alert(1)>` VALUES (1, '<script>alert(2)</script>'), (2, '<u>fine</u>')"
-        ),
-    );
-    let hub = Hub::start(&[]);
-    let acme = hub.tenant("acme", "");
-    passes(
-        Command::new("node")
-            .arg("tests/browser.js")
-            .env("SOURCE_PORT", SOURCE.port())
-            .current_dir(repository()),
-        &hub,
-        &acme.token,
-    );
-    assert_eq!(
-        hub.reader(&acme).sqlite("SELECT COUNT(*), SUM(email LIKE '%@%') FROM dw_orders"),
-        "6000\t0"
-    );
+        fill("orders", 6000, "i, CONCAT('<b>user', i, '@example.com'), i / 4, 'EUR', '2027-01-31'");
+    TARGET.drop("web");
+    SOURCE.create("web", &format!("CREATE TABLE orders (id INT PRIMARY KEY, email TEXT, amount DECIMAL(9, 2), currency CHAR(3), day DATE); {orders} \
+             CREATE TABLE `<img src=x onerror=alert(1)>` (id INT PRIMARY KEY, `<i>note</i>` TEXT, parts INT); {}",
+ fill("`<img src=x onerror=alert(1)>`", 31, "i, IF(i = 31, '<u>fine</u>', '<script>alert(2)</script>'), i = 31")));
+    SOURCE.user("browser", &["ALL ON *.*"]);
+    SOURCE.sql("ALTER USER browser IDENTIFIED BY 'hunter2'");
+    let mut hub = Hub::start(&[]);
+    let mut node = Command::new("node")
+        .arg("tests/browser/main.js")
+        .current_dir(repository())
+        .env("MILLRACE_SERVER", &hub.url)
+        .env("MILLRACE_TOKEN", &hub.admin)
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
+    // Each line that it prints asks for a restart of the server.
+    for _ in BufReader::new(node.stdout.take().unwrap()).lines() {
+        hub.restart("-KILL", || ());
+        writeln!(node.stdin.as_mut().unwrap()).unwrap();
+    }
+    assert!(node.wait().unwrap().success());
 }
 
 #[test]

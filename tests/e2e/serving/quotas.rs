@@ -85,3 +85,38 @@ fn uploads_and_requests_are_limited_for_each_tenant() {
     assert_eq!(ask(&other), 200);
     wait_until("it is served again", || ask(&small) == 200);
 }
+
+#[test]
+fn a_tenant_that_fills_its_disk_loses_its_run_until_it_has_made_room() {
+    SOURCE.create(
+        "filling",
+        &format!(
+            "CREATE TABLE t (id INT PRIMARY KEY, text TEXT); {}",
+            crate::harness::fill("t", 2000, "i, REPEAT('x', 8000)")
+        ),
+    );
+    let hub = Hub::start(&[]);
+    let (acme, other) = (hub.tenant("acme", "--disk-mb 2"), hub.tenant("other", ""));
+    acme.write("large", vec![1; 3 << 20]);
+    acme.cli("file upload large").refuses(&["disk quota of 2 MB"]);
+    assert_eq!(acme.get("files"), serde_json::json!([]));
+
+    // Every row is rejected, so only dead letters fill the disk.
+    let rule = "transform: [{ source-table: filling.t, filter: '1 / (id - id) > 0' }]";
+    acme.save("p", "STREAMING", "filling.t", &format!("{SQLITE}, on-error: dead-letter"), rule);
+    acme.cli("runs start p --wait").fails(&["disk quota of 2 MB"]);
+    assert!(acme.get("usage")["disk"]["state"].as_u64() > Some(2 << 20));
+    for tenant in [&acme, &other] {
+        tenant.save(
+            "q",
+            "snapshot",
+            "filling.t",
+            SQLITE,
+            "transform: [{ source-table: filling.t, projection: id }]",
+        );
+    }
+    acme.cli("runs start q --wait").fails(&["disk quota of 2 MB"]);
+    other.cli("runs start q --wait").succeeds();
+    acme.cli("pipeline delete p").succeeds();
+    acme.cli("runs start q --wait").succeeds();
+}
