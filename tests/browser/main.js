@@ -30,14 +30,14 @@ try {
   await admin.look("audit");
   await admin.press("Next");
   await admin.see("td", "connection.save");
-  assert.deepEqual(faults, []);
+  assert.equal(faults.length, 0);
 } catch (failure) {
   for (const [index, context] of browser.contexts().entries()) {
     await context
       .pages()[0]
       .screenshot({ path: `target/screenshots/failure-${index}.png`, fullPage: true });
   }
-  throw new AggregateError([failure, ...faults], failure.message, { cause: failure });
+  throw new AggregateError([failure, ...new Set(faults)], failure.message, { cause: failure });
 } finally {
   process.stdin.destroy();
   await browser.close();

@@ -84,6 +84,8 @@ export async function person() {
       for (const [label, value] of Object.entries(fields)) {
         const field = page.getByLabel(label, { exact: true }).last();
         const isList = (await field.evaluate((element) => element.tagName)) === "SELECT";
+        // Over selected text, Chromium itself would add a style that the security policy refuses.
+        if (label === "Pipeline") await field.press("Control+a").then(() => field.press("Delete"));
         await (isList ? field.selectOption(value) : field.fill(value));
       }
     },

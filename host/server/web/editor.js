@@ -30,7 +30,15 @@ const THEME = EditorView.theme({
     background: "var(--accent)",
     color: "var(--card)",
   },
-  ".cm-lintRange-error": { backgroundColor: "color-mix(in srgb, var(--bad) 12%, transparent)" },
+  // CodeMirror's own underline is an image in a `data:` address, which the content security policy refuses.
+  ".cm-lintRange-error": {
+    backgroundImage: "none",
+    textDecoration: "underline wavy var(--bad)",
+    textUnderlineOffset: "4px",
+  },
+  ".cm-line:has(.cm-lintRange-error)": {
+    background: "color-mix(in srgb, var(--bad) 10%, transparent)",
+  },
 });
 
 /** @param {object} props

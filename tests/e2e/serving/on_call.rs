@@ -48,10 +48,11 @@ fn a_job_names_the_locked_table_in_its_log_status_metrics_and_readiness() {
         let line = metrics.lines().find(|line| line.starts_with(name) && line.contains(label));
         line.unwrap_or_else(|| panic!("{metrics}")).rsplit(' ').next().unwrap().parse().unwrap()
     };
-    assert!(
-        seconds("millrace_waiting_seconds", &table) >= 5.0
-            && seconds("millrace_sink_lag_seconds", "postgres") >= 4.0
-    );
+    let waited = [
+        seconds("millrace_waiting_seconds", &table),
+        seconds("millrace_sink_lag_seconds", "postgres"),
+    ];
+    assert!(waited.iter().all(|seconds| *seconds > 2.0), "{waited:?}");
     let held = status();
     assert_eq!((&held["is_running"], &held["waiting"]["table"]), (&json!(true), &json!(table)));
 

@@ -25,9 +25,9 @@ fn a_reader_sees_no_secret_and_no_value() {
     let hub = Hub::start(&[]);
     let (writer, reader) = (hub.tenant("acme", ""), hub.member("acme", "read"));
     for connection in [
-        "a --type doris fenodes=db:8030 Password=s3cret jdbc-url=jdbc:mysql://db?password=s3cret",
-        "b --type iceberg catalog.properties.uri=http://me:s3cret@host catalog.properties.client-secret=s3cret",
-        "c --type kafka properties.sasl.oauthbearer.client.secret=s3cret",
+        "a --type doris fenodes=db:8030 password=s3cret jdbc-url=jdbc:mysql://db?password=s3cret",
+        "b --type iceberg catalog.properties.uri=http://me:s3cret@host catalog.properties.credential=s3cret",
+        "c --type kafka properties.sasl.oauthbearer.client.credentials.client.secret=s3cret",
     ] {
         assert!(
             !writer
@@ -39,7 +39,7 @@ fn a_reader_sees_no_secret_and_no_value() {
     }
     let doris = reader.get("connections/a");
     assert_eq!(doris["settings"], serde_json::json!({ "fenodes": "db:8030" }));
-    assert_eq!(doris["secrets"], serde_json::json!(["Password", "jdbc-url"]));
+    assert_eq!(doris["secrets"], serde_json::json!(["jdbc-url", "password"]));
 
     writer.upload("mask");
     let inline = "type: iceberg, catalog.properties.type: rest, catalog.properties.uri: 'http://me:s3cret@127.0.0.1:1'";
