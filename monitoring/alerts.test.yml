@@ -33,7 +33,9 @@ tests:
       - { series: 'millrace_tenant_disk_quota_bytes{pipeline="ill"}', values: 100x40 }
       - { series: 'millrace_tenant_disk_bytes{pipeline="well"}', values: 50x40 }
       - { series: 'millrace_tenant_disk_quota_bytes{pipeline="well"}', values: 100x40 }
+      - { series: 'millrace_runs{pipeline="ill", state="paused"}', values: 1x40 }
+      - { series: 'millrace_runs{pipeline="well", state="running"}', values: 1x40 }
     promql_expr_test:
       - expr: count by (pipeline) (count by (pipeline, alertname) (ALERTS{alertstate="firing"}))
         eval_time: 40m
-        exp_samples: [{ labels: '{pipeline="ill"}', value: 11 }]
+        exp_samples: [{ labels: '{pipeline="ill"}', value: 12 }]

@@ -68,6 +68,13 @@ groups:
         annotations:
           summary: "The replication slot of {{ $labels.pipeline }} holds two thirds of the log that it may"
 
+      - alert: MillraceLongPause
+        expr: millrace_runs{state="paused"} > 0
+        for: 30m
+        labels: { severity: warning }
+        annotations:
+          summary: "The tenant {{ $labels.tenant }} has a paused run, whose source must keep its log"
+
       - alert: MillraceDiskQuotaNear
         expr: millrace_tenant_disk_bytes / millrace_tenant_disk_quota_bytes > 0.9
         labels: { severity: warning }

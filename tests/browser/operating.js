@@ -143,7 +143,8 @@ async function waiting(user) {
     locker.stdin.end();
   }
   await user.see("h1", "running");
-  await user.press("Cancel");
+  await user.press("Cancel…");
+  await user.agree("Cancel the run");
   await user.see("h1", "canceled");
   await user.miss("td", "follows the log");
   assert.equal(rows("web.orders"), 5999);
@@ -167,6 +168,7 @@ async function scheduling(user) {
   await user.look("advice");
   await user.press("Run with --force…");
   assert.ok(await user.page.getByLabel("--force").isChecked());
+  assert.equal(await user.page.getByLabel("To", { exact: true }).inputValue(), "binlog.000001:4");
   await user.look("options");
   await user.agree("Back");
 

@@ -101,6 +101,19 @@ fn the_shipped_schema_is_the_binarys() {
     let shipped = std::fs::read_to_string(repository().join("docs/pipeline.schema.json")).unwrap();
     let printed = Job::from_file("").step("schema").succeeds().stdout;
     assert!(shipped == printed, "run `millrace schema > docs/pipeline.schema.json`");
+
+    let schema: serde_json::Value = serde_json::from_str(&shipped).unwrap();
+    let sections = schema["definitions"].as_object().unwrap().values();
+    let sinks =
+        schema["definitions"]["sink"]["allOf"].as_array().unwrap().iter().map(|sink| &sink["then"]);
+    for section in sections.chain(sinks).chain([&schema]) {
+        let keys = ["properties", "patternProperties"]
+            .into_iter()
+            .filter_map(|list| section[list].as_object());
+        for (key, property) in keys.flatten().filter(|(_, property)| **property != true) {
+            assert!(property["description"].is_string(), "no keys.txt explains `{key}`");
+        }
+    }
 }
 
 #[test]

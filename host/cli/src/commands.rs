@@ -14,6 +14,7 @@ use millrace_engine::{
 };
 use millrace_model::{Diagnostic, JobFacts, RunOverrides, Worker};
 use millrace_plan::{ComponentRule, Pipeline, PythonCode, Startup};
+use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
 use crate::activity::Gauge;
@@ -25,7 +26,8 @@ use crate::report::{self, PlanReport, RunReport};
 use crate::status::DropReport;
 use crate::verification::VerifyReport;
 use crate::{
-    Arguments, JobCommand as Command, catalog, connectors, cutover, progress, reload, watchdog,
+    Arguments, JobCommand as Command, catalog, connectors, cutover, progress, reload, retention,
+    watchdog,
 };
 
 pub(crate) const FAILED: u8 = 1;
@@ -138,6 +140,13 @@ impl<'a> Invocation<'a> {
                     &self.job_name(&pipeline),
                     self.metrics.clone(),
                 );
+                let job = self.job_facts(&pipeline, request.worker, &stop)?;
+                let mut measuring = JoinSet::new();
+                measuring.spawn(retention::measure_during_waits(
+                    pipeline.clone(),
+                    job,
+                    self.metrics.clone(),
+                ));
                 let (pipeline, outcome) = reload::run(self, pipeline, request, &stop).await?;
                 report::print(
                     &RunReport::new(&pipeline, &self.metrics, outcome, started.elapsed()),

@@ -20,6 +20,7 @@ mod progress;
 mod reload;
 mod remote;
 mod report;
+mod retention;
 mod running;
 mod serve;
 mod split;

@@ -8,7 +8,7 @@ use serde_json::{Map, Value, json};
 
 use crate::route_rule::RouteRule;
 use crate::transform_rule::TransformRule;
-use crate::{Pipeline, SinkRule, flink, policy};
+use crate::{Pipeline, SinkRule, Startup, flink, policy};
 
 /// In the form of [`look_up`]. A key that differs between sections is written `section/key`.
 const GLOSSARY: &str = include_str!("keys.txt");
@@ -153,15 +153,7 @@ fn content(key: &str) -> Value {
         "write-mode" => word(&["current", "history"]),
         "on-error" => word(&["fail", "dead-letter"]),
         "route-mode" => word(&["ALL_MATCH", "FIRST_MATCH"]),
-        "scan.startup.mode" => word(&[
-            "initial",
-            "snapshot",
-            "earliest-offset",
-            "latest-offset",
-            "specific-offset",
-            "timestamp",
-            "committed-offset",
-        ]),
+        "scan.startup.mode" => word(&Startup::MODES),
         "execution.runtime-mode" => word(&["BATCH", "STREAMING"]),
         _ => json!({ "type": ANY_VALUE }),
     }

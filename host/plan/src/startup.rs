@@ -18,21 +18,22 @@ pub enum Startup {
 }
 
 impl Startup {
+    pub(crate) const MODES: [&str; 7] = [
+        "initial",
+        "snapshot",
+        "earliest-offset",
+        "latest-offset",
+        "specific-offset",
+        "timestamp",
+        "committed-offset",
+    ];
+
     pub(crate) fn read(source: &Options) -> Result<Self, Diagnostic> {
-        let modes = [
-            "initial",
-            "snapshot",
-            "earliest-offset",
-            "latest-offset",
-            "specific-offset",
-            "timestamp",
-            "committed-offset",
-        ];
         let mode = source
-            .choice("scan.startup.mode", &modes.map(|mode| (mode, mode)))?
+            .choice("scan.startup.mode", &Self::MODES.map(|mode| (mode, mode)))?
             .unwrap_or("initial");
-        for (key, needs) in
-            [(FILE, modes[4]), (OFFSET, modes[4]), (GTIDS, modes[4]), (TIME, modes[5])]
+        let offset = "specific-offset";
+        for (key, needs) in [(FILE, offset), (OFFSET, offset), (GTIDS, offset), (TIME, "timestamp")]
         {
             if let Some(idle) = source.get(key).filter(|_| mode != needs) {
                 return Err(Diagnostic::new(format!("`{key}` has no effect in the mode `{mode}`"))

@@ -166,6 +166,9 @@ pub(crate) struct Run {
     pub(crate) waiting: Option<String>,
     /// What a `verify`, `repair` or `retry` has compared and found.
     pub(crate) summary: Option<String>,
+    /// Those of `millrace run` that it was asked for with.
+    #[serde(default)]
+    pub(crate) flags: Vec<String>,
 }
 record!(Run, "run", id);
 

@@ -65,6 +65,7 @@ impl Caller {
             is_stopping: false,
             waiting: None,
             summary: None,
+            flags: request.flags(),
         };
         let trace = Trace { id: id.clone(), ..Trace::default() };
         let assignment = Assignment {

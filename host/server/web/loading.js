@@ -18,7 +18,7 @@ export function useLoad(load, inputs = [], interval = 0) {
   useEffect(() => {
     let [turn, timer] = [0, 0];
     async function refresh() {
-      const own = ++turn;
+      const [own, started] = [++turn, Date.now()];
       clearTimeout(timer);
       const result = await load().then(
         (data) => ({ data, problem: undefined }),
@@ -27,7 +27,12 @@ export function useLoad(load, inputs = [], interval = 0) {
       if (own !== turn) return;
       setState((before) => ({ ...(before.key === key && before), ...result, key }));
       const pause = interval || (result.problem && 3 * LIVE);
-      if (pause) timer = setTimeout(refresh, pause);
+      // What is costly for the server is asked for less often.
+      if (pause)
+        timer = setTimeout(
+          refresh,
+          Math.max(pause, Math.min(3 * (Date.now() - started), 30 * LIVE)),
+        );
     }
     refresh();
     server.addEventListener("changed", refresh);

@@ -155,7 +155,7 @@ function Opened({ name, tab, status, saved, vocabulary }) {
       }
     <//>
     ${present?.waiting && html`<${Banner} tone="warn" text=${`The run is ${present.waiting}.`} />`}
-    ${run?.error && html`<${Advice} problem=${{ ...run.error, line: null, message: `The last run has failed: ${run.error.message}` }} start=${start} />`}
+    ${run?.error && html`<${Advice} problem=${{ ...run.error, line: null, message: `The last run has failed: ${run.error.message}` }} flags=${run.flags} start=${start} />`}
     <${PendingChanges} status=${status} />
     ${status && html`<div class="tabs">${Object.entries(TABS).map(link)}</div>`}
     <div hidden=${!!status && tab !== "text"}>

@@ -40,6 +40,7 @@ interface Run {
   is_stopping: boolean;
   waiting: string | null;
   summary: string | null;
+  flags: string[];
   error: Problem | null;
 }
 

@@ -34,7 +34,7 @@ export function RunPage({ subject: id }) {
       ? html`<a href="#pipelines/${run.pipeline}">${run.pipeline}</a>`
       : run.pipeline;
     const facts = [
-      run.action,
+      [run.action, ...run.flags].join(" "),
       run.version && `version ${run.version}`,
       `by ${who(run.started_by)}`,
       when(run.created_at),
@@ -50,7 +50,7 @@ export function RunPage({ subject: id }) {
         isCompared
           ? html`<${Verdict} run=${run} report=${run.result} start=${start} />`
           : html`
-            ${run.error && html`<${Advice} problem=${run.error} start=${start} />`}
+            ${run.error && html`<${Advice} problem=${run.error} flags=${run.flags} start=${start} />`}
             ${outcome(run)}
             <${Progress} run=${run} />`
       }

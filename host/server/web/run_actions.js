@@ -38,14 +38,14 @@ const changeChoices = ({ accept_changes, hidden_values }) => ({
 export function runWithOptions(start, preset = {}) {
   const body = html`
     <div class="fields">
-      <${Field} label="From" name="from" hint=${"`--from`: a position in the log, a GTID set or a time."} />
-      <${Field} label="To" name="to" hint=${"`--to`: where the run ends."} />
+      <${Field} label="From" name="from" initial=${preset.from} hint=${"`--from`: a position in the log, a GTID set or a time."} />
+      <${Field} label="To" name="to" initial=${preset.to} hint=${"`--to`: where the run ends."} />
     </div>
     <${Field} label="Start these tables over" name="resnapshot" rows="2" initial=${preset.resnapshot}
       hint=${"`--resnapshot`: one `database.table` on each line, or `all`, which needs nothing of the old log."} />
     ${changeFields(preset)}
     <${Check} label="Forget the job's progress, and copy every table again (--restart)" name="restart" defaultChecked=${preset.restart} />
-    <${Check} label="Allow a gap in the log, whose changes are then lost (--force)" name="force" defaultChecked=${preset.force} />`;
+    <${Check} label="Allow a From that skips changes, or a To that lies in the past (--force)" name="force" defaultChecked=${preset.force} />`;
   const act = (/** @type {Record<string, string>} */ fields) =>
     start({
       from: fields.from.trim() || null,
@@ -92,6 +92,14 @@ export const dropSlot = (start) =>
 export function RunControls({ run, mode }) {
   if (!session.mayWrite || run.ended_at || run.is_stopping) return null;
   const tell = (/** @type {string} */ verb) => () => api("POST", ["runs", run.id, verb]);
+  const cancel = () =>
+    ask({
+      title: `Cancel this ${run.action} of ${run.pipeline}?`,
+      body: html`<p>${readsLog ? "It commits and ends. A new run goes on from there." : "It ends before it is done."}</p>`,
+      label: "Cancel the run",
+      isDangerous: true,
+      act: tell("cancel"),
+    });
   const readsLog = run.action === "run" && mode !== "snapshot";
   return html`
     ${
@@ -99,7 +107,7 @@ export function RunControls({ run, mode }) {
         ? html`<${Button} kind="primary" act=${tell("resume")}>Resume<//>`
         : readsLog && html`<${Button} act=${tell("pause")}>Pause<//>`
     }
-    <${Button} act=${tell("cancel")}>Cancel<//>`;
+    <${Button} act=${cancel}>Cancel…<//>`;
 }
 
 /** Says what a streaming run lacks of what has been saved. @param {{ status?: PipelineStatus }} props */
@@ -124,25 +132,32 @@ export function PendingChanges({ status }) {
 }
 
 /** An error with a button for each flag or command that it advises.
- * @param {{ problem: Problem, start: Start, children?: Children }} props */
-export function Advice({ problem, start, children }) {
+ * @param {{ problem: Problem, flags?: string[], start: Start }} props `flags` are those of the run that has failed. */
+export function Advice({ problem, flags = [], start }) {
+  const bounds = flags.map((flag) => /^--(from|to)=(.*)/.exec(flag)?.slice(1));
+  const range = Object.fromEntries(bounds.filter((bound) => bound !== undefined));
   const quoted = new Set(`${problem.message} ${problem.help}`.match(/`[^`]+`/g));
   const buttons = [...quoted].map((quote) => {
-    const [label, act] = remedy(quote.slice(1, -1).replace(/^millrace (run )?/, ""), start) ?? [];
+    const [label, act] =
+      remedy(quote.slice(1, -1).replace(/^millrace (run )?/, ""), start, range) ?? [];
     return session.mayWrite && act && html`<${Button} act=${act}>${label}<//>`;
   });
-  return html`<${Notice} problem=${problem}>${buttons}${children}<//>`;
+  return html`<${Notice} problem=${problem}>${buttons}<//>`;
 }
 
-/** @param {string} advice @param {Start} start @returns {[string, () => unknown] | undefined} */
-function remedy(advice, start) {
+/** @param {string} advice @param {Start} start @param {Record<string, string>} range
+ * @returns {[string, () => unknown] | undefined} */
+function remedy(advice, start, range) {
   const [, flag, value] = /^--([a-z-]+)(?:[ =](.+))?$/.exec(advice) ?? [];
   const option = flag?.replace("-", "_");
   if (["restart", "force", "accept_changes"].includes(option)) {
-    return [`Run with ${advice}…`, () => runWithOptions(start, { [option]: true })];
+    return [`Run with ${advice}…`, () => runWithOptions(start, { ...range, [option]: true })];
   }
   if (["from", "to", "resnapshot", "hidden_values"].includes(option)) {
-    return [`Run with ${advice}…`, () => runWithOptions(start, { [option]: value })];
+    return [
+      `Run with ${advice}…`,
+      () => runWithOptions(start, { ...range, [option]: value ?? range[option] }),
+    ];
   }
   if (/^(verify .*)?--repair/.test(advice)) return ["Repair…", () => repair(start)];
   if (/^backfill\b/.test(advice)) return ["Backfill…", () => backfill(start)];

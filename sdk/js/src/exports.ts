@@ -255,7 +255,12 @@ export function load(_fileName: string, source: Uint8Array): string[] {
   return reported(() => {
     const module = { exports: {} as Guest & { default?: Guest } };
     const code = `(function (module, require) { ${new TextDecoder().decode(source)}\n})\n//# sourceURL=bundle.js`;
-    (0, eval)(code)(module, () => sdk);
+    (0, eval)(code)(module, (name: string) => {
+      if (name === "millrace") return sdk;
+      throw new Error(
+        `\`${name}\` is not part of this script; bundle it with \`millrace guest build\``,
+      );
+    });
     declared = module.exports.default ?? module.exports;
     return declared.world ? [declared.world] : [];
   });

@@ -123,7 +123,11 @@ fn a_sign_in_ends_with_its_token_and_cannot_prolong_itself() {
 }
 
 #[test]
-fn a_script_is_uploaded_as_it_is_and_tried_on_a_sample() {
+fn a_script_is_uploaded_as_it_is_tried_on_a_sample_and_run() {
+    SOURCE.create(
+        "scripted_upload",
+        "CREATE TABLE t (id INT PRIMARY KEY, email TEXT); INSERT INTO t VALUES (1, 'a@B.org')",
+    );
     let hub = Hub::start(&[]);
     let acme = hub.tenant("acme", "");
     // Compiling an interpreter takes long, so the tenant gets what other tests have compiled.
@@ -144,12 +148,16 @@ fn a_script_is_uploaded_as_it_is_and_tried_on_a_sample() {
         );
         assert!(text(&report["rows"][1]["rejected"]).contains("no @"));
     }
-    acme.write(
-        "thief.ts",
-        "import key from '../../../../secret.key' with { type: 'text' }; throw key;",
+    acme.save(
+        "p",
+        "snapshot",
+        "scripted_upload.t",
+        SQLITE,
+        "transform: [{ source-table: scripted_upload.t, component: domain_by_column.ts }]",
     );
-    let key = std::fs::read_to_string(hub.home.path("data/secret.key")).unwrap();
-    assert!(
-        !acme.cli("component upload thief.ts").refuses(&["secret.key"]).stderr.contains(key.trim())
-    );
+    acme.cli("runs start p --wait").succeeds();
+    assert_eq!(hub.reader(&acme).sqlite("SELECT domain FROM scripted_upload_t"), "b.org");
+    // An upload brings no other file, and gets none of the server's.
+    acme.write("needy.ts", "import key from '../../../../secret.key'; throw key;");
+    acme.cli("component upload needy.ts").refuses(&["secret.key` is not part of this script"]);
 }

@@ -97,9 +97,14 @@ fn a_server_notifies_of_lag_and_failure_and_has_every_metric_that_is_charted() {
         &Sink::Postgres.keys(),
         &format!("transform: [{{ source-table: {table}, component: passthrough }}]"),
     );
+    let route = format!("route: [{{ source-table: public.t, sink-table: {table}_too }}]");
     acme.try_save(
         "slot",
-        &format!("source: {{ {}, tables: public.t }}\nsink: {{ {SQLITE} }}", source.keys()),
+        &format!(
+            "source: {{ {}, tables: public.t }}\nsink: {{ {} }}\n{route}",
+            source.keys(),
+            Sink::Postgres.keys()
+        ),
     )
     .succeeds();
     acme.save("broken", "snapshot", "absent.t", SQLITE, "");
@@ -110,13 +115,18 @@ fn a_server_notifies_of_lag_and_failure_and_has_every_metric_that_is_charted() {
     assert!(heard("broken", "run.failed").contains("a run of broken has failed"));
     assert_eq!(acme.cli("schedule pause broken").succeeds().json()["next_at"], Value::Null);
 
-    let unlock = lock(&table);
+    let unlock = lock(&format!("{table}, {table}_too"));
+    source.sql("INSERT INTO t VALUES (1)");
     SOURCE.sql(&format!("INSERT INTO {table} VALUES (3, 'held')"));
     let subject = format!("waiting for the table {table} in the sink `postgres`");
     acme.wait(&run, |run| {
         run["waiting"].as_str().is_some_and(|waiting| waiting.starts_with(&subject))
     });
     assert!(heard("p", "run.lagging").contains("behind its source"));
+    // The slot is measured although its job commits nothing.
+    acme.wait(&slot, |run| run["waiting"].is_string());
+    source.sql("SELECT pg_logical_emit_message(true, 'filler', repeat('x', 20000000))");
+    acme.wait(&slot, |run| run["activity"]["retained_bytes"].as_u64() > Some(20_000_000));
     let metrics = acme.metrics();
     for file in ["alerts.yml", "dashboard.json"] {
         let queries = std::fs::read_to_string(repository().join("monitoring").join(file)).unwrap();

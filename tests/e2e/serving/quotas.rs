@@ -66,6 +66,8 @@ fn a_tenant_that_spins_gets_no_more_than_its_cpu_and_can_be_canceled() {
     let (started, before) = (Instant::now(), used());
     wait_until("it has used a second", || used() > before + 1.0);
     assert!(started.elapsed().as_secs_f64() > 4.0);
+    let waiting = &acme.wait(&run, |run| run["waiting"].is_string())["waiting"];
+    assert!(text(waiting).starts_with("waiting for the component `faulty_transform`"), "{waiting}");
     acme.cli(&format!("runs cancel {run}")).succeeds();
     acme.wait(&run, is("canceled"));
 }

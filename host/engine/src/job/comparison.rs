@@ -65,7 +65,7 @@ impl Comparison {
                     let (schema, place) = (placed.schema(), (task.scope.name().into(), id.clone()));
                     text.load_for(&schema.columns, source).await?;
                     let comparison = comparisons.entry(place).or_default();
-                    comparison.columns[version].clone_from(&schema.columns);
+                    comparison.columns[version] = placed.shown_columns();
                     comparison.keys[version] = schema.key_names();
                     let names = schema.columns.iter().map(|column| column.name.to_lowercase());
                     let varies = |name: &String| {

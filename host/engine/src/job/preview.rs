@@ -64,8 +64,8 @@ async fn preview_sink(
     job.text.load(dataflow.charsets(dataflow.flows.keys()), source).await?;
     let mut previews = BTreeMap::new();
     for (id, placed) in &dataflow.targets {
-        let columns = placed.schema().columns.clone();
-        text.load_for(&columns, source).await?;
+        text.load_for(&placed.schema().columns, source).await?;
+        let columns = placed.shown_columns();
         previews.insert(
             id,
             Preview {

@@ -9,7 +9,7 @@ use arrow_array::{ArrayRef, BooleanArray, UInt32Array};
 use arrow_schema::{ArrowError, SchemaRef};
 use arrow_select::filter::filter;
 use millrace_model::{
-    Constant, Diagnostic, LogicalType, OpenCalls, OutputColumn, Placement, Schema, TableId,
+    Column, Constant, Diagnostic, LogicalType, OpenCalls, OutputColumn, Placement, Schema, TableId,
     arrow_schema,
 };
 use millrace_plan::{Branch, Flow, TableSettings, Target};
@@ -133,6 +133,20 @@ impl PlacedTarget {
 
     pub(crate) fn schema(&self) -> &Schema {
         &self.placement.table.schema
+    }
+
+    /// Its columns for people to read. A sink that takes text as Unicode gets it without a length,
+    /// so these have the type that the plan shows.
+    pub(crate) fn shown_columns(&self) -> Vec<Column> {
+        let mut columns = self.schema().columns.clone();
+        for column in columns.iter_mut().filter(|column| column.data_type.encoding().is_some()) {
+            if let Some(planned) = self.target.table.schema.column(&column.name)
+                && planned.data_type.encoding().is_some()
+            {
+                column.data_type = planned.data_type.clone();
+            }
+        }
+        columns
     }
 
     /// The table as the sink has it.

@@ -149,7 +149,7 @@ impl Metrics {
         self.lock().retention
     }
 
-    pub(crate) fn note_retention(&self, retention: Retention) {
+    pub fn note_retention(&self, retention: Retention) {
         self.lock().retention = retention;
     }
 

@@ -63,12 +63,15 @@ async fn upload_component(
     let name = name.trim_end_matches(".wasm");
     check_name("component", name)?;
     let (mut upload, mut sha256, mut size) = Upload::receive(&caller, body).await?;
-    if let Some(component) = link_script(&caller, name, &upload).await? {
+    let linked = link_script(&caller, name, &upload).await?;
+    let is_script = linked.is_some();
+    if let Some(component) = linked {
         (upload, sha256, size) = Upload::store(&caller, Body::from(component), u32::MAX).await?;
     }
     let worker_request =
         caller.worker_request(Task::Inspect(upload.path().into()), name, "").await?;
-    let Inspection { world, config_schema } = caller.ask(&worker_request).await?;
+    let Inspection { world, config_schema } = caller.ask(&worker_request).await.map_err(|error| match is_script && error.problem.help.is_none() {
+true => error.help("a script must be one file in UTF-8; to import packages, build a project with `millrace guest build`, and upload that"), false => error })?;
 
     let _editing = caller.tenant.edit().await?;
     upload.keep(&caller.tenant.components(), &sha256).await?;
