@@ -22,7 +22,7 @@ from measure import SOURCE, connection, judge
 
 TENANTS = 50
 SMALL_ROWS = 20_000
-LARGE_ROWS = 3_000_000
+LARGE_ROWS = 6_000_000
 ROUNDS = 5
 MASK = {"component": "mask", "config": {"columns": ["email"], "key": "k"}}
 

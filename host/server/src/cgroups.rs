@@ -1,4 +1,7 @@
 //! Gives each tenant a control group, among which the kernel shares the cores equally.
+//!
+//! The governor still pauses a greedy tenant, which would otherwise take every moment in which its
+//! neighbour waits for a source on this machine, and so slow that source down.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -6,6 +9,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 /// The parent of the tenants' groups.
+#[derive(Clone)]
 pub(crate) struct Cgroups(PathBuf);
 
 impl Cgroups {
@@ -22,7 +26,7 @@ impl Cgroups {
                 tracing::info!("tenants share the cores by the cgroups in {}", parent.display())
             }
             None => tracing::info!(
-                "no cgroup is delegated, so busy tenants are paused to share the cores"
+                "no cgroup is delegated, so the cores are shared only by pausing busy tenants"
             ),
         }
         Ok(found)
@@ -47,6 +51,10 @@ impl Cgroups {
                     fs::write(level.join("cgroup.subtree_control"), "+cpu")?;
                 }
             }
+            // All tenants together yield to the server, as a worker does by being nice.
+            let (file, weight) =
+                if is_version_2 { ("cpu.weight", "11") } else { ("cpu.shares", "110") };
+            fs::write(parent.join(file), weight)?;
             Ok(Cgroups(parent))
         };
         prepare().with_context(|| format!("cannot use the cgroup {}", group.display()))

@@ -151,13 +151,12 @@ pub(crate) fn govern(app: &App) {
         let (idle, mut ledger) = (idle_seconds(), lock(ledger));
         let idle_now = (idle - std::mem::replace(&mut idle_before, idle)) / seconds;
         ledger.idle_pace += (idle_now - ledger.idle_pace) * seconds.min(1.0);
-        ledger.settle(&measured, seconds, app.cgroups.is_none().then_some(cores));
+        ledger.settle(&measured, seconds, cores);
     }
 }
 
 impl Ledger {
-    /// `cores` is `None` where the kernel shares them out.
-    fn settle(&mut self, measured: &HashMap<Pid, Usage>, seconds: f64, cores: Option<f64>) {
+    fn settle(&mut self, measured: &HashMap<Pid, Usage>, seconds: f64, cores: f64) {
         let mut tenants = BTreeMap::<_, Vec<_>>::new();
         for (group, worker) in &mut self.workers {
             tenants.entry(worker.tenant.name.clone()).or_default().push((*group, worker));
@@ -185,7 +184,7 @@ impl Ledger {
             let demand = if account.credit < 0.0 { f64::MAX } else { HEADROOM * account.pace };
             demands.push(demand.min(workers[0].1.tenant.quotas().cpu));
         }
-        let share = cores.map_or(f64::MAX, |cores| contested_share(demands, cores, available));
+        let share = contested_share(demands, cores, available);
         for (name, mut workers) in tenants {
             let (Some(account), quotas) =
                 (self.accounts.get_mut(&name), workers[0].1.tenant.quotas())

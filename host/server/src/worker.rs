@@ -164,10 +164,11 @@ impl Caller {
         };
         let watch = self.app.governor.watch(group, tenant.clone());
 
-        self.app
-            .cgroups
-            .iter()
-            .try_for_each(|cgroups| cgroups.admit(&tenant.name, group.as_raw_pid()))?;
+        if let Some(cgroups) = self.app.cgroups.clone() {
+            // The kernel takes milliseconds to move a process.
+            let name = tenant.name.clone();
+            tokio::task::spawn_blocking(move || cgroups.admit(&name, group.as_raw_pid())).await??;
+        }
         // Where the server keeps its data is none of the tenant's business.
         let folders =
             [tenant.files(), tenant.folder.clone()].map(|folder| format!("{}/", folder.display()));
