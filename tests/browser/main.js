@@ -4,6 +4,7 @@ import assert from "node:assert/strict";
 import { editing } from "./editing.js";
 import { operating } from "./operating.js";
 import { browser, faults, person } from "./page.js";
+import { secondTenant } from "./second_tenant.js";
 import { connections, components, newToken, tenant } from "./setting_up.js";
 
 try {
@@ -30,6 +31,12 @@ try {
   await admin.look("audit");
   await admin.press("Next");
   await admin.see("td", "connection.save");
+
+  await secondTenant(admin);
+  await admin.press("Sign out");
+  await admin.miss("main");
+  await admin.page.reload();
+  await admin.see("form.sign-in");
   assert.equal(faults.length, 0);
 } catch (failure) {
   for (const [index, context] of browser.contexts().entries()) {

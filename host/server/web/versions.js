@@ -11,7 +11,11 @@ const [PAGE, CONTEXT_LINES] = [10, 3];
 export function Diff({ before, after }) {
   const lines = useMemo(() => {
     // Where comparing takes too long, all has changed.
-    const parts = diffLines(before, after, { timeout: 500, ignoreNewlineAtEof: true, stripTrailingCr: true }) ?? [
+    const parts = diffLines(before, after, {
+      timeout: 500,
+      ignoreNewlineAtEof: true,
+      stripTrailingCr: true,
+    }) ?? [
       { value: before, removed: true, added: false },
       { value: after, removed: false, added: true },
     ];
