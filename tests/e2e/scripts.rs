@@ -42,12 +42,14 @@ fn phone_numbers(extension: &str, call: &str, [exception, library]: [&str; 2]) -
         &format!("\n    at {library}/"),
         &format!("\n    at {frame}"),
     ]);
+    // Only the row that is still bad keeps its letter.
+    SOURCE.sql(&format!("INSERT INTO {database}.t VALUES (5, 'none')"));
     job.edit("pipeline: {", "pipeline: { on-error: dead-letter,");
     job.run().succeeds();
     assert_eq!(rows(), "2\tNULL\tNULL\n3\tNULL\tNULL\n4\t+441212345678\tGB");
     let [letter] = &job.letters()[..] else { panic!("expected one letter") };
     assert!(letter["stack"].to_string().contains(&frame), "{letter}");
-    assert_eq!(letter["values"], json!({ "id": "1", "phone": "none" }));
+    assert_eq!(letter["values"], json!({ "id": "5", "phone": "none" }));
     job
 }
 
