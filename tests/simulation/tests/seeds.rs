@@ -22,6 +22,16 @@ fn a_new_worker_keeps_the_versions_of_one_second_in_order() {
 }
 
 #[test]
+fn a_target_that_a_killed_run_has_tightened_is_loosened_for_a_backfill() {
+    simulate(24590).unwrap();
+}
+
+#[test]
+fn versions_do_not_overlap_after_a_crash_before_a_delete_and_a_new_filter() {
+    simulate(40187).unwrap();
+}
+
+#[test]
 fn every_target_ends_equal_to_the_model() {
     let seeds = env::var("SIMULATION_SEEDS").unwrap_or("0..1500".into());
     let (first, end) = seeds.split_once("..").expect("a range such as 0..100");

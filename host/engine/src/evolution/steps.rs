@@ -198,6 +198,14 @@ impl Draft<'_> {
         self.replays && self.checkpoint.pending_ddl.get(id).is_none_or(|pending| pending.replays)
     }
 
+    /// Whether a killed run may have followed this same statement in the target.
+    fn repeats_statement(&self, id: &TableId) -> bool {
+        let feeders = self.feeders(id);
+        let mut branches = feeders.iter().filter_map(|flow| flow.branch_to(id));
+        self.checkpoint.pending_ddl.contains_key(id)
+            && branches.any(|branch| self.trace_of(branch).is_some())
+    }
+
     /// A name for the old table, where a policy has kept something in it that cannot stay.
     /// `successor` is its plan, if none of its rows are those of its present sources.
     fn name_aside(
@@ -299,14 +307,15 @@ impl Draft<'_> {
             .map(|column| column.name.to_lowercase())
             .filter(|name| planned.schema.column(name).is_none())
             .collect();
-        let exact = match fills {
-            [] => None,
-            _ => Some(
-                Evolution { held: &schema, is_loose, retired: &retired, renames: &[], ..evolution }
-                    .evolve()?
-                    .schema,
-            ),
+        let settled = |is_loose| {
+            let again =
+                Evolution { held: &schema, is_loose, retired: &retired, renames: &[], ..evolution };
+            again.evolve().map(|evolved| evolved.schema)
         };
+        let exact = (!fills.is_empty()).then(|| settled(is_loose)).transpose()?;
+        let overshot = (is_loose && self.repeats_statement(&planned.id))
+            .then(|| settled(false))
+            .transpose()?;
         for column in key.collect::<Vec<_>>() {
             (schema.columns[column].nullable, schema.key) = (true, None);
         }
@@ -327,6 +336,11 @@ impl Draft<'_> {
         }
         if let Some(exact) = &exact {
             steps.extend(reshape_step(&written_id, [&schema, exact], &[], Vec::new()));
+        }
+        // A killed run may have tightened the target before a backfill became due, which needs it loose.
+        if let Some(overshot) = &overshot {
+            let wanted = exact.as_ref().unwrap_or(&schema);
+            steps.extend(reshape_step(&written_id, [overshot, wanted], &[], Vec::new()));
         }
 
         let kept = entry.retired.union(&work.lost).filter(|_| entry.is_merged).cloned();

@@ -29,8 +29,7 @@ struct Net {
 struct Timeline {
     found: Option<usize>,
     open: Option<Version>,
-    /// When its last version was closed.
-    closed_at: i64,
+    last_closed: Option<Version>,
     pending: Option<Net>,
 }
 
@@ -50,6 +49,16 @@ impl Content {
 
     pub(super) fn given(self) -> Option<usize> {
         if let Content::Given(row) = self { Some(row) } else { None }
+    }
+}
+
+impl Timeline {
+    /// What replaces a found version that is about to be deleted. A crash may come before that delete,
+    /// and if other rules then skip the change, the found version would span those closed after it.
+    fn stand_in(&self) -> Option<Version> {
+        let last =
+            self.found.and(self.last_closed).filter(|last| last.content.given().is_some())?;
+        Some(Version { from: last.to?, to: None, ..last })
     }
 }
 
@@ -82,14 +91,15 @@ impl<F: Fn(Content, usize) -> bool> Timelines<F> {
             Some(open) if is_after(open.content) => return,
             // The first time, this change was no version either. A later one has closed the row.
             None if self.replays && before.map(Content::Given).is_some_and(is_after) => return,
-            None => time.max(timeline.closed_at),
+            None => time.max(timeline.last_closed.and_then(|last| last.to).unwrap_or_default()),
             // A transaction goes on from an earlier batch, or the log comes again. The version is
             // amended, and has its own values once the log has reached it.
             Some(open) if time == open.from || self.replays && time < open.from => open.from,
             Some(open) => {
-                timeline.closed_at = time.max(open.from + 1);
-                self.closed.push(Version { to: Some(timeline.closed_at), ..open });
-                timeline.closed_at
+                let end = time.max(open.from + 1);
+                timeline.last_closed = Some(Version { to: Some(end), ..open });
+                self.closed.extend(timeline.last_closed);
+                end
             }
         };
         timeline.open = after.map(|row| Version { content: Content::Given(row), from, to: None });
@@ -98,7 +108,7 @@ impl<F: Fn(Content, usize) -> bool> Timelines<F> {
     /// The versions to write, and the found ones that no new open version replaces.
     pub(super) fn finish(mut self) -> (Vec<Version>, Vec<u32>) {
         (0..self.keys.len()).for_each(|key| self.settle(key));
-        let open = self.keys.iter().filter_map(|timeline| timeline.open);
+        let open = self.keys.iter().filter_map(|timeline| timeline.open.or(timeline.stand_in()));
         self.closed.extend(open.filter(|version| version.content.given().is_some()));
         let ended = self.keys.iter().filter(|timeline| timeline.open.is_none());
         (self.closed, ended.filter_map(|timeline| Some(timeline.found? as u32)).collect())
