@@ -10,7 +10,7 @@ use anyhow::Result;
 use millrace_author::{Script, Tools};
 use millrace_engine::{
     BackfillRequest, Comparison, ComponentStore, Connections, Job, Metrics, Party, Preview,
-    Purpose, Request, Verdict, VerifyMode, connector_pause, unless_stopped,
+    Purpose, Request, Verdict, VerifyMode, connector_pause, replan_while_stale, unless_stopped,
 };
 use millrace_model::{Diagnostic, JobFacts, RunOverrides, Worker};
 use millrace_plan::{ComponentRule, Pipeline, PythonCode, Startup};
@@ -284,7 +284,8 @@ impl<'a> Invocation<'a> {
         request: &Request,
         stop: &CancellationToken,
     ) -> Result<Job> {
-        self.plan_as(&self.job_name(pipeline), pipeline, request, stop).await
+        let name = self.job_name(pipeline);
+        replan_while_stale(async || self.plan_as(&name, pipeline, request, stop).await).await
     }
 
     /// Plans an earlier file of the job that `pipeline` is today's of. A failure points into that file.
@@ -302,7 +303,7 @@ impl<'a> Invocation<'a> {
         Ok(job)
     }
 
-    async fn plan_as(
+    pub(crate) async fn plan_as(
         &self,
         name: &str,
         pipeline: &Arc<Pipeline>,

@@ -128,7 +128,8 @@ impl Invocation<'_> {
         stop: &CancellationToken,
         work: impl AsyncFn(Job) -> Result<T>,
     ) -> Result<T> {
-        let plan = async |request: &Request| self.plan(pipeline, request, stop).await;
+        let name = self.job_name(pipeline);
+        let plan = async |request: &Request| self.plan_as(&name, pipeline, request, stop).await;
         let watched = async |job: Job| {
             let estimates = self.gauge.calibrate(&job.planned());
             let work = watch(&self.metrics, pipeline.stall_timeout, work(job));

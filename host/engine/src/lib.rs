@@ -39,7 +39,7 @@ pub use evolution::exposure::HiddenValues;
 pub use job::{
     ArchiveStatus, Asked, BackfillRequest, Comparison, Connections, DifferingRow, FolderReport,
     Handed, Job, Outcome, Preview, Request, Restarts, Role, Split, Status, TableStatus, Task,
-    has_panicked, is_retryable, note_panic, sample,
+    has_panicked, is_retryable, note_panic, replan_while_stale, sample,
 };
 pub use runtime::{
     BackfillProgress, ComponentCost, ComponentStore, Count, Metrics, Party, ScriptLinker,

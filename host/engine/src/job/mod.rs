@@ -28,7 +28,7 @@ use millrace_model::{Diagnostic, ErrorKind, Position, Sink, Source};
 use millrace_plan::{ComponentUse, Guests, Pipeline, Plan, Startup};
 pub use preview::{Preview, sample};
 pub use request::{Request, Role};
-pub use retry::{Restarts, has_panicked, is_retryable, note_panic};
+pub use retry::{Restarts, has_panicked, is_retryable, note_panic, replan_while_stale};
 pub use run::Outcome;
 pub use split::{Split, Task};
 pub use status::{ArchiveStatus, Status, TableStatus};

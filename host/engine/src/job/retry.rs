@@ -38,6 +38,19 @@ pub fn is_retryable(error: &anyhow::Error) -> bool {
     }
 }
 
+/// For a command beside a running job, which may alter a target between two of the plan's looks.
+pub async fn replan_while_stale(plan: impl AsyncFn() -> Result<Job>) -> Result<Job> {
+    for _ in 0..MOST_REPLANS {
+        match plan().await {
+            Err(error) if ErrorKind::of(&error) == ErrorKind::StalePlan => {
+                tracing::debug!("{error:#}; planning again");
+            }
+            planned => return planned,
+        }
+    }
+    plan().await
+}
+
 /// Counts one job's failures since its last commit.
 pub struct Restarts<'a> {
     /// Without a checkpoint, a job that has begun to write cannot start again.
