@@ -108,13 +108,13 @@ fn a_killed_runs_statement_arrives_after_the_next_run_has_planned() {
 
 #[test]
 fn a_run_alters_a_target_while_another_command_is_being_planned() {
-    let scene = Scene::new("overtaken");
+    let scene = Scene::new("beside_ddl");
     for (command, from, to) in [("verify", "b", "d"), ("plan", "d", "e")] {
         // Tables are listed after the checkpoint has been read, and before the targets are.
         let mut listing = scene.source.delay("TABLE_TYPE NOT IN");
         let planning = scene.job.start(&[command]);
         listing.await_request();
-        SOURCE.sql(&format!("ALTER TABLE overtaken.t RENAME COLUMN {from} TO {to}"));
+        SOURCE.sql(&format!("ALTER TABLE beside_ddl.t RENAME COLUMN {from} TO {to}"));
         scene.job.run().succeeds();
         drop(listing);
         Outcome::from(planning).succeeds();
