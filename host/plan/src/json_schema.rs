@@ -20,10 +20,14 @@ pub fn json_schema(sources: &[Spec], sinks: &[Spec]) -> Value {
     let end =
         |common: &[&str], keys: &[&str]| section(&[common, keys, &["connection"]].concat(), &[]);
     let by_type = sinks.iter().map(|spec| {
-        let spellings = String::from_iter(spec.name.chars().map(|letter| format!("[{letter}{}]", letter.to_ascii_uppercase())));
-        let is_type = json!({ "properties": { "type": { "pattern": format!("^{spellings}$") } }, "required": ["type"] });
+        let either_case = |letter: char| format!("[{letter}{}]", letter.to_ascii_uppercase());
+        let pattern = format!("^{}$", String::from_iter(spec.name.chars().map(either_case)));
+        let is_type =
+            json!({ "properties": { "type": { "pattern": pattern } }, "required": ["type"] });
         let mut section = end(&[], &spec.keys());
-        add_types(&mut section, spec); describe(&mut section, |key| spec.description(key).or_else(|| look_up(GLOSSARY, key))); Pipeline::SINK_KEYS.iter().for_each(|key| section["properties"][key] = json!(true));
+        add_types(&mut section, spec);
+        describe(&mut section, |key| spec.description(key).or_else(|| look_up(GLOSSARY, key)));
+        Pipeline::SINK_KEYS.iter().for_each(|key| section["properties"][key] = json!(true));
         json!({ "if": is_type, "then": section })
     });
     let types = |specs: &[Spec]| word(&Vec::from_iter(specs.iter().map(|spec| spec.name)));

@@ -15,7 +15,6 @@ pub(crate) struct Entry {
     pub(crate) tenant: Arc<Tenant>,
     pub(crate) pipeline: String,
     pub(crate) live: Mutex<Live>,
-
     /// Held while it is stored, so that an older state never overwrites a newer one.
     pub(crate) saving: tokio::sync::Mutex<()>,
 }

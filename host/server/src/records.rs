@@ -143,6 +143,9 @@ pub(crate) struct Pipeline {
 }
 record!(Pipeline, "pipeline", name);
 
+/// Each component's hashes, the latest last.
+pub(crate) type Hashes = BTreeMap<String, Vec<String>>;
+
 fn first_version() -> u32 {
     1
 }
@@ -150,6 +153,12 @@ fn first_version() -> u32 {
 impl Pipeline {
     pub(crate) fn uses_component(&self, name: &str) -> bool {
         self.traits.components.iter().any(|reference| Confinement::reference(reference).0 == name)
+    }
+
+    /// Those of a tenant's components that it names.
+    pub(crate) fn own_components(&self, mut components: Hashes) -> Hashes {
+        components.retain(|name, _| self.uses_component(name));
+        components
     }
 }
 

@@ -15,9 +15,8 @@ use crate::app::lock;
 use crate::error::{ApiError, Result};
 use crate::execution::{self, RETRIES};
 use crate::queue::{Entry, Live};
-use crate::records::{Connection, Mode, Pipeline};
+use crate::records::{Connection, Hashes, Mode, Pipeline};
 use crate::run::{HiddenValues, Run, RunRequest, State};
-use crate::worker::Hashes;
 use crate::worker_protocol::Task;
 
 /// The flags of `millrace reload`.
@@ -131,8 +130,7 @@ impl Caller {
         let task = Task::Rehearse { running_text: running.text, flags };
         let trial = self.worker_request(task, &pipeline.name, &pipeline.text).await?;
         self.run_briefly(&trial).await?;
-        let mut components = trial.confinement.components;
-        components.retain(|name, _| pipeline.uses_component(name));
+        let components = pipeline.own_components(trial.confinement.components);
         self.change_run(&entry, "run.reload", |live| {
             let assignment = &mut live.assignment;
             (assignment.text, assignment.components) = (pipeline.text, components);

@@ -19,18 +19,10 @@ use crate::run::{Assignment, Refresh, Run, RunRequest, State, Trace};
 use crate::secrets::new_id;
 use crate::store::Change;
 use crate::tenant::Tenant;
-use crate::worker::Hashes;
 
 const MOST_WAITING: usize = 200;
 
 impl Caller {
-    /// The hashes of the components that a pipeline names.
-    pub(crate) async fn components_of(&self, pipeline: &Pipeline) -> Result<Hashes> {
-        let mut components = self.component_hashes().await?;
-        components.retain(|name, _| pipeline.uses_component(name));
-        Ok(components)
-    }
-
     /// A run that is not stored yet.
     pub(crate) async fn prepare(
         &self,
@@ -47,7 +39,7 @@ impl Caller {
             );
         }
         let (id, now, components) =
-            (new_id()?, Timestamp::now(), self.components_of(pipeline).await?);
+            (new_id()?, Timestamp::now(), pipeline.own_components(self.component_hashes().await?));
         let run = Run {
             id: id.clone(),
             pipeline: pipeline.name.clone(),

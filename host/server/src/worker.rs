@@ -18,7 +18,7 @@ use tokio_util::sync::CancellationToken;
 use crate::access::Caller;
 use crate::app::lock;
 use crate::error::{ApiError, Failure, Problem, Result};
-use crate::records::{Component, SealedConnection, VARIABLES};
+use crate::records::{Component, Hashes, SealedConnection, VARIABLES};
 use crate::{Task, WORKER_COMMAND, WorkerRequest};
 
 const MOST_RESULT_BYTES: u64 = 32 << 20;
@@ -29,9 +29,6 @@ const GRACE: Duration = Duration::from_secs(20);
 const ERRAND_TIME: Duration = Duration::from_secs(600);
 /// All that a worker gets of the server's environment. A pipeline can read none of it.
 const INHERITED: [&str; 4] = ["PATH", "TZ", "SSL_CERT_FILE", "SSL_CERT_DIR"];
-
-/// Each component's hashes, the latest last.
-pub(crate) type Hashes = BTreeMap<String, Vec<String>>;
 
 /// What a worker has printed as its result, and why it has failed if it has.
 pub(crate) struct Ending {

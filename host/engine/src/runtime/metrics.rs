@@ -144,7 +144,7 @@ impl Metrics {
         self.reach(Stage::Leased);
     }
 
-    /// As of the last commit.
+    /// As it was last measured.
     pub fn retention(&self) -> Retention {
         self.lock().retention
     }

@@ -22,6 +22,9 @@ use crate::app::lock;
 use crate::error::{ApiError, Result};
 use crate::records::{Component, ComponentVersion, Pipeline, check_name};
 
+const SCRIPT_ADVICE: &str = "a script must be one file in UTF-8; to import packages, \
+    build a project with `millrace guest build`, and upload that";
+
 pub(super) fn routes() -> Routes {
     Routes::new().routes(routes!(list_components)).routes(routes!(test_component)).routes(routes!(
         get_component,
@@ -70,8 +73,12 @@ async fn upload_component(
     }
     let worker_request =
         caller.worker_request(Task::Inspect(upload.path().into()), name, "").await?;
-    let Inspection { world, config_schema } = caller.ask(&worker_request).await.map_err(|error| match is_script && error.problem.help.is_none() {
-true => error.help("a script must be one file in UTF-8; to import packages, build a project with `millrace guest build`, and upload that"), false => error })?;
+    let Inspection { world, config_schema } = match caller.ask(&worker_request).await {
+        Err(error) if is_script && error.problem.help.is_none() => {
+            return Err(error.help(SCRIPT_ADVICE));
+        }
+        answer => answer?,
+    };
 
     let _editing = caller.tenant.edit().await?;
     upload.keep(&caller.tenant.components(), &sha256).await?;

@@ -78,12 +78,15 @@ async fn list_runs(
     while runs.len() < page.limit() as usize {
         let stored: Vec<Run> =
             caller.app.store.page(&caller.tenant.name, before.as_deref(), count).await?;
-        let Some(last) = stored.last() else { break };
-        (before, count) = (Some(last.id.clone()), SEARCHED_AT_ONCE);
+        let is_last = stored.is_empty() || stored.len() < count as usize;
+        (before, count) = (stored.last().map(|run| run.id.clone()), SEARCHED_AT_ONCE);
         let current = stored.into_iter().map(|run| live.remove(&run.id).unwrap_or(run));
         runs.extend(
             current.filter(|run| filter.admits(run)).take(page.limit() as usize - runs.len()),
         );
+        if is_last {
+            break;
+        }
     }
     runs.extend(live.into_values().rev().filter(|run| page.before.is_none() && filter.admits(run)));
     Ok(Json(caller.view(runs)))
