@@ -1,6 +1,7 @@
 // Running a pipeline. What the page says is checked against the target's rows.
 import assert from "node:assert/strict";
 import { spawn } from "node:child_process";
+import { setTimeout } from "node:timers/promises";
 import { MARKUP, MASK, pipeline } from "./editing.js";
 import { restartServer, source, target, until } from "./page.js";
 
@@ -42,6 +43,8 @@ async function streaming(user) {
   await user.see(".chart");
   await user.look("run");
 
+  // A killed server may forget the counts of its last two seconds, so these must be older.
+  await setTimeout(4000);
   await restartServer();
   source("UPDATE web.orders SET amount = 0 WHERE id = 1");
   await user.page.reload();
