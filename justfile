@@ -38,8 +38,8 @@ default:
     @just --list --unsorted
 
 # Copy a sample shop through components into SQLite and Parquet, and show the result
-demo: debug-build (guests "debug" examples) (python-packages "tests")
-    @scripts/with-mysql SOURCE -- examples/demo/run
+demo: demo-build (guests "demo" "mask route_by_column") (python-packages "examples/demo")
+    @MILLRACE=target/demo/millrace scripts/with-mysql SOURCE -- examples/demo/run
 
 # Lint, then run every test against real servers; arguments go to `cargo test`
 test *arguments: lint (check arguments)
@@ -95,7 +95,7 @@ monitoring:
 # Check Millrace against Flink's gateway client, Spark, Kubernetes and Debezium
 interop: debug-build (guests "debug" examples) (python-packages "tests") (python-packages "tests/spark")
     for peer in tests/flink-client tests/spark bench/debezium; do scripts/java-packages $peer; done
-    scripts/with-mysql SOURCE -- cargo test --workspace --locked --test e2e -- --ignored outsiders::flinks iceberg::spark folders::spark
+    scripts/with-mysql SOURCE -- cargo test --workspace --locked --test e2e -- --ignored outsiders::flinks iceberg::spark folders::spark encodings::spark
     scripts/with-mysql SOURCE TARGET -- scripts/with-postgres -- scripts/with-kubernetes -- \
         cargo test --workspace --locked --test e2e clusters:: -- --ignored
     scripts/with-mysql SOURCE -- scripts/with-kafka -- {{ python }}/python tests/debezium.py
@@ -160,6 +160,11 @@ web-vendor: node-packages
 [private]
 debug-build *arguments:
     cargo build --workspace --locked {{ arguments }}
+
+# Without the connectors that the demo has no use for, which take longest to build.
+[private]
+demo-build:
+    cargo build --locked --profile demo --package millrace --no-default-features
 
 [private]
 guests profile names:

@@ -36,7 +36,7 @@ from measure import (
 )
 
 COPIED = 2_000_000
-
+PARALLEL = "MySQL in parallel"
 STREAM_SECONDS = 15
 KAFKA = Server("KAFKA")
 BROKER = f"127.0.0.1:{KAFKA.port}"
@@ -124,6 +124,12 @@ def followers(folder: Path, database: str, baseline: str | None = None) -> list[
         ),
         ("MySQL", connection(TARGET), equals_source("bench.orders", table), TARGET),
         (
+            PARALLEL,
+            {**connection(TARGET), "apply-parallelism": 2},
+            equals_source("bench.orders", f"{database}_parallel.orders"),
+            TARGET,
+        ),
+        (
             "History",
             {**connection(TARGET), "write-mode": "history"},
             lambda: count_versions(f"{database}_history.orders"),
@@ -142,7 +148,9 @@ def followers(folder: Path, database: str, baseline: str | None = None) -> list[
     ]
     contenders = []
     for kind, sink, check, server in sinks:
-        written = f"{database}_history" if kind == "History" else database
+        written = database + {"History": "_history", PARALLEL: "_parallel"}.get(kind, "")
+        if baseline and kind == PARALLEL:
+            continue
         name = f"{kind}: Millrace"
         command = job(folder, f"{kind}-{database}", "orders", sink, database=written)
         if baseline:
@@ -282,13 +290,15 @@ def time_backlog(
     )
     kafka, memory = sending / queue.wall_seconds, lake.peak_megabytes / peer.peak_megabytes
     parquet, mysql = warm / lake.wall_seconds, native.wall_seconds / ours.wall_seconds
+    parallel = native.wall_seconds / results[f"{PARALLEL}: Millrace"].wall_seconds
     history = results["History: Millrace"].wall_seconds / ours.wall_seconds
     posted = CHANGES / results["HTTP: Millrace"].wall_seconds
     return [
-        ("To Parquet: 15x Debezium", f"{parquet:.1f}x", parquet >= 15),
+        ("To Parquet: 20x Debezium", f"{parquet:.1f}x", parquet >= 20),
         ("In a third of its memory", f"{memory:.1%}", memory <= 1 / 3),
-        ("To Kafka: 5x Debezium", f"{kafka:.1f}x", kafka >= 5),
+        ("To Kafka: 8x Debezium", f"{kafka:.1f}x", kafka >= 8),
         ("To MySQL: 3x a native replica", f"{mysql:.1f}x", mysql >= 3),
+        ("With parallel apply: 4x", f"{parallel:.1f}x", parallel >= 4),
         ("History: at most 1.5x the plain mode", f"{history:.2f}x", history <= 1.5),
         ("HTTP: 100,000 changes a second", f"{posted:,.0f}", posted >= 100_000),
         ("Streaming: p99 under 200 ms", f"{p99:.0f} ms", p99 < 200),

@@ -170,7 +170,8 @@ def run(folder: Path, runs: int, chart: Path, baseline: str | None) -> None:
     for contenders in (parquet_contenders, mysql_contenders, postgres_contenders):
         small |= alternate(with_baseline(contenders(folder), baseline), runs, folder)
     multiply_rows()
-    large = alternate([*parquet_contenders(folder)[:2], mysql_contenders(folder)[0]], 1, folder)
+    large = alternate(parquet_contenders(folder)[:2], runs, folder)
+    large |= alternate(mysql_contenders(folder)[:1], 1, folder)
 
     print_figures(small, ROWS)
     print_figures({f"{name}, 20M rows": measured for name, measured in large.items()}, 10 * ROWS)
@@ -187,16 +188,22 @@ def run(folder: Path, runs: int, chart: Path, baseline: str | None) -> None:
     iceberg = speedup("Parquet: Millrace", ["Iceberg: Millrace"]) - 1
     reading = speedup("Floor: read and discard", ["Parquet: Millrace"])
     loading = speedup("Floor: LOAD DATA", ["MySQL: Millrace"])
+    ours = small["Parquet: Millrace"]
+    own_share = ours.cpu_seconds / ours.source_cpu_seconds
+    masked = large["Parquet: Millrace with mask"].wall_seconds
+    masking_many = masked / large["Parquet: Millrace"].wall_seconds - 1
     peak = max(measured.peak_megabytes for name, measured in small.items() if "Millrace" in name)
     judge(
         [
             ("To Parquet: 2x the faster peer", f"{parquet:.2f}x", parquet >= 2),
+            ("To Parquet: half the source's CPU", f"{own_share:.2f}x", own_share <= 0.5),
             ("To Parquet: within 1.5x of the floor", f"{reading:.2f}x", reading <= 1.5),
             ("To MySQL: 1.5x mydumper + myloader", f"{mysql:.2f}x", mysql >= 1.5),
             ("To MySQL: within 1.2x of the floor", f"{loading:.2f}x", loading <= 1.2),
             ("To PostgreSQL: 2.5x DuckDB", f"{postgres:.2f}x", postgres >= 2.5),
             ("To Iceberg: within 20% of Parquet", f"{iceberg:+.0%}", iceberg <= 0.2),
             ("A Parquet job with mask: within 10%", f"{masking:+.0%}", masking <= 0.1),
+            ("The same at 20M rows", f"{masking_many:+.0%}", masking_many <= 0.1),
             (
                 "Five computed columns and a filter: within 10%",
                 f"{computing:+.0%}",

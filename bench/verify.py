@@ -2,7 +2,6 @@
 
 import json
 import sqlite3
-import subprocess
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -36,12 +35,13 @@ EXPECTED = [
 
 def verify(
     name: str, sink: dict[str, object], damage: Callable[[], object], server: Server, folder: Path
-) -> tuple[dict[str, Figures], Target]:
+) -> tuple[dict[str, Figures], list[Target]]:
     file, report = folder / "job.yaml", folder / "report.json"
     source = {**connection(SOURCE), "tables": "bench.orders"}
     settings = {"parallelism": 2, "execution.runtime-mode": "BATCH"}
     file.write_text(json.dumps({"source": source, "sink": sink, "pipeline": settings}))
-    subprocess.run([MILLRACE, "run", file], check=True, capture_output=True)
+    copying = Contender("copy", [[MILLRACE, "run", str(file)]], lambda: None, lambda: None, server)
+    copy = measure(copying, folder / "time.txt")
     damage()
 
     def step(label: str, flags: str, exit_status: int) -> tuple[str, Figures]:
@@ -57,7 +57,7 @@ def verify(
         contender = Contender(label, command, lambda: None, lambda: None, server, exit_status)
         return f"{name}: {label}", measure(contender, folder / "time.txt")
 
-    figures = dict([step("verify, which exits 3", "", 3)])
+    figures = dict([(f"{name}: the copy", copy), step("verify, which exits 3", "", 3)])
     found = [
         (
             difference["kind"],
@@ -67,7 +67,11 @@ def verify(
         for difference in json.loads(report.read_text())["tables"][0]["differences"]
     ]
     figures |= [step("--repair", "--repair", 0), step("verify, which exits 0", "", 0)]
-    return figures, (f"{name}: just the three rows", f"{len(found)} found", found == EXPECTED)
+    cost = figures[f"{name}: verify, which exits 3"].cpu_seconds / copy.cpu_seconds
+    return figures, [
+        (f"{name}: just the three rows", f"{len(found)} found", found == EXPECTED),
+        (f"{name}: within 2x the copy's CPU", f"{cost:.1f}x", cost <= 2),
+    ]
 
 
 def run(folder: Path) -> None:
@@ -86,9 +90,8 @@ def run(folder: Path) -> None:
     figures = {name: measured for part, _ in results for name, measured in part.items()}
     print_figures(figures)
     peak = max(measured.peak_megabytes for measured in figures.values())
-    judge(
-        [*(target for _, target in results), ("Memory: under 256 MB", f"{peak:.0f} MB", peak < 256)]
-    )
+    targets = [target for _, part in results for target in part]
+    judge([*targets, ("Memory: under 256 MB", f"{peak:.0f} MB", peak < 256)])
 
 
 if __name__ == "__main__":

@@ -8,7 +8,11 @@ use crate::harness::*;
 
 /// The sinks are those of one job.
 pub fn survive_kills(stem: &str, sinks: &[Sink]) {
-    let (ordeal, mut job) = Ordeal::new(stem, sinks);
+    let (ordeal, job) = Ordeal::new(stem, sinks);
+    survive_kills_of(&ordeal, job);
+}
+
+pub fn survive_kills_of(ordeal: &Ordeal, mut job: Job) {
     job.edit("scan.startup.mode", "scan.incremental.snapshot.chunk.size: 250, scan.startup.mode");
     job = ordeal.during(|random| {
         let mut earlier: Option<String> = None;

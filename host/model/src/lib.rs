@@ -52,7 +52,7 @@ pub use native::{Identity, KnownTable, NativeType, TypeDefinition};
 pub use network::{address_text, uuid_text};
 pub use open_calls::{OpenCall, OpenCalls};
 pub use options::{Options, Setting, parse_duration};
-pub use parse::{parse_column, parse_stored};
+pub use parse::{parse_column, parse_stored, parse_value};
 pub use pattern::{Pattern, Patterns};
 pub use position::{LogPosition, Position, StartPosition};
 pub use reading::{Comparison, Condition, Literal, Reading};

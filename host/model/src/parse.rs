@@ -1,4 +1,4 @@
-//! Builds a column from text: the reverse of [`crate::Value::write_text`].
+//! Reads a column or a value from text: the reverse of [`crate::Value::write_text`].
 
 use std::str::FromStr;
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use arrow_schema::DataType;
 use arrow_select::concat::concat;
 
 use crate::extremes;
-use crate::{LogicalType, decimal_array, temporal};
+use crate::{LogicalType, Value, decimal_array, temporal};
 
 /// `None` unless each text is exactly a value of `data_type`. Lengths and labels are not checked.
 pub fn parse_column(data_type: &LogicalType, values: &[Option<&[u8]>]) -> Option<ArrayRef> {
@@ -33,12 +33,7 @@ pub fn parse_column(data_type: &LogicalType, values: &[Option<&[u8]>]) -> Option
                 datetime => temporal::epoch_micros(datetime),
             })
         }
-        (Time { precision }, _) => {
-            primitive::<Int64Type>(values, |text| match text.strip_prefix('-') {
-                Some(text) => Some(-clock(text, *precision)?),
-                None => clock(text, *precision),
-            })
-        }
+        (Time { precision }, _) => primitive::<Int64Type>(values, |text| time(text, *precision)),
         (Decimal { precision, scale }, arrow) => {
             let parsed = each(values, |text| decimal(text, *precision, *scale))?;
             let nulls = BinaryArray::from(values.to_vec()).nulls().cloned();
@@ -58,6 +53,30 @@ pub fn parse_column(data_type: &LogicalType, values: &[Option<&[u8]>]) -> Option
         (_, DataType::UInt32) => number::<UInt32Type>(values),
         _ => number::<UInt64Type>(values),
     }
+}
+
+/// The value that a column of `data_type` has if it is parsed from this text. Text comes as bytes, and
+/// no number is checked for its range.
+pub fn parse_value<'a>(data_type: &LogicalType, bytes: &'a [u8]) -> Option<Value<'a>> {
+    use LogicalType::*;
+    let text = || str::from_utf8(bytes).ok();
+    Some(match *data_type {
+        Boolean | Int { .. } | Year | Bit { .. } => match bytes {
+            [b'-', ..] => Value::Int(text()?.parse().ok()?),
+            _ => Value::UInt(text()?.parse().ok()?),
+        },
+        Float => Value::Float((text()?.parse::<f64>().ok()? as f32).into()),
+        Double => Value::Float(text()?.parse().ok()?),
+        Decimal { precision, scale } => {
+            Value::Decimal { unscaled: decimal(text()?, precision, scale)?, scale }
+        }
+        Date => Value::Date(date(text()?)?),
+        DateTime { precision } | Timestamp { precision } => {
+            Value::DateTime { packed: datetime(text()?, precision)?, precision }
+        }
+        Time { precision } => Value::Time { micros: time(text()?, precision)?, precision },
+        _ => Value::Bytes(bytes),
+    })
 }
 
 /// As [`parse_column`], for what a sink gives back, which may be one of the [`extremes`].
@@ -111,40 +130,68 @@ fn number<T: ArrowPrimitiveType<Native: FromStr>>(values: &[Option<&[u8]>]) -> O
     primitive::<T>(values, |text| text.parse().ok())
 }
 
-fn digits<T: FromStr>(text: &str) -> Option<T> {
-    text.bytes().all(|byte| byte.is_ascii_digit()).then(|| text.parse().ok())?
+fn digits<T: TryFrom<u32>>(text: &[u8]) -> Option<T> {
+    let add =
+        |sum: u32, byte: &u8| sum.checked_mul(10)?.checked_add(char::from(*byte).to_digit(10)?);
+    text.iter().try_fold(0, add).filter(|_| !text.is_empty())?.try_into().ok()
 }
 
-/// The digits after a point, as exactly `places` of them.
-fn fraction(text: &str, places: u8) -> Option<String> {
-    let (text, places) = (text.trim_end_matches('0'), usize::from(places));
-    (text.len() <= places).then(|| format!("{text:0<places$}"))
+/// The parts before and after the first `separator`. Without one, the second is empty.
+fn split(text: &[u8], separator: u8) -> (&[u8], &[u8]) {
+    let found = text.iter().position(|byte| *byte == separator);
+    found.map_or((text, &[]), |index| (&text[..index], &text[index + 1..]))
+}
+
+/// The digits after a point as exactly `width` of them, if no more than `places` matter.
+fn fraction(text: &[u8], places: u8, width: u8) -> Option<impl Iterator<Item = &u8>> {
+    let is_exact = text.iter().skip(places.into()).all(|digit| *digit == b'0');
+    is_exact.then(|| text.iter().chain(std::iter::repeat(&b'0')).take(width.into()))
 }
 
 fn decimal(text: &str, precision: u8, scale: u8) -> Option<i256> {
     let unsigned = text.strip_prefix('-').unwrap_or(text);
-    let (whole, rest) = unsigned.split_once('.').unwrap_or((unsigned, ""));
-    let all = format!("{}{}", whole.trim_start_matches('0'), fraction(rest, scale)?);
-    if all.len() > precision.into() || whole.is_empty() && rest.is_empty() {
+    let (whole, rest) = split(unsigned.as_bytes(), b'.');
+    let significant = &whole[whole.iter().take_while(|digit| **digit == b'0').count()..];
+    if significant.len() + usize::from(scale) > precision.into()
+        || whole.is_empty() && rest.is_empty()
+    {
         return None;
     }
-    let value: i256 = digits(&format!("0{all}"))?;
+    let all = significant.iter().chain(fraction(rest, scale, scale)?);
+    let mut all = all.map(|byte| char::from(*byte).to_digit(10).map(i64::from));
+    let value = match precision {
+        ..=18 => all.try_fold(0, |sum, digit| Some(sum * 10 + digit?))?.into(),
+        _ => all.try_fold(i256::ZERO, |sum, digit| {
+            sum.checked_mul(10.into())?.checked_add(digit?.into())
+        })?,
+    };
     Some(if unsigned.len() < text.len() { value.wrapping_neg() } else { value })
 }
 
 fn date(text: &str) -> Option<i32> {
-    let [year, month, day] = text.split('-').collect::<Vec<_>>()[..] else { return None };
+    let (year, rest) = split(text.as_bytes(), b'-');
+    let (month, day) = split(rest, b'-');
     let (month, day) = (digits(month).filter(|n| *n <= 12)?, digits(day).filter(|n| *n <= 31)?);
     Some(temporal::date(digits(year).filter(|_| year.len() == 4)?, month, day))
 }
 
 fn clock(text: &str, precision: u8) -> Option<i64> {
-    let (text, rest) = text.split_once('.').unwrap_or((text, ""));
-    let [hours, minutes, seconds] = text.split(':').collect::<Vec<_>>()[..] else { return None };
+    let (text, places) = split(text.as_bytes(), b'.');
+    let (hours, rest) = split(text, b':');
+    let (minutes, seconds) = split(rest, b':');
     let sixtieth = |text| digits(text).filter(|n| *n < 60);
-    let micros = digits(&format!("{:0<6}", fraction(rest, precision)?))?;
-    Some(temporal::clock(digits(hours)?, sixtieth(minutes)?, sixtieth(seconds)?, micros))
+    let micros = fraction(places, precision, 6)?
+        .try_fold(0, |sum, byte| Some(sum * 10 + char::from(*byte).to_digit(10)?))?;
+    let hours = digits::<u16>(hours)?.into();
+    Some(temporal::clock(hours, sixtieth(minutes)?, sixtieth(seconds)?, micros))
         .filter(|time| *time <= temporal::MAX_TIME)
+}
+
+fn time(text: &str, precision: u8) -> Option<i64> {
+    match text.strip_prefix('-') {
+        Some(text) => Some(-clock(text, precision)?),
+        None => clock(text, precision),
+    }
 }
 
 fn datetime(text: &str, precision: u8) -> Option<i64> {

@@ -37,6 +37,7 @@ pub fn date_parts(date: i32) -> (i32, i32, i32) {
 }
 
 /// Days since 1970, unless the date is on no calendar (`0000-00-00`, `2024-02-00`, `2023-02-31`).
+#[inline]
 pub fn epoch_days(date: i32) -> Option<i32> {
     let (year, month, day) = date_parts(date);
     let leap = year % 4 == 0 && (year % 100 != 0 || year % 400 == 0);
@@ -56,6 +57,7 @@ pub fn epoch_days(date: i32) -> Option<i32> {
 }
 
 /// A DATETIME read as UTC, in microseconds since 1970, unless its date is on no calendar.
+#[inline]
 pub fn epoch_micros(datetime: i64) -> Option<i64> {
     Some(i64::from(epoch_days((datetime / DAY) as i32)?) * DAY + datetime % DAY)
 }

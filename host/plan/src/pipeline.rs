@@ -101,6 +101,7 @@ impl Pipeline {
         "batch-rows",
         "flush-interval",
         "partition-keys",
+        sink::APPLY_PARALLELISM,
         sink::ON_ERROR,
         sink::ARCHIVE_RETENTION,
         policy::INCLUDE,

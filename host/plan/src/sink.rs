@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use millrace_model::{
-    Capabilities, Confinement, Delivery, Diagnostic, Location, Options, SaveMode, TableId,
+    Capabilities, Confinement, Delivery, Diagnostic, Location, MOST_SIBLINGS, Options, SaveMode,
+    TableId,
 };
 
 use crate::policy::{self, Behavior, Policy};
@@ -12,8 +13,9 @@ use millrace_model::Patterns;
 
 pub(crate) const ON_ERROR: &str = "on-error";
 pub(crate) const ARCHIVE_RETENTION: &str = "archive-retention";
+pub(crate) const APPLY_PARALLELISM: &str = "apply-parallelism";
 /// The keys that `overrides` may set.
-pub(crate) const TABLE_KEYS: [&str; 8] = [
+pub(crate) const TABLE_KEYS: [&str; 9] = [
     "write-mode",
     "save-mode",
     "atomic",
@@ -22,6 +24,7 @@ pub(crate) const TABLE_KEYS: [&str; 8] = [
     "batch-rows",
     "flush-interval",
     "partition-keys",
+    APPLY_PARALLELISM,
 ];
 
 pub struct SinkRule {
@@ -52,6 +55,8 @@ pub struct TableSettings {
     pub batch_rows: Option<usize>,
     pub flush_interval: Option<Duration>,
     pub partition_keys: Vec<String>,
+    /// How many connections apply its changes; `None` for the one that commits the checkpoint.
+    pub apply_parallelism: Option<usize>,
     pub location: Location,
 }
 
@@ -134,6 +139,11 @@ impl SinkRule {
         self.all_settings().any(|settings| settings.keeps_history)
     }
 
+    /// The most that any of its tables has.
+    pub fn apply_parallelism(&self) -> Option<usize> {
+        self.all_settings().filter_map(|settings| settings.apply_parallelism).max()
+    }
+
     fn all_settings(&self) -> impl Iterator<Item = &TableSettings> {
         self.overrides.iter().map(|(_, settings)| settings).chain([&self.template])
     }
@@ -177,6 +187,11 @@ impl SinkRule {
                 }
                 _ if !settings.partition_keys.is_empty() && !capabilities.partitions => {
                     ("`partition-keys`".into(), "they are for files".into())
+                }
+                _ if settings.apply_parallelism.is_some()
+                    && capabilities.parallel_rows.is_none() =>
+                {
+                    (format!("`{APPLY_PARALLELISM}`"), "it is for MySQL and PostgreSQL".into())
                 }
                 _ => continue,
             };
@@ -268,6 +283,10 @@ impl TableSettings {
             batch_rows: options.number("batch-rows", 1..=u32::MAX as usize)?.or(self.batch_rows),
             flush_interval: options.duration("flush-interval")?.or(self.flush_interval),
             partition_keys: partition_keys.unwrap_or_else(|| self.partition_keys.clone()),
+            apply_parallelism: options
+                .number(APPLY_PARALLELISM, 1..=MOST_SIBLINGS)?
+                .or(self.apply_parallelism)
+                .filter(|connections| *connections > 1),
             location,
         };
         Ok((settings, options))

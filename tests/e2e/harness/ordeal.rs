@@ -96,6 +96,8 @@ pub struct Ordeal {
     sinks: Vec<Sink>,
     seed: u64,
     pub has_ddl: bool,
+    /// Some statements change enough rows to be spread over connections.
+    pub has_bulk_updates: bool,
     pub may_repeat: bool,
     pub crashes_servers: bool,
     /// From then on, the writer waits for a run that is catching up.
@@ -150,6 +152,7 @@ impl Ordeal {
             sinks: sinks.into(),
             seed,
             has_ddl: true,
+            has_bulk_updates: false,
             may_repeat: false,
             crashes_servers,
             pause_at: Mutex::new(None),
@@ -210,6 +213,13 @@ impl Ordeal {
         let in_source = |sql: &str| SOURCE.try_sql(&format!("USE {}; {sql}", self.database));
         let written = in_source(&String::from_iter((0..15).map(|_| transaction(random))));
         assert!(written.is_ok() || self.crashes_servers, "{written:?}");
+        if self.has_bulk_updates && random.random_ratio(1, 3) {
+            let step = random.random_range(-3..4);
+            let moved = in_source(&format!(
+                "UPDATE IGNORE hops SET id = id + {step}, v = v + 1 WHERE id % 3 = 0"
+            ));
+            assert!(moved.is_ok() || self.crashes_servers, "{moved:?}");
+        }
         // These sinks take a second for a schema change, and a run would never catch up.
         if self.needs_keys() {
             std::thread::sleep(Duration::from_millis(700));

@@ -47,7 +47,7 @@ pub fn simulate(seed: u64) -> Result<()> {
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build()?;
     let dice = Dice::new(seed);
-    let scenario = Scenario::new(&dice, seed % 4 == 3);
+    let scenario = Scenario::new(&dice, seed);
     let stores =
         scenario.sinks.iter().map(|&delivery| Arc::new(Mutex::new(Store::new(delivery)))).collect();
     let world = Arc::new(World {

@@ -48,10 +48,13 @@ pub(crate) struct Scenario {
     pub(crate) has_sparse_log: bool,
     /// The sinks that hold tables have `write-mode: history`.
     pub(crate) keeps_history: bool,
+    /// Transactional sinks have `apply-parallelism`, but not in every phase.
+    applies_in_parallel: bool,
 }
 
 impl Scenario {
-    pub(crate) fn new(dice: &Dice, keeps_history: bool) -> Self {
+    pub(crate) fn new(dice: &Dice, seed: u64) -> Self {
+        let (keeps_history, applies_in_parallel) = (seed % 4 == 3, seed % 3 == 1);
         let deliveries = [Delivery::Transactional, Delivery::AtLeastOnce, Delivery::Append];
         let count = if dice.one_in(4) { 2 } else { 1 };
         let copies_once = dice.one_in(5);
@@ -63,6 +66,7 @@ impl Scenario {
             copies_once,
             sinks,
             keeps_history,
+            applies_in_parallel,
             has_workers: !copies_once && dice.one_in(3),
             calls_per_fault: dice.pick(&[15, 40, 200]),
             has_shard_column: dice.one_in(2),
@@ -91,7 +95,11 @@ impl Scenario {
                 ""
             };
             let interval = if is_slow { ", flush-interval: 2s" } else { "" };
-            writeln!(text, "  - {{ type: memory, name: s{index}{interval}{mode} }}")?;
+            let is_parallel = self.applies_in_parallel
+                && self.sinks[index] == Delivery::Transactional
+                && phases_left != 1;
+            let parallel = if is_parallel { ", apply-parallelism: 3" } else { "" };
+            writeln!(text, "  - {{ type: memory, name: s{index}{interval}{mode}{parallel} }}")?;
         }
         if self.has_filter {
             let rest = if self.changes_filter { phases_left % 2 } else { 0 };

@@ -54,7 +54,8 @@ impl Sink for MemorySink {
     }
 
     fn capabilities(&self) -> Capabilities {
-        Capabilities { delivery: self.delivery, ..Capabilities::APPEND_ONLY }
+        let parallel_rows = (self.delivery == Delivery::Transactional).then_some(1);
+        Capabilities { delivery: self.delivery, parallel_rows, ..Capabilities::APPEND_ONLY }
     }
 
     fn design(&self, table: &Table) -> Result<Placement> {
@@ -81,6 +82,7 @@ impl Sink for MemorySink {
             sink: self.clone(),
             uncommitted: Arc::default(),
             is_backfill: false,
+            is_sibling: false,
         }))
     }
 
@@ -201,6 +203,8 @@ struct MemorySession {
     /// The tables that the open transaction has changed.
     uncommitted: Arc<Mutex<Tables>>,
     is_backfill: bool,
+    /// The engine commits each of its calls, so they take effect at once. Siblings may share a table.
+    is_sibling: bool,
 }
 
 impl MemorySession {
@@ -212,13 +216,22 @@ impl MemorySession {
         let (table, delivery) = (&placement.table, self.sink.delivery);
         let is_durable_at_once = match delivery {
             Delivery::Append => false,
-            Delivery::Transactional => self.is_backfill && table.schema.key.is_some(),
+            Delivery::Transactional => {
+                self.is_sibling || self.is_backfill && table.schema.key.is_some()
+            }
             Delivery::AtLeastOnce => true,
         };
         self.sink
             .call(|store| {
                 let (committed, mut uncommitted) =
                     (find(&mut store.tables, &table.id)?, self.uncommitted.lock().unwrap());
+                ensure!(
+                    !self.is_sibling || !uncommitted.contains_key(&table.id),
+                    Diagnostic::new(format!(
+                        "a sibling would wait for the job's own locks on {}",
+                        table.id
+                    ))
+                );
                 if delivery != Delivery::Append {
                     committed.check_fits(table)?;
                 }
@@ -246,7 +259,14 @@ impl Session for MemorySession {
             .collect())
     }
 
+    async fn sibling(&mut self, _: usize) -> Result<Box<dyn Session>> {
+        Ok(Box::new(MemorySession { is_sibling: true, ..self.clone() }))
+    }
+
     async fn commit(&mut self, entries: &StoredCheckpoint) -> Result<()> {
+        if self.is_sibling {
+            return self.sink.call(|_| Ok(())).await;
+        }
         let (job, _) = self.sink.lease.clone().unwrap_or_default();
         self.sink
             .call(|store| {

@@ -32,6 +32,11 @@ fn versions_do_not_overlap_after_a_crash_before_a_delete_and_a_new_filter() {
 }
 
 #[test]
+fn a_target_that_a_killed_run_has_renamed_does_not_outlast_a_resnapshot() {
+    simulate(44534).unwrap();
+}
+
+#[test]
 fn every_target_ends_equal_to_the_model() {
     let seeds = env::var("SIMULATION_SEEDS").unwrap_or("0..1500".into());
     let (first, end) = seeds.split_once("..").expect("a range such as 0..100");

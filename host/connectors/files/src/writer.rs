@@ -90,12 +90,7 @@ impl FileSession {
 }
 
 impl Output {
-    fn start_file(
-        &self,
-        folder: &str,
-        schema: &Schema,
-        first: Option<&Prepared>,
-    ) -> Result<OpenFile> {
+    fn start_file(&self, folder: &str, schema: &Schema, has_rows: bool) -> Result<OpenFile> {
         let number = self.started.fetch_add(1, Ordering::Relaxed);
         // Without the format's extension, so that a reader's `**/*.parquet` does not find it.
         let from = format!("{number}.staged");
@@ -103,11 +98,11 @@ impl Output {
             "{folder}/{}",
             folders::data_file(
                 self.transaction.run(),
-                first.map(|_| number),
+                has_rows.then_some(number),
                 self.format.extension()
             )
         );
-        let encoder = self.format.start(self.transaction.scratch().join(&from), schema, first)?;
+        let encoder = self.format.start(self.transaction.scratch().join(&from), schema)?;
         Ok(OpenFile { encoder, rename: Rename { from, to }, buffered_bytes: 0, last_write: 0 })
     }
 
@@ -201,9 +196,8 @@ impl FileWriter {
         schema: &Schema,
         rows: &Prepared,
     ) -> Result<Option<OpenFile>> {
-        let mut file = self
-            .take(&folder)
-            .map_or_else(|| self.output.start_file(&folder, schema, Some(rows)), Ok)?;
+        let mut file =
+            self.take(&folder).map_or_else(|| self.output.start_file(&folder, schema, true), Ok)?;
         file.encoder.append(rows, self.is_only_writer)?;
         if file.encoder.size() >= self.output.file_bytes {
             return Ok(Some(file));
@@ -286,7 +280,7 @@ impl Session for FileSession {
             .filter(|table| table.partition_keys.is_empty() && !filled.contains(&table.name))
         {
             let schema = change_log::file_schema(&table.table.schema, output.is_change_log);
-            output.finish(vec![output.start_file(&table.name, &schema, None)?]).await?;
+            output.finish(vec![output.start_file(&table.name, &schema, false)?]).await?;
         }
         renames.extend(take_staged());
         if let Some(folder) = &output.held_folder {

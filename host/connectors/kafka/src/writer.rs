@@ -18,6 +18,8 @@ use crate::style::Style;
 
 /// Of a batch with one message, beside its row, key and headers.
 const OVERHEAD_BYTES: usize = 600;
+/// The client copies each message, which is fastest while that is still in the processor's cache.
+const READY_BYTES: usize = 64 << 10;
 
 /// What a session's writers share.
 #[derive(Clone)]
@@ -107,7 +109,7 @@ impl Outlet {
             producer.send(Record { topic, partition, key: &key, value, headers }).await?;
             start = end;
         }
-        self.values = Vec::new();
+        self.values.clear();
         Ok(())
     }
 }
@@ -153,8 +155,12 @@ impl Writer for KafkaWriter {
         outlet.now = SystemTime::now().duration_since(UNIX_EPOCH)?.as_millis() as u64;
         for (change, image) in batch.changes().zip(images) {
             pairing.take(change, image, outlet.room, &mut |message| outlet.emit(message));
+            if outlet.values.len() >= READY_BYTES {
+                outlet.send(&self.output).await?;
+            }
         }
         outlet.send(&self.output).await?;
+        outlet.values = Vec::new();
         Ok(Written::altered(altered_values))
     }
 

@@ -182,7 +182,8 @@ impl Encoder {
         rows: &RecordBatch,
         most_bytes: usize,
     ) -> Result<(Vec<Image>, u64), Unstorable> {
-        let (cells, mut out, mut altered) = (Cells::of(rows, &self.table.schema), Vec::new(), 0);
+        let (cells, mut altered) = (Cells::of(rows, &self.table.schema), 0);
+        let mut out = Vec::with_capacity(self.estimate_bytes(rows));
         let mut spans: Vec<[Range<usize>; 2]> = Vec::with_capacity(rows.num_rows());
         for row in 0..rows.num_rows() {
             let start = out.len();
@@ -236,6 +237,14 @@ impl Encoder {
                 .collect(),
             altered,
         ))
+    }
+
+    /// Enough for the images of most batches, whose buffer then need not be copied as it grows.
+    fn estimate_bytes(&self, rows: &RecordBatch) -> usize {
+        let names: usize = self.columns.iter().map(|(name, _)| name.len() + 16).sum();
+        let values =
+            rows.columns().iter().filter_map(|array| array.to_data().get_slice_memory_size().ok());
+        rows.num_rows() * (names + self.key_head.len()) + values.sum::<usize>()
     }
 
     /// As Flink CDC's keys: the table's name, and then the key's columns.

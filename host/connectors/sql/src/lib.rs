@@ -19,6 +19,8 @@ pub const ALTER_BY_HAND: &str =
     "make that change by hand, or drop the table there to have it copied again";
 /// Advice for a row that a server will not take.
 pub const MAKE_ROOM: &str = "alter the target to hold it, or change it with a transform";
+/// See [`millrace_model::Capabilities::parallel_rows`].
+pub const PARALLEL_ROWS: usize = 128;
 
 /// A dialect's quote character for identifiers.
 #[derive(Clone, Copy)]

@@ -46,10 +46,14 @@ pub(crate) struct LogState {
     /// it replays: keys are not checked for collisions, and targets keep loose schemas.
     #[serde(rename = "boundary")]
     pub(crate) replay_boundary: Option<Position>,
-    /// A run into an at-least-once sink has not ended in order, so that sink may hold changes
-    /// beyond `position`.
+    /// A run with parallel apply, or into an at-least-once sink, has not ended in order. So the sink
+    /// may hold changes beyond `position`.
     #[serde(default, rename = "is_unsettled")]
     pub(crate) may_be_ahead: bool,
+    /// The two above concern only the targets that are applied in parallel. Those that keep history or
+    /// have their keys checked never are, and so are exact.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) is_ahead_only_in_parallel: bool,
     /// The last number that a change log has given to a change.
     pub(crate) sequence: u64,
     #[serde(default, skip_serializing_if = "Clock::is_unused")]
@@ -159,6 +163,7 @@ impl Checkpoint {
     /// Notes that the targets may hold changes up to `position`, if not further.
     pub(crate) fn raise_replay_boundary(&mut self, position: &Position) {
         self.log.replay_boundary = Some(position.clone().later(self.log.replay_boundary.as_ref()));
+        self.log.is_ahead_only_in_parallel = false;
     }
 
     /// Whether the targets may hold changes that come after `reached`.

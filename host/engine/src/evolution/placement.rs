@@ -218,9 +218,28 @@ fn enter(
         .calls_to(Party::Target { sink: scope.name().into(), table: id.clone() });
     placed.holds_extremes = task.scope.capabilities.holds_extremes;
     (placed.partition, placed.obstacle, placed.history) = (partition, obstacle, history);
+    if let Some(connections) = placed.settings.apply_parallelism {
+        match obstacle_to_parallel_apply(&placed) {
+            Some(reason) => {
+                scope.warn([format!("{id} is not applied in parallel, since {reason}")])
+            }
+            None => placed.placement.apply_parallelism = connections,
+        }
+    }
     task.dataflow.targets.insert(id.clone(), Arc::new(placed));
     task.unindexed.insert(id.clone());
     Ok(())
+}
+
+/// Parallel apply changes the order of different rows' changes, and repeats some after a kill.
+fn obstacle_to_parallel_apply(placed: &PlacedTarget) -> Option<String> {
+    Some(match &placed.placement.order_constraint {
+        _ if placed.is_keyless() => "it has no key".into(),
+        _ if placed.history.is_some() => "it keeps history".into(),
+        _ if placed.check_keys => "two of its rows could get the same key, which is checked".into(),
+        _ if placed.placement.single_writer => "it has a second unique key".into(),
+        constraint => format!("it has {}", constraint.as_ref()?),
+    })
 }
 
 /// The columns that a source's transform rule names, or else those that the sink has for the table.

@@ -119,12 +119,25 @@ async fn plan_sink(
     }
     check_siblings(scope, client, &targets).await?;
     task.ownership = Ownership::read(scope, client).await?;
+    let targets = &targets | &abandoned_renames(task);
     let mut migration = plan_targets(Planner::of(task), changes, targets)?;
     leaks::check_all_tables(task, &migration.sources, source).await?;
     purge.add_steps(&mut migration.targets);
     executor::check(task, &mut migration, source).await?;
     archiving::check_rights(task).await?;
     Ok(migration.targets)
+}
+
+/// The new names of targets that a killed run was renaming, if this run starts anew and so will not
+/// read that statement again. Planning one drops it, unless a source feeds it. That is not for a sink
+/// that must keep what its sources have lost.
+fn abandoned_renames(SinkTask { scope, checkpoint, .. }: &SinkTask) -> BTreeSet<TableId> {
+    let may_drop = !scope.archives_swept_rows() && !scope.rule().keeps_history();
+    let renamed = checkpoint
+        .pending_ddl
+        .keys()
+        .filter(|id| checkpoint.has_just_renamed_to(id) && !checkpoint.targets.contains(id));
+    renamed.filter(|_| may_drop && checkpoint.log.seen.is_none()).cloned().collect()
 }
 
 /// Plans the tables of the checkpoint, with the schemas that they have at its position.

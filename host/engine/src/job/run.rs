@@ -172,6 +172,9 @@ impl Job {
     ) -> Result<Outcome> {
         let copier = Copier { job: &self.context, stop };
         let to = self.to.take();
+        for task in &mut self.tasks {
+            self.context.metrics.waits.on(task.party(), task.begin_parallel_apply()).await?;
+        }
         let (start, end) =
             Stream::new(copier, self.source.as_mut(), &mut self.tasks, to, is_bounded)
                 .run()

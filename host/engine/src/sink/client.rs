@@ -13,6 +13,7 @@ use serde::de::DeserializeOwned;
 use tokio::time::Instant;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use super::parallel::ParallelWriter;
 use crate::history::History;
 use crate::operators::PlacedTarget;
 use crate::runtime::Metrics;
@@ -230,6 +231,17 @@ impl SinkClient {
         position.into_iter().for_each(|position| session.note_position(position));
         let writer = session.writer().await?;
         self.open = Some((session, writer));
+        Ok(())
+    }
+
+    /// Comes right after a commit.
+    pub(super) async fn write_in_parallel(
+        &mut self,
+        count: usize,
+        fewest_rows: usize,
+    ) -> Result<()> {
+        let (session, writer) = self.open.as_mut().context("the sink is not open")?;
+        *writer = Box::new(ParallelWriter::open(session.as_mut(), count, fewest_rows).await?);
         Ok(())
     }
 

@@ -8,6 +8,7 @@ mod client;
 pub(crate) mod cutover_mark;
 mod deferred;
 mod ownership;
+mod parallel;
 pub(crate) mod recipes;
 pub(crate) mod removal;
 pub(crate) mod requests;
@@ -169,6 +170,17 @@ impl SinkTask {
         self.client.open(lease, None, self.checkpoint.start()).await
     }
 
+    /// Opens the connections of `apply-parallelism`, once the checkpoint says that their tables may
+    /// get ahead of it.
+    pub(crate) async fn begin_parallel_apply(&mut self) -> Result<()> {
+        let (connections, rows) =
+            (self.scope.rule().apply_parallelism(), self.scope.capabilities.parallel_rows);
+        let Some((connections, fewest_rows)) = connections.zip(rows) else { return Ok(()) };
+        self.checkpoint.log.may_be_ahead = true;
+        self.commit().await?;
+        self.client.write_in_parallel(connections, fewest_rows).await
+    }
+
     /// Comes at the end of a source transaction, and before a target's rows are looked up.
     pub(crate) async fn apply_deferred_deletes(&mut self) -> Result<()> {
         let (deletes, metrics) =
@@ -180,6 +192,12 @@ impl SinkTask {
     pub(crate) async fn commit(&mut self) -> Result<()> {
         let next_commit = self.commit_interval() + LONGEST_SILENCE;
         self.checkpoint.log.alive_until = self.is_alive.then(|| now() + next_commit.as_secs());
+        let is_parallel = self.scope.rule().apply_parallelism().is_some();
+        if is_parallel != self.checkpoint.log.is_ahead_only_in_parallel
+            && !self.checkpoint.replays()
+        {
+            self.checkpoint.log.is_ahead_only_in_parallel = is_parallel;
+        }
         let entries = match self.scope.has_checkpoint() {
             true => self.checkpoint.take_changes()?,
             false => StoredCheckpoint::new(),

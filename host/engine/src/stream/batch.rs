@@ -193,7 +193,8 @@ impl Stream<'_> {
         let (task, graph, mut no_reviews) =
             (&mut self.tasks[index], &self.graphs[index], Reviews::default());
         let reached = self.reached.as_ref().context("the job has no position")?;
-        let replays = task.checkpoint.replays_at(Some(reached));
+        let replays = task.checkpoint.replays_at(Some(reached))
+            && !task.checkpoint.log.is_ahead_only_in_parallel;
         let partial_tables = batch.tables.iter().filter(|images| !images.missing.is_empty());
         let partial_ids =
             partial_tables.map(|images| &self.subscriptions.get(images.table).table().id);

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
 
 use anyhow::Result;
-use millrace_model::{Cells, Column, Delivery, Value, parse_column};
+use millrace_model::{Cells, Column, Value, parse_column};
 use millrace_plan::Change;
 
 use super::group::{Group, Kind};
@@ -32,8 +32,6 @@ struct Rules {
     /// The column whose `-` marks a row that is softly deleted, if the target keeps no others.
     event_column: Option<usize>,
     kind: Kind,
-    /// Files without a change log, or a keyless table in a sink that deletes only by key.
-    cannot_delete: bool,
 }
 
 /// Who may have written a row.
@@ -93,8 +91,6 @@ impl Rules {
                 (true, false) => Kind::KeyedLog,
                 (true, true) => Kind::KeylessLog,
             },
-            cannot_delete: scope.is_snapshot_only()
-                || scope.capabilities.delivery == Delivery::AtLeastOnce && placed.is_keyless(),
         }
     }
 
@@ -184,7 +180,7 @@ impl Subject {
                     actual.swap_remove(twin);
                 }
                 self.verdict.equal += equal;
-                if self.is_repaired && rules.cannot_delete {
+                if self.is_repaired && self.cannot_delete {
                     repairs.writes.add(&Record { role: Role::Right, ..row.clone() }, equal)?;
                 }
             }
@@ -198,7 +194,7 @@ impl Subject {
                     None => ("missing", &mut self.verdict.missing),
                 };
                 *count += 1;
-                self.is_rewritten |= other.is_some() && rules.cannot_delete;
+                self.is_rewritten |= other.is_some() && self.cannot_delete;
                 self.note(kind, (&row, other), rules, limit);
                 actual.pop_if(|(_, left)| std::mem::replace(left, *left - 1) == 1);
             }
@@ -220,8 +216,8 @@ impl Subject {
                 self.has_spared_rows = true;
                 continue;
             }
-            self.is_rewritten |= rules.cannot_delete;
-            (self.is_repaired && !rules.cannot_delete)
+            self.is_rewritten |= self.cannot_delete;
+            (self.is_repaired && !self.cannot_delete)
                 .then(|| repairs.deletes.add(&row, copies))
                 .transpose()?;
         }

@@ -1,17 +1,17 @@
-//! Reads both ends and the log between them into the scratch file.
+//! Reads both ends and the log between them into the scratch files.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::iter::zip;
 
 use anyhow::{Context, Result};
 use arrow_array::RecordBatch;
 use millrace_model::{
     Batch, Cells, KeyCursor, Operation, Position, Reading, ScannedRow, Schema, SnapshotRequest,
-    SourceTable, Subscription, TableId, TableImages, Timing,
+    SourceTable, Subscription, TableId, TableImages, Timing, record_batch,
 };
 use millrace_plan::Flow;
 
-use super::records::{Record, Role, Sorter};
+use super::records::{Record, Role};
+use super::screen::Screen;
 use super::subject::Subject;
 use super::verdict::Difference;
 use super::{Verifier, VerifyMode};
@@ -30,7 +30,7 @@ struct Path {
 }
 
 impl Verifier<'_> {
-    pub(super) async fn gather(&mut self, sorter: &mut Sorter) -> Result<()> {
+    pub(super) async fn gather(&mut self, screen: &mut Screen) -> Result<()> {
         // A refused row is counted, and does not end the comparison.
         let dataflows = Vec::from_iter(
             self.tasks.iter().map(|task| Dataflow { dead_letters: true, ..task.dataflow.clone() }),
@@ -38,12 +38,12 @@ impl Verifier<'_> {
         if self.tasks.iter().any(|task| task.checkpoint.start().is_some()) {
             self.source.hold_log().await?;
         }
-        self.read_source(&dataflows, sorter).await?;
-        self.scan_targets(sorter).await?;
-        self.read_log(&dataflows, sorter).await
+        self.read_source(&dataflows, screen).await?;
+        self.scan_targets(screen).await?;
+        self.read_log(&dataflows, screen).await
     }
 
-    async fn read_source(&mut self, dataflows: &[Dataflow], sorter: &mut Sorter) -> Result<()> {
+    async fn read_source(&mut self, dataflows: &[Dataflow], screen: &mut Screen) -> Result<()> {
         let tables = self.current_tables().await?;
         let request = SnapshotRequest {
             tables: &tables,
@@ -76,7 +76,7 @@ impl Verifier<'_> {
                             (&rows, &mut shared),
                             Role::Expected,
                             moment.as_deref(),
-                            sorter,
+                            screen,
                         )
                     })
                 })?;
@@ -141,7 +141,7 @@ impl Verifier<'_> {
         (rows, shared): (&RecordBatch, &mut SharedWork),
         role: Role,
         moment: Option<&str>,
-        sorter: &mut Sorter,
+        screen: &mut Screen,
     ) -> Result<()> {
         let keeps_letters = self.mode == VerifyMode::Retry && role == Role::Expected;
         let (routed, refusals) = chain.pass_copied(rows, moment, shared)?;
@@ -165,25 +165,27 @@ impl Verifier<'_> {
             }
         }
         for Routed { placed, columns: arrays, parents } in routed {
-            let Some(&subject) = subjects.get(placed.id()) else { continue };
-            let (columns, identity) = (&placed.schema().columns, self.subjects[subject].identity());
-            let values = Vec::from_iter(
-                zip(&arrays, columns).map(|(array, column)| Cells::new(array, &column.data_type)),
-            );
+            let Some(&index) = subjects.get(placed.id()) else { continue };
+            let (subject, rows) =
+                (&self.subjects[index], record_batch(&placed.arrow, arrays, parents.len())?);
+            if subject.is_screened {
+                screen.add_batch(role, (index, subject), &rows)?;
+                continue;
+            }
+            let (values, identity) = (Cells::of(&rows, placed.schema()), subject.identity());
             for (row, &parent) in parents.values().iter().enumerate() {
-                let mut cells = Vec::from_iter(values.iter().map(|cells| cells.get(row).cell()));
-                zip(&mut cells, columns)
-                    .for_each(|(cell, column)| task.client.as_stored(&column.data_type, cell));
+                let cells = subject.texts(task, role, &values, row);
                 let letter = keeps_letters
                     .then(|| serde_json::to_vec(&letter(parent as usize)))
                     .transpose()?;
-                sorter.add(&Record { role, subject, cells, change: None, letter }, &identity)?;
+                let record = Record { role, subject: index, cells, change: None, letter };
+                screen.sorter.add(&record, &identity)?;
             }
         }
         Ok(())
     }
 
-    async fn scan_targets(&mut self, sorter: &mut Sorter) -> Result<()> {
+    async fn scan_targets(&mut self, screen: &mut Screen) -> Result<()> {
         for (index, subject) in self.subjects.iter_mut().enumerate() {
             let can_scan = self.tasks[subject.sink].client.can_scan;
             if !subject.is_compared() || !subject.placed.placement.exists || !can_scan {
@@ -191,6 +193,18 @@ impl Verifier<'_> {
             }
             let (client, placed, identity) =
                 (&self.tasks[subject.sink].client, subject.placed.clone(), subject.identity());
+            let failure = || format!("cannot read {} in {}", placed.id(), placed.location);
+            let mut scanner = client.scanner_of(&placed)?;
+            let mut visit =
+                |rows: &RecordBatch| screen.add_batch(Role::Actual, (index, subject), rows);
+            if subject.is_screened
+                && scanner
+                    .scan_batches(&placed.placement, &mut visit)
+                    .await
+                    .with_context(failure)?
+            {
+                continue;
+            }
             let mut visit = |ScannedRow { mut cells, change }| {
                 if let Some((Operation::Truncate, sequence)) = change {
                     let shard = subject.shard_column.and_then(|column| cells[column].take());
@@ -201,20 +215,20 @@ impl Verifier<'_> {
                 identity.iter().for_each(|&column| {
                     respell(&mut cells[column], &placed.schema().columns[column].data_type)
                 });
-                sorter.add(
-                    &Record { role: Role::Actual, subject: index, cells, change, letter: None },
-                    &identity,
-                )
+                let record =
+                    Record { role: Role::Actual, subject: index, cells, change, letter: None };
+                match subject.is_screened {
+                    true => screen.add_record(&record, subject),
+                    false => screen.sorter.add(&record, &identity),
+                }
             };
-            let scanned = client.scanner_of(&placed)?.scan(&placed.placement, &mut visit).await;
-            scanned
-                .with_context(|| format!("cannot read {} in {}", placed.id(), placed.location))?;
+            scanner.scan(&placed.placement, &mut visit).await.with_context(failure)?;
         }
         Ok(())
     }
 
     /// Files the rows that have changed since the job's position.
-    async fn read_log(&mut self, dataflows: &[Dataflow], sorter: &mut Sorter) -> Result<()> {
+    async fn read_log(&mut self, dataflows: &[Dataflow], screen: &mut Screen) -> Result<()> {
         let (mut followed, mut subscriptions, mut graph) =
             (Vec::new(), Vec::new(), Graph::default());
         let compared = self.subjects.iter().filter(|subject| subject.is_compared());
@@ -266,7 +280,7 @@ impl Verifier<'_> {
                         (&images.rows, &mut SharedWork::new(1)),
                         Role::Touched,
                         None,
-                        sorter,
+                        screen,
                     ),
                     None => Ok(()),
                 })?;

@@ -1,8 +1,9 @@
 //! Compares each target with what its sources give, and repairs the rows that differ.
 //!
 //! ```text
-//! gather:  source rows, target rows, rows in the log since the job's position -> a scratch file, by key
-//! compare: one part of that file at a time -> differences
+//! gather:  source rows, target rows, rows in the log since the job's position -> scratch files
+//! screen:  their hashes, by key -> the rows that are not plainly equal
+//! compare: those rows as texts, by key -> differences
 //! repair:  deletes, then writes
 //! ```
 //!
@@ -10,10 +11,13 @@
 //! be in any state on either side. It is counted as in flight, and not compared.
 
 mod compare;
+mod digests;
 mod gather;
 mod group;
 mod records;
 mod repair;
+mod screen;
+mod stash;
 mod subject;
 mod verdict;
 
@@ -23,7 +27,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use millrace_model::{Source, TableId};
-use records::Sorter;
+use screen::Screen;
 use subject::Subject;
 pub use verdict::{ColumnDifference, Difference, Verdict};
 
@@ -104,11 +108,12 @@ impl<'a> Verifier<'a> {
     }
 
     async fn round(&mut self) -> Result<()> {
-        let mut sorter = Sorter::new(&self.job.folder);
+        let mut screen = Screen::new(&self.subjects, &self.job.folder);
         let time = versions::source_time(self.tasks, self.source).await?;
         versions::catch_up(self.tasks, time);
-        self.gather(&mut sorter).await?;
+        self.gather(&mut screen).await?;
         let repairs = compute(|| {
+            let sorter = screen.finish(&mut self.subjects, self.tasks)?;
             compare::compare(&mut self.subjects, self.tasks, &sorter, self.limit, &self.job.folder)
         })?;
         match self.mode {

@@ -13,7 +13,7 @@ use crate::runtime::spill::{
 };
 
 /// One is in memory at a time, so a terabyte of rows takes 250 MB.
-const PARTS: usize = 4096;
+pub(super) const PARTS: usize = 4096;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Role {
@@ -25,6 +25,10 @@ pub(super) enum Role {
     Touched,
     /// It is right, and is written only if its table's files are written anew.
     Right,
+}
+
+impl Role {
+    pub(super) const ALL: [Role; 4] = [Role::Expected, Role::Actual, Role::Touched, Role::Right];
 }
 
 /// A row in its target's columns.
@@ -40,7 +44,7 @@ pub(super) struct Record {
 }
 
 impl Record {
-    fn write(&self, out: &mut Vec<u8>) {
+    pub(super) fn write(&self, out: &mut Vec<u8>) {
         out.extend([
             self.role as u8,
             self.change.map_or(u8::MAX, |(operation, _)| operation as u8),
@@ -55,12 +59,12 @@ impl Record {
     }
 
     /// `None` at the end.
-    fn read(input: &mut impl Read) -> io::Result<Option<Self>> {
+    pub(super) fn read(input: &mut impl Read) -> io::Result<Option<Self>> {
         let [role, operation] = match read_bytes(input) {
             Err(error) if error.kind() == ErrorKind::UnexpectedEof => return Ok(None),
             result => result?.map(usize::from),
         };
-        let role = [Role::Expected, Role::Actual, Role::Touched, Role::Right][role % 4];
+        let role = Role::ALL[role % 4];
         let change = match Operation::ALL.get(operation) {
             Some(&operation) => Some((operation, u64::from_le_bytes(read_bytes(input)?))),
             None => None,

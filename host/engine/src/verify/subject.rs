@@ -3,12 +3,14 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use millrace_model::TableId;
+use millrace_model::{Cells, Delivery, TableId};
 
 use super::VerifyMode;
+use super::records::Role;
 use super::verdict::Verdict;
 use crate::evolution::TargetMigration;
 use crate::operators::PlacedTarget;
+use crate::runtime::spill::Cell;
 use crate::sink::SinkTask;
 
 pub(super) struct Subject {
@@ -20,6 +22,11 @@ pub(super) struct Subject {
     /// The index of its `shard-column`.
     pub(super) shard_column: Option<usize>,
     pub(super) is_repaired: bool,
+    /// Files without a change log, or a keyless table in a sink that deletes only by key.
+    pub(super) cannot_delete: bool,
+    /// Its equal rows are only counted. A repair that writes it anew needs their values, and a retry
+    /// their source rows.
+    pub(super) is_screened: bool,
     pub(super) verdict: Verdict,
     /// The sequence number of the last truncation in a change log, for the whole table and for each shard.
     pub(super) truncations: BTreeMap<Option<Vec<u8>>, u64>,
@@ -44,6 +51,8 @@ impl Subject {
             task.scope.warn([format!("{id} is not repaired, since the next run copies it")]);
         }
         let skipped = obstacle(task, migration, placed, mode).map(String::from);
+        let cannot_delete = task.scope.is_snapshot_only()
+            || task.scope.capabilities.delivery == Delivery::AtLeastOnce && placed.is_keyless();
         Subject {
             sink: task.scope.index,
             placed: placed.clone(),
@@ -57,6 +66,8 @@ impl Subject {
                 .find_map(|branch| branch.shard(id))
                 .and_then(|shard| placed.schema().position(&shard.column)),
             is_repaired: repairs && is_complete,
+            cannot_delete,
+            is_screened: mode != VerifyMode::Retry && !(repairs && cannot_delete),
             verdict: Verdict {
                 table: id.to_string(),
                 sink: task.scope.name().into(),
@@ -75,6 +86,24 @@ impl Subject {
             true => (0..self.varies.len()).filter(|&column| !self.varies[column]).collect(),
             false => self.placed.schema().key_columns(),
         }
+    }
+
+    /// One row's texts. Those of a source's row are as the sink would store them.
+    pub(super) fn texts(
+        &self,
+        task: &SinkTask,
+        role: Role,
+        values: &[Cells],
+        row: usize,
+    ) -> Vec<Cell> {
+        let texts = values.iter().zip(&self.placed.schema().columns).map(|(cells, column)| {
+            let mut text = cells.get(row).cell();
+            if role != Role::Actual {
+                task.client.as_stored(&column.data_type, &mut text);
+            }
+            text
+        });
+        texts.collect()
     }
 
     pub(super) fn is_compared(&self) -> bool {

@@ -93,6 +93,12 @@ pub struct Placement {
     pub has_own_columns: bool,
     /// Rows must not be spread over writers.
     pub single_writer: bool,
+    /// What in the sink needs the table's changes in their order and only once, such as "a trigger".
+    #[serde(skip)]
+    pub order_constraint: Option<String>,
+    /// Above 1, how many connections apply its changes. The engine sets it.
+    #[serde(skip)]
+    pub apply_parallelism: usize,
     /// The columns whose values choose a row's folder. The engine sets them.
     pub partition_keys: Vec<usize>,
     pub warnings: Vec<String>,
@@ -109,6 +115,8 @@ impl Placement {
             exists,
             has_own_columns,
             single_writer,
+            order_constraint: None,
+            apply_parallelism: 1,
             partition_keys,
             warnings,
         }

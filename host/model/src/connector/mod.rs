@@ -21,9 +21,10 @@ pub use catalog::{Browse, Catalog, Outline, OutlineColumn, Placement, SaveMode};
 pub use key::{AnyKey, Key, ValueType};
 pub use sieve::Sieve;
 pub use sink::{
-    AsStored, Capabilities, CheckpointStore, Compaction, Delivery, FlushOnly, Folders, Handover,
-    KeyedWriter, Retracted, Retraction, Retractor, Scan, ScannedRow, Session, Sink, Staging,
-    StagingStore, StoredCheckpoint, Views, Visit, Writer, Written, apply_entries,
+    AsStored, Capabilities, CheckpointStore, Compaction, Deadlock, Delivery, FlushOnly, Folders,
+    Handover, KeyedWriter, MOST_SIBLINGS, Retracted, Retraction, Retractor, Scan, ScannedRow,
+    Session, Sink, Staging, StagingStore, StoredCheckpoint, Views, Visit, VisitBatch, Writer,
+    Written, apply_entries,
 };
 pub use source::{
     BatchReader, Budget, ChangeReader, Description, KeyCursor, Retention, Rewind, Snapshot,

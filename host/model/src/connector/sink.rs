@@ -111,6 +111,8 @@ pub struct Capabilities {
     pub partitions: bool,
     /// Two sessions can write to its location at once.
     pub shares_location: bool,
+    /// If its sessions have [`Session::sibling`]s: the fewest rows that are worth a commit of their own.
+    pub parallel_rows: Option<usize>,
     /// It stores the [`crate::extremes`].
     pub holds_extremes: bool,
 }
@@ -149,6 +151,7 @@ impl Capabilities {
         swaps: false,
         partitions: false,
         shares_location: true,
+        parallel_rows: None,
         holds_extremes: false,
     };
 
@@ -171,6 +174,12 @@ pub trait Session: Send {
     /// may become visible before the commit.
     async fn backfill_writers(&mut self, _parallelism: usize) -> Result<Vec<Box<dyn Writer>>> {
         Ok(vec![self.writer().await?])
+    }
+
+    /// A further session under the same lease, whose transactions are its own. `number` is below
+    /// [`MOST_SIBLINGS`]. A sink needs it only if it has [`Capabilities::parallel_rows`].
+    async fn sibling(&mut self, _number: usize) -> Result<Box<dyn Session>> {
+        anyhow::bail!("the sink has one connection for changes")
     }
 
     fn retractor(&mut self) -> Option<&mut dyn Retractor> {
@@ -198,6 +207,20 @@ pub trait Session: Send {
         Ok(())
     }
 }
+
+pub const MOST_SIBLINGS: usize = 64;
+
+/// The sink has taken back all that the session has written since its last commit.
+#[derive(Debug)]
+pub struct Deadlock;
+
+impl std::fmt::Display for Deadlock {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("the target rolled back over a deadlock")
+    }
+}
+
+impl std::error::Error for Deadlock {}
 
 /// The session of a sink that keeps no checkpoint, and whose writer's work is done once it is flushed.
 pub struct FlushOnly<W>(pub W);
@@ -370,6 +393,16 @@ pub trait Scan: Send {
     /// Calls `visit` with each row of a table, in any order. `placement` may lack some of its columns.
     async fn scan(&mut self, placement: &Placement, visit: &mut Visit<'_>) -> Result<()>;
 
+    /// As [`Scan::scan`], for a sink that has its tables' rows in the placement's own types. Any other
+    /// says `false`, with nothing visited.
+    async fn scan_batches(
+        &mut self,
+        _placement: &Placement,
+        _visit: &mut VisitBatch<'_>,
+    ) -> Result<bool> {
+        Ok(false)
+    }
+
     /// Whether it has [`Scan::scan_sieved`], which must then be many times faster than a whole scan.
     fn sieves(&self) -> bool {
         false
@@ -387,6 +420,7 @@ pub trait Scan: Send {
 }
 
 pub type Visit<'a> = dyn FnMut(ScannedRow) -> Result<()> + Send + 'a;
+pub type VisitBatch<'a> = dyn FnMut(&RecordBatch) -> Result<()> + Send + 'a;
 
 pub struct ScannedRow {
     /// In the placement's columns, as texts that [`crate::parse_column`] reads.

@@ -8,10 +8,9 @@ use millrace_model::Diagnostic;
 use parquet::arrow::ArrowWriter;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 use parquet::arrow::arrow_writer::ArrowWriterOptions;
-use parquet::file::properties::WriterProperties;
 
 use super::Format;
-use super::parquet::{FORMAT_VERSION, VERSION_KEY};
+use super::parquet::{FORMAT_VERSION, Parquet, VERSION_KEY};
 
 const ROW_GROUP_BYTES: usize = 32 << 20;
 
@@ -43,7 +42,7 @@ impl Format {
     pub(crate) fn merger(&self, output: File) -> Merger<'_> {
         match self {
             Format::Parquet(parquet) => Merger::Parquet(Box::new(ParquetMerger {
-                properties: parquet.properties().build(),
+                format: *parquet,
                 output: Some(output),
                 writer: None,
             })),
@@ -77,7 +76,7 @@ impl Merger<'_> {
 }
 
 pub(crate) struct ParquetMerger {
-    properties: WriterProperties,
+    format: Parquet,
     /// Until the first file has given the columns.
     output: Option<File>,
     writer: Option<ArrowWriter<File>>,
@@ -86,15 +85,17 @@ pub(crate) struct ParquetMerger {
 impl ParquetMerger {
     fn append(&mut self, file: File) -> Result<()> {
         let reader = ParquetRecordBatchReaderBuilder::try_new(file)?;
+        let (schema, stored_schema) = (reader.schema().clone(), reader.parquet_schema().clone());
+        let mut batches = reader.build()?.peekable();
         if let Some(output) = self.output.take() {
+            let first_rows = batches.peek().and_then(|rows| rows.as_ref().ok());
             let options = ArrowWriterOptions::new()
-                .with_properties(self.properties.clone())
-                .with_parquet_schema(reader.parquet_schema().clone());
-            self.writer =
-                Some(ArrowWriter::try_new_with_options(output, reader.schema().clone(), options)?);
+                .with_properties(self.format.properties(first_rows)?)
+                .with_parquet_schema(stored_schema);
+            self.writer = Some(ArrowWriter::try_new_with_options(output, schema, options)?);
         }
         let writer = self.writer.as_mut().context("the merged file is not open")?;
-        for rows in reader.build()? {
+        for rows in batches {
             writer.write(&rows?)?;
             if writer.memory_size() > ROW_GROUP_BYTES {
                 writer.flush()?;

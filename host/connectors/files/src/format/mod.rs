@@ -2,6 +2,7 @@
 
 mod appender;
 mod csv;
+mod encodings;
 mod jsonl;
 mod merge;
 mod parquet;
@@ -125,19 +126,12 @@ impl Format {
         lines.collect::<Vec<_>>().join("\n")
     }
 
-    /// `first` are the rows that it will begin with.
-    pub(crate) fn start(
-        &self,
-        path: PathBuf,
-        schema: &Schema,
-        first: Option<&Prepared>,
-    ) -> Result<Encoder> {
+    pub(crate) fn start(&self, path: PathBuf, schema: &Schema) -> Result<Encoder> {
         let (mut file, mut header) = (Appender::create(path)?, Vec::new());
         match self {
             Format::Parquet(parquet) => {
-                let sample =
-                    if let Some(Prepared::Columns(rows)) = first { Some(rows) } else { None };
-                return Ok(Encoder::Parquet(Box::new(parquet.start(file, schema, sample)?)));
+                let groups = RowGroups::new(file, parquet.mapping.schema(schema), *parquet)?;
+                return Ok(Encoder::Parquet(Box::new(groups)));
             }
             Format::Csv(csv) => header = csv.header(schema),
             Format::Jsonl => {}

@@ -15,11 +15,11 @@ use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::{ArrowPredicateFn, ParquetRecordBatchReaderBuilder, RowFilter};
 use parquet::basic::Compression;
 use parquet::file::metadata::KeyValue;
-use parquet::file::properties::{EnabledStatistics, WriterProperties, WriterPropertiesBuilder};
+use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use parquet::schema::types::ColumnPath;
 
 use super::Visit;
-use super::{Appender, RowGroups};
+use super::encodings;
 use crate::change_log;
 
 /// A column with more distinct values than fit here is written plainly. Filling a larger
@@ -35,6 +35,7 @@ pub(super) const FORMAT_VERSION: u64 = 1;
 #[derive(Clone, Copy)]
 pub(crate) struct Parquet {
     compression: Compression,
+    chooses_encodings: bool,
     pub(crate) mapping: Mapping,
 }
 
@@ -48,43 +49,42 @@ const COMPRESSION: Key<fn() -> Compression> = Key::<fn() -> Compression>::choice
     ],
 )
 .or("snappy");
+const ENCODINGS: Key<bool> =
+    Key::choice("encodings", &[("auto", true), ("plain", false)]).or("auto");
 const TIMES: Key<Times> = Mapping::TIMES.or("time");
 
 impl Parquet {
-    pub(super) const KEYS: &[&dyn AnyKey] = &[&COMPRESSION, &ZeroDates::KEY, &TIMES];
+    pub(super) const KEYS: &[&dyn AnyKey] = &[&COMPRESSION, &ENCODINGS, &ZeroDates::KEY, &TIMES];
 
     pub(super) fn read(options: &Options) -> Result<Self, Diagnostic> {
         Ok(Parquet {
             compression: COMPRESSION.read(options)?(),
+            chooses_encodings: ENCODINGS.read(options)?,
             mapping: Mapping::read(options, &TIMES)?,
         })
     }
 
-    pub(super) fn properties(self) -> WriterPropertiesBuilder {
+    /// For row groups that begin with these rows, which are in the file's own types.
+    pub(super) fn properties(self, first_rows: Option<&RecordBatch>) -> Result<WriterProperties> {
         let version = KeyValue::new(VERSION_KEY.into(), FORMAT_VERSION.to_string());
-        WriterProperties::builder()
+        let mut properties = WriterProperties::builder()
             .set_compression(self.compression)
             .set_data_page_size_limit(PAGE_BYTES)
             .set_dictionary_page_size_limit(DICTIONARY_BYTES)
-            .set_key_value_metadata(Some(vec![version]))
-    }
-
-    pub(super) fn start(
-        self,
-        file: Appender,
-        schema: &Schema,
-        sample: Option<&RecordBatch>,
-    ) -> Result<RowGroups> {
-        let mut properties = self.properties();
-        for (array, column) in sample.iter().flat_map(|rows| rows.columns()).zip(&schema.columns) {
+            .set_key_value_metadata(Some(vec![version]));
+        let Some(rows) = first_rows else { return Ok(properties.build()) };
+        for (array, field) in rows.columns().iter().zip(rows.schema_ref().fields()) {
             if array.to_data().get_slice_memory_size()? > BULKY_BYTES * array.len() {
-                let path = ColumnPath::from(column.name.as_str());
+                let path = ColumnPath::from(field.name().as_str());
                 properties = properties
                     .set_column_dictionary_enabled(path.clone(), false)
                     .set_column_statistics_enabled(path, EnabledStatistics::None);
             }
         }
-        RowGroups::new(file, self.mapping.schema(schema), properties.build())
+        if self.chooses_encodings {
+            properties = encodings::choose(properties, self.compression, rows)?;
+        }
+        Ok(properties.build())
     }
 
     pub(super) fn prepare(self, schema: &Schema, rows: &RecordBatch) -> Result<(RecordBatch, u64)> {

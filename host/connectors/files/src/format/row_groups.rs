@@ -5,11 +5,12 @@ use arrow_array::RecordBatch;
 use arrow_schema::SchemaRef;
 use parquet::arrow::ArrowWriter;
 use parquet::arrow::arrow_writer::{ArrowColumnWriter, ArrowRowGroupWriterFactory, compute_leaves};
-use parquet::file::properties::WriterProperties;
 use parquet::file::writer::SerializedFileWriter;
 use rayon::prelude::*;
 
 use super::Appender;
+use super::encodings::SAMPLE_ROWS;
+use super::parquet::Parquet;
 
 /// Readers share a file out by its row groups, so rows that compress to little must not all go in one.
 const GROUP_ROWS: usize = 1 << 20;
@@ -18,7 +19,9 @@ const SHARED_ROWS: usize = 1024;
 
 pub(crate) struct RowGroups {
     file: SerializedFileWriter<Appender>,
-    factory: ArrowRowGroupWriterFactory,
+    format: Parquet,
+    /// Has the columns' encodings, once a row group has begun with enough rows to choose them.
+    chosen: Option<ArrowRowGroupWriterFactory>,
     schema: SchemaRef,
     /// Those of the open row group. No column is nested, so each has one.
     columns: Vec<ArrowColumnWriter>,
@@ -26,26 +29,38 @@ pub(crate) struct RowGroups {
 }
 
 impl RowGroups {
-    pub(super) fn new(
-        file: Appender,
-        schema: SchemaRef,
-        properties: WriterProperties,
-    ) -> Result<Self> {
-        let (file, factory) = ArrowWriter::try_new(file, schema.clone(), Some(properties))?
+    pub(super) fn new(file: Appender, schema: SchemaRef, format: Parquet) -> Result<Self> {
+        let (file, _) = ArrowWriter::try_new(file, schema.clone(), Some(format.properties(None)?))?
             .into_serialized_writer()?;
-        Ok(RowGroups { file, factory, schema, columns: Vec::new(), rows: 0 })
+        Ok(RowGroups { file, format, chosen: None, schema, columns: Vec::new(), rows: 0 })
+    }
+
+    fn begin_group(&mut self, first_rows: &RecordBatch) -> Result<()> {
+        let factory = match self.chosen.take() {
+            Some(factory) => factory,
+            // A factory takes its properties from a file, but its columns fit any with their schema.
+            None => {
+                let properties = Some(self.format.properties(Some(first_rows))?);
+                let unwritten =
+                    ArrowWriter::try_new(std::io::sink(), self.schema.clone(), properties)?;
+                unwritten.into_serialized_writer()?.1
+            }
+        };
+        self.columns = factory.create_column_writers(self.file.flushed_row_groups().len())?;
+        self.chosen = Some(factory).filter(|_| first_rows.num_rows() >= SAMPLE_ROWS);
+        Ok(())
     }
 
     pub(super) fn append(&mut self, rows: &RecordBatch, is_only_writer: bool) -> Result<()> {
         if rows.num_rows() == 0 {
             return Ok(());
         }
-        let fields = self.schema.fields();
-        ensure!(rows.num_columns() == fields.len(), "the rows have other columns than their file");
+        let is_fitting = rows.num_columns() == self.schema.fields().len();
+        ensure!(is_fitting, "the rows have other columns than their file");
         if self.rows == 0 {
-            self.columns =
-                self.factory.create_column_writers(self.file.flushed_row_groups().len())?;
+            self.begin_group(rows)?;
         }
+        let fields = self.schema.fields();
         let encode = |(index, column): (usize, &mut ArrowColumnWriter)| {
             let leaves = compute_leaves(&fields[index], rows.column(index))?;
             leaves.iter().try_for_each(|leaf| column.write(leaf))
@@ -98,6 +113,7 @@ mod tests {
 
     use arrow_array::{ArrayRef, Int32Array, StringArray};
     use arrow_select::concat::concat_batches;
+    use millrace_model::Options;
     use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 
     use super::*;
@@ -114,7 +130,9 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("file");
         let file = Appender::create(path.clone()).unwrap();
-        let mut groups = RowGroups::new(file, rows.schema(), Default::default()).unwrap();
+        let options = Options::new("the sink", Default::default(), Default::default(), Vec::new());
+        let mut groups =
+            RowGroups::new(file, rows.schema(), Parquet::read(&options).unwrap()).unwrap();
         let mut start = 0;
         for length in [0, 7, GROUP_ROWS - 7, 0, 3000, 2000] {
             groups.append(&rows.slice(start, length), true).unwrap();

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use millrace_model::{Diagnostic, StoredCheckpoint, TableId};
+use millrace_model::{Diagnostic, MOST_SIBLINGS, StoredCheckpoint, TableId};
 use millrace_sql::lease::{self, LeaseStore};
 use mysql_async::Conn;
 use mysql_async::prelude::Queryable;
@@ -15,11 +15,13 @@ const NO_SUCH_DATABASE: u16 = 1049;
 const NO_SUCH_TABLE: u16 = 1146;
 /// How long a writer waits for its namesake of a killed run to end.
 const ENLIST_SECONDS: u32 = 3;
-/// The log's writer, and as many others as `parallelism` allows.
-const MOST_WRITERS: usize = 257;
+/// Number 0 is the log's writer, and then come as many as `parallelism` allows.
+pub(super) const FIRST_SIBLING: usize = 257;
+const MOST_WRITERS: usize = FIRST_SIBLING + MOST_SIBLINGS;
 const STATEMENT_BYTES: usize = 256 << 10;
 
 /// The right to commit for a job.
+#[derive(Clone)]
 pub(super) struct Lease {
     table: String,
     job: String,

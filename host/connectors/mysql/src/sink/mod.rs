@@ -20,11 +20,12 @@ mod writer;
 use std::collections::{BTreeMap, HashSet};
 
 use anyhow::{Context, Result};
+use arrow_array::RecordBatch;
 use async_trait::async_trait;
 use millrace_model::{
-    Alteration, Browse, Capabilities, Catalog, CheckpointStore, Connector, Diagnostic, Handover,
-    JobFacts, Key, Options, Outline, Placement, Scan, Session, Sink, Spec, StoredCheckpoint, Table,
-    TableId, Visit,
+    Alteration, Browse, Capabilities, Catalog, Cells, CheckpointStore, Connector, Diagnostic,
+    Handover, JobFacts, Key, Options, Outline, Placement, Scan, Session, Sink, Spec,
+    StoredCheckpoint, Table, TableId, Visit, VisitBatch,
 };
 use millrace_sql::{Address, reactions};
 use mysql_async::Conn;
@@ -137,7 +138,10 @@ impl MySqlSink {
         }
         // Two writers that replace rows under a second unique key can deadlock.
         let single_writer = table.schema.has_secondary_unique_key();
-        Ok(Placement { single_writer, warnings, ..Placement::new(table, QUOTE.table(&id), ddl) })
+        let order_constraint =
+            self.server.fires_triggers.then(|| format!("`{}: fire`", reactions::TARGET_TRIGGERS));
+        let placement = Placement::new(table, QUOTE.table(&id), ddl);
+        Ok(Placement { single_writer, order_constraint, warnings, ..placement })
     }
 }
 
@@ -159,7 +163,7 @@ impl Sink for MySqlSink {
     }
 
     fn capabilities(&self) -> Capabilities {
-        Capabilities::DATABASE
+        Capabilities { parallel_rows: Some(millrace_sql::PARALLEL_ROWS), ..Capabilities::DATABASE }
     }
 
     fn design(&self, table: &Table) -> Result<Placement> {
@@ -393,6 +397,20 @@ impl CheckpointStore for MySqlSink {
 #[async_trait]
 impl Scan for Endpoint {
     async fn scan(&mut self, placement: &Placement, visit: &mut Visit<'_>) -> Result<()> {
-        crate::source::scan(self, &placement.table, visit).await
+        let mut visit_rows = |rows: &RecordBatch| {
+            let columns = Cells::of(rows, &placement.table.schema);
+            (0..rows.num_rows()).try_for_each(|row| {
+                visit(Vec::from_iter(columns.iter().map(|cells| cells.get(row).cell())).into())
+            })
+        };
+        crate::source::scan(self, &placement.table, &mut visit_rows).await
+    }
+
+    async fn scan_batches(
+        &mut self,
+        placement: &Placement,
+        visit: &mut VisitBatch<'_>,
+    ) -> Result<bool> {
+        crate::source::scan(self, &placement.table, visit).await.map(|()| true)
     }
 }

@@ -4,7 +4,7 @@ use anyhow::anyhow;
 use arrow_array::RecordBatch;
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
-use millrace_model::{Cells, Unstorable};
+use millrace_model::{Cells, Deadlock, Unstorable};
 use mysql_async::Conn;
 use mysql_async::prelude::Queryable;
 
@@ -33,7 +33,7 @@ impl<E: Into<anyhow::Error>> From<E> for Failure {
 impl Failure {
     pub(super) fn into_error(self) -> anyhow::Error {
         match self {
-            Failure::Deadlock => anyhow!("the target rolled back over a deadlock"),
+            Failure::Deadlock => Deadlock.into(),
             Failure::Other(error) => error,
         }
     }

@@ -9,26 +9,27 @@ use anyhow::{Result, anyhow};
 use arrow_array::{ArrayRef, RecordBatch};
 use async_trait::async_trait;
 use millrace_model::{
-    ChangeBatch, KeyedWriter, Placement, Session, Shard, StoredCheckpoint, Unstorable, Visit,
-    Writer, Written,
+    ChangeBatch, Deadlock, KeyedWriter, Placement, Session, Shard, StoredCheckpoint, Unstorable,
+    Visit, Writer, Written,
 };
 use mysql_async::Conn;
 use mysql_async::prelude::Queryable;
 use tokio::sync::{MappedMutexGuard, Mutex, MutexGuard};
 
-use super::checkpoint::Lease;
+use super::checkpoint::{FIRST_SIBLING, Lease};
 use super::keyless::Deletion;
 use super::rows::Destination;
 use super::statements::{Failure, write_rows};
-use super::{ATTEMPTS, Server, alter, lookup};
-use crate::connect::{Endpoint, Plainly};
+use super::{ATTEMPTS, DEADLOCK, Server, alter, lookup};
+use crate::connect::{Endpoint, Plainly, error_code};
 use crate::weights::weights;
 
 struct Shared {
     endpoint: Endpoint,
     server: Server,
-
     lease: Option<Lease>,
+    /// By which the lease knows the connection of `atomic`.
+    writer_number: usize,
     /// The transaction that commits with the job.
     atomic: Mutex<Option<Conn>>,
 }
@@ -43,7 +44,13 @@ struct MySqlWriter {
 
 impl MySqlSession {
     pub(super) fn new(endpoint: Endpoint, server: Server, lease: Option<Lease>) -> Self {
-        MySqlSession(Arc::new(Shared { endpoint, server, lease, atomic: Mutex::new(None) }))
+        MySqlSession(Arc::new(Shared {
+            endpoint,
+            server,
+            lease,
+            writer_number: 0,
+            atomic: Mutex::new(None),
+        }))
     }
 }
 
@@ -52,7 +59,7 @@ impl Shared {
         let mut slot = self.atomic.lock().await;
         let conn = match slot.take() {
             Some(conn) => conn,
-            None => self.connect(0).await?,
+            None => self.connect(self.writer_number).await?,
         };
         Ok(MutexGuard::map(slot, |slot| slot.insert(conn)))
     }
@@ -96,7 +103,7 @@ impl Writer for MySqlWriter {
             conn.query_drop("SAVEPOINT batch").await.plainly()?;
             return match write_rows(&mut conn, &shared.server, to, rows).await {
                 Ok(()) => Ok(Written::default()),
-                Err(Failure::Deadlock) => Err(Failure::Deadlock.into_error()),
+                Err(Failure::Deadlock) => Err(Deadlock.into()),
                 Err(Failure::Other(error)) => undo(&mut conn, "ROLLBACK TO batch", error).await,
             };
         };
@@ -129,7 +136,10 @@ impl KeyedWriter for MySqlWriter {
             return Deletion { server: &self.shared.server, table, rows }.run(&mut conn).await;
         }
         for statement in Destination::new(table).matching("DELETE", rows) {
-            conn.query_drop(statement).await.plainly()?;
+            match conn.query_drop(statement).await {
+                Err(error) if error_code(&error) == Some(DEADLOCK) => return Err(Deadlock.into()),
+                result => result.plainly()?,
+            }
             deleted += conn.affected_rows();
         }
         Ok(deleted)
@@ -199,6 +209,16 @@ impl Session for MySqlSession {
 
     async fn writer(&mut self) -> Result<Box<dyn Writer>> {
         Ok(Box::new(MySqlWriter { shared: self.0.clone(), conn: None }))
+    }
+
+    async fn sibling(&mut self, number: usize) -> Result<Box<dyn Session>> {
+        Ok(Box::new(MySqlSession(Arc::new(Shared {
+            endpoint: self.0.endpoint.clone(),
+            server: self.0.server.clone(),
+            lease: self.0.lease.clone(),
+            writer_number: FIRST_SIBLING + number,
+            atomic: Mutex::new(None),
+        }))))
     }
 
     async fn commit(&mut self, entries: &StoredCheckpoint) -> Result<()> {

@@ -20,10 +20,10 @@ use arrow_array::{ArrayRef, RecordBatch};
 use async_trait::async_trait;
 use millrace_model::definitions::Definitions;
 use millrace_model::{
-    BatchReader, Browse, Cascades, Cells, ChangeReader, Charset, Connector, Ddl, Description,
-    Diagnostic, Encoding, ErrorKind, JobFacts, Key, LogicalType, OptionKind, Options, Outline,
-    Position, Retention, Rewind, Schema, Size, Snapshot, SnapshotRequest, Source, SourceTable,
-    Spec, StartPosition, Table, TableId, Uncopyable, Visit,
+    BatchReader, Browse, Cascades, ChangeReader, Charset, Connector, Ddl, Description, Diagnostic,
+    Encoding, ErrorKind, JobFacts, Key, LogicalType, OptionKind, Options, Outline, Position,
+    Retention, Rewind, Schema, Size, Snapshot, SnapshotRequest, Source, SourceTable, Spec,
+    StartPosition, Table, TableId, Uncopyable, VisitBatch,
 };
 use millrace_sql::flink::{CHUNK_ROWS, RETRIES};
 use mysql_async::Conn;
@@ -409,14 +409,15 @@ impl Rewind for MySqlSource {
 }
 
 /// Calls `visit` with each row of `table`.
-pub(crate) async fn scan(endpoint: &Endpoint, table: &Table, visit: &mut Visit<'_>) -> Result<()> {
+pub(crate) async fn scan(
+    endpoint: &Endpoint,
+    table: &Table,
+    visit: &mut VisitBatch<'_>,
+) -> Result<()> {
     let mut reader =
         ChunkReader::new(endpoint.wire().await?, Arc::new(Chunks::whole(table, None)?), None);
     while let Some(batch) = reader.next().await? {
-        let cells = Cells::of(&batch.rows, &table.schema);
-        (0..batch.rows.num_rows()).try_for_each(|row| {
-            visit(Vec::from_iter(cells.iter().map(|cells| cells.get(row).cell())).into())
-        })?;
+        visit(&batch.rows)?;
     }
     Ok(())
 }

@@ -10,7 +10,7 @@ use millrace_model::{Batch, BatchReader, Column, Table};
 
 use super::chunks::Chunks;
 use super::column_check::ColumnCheck;
-use crate::columns::{ColumnBuilder, Extent, finish_batch};
+use crate::columns::{Extent, finish_batch};
 use crate::connect::{read_error, table_changed};
 use crate::wire::Wire;
 
@@ -136,14 +136,22 @@ pub(super) async fn read_rows(
     let columns = &table.schema.columns;
     let mut builders = expected.builders(columns);
     let (mut rows, mut bytes, mut is_full) = (0, 0, false);
-    while !is_full && let Some(row) = wire.row().await.map_err(read_error)? {
-        if let Err(position) = row.read(builders.iter_mut(), ColumnBuilder::push) {
+    while !is_full {
+        let wants_more = |row_bytes: usize| {
+            // A small number or a NULL takes more room in its column than in the packet.
+            (rows, bytes) = (rows + 1, bytes + row_bytes.max(8 * columns.len()));
+            is_full = rows == BATCH_ROWS || bytes >= BATCH_BYTES;
+            !is_full
+        };
+        let Some(arrived) = wire.rows(wants_more).await.map_err(read_error)? else { break };
+        if let Err(position) = arrived.read(
+            builders.iter_mut(),
+            #[inline(always)]
+            |builder, cell| builder.push(cell),
+        ) {
             let Column { name, data_type, .. } = &columns[position.min(columns.len() - 1)];
             bail!("`{name}` has a value that is no {data_type}; was the table altered?");
         }
-        // A small number or a NULL takes more room in its column than in the packet.
-        (rows, bytes) = (rows + 1, bytes + row.bytes().max(8 * columns.len()));
-        is_full = rows == BATCH_ROWS || bytes >= BATCH_BYTES;
     }
     if is_full {
         *expected = Extent::of(&builders, rows);

@@ -14,7 +14,7 @@ use tokio_rustls::rustls::ClientConfig;
 
 use self::packets::{Packets, malformed};
 use self::row::Form;
-pub(crate) use self::row::{Cell, Row};
+pub(crate) use self::row::{Cell, Rows};
 use crate::bytes::Bytes;
 
 const QUIT: u8 = 0x01;
@@ -109,10 +109,25 @@ impl Wire {
         if is_whole { Ok(()) } else { Err(malformed()) }
     }
 
-    #[inline]
-    pub(crate) async fn row(&mut self) -> Result<Option<Row<'_>>> {
+    pub(crate) async fn row(&mut self) -> Result<Option<Rows<'_>>> {
+        self.rows(|_| false).await
+    }
+
+    /// At least one row, and then those that have come already, for as long as `wants_more` says so.
+    /// That gets each row's size in bytes.
+    pub(crate) async fn rows(
+        &mut self,
+        mut wants_more: impl FnMut(usize) -> bool,
+    ) -> Result<Option<Rows<'_>>> {
+        if self.packets.has_waiting(OK) {
+            let payloads = self.packets.take_waiting(OK, |payload| wants_more(payload.len()));
+            return Ok(Some(Rows { forms: &self.forms, payloads }));
+        }
         match self.packets.next().await? {
-            payload @ [OK, ..] => Ok(Some(Row { forms: &self.forms, payload })),
+            payload @ [OK, ..] => {
+                wants_more(payload.len());
+                Ok(Some(Rows { forms: &self.forms, payloads: vec![payload] }))
+            }
             [END, ..] => {
                 self.is_idle = true;
                 Ok(None)
@@ -187,7 +202,7 @@ mod tests {
         let mut wire = endpoint("root", "", "disabled").wire().await.unwrap();
         for length in (0xFF_FFF7..0xFF_FFFC).chain([0x200_0000]) {
             wire.query(&format!("SELECT REPEAT('x', {length})")).await.unwrap();
-            let is_whole = |(), cell| {
+            let is_whole = |(): &mut (), cell| {
                 matches!(cell, Cell::Bytes(bytes) if bytes.len() == length).then_some(())
             };
             wire.row().await.unwrap().unwrap().read([()].into_iter(), is_whole).unwrap();

@@ -31,6 +31,14 @@ pub(super) fn malformed() -> Error {
     io::Error::new(io::ErrorKind::InvalidData, "the server has sent a malformed packet").into()
 }
 
+#[inline(always)]
+fn whole_payload(bytes: &[u8], sequence: u8, first_byte: u8) -> Option<&[u8]> {
+    let (&[low, middle, high, number], rest) = bytes.split_first_chunk()?;
+    let payload = rest.get(..u32::from_le_bytes([low, middle, high, 0]) as usize)?;
+    (number == sequence && payload.len() < FULL && payload.first() == Some(&first_byte))
+        .then_some(payload)
+}
+
 impl Packets {
     pub(super) fn new(socket: Box<dyn Socket>) -> Self {
         let buffer = vec![0; BUFFER_BYTES];
@@ -52,6 +60,31 @@ impl Packets {
             }
             part = self.advance(false).await?;
         }
+    }
+
+    /// Whether the next payload has come whole, in one packet, and begins with `first_byte`.
+    pub(super) fn has_waiting(&self, first_byte: u8) -> bool {
+        whole_payload(&self.buffer[self.start..self.end], self.sequence, first_byte).is_some()
+    }
+
+    /// Takes such payloads, until `wants_more` has said no to the last one.
+    pub(super) fn take_waiting(
+        &mut self,
+        first_byte: u8,
+        mut wants_more: impl FnMut(&[u8]) -> bool,
+    ) -> Vec<&[u8]> {
+        let mut payloads = Vec::new();
+        while let Some(payload) =
+            whole_payload(&self.buffer[self.start..self.end], self.sequence, first_byte)
+        {
+            (self.start, self.sequence) =
+                (self.start + HEADER + payload.len(), self.sequence.wrapping_add(1));
+            payloads.push(payload);
+            if !wants_more(payload) {
+                break;
+            }
+        }
+        payloads
     }
 
     /// One packet's part of a payload, and whether that ends with it. Safe to cancel.

@@ -87,34 +87,57 @@ impl Form {
     }
 }
 
-pub(crate) struct Row<'a> {
+pub(crate) struct Rows<'a> {
     pub(super) forms: &'a [Form],
-    pub(super) payload: &'a [u8],
+    pub(super) payloads: Vec<&'a [u8]>,
 }
 
-impl<'a> Row<'a> {
-    pub(crate) fn bytes(&self) -> usize {
-        self.payload.len()
-    }
+/// A row of which some columns have been read.
+struct Cursor<'a> {
+    /// After the first byte and two unused bits, a bit for each column says whether it is NULL.
+    nulls: &'a [u8],
+    rest: Bytes<'a>,
+}
 
-    /// Hands each value to `take`, with the next of `takers`. Fails with the index of a column
+impl<'a> Rows<'a> {
+    /// Hands each column's values to `take`, with the next of `takers`. Fails with the index of a column
     /// that is malformed, or that `take` refuses.
     #[inline(always)]
     pub(crate) fn read<T>(
         &self,
         takers: impl ExactSizeIterator<Item = T>,
-        mut take: impl FnMut(T, Cell<'a>) -> Option<()>,
+        mut take: impl FnMut(&mut T, Cell<'a>) -> Option<()>,
     ) -> Result<(), usize> {
-        // After the first byte and two unused bits, a bit for each column says whether it is NULL.
-        let split = self.payload.split_at_checked(1 + (self.forms.len() + 2).div_ceil(8));
-        let (nulls, rest) = split.filter(|_| takers.len() == self.forms.len()).ok_or(0_usize)?;
-        let mut rest = Bytes(rest);
-        for (index, (form, taker)) in self.forms.iter().zip(takers).enumerate() {
-            let cell =
-                if bit(nulls, 8 + 2 + index) { Some(Cell::Null) } else { form.take(&mut rest) };
-            cell.and_then(|cell| take(taker, cell)).ok_or(index)?;
+        let mut cursors = Vec::with_capacity(self.payloads.len());
+        for payload in &self.payloads {
+            let split = payload.split_at_checked(1 + (self.forms.len() + 2).div_ceil(8));
+            let (nulls, rest) =
+                split.filter(|_| takers.len() == self.forms.len()).ok_or(0_usize)?;
+            cursors.push(Cursor { nulls, rest: Bytes(rest) });
         }
-        if rest.0.is_empty() { Ok(()) } else { Err(self.forms.len().saturating_sub(1)) }
+        for (index, (&form, mut taker)) in self.forms.iter().zip(takers).enumerate() {
+            // With a constant form, each loop is compiled without the choice among the others.
+            macro_rules! read_column {
+                ($form:expr) => {
+                    for Cursor { nulls, rest } in &mut cursors {
+                        let taken = match bit(nulls, 8 + 2 + index) {
+                            true => take(&mut taker, Cell::Null),
+                            false => take(&mut taker, $form.take(rest).ok_or(index)?),
+                        };
+                        taken.ok_or(index)?;
+                    }
+                };
+            }
+            match form {
+                Form::Bytes => read_column!(Form::Bytes),
+                Form::Date => read_column!(Form::Date),
+                Form::Signed(bytes) => read_column!(Form::Signed(bytes)),
+                Form::Unsigned(bytes) => read_column!(Form::Unsigned(bytes)),
+                other => read_column!(other),
+            }
+        }
+        let is_whole = cursors.iter().all(|cursor| cursor.rest.0.is_empty());
+        if is_whole { Ok(()) } else { Err(self.forms.len().saturating_sub(1)) }
     }
 }
 
@@ -165,8 +188,8 @@ mod tests {
             }
             Form::read(&payload);
             let mut builder = ColumnBuilder::new(data_type, 0, 0);
-            let row = Row { forms: &[*form], payload: &payload };
-            if row.read([&mut builder].into_iter(), ColumnBuilder::push).is_ok() {
+            let row = Rows { forms: &[*form], payloads: vec![&payload] };
+            if row.read([&mut builder].into_iter(), |builder, cell| builder.push(cell)).is_ok() {
                 accepted += builder.finish().map_or(0, |array| array.len());
             }
         }

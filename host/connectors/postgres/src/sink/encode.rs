@@ -255,7 +255,7 @@ impl<'a> Encoder<'a> {
             (Kind::Interval, Value::Time { micros, .. }) => {
                 out.extend([micros, 0].map(i64::to_be_bytes).as_flattened())
             }
-            (Kind::Text, Value::Text(text)) if text.as_bytes().contains(&0) => {
+            (Kind::Text, Value::Text(text)) if memchr::memchr(0, text.as_bytes()).is_some() => {
                 if self.layout.nul_bytes != Misfit::Replace || is_key {
                     return refuse(if is_key { NUL_KEYS } else { NUL_BYTES });
                 }

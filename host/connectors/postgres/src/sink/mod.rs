@@ -211,7 +211,8 @@ impl Sink for PostgresSink {
     }
 
     fn capabilities(&self) -> Capabilities {
-        Capabilities { holds_extremes: true, ..Capabilities::DATABASE }
+        let parallel_rows = Some(millrace_sql::PARALLEL_ROWS);
+        Capabilities { holds_extremes: true, parallel_rows, ..Capabilities::DATABASE }
     }
 
     fn design(&self, table: &Table) -> Result<Placement> {
@@ -354,8 +355,10 @@ impl Catalog for PostgresSink {
             let warning = self.role.check(&format!("{id} in {}", self.endpoint), &reaction)?;
             warnings.entry(id).or_default().extend(warning);
         }
+        let mut constraints = replica::order_constraints(&self.connection, self.role, &ids).await?;
         for (table, id) in tables.iter().zip(ids) {
             let mut placement = self.design(table)?;
+            placement.order_constraint = constraints.remove(&id);
             placement.warnings.extend(warnings.remove(&id).unwrap_or_default());
             match found.get(&id) {
                 Some(existing) if !existing.relation.is_writable => {

@@ -1,5 +1,7 @@
 //! Writing as a replica does, so that the target's triggers, rules and foreign keys do not act.
 
+use std::collections::BTreeMap;
+
 use anyhow::Result;
 use millrace_model::{Diagnostic, Options, TableId};
 use millrace_sql::reactions::{
@@ -88,4 +90,25 @@ pub(super) async fn reactions_of(
     let rows = catalog::query(connection, &sql, tables).await?.into_iter();
     rows.map(|(id, row)| Ok((id, Reaction { kind: row.try_get(2)?, name: row.try_get(3)? })))
         .collect()
+}
+
+/// See [`millrace_model::Placement::order_constraint`]. The first unique index is the key's own.
+pub(super) async fn order_constraints(
+    connection: &Connection,
+    role: Role,
+    tables: &[TableId],
+) -> Result<BTreeMap<TableId, String>> {
+    // A foreign key acts through triggers of its own.
+    let acting = if role == Role::Replica { "('A', 'R')" } else { "('A', 'O')" };
+    let sql = format!(
+        "SELECT wanted.space, wanted.name, min(found.what) {WANTED} \
+         CROSS JOIN LATERAL (SELECT c.oid UNION SELECT relid FROM pg_partition_tree(c.oid)) part(id) \
+         CROSS JOIN LATERAL (SELECT CASE WHEN tgisinternal THEN 'a foreign key' ELSE 'a trigger' END \
+         FROM pg_trigger WHERE tgrelid = part.id AND tgenabled IN {acting} \
+         UNION ALL SELECT 'a rule' FROM pg_rewrite WHERE ev_class = part.id AND ev_enabled IN {acting} \
+         UNION ALL SELECT 'a second unique key or an exclusion constraint' FROM pg_index \
+         WHERE indrelid = part.id AND (indisunique OR indisexclusion) HAVING count(*) > 1) found(what) GROUP BY 1, 2"
+    );
+    let rows = catalog::query(connection, &sql, tables).await?.into_iter();
+    rows.map(|(id, row)| Ok((id, row.try_get(2)?))).collect()
 }

@@ -1,13 +1,12 @@
 //! Reads a table's rows back, as the server prints them.
 
-use std::pin::pin;
-
 use anyhow::Result;
 use async_trait::async_trait;
-use futures_util::TryStreamExt;
+use futures_util::{Stream, StreamExt, TryStreamExt};
 use millrace_model::{Placement, Scan, Visit, address_text};
-use tokio_postgres::Client;
+use tokio::sync::mpsc;
 use tokio_postgres::types::Type;
+use tokio_postgres::{Client, Error, Row, RowStream};
 
 use super::connection::Connection;
 use super::encode::{Encoded, Kind};
@@ -15,6 +14,9 @@ use super::layout::Layout;
 use super::layout::stored_native;
 use crate::connect::{Endpoint, Plainly};
 use crate::sql::printed;
+
+/// A page ends with the row that takes it past this.
+const PAGE_BYTES: usize = 256 << 10;
 
 pub(super) struct Scanner {
     pub(super) endpoint: Endpoint,
@@ -62,7 +64,7 @@ pub(super) async fn select(
     );
     let parameters =
         Vec::from_iter(parameters.iter().map(|(array, array_type)| (array, array_type.clone())));
-    let mut rows = pin!(client.query_typed_raw(&query, parameters).await.plainly()?);
+    let mut rows = in_pages(client.query_typed_raw(&query, parameters).await.plainly()?);
     while let Some(row) = rows.try_next().await.plainly()? {
         let cells = kinds.iter().enumerate().map(|(index, kind)| match kind {
             Kind::Bytea => row.try_get(index),
@@ -75,6 +77,26 @@ pub(super) async fn select(
         visit(cells.collect::<Result<Vec<_>, _>>()?.into())?;
     }
     Ok(())
+}
+
+/// The driver hands over a few kilobytes at a time. A task on the driver's own thread takes those
+/// without waking another, which would cost more than the rows do.
+fn in_pages(rows: RowStream) -> impl Stream<Item = Result<Row, Error>> {
+    let (sender, mut pages) = mpsc::channel(2);
+    tokio::spawn(async move {
+        let (mut rows, mut page, mut bytes) = (Box::pin(rows), Vec::new(), 0);
+        while let Some(row) = rows.next().await {
+            bytes += row.as_ref().map_or(PAGE_BYTES, |row| row.raw_size_bytes() + size_of::<Row>());
+            page.push(row);
+            if bytes >= PAGE_BYTES {
+                sender.send(std::mem::take(&mut page)).await?;
+                bytes = 0;
+            }
+        }
+        sender.send(page).await
+    });
+    futures_util::stream::poll_fn(move |context| pages.poll_recv(context))
+        .flat_map(futures_util::stream::iter)
 }
 
 fn as_in_source(address: &str) -> Vec<u8> {

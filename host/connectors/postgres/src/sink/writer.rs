@@ -382,6 +382,11 @@ impl Session for PostgresSession {
         Ok(self.new_writer(None))
     }
 
+    async fn sibling(&mut self, _: usize) -> Result<Box<dyn Session>> {
+        let Shared { endpoint, layout, role, lease, .. } = &*self.0;
+        Ok(Box::new(PostgresSession::open(endpoint.clone(), *layout, *role, lease.clone()).await?))
+    }
+
     async fn commit(&mut self, entries: &StoredCheckpoint) -> Result<()> {
         let client = self.0.atomic().await?;
         self.0.has_begun.store(false, Ordering::Relaxed);
