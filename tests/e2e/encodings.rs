@@ -52,7 +52,7 @@ fn columns_are_stored_by_their_values_and_no_larger() {
     );
     assert_eq!(
         storage(&plain, "unencoded", "DISTINCT encodings LIKE '%DELTA%', compression"),
-        "False SNAPPY"
+        "False\tSNAPPY"
     );
     let bytes = |job, database| {
         storage(job, database, "sum(total_compressed_size)").parse::<u64>().unwrap()

@@ -34,19 +34,23 @@ fn files_are_compressed_rolled_by_size_and_added_beside_old_ones() {
         "rolled",
         &format!("{table} {}", fill("t", 100_000, "i, SHA2(i, 256), SEC_TO_TIME(i / 8)")),
     );
-    for (setting, codec) in
-        [("", "SNAPPY"), (", compression: zstd", "ZSTD"), (", compression: none", "UNCOMPRESSED")]
-    {
+    for (setting, codec) in [
+        ("", "SNAPPY"),
+        (", compression: snappy", "SNAPPY"),
+        (", compression: zstd", "ZSTD"),
+        (", compression: none", "UNCOMPRESSED"),
+    ] {
         let job =
             Job::new("rolled.t", &format!("{PARQUET}, file-size: 1MB{setting}"), "pipeline: {}");
         job.run().succeeds();
         let sizes: Vec<_> =
             files_in(&job.path("lake")).iter().map(|file| file.metadata().unwrap().len()).collect();
         assert!(sizes.len() >= 3 && sizes.iter().all(|size| *size < 2 << 20), "{sizes:?}");
-        assert_eq!(
-            job.duckdb("SELECT DISTINCT compression FROM parquet_metadata('rolled/t/*')"),
-            codec
-        );
+        // By default, the hashes may be left uncompressed.
+        let columns = if setting.is_empty() { "WHERE path_in_schema <> 'v'" } else { "" };
+        let codecs =
+            format!("SELECT DISTINCT compression FROM parquet_metadata('rolled/t/*') {columns}");
+        assert_eq!(job.duckdb(&codecs), codec);
         if setting.is_empty() {
             job.assert_output_equals("parquet", SOURCE, "rolled");
             job.edit("sink: {", "sink: { save-mode: keep-schema-and-data,");

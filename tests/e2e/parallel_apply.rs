@@ -100,7 +100,7 @@ fn keys_are_still_checked_after_a_kill() {
 #[test]
 fn a_refused_row_is_named_whichever_connection_has_it() {
     for sink in SINKS {
-        let (database, job) = copied(sink, "sliced", "", "");
+        let (database, job) = copied(sink, "refused_slice", "", "");
         in_target(sink, &format!("ALTER TABLE {database}.t ADD CHECK (v <> 1700)"));
         SOURCE.sql(&format!("UPDATE {database}.t SET v = id"));
         job.run().fails(&["id = 1700"]);

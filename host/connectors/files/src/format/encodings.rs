@@ -20,10 +20,17 @@ const DISTINCT_PERCENT: usize = 95;
 /// Compression that saves less of a column is not worth its time.
 const WORTHWHILE_PERCENT: i64 = 5;
 
+#[derive(Clone, Copy)]
+pub(super) struct Codec {
+    pub(super) compression: Compression,
+    /// A column that it hardly shrinks may do without.
+    pub(super) is_optional: bool,
+}
+
 /// `first_rows` are in the file's own types.
 pub(super) fn choose(
     mut properties: WriterPropertiesBuilder,
-    compression: Compression,
+    codec: Codec,
     first_rows: &RecordBatch,
 ) -> Result<WriterPropertiesBuilder> {
     if first_rows.num_rows() < SAMPLE_ROWS {
@@ -34,7 +41,7 @@ pub(super) fn choose(
         if values.to_data().get_slice_memory_size()? > SAMPLE_BYTES || !is_mostly_distinct(values) {
             continue;
         }
-        let (encoding, compression) = best_storage(&sample.project(&[index])?, compression)?;
+        let (encoding, compression) = best_storage(&sample.project(&[index])?, codec)?;
         let path = ColumnPath::from(sample.schema_ref().field(index).name().as_str());
         properties = properties
             .set_column_dictionary_enabled(path.clone(), false)
@@ -44,8 +51,9 @@ pub(super) fn choose(
     Ok(properties)
 }
 
-/// Never larger for these values than their plain encoding under `compression`.
-fn best_storage(column: &RecordBatch, compression: Compression) -> Result<(Encoding, Compression)> {
+/// Never larger for these values than their plain encoding under the codec.
+fn best_storage(column: &RecordBatch, codec: Codec) -> Result<(Encoding, Compression)> {
+    let compression = codec.compression;
     let delta = match column.column(0).data_type() {
         DataType::Utf8 | DataType::Binary => Encoding::DELTA_LENGTH_BYTE_ARRAY,
         // Parquet stores these as integers.
@@ -56,7 +64,7 @@ fn best_storage(column: &RecordBatch, compression: Compression) -> Result<(Encod
     let plain_bytes = stored_bytes(column, Encoding::PLAIN, compression)?;
     let delta_bytes = stored_bytes(column, delta, compression)?;
     // Hashes and tokens hardly shrink, and Snappy takes longest over just those.
-    if delta == Encoding::DELTA_LENGTH_BYTE_ARRAY {
+    if codec.is_optional && delta == Encoding::DELTA_LENGTH_BYTE_ARRAY {
         let bare_bytes = stored_bytes(column, delta, Compression::UNCOMPRESSED)?;
         if bare_bytes <= plain_bytes && bare_bytes * (100 - WORTHWHILE_PERCENT) <= delta_bytes * 100
         {

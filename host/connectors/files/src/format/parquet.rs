@@ -19,7 +19,7 @@ use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use parquet::schema::types::ColumnPath;
 
 use super::Visit;
-use super::encodings;
+use super::encodings::{self, Codec};
 use crate::change_log;
 
 /// A column with more distinct values than fit here is written plainly. Filling a larger
@@ -34,21 +34,25 @@ pub(super) const FORMAT_VERSION: u64 = 1;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Parquet {
-    compression: Compression,
+    codec: Codec,
     chooses_encodings: bool,
     pub(crate) mapping: Mapping,
 }
 
 /// `ZSTD` has no constant form, so each choice is a function.
-const COMPRESSION: Key<fn() -> Compression> = Key::<fn() -> Compression>::choice(
+const COMPRESSION: Key<fn() -> Codec> = Key::<fn() -> Codec>::choice(
     "compression",
     &[
-        ("snappy", || Compression::SNAPPY),
-        ("zstd", || Compression::ZSTD(Default::default())),
-        ("none", || Compression::UNCOMPRESSED),
+        ("auto", || Codec { compression: Compression::SNAPPY, is_optional: true }),
+        ("snappy", || Codec { compression: Compression::SNAPPY, is_optional: false }),
+        ("zstd", || Codec {
+            compression: Compression::ZSTD(Default::default()),
+            is_optional: false,
+        }),
+        ("none", || Codec { compression: Compression::UNCOMPRESSED, is_optional: false }),
     ],
 )
-.or("snappy");
+.or("auto");
 const ENCODINGS: Key<bool> =
     Key::choice("encodings", &[("auto", true), ("plain", false)]).or("auto");
 const TIMES: Key<Times> = Mapping::TIMES.or("time");
@@ -58,7 +62,7 @@ impl Parquet {
 
     pub(super) fn read(options: &Options) -> Result<Self, Diagnostic> {
         Ok(Parquet {
-            compression: COMPRESSION.read(options)?(),
+            codec: COMPRESSION.read(options)?(),
             chooses_encodings: ENCODINGS.read(options)?,
             mapping: Mapping::read(options, &TIMES)?,
         })
@@ -68,7 +72,7 @@ impl Parquet {
     pub(super) fn properties(self, first_rows: Option<&RecordBatch>) -> Result<WriterProperties> {
         let version = KeyValue::new(VERSION_KEY.into(), FORMAT_VERSION.to_string());
         let mut properties = WriterProperties::builder()
-            .set_compression(self.compression)
+            .set_compression(self.codec.compression)
             .set_data_page_size_limit(PAGE_BYTES)
             .set_dictionary_page_size_limit(DICTIONARY_BYTES)
             .set_key_value_metadata(Some(vec![version]));
@@ -82,7 +86,7 @@ impl Parquet {
             }
         }
         if self.chooses_encodings {
-            properties = encodings::choose(properties, self.compression, rows)?;
+            properties = encodings::choose(properties, self.codec, rows)?;
         }
         Ok(properties.build())
     }
