@@ -1,12 +1,12 @@
 //! Settles by their hashes the rows that are plainly equal at both ends, so that only the others are
 //! compared value by value. It never decides that a row differs.
 
-use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use arrow_array::RecordBatch;
 use millrace_model::{Cells, Operation};
+use rustc_hash::FxHashMap;
 
 use super::digests::{Digest, Digester};
 use super::records::{PARTS, Record, Role, Sorter};
@@ -195,7 +195,8 @@ impl Screen {
                 tasks[subject.sink].scope.is_change_log() && !subject.placed.is_keyless();
             (is_keyed_log, subject.truncations.values().max().copied())
         }));
-        let (mut unsettled, mut tallies) = (Spill::new(&self.folder), HashMap::<_, Tally>::new());
+        let (mut unsettled, mut tallies) =
+            (Spill::new(&self.folder), FxHashMap::<_, Tally>::default());
         for part in self.entries.numbers() {
             tallies.clear();
             self.visit_entries(part, |entry| {

@@ -1,7 +1,8 @@
 //! Keeps rows in a scratch file in the form in which they have come, until some are asked for by number.
 
 use std::fs::File;
-use std::io::{BufReader, BufWriter, Read, Seek, Write};
+use std::io::{BufReader, BufWriter, Read, Seek, SeekFrom, Write};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -18,7 +19,7 @@ const CHUNK_BYTES: usize = 1 << 20;
 pub(super) struct Stash {
     folder: PathBuf,
     file: Option<BufWriter<File>>,
-    /// The content of the next chunk, and how many records that has so far.
+    /// The records of the next chunk, and their number.
     chunk: Vec<u8>,
     records: u64,
     count: u64,
@@ -43,14 +44,16 @@ pub(super) enum Stashed<'a> {
 }
 
 impl Header {
-    fn write(&self, out: &mut impl Write) -> std::io::Result<()> {
+    const BYTES: usize = 32;
+
+    fn to_bytes(&self) -> Vec<u8> {
         let (role, subject) =
             self.batch.map_or((u64::MAX, 0), |(role, subject)| (role as u64, subject as u64));
-        out.write_all([self.rows, self.bytes, role, subject].map(u64::to_le_bytes).as_flattened())
+        [self.rows, self.bytes, role, subject].map(u64::to_le_bytes).concat()
     }
 
     fn read(input: &mut impl Read) -> std::io::Result<Self> {
-        let words: [u8; 32] = read_bytes(input)?;
+        let words: [u8; Self::BYTES] = read_bytes(input)?;
         let [rows, bytes, role, subject] =
             [0, 1, 2, 3].map(|index| u64::from_le_bytes(words.as_chunks().0[index]));
         Ok(Header {
@@ -59,6 +62,16 @@ impl Header {
             batch: Role::ALL.get(role as usize).map(|role| (*role, subject as usize)),
         })
     }
+}
+
+fn open<'a>(
+    file: &'a mut Option<BufWriter<File>>,
+    folder: &Path,
+) -> Result<&'a mut BufWriter<File>> {
+    Ok(match file {
+        Some(file) => file,
+        none => none.insert(BufWriter::new(scratch_file(folder)?)),
+    })
 }
 
 impl Stash {
@@ -84,28 +97,29 @@ impl Stash {
         rows: &RecordBatch,
     ) -> Result<()> {
         self.end_records()?;
-        let mut writer = StreamWriter::try_new(&mut self.chunk, rows.schema_ref())?;
+        self.count += rows.num_rows() as u64;
+        let file = open(&mut self.file, &self.folder)?;
+        // The header is filled in afterwards, which spares the batch a copy.
+        let (start, content) =
+            (file.stream_position()?, file.seek(SeekFrom::Current(Header::BYTES as i64))?);
+        let mut writer = StreamWriter::try_new(&mut *file, rows.schema_ref())?;
         writer.write(rows)?;
         writer.finish()?;
-        self.count += rows.num_rows() as u64;
-        self.end_chunk(rows.num_rows() as u64, Some((role, subject)))
+        let (rows, bytes) = (rows.num_rows() as u64, file.stream_position()? - content);
+        let header = Header { rows, bytes, batch: Some((role, subject)) };
+        Ok(file.get_ref().write_all_at(&header.to_bytes(), start)?)
     }
 
     fn end_records(&mut self) -> Result<()> {
-        match std::mem::take(&mut self.records) {
-            0 => Ok(()),
-            records => self.end_chunk(records, None),
+        let rows = std::mem::take(&mut self.records);
+        if rows > 0 {
+            let file = open(&mut self.file, &self.folder)?;
+            file.write_all(
+                &Header { rows, bytes: self.chunk.len() as u64, batch: None }.to_bytes(),
+            )?;
+            file.write_all(&self.chunk)?;
+            self.chunk.clear();
         }
-    }
-
-    fn end_chunk(&mut self, rows: u64, batch: Option<(Role, usize)>) -> Result<()> {
-        let file = match &mut self.file {
-            Some(file) => file,
-            none => none.insert(BufWriter::new(scratch_file(&self.folder)?)),
-        };
-        Header { rows, bytes: self.chunk.len() as u64, batch }.write(file)?;
-        file.write_all(&self.chunk)?;
-        self.chunk.clear();
         Ok(())
     }
 
