@@ -71,3 +71,22 @@ fn spark_reads_each_encoding() {
     let expected = SOURCE.sql(&format!("SELECT {COLUMNS} FROM encoded_for_spark.t"));
     assert_eq!(sorted(&job.read("spark", Sink::Parquet, &[&query])), sorted(&expected));
 }
+
+#[test]
+fn wide_or_interleaved_tables_keep_whole_row_groups() {
+    let columns = String::from_iter((0..40).map(|index| format!(", c{index} BIGINT")));
+    let values = String::from_iter((0..40).map(|index| format!(", i * {}", index + 2)));
+    let rows = fill("t", 18_000, &format!("i, i % 3{values}"));
+    SOURCE.create(
+        "encoded_wide",
+        &format!("CREATE TABLE t (id INT PRIMARY KEY, part INT{columns}); {rows}"),
+    );
+    for (options, files) in [("", "*"), ("partition-keys: part", "*/*")] {
+        let job = Sink::Parquet.snapshot("encoded_wide.t", options, "pipeline: { parallelism: 1 }");
+        job.run().succeeds();
+        let groups = format!(
+            "SELECT max(num_row_groups) FROM parquet_file_metadata('encoded_wide/t/{files}.parquet')"
+        );
+        assert!(job.duckdb(&groups).parse::<u32>().unwrap() <= 2, "with `{options}`");
+    }
+}

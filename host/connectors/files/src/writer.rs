@@ -15,7 +15,7 @@ use millrace_model::{
 };
 use tokio::task::{block_in_place, yield_now};
 
-use crate::format::{Encoder, Format, Prepared};
+use crate::format::{Encoder, Format, Prepared, Turn};
 use crate::store::{Rename, Transaction};
 use crate::{CONCURRENCY, change_log, folders};
 
@@ -198,7 +198,9 @@ impl FileWriter {
     ) -> Result<Option<OpenFile>> {
         let mut file =
             self.take(&folder).map_or_else(|| self.output.start_file(&folder, schema, true), Ok)?;
-        file.encoder.append(rows, self.is_only_writer)?;
+        let is_uninterrupted = self.files.is_empty() || file.last_write == self.writes;
+        file.encoder
+            .append(rows, Turn { is_only_writer: self.is_only_writer, is_uninterrupted })?;
         if file.encoder.size() >= self.output.file_bytes {
             return Ok(Some(file));
         }

@@ -1,5 +1,6 @@
 //! Chooses how each column of a Parquet file is stored, by writing a sample of it in several ways.
 
+use std::cmp::Reverse;
 use std::collections::HashSet;
 
 use anyhow::Result;
@@ -15,8 +16,15 @@ use parquet::schema::types::ColumnPath;
 pub(super) const SAMPLE_ROWS: usize = 1024;
 /// Writing larger values several times would cost more than their encoding can save.
 const SAMPLE_BYTES: usize = 256 << 10;
-/// A sample with this share of distinct values is from ten thousand or more, which overflow a dictionary.
-const DISTINCT_PERCENT: usize = 95;
+/// Values are looked through for repeats in up to this many rows, about as many as a dictionary holds.
+const SEARCHED_ROWS: usize = 8192;
+/// Rows with this share of distinct values are from so many that a dictionary would overflow.
+const DISTINCT_PERCENT: usize = 90;
+/// The library reserves a megabyte for each column that it stores by differences.
+const MOST_DELTA_COLUMNS: usize = 8;
+/// A column with more distinct values than fit here is written plainly. Filling a larger
+/// dictionary for each row group costs more time than compressing.
+pub(super) const DICTIONARY_BYTES: usize = 64 << 10;
 /// Compression that saves less of a column is not worth its time.
 const WORTHWHILE_PERCENT: i64 = 5;
 
@@ -36,42 +44,66 @@ pub(super) fn choose(
     if first_rows.num_rows() < SAMPLE_ROWS {
         return Ok(properties);
     }
-    let sample = first_rows.slice(0, SAMPLE_ROWS);
-    for (index, values) in sample.columns().iter().enumerate() {
-        if values.to_data().get_slice_memory_size()? > SAMPLE_BYTES || !is_mostly_distinct(values) {
+    let (sample, mut deltas) = (first_rows.slice(0, SAMPLE_ROWS), Vec::new());
+    for (index, field) in sample.schema_ref().fields().iter().enumerate() {
+        let path = ColumnPath::from(field.name().as_str());
+        let searched = first_rows.column(index).slice(0, first_rows.num_rows().min(SEARCHED_ROWS));
+        if byte_size(sample.column(index))? > SAMPLE_BYTES
+            || !is_mostly_distinct(sample.column(index))
+            || !is_mostly_distinct(&searched)
+        {
             continue;
         }
-        let (encoding, compression) = best_storage(&sample.project(&[index])?, codec)?;
-        let path = ColumnPath::from(sample.schema_ref().field(index).name().as_str());
+        if byte_size(&searched)? >= DICTIONARY_BYTES {
+            properties = properties.set_column_dictionary_enabled(path.clone(), false);
+        }
+        deltas.extend(try_delta(&sample.project(&[index])?, codec)?.map(|delta| (path, delta)));
+    }
+    deltas.sort_by_key(|(_, delta)| Reverse(delta.saved_bytes));
+    for (path, delta) in deltas.into_iter().take(MOST_DELTA_COLUMNS) {
         properties = properties
             .set_column_dictionary_enabled(path.clone(), false)
-            .set_column_encoding(path.clone(), encoding)
-            .set_column_compression(path, compression);
+            .set_column_encoding(path.clone(), delta.encoding)
+            .set_column_compression(path, delta.compression);
     }
     Ok(properties)
 }
 
-/// Never larger for these values than their plain encoding under the codec.
-fn best_storage(column: &RecordBatch, codec: Codec) -> Result<(Encoding, Compression)> {
-    let compression = codec.compression;
-    let delta = match column.column(0).data_type() {
+/// A way to store a column by differences, and what that saves beside its plain encoding.
+struct Delta {
+    encoding: Encoding,
+    compression: Compression,
+    saved_bytes: i64,
+}
+
+/// `None` if it would save nothing.
+fn try_delta(column: &RecordBatch, codec: Codec) -> Result<Option<Delta>> {
+    let encoding = match column.column(0).data_type() {
         DataType::Utf8 | DataType::Binary => Encoding::DELTA_LENGTH_BYTE_ARRAY,
         // Parquet stores these as integers.
         DataType::Decimal128(2..=18, _) => Encoding::DELTA_BINARY_PACKED,
         other if other.is_integer() || other.is_temporal() => Encoding::DELTA_BINARY_PACKED,
-        _ => return Ok((Encoding::PLAIN, compression)),
+        _ => return Ok(None),
     };
+    let mut compression = codec.compression;
     let plain_bytes = stored_bytes(column, Encoding::PLAIN, compression)?;
-    let delta_bytes = stored_bytes(column, delta, compression)?;
+    let mut bytes = stored_bytes(column, encoding, compression)?;
     // Hashes and tokens hardly shrink, and Snappy takes longest over just those.
-    if codec.is_optional && delta == Encoding::DELTA_LENGTH_BYTE_ARRAY {
-        let bare_bytes = stored_bytes(column, delta, Compression::UNCOMPRESSED)?;
-        if bare_bytes <= plain_bytes && bare_bytes * (100 - WORTHWHILE_PERCENT) <= delta_bytes * 100
-        {
-            return Ok((delta, Compression::UNCOMPRESSED));
+    if codec.is_optional && encoding == Encoding::DELTA_LENGTH_BYTE_ARRAY {
+        let bare_bytes = stored_bytes(column, encoding, Compression::UNCOMPRESSED)?;
+        if bare_bytes < plain_bytes && bare_bytes * (100 - WORTHWHILE_PERCENT) <= bytes * 100 {
+            (compression, bytes) = (Compression::UNCOMPRESSED, bare_bytes);
         }
     }
-    Ok((if delta_bytes < plain_bytes { delta } else { Encoding::PLAIN }, compression))
+    Ok((bytes < plain_bytes).then_some(Delta {
+        encoding,
+        compression,
+        saved_bytes: plain_bytes - bytes,
+    }))
+}
+
+fn byte_size(values: &ArrayRef) -> Result<usize> {
+    Ok(values.to_data().get_slice_memory_size()?)
 }
 
 fn is_mostly_distinct(values: &ArrayRef) -> bool {

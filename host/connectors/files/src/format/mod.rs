@@ -26,6 +26,7 @@ use self::appender::Appender;
 use self::csv::Csv;
 use self::parquet::Parquet;
 use self::row_groups::RowGroups;
+pub(crate) use self::row_groups::Turn;
 
 /// Takes one row's values, as texts.
 pub(crate) type Visit<'a> = dyn FnMut(Vec<Option<Vec<u8>>>) -> Result<()> + 'a;
@@ -195,12 +196,9 @@ impl Format {
 }
 
 impl Encoder {
-    /// The log's only writer may use every core. A copy has `parallelism` writers of one thread each.
-    pub(crate) fn append(&mut self, rows: &Prepared, is_only_writer: bool) -> Result<()> {
+    pub(crate) fn append(&mut self, rows: &Prepared, turn: Turn) -> Result<()> {
         match (&mut *self, rows) {
-            (Encoder::Parquet(writer), Prepared::Columns(rows)) => {
-                writer.append(rows, is_only_writer)?
-            }
+            (Encoder::Parquet(writer), Prepared::Columns(rows)) => writer.append(rows, turn)?,
             (Encoder::Text { file, bytes }, Prepared::Text(text)) => {
                 *bytes += file.write_all(text).map(|()| text.len())?
             }

@@ -19,12 +19,9 @@ use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use parquet::schema::types::ColumnPath;
 
 use super::Visit;
-use super::encodings::{self, Codec};
+use super::encodings::{self, Codec, DICTIONARY_BYTES};
 use crate::change_log;
 
-/// A column with more distinct values than fit here is written plainly. Filling a larger
-/// dictionary for each row group costs more time than compressing.
-const DICTIONARY_BYTES: usize = 64 << 10;
 /// Each column holds a page while it is filled, and another while that is compressed.
 const PAGE_BYTES: usize = 128 << 10;
 /// Values this large get no dictionary and no statistics, which would each hold copies of them.
@@ -66,6 +63,10 @@ impl Parquet {
             chooses_encodings: ENCODINGS.read(options)?,
             mapping: Mapping::read(options, &TIMES)?,
         })
+    }
+
+    pub(super) fn with_plain_encodings(self) -> Self {
+        Parquet { chooses_encodings: false, ..self }
     }
 
     /// For row groups that begin with these rows, which are in the file's own types.

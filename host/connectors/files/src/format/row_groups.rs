@@ -17,6 +17,15 @@ const GROUP_ROWS: usize = 1 << 20;
 /// Fewer rows are encoded in less time than it takes to wake another thread.
 const SHARED_ROWS: usize = 1024;
 
+/// Where an append stands among its writer's other work.
+#[derive(Clone, Copy)]
+pub(crate) struct Turn {
+    /// The log's only writer may use every core. A copy has `parallelism` writers of one thread each.
+    pub(crate) is_only_writer: bool,
+    /// The writer's last append was to this file too, or it has no other.
+    pub(crate) is_uninterrupted: bool,
+}
+
 pub(crate) struct RowGroups {
     file: SerializedFileWriter<Appender>,
     format: Parquet,
@@ -35,37 +44,41 @@ impl RowGroups {
         Ok(RowGroups { file, format, chosen: None, schema, columns: Vec::new(), rows: 0 })
     }
 
-    fn begin_group(&mut self, first_rows: &RecordBatch) -> Result<()> {
-        let factory = match self.chosen.take() {
+    /// Delta encodings take memory from the start, so files that take turns would end each other's row groups.
+    fn begin_group(&mut self, first_rows: &RecordBatch, is_uninterrupted: bool) -> Result<()> {
+        let format =
+            if is_uninterrupted { self.format } else { self.format.with_plain_encodings() };
+        let factory = match self.chosen.take_if(|_| is_uninterrupted) {
             Some(factory) => factory,
             // A factory takes its properties from a file, but its columns fit any with their schema.
             None => {
-                let properties = Some(self.format.properties(Some(first_rows))?);
-                let unwritten =
-                    ArrowWriter::try_new(std::io::sink(), self.schema.clone(), properties)?;
-                unwritten.into_serialized_writer()?.1
+                let properties = Some(format.properties(Some(first_rows))?);
+                ArrowWriter::try_new(std::io::sink(), self.schema.clone(), properties)?
+                    .into_serialized_writer()?
+                    .1
             }
         };
         self.columns = factory.create_column_writers(self.file.flushed_row_groups().len())?;
-        self.chosen = Some(factory).filter(|_| first_rows.num_rows() >= SAMPLE_ROWS);
+        self.chosen =
+            Some(factory).filter(|_| is_uninterrupted && first_rows.num_rows() >= SAMPLE_ROWS);
         Ok(())
     }
 
-    pub(super) fn append(&mut self, rows: &RecordBatch, is_only_writer: bool) -> Result<()> {
+    pub(super) fn append(&mut self, rows: &RecordBatch, turn: Turn) -> Result<()> {
         if rows.num_rows() == 0 {
             return Ok(());
         }
         let is_fitting = rows.num_columns() == self.schema.fields().len();
         ensure!(is_fitting, "the rows have other columns than their file");
         if self.rows == 0 {
-            self.begin_group(rows)?;
+            self.begin_group(rows, turn.is_uninterrupted)?;
         }
         let fields = self.schema.fields();
         let encode = |(index, column): (usize, &mut ArrowColumnWriter)| {
             let leaves = compute_leaves(&fields[index], rows.column(index))?;
             leaves.iter().try_for_each(|leaf| column.write(leaf))
         };
-        if is_only_writer && rows.num_rows() >= SHARED_ROWS {
+        if turn.is_only_writer && rows.num_rows() >= SHARED_ROWS {
             self.columns.par_iter_mut().enumerate().with_max_len(1).try_for_each(encode)?;
         } else {
             self.columns.iter_mut().enumerate().try_for_each(encode)?;
@@ -135,7 +148,12 @@ mod tests {
             RowGroups::new(file, rows.schema(), Parquet::read(&options).unwrap()).unwrap();
         let mut start = 0;
         for length in [0, 7, GROUP_ROWS - 7, 0, 3000, 2000] {
-            groups.append(&rows.slice(start, length), true).unwrap();
+            groups
+                .append(
+                    &rows.slice(start, length),
+                    Turn { is_only_writer: true, is_uninterrupted: true },
+                )
+                .unwrap();
             start += length;
         }
         groups.end_group().unwrap();
