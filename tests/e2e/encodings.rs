@@ -7,7 +7,7 @@ const COLUMNS: &str = "id, small, big, wide, price, day, token, label, kind";
 /// The first rows choose the encodings. Later ones jump between the ends of each type.
 fn copied(database: &str, options: &str) -> Job {
     let value = |rising: &str, low: &str, high: &str| {
-        format!("IF(i < 2000, {rising}, IF(i % 2, {low}, {high}))")
+        format!("IF(i < 9000, {rising}, IF(i % 2, {low}, {high}))")
     };
     let values = [
         "i".into(),
@@ -25,7 +25,7 @@ fn copied(database: &str, options: &str) -> Job {
         &format!(
             "CREATE TABLE t (id INT PRIMARY KEY, small INT, big BIGINT, wide BIGINT UNSIGNED, price DECIMAL(18, 2), \
              day DATE, token CHAR(32), label VARCHAR(90), kind INT); {}",
-            fill("t", 3000, &values.join(", "))
+            fill("t", 10_000, &values.join(", "))
         ),
     );
     let job =
