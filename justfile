@@ -41,6 +41,10 @@ default:
 demo: demo-build (guests "demo" "mask route_by_column") (python-packages "examples/demo")
     @MILLRACE=target/demo/millrace scripts/with-mysql SOURCE -- examples/demo/run
 
+# Run the demo with the tests' build
+check-demo: debug-build (guests "debug" examples) (python-packages "tests")
+    MILLRACE=target/debug/millrace scripts/with-mysql SOURCE -- examples/demo/run > /dev/null
+
 # Lint, then run every test against real servers; arguments go to `cargo test`
 test *arguments: lint (check arguments)
 

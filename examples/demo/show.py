@@ -11,6 +11,7 @@ print(f"\ncrm_people in {OUT / 'shop.db'}:")
 for row in sqlite3.connect(OUT / "shop.db").execute("SELECT * FROM crm_people"):
     print(" ", row)
 
-for folder in sorted(OUT.glob("lake/*/*")):
+# The hidden folder holds what the sink records about its jobs.
+for folder in sorted(OUT.glob("lake/[!.]*/*")):
     print(f"\n{folder}:")
     duckdb.read_parquet(f"{folder}/*.parquet").order("ALL").show()
