@@ -21,6 +21,17 @@ pub(crate) fn scratch_file(folder: &Path) -> io::Result<File> {
     tempfile::tempfile_in(folder)
 }
 
+/// The scratch file in `slot`, which is made at the first call.
+pub(crate) fn scratch_file_once<'a>(
+    slot: &'a mut Option<File>,
+    folder: &Path,
+) -> io::Result<&'a mut File> {
+    Ok(match slot {
+        Some(file) => file,
+        none => none.insert(scratch_file(folder)?),
+    })
+}
+
 /// A few records need no file.
 pub(crate) struct Spill {
     folder: PathBuf,
@@ -47,10 +58,7 @@ impl Spill {
         let list = self.lists.entry(list).or_default();
         record.iter().for_each(|part| list.unwritten.extend_from_slice(part));
         if list.unwritten.len() >= BLOCK_BYTES {
-            let file = match &mut self.file {
-                Some(file) => file,
-                none => none.insert(scratch_file(&self.folder)?),
-            };
+            let file = scratch_file_once(&mut self.file, &self.folder)?;
             list.unwritten.extend(list.newest.iter().flat_map(|number| number.to_le_bytes()));
             file.write_all(&list.unwritten)?;
             list.newest = [self.length, list.unwritten.len() as u64];
@@ -141,10 +149,7 @@ impl RowQueue {
         if self.unwritten.len() < PAGE_BYTES {
             return Ok(());
         }
-        let file = match &mut self.file {
-            Some(file) => file,
-            none => none.insert(scratch_file(&self.folder)?),
-        };
+        let file = scratch_file_once(&mut self.file, &self.folder)?;
         file.write_all(&self.unwritten).map(|()| self.unwritten.clear())
     }
 

@@ -1,7 +1,7 @@
 //! Keeps rows in a scratch file in the form in which they have come, until some are asked for by number.
 
 use std::fs::File;
-use std::io::{BufReader, BufWriter, Read, Seek, SeekFrom, Write};
+use std::io::{BufReader, Read, Seek, SeekFrom, Write};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
@@ -11,14 +11,14 @@ use arrow_ipc::reader::StreamReader;
 use arrow_ipc::writer::StreamWriter;
 
 use super::records::{Record, Role};
-use crate::runtime::spill::{read_bytes, scratch_file};
+use crate::runtime::spill::{read_bytes, scratch_file_once};
 
 const CHUNK_BYTES: usize = 1 << 20;
 
 /// The file is a row of chunks, each with a [`Header`].
 pub(super) struct Stash {
     folder: PathBuf,
-    file: Option<BufWriter<File>>,
+    file: Option<File>,
     /// The records of the next chunk, and their number.
     chunk: Vec<u8>,
     records: u64,
@@ -64,16 +64,6 @@ impl Header {
     }
 }
 
-fn open<'a>(
-    file: &'a mut Option<BufWriter<File>>,
-    folder: &Path,
-) -> Result<&'a mut BufWriter<File>> {
-    Ok(match file {
-        Some(file) => file,
-        none => none.insert(BufWriter::new(scratch_file(folder)?)),
-    })
-}
-
 impl Stash {
     pub(super) fn new(folder: &Path) -> Self {
         Stash { folder: folder.into(), file: None, chunk: Vec::new(), records: 0, count: 0 }
@@ -98,22 +88,22 @@ impl Stash {
     ) -> Result<()> {
         self.end_records()?;
         self.count += rows.num_rows() as u64;
-        let file = open(&mut self.file, &self.folder)?;
+        let file = scratch_file_once(&mut self.file, &self.folder)?;
         // The header is filled in afterwards, which spares the batch a copy.
         let (start, content) =
             (file.stream_position()?, file.seek(SeekFrom::Current(Header::BYTES as i64))?);
-        let mut writer = StreamWriter::try_new(&mut *file, rows.schema_ref())?;
+        let mut writer = StreamWriter::try_new_buffered(&mut *file, rows.schema_ref())?;
         writer.write(rows)?;
-        writer.finish()?;
+        writer.into_inner()?.flush()?;
         let (rows, bytes) = (rows.num_rows() as u64, file.stream_position()? - content);
         let header = Header { rows, bytes, batch: Some((role, subject)) };
-        Ok(file.get_ref().write_all_at(&header.to_bytes(), start)?)
+        Ok(file.write_all_at(&header.to_bytes(), start)?)
     }
 
     fn end_records(&mut self) -> Result<()> {
         let rows = std::mem::take(&mut self.records);
         if rows > 0 {
-            let file = open(&mut self.file, &self.folder)?;
+            let file = scratch_file_once(&mut self.file, &self.folder)?;
             file.write_all(
                 &Header { rows, bytes: self.chunk.len() as u64, batch: None }.to_bytes(),
             )?;
@@ -131,7 +121,7 @@ impl Stash {
     ) -> Result<()> {
         self.end_records()?;
         let Some(file) = self.file else { return Ok(()) };
-        let mut file = BufReader::new(file.into_inner()?);
+        let mut file = BufReader::new(file);
         file.rewind()?;
         let (mut first, mut next, mut wanted) = (0, numbers.next().transpose()?, Vec::new());
         while next.is_some() {

@@ -21,7 +21,7 @@ use xxhash_rust::xxh3::xxh3_128;
 
 use super::Server;
 use super::rows::Destination;
-use super::statements::{Failure, write_rows};
+use super::statements::write_rows;
 use crate::QUOTE;
 use crate::connect::{Plainly, is_refusal, select};
 
@@ -145,9 +145,7 @@ impl Deletion<'_> {
             columns
                 .push(Arc::new(UInt32Array::from_iter_values(first..first + doomed.len() as u32)));
             let rows = record_batch(&arrow_schema(&staged.table.schema), columns, doomed.len())?;
-            write_rows(conn, self.server, &Destination::new(&staged), &rows)
-                .await
-                .map_err(Failure::into_error)?;
+            write_rows(conn, self.server, &Destination::new(&staged), &rows).await?;
         }
         let create = format!(
             "CREATE TEMPORARY TABLE {} (digest BINARY(32) PRIMARY KEY) SELECT {} AS digest, {NUMBER} FROM {} t",
@@ -189,7 +187,7 @@ impl Deletion<'_> {
             let rows = self.pick(survivors.iter().copied())?;
             let written = write_rows(conn, self.server, &Destination::new(self.table), &rows).await;
             // The transaction is half done, so the caller must not take this for one row's fault.
-            written.map_err(|failure| anyhow::anyhow!("{:#}", failure.into_error()))?;
+            written.map_err(|error| anyhow::anyhow!("{error:#}"))?;
         }
         Ok(Some(matched - survivors.len() as u64))
     }

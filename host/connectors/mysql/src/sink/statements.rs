@@ -1,6 +1,6 @@
 //! Sends a batch's rows, by LOAD DATA or INSERT, and takes each warning for an error.
 
-use anyhow::anyhow;
+use anyhow::{Result, anyhow};
 use arrow_array::RecordBatch;
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
@@ -19,32 +19,12 @@ const ROW_ERRORS: [u16; 16] = [
     1048, 1062, 1263, 1264, 1265, 1292, 1366, 1406, 1416, 1452, 1644, 3140, 3144, 3157, 3643, 3819,
 ];
 
-pub(super) enum Failure {
-    Deadlock,
-    Other(anyhow::Error),
-}
-
-impl<E: Into<anyhow::Error>> From<E> for Failure {
-    fn from(error: E) -> Self {
-        Failure::Other(error.into())
-    }
-}
-
-impl Failure {
-    pub(super) fn into_error(self) -> anyhow::Error {
-        match self {
-            Failure::Deadlock => Deadlock.into(),
-            Failure::Other(error) => error,
-        }
-    }
-}
-
 pub(super) async fn write_rows(
     conn: &mut Conn,
     server: &Server,
     to: &Destination<'_>,
     batch: &RecordBatch,
-) -> Result<(), Failure> {
+) -> Result<()> {
     let cells = Cells::of(batch, &to.table.schema);
     let load = to.load.as_ref().filter(|_| server.local_infile);
     let (loaded, inserted): (Vec<usize>, Vec<usize>) =
@@ -68,7 +48,7 @@ async fn insert(
     to: &Destination<'_>,
     cells: &[Cells<'_>],
     rows: &[usize],
-) -> Result<(), Failure> {
+) -> Result<()> {
     let (head, tail) = (to.insert.0.as_bytes(), to.insert.1.as_bytes());
     let (mut statement, mut tuple, mut first) = (Vec::new(), Vec::new(), 0);
     for (position, &row) in rows.iter().enumerate() {
@@ -106,7 +86,7 @@ async fn execute(
     statement: &[u8],
     to: &Destination<'_>,
     rows: &[usize],
-) -> Result<(), Failure> {
+) -> Result<()> {
     let complaint = match conn.query_drop(statement).await {
         Ok(()) if conn.get_warnings() == 0 => return Ok(()),
         Ok(()) => {
@@ -117,11 +97,11 @@ async fn execute(
             };
             warnings.first().map_or("the server gave a warning".into(), describe)
         }
-        Err(error) if error_code(&error) == Some(DEADLOCK) => return Err(Failure::Deadlock),
+        Err(error) if error_code(&error) == Some(DEADLOCK) => return Err(Deadlock.into()),
         Err(error) if error_code(&error).is_some_and(|code| ROW_ERRORS.contains(&code)) => {
             reason(&error)
         }
-        Err(error) => return Err(anyhow!(reason(&error)).into()),
+        Err(error) => return Err(anyhow!(reason(&error))),
     };
     let number = complaint
         .rsplit_once(" at row ")

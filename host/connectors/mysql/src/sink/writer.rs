@@ -19,7 +19,7 @@ use tokio::sync::{MappedMutexGuard, Mutex, MutexGuard};
 use super::checkpoint::{FIRST_SIBLING, Lease};
 use super::keyless::Deletion;
 use super::rows::Destination;
-use super::statements::{Failure, write_rows};
+use super::statements::write_rows;
 use super::{ATTEMPTS, DEADLOCK, Server, alter, lookup};
 use crate::connect::{Endpoint, Plainly, error_code};
 use crate::weights::weights;
@@ -103,8 +103,7 @@ impl Writer for MySqlWriter {
             conn.query_drop("SAVEPOINT batch").await.plainly()?;
             return match write_rows(&mut conn, &shared.server, to, rows).await {
                 Ok(()) => Ok(Written::default()),
-                Err(Failure::Deadlock) => Err(Deadlock.into()),
-                Err(Failure::Other(error)) => undo(&mut conn, "ROLLBACK TO batch", error).await,
+                Err(error) => undo(&mut conn, "ROLLBACK TO batch", error).await,
             };
         };
         for _ in 0..ATTEMPTS {
@@ -116,8 +115,8 @@ impl Writer for MySqlWriter {
                         .map(|()| Written::default());
                 }
                 // The server has rolled the batch back.
-                Err(Failure::Deadlock) => {}
-                Err(Failure::Other(error)) => return undo(conn, "ROLLBACK", error).await,
+                Err(error) if error.is::<Deadlock>() => {}
+                Err(error) => return undo(conn, "ROLLBACK", error).await,
             }
         }
         Err(anyhow!("the target reported a deadlock {ATTEMPTS} times in a row"))

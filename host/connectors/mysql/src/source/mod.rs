@@ -408,7 +408,7 @@ impl Rewind for MySqlSource {
     }
 }
 
-/// Calls `visit` with each row of `table`.
+/// Calls `visit` with each batch of the rows of `table`.
 pub(crate) async fn scan(
     endpoint: &Endpoint,
     table: &Table,
